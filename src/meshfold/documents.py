@@ -1,0 +1,108 @@
+"""What machine files, plan files and dotted keys share: parsing, and errors that name the place."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import pydantic
+
+from meshfold.errors import Error, unknown
+
+Model = TypeVar("Model")
+
+
+def parse_toml(text: str, file: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise Error(f"{file}: this is not valid TOML: {error}.") from None
+
+
+def parse_json(text: str, file: str) -> Any:
+    try:
+        return json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise Error(f"{file}: this is not valid JSON: {error}.") from None
+
+
+def parse_value(text: str) -> Any:
+    """A value typed on the command line: TOML if it reads as such, else the text itself."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text.strip()
+
+
+def check_format(document: Any, newest: int, file: str) -> None:
+    if not isinstance(document, dict):
+        raise Error(f"{file}: expected a table of keys at the top of the file.")
+    number = document.get("format", newest)
+    if type(number) is not int or not 1 <= number <= newest:
+        raise Error(f"{file}: format {number!r} is not one that this meshfold reads (1 to {newest}). Upgrade it.")
+
+
+def flatten(document: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in document.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def assign(document: dict[str, Any], dotted: str, value: Any) -> None:
+    *tables, last = dotted.strip().split(".")
+    for depth, key in enumerate(tables):
+        document = document.setdefault(key, {})
+        if not isinstance(document, dict):
+            raise Error(f"cannot set {dotted}: {'.'.join(tables[: depth + 1])} is a value, not a table.")
+    document[last] = value
+
+
+def validate(kind: type[Model], data: Any, file: str, text: str = "", within: Sequence[str] = ()) -> Model:
+    """`data` as a `kind`. `text`, if given, is searched for the line of a bad key."""
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(data)
+    except pydantic.ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the better news.
+        problem = min(error.errors(), key=lambda e: e["type"] not in _UNKNOWN_KEY)
+    path = [*within, *map(str, problem["loc"])]
+    place, key = locate(file, text, path), ".".join(path)
+    if problem["type"] in _UNKNOWN_KEY:
+        table = ".".join(path[:-1]) or "the top level"
+        raise unknown(f"key of {table}", path[-1], _keys_at(kind, problem["loc"][:-1]), place)
+    if problem["type"] == "missing":
+        raise Error(f"{place}: {key} is missing. Add it.")
+    reason = problem["msg"].removeprefix("Value error, ")
+    given = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}"
+    raise Error(f"{place}: {key}{given}: {reason[0].lower()}{reason[1:]}.")
+
+
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+
+
+def locate(file: str, text: str, path: Sequence[str]) -> str:
+    """`file:line` of the key at `path` in TOML text, or just `file`."""
+    table: list[str] = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if header := re.match(r"\s*\[([\w. -]+)\]", line):
+            table = here = [part.strip() for part in header[1].split(".")]
+        elif key := re.match(r"\s*([\w.-]+)\s*=", line):
+            here = [*table, *key[1].split(".")]
+        else:
+            continue
+        if here[: len(path)] == list(path) or (not header and here == list(path[: len(here)])):
+            return f"{file}:{number}"
+    return file
+
+
+def _keys_at(kind: Any, path: Sequence[int | str]) -> list[str]:
+    for step in path:
+        if get_origin(kind) in (dict, list, tuple):
+            kind = get_args(kind)[get_origin(kind) is dict]
+        else:
+            kind = get_type_hints(kind)[str(step)]
+        if type(None) in get_args(kind):
+            kind = get_args(kind)[0]
+    return list(getattr(kind, "model_fields", None) or kind.__dataclass_fields__)

@@ -1,0 +1,168 @@
+"""Element types: their sizes, their rounding, and their bytes in memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from meshfold.errors import Error, unknown
+
+Array: TypeAlias = NDArray[Any]
+
+EXPONENT_GROUP = 16
+"""Consecutive elements of a block-float type that share an exponent byte."""
+
+
+@dataclass(frozen=True, repr=False)
+class DType:
+    name: str
+    bits: int
+    numpy: np.dtype[Any]
+    """The type of arrays that hold such values outside the simulator."""
+    significand: int = 0
+    """Bits of precision, the leading one included; 0 for exact types."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_float(self) -> bool:
+        return self.significand > 0
+
+    @property
+    def working(self) -> np.dtype[Any]:
+        """The NumPy type that arithmetic on these values runs in."""
+        if self.is_float:
+            return np.dtype(np.float32)
+        return self.numpy if self.numpy.kind == "b" else np.dtype(np.int64)
+
+    @property
+    def bytes_per_element(self) -> float:
+        return self.bits / 8
+
+    def nbytes(self, elements: int) -> int:
+        return math.ceil(elements * self.bytes_per_element)
+
+    def round(self, values: Array) -> Array:
+        """The nearest values that this type can hold, as a working array."""
+        if self.numpy.kind == "i" and values.dtype.kind == "f":
+            values = np.nan_to_num(values)
+        return values.astype(self.numpy, copy=False).astype(self.working, copy=False)
+
+    def rounding_error(self, values: Array) -> Array:
+        """The most by which `round` can move each value."""
+        if not self.is_float:
+            return np.zeros((), np.float32)
+        smallest = float(ml_dtypes.finfo(self.numpy).smallest_normal)
+        error: Array = np.maximum(np.abs(values), smallest) * 2.0**-self.significand
+        return error
+
+    def encode(self, values: Array) -> Array:
+        return np.ascontiguousarray(values.astype(self.numpy, copy=False)).reshape(-1).view(np.uint8)
+
+    def decode(self, raw: Array, shape: tuple[int, ...]) -> Array:
+        return raw.view(self.numpy).reshape(shape).astype(self.working)
+
+
+@dataclass(frozen=True, repr=False)
+class BlockFloat(DType):
+    """Sign-and-magnitude mantissas; each run of 16 along the last dimension shares an exponent."""
+
+    @property
+    def bytes_per_element(self) -> float:
+        return self.bits / 8 + 1 / EXPONENT_GROUP
+
+    def round(self, values: Array) -> Array:
+        return self._join(*self._split(values), values.shape)
+
+    def rounding_error(self, values: Array) -> Array:
+        # A whole step, as the largest of a group may be clipped rather than rounded up.
+        exponents, mantissas = self._split(values)
+        return self._join(exponents, np.ones_like(mantissas), values.shape)
+
+    def encode(self, values: Array) -> Array:
+        exponents, mantissas = self._split(values)
+        codes = (np.abs(mantissas) | (mantissas < 0) << self.significand).astype(np.uint8).reshape(-1)
+        if self.bits == 4:
+            codes = codes[0::2] | codes[1::2] << 4
+        return np.concatenate([exponents.reshape(-1), codes])
+
+    def decode(self, raw: Array, shape: tuple[int, ...]) -> Array:
+        groups = math.prod(shape) // EXPONENT_GROUP
+        codes = raw[groups:].astype(np.int32)
+        if self.bits == 4:
+            codes = np.stack([codes & 15, codes >> 4], axis=-1)
+        magnitudes = codes & (2**self.significand - 1)
+        mantissas = np.where(codes >> self.significand, -magnitudes, magnitudes)
+        return self._join(raw[:groups].reshape(-1, 1), mantissas.reshape(-1, EXPONENT_GROUP), shape)
+
+    def _split(self, values: Array) -> tuple[Array, Array]:
+        """Biased exponents and signed mantissas, a group a row. Exponent 255 marks a group as NaN."""
+        rows = np.atleast_1d(values).astype(np.float32)
+        padding = [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % EXPONENT_GROUP)]
+        groups = np.pad(rows, padding).reshape(-1, EXPONENT_GROUP)
+        exponents = (np.abs(groups).view(np.uint32) >> 23).max(axis=1, keepdims=True).astype(np.uint8)
+        limit = 2**self.significand - 1
+        mantissas = np.clip(np.rint(np.nan_to_num(groups / self._step(exponents))), -limit, limit)
+        return exponents, mantissas.astype(np.int32)
+
+    def _join(self, exponents: Array, mantissas: Array, shape: tuple[int, ...]) -> Array:
+        values = (mantissas * self._step(exponents)).astype(np.float32)
+        width = shape[-1] if shape else 1
+        return values.reshape(math.prod(shape[:-1]), -1)[:, :width].reshape(shape)
+
+    def _step(self, exponents: Array) -> Array:
+        return np.where(exponents == 255, np.nan, 2.0 ** (exponents - 126.0 - self.significand))
+
+
+f32 = DType("f32", 32, np.dtype(np.float32), 24)
+f16 = DType("f16", 16, np.dtype(np.float16), 11)
+bf16 = DType("bf16", 16, np.dtype(ml_dtypes.bfloat16), 8)
+fp8 = DType("fp8", 8, np.dtype(ml_dtypes.float8_e4m3fn), 4)
+bfp8 = BlockFloat("bfp8", 8, np.dtype(np.float32), 7)
+bfp4 = BlockFloat("bfp4", 4, np.dtype(np.float32), 3)
+i8 = DType("i8", 8, np.dtype(np.int8))
+i32 = DType("i32", 32, np.dtype(np.int32))
+i64 = DType("i64", 64, np.dtype(np.int64))
+boolean = DType("bool", 8, np.dtype(np.bool_))
+
+DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, fp8, bfp8, bfp4, i8, i32, i64, boolean)}
+_BY_NUMPY_NAME = {d.numpy.name: d for d in DTYPES.values() if not isinstance(d, BlockFloat)}
+_ALIASES = {**_BY_NUMPY_NAME, "fp32": f32, "fp16": f16, "e4m3": fp8, "bfloat8_b": bfp8, "bfloat4_b": bfp4}
+
+
+def as_dtype(spelling: object) -> DType:
+    """The type meant by a name in any common spelling, or by a NumPy or torch type."""
+    if isinstance(spelling, DType):
+        return spelling
+    text = np.dtype(spelling).name if isinstance(spelling, type | np.dtype) else str(spelling)
+    name = text.strip().lower().removeprefix("torch.")
+    if found := DTYPES.get(name) or _ALIASES.get(name):
+        return found
+    if name == "float64":
+        raise Error("float64 is not a type of any target. Convert it first, as in x.astype('float32').")
+    raise unknown("type", text, DTYPES)
+
+
+@dataclass(frozen=True, init=False)
+class Tensor:
+    """A tensor's shape and element type, without its data."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    def __init__(self, shape: tuple[int, ...] | list[int], dtype: object) -> None:
+        object.__setattr__(self, "shape", tuple(int(extent) for extent in shape))
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.shape))}:{self.dtype}"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)

@@ -1,0 +1,22 @@
+"""The two ways in which meshfold stops: refused input, and a Program that breaks the rules."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """Input that meshfold refuses. The message gives the place, the numbers and the remedy."""
+
+
+class Fault(Exception):
+    """A Program deadlocked or misused memory. For a Program that meshfold made, this is our bug."""
+
+
+def unknown(what: str, name: str, valid: Iterable[str], place: str = "") -> Error:
+    """The error for a name that is not among `valid`, suggesting the nearest."""
+    choices = list(valid)
+    nearest = get_close_matches(name, choices, n=1)
+    message = f"{place}: unknown {what} '{name}'." if place else f"unknown {what} '{name}'."
+    if nearest:
+        message += f" Did you mean '{nearest[0]}'?"
+    return Error(f"{message} Choices: {', '.join(choices) or 'none'}.")

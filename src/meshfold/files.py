@@ -1,0 +1,35 @@
+"""Reading users' text files, and writing files so that a crash never leaves half of one."""
+
+import os
+import uuid
+from pathlib import Path
+
+from meshfold.errors import Error
+
+MAX_TEXT_BYTES = 16 << 20
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise Error(f"{path}: {path.stat().st_size:,} bytes is over the limit of {MAX_TEXT_BYTES:,}.")
+        raw = path.read_bytes()
+        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise Error(f"{path}: byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content.encode() if isinstance(content, str) else content)
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}.") from None

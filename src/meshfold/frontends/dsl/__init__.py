@@ -1,0 +1,28 @@
+"""The Python DSL. `docs/dsl.md` is its guide."""
+
+from meshfold.frontends.dsl.language import (
+    axis,
+    cos,
+    empty,
+    erf,
+    exp,
+    full,
+    log,
+    maximum,
+    minimum,
+    require,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    where,
+    zeros,
+)
+from meshfold.frontends.dsl.function import kernel
+from meshfold.frontends.dsl.loops import grid, loop
+
+__all__ = [
+    *("kernel", "grid", "loop", "axis", "empty", "full", "zeros", "where", "maximum", "minimum", "require"),
+    *("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"),
+]

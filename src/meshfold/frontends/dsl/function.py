@@ -1,0 +1,114 @@
+"""The `@mf.kernel` decorator: traces a function to a Kernel, and binds arrays to its tensors."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meshfold.dtypes import Array, BlockFloat, Tensor
+from meshfold.errors import Error
+from meshfold.frontends.dsl import trace as tracing
+from meshfold.frontends.dsl.loops import with_carried_variables
+from meshfold.frontends.dsl.values import TensorRef
+from meshfold.frontends.launching import Launcher, as_array, as_torch, current_launcher, describe, is_tensor, is_torch
+from meshfold.ir.attributes import location
+from meshfold.ir.simplify import infer_combines, simplify, widen_types
+from meshfold.ir.tile import Kernel, Signature
+from meshfold.ir.verify import verify_kernel
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A DSL function for arguments of fixed shapes."""
+
+    kernel: Kernel
+    returned: Any
+
+    def call(self, arguments: Mapping[str, Any], launcher: Launcher) -> Any:
+        given = {name: as_array(value) for name, value in arguments.items() if is_tensor(value)}
+        outputs, arrays = self.kernel.outputs, dict[str, Array]()
+        for name, tensor in self.kernel.tensors.items():
+            if name not in given:
+                arrays[name] = np.zeros(tensor.shape, tensor.dtype.numpy)
+            elif isinstance(tensor.dtype, BlockFloat):
+                arrays[name] = tensor.dtype.round(given[name].reshape(tensor.shape))
+            else:
+                arrays[name] = given[name].astype(tensor.dtype.numpy, copy=False).reshape(tensor.shape)
+        for name in given.keys() & set(outputs):
+            _check_writable(name, given)
+        launcher(self.kernel, arrays)
+        for name in given.keys() & set(outputs):
+            given[name][...] = arrays[name].reshape(given[name].shape)
+
+        def result(value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return tuple(map(result, value))
+            if not isinstance(value, TensorRef):
+                return value
+            array = (arrays | given)[value.name].reshape(value.shape)
+            return as_torch(array) if any(map(is_torch, arguments.values())) else array
+
+        return result(self.returned)
+
+
+def _check_writable(name: str, given: Mapping[str, Array]) -> None:
+    if not given[name].flags.writeable:
+        raise Error(f"{name} is written by the kernel, but its array is read-only. Pass a copy.")
+    for other, array in given.items():
+        if other != name and np.shares_memory(array, given[name]):
+            raise Error(f"{name} is written by the kernel and shares memory with {other}. Pass a copy.")
+
+
+class KernelFunction:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+
+    @functools.cached_property
+    def _rewritten(self) -> Callable[..., Any]:
+        return with_carried_variables(self._function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Within another kernel, runs as a part of it. Within `mf.on`, is planned and run."""
+        if tracing.active.get():
+            return self._rewritten(*args, **kwargs)
+        launcher = current_launcher()
+        if launcher is None:
+            raise Error(f"{self._function.__name__} needs a machine. Call it under mf.on(target), or use mf.compile.")
+        arguments = inspect.signature(self._function).bind(*args, **kwargs).arguments
+        return self.trace(arguments).call(arguments, launcher)
+
+    def trace(self, arguments: Mapping[str, Any]) -> Traced:
+        trace, code = tracing.Trace(), self._function.__code__
+        tensors: dict[str, Tensor] = {name: describe(value) for name, value in arguments.items() if is_tensor(value)}
+        trace.names += tensors
+        refs = {name: TensorRef(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+        bound = inspect.BoundArguments(inspect.signature(self._function), {**arguments, **refs})  # type: ignore[arg-type]
+        token = tracing.active.set(trace)
+        try:
+            returned = self._rewritten(*bound.args, **bound.kwargs)
+        finally:
+            tracing.active.reset(token)
+        place = f"{code.co_filename}:{code.co_firstlineno}"
+        if trace.grid is None or trace.open_blocks:
+            raise Error(f"{place}: a kernel runs `for ... in mf.grid(...)` once, to its end.")
+        parameters = tuple(trace.tensors[name] for name in trace.names if name in trace.tensors)
+        signature = Signature(parameters, tuple(trace.axes.values()), trace.grid)
+        kernel = Kernel(self._function.__name__, signature, trace.body)
+        kernel.location = location(code.co_filename, code.co_firstlineno)
+        widen_types(kernel)
+        simplify(kernel)
+        infer_combines(kernel)
+        verify_kernel(kernel)
+        for value in returned if isinstance(returned, tuple | list) else [returned]:
+            if isinstance(value, TensorRef) and value.name not in (*tensors, *kernel.outputs):
+                raise Error(f"{place}: {value.name} is returned, but nothing is stored to it.")
+        return Traced(kernel, returned)
+
+
+def kernel(function: Callable[..., Any]) -> KernelFunction:
+    """Marks a function as a kernel in meshfold's DSL."""
+    return KernelFunction(function)

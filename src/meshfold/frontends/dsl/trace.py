@@ -1,0 +1,71 @@
+"""The kernel that is being built while a DSL function runs."""
+
+from __future__ import annotations
+
+import keyword
+import sys
+from contextvars import ContextVar
+from pathlib import Path
+from types import FrameType
+from typing import TypeVar
+
+from xdsl.ir import Block, Operation
+
+from meshfold.errors import Error
+from meshfold.ir.attributes import location
+from meshfold.ir.tile import Axis, Parameter
+
+Op = TypeVar("Op", bound=Operation)
+
+_HERE = str(Path(__file__).parent)
+active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.body = Block()
+        self.open_blocks: list[Block] = []
+        self.axes: dict[str, Axis] = {}
+        self.grid: tuple[str, ...] | None = None
+        self.tensors: dict[str, Parameter] = {}
+        self.names: list[str] = []
+        """Of the arguments that are tensors, then of the tensors that the kernel makes."""
+
+    def emit(self, op: Op) -> Op:
+        if not self.open_blocks:
+            raise refuse("tensors are read, computed on and written only inside `for ... in mf.grid(...)`.")
+        for operand in op.operands:
+            owner = operand.owner
+            if (owner if isinstance(owner, Block) else owner.parent) not in self.open_blocks:
+                raise refuse("this uses a value from a loop that has ended. Give it a value before the loop.")
+        op.location = location(*user_line())
+        self.open_blocks[-1].add_op(op)
+        return op
+
+    def declare(self, name: str, extent: object, block: int = 0) -> None:
+        if not name.isidentifier() or keyword.iskeyword(name) or name == "_":
+            raise refuse(f"'{name}' cannot name an axis. Use an identifier.")
+        if not hasattr(extent, "__index__") or extent.__index__() < 1:
+            raise refuse(f"axis {name} needs a whole number of elements, 1 or more; it was given {extent!r}.")
+        axis = Axis(name, extent.__index__(), block)
+        if (known := self.axes.setdefault(name, axis)) != axis:
+            raise refuse(f"axis {name} has {known.extent} elements, and here {axis.extent}. Use another name.")
+
+
+def current() -> Trace:
+    trace = active.get()
+    if trace is None:
+        raise refuse("this works only inside a function decorated with @mf.kernel.")
+    return trace
+
+
+def user_line() -> tuple[str, int]:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_HERE):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def refuse(message: str) -> Error:
+    file, line = user_line()
+    return Error(f"{file}:{line}: {message}")

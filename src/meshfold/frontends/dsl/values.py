@@ -1,0 +1,260 @@
+"""What a DSL function handles: tensors, indices into them, and the tiles that it loads and computes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from meshfold import dtypes
+from meshfold.dtypes import DType, Tensor
+from meshfold.frontends.dsl.trace import current, refuse
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.expr import TRUE, Expr, expr, var
+from meshfold.ir.ranges import bounds
+
+Operand: TypeAlias = "Tile | Index | float"
+_COMPARISONS = ("lt", "le", "eq", "ne")
+
+
+def _index_method(combine: Callable[[Expr, Expr], Expr], on_tiles: str) -> Callable[[Index, Any], Any]:
+    """Integers and indices give an index. With anything else, the index is first made a tile."""
+
+    def method(self: Index, other: Any) -> Any:
+        if isinstance(other, Index | int | np.integer):
+            return Index(combine(self.expr, index_expr(other)))
+        return getattr(as_tile(self), on_tiles)(other)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """A position along each axis that it names, in every lane of a block; or a condition on those."""
+
+    expr: Expr
+
+    __add__ = _index_method(operator.add, "__add__")
+    __radd__ = _index_method(operator.add, "__radd__")
+    __sub__ = _index_method(operator.sub, "__sub__")
+    __rsub__ = _index_method(lambda a, b: b - a, "__rsub__")
+    __mul__ = _index_method(operator.mul, "__mul__")
+    __rmul__ = _index_method(operator.mul, "__rmul__")
+    __floordiv__ = _index_method(operator.floordiv, "__floordiv__")
+    __mod__ = _index_method(operator.mod, "__mod__")
+    __lt__ = _index_method(operator.lt, "__lt__")
+    __le__ = _index_method(operator.le, "__le__")
+    __gt__ = _index_method(operator.gt, "__gt__")
+    __ge__ = _index_method(operator.ge, "__ge__")
+    __eq__ = _index_method(Expr.equals, "__eq__")
+    __ne__ = _index_method(lambda a, b: ~a.equals(b), "__ne__")
+    __and__ = _index_method(lambda a, b: _condition(a) & _condition(b), "__and__")
+    __or__ = _index_method(lambda a, b: _condition(a) | _condition(b), "__or__")
+
+    def __truediv__(self, other: Operand) -> Tile:
+        return apply("div", self, other)
+
+    def __neg__(self) -> Index:
+        return Index(-self.expr)
+
+    def __invert__(self) -> Index:
+        return Index(~_condition(self.expr))
+
+    def __bool__(self) -> bool:
+        raise refuse("an index differs from lane to lane, so `if` cannot test it. Use mf.where.")
+
+
+def _is_condition(value: Expr) -> bool:
+    call = value.call
+    return call.op in ("neg", "zero", "and", "or") if call else value.is_const and value.const in (0, 1)
+
+
+def _condition(value: Expr) -> Expr:
+    if not _is_condition(value):
+        raise refuse(f"&, | and ~ combine comparisons, and {value} is not one.")
+    return value
+
+
+def index_expr(index: object) -> Expr:
+    if isinstance(index, Index):
+        return index.expr
+    if isinstance(index, int | np.integer):
+        return expr(int(index))
+    raise refuse(f"an index is made of axes and integers, not of {type(index).__name__}.")
+
+
+def axis_name(axis: object) -> str:
+    value = index_expr(axis)
+    if len(value.variables) != 1 or value != var(next(iter(value.variables))):
+        raise refuse(f"expected an axis from mf.grid, mf.loop or mf.axis, and got {value}.")
+    return next(iter(value.variables))
+
+
+def _tile_method(function: str, swapped: bool = False) -> Callable[[Tile, Any], Any]:
+    return lambda self, other: apply(function, *((other, self) if swapped else (self, other)))
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """A block of values. Operations match axes by name; the order matters only to `@` and `T`."""
+
+    value: SSAValue
+    axes: tuple[str, ...]
+
+    __array_priority__ = 100
+    __add__, __radd__ = _tile_method("add"), _tile_method("add", swapped=True)
+    __sub__, __rsub__ = _tile_method("sub"), _tile_method("sub", swapped=True)
+    __mul__, __rmul__ = _tile_method("mul"), _tile_method("mul", swapped=True)
+    __truediv__, __rtruediv__ = _tile_method("div"), _tile_method("div", swapped=True)
+    __pow__, __rpow__ = _tile_method("pow"), _tile_method("pow", swapped=True)
+    __lt__, __gt__ = _tile_method("lt"), _tile_method("lt", swapped=True)
+    __le__, __ge__ = _tile_method("le"), _tile_method("le", swapped=True)
+    __eq__, __ne__ = _tile_method("eq"), _tile_method("ne")
+    __and__, __or__, __xor__ = _tile_method("and"), _tile_method("or"), _tile_method("xor")
+
+    @property
+    def dtype(self) -> DType:
+        return tile.dtype_of(self.value)
+
+    @property
+    def T(self) -> Tile:
+        """The same values with the last two axes exchanged."""
+        return Tile(self.value, (*self.axes[:-2], *self.axes[:-3:-1]))
+
+    def __neg__(self) -> Tile:
+        return apply("neg", self)
+
+    def __abs__(self) -> Tile:
+        return apply("abs", self)
+
+    def __bool__(self) -> bool:
+        raise refuse("a tile has no value until the kernel runs, so `if` cannot test it. Use mf.where.")
+
+    def __matmul__(self, other: Tile) -> Tile:
+        """Sums over this tile's last axis, in f32 (or i32)."""
+        if not isinstance(other, Tile) or not self.axes or self.axes[-1] not in other.axes:
+            found = other.axes if isinstance(other, Tile) else ()
+            raise refuse(f"`@` sums over the last of the axes {self.axes}, but the right side has {found}.")
+        dtype = _arithmetic_type([self.dtype, other.dtype])
+        op = current().emit(tile.DotOp(self.value, other.value, self.axes[-1:], dtype))
+        return Tile(op.result, tuple(a for a in dict.fromkeys(self.axes + other.axes) if a != self.axes[-1]))
+
+    def to(self, dtype: object) -> Tile:
+        """Rounded to another type."""
+        return Tile(current().emit(tile.MapOp("copy", [self.value], dtypes.as_dtype(dtype))).result, self.axes)
+
+    def sum(self, *axes: Index) -> Tile:
+        """The sum of this block's lanes along the axes, by default the last."""
+        return self._reduce("add", axes)
+
+    def max(self, *axes: Index) -> Tile:
+        return self._reduce("max", axes)
+
+    def min(self, *axes: Index) -> Tile:
+        return self._reduce("min", axes)
+
+    def _reduce(self, combine: str, axes: Sequence[Index]) -> Tile:
+        over = [axis_name(axis) for axis in axes] or self.axes[-1:]
+        op = current().emit(tile.ReduceOp(combine, self.value, over, _arithmetic_type([self.dtype])))
+        return Tile(op.result, tuple(axis for axis in self.axes if axis not in over))
+
+
+def _arithmetic_type(operands: Sequence[DType]) -> DType:
+    """Arithmetic runs in 32 bits, however narrow the tensors are."""
+    if any(dtype.is_float for dtype in operands):
+        return dtypes.f32
+    return dtypes.i64 if dtypes.i64 in operands else dtypes.i32
+
+
+def as_tile(operand: object) -> Tile:
+    op: tile.ValueOp
+    match operand:
+        case Tile():
+            return operand
+        case Index(expr=index):
+            op = tile.IndexOp(index, dtypes.boolean if _is_condition(index) else dtypes.i32)
+        case bool() | np.bool_():
+            op = tile.ConstantOp(int(operand), dtypes.boolean)
+        case int() | np.integer():
+            op = tile.ConstantOp(int(operand), dtypes.i32 if abs(operand) < 2**31 else dtypes.i64)
+        case float() | np.floating():
+            op = tile.ConstantOp(float(operand), dtypes.f32)
+        case TensorRef():
+            raise refuse(f"{operand.name} is a whole tensor. Index it to get a tile, as in {operand.name}[m, n].")
+        case _:
+            raise refuse(f"expected a tile or a number, and got {type(operand).__name__}.")
+    return Tile(current().emit(op).result, tuple(sorted(tile.axes_of(op.result))))
+
+
+def apply(function: str, *operands: Operand, floats: bool = False) -> Tile:
+    tiles = [as_tile(operand) for operand in operands]
+    kinds = [each.dtype for each in tiles[function == "select" :]]
+    dtype = dtypes.f32 if floats or function in ("div", "pow") else _arithmetic_type(kinds)
+    logical = function in ("and", "or", "xor", "select") and set(kinds) == {dtypes.boolean}
+    if function in _COMPARISONS or logical:
+        dtype = dtypes.boolean
+    elif function in ("and", "or", "xor") and dtype.is_float:
+        raise refuse(f"`{function}` needs integers or conditions, not {dtype} values.")
+    op = current().emit(tile.MapOp(function, [each.value for each in tiles], dtype))
+    widest_first = sorted(tiles, key=lambda each: -len(each.axes))
+    return Tile(op.result, tuple(dict.fromkeys(axis for each in widest_first for axis in each.axes)))
+
+
+@dataclass(frozen=True, eq=False)
+class TensorRef:
+    """A tensor outside the cores. Indexing it loads a tile, and assigning to it stores one."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+
+    def __str__(self) -> str:
+        return str(Tensor(self.shape, self.dtype))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def reshape(self, *shape: Any) -> TensorRef:
+        """The same elements in row-major order. A kernel sees each tensor in one shape."""
+        wanted = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        size, known = math.prod(self.shape), math.prod(extent for extent in wanted if extent != -1)
+        filled = tuple(size // max(known, 1) if extent == -1 else int(extent) for extent in wanted)
+        if math.prod(filled) != size:
+            raise refuse(f"{self.name} has {size:,} elements, so it cannot take the shape {wanted}.")
+        return TensorRef(self.name, filled, self.dtype)
+
+    def __getitem__(self, key: Any) -> Tile:
+        return self.load(key)
+
+    def load(self, key: Any, fill: float | None = None) -> Tile:
+        """With `fill`, positions outside the tensor give that value instead of being refused."""
+        index, valid = self._index(key), TRUE
+        if fill is not None:
+            extents = {name: axis.extent for name, axis in current().axes.items()}
+            for position, size in zip(index, self.shape, strict=True):
+                low, high = bounds(position, extents)
+                valid &= (position >= 0 if low < 0 else TRUE) & (position < size if high >= size else TRUE)
+        access = Access(self.name, index, valid, fill if fill is not None and valid != TRUE else 0.0)
+        op = current().emit(tile.LoadOp(access, self.dtype))
+        return Tile(op.result, tuple(dict.fromkeys(axis for each in index for axis in sorted(each.variables))))
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        current().emit(tile.StoreOp(as_tile(value).value, Access(self.name, self._index(key))))
+
+    def _index(self, key: Any) -> tuple[Expr, ...]:
+        parts = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, slice) for part in parts):
+            raise refuse("name the axis of a whole dimension: `d = mf.axis(d=size)`, then index with d.")
+        if len(parts) != self.ndim:
+            raise refuse(f"{self.name} is {self}, so it takes {self.ndim} indices, not {len(parts)}.")
+        parameter = tile.Parameter(self.name, self.shape, self.dtype)
+        if (seen := current().tensors.setdefault(self.name, parameter)) != parameter:
+            raise refuse(f"{self.name} is used as {seen.tensor} and as {self}. Use one shape throughout.")
+        return tuple(map(index_expr, parts))

@@ -1,0 +1,62 @@
+"""How a kernel that is called from Python reaches meshfold."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from meshfold.dtypes import Array, Tensor, as_dtype
+from meshfold.errors import Error
+from meshfold.ir.tile import Kernel
+
+Launcher = Callable[[Kernel, Mapping[str, Array]], None]
+"""Takes a kernel and its tensors by name, and fills those that the kernel writes."""
+
+_launcher: ContextVar[Launcher | None] = ContextVar("launcher", default=None)
+
+
+@contextmanager
+def launching(launcher: Launcher) -> Iterator[None]:
+    token = _launcher.set(launcher)
+    try:
+        yield
+    finally:
+        _launcher.reset(token)
+
+
+def current_launcher() -> Launcher | None:
+    return _launcher.get()
+
+
+def is_torch(value: object) -> bool:
+    return any(kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in type(value).__mro__)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray | Tensor) or is_torch(value)
+
+
+def describe(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else Tensor(value.shape, value.dtype)
+
+
+def as_array(value: Any) -> Array:
+    """A NumPy view of an array or a CPU torch tensor, sharing its memory."""
+    if not is_torch(value):
+        return np.asarray(value)
+    import torch
+
+    if value.device.type != "cpu":
+        raise Error(f"a tensor is on {value.device}, and meshfold runs on CPU tensors. Move it with .cpu().")
+    dtype = as_dtype(value.dtype)
+    array: Array = value.detach().view(getattr(torch, f"int{dtype.bits}")).numpy().view(dtype.numpy)
+    return array
+
+
+def as_torch(array: Array) -> Any:
+    import torch
+
+    bits = torch.from_numpy(array.view(f"int{array.itemsize * 8}"))
+    return bits.view(getattr(torch, array.dtype.name))

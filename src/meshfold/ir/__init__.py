@@ -1,0 +1,1 @@
+"""The `tile` dialect (Kernels), the `flow` dialect (Programs), and what they mean."""

@@ -1,0 +1,130 @@
+"""How a load or a store maps a kernel's axes to a tensor's elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from meshfold.dtypes import Array
+from meshfold.ir.expr import TRUE, Expr, var
+
+UNIT = "_"
+"""Stands in a layout for a dimension of one element."""
+
+Window = Mapping[str, tuple[int, int]]
+"""The origin and the extent of a block along each axis."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """Lane `axes` touches `tensor[index]` where `valid` holds. Elsewhere a load gives `fill`."""
+
+    tensor: str
+    index: tuple[Expr, ...]
+    valid: Expr = TRUE
+    fill: float = 0.0
+
+    @cached_property
+    def axes(self) -> frozenset[str]:
+        return self.valid.variables.union(*(index.variables for index in self.index))
+
+    @cached_property
+    def runs(self) -> tuple[str | None, ...]:
+        """For each dimension, the axis that walks along it element by element and along no other."""
+        found = []
+        for dimension, index in enumerate(self.index):
+            others = [other for d, other in enumerate(self.index) if d != dimension]
+            walkers = [
+                axis
+                for axis in sorted(index.variables)
+                if not any(axis in other.variables for other in [*others, index - var(axis)])
+            ]
+            found.append(walkers[0] if walkers else None)
+        return tuple(found)
+
+    @cached_property
+    def layout(self) -> tuple[str, ...]:
+        """The order of axes in a buffer that mirrors the tensor. The last two span the tiles."""
+        plane: list[str] = []
+        for index, run in list(zip(self.index, self.runs, strict=True))[:-3:-1]:
+            by_stride = sorted(index.variables - set(plane), key=lambda a: (abs(index.coefficient(a)), a))
+            plane.insert(0, run or next(iter(by_stride), UNIT))
+        rows, columns = [UNIT] * (2 - len(plane)) + plane
+        return layout_of(self.axes, rows, columns)
+
+    def read(self, tensor: Array, layout: tuple[str, ...], window: Window) -> Array:
+        """The block, with dimensions as in `layout`. Raises IndexError if it reaches past the tensor."""
+        shape = block_shape(layout, window)
+        if (view := self._view(tensor, layout, window)) is not None:
+            return view
+        indices, valid = self._lanes(tensor, layout, window)
+        block = np.full(shape, self.fill).astype(tensor.dtype)
+        block[valid] = tensor[indices]
+        return block
+
+    def write(self, tensor: Array, layout: tuple[str, ...], window: Window, block: Array) -> None:
+        block = np.broadcast_to(block, block_shape(layout, window))
+        if (view := self._view(tensor, layout, window)) is not None:
+            view[...] = block
+            return
+        indices, valid = self._lanes(tensor, layout, window)
+        tensor[indices] = block[valid]
+
+    def _view(self, tensor: Array, layout: tuple[str, ...], window: Window) -> Array | None:
+        """The block as a view of the tensor, if it is a plain window."""
+        walked = [axis for axis in self.runs if axis]
+        if self.valid != TRUE or any(window[axis][1] != 1 for axis in self.axes.difference(walked)):
+            return None
+        origins = {axis: window[axis][0] for axis in self.axes}
+        parts: list[slice | int] = []
+        for index, axis, size in zip(self.index, self.runs, tensor.shape, strict=True):
+            start, extent = index.at(origins), window[axis][1] if axis else 1
+            if start < 0 or start + extent > size:
+                return None
+            parts.append(slice(start, start + extent) if axis else start)
+        return arrange(tensor[(*parts, ...)], tuple(walked), layout)
+
+    def _lanes(self, tensor: Array, layout: tuple[str, ...], window: Window) -> tuple[tuple[Array, ...], Array]:
+        shape, lanes = block_shape(layout, window), lane_indices(layout, window)
+        valid = np.broadcast_to(self.valid.evaluate(lanes), shape) != 0
+        indices = tuple(np.broadcast_to(index.evaluate(lanes), shape)[valid] for index in self.index)
+        for dimension, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):
+            if (outside := index[(index < 0) | (index >= size)]).size:
+                raise IndexError(
+                    f"index {outside[0]} is outside dimension {dimension} of {self.tensor}, "
+                    f"which has {size} elements"
+                )
+        return indices, valid
+
+
+def layout_of(axes: Iterable[str], rows: str, columns: str) -> tuple[str, ...]:
+    """The layout of a block of `axes` whose tiles span `rows` and `columns`, where it has them."""
+    present = set(axes)
+    plane = [axis if axis in present else UNIT for axis in (rows, columns)]
+    return (*sorted(present.difference(plane)), *plane)
+
+
+def block_shape(layout: tuple[str, ...], window: Window) -> tuple[int, ...]:
+    return tuple(1 if axis == UNIT else window[axis][1] for axis in layout)
+
+
+def lane_indices(layout: tuple[str, ...], window: Window) -> dict[str, Array]:
+    """Each axis's position in every lane of a block, shaped to broadcast."""
+    return {
+        axis: arrange(np.arange(window[axis][0], sum(window[axis])), (axis,), layout)
+        for axis in layout
+        if axis != UNIT
+    }
+
+
+def arrange(block: Array, layout: tuple[str, ...], wanted: tuple[str, ...]) -> Array:
+    """A view of `block` with its dimensions as in `wanted`, of size 1 for axes that it lacks."""
+    if layout == wanted:
+        return block
+    kept = [axis for axis in layout if axis != UNIT and axis in wanted]
+    squeezed = block[(*(slice(None) if axis in kept else 0 for axis in layout), ...)]
+    ordered = squeezed.transpose([kept.index(axis) for axis in wanted if axis in kept])
+    return ordered[(*(slice(None) if axis in kept else None for axis in wanted), ...)]

@@ -1,0 +1,362 @@
+"""Integer expressions over named variables: indices, predicates, loop bounds and costs.
+
+An expression is kept as a sum of multiples of atoms, so equal affine forms compare equal. Predicates
+are expressions worth 0 or 1. The text form is Python's syntax.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operation that is not affine. `neg` and `zero` test their argument against 0."""
+
+    op: str
+    args: tuple[Expr, ...]
+
+
+Atom: TypeAlias = "str | Call"
+ExprLike: TypeAlias = "Expr | int"
+
+_ON_INTS: dict[str, Callable[..., int]] = {
+    "*": operator.mul,
+    "//": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "<<": operator.lshift,
+    "min": min,
+    "max": max,
+    "neg": lambda a: int(a < 0),
+    "zero": lambda a: int(a == 0),
+    "and": operator.and_,
+    "or": operator.or_,
+    "select": lambda condition, a, b: a if condition else b,
+}
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    **_ON_INTS,
+    "//": np.floor_divide,
+    "%": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "neg": lambda a: np.less(a, 0).astype(np.int64),
+    "zero": lambda a: np.equal(a, 0).astype(np.int64),
+    "select": np.where,
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Expr:
+    terms: tuple[tuple[Atom, int], ...] = ()
+    const: int = 0
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the truth of '{self}' is not known until the kernel runs")
+
+    def __add__(self, other: ExprLike) -> Expr:
+        other = expr(other)
+        if not other.terms:
+            return Expr(self.terms, self.const + other.const)
+        return linear([*self.terms, *other.terms], self.const + other.const)
+
+    def __mul__(self, other: ExprLike) -> Expr:
+        other = expr(other)
+        if self.terms and other.terms:
+            return _call("*", self, other)
+        scaled, factor = (self, other.const) if self.terms else (other, self.const)
+        if factor == 0:
+            return FALSE
+        return Expr(tuple((atom, k * factor) for atom, k in scaled.terms), scaled.const * factor)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __sub__(self, other: ExprLike) -> Expr:
+        return self + -expr(other)
+
+    def __rsub__(self, other: ExprLike) -> Expr:
+        return -self + other
+
+    def __floordiv__(self, other: ExprLike) -> Expr:
+        divisor = expr(other)
+        if divisor.terms or divisor.const <= 0:
+            return _call("//", self, divisor)
+        whole, rest = self.divided(divisor.const)
+        return whole + _call("//", rest, divisor)
+
+    def __mod__(self, other: ExprLike) -> Expr:
+        divisor = expr(other)
+        if divisor.terms or divisor.const <= 0:
+            return _call("%", self, divisor)
+        return _call("%", self.divided(divisor.const)[1], divisor)
+
+    def __lt__(self, other: ExprLike) -> Expr:
+        return _call("neg", self - other)
+
+    def __le__(self, other: ExprLike) -> Expr:
+        return self < expr(other) + 1
+
+    def __gt__(self, other: ExprLike) -> Expr:
+        return expr(other) < self
+
+    def __ge__(self, other: ExprLike) -> Expr:
+        return expr(other) <= self
+
+    def equals(self, other: ExprLike) -> Expr:
+        difference = self - other
+        return _call("zero", -difference if difference.terms and difference.terms[0][1] < 0 else difference)
+
+    def __and__(self, other: Expr) -> Expr:
+        return all_of([self, other])
+
+    def __or__(self, other: Expr) -> Expr:
+        if TRUE in (self, other):
+            return TRUE
+        return other if self in (FALSE, other) else self if other == FALSE else _call("or", self, other)
+
+    def __invert__(self) -> Expr:
+        if (call := self.call) and call.op == "neg":
+            return call.args[0] >= 0
+        return self.equals(0)
+
+    def divided(self, divisor: int) -> tuple[Expr, Expr]:
+        """`whole` and `rest`, with `self == whole * divisor + rest`, taking out exact multiples only."""
+        whole = tuple((atom, k // divisor) for atom, k in self.terms if k % divisor == 0)
+        rest = tuple((atom, k) for atom, k in self.terms if k % divisor)
+        return Expr(whole, self.const // divisor), Expr(rest, self.const % divisor)
+
+    @property
+    def is_const(self) -> bool:
+        return not self.terms
+
+    @property
+    def is_affine(self) -> bool:
+        return all(isinstance(atom, str) for atom, _ in self.terms)
+
+    @property
+    def call(self) -> Call | None:
+        """The operation, if this expression is exactly one."""
+        match self.terms, self.const:
+            case ((Call() as only, 1),), 0:
+                return only
+        return None
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return frozenset().union(*(variables_of(atom) for atom, _ in self.terms))
+
+    def coefficient(self, name: str) -> int:
+        return next((k for atom, k in self.terms if atom == name), 0)
+
+    def conjuncts(self) -> list[Expr]:
+        if (call := self.call) and call.op == "and":
+            return [part for arg in call.args for part in arg.conjuncts()]
+        return [] if self == TRUE else [self]
+
+    def substitute(self, values: Mapping[str, ExprLike]) -> Expr:
+        if self.variables.isdisjoint(values):
+            return self
+        total = expr(self.const)
+        for atom, k in self.terms:
+            if isinstance(atom, str):
+                total += expr(values.get(atom, var(atom))) * k
+            else:
+                total += apply(atom.op, *(arg.substitute(values) for arg in atom.args)) * k
+        return total
+
+    def evaluate(self, values: Mapping[str, Any]) -> Any:
+        """The value for variables given as NumPy arrays (or numbers), which broadcast."""
+        return self._evaluate(values, _ON_ARRAYS)
+
+    def at(self, values: Mapping[str, int]) -> int:
+        result: int = self._evaluate(values, _ON_INTS)
+        return result
+
+    def _evaluate(self, values: Mapping[str, Any], operations: Mapping[str, Callable[..., Any]]) -> Any:
+        total = self.const
+        for atom, k in self.terms:
+            if isinstance(atom, str):
+                total = total + values[atom] * k
+            else:
+                args = [arg._evaluate(values, operations) for arg in atom.args]
+                total = total + operations[atom.op](*args) * k
+        return total
+
+    @cached_property
+    def _text(self) -> str:
+        if call := self.call:
+            return _call_text(call)
+        parts = [(k, _atom_text(atom) + (f" * {abs(k)}" if abs(k) != 1 else "")) for atom, k in self.terms]
+        if self.const or not parts:
+            parts.append((self.const, str(abs(self.const))))
+        parts.sort(key=lambda part: part[0] < 0)
+        text = "".join(f" {'-' if k < 0 else '+'} {part}" for k, part in parts)
+        return text[3:] if parts[0][0] >= 0 else "-" + text[3:]
+
+
+TRUE, FALSE = Expr((), 1), Expr((), 0)
+
+
+def expr(value: ExprLike) -> Expr:
+    return value if isinstance(value, Expr) else Expr((), operator.index(value))
+
+
+def var(name: str) -> Expr:
+    return Expr(((name, 1),))
+
+
+def variables_of(atom: Atom) -> frozenset[str]:
+    if isinstance(atom, str):
+        return frozenset([atom])
+    return frozenset().union(*(arg.variables for arg in atom.args))
+
+
+def linear(terms: Iterable[tuple[Atom, int]], const: int = 0) -> Expr:
+    sums: dict[Atom, int] = {}
+    for atom, k in terms:
+        sums[atom] = sums.get(atom, 0) + k
+    return Expr(tuple(sorted(((a, k) for a, k in sums.items() if k), key=lambda t: _atom_text(t[0]))), const)
+
+
+def minimum(*values: ExprLike) -> Expr:
+    return reduce(lambda a, b: _extreme("min", a, b), map(expr, values))
+
+
+def maximum(*values: ExprLike) -> Expr:
+    return reduce(lambda a, b: _extreme("max", a, b), map(expr, values))
+
+
+def ceil_div(value: ExprLike, divisor: ExprLike) -> Expr:
+    return (expr(value) + divisor - 1) // divisor
+
+
+def product(values: Iterable[ExprLike]) -> Expr:
+    return math.prod(map(expr, values), start=TRUE)
+
+
+def all_of(predicates: Iterable[Expr]) -> Expr:
+    parts = sorted({part for predicate in predicates for part in predicate.conjuncts()}, key=str)
+    if FALSE in parts:
+        return FALSE
+    return reduce(lambda a, b: _call("and", a, b), parts) if parts else TRUE
+
+
+def select(condition: Expr, if_true: ExprLike, if_false: ExprLike) -> Expr:
+    if condition.is_const or expr(if_true) == expr(if_false):
+        return expr(if_true if condition.const else if_false)
+    return _call("select", condition, expr(if_true), expr(if_false))
+
+
+def power_of_two(exponent: Expr) -> Expr:
+    return _call("<<", TRUE, exponent)
+
+
+_BUILDERS: dict[str, Callable[..., Expr]] = {
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": minimum,
+    "max": maximum,
+    "zero": lambda value: value.equals(0),
+    "and": operator.and_,
+    "or": operator.or_,
+    "select": select,
+}
+
+
+def apply(op: str, *args: Expr) -> Expr:
+    """The expression for `Call(op, args)`, simplified as its operator would."""
+    return _BUILDERS[op](*args) if op in _BUILDERS else _call(op, *args)
+
+
+def _extreme(op: str, a: Expr, b: Expr) -> Expr:
+    if a.terms == b.terms:
+        return Expr(a.terms, _ON_INTS[op](a.const, b.const))
+    return _call(op, a, b)
+
+
+def _call(op: str, *args: Expr) -> Expr:
+    if all(arg.is_const for arg in args):
+        return expr(_ON_INTS[op](*(arg.const for arg in args)))
+    return Expr(((Call(op, args), 1),))
+
+
+def _atom_text(atom: Atom) -> str:
+    if isinstance(atom, str):
+        return atom
+    return _call_text(atom) if atom.op in ("min", "max", "select") else f"({_call_text(atom)})"
+
+
+def _call_text(call: Call) -> str:
+    if call.op in ("min", "max", "select"):
+        return f"{call.op}({', '.join(map(str, call.args))})"
+    if call.op in ("neg", "zero"):
+        left, right = sides(call.args[0])
+        return f"{left} {'<' if call.op == 'neg' else '=='} {right}"
+    operands = (str(arg) if " " not in str(arg) else f"({arg})" for arg in call.args)
+    return f" {call.op} ".join(operands)
+
+
+def sides(difference: Expr) -> tuple[str, str]:
+    """The two sides of a comparison whose difference is given, as text without minus signs."""
+    left = Expr(tuple(term for term in difference.terms if term[1] > 0), max(difference.const, 0))
+    first, second = (_atom_text(side.call) if side.call else str(side) for side in (left, left - difference))
+    return first, second
+
+
+_OPERATORS: dict[type[ast.AST], Callable[..., Expr]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.LShift: lambda a, b: _call("<<", a, b),
+    ast.Lt: operator.lt,
+    ast.Eq: Expr.equals,
+    ast.And: operator.and_,
+    ast.Or: operator.or_,
+}
+
+
+def parse(text: str) -> Expr:
+    """Reads the text form. Raises ValueError for anything else."""
+    try:
+        return _from_ast(ast.parse(text, mode="eval").body)
+    except (SyntaxError, KeyError, TypeError):
+        raise ValueError(f"'{text}' is not an index expression") from None
+
+
+def _from_ast(node: ast.expr) -> Expr:
+    match node:
+        case ast.Constant(value=int(value)):
+            return expr(value)
+        case ast.Name() | ast.Attribute():
+            return var(ast.unparse(node))
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_from_ast(operand)
+        case ast.BinOp(left, op, right):
+            return _OPERATORS[type(op)](_from_ast(left), _from_ast(right))
+        case ast.Compare(left, [comparison], [right]):
+            return _OPERATORS[type(comparison)](_from_ast(left), _from_ast(right))
+        case ast.BoolOp(connective, operands):
+            return reduce(_OPERATORS[type(connective)], map(_from_ast, operands))
+        case ast.Call(func=ast.Name(id="min" | "max" | "select" as name), args=args):
+            return apply(name, *map(_from_ast, args))
+    raise SyntaxError

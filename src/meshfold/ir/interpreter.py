@@ -1,0 +1,112 @@
+"""The reference: runs a Kernel in float64, knowing nothing of machines or plans."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from xdsl import ir
+
+from meshfold.dtypes import Array, DType, f32
+from meshfold.ir import arithmetic, tile
+from meshfold.ir.access import Window
+from meshfold.ir.arithmetic import Block
+from meshfold.ir.tile import Kernel
+from meshfold.ir.tolerance import EXACT, ErrorModel, Estimate
+
+_LARGEST_BLOCK = 1 << 21
+
+
+class Reference(NamedTuple):
+    """A tensor as exact arithmetic leaves it, and how far each element of a sound run may be from it."""
+
+    values: Array
+    tolerance: Array
+
+
+def interpret(
+    kernel: Kernel,
+    tensors: Mapping[str, Array],
+    accumulator: DType = f32,
+    advance: Callable[[float], None] = lambda fraction: None,
+) -> dict[str, Reference]:
+    """The tensors that the kernel writes. `accumulator` is the type in which a run holds f32 values."""
+    interpreter = _Interpreter(kernel, tensors, ErrorModel(accumulator))
+    whole = {axis.name: (0, axis.extent) for axis in kernel.axes.values()}
+    grid = list(itertools.product(*map(interpreter.blocks, kernel.grid)))
+    with np.errstate(all="ignore"):
+        for blocks in grid:
+            interpreter.run(kernel.body.block, whole | dict(zip(kernel.grid, blocks, strict=True)))
+            advance(1 / len(grid))
+    return interpreter.outputs
+
+
+def _block_sizes(kernel: Kernel) -> dict[str, int]:
+    """Blocks as large as keeps every value small enough to be quick."""
+    sizes = {axis.name: axis.block or axis.extent for axis in kernel.axes.values()}
+    free = {axis for axis in (*kernel.grid, *kernel.loop_axes) if not kernel.axes[axis].block}
+    for op in tile.find(kernel, tile.ValueOp):
+        axes = tile.axes_of(op.result)
+        while math.prod(sizes[axis] for axis in axes) > _LARGEST_BLOCK:
+            shrinkable = [axis for axis in sizes if axis in axes & free and sizes[axis] > 1]
+            if not shrinkable:
+                break
+            # Batch axes go first: matrix products are quickest when they stay square.
+            axis = shrinkable[0] if len(shrinkable) > 2 else max(shrinkable, key=sizes.__getitem__)
+            sizes[axis] = -(-sizes[axis] // 2)
+    return sizes
+
+
+class _Interpreter:
+    def __init__(self, kernel: Kernel, tensors: Mapping[str, Array], errors: ErrorModel) -> None:
+        self.kernel, self.tensors, self.errors = kernel, tensors, errors
+        self.sizes = _block_sizes(kernel)
+        self.values: dict[ir.SSAValue, Estimate] = {}
+        self.outputs = {
+            name: Reference(self._widened(tensors[name], name), np.zeros(tensors[name].shape, np.float32))
+            for name in kernel.outputs
+        }
+
+    def blocks(self, axis: str) -> Iterator[tuple[int, int]]:
+        extent, size = self.kernel.extents[axis], self.sizes[axis]
+        return ((origin, min(size, extent - origin)) for origin in range(0, extent, size))
+
+    def run(self, block: ir.Block, window: Window) -> None:
+        for op in block.ops:
+            operands = [self.values[operand] for operand in op.operands]
+            try:
+                if isinstance(op, tile.ForOp):
+                    self.values.update(zip(op.final, self._loop(op, operands, window), strict=True))
+                elif isinstance(op, tile.LoadOp):
+                    access = op.access.data
+                    values = access.read(self.tensors[access.tensor], access.layout, window)
+                    self.values[op.result] = Estimate(Block(self._widened(values, access.tensor), access.layout))
+                elif isinstance(op, tile.StoreOp):
+                    self._store(op, operands[0], window)
+                elif isinstance(op, tile.ValueOp):
+                    exact = arithmetic.evaluate(op, [operand.exact for operand in operands], window, np.float64)
+                    self.values[op.result] = Estimate(exact, self.errors.variance(op, operands, exact, window))
+            except IndexError as error:
+                raise tile.refuse(op, f"{error}. Mask the access.") from None
+
+    def _loop(self, loop: tile.ForOp, carried: list[Estimate], window: Window) -> list[Estimate]:
+        stop = arithmetic.index_block(loop.stop.data, window).values.max()
+        for origin, size in self.blocks(loop.axis.data):
+            if origin < stop:
+                self.values.update(zip(loop.block.args, carried, strict=True))
+                self.run(loop.block, {**window, loop.axis.data: (origin, size)})
+                carried = [self.values[value] for value in tile.yielded(loop.block)]
+        return carried
+
+    def _store(self, store: tile.StoreOp, value: Estimate, window: Window) -> None:
+        access = store.access.data
+        dtype, output = self.kernel.tensors[access.tensor].dtype, self.outputs[access.tensor]
+        exact = value.exact.spread(sorted(access.axes), window).as_(access.layout)
+        variance = (value.variance or EXACT).as_(access.layout)
+        access.write(output.values, access.layout, window, exact if dtype.is_float else dtype.round(exact))
+        access.write(output.tolerance, access.layout, window, self.errors.tolerance(exact, variance, dtype))
+
+    def _widened(self, values: Array, tensor: str) -> Array:
+        dtype = self.kernel.tensors[tensor].dtype
+        return values.astype(np.float64 if dtype.is_float else dtype.working)

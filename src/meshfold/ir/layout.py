@@ -1,0 +1,74 @@
+"""Which two axes of each value span its tiles. The others count whole tiles."""
+
+from collections.abc import Iterable
+
+from xdsl.ir import Block, SSAValue
+
+from meshfold.ir import tile
+from meshfold.ir.access import UNIT, layout_of
+from meshfold.ir.tile import Kernel, axes_of
+
+Layout = tuple[str, ...]
+
+
+class Layouts:
+    """Layouts flow forward from the loads, so that few values need to be rearranged."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._accessed = [op.access.data.layout for op in reversed(kernel.accesses)]
+        self._known: dict[SSAValue, Layout] = {}
+        self._infer(kernel.body.block)
+
+    def __getitem__(self, value: SSAValue) -> Layout:
+        return self._known.get(value) or self._settle(axes_of(value), [])
+
+    def dot_axes(self, dot: tile.DotOp) -> tuple[str, str, str]:
+        """The axes along the rows, the depth and the columns of a matrix unit."""
+        lhs, rhs = self[dot.lhs][-2:], self[dot.rhs][-2:]
+        rows = next((axis for axis in lhs if axis != UNIT and axis not in axes_of(dot.rhs)), UNIT)
+        columns = next((axis for axis in rhs[::-1] if axis != UNIT and axis not in axes_of(dot.lhs)), UNIT)
+        depth = next(axis for axis in (*lhs[::-1], *rhs, *dot.over.data, UNIT) if axis in (dot.over.data or [UNIT]))
+        return rows, depth, columns
+
+    def tiled_axes(self) -> tuple[set[str], set[str]]:
+        """The axes that lie down the rows of some tile, and those that lie along the columns."""
+        layouts = [*self._known.values(), *self._accessed]
+        rows, columns = ({layout[side] for layout in layouts} - {UNIT} for side in (-2, -1))
+        return rows, columns
+
+    def _infer(self, block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, tile.LoadOp):
+                self._known[op.result] = op.access.data.layout
+            elif isinstance(op, tile.DotOp):
+                rows, _, columns = self.dot_axes(op)
+                self._known[op.result] = layout_of(axes_of(op.result), rows, columns)
+            elif isinstance(op, tile.ValueOp):
+                self._follow(op.result, op.operands)
+            elif isinstance(op, tile.CarryingOp):
+                self._infer_carried(op)
+
+    def _infer_carried(self, op: tile.CarryingOp) -> None:
+        count = len(op.initial)
+        for sources in (op.initial, tile.yielded(op.block)):
+            for position, source in enumerate(sources):
+                for value in (*op.block.args[position::count], op.final[position]):
+                    self._follow(value, [source])
+            self._infer(op.block)
+        if not count:
+            self._infer(op.block)
+
+    def _follow(self, value: SSAValue, operands: Iterable[SSAValue]) -> None:
+        if known := [self._known[operand] for operand in operands if operand in self._known]:
+            self._known[value] = self._settle(axes_of(value), known)
+
+    def _settle(self, axes: frozenset[str], operands: list[Layout]) -> Layout:
+        plane = [UNIT, UNIT]
+        widest_first = sorted(operands, key=lambda layout: layout[-2:].count(UNIT))
+        placed = {axis for layout in operands for axis in layout}
+        for hints, open_axes in ((widest_first, axes), (self._accessed, axes - placed)):
+            for hint in hints:
+                for side in (-1, -2):
+                    if plane[side] == UNIT and hint[side] in open_axes and hint[side] not in plane:
+                        plane[side] = hint[side]
+        return layout_of(axes, *plane)

@@ -1,0 +1,125 @@
+"""What follows for an expression from the ranges of its variables."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from meshfold.ir.expr import FALSE, Atom, Call, Expr, all_of, apply, expr, linear, var
+
+Extents: TypeAlias = Mapping[str, int]
+"""Each variable runs from 0 up to, and not including, its extent."""
+
+Box: TypeAlias = Mapping[str, tuple[Expr, Expr]]
+"""The first and last value of some variables, themselves expressions."""
+
+_UNBOUNDED = 1 << 62
+
+
+def bounds(value: Expr, extents: Extents) -> tuple[int, int]:
+    """A least and a greatest value; exact for affine expressions."""
+    low = high = value.const
+    for atom, k in value.terms:
+        ends = [end * k for end in _atom_bounds(atom, extents)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def bounds_where(value: Expr, condition: Expr, extents: Extents) -> tuple[int, int]:
+    """As `bounds`, narrowed by the parts of `condition` that compare `value` with a constant."""
+    low, high = bounds(value, extents)
+    for part in condition.conjuncts():
+        if (call := part.call) and call.op == "neg":
+            high = min(high, bounds(value - call.args[0], extents)[1] - 1)
+            low = max(low, bounds(value + call.args[0], extents)[0] + 1)
+    return low, high
+
+
+def _atom_bounds(atom: Atom, extents: Extents) -> tuple[int, int]:
+    if isinstance(atom, str):
+        return (0, extents[atom] - 1) if atom in extents else (-_UNBOUNDED, _UNBOUNDED)
+    spans = [bounds(arg, extents) for arg in atom.args]
+    (a_low, a_high), (b_low, b_high) = spans[0], spans[-1]
+    match atom.op:
+        case "*":
+            corners = [a * b for a in (a_low, a_high) for b in (b_low, b_high)]
+        case "//" if b_low > 0:
+            corners = [a // b for a in (a_low, a_high) for b in (b_low, b_high)]
+        case "%" if b_low > 0:
+            corners = [0, min(a_high, b_high - 1) if a_low >= 0 else b_high - 1]
+        case "<<" if 0 <= b_low <= b_high < 62:
+            corners = [a_low << b_low, a_high << b_high]
+        case "min":
+            corners = [min(a_low, b_low), min(a_high, b_high)]
+        case "max":
+            corners = [max(a_low, b_low), max(a_high, b_high)]
+        case "select":
+            corners = [*spans[1], *spans[2]]
+        case "neg":
+            corners = [int(a_high < 0), int(a_low < 0)]
+        case "zero":
+            corners = [int(a_low == a_high == 0), int(a_low <= 0 <= a_high)]
+        case "and" | "or":
+            corners = [0, 1]
+        case _:
+            corners = [-_UNBOUNDED, _UNBOUNDED]
+    return min(corners), max(corners)
+
+
+def simplify(value: Expr, extents: Extents) -> Expr:
+    """An equal expression without the wraps, clamps and tests that the ranges make needless."""
+    total = expr(value.const)
+    for atom, k in value.terms:
+        simple = var(atom) if isinstance(atom, str) else _simplify_call(atom, extents)
+        low, high = bounds(simple, extents)
+        total += (expr(low) if low == high else simple) * k
+    return total
+
+
+def _simplify_call(call: Call, extents: Extents) -> Expr:
+    args = [simplify(arg, extents) for arg in call.args]
+    first, last = args[0], args[-1]
+    if call.op in ("min", "max"):
+        low, high = bounds(first - last, extents)
+        if low >= 0 or high <= 0:
+            return first if (high <= 0) == (call.op == "min") else last
+    if call.op in ("//", "%") and last.is_const and last.const > 0:
+        whole, rest = first.divided(last.const)
+        low, high = (end // last.const for end in bounds(rest, extents))
+        if low == high:
+            return whole + low if call.op == "//" else rest - last * low
+    return apply(call.op, *args)
+
+
+def greatest(value: Expr, box: Box) -> Expr | None:
+    """An upper bound on `value` over the box, or None if it is not monotonic there."""
+    total = expr(value.const)
+    for atom, k in value.terms:
+        end = _extreme(atom, box, upper=k > 0)
+        if end is None:
+            return None
+        total += end * k
+    return total
+
+
+def _extreme(atom: Atom, box: Box, upper: bool) -> Expr | None:
+    whole = linear([(atom, 1)])
+    if whole.variables.isdisjoint(box):
+        return whole
+    if isinstance(atom, str):
+        return box[atom][upper]
+    divides = atom.op == "//" and atom.args[1].is_const and atom.args[1].const > 0
+    if not divides and atom.op not in ("min", "max"):
+        return None
+    sign = 1 if upper else -1
+    ends = [greatest(arg * sign, box) for arg in atom.args]
+    known = [end * sign for end in ends if end is not None]
+    return apply(atom.op, *known) if len(known) == len(ends) else None
+
+
+def holds_throughout(condition: Expr, box: Box) -> Expr:
+    """A predicate which implies that `condition` holds all over the box."""
+    parts = []
+    for part in condition.conjuncts():
+        call = part.call
+        worst = greatest(call.args[0], box) if call and call.op == "neg" else None
+        parts.append(FALSE if worst is None else worst < 0)
+    return all_of(parts)

@@ -1,0 +1,161 @@
+"""Rewrites of a Kernel that change no value: types, identities, common and dead operations."""
+
+import math
+
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from meshfold.dtypes import DType
+from meshfold.ir import tile
+from meshfold.ir.attributes import like
+from meshfold.ir.functions import COMBINES, identity
+from meshfold.ir.tile import Kernel, axes_of, dtype_of
+
+
+def widen_types(kernel: Kernel) -> None:
+    """Gives every value the axes that it needs. A carried value learns them from what is yielded."""
+    changed = True
+    while changed:
+        changed = False
+        for op in kernel.walk():
+            if isinstance(op, tile.ValueOp):
+                changed |= _widen(op.result, op.needed_axes())
+            if isinstance(op, tile.CarryingOp):
+                for position, following in enumerate(tile.yielded(op.block)):
+                    axes = axes_of(op.initial[position], op.block.args[position], following)
+                    blocks = [block for region in op.regions for block in region.blocks]
+                    holders = [arg for block in blocks for arg in block.args[position :: len(op.initial)]]
+                    for value in (*holders, op.final[position]):
+                        changed |= _widen(value, axes)
+
+
+def _widen(value: SSAValue, axes: frozenset[str]) -> bool:
+    if axes <= axes_of(value):
+        return False
+    retype(value, axes_of(value) | axes, dtype_of(value))
+    return True
+
+
+def retype(value: SSAValue, axes: frozenset[str], dtype: DType) -> None:
+    Rewriter.replace_value_with_new_type(value, tile.tile_type(axes, dtype))
+
+
+def simplify(kernel: Kernel) -> None:
+    for op in tile.find(kernel, tile.ValueOp):
+        if simpler := _simpler(op):
+            op.result.replace_all_uses_with(simpler)
+    _merge_equal(kernel.body.block, {})
+    _remove_dead(kernel)
+    for op in tile.find(kernel, tile.MapOp):
+        _fuse_sum_into_dot(op)
+
+
+def constant_of(value: SSAValue) -> float | None:
+    return value.owner.value.data if isinstance(value.owner, tile.ConstantOp) else None
+
+
+def _simpler(op: tile.ValueOp) -> SSAValue | None:
+    dtype = dtype_of(op.result)
+    if isinstance(op, tile.DotOp) and op.addend and constant_of(op.addend) == 0:
+        op.operands = [op.lhs, op.rhs]
+    if not isinstance(op, tile.MapOp):
+        return None
+    function, constants = op.function.data, [constant_of(argument) for argument in op.arguments]
+    if function == "copy" and op.arguments[0].type == op.result.type:
+        return op.arguments[0]
+    if function == "mul" and 0 in constants and _is_weight(op.arguments[1 - constants.index(0)]):
+        return _insert(op, tile.ConstantOp(0, dtype, axes_of(op.result)))
+    # fmax and fmin are left alone: they turn NaN into their other operand.
+    if function in COMBINES and not function.startswith("f"):
+        for constant, other in zip(constants, reversed(op.arguments), strict=True):
+            if constant == identity(function, dtype) and other.type == op.result.type:
+                return other
+    return None
+
+
+def _is_weight(value: SSAValue) -> bool:
+    """Whether this is `exp(c - max(c, x))`, an online softmax's first rescaling, which lies in [0, 1]."""
+
+    def arguments(of: SSAValue, function: str) -> tuple[SSAValue, ...]:
+        owner = of.owner
+        return tuple(owner.arguments) if isinstance(owner, tile.MapOp) and owner.function.data == function else ()
+
+    for exponent in arguments(value, "exp"):
+        if difference := arguments(exponent, "sub"):
+            floor = constant_of(difference[0])
+            return floor is not None and math.isfinite(floor) and difference[0] in arguments(difference[1], "max")
+    return False
+
+
+def _insert(before: Operation, op: tile.ValueOp) -> SSAValue:
+    assert before.parent is not None
+    before.parent.insert_op_before(like(before, op), before)
+    return op.result
+
+
+def _merge_equal(block: Block, outer: dict[object, SSAValue]) -> None:
+    seen = dict(outer)
+    for op in block.ops:
+        for region in op.regions:
+            for inner in region.blocks:
+                _merge_equal(inner, seen)
+        if isinstance(op, tile.ValueOp):
+            key = (op.name, tuple(op.operands), repr(op.properties), repr(op.attributes), op.result.type)
+            if (first := seen.setdefault(key, op.result)) is not op.result:
+                op.result.replace_all_uses_with(first)
+
+
+def _remove_dead(kernel: Kernel) -> None:
+    for op in reversed(list(kernel.body.walk(region_first=True))):
+        if isinstance(op, tile.ValueOp) and op.result.first_use is None:
+            Rewriter.erase_op(op)
+
+
+def _fuse_sum_into_dot(op: tile.MapOp) -> None:
+    if op.function.data != "add":
+        return
+    for product, other in (tuple(op.arguments)[::-1], tuple(op.arguments)):
+        dot = product.owner
+        if (
+            isinstance(dot, tile.DotOp)
+            and dot.addend is None
+            and dot.parent is op.parent
+            and product.has_one_use()
+            and product.type == other.type == op.result.type
+        ):
+            fused = like(dot, tile.DotOp(dot.lhs, dot.rhs, dot.over.data, dtype_of(product), other))
+            Rewriter.replace_op(op, fused)
+            Rewriter.erase_op(dot)
+            return
+
+
+def infer_combines(kernel: Kernel) -> None:
+    """Gives a `combine` to each loop whose carried values are all plain sums, products or extremes."""
+    for loop in tile.find(kernel, tile.ForOp):
+        functions = [accumulation(loop, position) for position in range(len(loop.initial))]
+        starts_empty = all(
+            function and constant_of(first) == identity(function, dtype_of(first))
+            for function, first in zip(functions, loop.initial, strict=True)
+        )
+        if loop.combine.blocks or not functions or not starts_empty:
+            continue
+        block = Block(arg_types=loop.block.arg_types * 2)
+        merges = [
+            like(loop, tile.MapOp(str(function), block.args[position :: len(functions)], dtype_of(mine)))
+            for position, (function, mine) in enumerate(zip(functions, loop.block.args, strict=True))
+        ]
+        block.add_ops([*merges, tile.YieldOp([merge.result for merge in merges])])
+        loop.combine.add_block(block)
+
+
+def accumulation(loop: tile.ForOp, position: int) -> str | None:
+    """The function by which a carried value gathers terms, if nothing else in the loop sees it."""
+    carried, following = loop.block.args[position], tile.yielded(loop.block)[position]
+    update = following.owner
+    if not carried.has_one_use() or not following.has_one_use():
+        return None
+    if isinstance(update, tile.DotOp) and update.addend is carried:
+        return "add"
+    if isinstance(update, tile.MapOp) and update.function.data in COMBINES and carried in update.arguments:
+        return update.function.data
+    return None

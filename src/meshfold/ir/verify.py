@@ -1,0 +1,103 @@
+"""The rules that make a whole Kernel mean one thing, whatever its blocks and their order."""
+
+from xdsl.ir import Operation
+
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.expr import TRUE, var
+from meshfold.ir.ranges import bounds_where, greatest
+from meshfold.ir.tile import Kernel, names, refuse
+
+MAX_EXTENT = 1 << 31
+
+
+def verify_kernel(kernel: Kernel) -> None:
+    """Raises Error, with the source line, if the kernel breaks a rule."""
+    for op in kernel.walk():
+        op.verify_()
+    for axis in kernel.axes.values():
+        if not 0 < axis.extent <= MAX_EXTENT:
+            raise refuse(kernel, f"axis {axis.name} has {axis.extent:,} elements; 1 to {MAX_EXTENT:,} work.")
+    if not kernel.outputs:
+        raise refuse(kernel, f"{kernel.title.data} stores nothing, so there is nothing to plan.")
+    for op in kernel.body.walk():
+        _check_axes(kernel, op)
+    for access in kernel.accesses:
+        _check_bounds(kernel, access)
+    for store in tile.find(kernel, tile.StoreOp):
+        _check_store(kernel, store)
+
+
+def _check_axes(kernel: Kernel, op: Operation) -> None:
+    open_loops = [loop.axis.data for loop in tile.loops_around(op)]
+    used = tile.axes_of(*op.results)
+    if isinstance(op, tile.StoreOp):
+        used = op.access.data.axes
+    if isinstance(op, tile.ForOp):
+        used |= op.stop.data.variables
+        if op.axis.data in (*kernel.grid, *open_loops):
+            raise refuse(op, f"axis {op.axis.data} is already being iterated here. Give this loop its own.")
+        box = {axis: (var(axis), var(axis)) for axis in op.stop.data.variables if kernel.axes[axis].block != 1}
+        if greatest(op.stop.data, box) is None:
+            raise refuse(op, f"the loop's end, {op.stop.data}, must only rise or only fall along each axis.")
+    if undeclared := used.difference(kernel.axes):
+        raise refuse(op, f"the axes {names(undeclared)} are not declared.")
+    if closed := used.intersection(kernel.loop_axes).difference(open_loops):
+        raise refuse(op, f"axis {names(closed)} is used outside its loop.")
+    if isinstance(op, tile.DotOp | tile.ReduceOp) and (parallel := set(op.over.data) & set(kernel.grid)):
+        raise refuse(op, f"axis {names(parallel)} is parallel, so it cannot be reduced. Make it a loop.")
+
+
+def _check_bounds(kernel: Kernel, op: tile.LoadOp | tile.StoreOp) -> None:
+    access = op.access.data
+    shape = kernel.tensors[access.tensor].shape
+    if len(shape) != len(access.index):
+        raise refuse(op, f"{access.tensor} has {len(shape)} dimensions, and {len(access.index)} indices.")
+    for dimension, (index, size) in enumerate(zip(access.index, shape, strict=True)):
+        low, high = bounds_where(index, access.valid, kernel.extents)
+        # Bounds are exact only for an affine index with no predicate. The simulator checks the rest.
+        if index.is_affine and access.valid == TRUE and (low < 0 or high >= size):
+            raise refuse(
+                op,
+                f"index {index} runs from {low} to {high}, but dimension {dimension} of {access.tensor} has "
+                f"{size} elements. Check the shapes, or mask the access.",
+            )
+
+
+def _check_store(kernel: Kernel, store: tile.StoreOp) -> None:
+    access = store.access.data
+    indexed = frozenset().union(*(index.variables for index in access.index))
+    running = {*kernel.grid, *(loop.axis.data for loop in tile.loops_around(store))}
+    varying = {axis for axis in running | tile.axes_of(store.value) if kernel.extents[axis] > 1}
+    if lost := {axis for axis in varying - indexed if not _fixed_by_predicate(access, axis)}:
+        raise refuse(
+            store,
+            f"every position along {names(lost)} writes the same elements of {access.tensor}. "
+            "Index the store by that axis, or reduce over it.",
+        )
+    ordered = kernel.accesses
+    for other in ordered:
+        if other is store or other.access.data.tensor != access.tensor:
+            continue
+        same_elements = other.access.data.index == access.index
+        if isinstance(other, tile.LoadOp) and same_elements and ordered.index(other) < ordered.index(store):
+            continue
+        if not _disjoint(kernel, access, other.access.data):
+            raise refuse(
+                other,
+                f"this access may touch elements of {access.tensor} that are stored at {tile.place_of(store)}, "
+                "and blocks run in no fixed order. Use a second tensor, or a second kernel.",
+            )
+
+
+def _fixed_by_predicate(access: Access, axis: str) -> bool:
+    return any(part == var(axis).equals(0) for part in access.valid.conjuncts())
+
+
+def _disjoint(kernel: Kernel, first: Access, second: Access) -> bool:
+    for one, other in zip(first.index, second.index, strict=True):
+        low, high = bounds_where(one, first.valid, kernel.extents)
+        other_low, other_high = bounds_where(other, second.valid, kernel.extents)
+        if high < other_low or other_high < low:
+            return True
+    return False

@@ -1,0 +1,70 @@
+"""Flash attention and flash decoding. Query heads may outnumber key heads, and share them in groups."""
+
+import math
+from typing import Any
+
+from meshfold.frontends import dsl as mf
+from meshfold.frontends.dsl.values import Index, TensorRef, Tile
+from meshfold.library.common import LOWEST, require_floats, result_type
+
+
+def _check_shapes(q: TensorRef, k: TensorRef, v: TensorRef) -> None:
+    require_floats(q, k, v)
+    given = f"q is {q}, k is {k} and v is {v}"
+    mf.require(q.ndim == k.ndim == v.ndim == 4, f"{given}. Each must be batch x heads x length x dim.")
+    mf.require(k.shape[:3] == v.shape[:3], f"{given}. k and v must agree in batch, heads and length.")
+    mf.require(q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3], f"{given}. q and k must agree in batch and dim.")
+    mf.require(q.shape[1] % max(k.shape[1], 1) == 0, f"{given}. q's heads must be a multiple of k's.")
+
+
+def _attend(scores: Tile, values: Tile, n: Index, top: Tile, total: Tile, mixed: Tile) -> tuple[Tile, Tile, Tile]:
+    """Takes one more block of keys into a running softmax."""
+    new_top = mf.maximum(top, scores.max(n))
+    weights, fade = mf.exp(scores - new_top), mf.exp(top - new_top)
+    if values.dtype.name in ("bf16", "f16"):
+        weights = weights.to(values.dtype)
+    return new_top, total * fade + weights.sum(n), mixed * fade + weights @ values
+
+
+def _merge(one: Any, other: Any) -> dict[str, Tile]:
+    top = mf.maximum(one.top, other.top)
+    fade, other_fade = mf.exp(one.top - top), mf.exp(other.top - top)
+    return {
+        "top": top,
+        "total": one.total * fade + other.total * other_fade,
+        "mixed": one.mixed * fade + other.mixed * other_fade,
+    }
+
+
+@mf.kernel
+def attention(
+    q: TensorRef, k: TensorRef, v: TensorRef, causal: bool = False, scale: float | None = None, out_dtype: object = None
+) -> TensorRef:
+    """`softmax(q @ k.T * scale) @ v`. If `causal`, query i sees keys 0 to i."""
+    _check_shapes(q, k, v)
+    (B, H, M, D), (_, G, N, E) = q.shape, v.shape
+    queries = q.reshape(B, G, H // G, M, D)
+    out = mf.empty((B, G, H // G, M, E), result_type(q, out_dtype))
+    d, e = mf.axis(d=D, e=E)
+    for b, h, g, m in mf.grid(batch=B, head=G, group=H // G, m=M):
+        query = queries[b, h, g, m, d]
+        top, total, mixed = mf.full((b, h, g, m), LOWEST), mf.zeros((b, h, g, m)), mf.zeros((b, h, g, m, e))
+        for n in mf.loop(n=N, stop=m + 1 if causal else N, combine=_merge):
+            scores = query @ k[b, h, n, d].T * (D**-0.5 if scale is None else scale)
+            if causal:
+                scores = mf.where(n <= m, scores, -math.inf)
+            top, total, mixed = _attend(scores, v[b, h, n, e], n, top, total, mixed)
+        out[b, h, g, m, e] = mixed * (1 / total)
+    return out.reshape(B, H, M, E)
+
+
+@mf.kernel
+def decode(q: TensorRef, k: TensorRef, v: TensorRef, scale: float | None = None, out_dtype: object = None) -> TensorRef:
+    """Attention of a few new tokens to a whole cache. `q` may leave out its length dimension."""
+    tokens = q.reshape(*q.shape[:2], 1, q.shape[2]) if q.ndim == 3 else q
+    _check_shapes(tokens, k, v)
+    # The heads that share a cache become the rows of one tile.
+    B, G, _, E = v.shape
+    out = attention(tokens.reshape(B, G, -1, q.shape[-1]), k, v, scale=scale, out_dtype=out_dtype)
+    result: TensorRef = out.reshape(*q.shape[:-1], E)
+    return result

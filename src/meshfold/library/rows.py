@@ -1,0 +1,49 @@
+"""Kernels that normalise each row: one loop to gather its statistics, and one to apply them."""
+
+from meshfold.frontends import dsl as mf
+from meshfold.frontends.dsl.values import TensorRef
+from meshfold.library.common import LOWEST, require_floats, result_type
+
+
+def _as_rows(x: TensorRef) -> TensorRef:
+    require_floats(x)
+    mf.require(x.ndim >= 1, f"{x.name} is a scalar, and this kernel works along a last dimension.")
+    return x.reshape(-1, x.shape[-1])
+
+
+@mf.kernel
+def softmax(x: TensorRef, out_dtype: object = None) -> TensorRef:
+    """Along the last dimension."""
+    rows = _as_rows(x)
+    M, N = rows.shape
+    y = mf.empty((M, N), result_type(x, out_dtype), "y")
+    for m in mf.grid(m=M):
+        top, total = mf.full(m, LOWEST), mf.zeros(m)
+        for n in mf.loop(n=N):
+            new_top = mf.maximum(top, rows[m, n].max(n))
+            total = total * mf.exp(top - new_top) + mf.exp(rows[m, n] - new_top).sum(n)
+            top = new_top
+        scale = 1 / total
+        for n in mf.loop(n=N):
+            y[m, n] = mf.exp(rows[m, n] - top) * scale
+    return y.reshape(x.shape)
+
+
+@mf.kernel
+def rms_norm(x: TensorRef, weight: TensorRef | None = None, eps: float = 1e-6, out_dtype: object = None) -> TensorRef:
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, along the last dimension."""
+    rows = _as_rows(x)
+    M, N = rows.shape
+    if weight is not None:
+        mf.require(weight.shape in ((N,), (1, N)), f"weight is {weight}, but x has {N} columns. Pass {N} values.")
+        weight = weight.reshape(N)
+    y = mf.empty((M, N), result_type(x, out_dtype), "y")
+    for m in mf.grid(m=M):
+        squares = mf.zeros(m)
+        for n in mf.loop(n=N):
+            squares += (rows[m, n] * rows[m, n]).sum(n)
+        scale = mf.rsqrt(squares * (1 / N) + eps)
+        for n in mf.loop(n=N):
+            scaled = rows[m, n] * scale
+            y[m, n] = scaled if weight is None else scaled * weight[n]
+    return y.reshape(x.shape)

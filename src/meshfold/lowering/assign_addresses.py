@@ -1,0 +1,41 @@
+"""Gives each buffer its place in a memory, above the reserved bytes and any sharded tensors."""
+
+from dataclasses import replace
+
+from meshfold.errors import Error
+from meshfold.ir.flow import Program
+from meshfold.plan.nest import Nest
+from meshfold.plan.tiling import round_up
+
+
+def assign_addresses(program: Program, nest: Nest) -> None:
+    for level in nest.machine.staged:
+        memory = nest.machine.memory(level)
+        buffers = [buffer for buffer in program.buffers.values() if buffer.level == level]
+        sizes = {
+            f"{name}'s shard": nest.problem.bytes_per_bank(name, placement)
+            for name, placement in nest.plan.tensors.items()
+            if placement.memory == memory.name
+        }
+        end = memory.reserved + sum(round_up(size, memory.alignment) for size in sizes.values())
+        for buffer in buffers:
+            address = round_up(end, memory.alignment)
+            program.declare(replace(buffer, address=address))
+            end, sizes[buffer.name] = address + buffer.nbytes, buffer.nbytes
+        if end > memory.size:
+            parts = ", ".join(f"{name} {size:,}" for name, size in sizes.items())
+            raise Error(
+                f"{program.title.data} needs {end - memory.reserved:,} bytes of {memory.name} ({parts}), and each "
+                f"{level} has {memory.usable:,}: {end - memory.size:,} short. Use smaller blocks or depths, or "
+                f"raise {level}.memory.size."
+            )
+        semaphores = [each for each in program.semaphores.values() if each.level == level]
+        for what, used, limit, remedy in (
+            ("buffers", len(buffers), memory.max_buffers, "Split the kernel in two"),
+            ("semaphores", len(semaphores), memory.max_semaphores, "Share fewer accesses"),
+        ):
+            if used > limit:
+                raise Error(
+                    f"{program.title.data} needs {used} {what} in {memory.name}, and {level}.memory.max_{what} "
+                    f"is {limit}. {remedy}."
+                )

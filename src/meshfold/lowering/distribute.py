@@ -1,0 +1,71 @@
+"""Applies the plan's blocks and folds: a loop for each level and axis, and each block's place in them.
+
+    for k: compute over m.size, ...      for m.core: for n.core: for k.core:
+                                    =>       compute over (m, core.y * 512 + m.core * 256, 256), ...
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from xdsl.ir import Operation
+from xdsl.rewriter import Rewriter
+
+from meshfold.ir import flow, tile
+from meshfold.ir.attributes import ExprAttr, like
+from meshfold.ir.expr import Expr, expr
+from meshfold.ir.flow import Program
+from meshfold.lowering import symbols
+from meshfold.lowering.editing import Work, detach_all, guard
+from meshfold.lowering.subblocks import best_subblock, capacity, unit_of
+from meshfold.plan.nest import Nest
+from meshfold.plan.tiling import Loop, ceil_div
+
+
+def distribute(program: Program, nest: Nest) -> None:
+    leaf = nest.machine.leaf
+    for buffer in program.buffers.values():
+        program.declare(replace(buffer, level=leaf, shape=nest.shape(buffer.layout, leaf)))
+    _bind_symbols(program, nest)
+    for op in tile.find(program, flow.ComputeOp):
+        buffer = program.buffers[op.pack.slot.data.buffer]
+        rows, columns = map(ceil_div, buffer.shape[-2:], unit_of(op, nest.machine))
+        op.subblock = flow.CountsAttr(best_subblock(rows, columns, capacity(op, nest.problem)))
+    for loop in tile.find(program, flow.ForOp):
+        _expand(loop, nest)
+    waves = [(loop, expr(nest.cuts[loop].trips)) for loop in nest.waves()]
+    program.block.add_ops(_nested(waves, detach_all(program.statements)))
+
+
+def _bind_symbols(program: Program, nest: Nest) -> None:
+    values = {}
+    for axis in nest.problem.extents:
+        _, values[symbols.origin(axis)], values[symbols.size(axis)] = nest.extent(axis, nest.machine.leaf)
+    for axis in nest.problem.kernel.loop_axes:
+        values[symbols.step(axis)] = sum(map(nest.counter, nest.steps((axis,))), expr(0))
+    for op in program.walk():
+        for key, held in op.properties.items():
+            if isinstance(held, ExprAttr) and not held.data.variables.isdisjoint(values):
+                op.properties[key] = ExprAttr(nest.simplify(held.data.substitute(values)))
+            elif isinstance(held, flow.SpanAttr):
+                op.properties[key] = flow.SpanAttr(nest.span((e.axis for e in held.data), nest.machine.leaf))
+
+
+def _expand(loop: flow.ForOp, nest: Nest) -> None:
+    axis, stop = loop.variable.data, loop.count.data
+    levels = [(each, nest.count(each, stop)) for each in nest.steps((axis,))]
+    _, origin, size = nest.extent(axis, nest.machine.leaf)
+    has_work = nest.simplify(size > 0)
+    if axis in nest.problem.stops:
+        own_stop = nest.own_stop(stop)
+        assert own_stop is not None
+        has_work &= nest.simplify(origin < own_stop)
+    for op in list(loop.walk()):
+        if isinstance(op, Work):
+            guard(op, has_work)
+    Rewriter.replace_op(loop, [like(loop, op) for op in _nested(levels, detach_all(loop.block.ops))])
+
+
+def _nested(loops: Iterable[tuple[Loop, Expr]], body: list[Operation]) -> list[Operation]:
+    for loop, count in reversed(list(loops)):
+        body = [flow.ForOp(str(loop), count, body)]
+    return body

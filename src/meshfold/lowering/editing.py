@@ -1,0 +1,44 @@
+"""Small tools that the passes over a Program share."""
+
+from collections.abc import Iterable
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from meshfold.ir import flow
+from meshfold.ir.expr import Expr
+
+_ENGINE = "engine"
+Work = flow.ComputeOp | flow.MaskOp | flow.PadOp
+
+
+def on(level: str, engine: str, ops: Iterable[Operation]) -> list[Operation]:
+    """Gives operations to an engine. Those that are given to none run on the cores' compute engine."""
+    given = list(ops)
+    for op in given:
+        for inner in op.walk():
+            inner.attributes[_ENGINE] = StringAttr(f"{level}.{engine}")
+    return given
+
+
+def engine_of(op: Operation) -> str:
+    given = op.attributes.get(_ENGINE)
+    return given.data if isinstance(given, StringAttr) else ""
+
+
+def guard(op: Operation, condition: Expr) -> None:
+    """Makes `op` run only if `condition` holds."""
+    if condition.is_const and condition.const:
+        return
+    test = flow.IfOp(condition, [])
+    Rewriter.insert_op(test, InsertPoint.before(op))
+    op.detach()
+    test.block.add_op(op)
+
+
+def detach_all(ops: Iterable[Operation]) -> list[Operation]:
+    taken = list(ops)
+    for op in taken:
+        op.detach()
+    return taken

@@ -1,0 +1,181 @@
+"""Routes each load and store through the memories between its tensor and the cores.
+
+At each level, a block moves in the innermost loop that it depends on, so invariant transfers are
+hoisted. A held block is loaded in the first pass of the loops that reuse it, and stays in its queue until
+they end. Queues deeper than one block let the movers run ahead: that is all the pipelining there is.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from xdsl.ir import Block, Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from meshfold.ir import flow, tile
+from meshfold.ir.attributes import like
+from meshfold.ir.expr import FALSE, Expr, all_of, expr
+from meshfold.ir.flow import Extent, Home, Program, Slot, Span, when
+from meshfold.lowering.editing import on
+from meshfold.lowering.share_block import fetch_and_share
+from meshfold.plan.nest import Nest
+from meshfold.plan.problem import NamedAccess
+from meshfold.plan.tiling import Loop
+
+
+def insert_transfers(program: Program, nest: Nest) -> None:
+    for name, tensor in nest.problem.tensors.items():
+        placement = nest.plan.tensors[name]
+        level = nest.problem.level_of(placement)
+        program.declare(Home(name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch))
+    router, sites = _Router(program, nest), defaultdict(list)
+    for site in tile.find(program, flow.SiteOp):
+        sites[site.subject.data].append(site)
+    accesses = [nest.problem.accesses[name] for name in sites]
+    for access in accesses:
+        if access.is_store:
+            router.route_store(access, sites[access.name][0])
+    for level in nest.machine.staged:
+        for access in accesses:
+            if not access.is_store:
+                router.route_load(access, sites[access.name], level)
+        router.place_fetches(level)
+    for site in tile.find(program, flow.SiteOp):
+        Rewriter.erase_op(site)
+
+
+class _Router:
+    def __init__(self, program: Program, nest: Nest) -> None:
+        self.program, self.nest, self.machine = program, nest, nest.machine
+        self.fetches: defaultdict[tuple[Operation, str], list[tuple[int, list[Operation]]]] = defaultdict(list)
+        self.needed: dict[tuple[str, str], Slot] = {}
+        """The slot of each access and level that holds the current block."""
+
+    def route_load(self, access: NamedAccess, sites: list[flow.SiteOp], level: str) -> None:
+        nest, move = self.nest, self.nest.levels[level].moves[access.name]
+        residency = nest.residency(access, level)
+        moving = self._running(residency.moving, sites[0])
+        last = residency.loops.index(moving[-1]) if moving else -1
+        held = self._running([loop for loop in residency.held if residency.loops.index(loop) <= last], sites[0])
+        offset = expr(0)
+        for loop in (loop for loop in held if loop in moving):
+            offset = offset * nest.cuts[loop].trips + nest.counter(loop)
+        slots = nest.trips([loop for loop in held if loop in moving])
+        queue = self._declare(access, level, move.depth * slots)
+        self.needed[access.name, level] = Slot(queue, "front", offset)
+
+        users = {self._block_of(moving, site): site for site in reversed(sites)}
+        for number, (block, site) in enumerate(reversed(users.items())):
+            user = _ancestor_in(block, site)
+            if not number or not held:
+                first_pass = all_of(nest.counter(loop).equals(0) for loop in held if loop not in moving)
+                self._fetch(access, level, user, first_pass, sum(map(nest.counter, moving), expr(0)))
+            Rewriter.insert_op(self._as_inner(access, level, flow.WaitOp(queue, offset + 1)), InsertPoint.before(user))
+            if not held:
+                block.add_ops(self._as_inner(access, level, flow.PopOp(queue)))
+        if held:
+            pop = self._as_inner(access, level, flow.PopOp(queue, slots))
+            Rewriter.insert_op(pop, InsertPoint.after(_loops_around(sites[-1])[str(held[0])]))
+        if level == self.machine.leaf and offset != FALSE:
+            for op in self.program.walk():
+                if Slot(queue, "front") in flow.slots_of(op) and "slot" in op.properties:
+                    op.properties["slot"] = flow.SlotAttr(self.needed[access.name, level])
+
+    def _fetch(self, access: NamedAccess, level: str, user: Operation, condition: Expr, step: Expr) -> None:
+        queue, outer = self._queue(access, level), self._outer(level)
+        read: Operation = flow.ReadOp(Slot(queue, "back"), access.access, self._span(access, level))
+        if outer:
+            read = flow.CopyInOp(Slot(queue, "back"), self.needed[access.name, outer], self._span(access, level))
+        phases = fetch_and_share(self.program, self.nest, level, access, queue, like(access.sites[0], read), step)
+        mover = self.nest.levels[level].moves[access.name].mover
+        # Fetches gather at the first load since the last loop or transfer, so that they start together.
+        start, earlier = user, user.prev_op
+        while earlier and not any(isinstance(op, flow.ForOp | flow.PushOp) for op in earlier.walk()):
+            start = earlier if isinstance(earlier, flow.LoadOp) else start
+            earlier = earlier.prev_op
+        self.fetches[start, mover] += [(phase, when(condition, *ops)) for phase, ops in phases.items()]
+
+    def place_fetches(self, level: str) -> None:
+        waits_here = {self._queue(access, level) for access in self.nest.problem.accesses.values()}
+        for (start, mover), phases in self.fetches.items():
+            while isinstance(start.prev_op, flow.WaitOp) and start.prev_op.subject.data in waits_here:
+                start = start.prev_op
+            ops = [op for _, phase in sorted(phases, key=lambda pair: pair[0]) for op in phase]
+            Rewriter.insert_op(on(level, mover, ops), InsertPoint.before(start))
+        self.fetches.clear()
+
+    def route_store(self, access: NamedAccess, site: flow.SiteOp) -> None:
+        nest, end = self.nest, InsertPoint.before(site)
+        for level in reversed(self.machine.staged):
+            move, outer = nest.levels[level].moves[access.name], self._outer(level)
+            queue = self._declare(access, level, move.depth)
+            if level != self.machine.leaf:
+                block = self._block_of(self._running(nest.residency(access, level).moving, site), site)
+                if block is not end.block:
+                    end = InsertPoint(block, _ancestor_in(block, site).next_op)
+                writers = self._as_inner(access, level, flow.ReserveOp(queue))
+                Rewriter.insert_op(writers, InsertPoint.before(_first_write(block, access.name, site)))
+            span = self._span(access, level)
+            write: Operation = flow.WriteOp(Slot(queue, "front"), access.access, span)
+            if outer:
+                write = flow.CopyOutOp(Slot(queue, "front"), Slot(self._queue(access, outer), "back"), span)
+            writing = when(nest.is_root(level), like(site, write), flow.AwaitOp("writes"))
+            drain = on(level, move.mover, [flow.WaitOp(queue), *writing, flow.PopOp(queue)])
+            Rewriter.insert_op([*self._as_inner(access, level, flow.PushOp(queue)), *drain], end)
+
+    def _declare(self, access: NamedAccess, level: str, slots: int) -> str:
+        buffer, name = self.program.buffers[access.name], self._queue(access, level)
+        shape = self.nest.shape(buffer.layout, level)
+        self.program.declare(replace(buffer, name=name, level=level, shape=shape, slots=slots))
+        return name
+
+    def _queue(self, access: NamedAccess, level: str) -> str:
+        return access.name if level == self.machine.leaf else f"{access.name}.{level}"
+
+    def _outer(self, level: str) -> str:
+        """The next staged level outward, or '' if blocks come straight from their tensors."""
+        return ("", *self.machine.staged)[self.machine.staged.index(level)]
+
+    def _as_inner(self, access: NamedAccess, level: str, op: Operation) -> list[Operation]:
+        """`op`, run by whoever uses this level's queue from within."""
+        if level == self.machine.leaf:
+            return [op]
+        inner = self.machine.staged[self.machine.staged.index(level) + 1]
+        return on(inner, self.nest.levels[inner].moves[access.name].mover, [op])
+
+    def _span(self, access: NamedAccess, level: str) -> Span:
+        span, outer = self.nest.span(sorted(access.access.axes), level), self._outer(level)
+        if not outer:
+            return span
+        return tuple(Extent(axis, origin - self.nest.extent(axis, outer).origin, size) for axis, origin, size in span)
+
+    def _running(self, loops: list[Loop], site: Operation) -> list[Loop]:
+        """Those of `loops` that enclose `site` and take more than one step."""
+        around = _loops_around(site)
+        return [loop for loop in loops if str(loop) in around and self.nest.cuts[loop].trips > 1]
+
+    def _block_of(self, moving: list[Loop], site: Operation) -> Block:
+        """The outermost block in which the access has one window, short of entering any more loops."""
+        loops = _loops_around(site)
+        scope: flow.Scope = loops[str(moving[-1])] if moving else self.program
+        while isinstance(inner := _ancestor_in(scope.block, site), flow.ForOp) and inner.count.data == expr(1):
+            scope = inner
+        return scope.block
+
+
+def _loops_around(op: Operation) -> dict[str, flow.ForOp]:
+    parent = op.parent_op()
+    if parent is None:
+        return {}
+    return _loops_around(parent) | ({parent.variable.data: parent} if isinstance(parent, flow.ForOp) else {})
+
+
+def _ancestor_in(block: Block, op: Operation) -> Operation:
+    ancestor = block.find_ancestor_op_in_block(op)
+    assert ancestor
+    return ancestor
+
+
+def _first_write(block: Block, queue: str, site: Operation) -> Operation:
+    """Where in `block` a store's data first starts outward."""
+    pushes = (op for op in block.walk() if isinstance(op, flow.PushOp) and op.subject.data == queue)
+    return _ancestor_in(block, next(pushes, site))

@@ -1,0 +1,112 @@
+"""Gathers the partial results of a split loop on the first core of each group, which alone goes on.
+
+In a chain, each core merges in its successor's result and passes the sum on. In a tree, half of the
+remaining cores do so in each round. A network that can add is asked for the sum of all the others.
+A sender waits for room, which the receiver grants by a semaphore, so nothing is ever overwritten.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.ir import Operation
+from xdsl.rewriter import Rewriter
+
+from meshfold.ir import flow, tile
+from meshfold.ir.expr import Expr, all_of, power_of_two, var
+from meshfold.ir.flow import Peers, Program, Semaphore, Slot, when
+from meshfold.lowering.editing import Work, guard, on
+from meshfold.lowering.peers import one_member, own_rank, whole_group
+from meshfold.plan.legality import merging_mover
+from meshfold.plan.nest import Nest
+
+
+def merge_partials(program: Program, nest: Nest) -> None:
+    for merge in tile.find(program, flow.MergeOp):
+        following = merge.next_op
+        later = []
+        while following:
+            later += [op for op in following.walk() if isinstance(op, Work)]
+            following = following.next_op
+        for op in later:
+            guard(op, nest.is_root(nest.machine.leaf))
+        steps: list[Operation] = []
+        holders: list[Expr] = []
+        for level in reversed(nest.problem.levels):
+            if nest.levels[level].spread(merge.axis.data) > 1:
+                exchange = _Exchange(merge, nest, level)
+                for name in (exchange.room, exchange.sent):
+                    program.declare(Semaphore(name, nest.machine.leaf))
+                method = {"chain": exchange.chain, "tree": exchange.tree, "network": exchange.network}
+                steps += when(all_of(holders), *method[nest.levels[level].combine]())
+                holders.append(exchange.rank.equals(0))
+        Rewriter.replace_op(merge, steps)
+
+
+@dataclass
+class _Exchange:
+    merge: flow.MergeOp
+    nest: Nest
+    level: str
+
+    def __post_init__(self) -> None:
+        self.digits = self.nest.grids[self.level].digits_of(self.merge.axis.data)
+        self.size = self.nest.grids[self.level].size(self.digits)
+        self.rank = own_rank(self.nest, self.level, self.digits)
+        self.room, self.sent = f"{self.level}_merge_room", f"{self.level}_merge_sent"
+        self.partial, self.received = self.merge.partial.data, self.merge.received.data
+        pairs = zip(self.partial, self.received, strict=True)
+        self.slots = [(Slot(mine, "front"), Slot(theirs, "back")) for mine, theirs in pairs]
+
+    def chain(self) -> list[Operation]:
+        return [
+            *when(self.rank < self.size - 1, *self._receive_from(self.rank + 1)),
+            *when(self.rank > 0, *self._send_to(self.rank - 1)),
+        ]
+
+    def tree(self) -> list[Operation]:
+        if self.size == 2:
+            return self.chain()
+        counter = f"merge.{self.level}"
+        reach = power_of_two(var(counter))
+        place = self.rank % (reach * 2)
+        body = [
+            *when(place.equals(0) & (self.rank + reach < self.size), *self._receive_from(self.rank + reach)),
+            *when(place.equals(reach), *self._send_to(self.rank - reach)),
+        ]
+        return [flow.ForOp(counter, (self.size - 1).bit_length(), body)]
+
+    def network(self) -> list[Operation]:
+        others = whole_group(self.nest, self.level, self.digits)
+        collect = [
+            flow.AcquireOp(self.sent, self.size - 1),
+            *(flow.CollectOp(source, target, others) for source, target in self.slots),
+            flow.AwaitOp("reads"),
+            flow.SignalOp(self.room, others),
+        ]
+        offer = [flow.SignalOp(self.sent, self._member(self.rank * 0)), flow.AcquireOp(self.room)]
+        return [*when(self.rank.equals(0), *self._receive(collect)), *when(self.rank > 0, *self._send(offer))]
+
+    def _receive_from(self, rank: Expr) -> list[Operation]:
+        return self._receive([flow.SignalOp(self.room, self._member(rank)), flow.AcquireOp(self.sent)])
+
+    def _send_to(self, rank: Expr) -> list[Operation]:
+        peer = self._member(rank)
+        sends = [flow.SendOp(source, target, peer) for source, target in self.slots]
+        return self._send([flow.AcquireOp(self.room), *sends, flow.AwaitOp("sends"), flow.SignalOp(self.sent, peer)])
+
+    def _receive(self, transfer: list[Operation]) -> list[Operation]:
+        return [
+            *self._on_mover([*map(flow.ReserveOp, self.received), *transfer, *map(flow.PushOp, self.received)]),
+            *map(flow.WaitOp, self.received),
+            *(op.clone() for op in self.merge.block.ops),
+            *map(flow.PopOp, self.received),
+        ]
+
+    def _send(self, transfer: list[Operation]) -> list[Operation]:
+        moving = [*map(flow.WaitOp, self.partial), *transfer, *map(flow.PopOp, self.partial)]
+        return [*map(flow.PushOp, self.partial), *self._on_mover(moving)]
+
+    def _on_mover(self, ops: list[Operation]) -> list[Operation]:
+        return on(self.nest.machine.leaf, merging_mover(self.nest), ops)
+
+    def _member(self, rank: Expr) -> Peers:
+        return one_member(self.nest, self.level, self.digits, rank)

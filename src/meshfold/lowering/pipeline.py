@@ -1,0 +1,68 @@
+"""The list of passes."""
+
+from collections.abc import Callable, Collection
+from weakref import WeakKeyDictionary
+
+from xdsl.ir import Operation
+
+from meshfold.ir.flow import Program
+from meshfold.lowering.assign_addresses import assign_addresses
+from meshfold.lowering.distribute import distribute
+from meshfold.lowering.insert_transfers import insert_transfers
+from meshfold.lowering.merge_partials import merge_partials
+from meshfold.lowering.schedule_compute import schedule_compute
+from meshfold.lowering.share_buffers import share_buffers
+from meshfold.lowering.specialize import specialize
+from meshfold.lowering.split_engines import split_engines
+from meshfold.plan.legality import check_plan
+from meshfold.plan.nest import Nest
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+
+Observer = Callable[[str, Operation], None]
+"""Called with each stage's name and result."""
+
+_PLAN_PASSES: dict[str, Callable[[Program, Nest], None]] = {
+    "distribute": distribute,
+    "merge-partials": merge_partials,
+    "insert-transfers": insert_transfers,
+    "assign-addresses": assign_addresses,
+    "split-engines": split_engines,
+}
+STAGES = ("kernel", "specialize", "schedule-compute", "share-buffers", *_PLAN_PASSES)
+
+_outlines: WeakKeyDictionary[Problem, dict[object, Program]] = WeakKeyDictionary()
+
+
+def outline(
+    problem: Problem, single: Collection[str], split: Collection[str], observe: Observer | None = None
+) -> Program:
+    """One core's work with its blocks still symbols: what the search prices, and where lowering starts.
+
+    It depends only on which loops take a `single` step and which are `split`. Do not change the result.
+    """
+    known, key = _outlines.setdefault(problem, {}), (frozenset(single), frozenset(split))
+    if key in known and not observe:
+        return known[key]
+    observe = observe or (lambda stage, op: None)
+    observe("kernel", problem.kernel)
+    kernel = specialize(problem, single, split)
+    observe("specialize", kernel)
+    known[key] = program = schedule_compute(kernel, problem)
+    observe("schedule-compute", program)
+    share_buffers(program, problem)
+    observe("share-buffers", program)
+    return program
+
+
+def lower(problem: Problem, plan: Plan, observe: Observer | None = None) -> Program:
+    """Raises Error if the plan is not legal, or does not fit."""
+    nest = check_plan(problem, plan)
+    single = [axis for axis in problem.kernel.loop_axes if nest.is_single_step(axis)]
+    program = outline(problem, single, nest.split_axes(), observe).clone()
+    for stage, run in _PLAN_PASSES.items():
+        run(program, nest)
+        program.verify_()
+        if observe:
+            observe(stage, program)
+    return program

@@ -1,0 +1,72 @@
+"""The handshakes by which one block reaches every member of its sharing group.
+
+Each receiver says when it has room (`ready`), and is told when the block has arrived (`valid`). The
+steps come in phases, so that the transfers of one mover can be interleaved and their latencies overlap.
+A phase waits only for the same or an earlier phase of other instances, so that cannot deadlock.
+"""
+
+from collections import defaultdict
+from enum import IntEnum
+
+from xdsl.ir import Operation
+
+from meshfold.ir import flow
+from meshfold.ir.expr import TRUE, Expr
+from meshfold.ir.flow import Program, Semaphore, Slot, when
+from meshfold.lowering.peers import one_member, own_rank, whole_group
+from meshfold.plan.nest import Nest
+from meshfold.plan.problem import NamedAccess
+
+
+class Phase(IntEnum):
+    RESERVE = 0
+    READY = 1
+    READ = 2
+    LANDED = 3
+    SEND = 4
+    SENT = 5
+    RECEIVE = 6
+    PUSH = 1000
+
+
+_PHASES_PER_STAGE = Phase.RECEIVE - Phase.LANDED
+Phases = defaultdict[int, list[Operation]]
+
+
+def fetch_and_share(
+    program: Program, nest: Nest, level: str, access: NamedAccess, queue: str, read: Operation, step: Expr
+) -> Phases:
+    """One instance's part in filling a slot of `queue`. `step` counts the blocks, for fetching in turn."""
+    grid, stages = nest.grids[level], nest.stages(access, level)
+    fetcher, slot = nest.levels[level].moves[access.name].fetcher, Slot(queue, "back")
+    phases: Phases = defaultdict(list, {Phase.RESERVE: [flow.ReserveOp(queue)], Phase.PUSH: [flow.PushOp(queue)]})
+    # Built from the last stage back: those who head a stage are those who take part in the one before.
+    takes_part = TRUE
+    for number, stage in reversed(list(enumerate(stages))):
+        ready, valid = (f"{queue}_{role}{number or ''}" for role in ("ready", "valid"))
+        program.declare(Semaphore(ready, level))
+        program.declare(Semaphore(valid, level))
+        rank, size = own_rank(nest, level, stage.digits), grid.size(stage.digits)
+        head = nest.simplify(grid.head(grid.own, stage, stages, fetcher, step))
+        is_head, offset = takes_part & rank.equals(head), number * _PHASES_PER_STAGE
+        receives = takes_part & ~rank.equals(head)
+        if stage.mode == "multicast":
+            source, targets = one_member(nest, level, stage.digits, head), whole_group(nest, level, stage.digits)
+            send = [flow.AcquireOp(ready, size - 1), flow.SendOp(slot, slot, targets)]
+            phases[Phase.SEND + offset] = when(is_head, *send)
+            phases[Phase.SENT + offset] = when(is_head, flow.AwaitOp("sends"), flow.SignalOp(valid, targets))
+            phases[Phase.RECEIVE + offset] = when(receives, flow.AcquireOp(valid))
+        else:
+            onward = -1 if fetcher == "last" else 1
+            source, targets = (one_member(nest, level, stage.digits, (rank + way) % size) for way in (-onward, onward))
+            passes_on = takes_part & ~rank.equals(nest.simplify((head - onward) % size))
+            send = [flow.AcquireOp(ready), flow.SendOp(slot, slot, targets)]
+            phases[Phase.SEND + offset] = [
+                *when(receives, flow.AcquireOp(valid)),
+                *when(passes_on, *send, flow.AwaitOp("sends"), flow.SignalOp(valid, targets)),
+            ]
+        phases[Phase.READY] += when(receives, flow.SignalOp(ready, source))
+        takes_part = is_head
+    phases[Phase.READ] = when(takes_part, read)
+    phases[Phase.LANDED] = when(takes_part, flow.AwaitOp("reads"))
+    return phases

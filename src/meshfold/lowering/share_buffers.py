@@ -1,0 +1,150 @@
+"""Lets values share a buffer when their lives do not overlap, as a register allocator would.
+
+Copies are coalesced first, so an accumulator is updated in place and, where the types agree, is the very
+slot that is written out. An accumulator that starts at zero is not cleared: its first step overwrites it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from xdsl.ir import Block, Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from meshfold.ir import flow, tile
+from meshfold.ir.attributes import ExprAttr
+from meshfold.ir.expr import FALSE, TRUE, var
+from meshfold.ir.flow import Program, Slot
+from meshfold.ir.ranges import bounds
+from meshfold.ir.simplify import constant_of
+from meshfold.lowering import symbols
+from meshfold.plan.problem import Problem
+
+
+def share_buffers(program: Program, problem: Problem) -> None:
+    sharing = _Sharing(program)
+    copies = [op for op in tile.find(program, flow.ComputeOp) if sharing.copied(op)]
+    for copy in sorted(copies, key=lambda op: -_loop_depth(op)):
+        source, target = sharing.copied(copy), copy.pack.slot.data.buffer
+        if source == target or sharing.try_merge(target, source) or sharing.try_merge(source, target):
+            Rewriter.erase_op(copy)
+    for loop in tile.find(program, flow.ForOp):
+        if bounds(loop.count.data, problem.extents)[0] > 0:
+            _skip_clearing(loop)
+    scratch = [name for name, buffer in sharing.buffers.items() if not buffer.queue]
+    for position, name in enumerate(scratch):
+        any(sharing.try_merge(earlier, name) for earlier in scratch[:position] if earlier in sharing.buffers)
+    for declaration in tile.find(program, flow.BufferOp):
+        if declaration.buffer.data.name not in sharing.buffers:
+            Rewriter.erase_op(declaration)
+    for name, sender in sharing.senders.items():
+        assert sender.parent
+        first = next(op for op in sender.parent.ops if name in _touched(op))
+        Rewriter.insert_op(flow.ReserveOp(name), InsertPoint.before(first))
+
+
+class _Sharing:
+    def __init__(self, program: Program) -> None:
+        self.program, self.buffers = program, program.buffers
+        self.clashes: defaultdict[str, set[str]] = defaultdict(set)
+        self.senders: dict[str, Operation] = {op.subject.data: op for op in tile.find(program, flow.StoreOp)}
+        self.senders |= {name: op for op in tile.find(program, flow.MergeOp) for name in op.partial.data}
+        self._live_before(program.block, set())
+
+    def copied(self, op: flow.ComputeOp) -> str:
+        """The buffer that `op` merely copies, if it does."""
+        unpack, *middle, pack = op.body.ops
+        target = self.buffers[op.pack.slot.data.buffer]
+        if not isinstance(unpack, flow.UnpackOp) or op.pack.accumulate.data != FALSE:
+            return ""
+        source = self.buffers[unpack.slot.data.buffer]
+        alike = (source.layout, source.dtype) == (target.layout, target.dtype)
+        idle = all(
+            isinstance(step, tile.MapOp) and step.function.data == "copy" and tile.dtype_of(step.result) == target.dtype
+            for step in middle
+        )
+        return source.name if alike and idle else ""
+
+    def try_merge(self, kept: str, dropped: str) -> bool:
+        keeper, other = self.buffers[kept], self.buffers[dropped]
+        if other.queue or dropped in self.clashes[kept] or (keeper.layout, keeper.dtype) != (other.layout, other.dtype):
+            return False
+        if keeper.queue and not (kept in self.senders and self._only_while_reserved(dropped, self.senders[kept])):
+            return False
+        for op in self.program.walk():
+            for key, held in op.properties.items():
+                if isinstance(held, flow.SlotAttr) and held.data.buffer == dropped:
+                    op.properties[key] = flow.SlotAttr(Slot(kept, "back" if keeper.queue else ""))
+        for neighbour in self.clashes.pop(dropped, set()):
+            self._clash(kept, [neighbour])
+        del self.buffers[dropped]
+        return True
+
+    def _only_while_reserved(self, name: str, sender: Operation) -> bool:
+        """A slot is the writer's from the start of its block until it is stored. The root keeps a partial."""
+        assert sender.parent
+        ops = list(sender.parent.ops)
+        allowed = ops if isinstance(sender, flow.MergeOp) else ops[: ops.index(sender)]
+        return _mentions(name, [self.program]) == _mentions(name, allowed)
+
+    def _live_before(self, block: Block, live: set[str]) -> set[str]:
+        for op in reversed(block.ops):
+            if isinstance(op, flow.Scope):
+                live = live | _reads(op)
+                while not (entering := self._live_before(op.block, live)) <= live:
+                    live = live | entering
+                continue
+            if written := _written(op):
+                copied = self.copied(op) if isinstance(op, flow.ComputeOp) else ""
+                self._clash(written, live - {copied})
+                if isinstance(op, flow.ComputeOp) and op.contraction:
+                    self._clash(written, _reads(op))
+            live = live - {written} | _reads(op)
+        return live
+
+    def _clash(self, name: str, others: Iterable[str]) -> None:
+        for other in set(others) - {name}:
+            self.clashes[name].add(other)
+            self.clashes[other].add(name)
+
+
+def _reads(op: Operation) -> set[str]:
+    match op:
+        case flow.ComputeOp():
+            unpacked = {step.slot.data.buffer for step in op.body.ops if isinstance(step, flow.UnpackOp)}
+            return unpacked if op.pack.accumulate.data == FALSE else unpacked | {op.pack.slot.data.buffer}
+        case flow.StoreOp():
+            return {op.subject.data}
+        case flow.MergeOp():
+            return set(op.partial.data)
+    return {slot.buffer for slot in flow.slots_of(op)}
+
+
+def _written(op: Operation) -> str:
+    if isinstance(op, flow.ComputeOp):
+        return op.pack.slot.data.buffer
+    return op.slot.data.buffer if isinstance(op, flow.MaskOp) else ""
+
+
+def _touched(op: Operation) -> list[str]:
+    return [slot.buffer for inner in op.walk() for slot in flow.slots_of(inner)]
+
+
+def _mentions(name: str, ops: Iterable[Operation]) -> int:
+    return sum(_touched(op).count(name) for op in ops)
+
+
+def _loop_depth(op: Operation) -> int:
+    parent = op.parent_op()
+    return 1 + _loop_depth(parent) if parent else 0
+
+
+def _skip_clearing(loop: flow.ForOp) -> None:
+    for update in loop.block.ops:
+        if not isinstance(update, flow.ComputeOp) or update.pack.accumulate.data != TRUE:
+            continue
+        name, before = update.pack.slot.data.buffer, loop.prev_op
+        while before and name not in _touched(before):
+            before = before.prev_op
+        if isinstance(before, flow.ComputeOp) and constant_of(before.pack.value) == 0 and _mentions(name, [loop]) == 1:
+            Rewriter.erase_op(before)
+            update.pack.accumulate = ExprAttr(var(symbols.step(loop.variable.data)) > 0)

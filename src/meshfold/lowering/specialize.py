@@ -1,0 +1,60 @@
+"""Fits a kernel's loops to a plan.
+
+A loop that is split between cores is followed by an `all_reduce` with its combine. A loop of one step
+is replaced by its body, after which much of an online algorithm simplifies away.
+"""
+
+from collections.abc import Collection
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from meshfold.ir import tile
+from meshfold.ir.attributes import like
+from meshfold.ir.simplify import simplify
+from meshfold.ir.tile import Kernel
+from meshfold.plan.problem import ACCESS_NAME, Problem
+
+
+def specialize(problem: Problem, single: Collection[str], split: Collection[str]) -> Kernel:
+    kernel = problem.kernel.clone()
+    names = {site: access.name for access in problem.accesses.values() for site in access.sites}
+    for original, copy in zip(problem.kernel.accesses, kernel.accesses, strict=True):
+        copy.attributes[ACCESS_NAME] = StringAttr(names[original])
+    for loop in tile.find(kernel, tile.ForOp):
+        combine = loop.combine.detach_block(0) if loop.combine.blocks else None
+        if combine and loop.axis.data in split:
+            merge = like(loop, tile.AllReduceOp(loop.axis.data, loop.final, combine))
+            for partial, merged in zip(loop.final, merge.final, strict=True):
+                partial.replace_uses_with_if(merged, lambda use: use.operation.parent is not None)
+            Rewriter.insert_op(merge, InsertPoint.after(loop))
+        elif combine:
+            combine.erase(safe_erase=False)
+        if loop.axis.data in single:
+            _inline(loop)
+    simplify(kernel)
+    return kernel
+
+
+def _inline(loop: tile.ForOp) -> None:
+    for carried, first in zip(loop.block.args, loop.initial, strict=True):
+        carried.replace_all_uses_with(_conformed(first, carried, loop))
+    *body, end = loop.block.ops
+    for op in body:
+        op.detach()
+    Rewriter.insert_op(body, InsertPoint.before(loop))
+    results = [_conformed(value, final, loop) for value, final in zip(end.operands, loop.final, strict=True)]
+    Rewriter.replace_op(loop, [], results)
+
+
+def _conformed(value: SSAValue, model: SSAValue, before: Operation) -> SSAValue:
+    """`value` with the type of `model`."""
+    if value.type == model.type:
+        return value
+    dtype, axes = tile.dtype_of(model), tile.axes_of(model)
+    op: tile.ValueOp = tile.MapOp("copy", [value], dtype, axes)
+    if isinstance(value.owner, tile.ConstantOp):
+        op = tile.ConstantOp(value.owner.value.data, dtype, axes)
+    Rewriter.insert_op(like(before, op), InsertPoint.before(before))
+    return op.result

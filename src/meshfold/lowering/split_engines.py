@@ -1,0 +1,48 @@
+"""Makes a program for each engine: the loop nest, with only that engine's operations left in it."""
+
+from xdsl.ir import Block, Operation
+
+from meshfold.ir import flow
+from meshfold.ir.attributes import like
+from meshfold.ir.expr import TRUE, expr
+from meshfold.ir.flow import Engine, Program, when
+from meshfold.lowering.editing import detach_all, engine_of
+from meshfold.machine.machine import COMPUTE
+from meshfold.plan.nest import Nest
+
+
+def split_engines(program: Program, nest: Nest) -> None:
+    machine, nest_of_all = nest.machine, Block(detach_all(program.statements))
+    for level in machine.staged:
+        for mover in machine.levels[level].movers:
+            engine = Engine(level, mover, nest.is_active(level), expr(machine.network_index(level, mover)))
+            if body := _keep(nest_of_all, f"{level}.{mover}"):
+                program.block.add_op(flow.EngineOp(engine, body))
+    compute = Engine(machine.leaf, COMPUTE, nest.is_active(machine.leaf))
+    program.block.add_op(flow.EngineOp(compute, _keep(nest_of_all, "")))
+
+
+def _keep(block: Block, engine: str) -> list[Operation]:
+    kept: list[Operation] = []
+    for op in block.ops:
+        if isinstance(op, flow.ForOp):
+            body = _keep(op.block, engine)
+            kept += body if op.count.data == TRUE or not body else [like(op, flow.ForOp(op.variable.data, op.count.data, body))]
+        elif isinstance(op, flow.IfOp):
+            _extend(kept, when(op.condition.data, *_keep(op.block, engine)))
+        elif engine_of(op) == engine:
+            kept.append(copy := op.clone())
+            copy.attributes.clear()
+    return kept
+
+
+def _extend(kept: list[Operation], ops: list[Operation]) -> None:
+    """Appends `ops`, joining adjacent tests of one condition."""
+    for op in ops:
+        last = kept[-1] if kept else None
+        if isinstance(op, flow.IfOp) and isinstance(last, flow.IfOp) and last.condition == op.condition:
+            inner = detach_all(last.block.ops)
+            _extend(inner, detach_all(op.block.ops))
+            last.block.add_ops(inner)
+        else:
+            kept.append(op)

@@ -1,0 +1,32 @@
+"""How many tiles a compute group holds in registers at a time."""
+
+from functools import cache
+
+from meshfold.ir import flow, tile
+from meshfold.lowering.grouping import register_tiles, registers_needed
+from meshfold.machine.machine import Machine
+from meshfold.plan.problem import Problem
+
+
+def unit_of(op: flow.ComputeOp, machine: Machine) -> tuple[int, int]:
+    """The rows and columns of the result that one register holds."""
+    if isinstance(op.contraction, tile.DotOp) or machine.tile == (1, 1):
+        return machine.matrix.shape[0], machine.matrix.shape[1]
+    return machine.tile
+
+
+def capacity(op: flow.ComputeOp, problem: Problem) -> int:
+    root = op.pack.value.owner
+    return max(1, register_tiles(problem) // (registers_needed(root) if isinstance(root, tile.ValueOp) else 1))
+
+
+@cache
+def best_subblock(rows: int, columns: int, room: int) -> tuple[int, int]:
+    """The shape that covers a block in the fewest rounds, then unpacks the fewest operand tiles."""
+
+    def cost(shape: tuple[int, int]) -> tuple[int, int, int]:
+        down, across = -(-rows // shape[0]), -(-columns // shape[1])
+        return down * across, rows * across + columns * down, shape[0] * shape[1]
+
+    shapes = [(h, w) for h in range(1, min(rows, room) + 1) for w in range(1, min(columns, room // h) + 1)]
+    return min(shapes, key=cost)

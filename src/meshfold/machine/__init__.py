@@ -1,0 +1,1 @@
+"""The Machine: hardware as data."""

@@ -1,0 +1,104 @@
+"""Finds, reads and checks machine files."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from meshfold import documents
+from meshfold.errors import Error, unknown
+from meshfold.files import read_text
+from meshfold.machine.machine import COMPUTE, Machine
+from meshfold.machine.schema import Header, Level
+
+FORMAT = 1
+MAX_CORES = 1 << 16
+_PRESETS = Path(__file__).parent / "presets"
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def machine_file(target: str | os.PathLike[str]) -> Path:
+    name = os.fspath(target)
+    if name.strip().lower() in presets():
+        return _PRESETS / f"{name.strip().lower()}.toml"
+    if Path(name).suffix or Path(name).is_file():
+        return Path(name)
+    raise Error(f"{unknown('target', name, presets())} Or give the path of a machine file.")
+
+
+def load_machine(target: str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> Machine:
+    """A preset or a machine file, with `changes` made to its dotted keys."""
+    path = machine_file(target)
+    return parse_machine(read_text(path), path.name if path.parent == _PRESETS else str(path), changes)
+
+
+def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None) -> Machine:
+    document = documents.parse_toml(text, file)
+    documents.check_format(document, FORMAT, file)
+    document.setdefault("name", Path(file).stem)
+    for key, value in (changes or {}).items():
+        documents.assign(document, key, value)
+    if changes:
+        file, text = f"{file} with --set", ""
+    tables = {key: document.pop(key) for key in list(document) if isinstance(document[key], dict)}
+    header = documents.validate(Header, document, file, text)
+    for name in tables.keys() - header.levels:
+        raise unknown("level", name, header.levels, documents.locate(file, text, [name]))
+    levels = {name: documents.validate(Level, tables.get(name, {}), file, text, [name]) for name in header.levels}
+    machine = Machine(header, levels)
+    for key, problem in _structural_problems(machine):
+        raise Error(f"{documents.locate(file, text, key.split('.'))}: {key} {problem}.")
+    return machine
+
+
+def _structural_problems(machine: Machine) -> Iterator[tuple[str, str]]:
+    """Each check may rely on those before it having passed."""
+    if len(machine.names) != len(machine.header.levels):
+        yield "levels", "names a level twice"
+    for part in ("memory", "matrix", "vector"):
+        if getattr(machine.core, part) is None:
+            yield f"{machine.leaf}.{part}", "is missing: the innermost level computes, from a memory of its own"
+    for name in machine.names[:-1]:
+        level = machine.levels[name]
+        for part in ("array", "networks"):
+            if not getattr(level, part):
+                yield f"{name}.{part}", "is missing: each outer level has an array of the next, and a network"
+        if level.matrix or level.vector:
+            yield name, f"has compute units, which belong in the innermost level, {machine.leaf}"
+    if machine.core.array or machine.core.networks:
+        yield machine.leaf, "is the innermost level, so it has no array and no networks"
+    if machine.home == machine.leaf:
+        yield f"{machine.names[0]}.memory", "is missing: tensors need a memory outside the cores"
+    if machine.instances(machine.leaf) > MAX_CORES:
+        yield "levels", f"hold {machine.instances(machine.leaf):,} cores; the limit is {MAX_CORES:,}"
+    for name in machine.staged:
+        yield from _mover_problems(machine, name)
+    for name in machine.names[1:]:
+        yield from _position_problems(machine, name)
+
+
+def _mover_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:
+    movers, outer = machine.levels[name].movers, machine.parent(name)
+    if not movers:
+        yield f"{name}.movers", f"is missing: nothing can bring data from {outer} to {machine.memory(name).name}"
+    if COMPUTE in movers:
+        yield f"{name}.movers.{COMPUTE}", "has the name of the engine that computes; choose another"
+    networks = list(machine.levels[outer].networks)
+    for mover, table in movers.items():
+        if table.network and table.network not in networks:
+            yield f"{name}.movers.{mover}.network", f"is '{table.network}', but {outer} has {', '.join(networks)}"
+
+
+def _position_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:
+    outer = machine.parent(name)
+    width, height = machine.routers(name)
+    for x, y in machine.occupied(name):
+        if x >= width or y >= height:
+            yield f"{outer}.array.routers", f"is {width}x{height}, which does not reach position ({x}, {y})"
+    memory = machine.levels[outer].memory
+    for label, network in machine.levels[outer].networks.items():
+        if network.banks and len(network.banks) != (count := len(memory.banks) if memory else 0):
+            yield f"{outer}.networks.{label}.banks", f"has {len(network.banks)} positions for {count} banks"

@@ -1,0 +1,119 @@
+"""A validated nest of levels, and the questions that the rest of meshfold asks of it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from meshfold.machine.schema import Array, Header, Level, Matrix, Memory, Network, Position, Vector
+
+COMPUTE = "compute"
+"""The name of the engine that drives a core's matrix and vector units."""
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """Levels run from the outermost, of which there is one instance, to the cores that compute."""
+
+    header: Header
+    levels: dict[str, Level]
+
+    @property
+    def name(self) -> str:
+        return self.header.name
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.levels)
+
+    @property
+    def leaf(self) -> str:
+        return self.names[-1]
+
+    @property
+    def core(self) -> Level:
+        return self.levels[self.leaf]
+
+    @property
+    def matrix(self) -> Matrix:
+        assert self.core.matrix
+        return self.core.matrix
+
+    @property
+    def vector(self) -> Vector:
+        assert self.core.vector
+        return self.core.vector
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.core.datapath.tile
+
+    @cached_property
+    def home(self) -> str:
+        """The outermost level with a memory: where tensors live unless told otherwise."""
+        return next(name for name, level in self.levels.items() if level.memory)
+
+    @cached_property
+    def staged(self) -> tuple[str, ...]:
+        """The levels whose memories blocks pass through between home and the cores, outermost first."""
+        return tuple(name for name, level in self.levels.items() if level.memory and name != self.home)
+
+    def depth(self, level: str) -> int:
+        return self.names.index(level)
+
+    def parent(self, level: str) -> str:
+        return self.names[self.depth(level) - 1]
+
+    def memory(self, level: str) -> Memory:
+        memory = self.levels[level].memory
+        assert memory
+        return memory
+
+    def array(self, level: str) -> Array:
+        """The array in which the instances of `level` stand."""
+        array = self.levels[self.parent(level)].array
+        assert array
+        return array
+
+    def instances(self, level: str) -> int:
+        return math.prod(self.array(name).count for name in self.names[1 : self.depth(level) + 1])
+
+    def network(self, level: str, index: int) -> Network:
+        """One of the networks that join the instances of `level`."""
+        networks = list(self.levels[self.parent(level)].networks.values())
+        return networks[index % len(networks)]
+
+    def network_index(self, level: str, mover: str) -> int:
+        name = self.levels[level].movers[mover].network
+        return list(self.levels[self.parent(level)].networks).index(name) if name else 0
+
+    def bank_positions(self, level: str, index: int) -> tuple[Position, ...]:
+        """The routers at which one of `level`'s own networks meets the banks of its memory."""
+        inner = self.names[self.depth(level) + 1]
+        return self.network(inner, index).banks or self.memory(level).banks
+
+    def banks(self, level: str) -> int:
+        """How many places the pages of a tensor at `level` are dealt over."""
+        return self.instances(level) * (1 if level == self.leaf else len(self.memory(level).banks))
+
+    def routers(self, level: str) -> tuple[int, int]:
+        """The width and height of the grid of routers that joins the instances of `level`."""
+        array = self.array(level)
+        points = self.occupied(level)
+        return array.routers or (max(x for x, _ in points) + 1, max(y for _, y in points) + 1)
+
+    def occupied(self, level: str) -> list[Position]:
+        """Positions that the routers joining the instances of `level` must cover."""
+        array, outer = self.array(level), self.levels[self.parent(level)]
+        banks = [at for holder in (outer.memory, *outer.networks.values()) if holder for at in holder.banks]
+        return [(max(array.positions[0]), max(array.positions[1])), array.gateway, *banks]
+
+    @property
+    def peak_bandwidth(self) -> float:
+        """Bytes a cycle that the home memories could deliver."""
+        return self.banks(self.home) * self.memory(self.home).bytes_per_cycle
+
+    def seconds(self, cycles: float) -> float:
+        return cycles / (self.header.clock_ghz * 1e9)
+
+    def fingerprint(self) -> str:
+        return "".join(table.model_dump_json() for table in (self.header, *self.levels.values()))

@@ -1,0 +1,46 @@
+"""Dimension-ordered routes, in bulk: the load that a pattern of traffic puts on each link."""
+
+from functools import cache
+
+import numpy as np
+
+from meshfold.dtypes import Array
+from meshfold.machine.schema import Network
+
+
+def step_and_hops(start: int, end: int, size: int, wraps: bool, direction: int) -> tuple[int, int]:
+    """Which way a packet goes along one dimension, and how far. `direction` is 0 for two-way links."""
+    if not wraps:
+        return (1, end - start) if end >= start else (-1, start - end)
+    up, down = (end - start) % size, (start - end) % size
+    return (1, up) if direction > 0 or (direction == 0 and up <= down) else (-1, down)
+
+
+def direction_of(network: Network) -> int:
+    return {"both": 0, "increasing": 1, "decreasing": -1}[network.direction]
+
+
+@cache
+def _crossings(size: int, wraps: bool, direction: int) -> Array:
+    """For each start and end, the links used: those that leave each router upward, then downward."""
+    used = np.zeros((size, size, 2, size), np.float32)
+    for start in range(size):
+        for end in range(size):
+            step, hops = step_and_hops(start, end, size, wraps, direction)
+            used[start, end, int(step < 0), (start + step * np.arange(hops)) % size] = 1
+    return used.reshape(size, size, -1)
+
+
+def link_loads(network: Network, sources: Array, sinks: Array) -> Array:
+    """The bytes on each link when one byte is spread over all pairs of a source and a sink.
+
+    Both are indexed [x, y] and give each router's weight.
+    """
+    sources, sinks = (weights.astype(np.float32) / weights.sum() for weights in (sources, sinks))
+    if network.order == "yx":
+        sources, sinks = sources.T, sinks.T
+    first, second = (_crossings(n, network.topology == "torus", direction_of(network)) for n in sources.shape)
+    # The first leg runs in the source's line, the second in the sink's.
+    first_leg = sources.T @ (sinks.sum(axis=1) @ first)
+    second_leg = sinks @ np.tensordot(sources.sum(axis=0), second, 1)
+    return np.concatenate([first_leg.ravel(), second_leg.ravel()])

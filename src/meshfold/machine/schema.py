@@ -1,0 +1,200 @@
+"""The tables of a machine file. `docs/machines.md` explains each key."""
+
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from meshfold.dtypes import DTYPES, DType
+from meshfold.errors import unknown
+
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+MAX_SIDE = 1024
+
+
+def _parse_size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    parts = re.fullmatch(r"\s*(\d[\d_]*\.?\d*)\s*([a-z]*)\s*", value.lower())
+    if not parts or parts[2] not in _UNITS:
+        raise ValueError("expected a size in bytes, such as 4096 or '1.5 MiB'")
+    return round(float(parts[1]) * _UNITS[parts[2]])
+
+
+def _parse_shape(value: Any) -> Any:
+    return value.lower().split("x") if isinstance(value, str) else value
+
+
+def _has_default(table: dict[str, Any]) -> dict[str, Any]:
+    if "default" not in table:
+        raise ValueError("needs a 'default' entry")
+    return table
+
+
+def _keyed_by_type(table: dict[str, Any]) -> dict[str, Any]:
+    for key in table.keys() - {"default", *DTYPES}:
+        raise ValueError(str(unknown("type", key, ["default", *DTYPES])).rstrip("."))
+    return _has_default(table)
+
+
+Entry = TypeVar("Entry")
+Bytes = Annotated[int, BeforeValidator(_parse_size), Field(ge=0, le=2**50)]
+Count = Annotated[int, Field(gt=0, le=2**30)]
+Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
+Cycles = Annotated[float, Field(ge=0, le=1e9)]
+Coordinate = Annotated[int, Field(ge=0, lt=2 * MAX_SIDE)]
+Position = tuple[Coordinate, Coordinate]
+Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
+Shape = Annotated[tuple[Side, Side], BeforeValidator(_parse_shape)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+ByType = Annotated[dict[str, Entry], AfterValidator(_keyed_by_type)]
+
+
+def for_type(table: dict[str, Entry], dtype: DType) -> Entry:
+    return table.get(dtype.name, table["default"])
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Memory(Table):
+    name: Name
+    size: Bytes
+    reserved: Bytes = 0
+    bytes_per_cycle: Rate
+    efficiency: Annotated[float, Field(gt=0, le=1)] = 1.0
+    latency_cycles: Cycles = 0
+    banks: Annotated[tuple[Position, ...], Field(min_length=1)] = ((0, 0),)
+    page_bytes: Count = 512
+    alignment: Count = 32
+    max_buffers: Count = 1024
+    max_semaphores: Count = 1024
+
+    @model_validator(mode="after")
+    def _leaves_room(self) -> Self:
+        if self.reserved >= self.size:
+            raise ValueError(f"reserved ({self.reserved:,} bytes) must be less than size ({self.size:,})")
+        return self
+
+    @property
+    def usable(self) -> int:
+        return self.size - self.reserved
+
+    @property
+    def rate(self) -> float:
+        """Sustained bytes a cycle through one bank or port."""
+        return self.bytes_per_cycle * self.efficiency
+
+
+class Array(Table):
+    shape: Shape
+    columns: tuple[Coordinate, ...] = ()
+    rows: tuple[Coordinate, ...] = ()
+    disabled_columns: tuple[Coordinate, ...] = ()
+    disabled_rows: tuple[Coordinate, ...] = ()
+    routers: Shape | None = None
+    gateway: Position = (0, 0)
+
+    @model_validator(mode="after")
+    def _has_positions(self) -> Self:
+        for what, wanted, found in zip(("columns", "rows"), self.shape, self.positions, strict=True):
+            if len(set(found)) < wanted:
+                raise ValueError(f"shape needs {wanted} {what}, and {len(set(found))} are enabled; reduce shape")
+        return self
+
+    @property
+    def positions(self) -> tuple[list[int], list[int]]:
+        """The router's x for each column of instances, and its y for each row."""
+
+        def enabled(count: int, listed: tuple[int, ...], disabled: tuple[int, ...]) -> list[int]:
+            return [at for at in listed or range(count + len(disabled)) if at not in disabled][:count]
+
+        width, height = self.shape
+        return enabled(width, self.columns, self.disabled_columns), enabled(height, self.rows, self.disabled_rows)
+
+    @property
+    def count(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+
+class Network(Table):
+    topology: Literal["mesh", "torus"] = "mesh"
+    direction: Literal["both", "increasing", "decreasing"] = "both"
+    order: Literal["xy", "yx"] = "xy"
+    bytes_per_cycle: Rate
+    hop_cycles: Cycles = 1
+    entry_cycles: Cycles = 0
+    packet_bytes: Count = 8192
+    header_bytes: Bytes = 0
+    multicast: Literal["none", "rectangle", "lattice"] = "none"
+    multicast_setup_cycles: Cycles = 0
+    multicast_movers: Count = 1024
+    reduction: bool = False
+    banks: tuple[Position, ...] = ()
+
+    @model_validator(mode="after")
+    def _reaches_everywhere(self) -> Self:
+        if self.topology == "mesh" and self.direction != "both":
+            raise ValueError("a one-way mesh cannot reach every router; set topology = 'torus'")
+        return self
+
+
+class Mover(Table):
+    network: str = ""
+    issue_cycles: Cycles = 1
+    sync_cycles: Cycles = 0
+
+
+class Datapath(Table):
+    tile: Shape = (1, 1)
+    registers: Bytes = 16384
+    accumulators: tuple[Literal["f32", "bf16"], ...] = ("f32",)
+    unpack_bytes_per_cycle: Rate | None = None
+    pack_bytes_per_cycle: Rate | None = None
+    accumulate_bytes_per_cycle: Rate | None = None
+    setup_cycles: Cycles = 0
+    subblock_cycles: Cycles = 0
+
+
+class Matrix(Table):
+    shape: Annotated[tuple[Count, Count, Count], BeforeValidator(_parse_shape)]
+    cycles: ByType[Rate]
+    overhead_cycles: Cycles = 0
+    fidelities: dict[str, Count] = {}
+    default_fidelity: ByType[str] = {"default": ""}
+    elementwise: dict[str, Rate] = {}
+    reductions: dict[str, Rate] = {}
+
+    @model_validator(mode="after")
+    def _names_fidelities(self) -> Self:
+        for name in set(self.default_fidelity.values()) - (self.fidelities.keys() or {""}):
+            raise ValueError(f"default_fidelity '{name}' must be one of fidelities: {list(self.fidelities)}")
+        return self
+
+    def passes(self, fidelity: str) -> int:
+        return self.fidelities.get(fidelity, 1)
+
+
+class Vector(Table):
+    lanes: Count
+    cycles: Annotated[dict[str, Cycles], AfterValidator(_has_default)] = {"default": 1}
+
+
+class Level(Table):
+    memory: Memory | None = None
+    array: Array | None = None
+    networks: dict[Name, Network] = {}
+    movers: dict[Name, Mover] = {}
+    datapath: Datapath = Datapath()
+    matrix: Matrix | None = None
+    vector: Vector | None = None
+
+
+class Header(Table):
+    format: int = 1
+    name: str = ""
+    description: str = ""
+    clock_ghz: Rate
+    levels: Annotated[tuple[Name, ...], Field(min_length=2, max_length=6)]

@@ -1,0 +1,47 @@
+"""Plans as JSON: one for each launch, in order."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, with_config
+
+from meshfold import documents
+from meshfold.plan.plan import Plan
+
+FORMAT = 1
+
+
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True)
+class _PlanFile:
+    launches: tuple[Plan, ...]
+    format: int = FORMAT
+
+
+@cache
+def _adapter() -> TypeAdapter[Plan]:
+    return TypeAdapter(Plan)
+
+
+def dotted_keys(plan: Plan) -> dict[str, Any]:
+    return dict(documents.flatten(_adapter().dump_python(plan, mode="json")))
+
+
+def to_document(plans: Sequence[Plan]) -> dict[str, Any]:
+    return {"format": FORMAT, "launches": [_adapter().dump_python(plan, mode="json") for plan in plans]}
+
+
+def from_document(document: Any, file: str) -> tuple[Plan, ...]:
+    documents.check_format(document, FORMAT, file)
+    return documents.validate(_PlanFile, document, file).launches
+
+
+def to_json(plans: Sequence[Plan]) -> str:
+    return json.dumps(to_document(plans), indent=2) + "\n"
+
+
+def from_json(text: str, file: str) -> tuple[Plan, ...]:
+    return from_document(documents.parse_json(text, file), file)

@@ -1,0 +1,153 @@
+"""A level's logical grid, laid on its physical array: who is where, and who shares with whom."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshfold.dtypes import Array
+from meshfold.ir.expr import Expr, var
+from meshfold.ir.ranges import simplify
+from meshfold.plan.plan import Fetcher, Fold, LevelPlan, Mode, Share
+
+Index = Any
+"""Numbers of instances in the logical grid: an Expr, or a NumPy array."""
+
+Digits = tuple[int, ...]
+"""Positions in a fold. The instances that differ only in these digits form a group."""
+
+
+class Stage(NamedTuple):
+    """One step by which a block spreads through its sharing group."""
+
+    mode: Mode
+    digits: Digits
+
+
+class Lattice(NamedTuple):
+    columns: int
+    rows: int
+    x_step: int
+    y_step: int
+
+    @property
+    def is_rectangle(self) -> bool:
+        return self.x_step == self.y_step == 1
+
+
+@dataclass(frozen=True)
+class Grid:
+    level: str
+    fold: Fold
+    along: str
+    width: int
+
+    @staticmethod
+    def of(level: str, plan: LevelPlan) -> "Grid":
+        return Grid(level, plan.fold, plan.along, plan.width)
+
+    @cached_property
+    def used(self) -> int:
+        return self.size(tuple(range(len(self.fold))))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The columns and rows of the array that hold an instance in use."""
+        line, lines = min(self.width, self.used), -(-self.used // self.width)
+        return (line, lines) if self.along == "x" else (lines, line)
+
+    @property
+    def extents(self) -> dict[str, int]:
+        return dict(zip((f"{self.level}.x", f"{self.level}.y"), self.shape, strict=True))
+
+    @cached_property
+    def own(self) -> Expr:
+        """The running instance's index."""
+        x, y = map(var, self.extents)
+        return simplify(x + y * self.width if self.along == "x" else y + x * self.width, self.extents)
+
+    def position(self, index: Index) -> tuple[Index, Index]:
+        within, line = index % self.width, index // self.width
+        return (within, line) if self.along == "x" else (line, within)
+
+    def digits_of(self, axis: str) -> Digits:
+        return tuple(d for d, digit in enumerate(self.fold) if digit.axis == axis and digit.size > 1)
+
+    def digits_without(self, axes: frozenset[str]) -> Digits:
+        return tuple(d for d, digit in enumerate(self.fold) if digit.axis not in axes and digit.size > 1)
+
+    def others(self, digits: Digits) -> Digits:
+        return tuple(d for d in range(len(self.fold)) if d not in digits)
+
+    def size(self, digits: Digits) -> int:
+        return math.prod(self.fold[d].size for d in digits)
+
+    def rank(self, index: Index, digits: Digits) -> Index:
+        """An instance's number within its group."""
+        rank = index * 0
+        for stride, size in self._runs(digits):
+            quotient = index // stride
+            rank = rank * size + (quotient if stride * size == self.used else quotient % size)
+        return rank
+
+    def member(self, index: Index, digits: Digits, rank: Index) -> Index:
+        """The instance that has the given number within the group of `index`."""
+        member = index * 0
+        for part, number in ((digits, rank), (self.others(digits), self.rank(index, self.others(digits)))):
+            runs = self._runs(part)
+            for stride, size in runs[:0:-1]:
+                member, number = member + number % size * stride, number // size
+            member = member + (number * runs[0][0] if runs else 0)
+        return member
+
+    def _runs(self, digits: Digits) -> list[tuple[int, int]]:
+        """The stride and size of each run of adjacent digits."""
+        adjacent = groupby(enumerate(digits), lambda pair: pair[1] - pair[0])
+        runs = [tuple(digit for _, digit in run) for _, run in adjacent]
+        return [(self.size(tuple(range(run[-1] + 1, len(self.fold)))), self.size(run)) for run in runs]
+
+    def groups(self, digits: Digits) -> Array:
+        """The instances of each group, a group to a row."""
+        everyone = np.arange(self.used).reshape([digit.size for digit in self.fold])
+        return everyone.transpose([*self.others(digits), *digits]).reshape(-1, self.size(digits))
+
+    def lattice(self, digits: Digits) -> Lattice | None:
+        """The shape that every group makes from its first member, if that is one regular lattice."""
+        sides = []
+        for coordinates in self.position(self.groups(digits)):
+            offsets = coordinates - coordinates[:, :1]
+            steps = np.unique(offsets)
+            step = int(steps[1]) if len(steps) > 1 else 1
+            if (offsets != offsets[0]).any() or (steps != np.arange(len(steps)) * step).any():
+                return None
+            sides.append((len(steps), step))
+        (columns, x_step), (rows, y_step) = sides
+        return Lattice(columns, rows, x_step, y_step) if columns * rows == self.size(digits) else None
+
+    def can_multicast(self, digits: Digits, support: str) -> bool:
+        lattice = self.lattice(digits)
+        return lattice is not None and (support == "lattice" or (support == "rectangle" and lattice.is_rectangle))
+
+    def stages(self, axes: frozenset[str], share: Share, support: str) -> list[Stage]:
+        """The stages for an access on `axes`. Digits that spread in the same way do so together."""
+        digits = self.digits_without(axes)
+        modes = [share[min(n, len(share) - 1)] for n in range(len(digits))]
+        stages = []
+        for mode, run in groupby(zip(modes, digits, strict=True), lambda pair: pair[0]):
+            together = tuple(digit for _, digit in run)
+            if mode == "multicast" and not self.can_multicast(together, support):
+                stages += [Stage(mode, (digit,)) for digit in together]
+            elif mode != "separate":
+                stages.append(Stage(mode, together))
+        return stages
+
+    def head(self, index: Index, stage: Stage, stages: Sequence[Stage], fetcher: Fetcher, step: Index) -> Index:
+        """The rank of the member from which a stage starts."""
+        size = self.size(stage.digits)
+        group = self.rank(index, self.others(tuple(d for each in stages for d in each.digits)))
+        heads = {"first": group * 0, "last": group * 0 - 1, "diagonal": group, "antidiagonal": -1 - group}
+        return (group + step if fetcher == "turn" else heads[fetcher]) % size

@@ -1,0 +1,175 @@
+"""The rules that a Plan must obey on a kernel and a machine. Whether it fits is known after lowering."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from meshfold.errors import Error, unknown
+from meshfold.plan.nest import Nest
+from meshfold.plan.plan import LevelPlan, Placement, Plan
+from meshfold.plan.problem import NamedAccess, Problem
+from meshfold.plan.tiling import Loop
+
+
+def check_plan(problem: Problem, plan: Plan) -> Nest:
+    """The plan's loop nest. Raises Error, naming the key at fault, if the plan is not legal."""
+    _check_keys("levels", "level", plan.levels, problem.levels)
+    _check_keys("tensors", "tensor", plan.tensors, problem.tensors)
+    for tensor, placement in plan.tensors.items():
+        _check_placement(problem, tensor, placement)
+    _check_home_room(problem, plan)
+    for name, level in plan.levels.items():
+        _check_level(problem, name, level)
+    nest = Nest(problem, plan)
+    _check_splits(nest)
+    for name in problem.machine.staged:
+        for access in problem.accesses.values():
+            _check_move(nest, name, access)
+        _check_multicast_movers(nest, name)
+    return nest
+
+
+def _check_keys(key: str, what: str, given: Iterable[str], wanted: Collection[str]) -> None:
+    counts = Counter(given)
+    for name in counts:
+        if name not in wanted:
+            raise unknown(what, name, wanted, key)
+    for name in wanted:
+        if counts[name] != 1:
+            raise Error(f"{key} must name each of {', '.join(wanted)} once; it has {name} {counts[name]} times.")
+
+
+def _check_placement(problem: Problem, tensor: str, placement: Placement) -> None:
+    machine = problem.machine
+    if any(side % edge for side, edge in zip(placement.page, machine.tile, strict=True)):
+        height, width = machine.tile
+        raise Error(f"tensors.{tensor}.page must be whole tiles of {height}x{width}; it is {placement.page}.")
+    if problem.level_of(placement) == machine.leaf and len(machine.staged) > 1:
+        raise Error(
+            f"tensors.{tensor}.memory: blocks reach {placement.memory} through "
+            f"{machine.memory(machine.staged[0]).name}, so tensors must live outside that."
+        )
+
+
+def _check_home_room(problem: Problem, plan: Plan) -> None:
+    machine = problem.machine
+    memory = machine.memory(machine.home)
+    need = len(memory.banks) * sum(
+        problem.bytes_per_bank(tensor, placement)
+        for tensor, placement in plan.tensors.items()
+        if placement.memory == memory.name
+    )
+    if need > memory.usable:
+        raise Error(
+            f"the tensors need {need:,} bytes of {memory.name}, which has {memory.usable:,}: "
+            f"{need - memory.usable:,} short. Use smaller tensors, or raise {machine.home}.memory.size."
+        )
+
+
+def _check_level(problem: Problem, name: str, level: LevelPlan) -> None:
+    machine = problem.machine
+    _check_keys(f"{name}.blocks", "axis", level.blocks, problem.axes)
+    _check_keys(f"{name}.order", "grid axis", level.order, problem.kernel.grid)
+    _check_keys(f"{name}.moves", "access", level.moves, problem.accesses if name in machine.staged else ())
+    for axis, block in level.blocks.items():
+        check_block(problem, name, axis, block)
+    check_fold(problem, name, level)
+    for access, move in level.moves.items():
+        if move.mover not in machine.levels[name].movers:
+            raise unknown("mover", move.mover, machine.levels[name].movers, f"{name}.moves.{access}.mover")
+
+
+def check_block(problem: Problem, level: str, axis: str, block: int) -> None:
+    granule, extent = problem.granules[axis], problem.extents[axis]
+    key = f"{level}.blocks.{axis} is {block}"
+    if problem.kernel.axes[axis].block and level == problem.machine.leaf:
+        if min(block, extent) != min(granule, extent):
+            raise Error(f"{key}, but the kernel's result depends on that block being {granule}. Use {granule}.")
+    elif block % granule and block < extent:
+        raise Error(f"{key}, but {problem.machine.name} works on multiples of {granule} along {axis}. Use one.")
+
+
+def check_fold(problem: Problem, name: str, level: LevelPlan) -> None:
+    for axis, size in level.fold:
+        if axis not in problem.axes:
+            raise unknown("axis", axis, problem.axes, f"{name}.fold")
+        if size < 1:
+            raise Error(f"{name}.fold spreads {axis} over {size} instances, which would omit the work. Use 1 or more.")
+        if size > 1 and axis not in problem.kernel.grid and axis not in problem.splittable:
+            raise Error(
+                f"{name}.fold splits the loop over {axis}, which must run in order on one core. To be split, "
+                "it must be the only loop over its axis, outermost, without stores, and have a combine."
+            )
+    columns, rows = problem.machine.array(name).shape
+    line, lines = (columns, rows) if level.along == "x" else (rows, columns)
+    if min(level.width, level.used) > line or -(-level.used // level.width) > lines:
+        raise Error(
+            f"{name}.fold lays {level.used} instances in lines of {level.width} along {level.along}, but "
+            f"{problem.machine.name} has {columns} columns and {rows} rows of them. Use a smaller fold or another width."
+        )
+
+
+def _check_splits(nest: Nest) -> None:
+    problem, machine, split = nest.problem, nest.machine, nest.split_axes()
+    if len(split) > 1:
+        raise Error(f"the folds split the loops over {' and '.join(split)}. Split only one.")
+    for axis in split:
+        remaining = problem.extents[axis]
+        for name, level in nest.levels.items():
+            spread, cut = level.spread(axis), nest.cuts[Loop(axis, name)]
+            remaining = min(remaining - (spread - 1) * cut.share, cut.block)
+            if remaining <= 0:
+                raise Error(
+                    f"{name}.fold splits {axis} into {spread} shares of {cut.share}, which leaves the last "
+                    "empty. Split it fewer ways."
+                )
+            if spread > 1 and level.combine == "network":
+                network = machine.network(name, machine.network_index(machine.leaf, merging_mover(nest)))
+                grid = nest.grids[name]
+                if not network.reduction or not problem.merges_by_sum(axis):
+                    raise Error(f"{name}.combine: the network cannot merge {axis}'s results. Use tree or chain.")
+                if not grid.can_multicast(grid.digits_of(axis), network.multicast):
+                    raise Error(f"{name}.combine: the cores that split {axis} are no group that the network knows.")
+
+
+def merging_mover(nest: Nest) -> str:
+    """Partial results travel by the mover that writes the results."""
+    store = next(access.name for access in nest.problem.accesses.values() if access.is_store)
+    return nest.levels[nest.machine.leaf].moves[store].mover
+
+
+def _check_move(nest: Nest, name: str, access: NamedAccess) -> None:
+    key, move = f"{name}.moves.{access.name}", nest.levels[name].moves[access.name]
+    loops = [*nest.waves(), *nest.steps(access.loops)]
+    holdable = [] if access.is_store else [loop.axis if loop.level == name else str(loop) for loop in loops]
+    if move.hold and move.hold.removesuffix(f".{name}") not in holdable:
+        raise unknown("loop", move.hold, holdable, f"{key}.hold")
+    residency = nest.residency(access, name)
+    if early := [loop.axis for loop in residency.held if loop.axis in nest.problem.stops]:
+        raise Error(f"{key}.hold keeps blocks across the loop over {early[0]}, which may end early. Clear it.")
+    running = [loop for loop in loops if nest.cuts[loop].trips > 1]
+    inner = [loop for loop in running if loop not in residency.moving]
+    if access.is_store and inner and (late := [x for x in running[running.index(inner[0]) :] if x not in inner]):
+        raise Error(
+            f"{key}: loop {late[0]} moves on before loop {inner[0]} has finished a block of {access.name}. "
+            f"Make {name}.blocks.{late[0].axis} whole, or {name}.blocks.{inner[0].axis} a single wave."
+        )
+    network = nest.machine.network(name, nest.machine.network_index(name, move.mover))
+    for mode, digits in nest.stages(access, name):
+        if mode == "multicast" and not nest.grids[name].can_multicast(digits, network.multicast):
+            raise Error(
+                f"{key}.share: the instances along {nest.levels[name].fold[digits[0]]} are not a group that "
+                f"this network can multicast to (it supports: {network.multicast}). Use forward or separate."
+            )
+
+
+def _check_multicast_movers(nest: Nest, name: str) -> None:
+    machine, movers = nest.machine, dict[int, set[str]]()
+    for access, move in nest.levels[name].moves.items():
+        if any(stage.mode == "multicast" for stage in nest.stages(nest.problem.accesses[access], name)):
+            movers.setdefault(machine.network_index(name, move.mover), set()).add(move.mover)
+    for index, users in movers.items():
+        if len(users) > (limit := machine.network(name, index).multicast_movers):
+            raise Error(
+                f"{name}.moves: {' and '.join(sorted(users))} multicast on one network, where more than {limit} "
+                "can hang. Give the multicasts to one mover, or to movers on different networks."
+            )

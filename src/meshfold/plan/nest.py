@@ -1,0 +1,120 @@
+"""A Plan's loops and blocks as expressions of loop counters and of an instance's position."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from meshfold.ir.expr import Expr, ExprLike, all_of, ceil_div, expr, maximum, minimum, select, var
+from meshfold.ir.flow import Extent, Span
+from meshfold.ir.ranges import greatest, simplify
+from meshfold.plan.grid import Grid, Stage
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import NamedAccess, Problem
+from meshfold.plan.tiling import Loop, Tiling
+
+
+class Nest(Tiling):
+    def __init__(self, problem: Problem, plan: Plan) -> None:
+        super().__init__(problem, plan.levels)
+        self.plan, self.machine = plan, problem.machine
+        self.grids = {name: Grid.of(name, plan.levels[name]) for name in problem.levels}
+        self.ranges = {str(loop): cut.trips for loop, cut in self.cuts.items()}
+        for grid in self.grids.values():
+            self.ranges |= grid.extents
+        self.extent = cache(self._extent)
+
+    def simplify(self, value: ExprLike) -> Expr:
+        return simplify(expr(value), self.ranges)
+
+    def counter(self, loop: Loop) -> Expr:
+        return self.simplify(var(str(loop)))
+
+    def rank(self, axis: str, level: str) -> Expr:
+        """Which of the instances that an axis is spread over this one is."""
+        grid = self.grids[level]
+        return self.simplify(grid.rank(grid.own, grid.digits_of(axis)))
+
+    def span(self, axes: Iterable[str], level: str) -> Span:
+        return tuple(self.extent(axis, level) for axis in axes)
+
+    def _extent(self, axis: str, level: str, ranks: Mapping[str, int] | None = None) -> Extent:
+        """The current block of a level, for this instance or for those with the given `ranks`."""
+        if Loop(axis, level) not in self.cuts:
+            return Extent(axis, expr(0), expr(self.problem.extents[axis]))
+        outer = self._extent(axis, self.machine.parent(level), ranks)
+        plan, cut, step = self.levels[level], self.cuts[Loop(axis, level)], self.counter(Loop(axis, level))
+        rank = expr(ranks[level]) if ranks and level in ranks else self.rank(axis, level)
+        if self.is_blocked(axis, plan):
+            offset = rank * cut.share + step * cut.block
+            size = self.simplify(minimum(cut.block, cut.share - step * cut.block))
+        else:
+            if plan.deal == "snake":
+                rank = select((step % 2).equals(0), rank, plan.spread(axis) - 1 - rank)
+            offset, size = (step * plan.spread(axis) + rank) * cut.block, expr(cut.block)
+        if not (outer.size.is_const and plan.spread(axis) * cut.share <= outer.size.const):
+            size = maximum(minimum(size, outer.size - offset), 0)
+        return Extent(axis, self.simplify(outer.origin + offset), self.simplify(size))
+
+    def stages(self, access: NamedAccess, level: str) -> list[Stage]:
+        move = self.levels[level].moves[access.name]
+        support = self.machine.network(level, self.machine.network_index(level, move.mover)).multicast
+        return [] if access.is_store else self.grids[level].stages(access.access.axes, move.share, support)
+
+    def is_active(self, level: str) -> Expr:
+        outward = self.problem.levels[: self.problem.levels.index(level) + 1]
+        tests = []
+        for grid in map(self.grids.__getitem__, outward):
+            tests += [var(name) < extent for name, extent in grid.extents.items()]
+            tests.append(self.simplify(grid.own < grid.used))
+        arrays = {
+            f"{name}.{side}": extent
+            for name in outward
+            for side, extent in zip("xy", self.machine.array(name).shape, strict=True)
+        }
+        return simplify(all_of(tests), arrays)
+
+    def is_root(self, level: str) -> Expr:
+        """Whether this instance, or one within it, ends up with the merged result of a split loop."""
+        outward = self.problem.levels[: self.problem.levels.index(level) + 1]
+        return all_of(self.rank(axis, name).equals(0) for axis in self.split_axes() for name in outward)
+
+    def own_stop(self, stop: Expr, ranks: Mapping[str, Mapping[str, int]] | None = None) -> Expr | None:
+        """The greatest value of a loop's `stop` in a core's block."""
+        box = {}
+        for axis in sorted(stop.variables):
+            _, origin, size = self._extent(axis, self.machine.leaf, (ranks or {}).get(axis))
+            if self.block(axis, self.machine.leaf) == 1:
+                stop = stop.substitute({axis: origin})
+            else:
+                box[axis] = (origin, origin + (self.block(axis, self.machine.leaf) if ranks else size) - 1)
+        return greatest(stop, box)
+
+    def count(self, loop: Loop, stop: Expr) -> Expr:
+        """A loop's trips. Instances that exchange blocks must agree on them, so all run the longest."""
+        cut = self.cuts[loop]
+        coupled = [
+            (axis, level)
+            for axis in sorted(stop.variables)
+            for level in self.problem.levels
+            if self.levels[level].spread(axis) > 1 and self._exchanges_along(axis, level)
+        ]
+        if loop.axis not in self.problem.stops or (coupled and not stop.is_affine):
+            return expr(cut.trips)
+        stops = []
+        for ends in itertools.product(*((0, self.levels[level].spread(axis) - 1) for axis, level in coupled)):
+            ranks: dict[str, dict[str, int]] = {}
+            for (axis, level), end in zip(coupled, ends, strict=True):
+                ranks.setdefault(axis, {})[level] = end
+            stops.append(self.own_stop(stop, ranks))
+        if any(each is None for each in stops):
+            return expr(cut.trips)
+        remaining = maximum(*(each for each in stops if each is not None))
+        remaining -= self.extent(loop.axis, self.machine.parent(loop.level)).origin
+        return self.simplify(maximum(minimum(ceil_div(remaining, cut.block), cut.trips), 0))
+
+    def _exchanges_along(self, axis: str, level: str) -> bool:
+        if self.machine.depth(level) > self.machine.depth(self.machine.staged[0]):
+            return True
+        digits = self.grids[level].digits_of(axis)
+        shared = (self.stages(self.problem.accesses[name], level) for name in self.levels[level].moves)
+        return any(digit in digits for stages in shared for stage in stages for digit in stage.digits)

@@ -1,0 +1,109 @@
+"""The decisions, as immutable data. `docs/plans.md` explains each."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, with_config
+
+
+class Digit(NamedTuple):
+    """One dimension of a logical grid of instances, and the axis that is spread along it."""
+
+    axis: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.axis}:{self.size}"
+
+
+def _words(value: Any) -> Any:
+    return re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
+
+
+def _digits(value: Any) -> Any:
+    words = _words(value)
+    if not isinstance(words, list | tuple):
+        raise ValueError("expected axes and counts, such as 'm:8 n:8'")
+    digits = [word.split(":") if isinstance(word, str) else word for word in words]
+    if any(not isinstance(d, list | tuple) or len(d) != 2 or not str(d[1]).isdecimal() for d in digits):
+        raise ValueError("expected axes and counts, such as 'm:8 n:8'")
+    return [(axis, int(size)) for axis, size in digits]
+
+
+def _sides(value: Any) -> Any:
+    return value.lower().split("x") if isinstance(value, str) else value
+
+
+_spaced = PlainSerializer(lambda items: " ".join(map(str, items)))
+_strict = with_config(ConfigDict(extra="forbid"))
+
+Positive = Annotated[int, Field(gt=0, le=2**31)]
+Order = Annotated[tuple[str, ...], BeforeValidator(_words), _spaced]
+Fold = Annotated[tuple[Digit, ...], BeforeValidator(_digits), _spaced]
+Mode = Literal["separate", "multicast", "forward"]
+Share = Annotated[tuple[Mode, ...], BeforeValidator(_words), Field(min_length=1), _spaced]
+Sides = Annotated[tuple[Positive, Positive], BeforeValidator(_sides), PlainSerializer(lambda s: f"{s[0]}x{s[1]}")]
+Fetcher = Literal["first", "last", "diagonal", "antidiagonal", "turn"]
+Deal = Literal["blocked", "cyclic", "snake"]
+Combine = Literal["chain", "tree", "network"]
+
+
+@_strict
+@dataclass(frozen=True)
+class Move:
+    """How one access's blocks reach, or leave, one level's memory."""
+
+    mover: str
+    depth: Annotated[int, Field(gt=0, le=64)] = 2
+    hold: str = ""
+    """The loop across which blocks stay in memory once loaded."""
+    share: Share = ("separate",)
+    """For each digit of the fold that the access does not depend on; the last entry repeats."""
+    fetcher: Fetcher = "first"
+
+
+@_strict
+@dataclass(frozen=True)
+class LevelPlan:
+    blocks: dict[str, Positive]
+    order: Order
+    """The grid's axes, outermost wave loop first."""
+    fold: Fold = ()
+    """The logical grid, slowest digit first."""
+    along: Literal["x", "y"] = "x"
+    """The direction in which consecutive instances of the logical grid lie."""
+    width: Positive = 1
+    """How many lie in a line before the next line begins."""
+    deal: Deal = "blocked"
+    combine: Combine = "tree"
+    moves: dict[str, Move] = field(default_factory=dict)
+
+    @property
+    def used(self) -> int:
+        return math.prod(digit.size for digit in self.fold)
+
+    def spread(self, axis: str) -> int:
+        return math.prod(digit.size for digit in self.fold if digit.axis == axis)
+
+
+@_strict
+@dataclass(frozen=True)
+class Placement:
+    memory: str
+    page: Sides
+    pitch: Positive
+
+
+@_strict
+@dataclass(frozen=True)
+class Plan:
+    kernel: str
+    levels: dict[str, LevelPlan]
+    tensors: dict[str, Placement]
+
+    def __str__(self) -> str:
+        from meshfold.plan.file import dotted_keys
+
+        return "\n".join(f"{key} = {value}" for key, value in dotted_keys(self).items())

@@ -1,0 +1,169 @@
+"""A kernel on a machine: the names that a Plan's decisions are keyed by, and their fixed facts."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from meshfold.dtypes import DType, Tensor, as_dtype, f32
+from meshfold.errors import Error, unknown
+from meshfold.ir import tile
+from meshfold.ir.access import UNIT, Access
+from meshfold.ir.expr import Expr, expr
+from meshfold.ir.flow import Options
+from meshfold.ir.layout import Layouts
+from meshfold.ir.tile import Kernel
+from meshfold.machine.machine import Machine
+from meshfold.machine.schema import for_type
+from meshfold.plan.plan import Placement
+
+ACCESS_NAME = "access_name"
+"""The attribute that carries an access's name through the rewrites of a kernel."""
+
+
+@dataclass(frozen=True)
+class NamedAccess:
+    """A store, or all the equal loads that lie within loops over the same axes."""
+
+    name: str
+    access: Access
+    is_store: bool
+    loops: tuple[str, ...]
+    sites: tuple[tile.LoadOp | tile.StoreOp, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    kernel: Kernel
+    machine: Machine
+    options: Options
+
+    @staticmethod
+    def of(kernel: Kernel, machine: Machine, options: Options | None = None) -> "Problem":
+        """Checks the options against the machine, and fills in its default fidelity."""
+        options, matrix = options or Options(), machine.matrix
+        by_lowercase = {name.lower(): name for name in matrix.fidelities}
+        if options.fidelity and options.fidelity.lower() not in by_lowercase:
+            raise unknown("fidelity", options.fidelity, matrix.fidelities, machine.name)
+        accumulate = as_dtype(options.accumulate).name
+        if accumulate not in machine.core.datapath.accumulators:
+            raise unknown("accumulator", accumulate, machine.core.datapath.accumulators, machine.name)
+        if options.exp not in ("accurate", "fast"):
+            raise unknown("exponential", options.exp, ("accurate", "fast"))
+        multiplied = [tile.dtype_of(side) for dot in tile.find(kernel, tile.DotOp) for side in dot.operands[:2]]
+        dtypes = multiplied or [tensor.dtype for tensor in kernel.tensors.values()]
+        needed = max((for_type(matrix.default_fidelity, dtype) for dtype in dtypes), key=matrix.passes)
+        fidelity = by_lowercase.get(options.fidelity.lower(), needed)
+        return Problem(kernel, machine, replace(options, fidelity=fidelity, accumulate=accumulate))
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        return self.kernel.extents
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.kernel.tensors
+
+    @cached_property
+    def axes(self) -> tuple[str, ...]:
+        """The axes that are cut into blocks."""
+        return (*self.kernel.grid, *self.kernel.loop_axes)
+
+    @cached_property
+    def levels(self) -> tuple[str, ...]:
+        """The levels that a Plan decides for."""
+        return self.machine.names[1:]
+
+    @cached_property
+    def accesses(self) -> dict[str, NamedAccess]:
+        groups: dict[tuple[str, bool, tuple[str, ...]], list[tile.LoadOp | tile.StoreOp]] = {}
+        for op in self.kernel.accesses:
+            loops = tuple(loop.axis.data for loop in tile.loops_around(op))
+            groups.setdefault((repr(op.access.data), isinstance(op, tile.StoreOp), loops), []).append(op)
+        named: dict[str, NamedAccess] = {}
+        for (_, is_store, loops), sites in groups.items():
+            access = sites[0].access.data
+            name, number = access.tensor, 1
+            while name in named or (number > 1 and name in self.tensors):
+                number += 1
+                name = f"{access.tensor}_{number}"
+            named[name] = NamedAccess(name, access, is_store, loops, tuple(sites))
+        return named
+
+    @cached_property
+    def granules(self) -> dict[str, int]:
+        """What each axis's blocks are a multiple of: whole tiles, and whole steps of the matrix unit."""
+        layouts = Layouts(self.kernel)
+        granules = dict.fromkeys([*self.extents, UNIT], 1)
+        for axes, edge in zip(layouts.tiled_axes(), self.machine.tile, strict=True):
+            for axis in axes:
+                granules[axis] = math.lcm(granules[axis], edge)
+        for dot in tile.find(self.kernel, tile.DotOp):
+            rows, depth, columns = layouts.dot_axes(dot)
+            for axis, step in zip((rows, columns, depth), self.machine.matrix.shape, strict=True):
+                granules[axis] = math.lcm(granules[axis], step)
+        return {name: axis.block or granules[name] for name, axis in self.kernel.axes.items()}
+
+    @cached_property
+    def stops(self) -> dict[str, Expr]:
+        """For the axes of loops that may end early, where the first such loop does."""
+        loops = reversed(list(tile.find(self.kernel, tile.ForOp)))
+        return {f.axis.data: f.stop.data for f in loops if f.stop.data != expr(self.extents[f.axis.data])}
+
+    @cached_property
+    def splittable(self) -> dict[str, tile.ForOp]:
+        """The loops whose blocks may be spread over cores, by axis."""
+        loops = list(tile.find(self.kernel, tile.ForOp))
+        return {
+            loop.axis.data: loop
+            for loop in loops
+            if loop.combine.blocks
+            and loop.parent_op() is self.kernel
+            and loop.axis.data not in self.stops
+            and sum(other.axis == loop.axis for other in loops) == 1
+            and not any(tile.find(loop, tile.StoreOp))
+        }
+
+    def merges_by_sum(self, axis: str) -> bool:
+        """Whether a network that adds can merge the partial results of a split loop."""
+        block = self.splittable[axis].combine.block
+        count = len(block.args) // 2
+        return all(
+            isinstance(op := value.owner, tile.MapOp)
+            and op.function.data == "add"
+            and set(op.arguments) == set(block.args[position::count])
+            for position, value in enumerate(tile.yielded(block))
+        )
+
+    def held_as(self, dtype: DType) -> DType:
+        """The type in which an intermediate value is kept."""
+        return as_dtype(self.options.accumulate) if dtype is f32 else dtype
+
+    def padded_shape(self, tensor: str) -> tuple[int, int, int]:
+        """A tensor as a stack of matrices of whole tiles: how many, their rows and their columns."""
+        *stack, rows, columns = (1, 1, *self.tensors[tensor].shape)
+        height, width = self.machine.tile
+        return math.prod(stack), -(-rows // height) * height, -(-columns // width) * width
+
+    def default_placement(self, tensor: str) -> Placement:
+        """Interleaved over the home memory's banks: a tile to a page, or without tiles a piece of a row."""
+        memory, page = self.machine.memory(self.machine.home), self.machine.tile
+        if page == (1, 1):
+            page = (1, max(1, int(memory.page_bytes / self.tensors[tensor].dtype.bytes_per_element)))
+        return Placement(memory.name, page, -(-self.padded_shape(tensor)[2] // page[1]))
+
+    def level_of(self, placement: Placement) -> str:
+        machine = self.machine
+        holders = {machine.memory(level).name: level for level in (machine.leaf, machine.home)}
+        if placement.memory not in holders:
+            raise unknown("memory for a tensor", placement.memory, holders)
+        return holders[placement.memory]
+
+    def bytes_per_bank(self, tensor: str, placement: Placement) -> int:
+        """The room that a tensor takes in each bank or scratchpad that it is dealt over."""
+        stack, rows, columns = self.padded_shape(tensor)
+        height, width = placement.page
+        if placement.pitch < (across := -(-columns // width)):
+            raise Error(f"tensors.{tensor}.pitch is {placement.pitch}, but a row has {across} pages. Raise it.")
+        pages = (stack * -(-rows // height) - 1) * placement.pitch + across
+        page_bytes = self.tensors[tensor].dtype.nbytes(height * width)
+        return -(-pages // self.machine.banks(self.level_of(placement))) * page_bytes

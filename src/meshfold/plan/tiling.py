@@ -1,0 +1,123 @@
+"""The sizes and trip counts that follow from a Plan's blocks and folds.
+
+Blocks may be NumPy arrays, a candidate to an element, so that the search and the lowering agree.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshfold.ir.access import UNIT
+from meshfold.plan.plan import LevelPlan
+from meshfold.plan.problem import NamedAccess, Problem
+
+Count = Any
+"""An integer, or an array of them."""
+
+
+class Loop(NamedTuple):
+    """The loop over one level's blocks of one axis."""
+
+    axis: str
+    level: str
+
+    def __str__(self) -> str:
+        return f"{self.axis}.{self.level}"
+
+
+class Cut(NamedTuple):
+    """How one level divides one axis of the enclosing level's block."""
+
+    share: Count
+    """The elements that fall to one instance."""
+    block: Count
+    trips: Count
+
+
+class Residency(NamedTuple):
+    """An access's loops, from the point of view of one level's memory."""
+
+    loops: list[Loop]
+    """All that enclose the access, outermost first."""
+    moving: list[Loop]
+    """Those whose every step needs another block."""
+    held: list[Loop]
+    """Those across which the blocks stay."""
+
+
+def ceil_div(value: Count, divisor: Count) -> Count:
+    return -(-value // divisor)
+
+
+def round_up(value: Count, multiple: Count) -> Count:
+    return ceil_div(value, multiple) * multiple
+
+
+def _least(a: Count, b: Count) -> Count:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else np.minimum(a, b)
+
+
+class Tiling:
+    def __init__(self, problem: Problem, levels: Mapping[str, LevelPlan]) -> None:
+        self.problem = problem
+        self.levels = {name: levels[name] for name in problem.levels}
+        self.cuts: dict[Loop, Cut] = {}
+        for axis in problem.axes:
+            whole = problem.extents[axis]
+            for name in problem.levels:
+                self.cuts[Loop(axis, name)] = cut = self._cut(axis, levels[name], whole)
+                whole = cut.block
+
+    def _cut(self, axis: str, level: LevelPlan, whole: Count) -> Cut:
+        spread = level.spread(axis)
+        share = _least(round_up(ceil_div(whole, spread), self.problem.granules[axis]), whole)
+        block = _least(level.blocks[axis], share)
+        if self.is_blocked(axis, level):
+            return Cut(share, block, ceil_div(share, block))
+        trips = ceil_div(whole, block * spread)
+        return Cut(trips * block, block, trips)
+
+    def is_blocked(self, axis: str, level: LevelPlan) -> bool:
+        """Whether each instance takes one contiguous share of the axis."""
+        return level.deal == "blocked" or level.spread(axis) == 1 or axis not in self.problem.kernel.grid
+
+    def block(self, axis: str, level: str) -> Count:
+        cut = self.cuts.get(Loop(axis, level))
+        return cut.block if cut else self.problem.extents[axis]
+
+    def trips(self, loops: list[Loop]) -> Count:
+        return math.prod(self.cuts[loop].trips for loop in loops)
+
+    def shape(self, layout: tuple[str, ...], level: str) -> tuple[Count, ...]:
+        """A buffer's dimensions: the level's block, padded to whole tiles."""
+        *leading, rows, columns = (1 if axis == UNIT else self.block(axis, level) for axis in layout)
+        height, width = self.problem.machine.tile
+        return (*leading, round_up(rows, height), round_up(columns, width))
+
+    def waves(self) -> list[Loop]:
+        return [Loop(axis, name) for name in self.problem.levels for axis in self.levels[name].order]
+
+    def steps(self, axes: tuple[str, ...]) -> list[Loop]:
+        return [Loop(axis, name) for axis in axes for name in self.problem.levels]
+
+    def residency(self, access: NamedAccess, level: str) -> Residency:
+        loops = [*self.waves(), *self.steps(access.loops)]
+        outward = self.problem.levels[: self.problem.levels.index(level) + 1]
+        moving = [loop for loop in loops if loop.axis in access.access.axes and loop.level in outward]
+        hold = self.levels[level].moves[access.name].hold
+        names = [str(loop) for loop in loops]
+        start = names.index(hold if "." in hold else f"{hold}.{level}") if hold else len(loops)
+        return Residency(loops, moving, loops[start:])
+
+    def slots_held(self, residency: Residency) -> Count:
+        return self.trips([loop for loop in residency.held if loop in residency.moving])
+
+    def split_axes(self) -> list[str]:
+        folded = {digit.axis for level in self.levels.values() for digit in level.fold if digit.size > 1}
+        return [axis for axis in self.problem.axes if axis in folded and axis not in self.problem.kernel.grid]
+
+    def is_single_step(self, axis: str) -> Count:
+        """Whether each core runs the loop over `axis` exactly once, so that it needs no loop."""
+        return (self.trips(self.steps((axis,))) == 1) & (axis not in self.problem.stops)

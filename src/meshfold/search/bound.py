@@ -1,0 +1,79 @@
+"""A time that no plan can beat: the larger of required work at peak rate and compulsory traffic."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.expr import TRUE
+from meshfold.plan.plan import Placement
+from meshfold.plan.problem import Problem
+from meshfold.simulator.pricing import Pricing
+
+
+class Bound(NamedTuple):
+    matrix_cycles: float
+    """The products that the result needs, padding excluded, on all cores at the chosen fidelity."""
+    dram_cycles: float
+    dram_bytes: int
+    """Each element that is read or written, once."""
+
+    @property
+    def cycles(self) -> float:
+        return max(self.matrix_cycles, self.dram_cycles)
+
+
+def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
+    machine = problem.machine
+    pricing, matrix_cycles = Pricing(machine, problem.options, {}), 0.0
+    for dot in tile.find(problem.kernel, tile.DotOp):
+        axes = tile.axes_of(dot.lhs, dot.rhs)
+        needed = math.prod(_visited_share(problem, loop) for loop in tile.loops_around(dot) if loop.axis.data in axes)
+        steps = math.prod(problem.extents[axis] for axis in axes) * needed / math.prod(machine.matrix.shape)
+        matrix_cycles += steps * pricing.product_cycles(tile.dtype_of(dot.lhs), tile.dtype_of(dot.rhs))
+    touched: dict[tuple[str, bool], int] = {}
+    for named in problem.accesses.values():
+        tensor = named.access.tensor
+        if problem.level_of(placements[tensor]) == machine.home:
+            nbytes = problem.tensors[tensor].dtype.nbytes(_distinct_elements(problem, named.access))
+            touched[tensor, named.is_store] = max(touched.get((tensor, named.is_store), 0), nbytes)
+    nbytes = sum(touched.values())
+    return Bound(matrix_cycles / machine.instances(machine.leaf), nbytes / machine.peak_bandwidth, nbytes)
+
+
+def _stops(problem: Problem, loop: tile.ForOp) -> np.ndarray:
+    """Where the loop ends, for each position along the axes that its end depends on."""
+    axes = sorted(loop.stop.data.variables)
+    lanes = dict(zip(axes, np.ix_(*(np.arange(problem.extents[axis]) for axis in axes)), strict=True))
+    return np.asarray(np.clip(loop.stop.data.evaluate(lanes), 0, problem.extents[loop.axis.data]))
+
+
+def _visited_share(problem: Problem, loop: tile.ForOp) -> float:
+    return float(_stops(problem, loop).mean()) / problem.extents[loop.axis.data]
+
+
+def _distinct_elements(problem: Problem, access: Access) -> int:
+    """At least how many elements an access touches. A predicate that resists counting gives 0."""
+    extents = dict(problem.extents)
+    for loop in tile.find(problem.kernel, tile.ForOp):
+        extents[loop.axis.data] = min(extents[loop.axis.data], int(_stops(problem, loop).max()))
+    tests, count, seen = access.valid.conjuncts(), 1, set[str]()
+    for index in access.index:
+        if index.variables & seen:
+            continue
+        axes = sorted(index.variables)
+        own = [test for test in tests if test.variables <= index.variables]
+        seen |= index.variables
+        if len(axes) == 1 and index.is_affine and not own:
+            count *= extents[axes[0]]
+        elif math.prod(extents[axis] for axis in axes) <= 1 << 24:
+            lanes = dict(zip(axes, np.ix_(*(np.arange(extents[axis]) for axis in axes)), strict=True))
+            values, valid = np.broadcast_arrays(index.evaluate(lanes), math.prod(own, start=TRUE).evaluate(lanes))
+            count *= len(np.unique(values[valid != 0]))
+        else:
+            return 0
+        tests = [test for test in tests if test not in own]
+    return 0 if tests else count

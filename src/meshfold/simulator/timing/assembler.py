@@ -1,0 +1,229 @@
+"""Compiles engines' programs to the event loop's instructions, keeping loops rolled."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from xdsl.ir import Block, Operation
+
+from meshfold.ir import flow
+from meshfold.ir.access import UNIT
+from meshfold.ir.expr import Call, Expr, ExprLike, ceil_div, expr, linear, maximum, minimum, product, var
+from meshfold.machine.machine import Machine
+from meshfold.simulator.pricing import Pricing
+from meshfold.simulator.timing.fabric import Fabric
+from meshfold.simulator.timing.tables import TRANSFER, Cause, Kind, Op
+
+Instruction = tuple[Op, int, int, int]
+
+_BINARY = {"*": Op.MULTIPLY, "and": Op.MULTIPLY, "or": Op.OR, "//": Op.DIVIDE, "%": Op.MODULO, "<<": Op.SHIFT}
+_BINARY |= {"min": Op.MINIMUM, "max": Op.MAXIMUM}
+_QUEUE_OPS = {flow.ReserveOp: Op.RESERVE, flow.PushOp: Op.PUSH, flow.WaitOp: Op.WAIT, flow.PopOp: Op.POP}
+
+
+@dataclass
+class _Scope:
+    """A loop's body. Each expression is computed once, in the outermost scope that knows its variables."""
+
+    variables: set[str]
+    code: list[Instruction] = field(default_factory=list)
+    known: dict[Expr, int] = field(default_factory=dict)
+
+
+class Assembler:
+    """Jumps are relative, so that code can be hoisted in front of them."""
+
+    def __init__(self, program: flow.Program, machine: Machine, fabric: Fabric) -> None:
+        self.machine, self.fabric, self.homes, self.buffers = machine, fabric, program.homes, program.buffers
+        self.semaphores = list(program.semaphores)
+        self.pricing = Pricing(machine, program.options.data, self.buffers)
+        self.registers: dict[object, int] = {}
+        """By the variable's name, the constant's value, or a number of no meaning."""
+        self.transfers: list[np.void] = []
+        self.cursors: list[tuple[str, str]] = []
+        """The queue and end of each cursor of the engine that was assembled last."""
+        self._scopes: list[_Scope] = []
+
+    def assemble(self, op: flow.EngineOp) -> list[Instruction]:
+        self.cursors, self._scopes, self._level = [], [_Scope(set())], op.engine.data.level
+        self._block(op.block)
+        return [*self._scopes[0].code, (Op.END, 0, 0, 0)]
+
+    def register(self, key: object) -> int:
+        return self.registers.setdefault(key, len(self.registers))
+
+    def _block(self, block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, flow.ForOp):
+                with self._loop(op.variable.data, op.count.data):
+                    self._block(op.block)
+            elif isinstance(op, flow.IfOp):
+                with self._only_if(op.condition.data):
+                    self._block(op.block)
+            else:
+                self._statement(op)
+
+    def _statement(self, op: Operation) -> None:
+        match op:
+            case flow.AcquireOp():
+                self._emit(Op.ACQUIRE, self.semaphores.index(op.subject.data), self._value(op.count.data))
+            case flow.CountingOp():
+                cursor = (op.subject.data, "back" if isinstance(op, flow.ReserveOp | flow.PushOp) else "front")
+                if cursor not in self.cursors:
+                    self.cursors.append(cursor)
+                self._emit(_QUEUE_OPS[type(op)], self.cursors.index(cursor), self._value(op.count.data))
+            case flow.AwaitOp():
+                self._emit(Op.AWAIT, Kind[op.transfers.data.upper()])
+            case flow.SignalOp():
+                self._to_peers(Op.SIGNAL, op.peers.data, semaphore=self.semaphores.index(op.subject.data))
+            case flow.PeerTransferOp():
+                kind = Op.SEND if isinstance(op, flow.SendOp) else Op.COLLECT
+                self._to_peers(kind, op.peers.data, nbytes=self.buffers[op.source.data.buffer].slot_bytes)
+            case flow.TensorTransferOp():
+                self._tensor_transfer(op)
+            case flow.StagedTransferOp():
+                self._staged_transfer(op)
+            case flow.ComputeOp() | flow.MaskOp() | flow.PadOp():
+                height, width = op.subblock.data if isinstance(op, flow.ComputeOp) else (1, 1)
+                ticks, on_matrix = self.pricing.price(op, (height, width))
+                self._emit(Op.BUSY, Cause.MATRIX if on_matrix else Cause.VECTOR, self._value(ticks))
+
+    def _to_peers(self, kind: Op, peers: flow.Peers, **fields: int) -> None:
+        lattice = {"columns": peers.columns, "rows": peers.rows, "x_step": peers.x_step, "y_step": peers.y_step}
+        level = self.machine.depth(peers.level)
+        self._transfer(kind, level=level, x=self._value(peers.x), y=self._value(peers.y), **lattice, **fields)
+
+    def _tensor_transfer(self, op: flow.TensorTransferOp) -> None:
+        """Axes that run along the tensor's last two dimensions make a window. The rest are looped over."""
+        access, home = op.access.data, self.homes[op.access.data.tensor]
+        *stack, rows, columns = (1, 1, *home.shape)
+        *leading, row, column = (expr(0), expr(0), *access.index)
+        *_, down, across = (None, None, *access.runs)
+        sizes = {None: expr(1)} | {axis: size for axis, _, size in op.span.data}
+        looped = [axis for axis, _, size in op.span.data if axis not in (down, across) and size != expr(1)]
+        at = {axis: origin + (var(f"{axis}.lane") if axis in looped else 0) for axis, origin, _ in op.span.data}
+        matrix = expr(0)
+        for index, size in zip(leading, stack, strict=True):
+            matrix = matrix * size + index.substitute(at)
+        top, left = row.substitute(at), column.substitute(at)
+        corners = (maximum(top, 0), minimum(top + sizes[down], rows), maximum(left, 0), minimum(left + sizes[across], columns))
+        with self._loops([(f"{axis}.lane", sizes[axis]) for axis in looped]):
+            self._window(
+                op,
+                maximum(matrix, 0),
+                corners,
+                home.page,
+                pages_down=-(-rows // home.page[0]),
+                pitch=home.pitch,
+                first_bank=self.fabric.first_bank[home.level],
+                banks=self.machine.banks(home.level),
+            )
+
+    def _staged_transfer(self, op: flow.StagedTransferOp) -> None:
+        """An outer buffer is cut into pages of whole tiles, which are dealt over its memory's banks."""
+        buffer = self.buffers[op.outer.data.buffer]
+        memory, (height, width) = self.machine.memory(buffer.level), self.machine.tile
+        sizes = {UNIT: expr(1)} | {axis: size for axis, _, size in op.span.data}
+        tiles = product(sizes[axis] for axis in buffer.layout[:-2])
+        tiles *= ceil_div(sizes[buffer.layout[-2]], height) * ceil_div(sizes[buffer.layout[-1]], width)
+        per_page = max(1, memory.page_bytes // buffer.dtype.nbytes(height * width))
+        self._window(
+            op,
+            expr(0),
+            (expr(0), expr(height), expr(0), tiles * width),
+            (height, per_page * width),
+            first_bank=self.fabric.first_bank[buffer.level],
+            banks=len(memory.banks),
+            banks_per_instance=len(memory.banks),
+            level=self.machine.depth(buffer.level),
+        )
+
+    def _window(
+        self,
+        op: flow.TensorTransferOp | flow.StagedTransferOp,
+        matrix: Expr,
+        corners: tuple[Expr, ...],
+        page: tuple[int, ...],
+        **fields: int,
+    ) -> None:
+        self._transfer(
+            Op.READ if isinstance(op, flow.ReadOp | flow.CopyInOp) else Op.WRITE,
+            matrix=self._value(matrix),
+            **dict(zip(("top", "bottom", "left", "right"), map(self._value, corners), strict=True)),
+            **dict(zip(("page_rows", "page_columns"), page, strict=True)),
+            **dict(zip(("tile_rows", "tile_columns"), self.machine.tile, strict=True)),
+            element_bytes=self.buffers[op.slot.data.buffer].dtype.bytes_per_element,
+            **fields,
+        )
+
+    def _transfer(self, kind: Op, **fields: float) -> None:
+        row = np.zeros(1, TRANSFER)[0]
+        for name, value in fields.items():
+            row[name] = value
+        self._emit(kind, len(self.transfers))
+        self.transfers.append(row)
+
+    @contextmanager
+    def _loops(self, loops: list[tuple[str, Expr]]) -> Iterator[None]:
+        if not loops:
+            yield
+            return
+        with self._loop(*loops[0]), self._loops(loops[1:]):
+            yield
+
+    @contextmanager
+    def _loop(self, variable: str, count: Expr) -> Iterator[None]:
+        counter, limit, more = self.register(variable), self._value(count), self.register((variable, "more"))
+        zero = self._value(0)
+        self._scopes.append(_Scope({variable}))
+        yield
+        body = [*self._scopes.pop().code, (Op.ADD, counter, counter, self._value(1))]
+        self._scopes[-1].code += [
+            (Op.ADD, counter, zero, zero),
+            (Op.LESS, more, counter, limit),
+            (Op.JUMP_UNLESS, len(body) + 2, more, 0),
+            *body,
+            (Op.JUMP_UNLESS, -len(body) - 2, zero, 0),
+        ]
+
+    @contextmanager
+    def _only_if(self, condition: Expr) -> Iterator[None]:
+        test = self._value(condition)
+        self._scopes.append(_Scope(set()))
+        yield
+        body = self._scopes.pop().code
+        self._scopes[-1].code += [(Op.JUMP_UNLESS, len(body) + 1, test, 0), *body]
+
+    def _emit(self, op: Op, a: int, b: int = 0) -> None:
+        self._scopes[-1].code.append((op, a, b, 0))
+
+    def _value(self, value: ExprLike) -> int:
+        """The register that holds `value`."""
+        value = expr(value)
+        if value.is_const:
+            return self.register(value.const)
+        (atom, factor), *others = value.terms
+        if isinstance(atom, str) and value == var(atom):
+            return self.register(atom)
+        scope = next((s for s in reversed(self._scopes) if s.variables & value.variables), self._scopes[0])
+        if value not in scope.known:
+            op, left, right = self._last_operation(value, atom, factor, bool(others))
+            operands = self._value(left), self._value(right)
+            scope.known[value] = self.register((len(self.registers),))
+            scope.code.append((op, scope.known[value], *operands))
+        return scope.known[value]
+
+    @staticmethod
+    def _last_operation(value: Expr, atom: str | Call, factor: int, is_sum: bool) -> tuple[Op, ExprLike, ExprLike]:
+        first = linear([(atom, factor)])
+        if is_sum or value.const:
+            return Op.ADD, first, value - first
+        if factor != 1 or isinstance(atom, str):
+            return Op.MULTIPLY, linear([(atom, 1)]), factor
+        if atom.op in ("neg", "zero"):
+            return Op.LESS if atom.op == "neg" else Op.EQUAL, atom.args[0], 0
+        if atom.op == "select":
+            condition, if_true, if_false = atom.args
+            return Op.ADD, condition * (if_true - if_false), if_false
+        return _BINARY[atom.op], *atom.args  # type: ignore[return-value]

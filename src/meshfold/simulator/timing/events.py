@@ -1,0 +1,450 @@
+"""The event loop. It is one file because Numba's disk cache notices changes to one file only.
+
+Engines run their instructions until they must wait. Transfers are cut into packets, which follow the
+machine's routes and queue for each port, link and bank in the order in which they reach it. A packet cuts
+through free links at once, and the latency of its hops is added when it arrives. A multicast takes its
+whole tree together, as a network that reserves the path first does.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+
+from meshfold.machine.routes import step_and_hops
+from meshfold.simulator.pricing import TICKS
+from meshfold.simulator.timing.fabric import LINKS_PER_ROUTER
+from meshfold.simulator.timing.tables import Cause, Kind, Op
+
+Table = Any
+
+# An event is a time and these integers.
+WHAT, ENGINE, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
+RESUME, PACKET, SIGNAL, MULTICAST = range(4)
+# The counters of a run.
+QUEUED, ISSUED, BANK_BYTES = range(3)
+
+
+class State(NamedTuple):
+    code: Table
+    transfers: Table
+    engines: Table
+    registers: Table
+    cursors: Table
+    cursor_lists: Table
+    semaphores: Table
+    semaphore_waiters: Table
+    levels: Table
+    networks: Table
+    positions: Table
+    endpoints: Table
+    free_at: Table
+    busy: Table
+    path: Table
+    path_rates: Table
+    times: Table
+    events: Table
+    counters: Table
+
+
+compiled: Any = njit(cache=True, error_model="numpy", _nrt=False)
+inlined: Any = njit(inline="always", error_model="numpy", _nrt=False)
+_step_and_hops = inlined(step_and_hops)
+
+
+@inlined
+def _before(times: Table, events: Table, time: float, order: int, other: int) -> bool:
+    return bool(time < times[other] or (time == times[other] and order < events[other, ORDER]))
+
+
+@compiled
+def _schedule(
+    s: State, time: float, what: int, engine: int, source: int, target: int, nbytes: int, hop: int, kind: int
+) -> None:
+    times, events, counters = s.times, s.events, s.counters
+    at, order = counters[QUEUED], counters[ISSUED]
+    counters[QUEUED] += 1
+    counters[ISSUED] += 1
+    while at > 0 and _before(times, events, time, order, (at - 1) >> 2):
+        parent = (at - 1) >> 2
+        times[at] = times[parent]
+        for column in range(8):
+            events[at, column] = events[parent, column]
+        at = parent
+    times[at] = time
+    for column, value in enumerate((what, engine, source, target, nbytes, hop, kind, order)):
+        events[at, column] = value
+
+
+@inlined
+def _remove_first(s: State) -> None:
+    times, events = s.times, s.events
+    s.counters[QUEUED] -= 1
+    last, at = s.counters[QUEUED], 0
+    while True:
+        best = last
+        for child in range(4 * at + 1, min(4 * at + 5, last)):
+            if _before(times, events, times[child], events[child, ORDER], best):
+                best = child
+        times[at] = times[best]
+        for column in range(8):
+            events[at, column] = events[best, column]
+        if best == last:
+            return
+        at = best
+
+
+@inlined
+def _resume_at(s: State, time: float, engine: int) -> None:
+    _schedule(s, time, RESUME, engine, 0, 0, 0, 0, 0)
+
+
+@inlined
+def _network(s: State, level: int, index: int) -> Table:
+    return s.networks[s.levels[level].first_network + index % s.levels[level].networks]
+
+
+@compiled
+def _walk(s: State, length: int, level: int, fabric: int, index: int, x: int, y: int, to_x: int, to_y: int) -> int:
+    """Appends to the path the links from one router to another, and returns its new length."""
+    network, width, height = _network(s, level, index), s.levels[level].router_columns, s.levels[level].router_rows
+    first, path, rates = network.first_link + fabric * width * height * LINKS_PER_ROUTER, s.path, s.path_rates
+    for leg in range(2):
+        along_y = leg != network.y_first
+        size, at = (height, y) if along_y else (width, x)
+        step, hops = _step_and_hops(at, to_y if along_y else to_x, size, network.wraps != 0, network.direction)
+        for _ in range(hops):
+            path[length] = first + (y * width + x) * LINKS_PER_ROUTER + 2 * along_y + (step < 0)
+            rates[length] = network.rate
+            length += 1
+            at += step
+            at = 0 if at == size else size - 1 if at < 0 else at
+            x, y = (x, at) if along_y else (at, y)
+    return length
+
+
+@inlined
+def _router_of(s: State, level: int, instance: int) -> tuple[int, int]:
+    array = s.levels[level]
+    place = instance % (array.columns * array.rows)
+    return s.positions[array.first_column + place % array.columns], s.positions[array.first_row + place // array.columns]
+
+
+@inlined
+def _fabric_at(s: State, end: Table, level: int) -> int:
+    """Which array of `level`'s instances an endpoint lies in, or lies within an instance of."""
+    return int(end.fabric * s.levels[level - 1].instances // s.levels[end.level - 1].instances)
+
+
+@inlined
+def _seen_at(s: State, end: Table, level: int) -> tuple[int, int]:
+    return (end.x, end.y) if level == end.level else _router_of(s, level, _fabric_at(s, end, level + 1))
+
+
+@compiled
+def _route(s: State, source: int, target: int, index: int) -> tuple[int, float]:
+    """Fills the path from port to port, through gateways if need be. Returns its length and its latency."""
+    start, end = s.endpoints[source, index], s.endpoints[target, index]
+    top = min(start.level, end.level)
+    while top > 1 and _fabric_at(s, start, top) != _fabric_at(s, end, top):
+        top -= 1
+    s.path[0], s.path_rates[0] = start.port_out, start.rate
+    length, latency = 1, 0.0
+    for turn in range(top - start.level, end.level - top + 1):
+        level = top + abs(turn)
+        gateway = s.levels[level].gateway_x, s.levels[level].gateway_y
+        x, y = _seen_at(s, start, level) if turn <= 0 else gateway
+        to_x, to_y = _seen_at(s, end, level) if turn >= 0 else gateway
+        fabric = _fabric_at(s, start if turn <= 0 else end, level)
+        before, length = length, _walk(s, length, level, fabric, index, x, y, to_x, to_y)
+        network = _network(s, level, index)
+        latency += (length - before) * network.hop + network.entry
+    s.path[length], s.path_rates[length] = end.port_in, end.rate
+    return length + 1, latency
+
+
+@compiled
+def _finish(s: State, engine: int, kind: int, time: float) -> None:
+    """One of an engine's packets is done with at `time`."""
+    e = s.engines[engine]
+    e.pending[kind] -= 1
+    e.landed[kind] = max(e.landed[kind], time)
+    if e.pending[kind] == 0 and e.waiting == Cause.TRANSFER.value:
+        _wake(s, engine, e.landed[kind])
+
+
+@inlined
+def _wake(s: State, engine: int, time: float) -> None:
+    e = s.engines[engine]
+    time = max(time, e.blocked_at)
+    e.spent[e.waiting] += time - e.blocked_at
+    e.waiting = -1
+    _resume_at(s, time, engine)
+
+
+@compiled
+def _move_packet(s: State, now: float, engine: int, source: int, target: int, nbytes: int, hop: int, kind: int) -> None:
+    """Takes a packet onward from `hop`. Past the first, its turn at the hop before has just come."""
+    index, free_at, path = s.engines[engine].network, s.free_at, s.path
+    start, end = s.endpoints[source, index], s.endpoints[target, index]
+    length, latency = _route(s, source, target, index)
+    wire = nbytes + _network(s, start.level, index).header_bytes
+    slowest = 0.0
+    for at in range(length):
+        at_bank = (at == 0 and start.is_bank) or (at == length - 1 and end.is_bank)
+        duration = (nbytes if at_bank else wire) / s.path_rates[at]
+        slowest = max(slowest, duration)
+        if at < hop:
+            continue
+        turn = max(now, free_at[path[at]])
+        free_at[path[at]] = turn + duration
+        s.busy[path[at]] += duration
+        if turn > now and at < length - 1:
+            _schedule(s, turn, PACKET, engine, source, target, nbytes, at + 1, kind)
+            return
+        now = turn
+    arrival = now + slowest + latency
+    if kind == Kind.WRITES.value:
+        arrival += end.latency + _route(s, target, source, index)[1]
+    # A signal follows a send down the same route, so the sender need not wait out the latency.
+    _finish(s, engine, kind, now + slowest if kind == Kind.SENDS.value else arrival)
+
+
+@inlined
+def _peer(s: State, engine: int, t: Table, column: int, row: int) -> int:
+    """How far a member of a lattice is from this engine's instance, in the numbering of instances."""
+    e, array = s.engines[engine], s.levels[t.level]
+    stride = s.levels[e.level].instances // array.instances
+    own = e.instance // stride % (array.columns * array.rows)
+    x, y = s.registers[engine, t.x] + column * t.x_step, s.registers[engine, t.y] + row * t.y_step
+    return int((y * array.columns + x - own) * stride)
+
+
+@compiled
+def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nbytes: int, kind: int) -> None:
+    """The tree is the union of the routes to the receivers. A collection runs it in reverse."""
+    e, t = s.engines[engine], s.transfers[row]
+    columns, stride = s.levels[t.level].columns, s.levels[e.level].instances // s.levels[t.level].instances
+    wire = nbytes + _network(s, t.level, e.network).header_bytes
+    turn, slowest, farthest = now, 0.0, 0.0
+    for taking in (False, True):
+        for member in range(t.columns * t.rows):
+            peer = corner + (member // t.columns * t.y_step * columns + member % t.columns * t.x_step) * stride
+            if peer == e.endpoint:
+                continue
+            source, target = (e.endpoint, peer) if kind == Kind.SENDS.value else (peer, e.endpoint)
+            length, latency = _route(s, source, target, e.network)
+            farthest = max(farthest, latency)
+            for at in range(length):
+                if not taking:
+                    turn, slowest = max(turn, s.free_at[s.path[at]]), max(slowest, wire / s.path_rates[at])
+                elif s.free_at[s.path[at]] <= turn:
+                    s.free_at[s.path[at]] = turn + wire / s.path_rates[at]
+                    s.busy[s.path[at]] += wire / s.path_rates[at]
+    packet_bytes = _network(s, t.level, e.network).packet_bytes
+    left = e.page - nbytes
+    e.page = left
+    if left > 0:
+        _schedule(s, turn + slowest, MULTICAST, engine, row, corner, min(left, packet_bytes), 0, kind)
+    else:
+        e.spent[Cause.TRANSFER.value] += turn + slowest - e.blocked_at
+        e.landed[kind] = max(e.landed[kind], turn + slowest + (0.0 if kind == Kind.SENDS.value else farthest))
+        _resume_at(s, turn + slowest, engine)
+
+
+@compiled
+def _launch(s: State, time: float, engine: int, source: int, target: int, nbytes: int, kind: int) -> None:
+    e = s.engines[engine]
+    e.pending[kind] += 1
+    _schedule(s, time, PACKET, engine, source, target, nbytes, 0, kind)
+
+
+@compiled
+def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> float:
+    """Asks for the next packets of a window, a page at a time. Returns when the engine is free again.
+
+    `page` counts the packets asked for so far, and is 0 once all have been.
+    """
+    e, r = s.engines[engine], s.registers[engine]
+    top, bottom = r[t.top] // t.tile_rows * t.tile_rows, -(-r[t.bottom] // t.tile_rows) * t.tile_rows
+    left, right = r[t.left] // t.tile_columns * t.tile_columns, -(-r[t.right] // t.tile_columns) * t.tile_columns
+    if r[t.bottom] <= r[t.top] or r[t.right] <= r[t.left]:
+        return now
+    across = (right - 1) // t.page_columns - left // t.page_columns + 1
+    pages = across * ((bottom - 1) // t.page_rows - top // t.page_rows + 1)
+    packet_bytes = _network(s, e.level, e.network).packet_bytes
+    per_page = -(-int(np.ceil(t.page_rows * t.page_columns * t.element_bytes)) // packet_bytes)
+    first_bank = t.first_bank + e.instance * s.levels[t.level].instances // s.levels[e.level].instances * t.banks_per_instance
+    for _ in range(BURST):
+        page, packet = divmod(e.page, per_page)
+        row, column = top // t.page_rows + page // across, left // t.page_columns + page % across
+        rows = min(bottom, (row + 1) * t.page_rows) - max(top, row * t.page_rows)
+        columns = min(right, (column + 1) * t.page_columns) - max(left, column * t.page_columns)
+        remaining = int(np.ceil(rows * columns * t.element_bytes)) - packet * packet_bytes
+        bank = first_bank + ((r[t.matrix] * t.pages_down + row) * t.pitch + column) % t.banks
+        nbytes = min(remaining, packet_bytes)
+        now += e.issue
+        if s.endpoints[bank, e.network].is_bank and not t.banks_per_instance:
+            s.counters[BANK_BYTES] += nbytes
+        if kind == Kind.READS.value:
+            asked = now + _route(s, e.endpoint, bank, e.network)[1] + s.endpoints[bank, e.network].latency
+            _launch(s, asked, engine, bank, e.endpoint, nbytes, kind)
+        else:
+            _launch(s, now, engine, e.endpoint, bank, nbytes, kind)
+        e.page = e.page + 1 if remaining > packet_bytes else (page + 1) * per_page
+        if e.page == pages * per_page:
+            e.page = 0
+            break
+    return now
+
+
+BURST = 16
+"""Packets that one event may ask for. It bounds how far one event can grow the heap."""
+
+
+@compiled
+def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
+    """Starts a signal, a send or a collection. Returns when the engine is free, or -1 if it must wait."""
+    e, t = s.engines[engine], s.transfers[row]
+    network, corner = _network(s, t.level, e.network), e.endpoint + _peer(s, engine, t, 0, 0)
+    many = t.columns * t.rows > 1
+    if op == Op.SIGNAL.value:
+        now += e.issue
+        for member in range(t.columns * t.rows):
+            if offset := _peer(s, engine, t, member % t.columns, member // t.columns):
+                arrival = now + _route(s, e.endpoint, e.endpoint + offset, e.network)[1]
+                semaphore = e.semaphores + offset * s.semaphores.shape[1] + t.semaphore
+                _schedule(s, arrival, SIGNAL, engine, semaphore, 0, 0, 0, 0)
+        return now
+    kind = Kind.SENDS.value if op == Op.SEND.value else Kind.READS.value
+    if many:
+        e.page, e.blocked_at = t.nbytes, now
+        start = now + e.issue + network.multicast_setup
+        _schedule(s, start, MULTICAST, engine, row, corner, min(t.nbytes, network.packet_bytes), 0, kind)
+        return -1.0
+    for _ in range(BURST):
+        now += e.issue
+        _launch(s, now, engine, e.endpoint, corner, min(t.nbytes - e.page, network.packet_bytes), kind)
+        e.page += network.packet_bytes
+        if e.page >= t.nbytes:
+            e.page = 0
+            break
+    return now
+
+
+@inlined
+def _arithmetic(op: int, b: int, c: int) -> int:
+    if op == Op.ADD.value:
+        return b + c
+    if op == Op.MULTIPLY.value:
+        return b * c
+    if op == Op.LESS.value:
+        return int(b < c)
+    if op == Op.EQUAL.value:
+        return int(b == c)
+    if op == Op.MINIMUM.value:
+        return min(b, c)
+    if op == Op.MAXIMUM.value:
+        return max(b, c)
+    if op == Op.DIVIDE.value:
+        return b // c if c else 0
+    if op == Op.MODULO.value:
+        return b % c if c else 0
+    return b << c if op == Op.SHIFT.value else b | c
+
+
+@inlined
+def _use_queue(s: State, now: float, engine: int, op: int, cursor: Table, count: int) -> int:
+    """Returns the Cause if the engine must wait, and -1 if not."""
+    claiming, slowest = op == Op.RESERVE.value or op == Op.WAIT.value, 1 << 62
+    if not claiming:
+        cursor.place += count
+    for at in range(cursor.first_other, cursor.first_other + cursor.others):
+        other = s.cursors[s.cursor_lists[at]]
+        slowest = min(slowest, other.place)
+        cause = Cause.EMPTY_QUEUE.value if op == Op.PUSH.value else Cause.FULL_QUEUE.value
+        if not claiming and s.engines[other.engine].waiting == cause:
+            _wake(s, other.engine, now)
+    if op == Op.RESERVE.value and cursor.place + count - slowest > cursor.slots:
+        return Cause.FULL_QUEUE.value
+    return Cause.EMPTY_QUEUE.value if op == Op.WAIT.value and slowest - cursor.place < count else -1
+
+
+@compiled
+def _run_engine(s: State, now: float, engine: int) -> None:
+    """Runs until the engine blocks, or has spent time and must let the others catch up."""
+    e, r, code, time = s.engines[engine], s.registers[engine], s.code, now
+    while True:
+        i = code[e.pc]
+        if i.op < Op.JUMP_UNLESS.value:
+            r[i.a] = _arithmetic(i.op, r[i.b], r[i.c])
+        elif i.op == Op.JUMP_UNLESS.value:
+            e.pc += 0 if r[i.b] else i.a - 1
+        elif i.op == Op.BUSY.value:
+            time += r[i.b] / TICKS
+            e.spent[i.a] += r[i.b] / TICKS
+            e.last_work = time if r[i.b] else e.last_work
+        elif time > now:
+            _resume_at(s, time, engine)
+            return
+        elif i.op == Op.END.value:
+            e.finished = now
+            return
+        else:
+            blocked = -1
+            if i.op <= Op.POP.value:
+                blocked = _use_queue(s, now, engine, i.op, s.cursors[e.cursors + i.a], r[i.b])
+            elif i.op == Op.ACQUIRE.value:
+                owner, number = divmod(e.semaphores + i.a, s.semaphores.shape[1])
+                if s.semaphores[owner, number] < r[i.b]:
+                    blocked, s.semaphore_waiters[owner, number] = Cause.SEMAPHORE.value, engine
+                else:
+                    s.semaphores[owner, number] -= r[i.b]
+                    time += e.sync
+            elif i.op == Op.AWAIT.value:
+                if e.pending[i.a]:
+                    blocked = Cause.TRANSFER.value
+                else:
+                    e.spent[Cause.TRANSFER.value] += max(0.0, e.landed[i.a] - now)
+                    time = max(time, e.landed[i.a])
+            elif i.op >= Op.READ.value:
+                kind = Kind.READS.value if i.op == Op.READ.value else Kind.WRITES.value
+                time = _issue_window(s, now, engine, s.transfers[i.a], kind)
+            else:
+                time = _to_peers(s, now, engine, i.op, i.a)
+            if blocked >= 0:
+                e.waiting, e.blocked_at = blocked, now
+                return
+            if time < 0:
+                e.pc += 1
+                return
+            if i.op != Op.AWAIT.value:
+                e.spent[Cause.ISSUE.value] += time - now
+            if e.page:
+                _resume_at(s, time, engine)
+                return
+        e.pc += 1
+
+
+@compiled
+def advance(s: State, most_events: int, headroom: int) -> None:
+    """Handles events until none is left, `most_events` are done, or the heap has less than `headroom`."""
+    for _ in range(most_events):
+        if not 0 < s.counters[QUEUED] <= len(s.times) - headroom:
+            return
+        now, event = s.times[0], s.events[0]
+        what, engine, source, target = event[WHAT], event[ENGINE], event[SOURCE], event[TARGET]
+        nbytes, hop, kind = event[BYTES], event[HOP], event[KIND]
+        _remove_first(s)
+        if what == RESUME:
+            _run_engine(s, now, engine)
+        elif what == PACKET:
+            _move_packet(s, now, engine, source, target, nbytes, hop, kind)
+        elif what == MULTICAST:
+            _move_multicast(s, now, engine, source, target, nbytes, kind)
+        else:
+            owner, number = divmod(source, s.semaphores.shape[1])
+            s.semaphores[owner, number] += 1
+            waiter = s.semaphore_waiters[owner, number]
+            if waiter >= 0 and s.engines[waiter].waiting == Cause.SEMAPHORE.value:
+                _wake(s, waiter, now)

@@ -1,0 +1,92 @@
+"""A Machine as tables of networks, links and endpoints."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from meshfold.machine.machine import Machine
+from meshfold.machine.routes import direction_of
+from meshfold.simulator.timing.tables import ENDPOINT, LEVEL, NETWORK
+
+LINKS_PER_ROUTER = 4
+
+
+class Fabric:
+    """Links and ports are numbered in one series of resources. `endpoints` is indexed [endpoint, network]."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.resources = 0
+        self.levels = np.zeros(len(machine.names), LEVEL)
+        self.levels[0]["instances"] = 1
+        networks, positions = self._lay_links()
+        self.networks, self.positions = np.array(networks, NETWORK), np.array(positions, np.int64)
+        self.links = self.resources
+        self.first_instance: dict[str, int] = {}
+        self.first_bank: dict[str, int] = {}
+        self.bank_resources: dict[str, slice] = {}
+        self._width = max(len(level.networks) for level in machine.levels.values())
+        self.endpoints = np.zeros((0, self._width), ENDPOINT)
+        for name in machine.staged:
+            self._add_instances(name)
+        for name in (machine.home, *machine.staged[:-1]):
+            self._add_banks(name)
+        self.first_bank[machine.leaf] = self.first_instance[machine.leaf]
+
+    def _lay_links(self) -> tuple[list[tuple[float, ...]], list[int]]:
+        machine, networks, positions = self.machine, list[tuple[float, ...]](), list[int]()
+        for depth, name in enumerate(machine.names[1:], 1):
+            array, (width, height), outer = machine.array(name), machine.routers(name), machine.parent(name)
+            joining = machine.levels[outer].networks.values()
+            columns, rows = array.positions
+            self.levels[depth] = (
+                *(*array.shape, machine.instances(name), len(joining), len(networks), width, height),
+                *(len(positions), len(positions) + len(columns), *array.gateway),
+            )
+            positions += columns + rows
+            for network in joining:
+                first = self._take(machine.instances(outer) * width * height * LINKS_PER_ROUTER)
+                routing = (network.topology == "torus", direction_of(network), network.order == "yx")
+                timing = (network.hop_cycles, network.entry_cycles, network.multicast_setup_cycles)
+                networks.append((*routing, network.packet_bytes, network.header_bytes, first, network.bytes_per_cycle, *timing))
+        return networks, positions
+
+    def _add_instances(self, name: str) -> None:
+        """A scratchpad has a port each way on each network."""
+        array, count = self.machine.array(name), self.machine.instances(name)
+        self.first_instance[name] = len(self.endpoints)
+        table, numbers = self._add(name, name, count), np.arange(count)[:, None]
+        table["fabric"] = numbers // array.count
+        table["x"] = np.array(array.positions[0])[numbers % array.shape[0]]
+        table["y"] = np.array(array.positions[1])[numbers % array.count // array.shape[0]]
+        networks = len(self.machine.levels[self.machine.parent(name)].networks)
+        ports = numbers * networks + np.arange(self._width) % networks
+        table["port_in"], table["port_out"] = (self._take(count * networks) + ports for _ in range(2))
+
+    def _add_banks(self, name: str) -> None:
+        """A bank does one thing at a time, whichever network asks."""
+        machine = self.machine
+        count, each = machine.banks(name), len(machine.memory(name).banks)
+        self.first_bank[name] = len(self.endpoints)
+        table, numbers = self._add(name, machine.names[machine.depth(name) + 1], count), np.arange(count)
+        for index in range(self._width):
+            table["x"][:, index], table["y"][:, index] = np.array(machine.bank_positions(name, index))[numbers % each].T
+        first = self._take(count)
+        table["fabric"], table["is_bank"] = (numbers // each)[:, None], 1
+        table["port_in"] = table["port_out"] = first + numbers[:, None]
+        self.bank_resources[name] = slice(first, first + count)
+
+    def _add(self, owner: str, array_of: str, count: int) -> np.ndarray:
+        self.endpoints = np.concatenate([self.endpoints, np.zeros((count, self._width), ENDPOINT)])
+        table, memory = self.endpoints[-count:], self.machine.memory(owner)
+        table["level"], table["rate"], table["latency"] = self.machine.depth(array_of), memory.rate, memory.latency_cycles
+        return table
+
+    def _take(self, count: int) -> int:
+        self.resources += count
+        return self.resources - count
+
+
+@lru_cache(maxsize=4)
+def fabric_of(machine: Machine) -> Fabric:
+    return Fabric(machine)

@@ -1,0 +1,148 @@
+"""Sets up the event loop for a Program, runs it, and reads off where the time went."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshfold.dtypes import Array
+from meshfold.errors import Fault
+from meshfold.ir import flow
+from meshfold.machine.machine import COMPUTE, Machine
+from meshfold.simulator.instances import Instances
+from meshfold.simulator.timing import events
+from meshfold.simulator.timing.assembler import Assembler, Instruction
+from meshfold.simulator.timing.fabric import Fabric, fabric_of
+from meshfold.simulator.timing.tables import CURSOR, ENGINE, INSTRUCTION, TRANSFER, Cause
+
+_EVENTS_BETWEEN_INTERRUPTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One simulated run. Loads are the busiest resource of each kind's share of the whole time."""
+
+    cycles: float
+    math_cycles: float
+    """From the start to the end of the last core's last computation."""
+    dram_bytes: int
+    loads: dict[str, float]
+    spent: dict[str, dict[str, float]]
+    """For each kind of engine, the mean cycles that went to each cause."""
+    events: int
+
+
+def run_timing(program: flow.Program, machine: Machine) -> Trace:
+    fabric = fabric_of(machine)
+    state, kinds = _initial_state(program, machine, fabric)
+    headroom = len(state.engines) + 2 * events.BURST
+    while state.counters[events.QUEUED]:
+        if state.counters[events.QUEUED] > len(state.times) - headroom:
+            times, queued = (np.concatenate([table, table]) for table in (state.times, state.events))
+            state = state._replace(times=times, events=queued)
+        events.advance(state, _EVENTS_BETWEEN_INTERRUPTS, headroom)
+    engines = state.engines
+    for name, members in kinds.items():
+        for engine in engines[members][engines[members]["finished"] < 0][:1]:
+            where = Instances(machine).label(machine.names[engine["level"]], engine["instance"])
+            raise Fault(f"deadlock: {name} of {where} is left waiting ({Cause(engine['waiting']).name.lower()})")
+    cycles, cores = float(engines["finished"].max()), engines[kinds[f"{machine.leaf}.{COMPUTE}"]]
+    banks = fabric.bank_resources[machine.home]
+    busiest = cores["spent"][cores["spent"][:, : Cause.ISSUE].sum(axis=1).argmax()]
+    busy = {
+        "matrix": busiest[Cause.MATRIX],
+        "vector": busiest[Cause.VECTOR],
+        "noc": np.delete(state.busy, banks).max(),
+        "dram": state.busy[banks].max(),
+    }
+    return Trace(
+        cycles=cycles,
+        math_cycles=float(cores["last_work"].max()),
+        dram_bytes=int(state.counters[events.BANK_BYTES]),
+        loads={name: float(time) / max(cycles, 1e-9) for name, time in busy.items()},
+        spent={
+            name: {cause.name.lower(): float(engines["spent"][members, cause].mean()) for cause in Cause}
+            for name, members in kinds.items()
+        },
+        events=int(state.counters[events.ISSUED]),
+    )
+
+
+def _initial_state(program: flow.Program, machine: Machine, fabric: Fabric) -> tuple[events.State, dict[str, slice]]:
+    instances, assembler = Instances(machine), Assembler(program, machine, fabric)
+    semaphores = np.zeros((len(fabric.endpoints), max(1, len(assembler.semaphores))), np.int64)
+    code: list[Instruction] = []
+    tables, cursors, kinds, count = [], _Cursors(), {}, 0
+    for op in program.engines:
+        engine, numbers = op.engine.data, instances.running(op.engine.data)
+        table = np.zeros(len(numbers), ENGINE)
+        table["level"], table["instance"], table["pc"] = machine.depth(engine.level), numbers, len(code)
+        table["endpoint"] = fabric.first_instance[engine.level] + numbers
+        table["network"] = engine.network.evaluate(instances.coordinates(engine.level, numbers))
+        table["semaphores"] = table["endpoint"] * semaphores.shape[1]
+        table["waiting"] = table["finished"] = -1
+        if mover := machine.levels[engine.level].movers.get(engine.name):
+            table["issue"], table["sync"] = mover.issue_cycles, mover.sync_cycles
+        code += assembler.assemble(op)
+        buffers = [(assembler.buffers[name], end) for name, end in assembler.cursors]
+        table["cursors"] = cursors.add(count, numbers, [(b, end, instances.within(b.level, engine.level)) for b, end in buffers])
+        kinds[f"{engine.level}.{engine.name}"] = slice(count, count + len(numbers))
+        tables.append(table)
+        count += len(numbers)
+    engines = np.concatenate(tables)
+    registers = np.zeros((count, len(assembler.registers) + 1), np.int64)
+    for op, members in zip(program.engines, kinds.values(), strict=True):
+        known = instances.coordinates(op.engine.data.level, engines["instance"][members])
+        for key, register in assembler.registers.items():
+            registers[members, register] = key if isinstance(key, int) else known.get(str(key), 0)
+    queued = np.zeros((4 * count + 1024, 8), np.int64)
+    queued[:count, events.ENGINE] = queued[:count, events.ORDER] = np.arange(count)
+    longest_path = 2 * int((fabric.levels["router_columns"] + fabric.levels["router_rows"]).sum()) + 2
+    state = events.State(
+        np.array(code, INSTRUCTION),
+        np.array(assembler.transfers, TRANSFER),
+        engines,
+        registers,
+        *cursors.tables(),
+        semaphores,
+        np.full_like(semaphores, -1),
+        fabric.levels,
+        fabric.networks,
+        fabric.positions,
+        fabric.endpoints,
+        free_at=np.zeros(fabric.resources),
+        busy=np.zeros(fabric.resources),
+        path=np.zeros(longest_path, np.int64),
+        path_rates=np.zeros(longest_path),
+        times=np.zeros(len(queued)),
+        events=queued,
+        counters=np.array([count, count, 0], np.int64),
+    )
+    return state, kinds
+
+
+class _Cursors:
+    """Each engine's cursors, and for each the list of those at the other end of its queue."""
+
+    def __init__(self) -> None:
+        self.rows: list[tuple[int, flow.Buffer, int, str]] = []
+        self.members: defaultdict[tuple[str, int, str], list[int]] = defaultdict(list)
+
+    def add(self, first_engine: int, numbers: Array, uses: list[tuple[flow.Buffer, str, int]]) -> Array:
+        starts = len(self.rows) + np.arange(len(numbers)) * len(uses)
+        for engine, number in enumerate(numbers.tolist(), first_engine):
+            for buffer, end, within in uses:
+                self.members[buffer.name, number // within, end].append(len(self.rows))
+                self.rows.append((engine, buffer, number // within, end))
+        return starts
+
+    def tables(self) -> tuple[Array, Array]:
+        starts, lists = {}, list[int]()
+        for key, members in self.members.items():
+            starts[key] = len(lists)
+            lists += members
+        rows = []
+        for engine, buffer, owner, end in self.rows:
+            opposite = (buffer.name, owner, "front" if end == "back" else "back")
+            rows.append((engine, 0, buffer.slots, starts.get(opposite, 0), len(self.members.get(opposite, ()))))
+        return np.array(rows, CURSOR), np.array(lists, np.int64)

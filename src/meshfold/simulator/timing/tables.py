@@ -1,0 +1,94 @@
+"""The rows of the tables that the event loop runs on. Numba reads their fields by name."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Op(IntEnum):
+    """Instructions. Arithmetic comes first: register `a` becomes `b` and `c` combined."""
+
+    ADD = 0
+    MULTIPLY = 1
+    DIVIDE = 2
+    MODULO = 3
+    SHIFT = 4
+    MINIMUM = 5
+    MAXIMUM = 6
+    LESS = 7
+    EQUAL = 8
+    OR = 9
+    JUMP_UNLESS = 10
+    """To instruction `a`, if register `b` is 0."""
+    BUSY = 11
+    """For the ticks in register `b`, counted under the Cause `a`."""
+    RESERVE = 12
+    """This and the next three take the cursor `a` and the count in register `b`."""
+    WAIT = 13
+    PUSH = 14
+    POP = 15
+    ACQUIRE = 16
+    SIGNAL = 17
+    """This and the next four take row `a` of the transfers."""
+    SEND = 18
+    COLLECT = 19
+    READ = 20
+    WRITE = 21
+    AWAIT = 22
+    END = 23
+
+
+class Cause(IntEnum):
+    """Where an engine's cycles go."""
+
+    MATRIX = 0
+    VECTOR = 1
+    ISSUE = 2
+    EMPTY_QUEUE = 3
+    FULL_QUEUE = 4
+    SEMAPHORE = 5
+    TRANSFER = 6
+
+
+class Kind(IntEnum):
+    """Transfers that are awaited together."""
+
+    READS = 0
+    WRITES = 1
+    SENDS = 2
+
+
+def _rows(ints: str, floats: str = "", **arrays: tuple[type, int]) -> np.dtype[np.void]:
+    fields = [(name, np.int64) for name in ints.split()] + [(name, np.float64) for name in floats.split()]
+    return np.dtype([*fields, *((name, kind, (length,)) for name, (kind, length) in arrays.items())], align=True)
+
+
+INSTRUCTION = _rows("op a b c")
+
+TRANSFER = _rows(
+    # Peers: the array they stand in, a lattice in it (x and y are registers), and what goes to them.
+    "level x y columns rows x_step y_step semaphore nbytes "
+    # Windows: registers for the matrix and the corners, then the tensor's pages and where they live.
+    "matrix top bottom left right page_rows page_columns pages_down pitch tile_rows tile_columns "
+    "first_bank banks banks_per_instance",
+    "element_bytes",
+)
+
+ENGINE = _rows(
+    "level instance endpoint network pc page cursors semaphores waiting",
+    "issue sync blocked_at finished last_work",
+    pending=(np.int64, len(Kind)),
+    landed=(np.float64, len(Kind)),
+    spent=(np.float64, len(Cause)),
+)
+
+CURSOR = _rows("engine place slots first_other others")
+"""An engine's place at one end of a queue. `others` are the cursors at the opposite end."""
+
+LEVEL = _rows("columns rows instances networks first_network router_columns router_rows first_column first_row gateway_x gateway_y")
+"""The array in which a level's instances stand. Positions index the list of router coordinates."""
+
+NETWORK = _rows("wraps direction y_first packet_bytes header_bytes first_link", "rate hop entry multicast_setup")
+
+ENDPOINT = _rows("level fabric x y port_in port_out is_bank", "rate latency")
+"""A memory, as one network sees it: at a router of the `fabric`-th array of `level`'s instances."""

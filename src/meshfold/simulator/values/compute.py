@@ -1,0 +1,73 @@
+"""Compute operations, a whole block at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from meshfold.dtypes import Array, BlockFloat, DType, as_dtype, f32
+from meshfold.ir import arithmetic, flow, tile
+from meshfold.ir.access import UNIT, Window, block_shape
+from meshfold.ir.arithmetic import Block
+from meshfold.ir.flow import Buffer, Slot
+
+Reader = Callable[[Slot], tuple[Buffer, Array]]
+
+
+class Units:
+    def __init__(self, tile_shape: tuple[int, int], options: flow.Options) -> None:
+        self.tile, self.accumulator = tile_shape, as_dtype(options.accumulate)
+
+    def run(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, target: Buffer, window: Window, read: Reader) -> Array:
+        """What the operation leaves in its slot."""
+        if isinstance(op, flow.ComputeOp):
+            values = self._compute(op, target, window, read)
+        else:
+            values = self._tiles(*read(op.slot.data), window).values
+        if isinstance(op, flow.MaskOp):
+            padded = self._padded(target.layout, window)
+            masked = arithmetic.mask(Block(values, target.layout), op.keep.data, op.fill.data, padded)
+            values = masked.as_(target.layout)
+        if isinstance(op, flow.PadOp):
+            np.moveaxis(values, target.layout.index(op.axis.data), 0)[window[op.axis.data][1] :] = op.fill.data
+        elif isinstance(target.dtype, BlockFloat):
+            values = values[tuple(map(slice, block_shape(target.layout, window)))]
+        return values
+
+    def _compute(self, op: flow.ComputeOp, target: Buffer, window: Window, read: Reader) -> Array:
+        blocks: dict[SSAValue, Block] = {}
+        unpacked = {step.result: read(step.slot.data) for step in op.body.ops if isinstance(step, flow.UnpackOp)}
+        # Units work on whole tiles, so padding takes part, and poisons any sum that it is not masked from.
+        padded = self._padded(target.layout, window)
+        if op.contraction:
+            summed = self._padded(unpacked[op.contraction.operands[0]][0].layout, window)
+            padded |= {axis: summed[axis] for axis in op.contraction.over.data}
+        for step in op.body.ops:
+            if isinstance(step, flow.UnpackOp):
+                blocks[step.result] = _fitted(*unpacked[step.result], padded)
+            elif isinstance(step, tile.ValueOp):
+                values, layout = arithmetic.evaluate(step, [blocks[v] for v in step.operands], padded, np.float32)
+                blocks[step.result] = Block(self._held(tile.dtype_of(step.result)).round(values), layout)
+        return np.broadcast_to(blocks[op.pack.value].as_(target.layout), block_shape(target.layout, padded))
+
+    def _held(self, dtype: DType) -> DType:
+        return self.accumulator if dtype is f32 else dtype
+
+    def _padded(self, layout: tuple[str, ...], window: Window) -> dict[str, tuple[int, int]]:
+        padded = dict(window)
+        for axis, edge in zip(layout[-2:], self.tile, strict=True):
+            if axis != UNIT:
+                padded[axis] = (window[axis][0], -(-window[axis][1] // edge) * edge)
+        return padded
+
+    def _tiles(self, buffer: Buffer, values: Array, window: Window) -> Block:
+        return _fitted(buffer, values, self._padded(buffer.layout, window))
+
+
+def _fitted(buffer: Buffer, values: Array, window: Window) -> Block:
+    """A slot's values cut to `window`. A change of layout may need more padding than the slot has."""
+    shape = block_shape(buffer.layout, window)
+    values = values[tuple(map(slice, shape))]
+    if values.shape != shape:
+        values = np.pad(values, [(0, n - have) for n, have in zip(shape, values.shape, strict=True)], mode="edge")
+    return Block(values, buffer.layout)
