@@ -28,7 +28,9 @@ def draw_case(draw, unit):
     if name == "matmul":
         batch, transposed = draw(st.sampled_from([(), (), (3,)])), draw(st.booleans())
         extras = draw(st.sampled_from([{}, {"bias": (n,), "activation": "relu"}]))
-        return case(name, dtype, a=(*batch, *((k, m) if transposed else (m, k))), b=(k, n), transpose_a=transposed, **extras)
+        return case(
+            name, dtype, a=(*batch, *((k, m) if transposed else (m, k))), b=(k, n), transpose_a=transposed, **extras
+        )
     if name in ("attention", "decode"):
         extras = {"causal": draw(st.booleans())} if name == "attention" else {}
         heads, dim = draw(st.sampled_from([2, 4])), draw(st.sampled_from([unit, 5]))

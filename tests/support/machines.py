@@ -37,7 +37,9 @@ def _machine(levels, *tables, tile=8):
 
 MULTICAST = 'multicast = "rectangle"'
 TEXTS = {
-    "mesh": _machine(["chip", "core"], _level("chip", (4, 3), "dram", 'multicast = "lattice"\nreduction = true'), tile=1),
+    "mesh": _machine(
+        ["chip", "core"], _level("chip", (4, 3), "dram", 'multicast = "lattice"\nreduction = true'), tile=1
+    ),
     "ring": _machine(["chip", "core"], _level("chip", (6, 1), "dram", 'topology = "torus"')),
     "extra-memory": _machine(
         ["chip", "cluster", "core"], _level("chip", (1, 1), "dram"), _level("cluster", (2, 2), "l2", MULTICAST)
@@ -45,7 +47,9 @@ TEXTS = {
     "sub-cores": _machine(
         ["chip", "tile", "core"], _level("chip", (2, 2), "dram", MULTICAST), _level("tile", (2, 1), "shared")
     ),
-    "two-chips": _machine(["system", "chip", "core"], _level("system", (2, 1)), _level("chip", (2, 2), "dram", MULTICAST)),
+    "two-chips": _machine(
+        ["system", "chip", "core"], _level("system", (2, 1)), _level("chip", (2, 2), "dram", MULTICAST)
+    ),
 }
 NAMES = [*TEXTS, "small-wormhole"]
 

@@ -94,8 +94,7 @@ class Access:
         for dimension, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):
             if (outside := index[(index < 0) | (index >= size)]).size:
                 raise IndexError(
-                    f"index {outside[0]} is outside dimension {dimension} of {self.tensor}, "
-                    f"which has {size} elements"
+                    f"index {outside[0]} is outside dimension {dimension} of {self.tensor}, which has {size} elements"
                 )
         return indices, valid
 
@@ -114,9 +113,7 @@ def block_shape(layout: tuple[str, ...], window: Window) -> tuple[int, ...]:
 def lane_indices(layout: tuple[str, ...], window: Window) -> dict[str, Array]:
     """Each axis's position in every lane of a block, shaped to broadcast."""
     return {
-        axis: arrange(np.arange(window[axis][0], sum(window[axis])), (axis,), layout)
-        for axis in layout
-        if axis != UNIT
+        axis: arrange(np.arange(window[axis][0], sum(window[axis])), (axis,), layout) for axis in layout if axis != UNIT
     }
 
 

@@ -532,9 +532,7 @@ class MergeOp(Scope):
     received = prop_def(NamesAttr)
     assembly_format = "$axis $partial `from` $received $body attr-dict"
 
-    def __init__(
-        self, axis: str, partial: Sequence[str], received: Sequence[str], body: Iterable[Operation]
-    ) -> None:
+    def __init__(self, axis: str, partial: Sequence[str], received: Sequence[str], body: Iterable[Operation]) -> None:
         queues = {"partial": NamesAttr(tuple(partial)), "received": NamesAttr(tuple(received))}
         self._hold(body, axis=StringAttr(axis), **queues)
 

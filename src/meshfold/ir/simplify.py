@@ -12,12 +12,12 @@ from meshfold.ir.functions import COMBINES, identity
 from meshfold.ir.tile import Kernel, axes_of, dtype_of
 
 
-def widen_types(kernel: Kernel) -> None:
+def widen_types(body: Block) -> None:
     """Gives every value the axes that it needs. A carried value learns them from what is yielded."""
     changed = True
     while changed:
         changed = False
-        for op in kernel.walk():
+        for op in body.walk():
             if isinstance(op, tile.ValueOp):
                 changed |= _widen(op.result, op.needed_axes())
             if isinstance(op, tile.CarryingOp):
@@ -40,13 +40,13 @@ def retype(value: SSAValue, axes: frozenset[str], dtype: DType) -> None:
     Rewriter.replace_value_with_new_type(value, tile.tile_type(axes, dtype))
 
 
-def simplify(kernel: Kernel) -> None:
-    for op in tile.find(kernel, tile.ValueOp):
+def simplify_block(body: Block) -> None:
+    for op in tile.find(body, tile.ValueOp):
         if simpler := _simpler(op):
             op.result.replace_all_uses_with(simpler)
-    _merge_equal(kernel.body.block, {})
-    _remove_dead(kernel)
-    for op in tile.find(kernel, tile.MapOp):
+    _merge_equal(body, {})
+    _remove_dead(body)
+    for op in tile.find(body, tile.MapOp):
         _fuse_sum_into_dot(op)
 
 
@@ -105,8 +105,8 @@ def _merge_equal(block: Block, outer: dict[object, SSAValue]) -> None:
                 op.result.replace_all_uses_with(first)
 
 
-def _remove_dead(kernel: Kernel) -> None:
-    for op in reversed(list(kernel.body.walk(region_first=True))):
+def _remove_dead(body: Block) -> None:
+    for op in reversed(list(body.walk(region_first=True))):
         if isinstance(op, tile.ValueOp) and op.result.first_use is None:
             Rewriter.erase_op(op)
 

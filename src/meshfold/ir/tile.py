@@ -176,9 +176,7 @@ class MapOp(ValueOp):
     arguments = var_operand_def(TileType)
     assembly_format = "$function `(` $arguments `)` attr-dict `:` type($arguments) `->` type($result)"
 
-    def __init__(
-        self, function: str, arguments: Sequence[SSAValue], dtype: DType, axes: Iterable[str] = ()
-    ) -> None:
+    def __init__(self, function: str, arguments: Sequence[SSAValue], dtype: DType, axes: Iterable[str] = ()) -> None:
         super().__init__(
             operands=[arguments],
             properties={"function": StringAttr(function)},
@@ -222,9 +220,7 @@ class DotOp(ValueOp):
     rhs = operand_def(TileType)
     addend = opt_operand_def(TileType)
     over = prop_def(NamesAttr)
-    assembly_format = (
-        "$lhs `,` $rhs `over` $over (`plus` $addend^)? attr-dict `:` functional-type(operands, results)"
-    )
+    assembly_format = "$lhs `,` $rhs `over` $over (`plus` $addend^)? attr-dict `:` functional-type(operands, results)"
 
     def __init__(
         self, lhs: SSAValue, rhs: SSAValue, over: Iterable[str], dtype: DType, addend: SSAValue | None = None
@@ -330,8 +326,7 @@ class ForOp(CarryingOp):
     body = region_def("single_block")
     combine = region_def()
     assembly_format = (
-        "$axis `until` $stop `(` $initial `)` $body `combine` $combine attr-dict `:` "
-        "functional-type(operands, results)"
+        "$axis `until` $stop `(` $initial `)` $body `combine` $combine attr-dict `:` functional-type(operands, results)"
     )
 
     def __init__(
@@ -365,7 +360,7 @@ class AllReduceOp(CarryingOp):
 Kind = TypeVar("Kind")
 
 
-def find(root: Operation, kind: type[Kind]) -> Iterator[Kind]:
+def find(root: Operation | Block, kind: type[Kind]) -> Iterator[Kind]:
     """The operations of one kind within `root`, in order. They may be changed along the way."""
     return iter([op for op in root.walk() if isinstance(op, kind)])
 

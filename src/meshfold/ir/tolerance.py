@@ -39,9 +39,7 @@ class ErrorModel:
         allowed: Array = spread + dtype.rounding_error(np.nan_to_num(np.abs(exact) + spread, posinf=0))
         return allowed if dtype.is_float else np.ceil(allowed)
 
-    def variance(
-        self, op: tile.ValueOp, operands: Sequence[Estimate], result: Block, window: Window
-    ) -> Block | None:
+    def variance(self, op: tile.ValueOp, operands: Sequence[Estimate], result: Block, window: Window) -> Block | None:
         match op:
             case tile.DotOp():
                 inherited = self._dot(op, operands, result, window)

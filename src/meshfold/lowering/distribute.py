@@ -1,7 +1,7 @@
 """Applies the plan's blocks and folds: a loop for each level and axis, and each block's place in them.
 
-    for k: compute over m.size, ...      for m.core: for n.core: for k.core:
-                                    =>       compute over (m, core.y * 512 + m.core * 256, 256), ...
+for k: compute over m.size, ...      for m.core: for n.core: for k.core:
+                                =>       compute over (m, core.y * 512 + m.core * 256, 256), ...
 """
 
 from collections.abc import Iterable

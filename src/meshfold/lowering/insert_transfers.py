@@ -47,6 +47,8 @@ class _Router:
     def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.nest, self.machine = program, nest, nest.machine
         self.fetches: defaultdict[tuple[Operation, str], list[tuple[int, list[Operation]]]] = defaultdict(list)
+        self.waits: list[tuple[Operation, list[Operation]]] = []
+        self.starts = {op: _first_load_beside(op) for op in program.walk() if isinstance(op, flow.LoadOp | flow.ForOp)}
         self.needed: dict[tuple[str, str], Slot] = {}
         """The slot of each access and level that holds the current block."""
 
@@ -69,7 +71,8 @@ class _Router:
             if not number or not held:
                 first_pass = all_of(nest.counter(loop).equals(0) for loop in held if loop not in moving)
                 self._fetch(access, level, user, first_pass, sum(map(nest.counter, moving), expr(0)))
-            Rewriter.insert_op(self._as_inner(access, level, flow.WaitOp(queue, offset + 1)), InsertPoint.before(user))
+            wait = self._as_inner(access, level, flow.WaitOp(queue, offset + 1))
+            self.waits.append((user if level == self.machine.leaf else self.starts[user], wait))
             if not held:
                 block.add_ops(self._as_inner(access, level, flow.PopOp(queue)))
         if held:
@@ -87,21 +90,16 @@ class _Router:
             read = flow.CopyInOp(Slot(queue, "back"), self.needed[access.name, outer], self._span(access, level))
         phases = fetch_and_share(self.program, self.nest, level, access, queue, like(access.sites[0], read), step)
         mover = self.nest.levels[level].moves[access.name].mover
-        # Fetches gather at the first load since the last loop or transfer, so that they start together.
-        start, earlier = user, user.prev_op
-        while earlier and not any(isinstance(op, flow.ForOp | flow.PushOp) for op in earlier.walk()):
-            start = earlier if isinstance(earlier, flow.LoadOp) else start
-            earlier = earlier.prev_op
-        self.fetches[start, mover] += [(phase, when(condition, *ops)) for phase, ops in phases.items()]
+        self.fetches[self.starts[user], mover] += [(phase, when(condition, *ops)) for phase, ops in phases.items()]
 
     def place_fetches(self, level: str) -> None:
-        waits_here = {self._queue(access, level) for access in self.nest.problem.accesses.values()}
         for (start, mover), phases in self.fetches.items():
-            while isinstance(start.prev_op, flow.WaitOp) and start.prev_op.subject.data in waits_here:
-                start = start.prev_op
             ops = [op for _, phase in sorted(phases, key=lambda pair: pair[0]) for op in phase]
             Rewriter.insert_op(on(level, mover, ops), InsertPoint.before(start))
+        for user, wait in self.waits:
+            Rewriter.insert_op(wait, InsertPoint.before(user))
         self.fetches.clear()
+        self.waits.clear()
 
     def route_store(self, access: NamedAccess, site: flow.SiteOp) -> None:
         nest, end = self.nest, InsertPoint.before(site)
@@ -160,6 +158,15 @@ class _Router:
         while isinstance(inner := _ancestor_in(scope.block, site), flow.ForOp) and inner.count.data == expr(1):
             scope = inner
         return scope.block
+
+
+def _first_load_beside(op: Operation) -> Operation:
+    """Fetches gather at the first load since the last loop or store, so that they start together."""
+    start, earlier = op, op.prev_op
+    while earlier and not any(isinstance(each, flow.ForOp | flow.StoreOp | flow.PushOp) for each in earlier.walk()):
+        start = earlier if isinstance(earlier, flow.LoadOp) else start
+        earlier = earlier.prev_op
+    return start
 
 
 def _loops_around(op: Operation) -> dict[str, flow.ForOp]:

@@ -12,7 +12,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
-from meshfold.ir.simplify import simplify
+from meshfold.ir.simplify import simplify_block
 from meshfold.ir.tile import Kernel
 from meshfold.plan.problem import ACCESS_NAME, Problem
 
@@ -33,7 +33,7 @@ def specialize(problem: Problem, single: Collection[str], split: Collection[str]
             combine.erase(safe_erase=False)
         if loop.axis.data in single:
             _inline(loop)
-    simplify(kernel)
+    simplify_block(kernel.body.block)
     return kernel
 
 

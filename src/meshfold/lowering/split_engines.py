@@ -13,23 +13,25 @@ from meshfold.plan.nest import Nest
 
 def split_engines(program: Program, nest: Nest) -> None:
     machine, nest_of_all = nest.machine, Block(detach_all(program.statements))
+    once = {str(loop) for loop, cut in nest.cuts.items() if cut.trips == 1}
     for level in machine.staged:
         for mover in machine.levels[level].movers:
             engine = Engine(level, mover, nest.is_active(level), expr(machine.network_index(level, mover)))
-            if body := _keep(nest_of_all, f"{level}.{mover}"):
+            if body := _keep(nest_of_all, f"{level}.{mover}", once):
                 program.block.add_op(flow.EngineOp(engine, body))
     compute = Engine(machine.leaf, COMPUTE, nest.is_active(machine.leaf))
-    program.block.add_op(flow.EngineOp(compute, _keep(nest_of_all, "")))
+    program.block.add_op(flow.EngineOp(compute, _keep(nest_of_all, "", once)))
 
 
-def _keep(block: Block, engine: str) -> list[Operation]:
+def _keep(block: Block, engine: str, once: set[str]) -> list[Operation]:
     kept: list[Operation] = []
     for op in block.ops:
         if isinstance(op, flow.ForOp):
-            body = _keep(op.block, engine)
-            kept += body if op.count.data == TRUE or not body else [like(op, flow.ForOp(op.variable.data, op.count.data, body))]
+            body = _keep(op.block, engine, once)
+            needless = not body or (op.variable.data in once and op.count.data == TRUE)
+            kept += body if needless else [like(op, flow.ForOp(op.variable.data, op.count.data, body))]
         elif isinstance(op, flow.IfOp):
-            _extend(kept, when(op.condition.data, *_keep(op.block, engine)))
+            _extend(kept, when(op.condition.data, *_keep(op.block, engine, once)))
         elif engine_of(op) == engine:
             kept.append(copy := op.clone())
             copy.attributes.clear()

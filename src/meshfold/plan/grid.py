@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Grid:
 
     @staticmethod
     def of(level: str, plan: LevelPlan) -> "Grid":
-        return Grid(level, plan.fold, plan.along, plan.width)
+        return _known_grid(level, plan.fold, plan.along, plan.width)
 
     @cached_property
     def used(self) -> int:
@@ -117,6 +117,15 @@ class Grid:
 
     def lattice(self, digits: Digits) -> Lattice | None:
         """The shape that every group makes from its first member, if that is one regular lattice."""
+        if digits not in self._lattices:
+            self._lattices[digits] = self._find_lattice(digits)
+        return self._lattices[digits]
+
+    @cached_property
+    def _lattices(self) -> dict[Digits, Lattice | None]:
+        return {}
+
+    def _find_lattice(self, digits: Digits) -> Lattice | None:
         sides = []
         for coordinates in self.position(self.groups(digits)):
             offsets = coordinates - coordinates[:, :1]
@@ -151,3 +160,6 @@ class Grid:
         group = self.rank(index, self.others(tuple(d for each in stages for d in each.digits)))
         heads = {"first": group * 0, "last": group * 0 - 1, "diagonal": group, "antidiagonal": -1 - group}
         return (group + step if fetcher == "turn" else heads[fetcher]) % size
+
+
+_known_grid = lru_cache(maxsize=4096)(Grid)

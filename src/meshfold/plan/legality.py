@@ -29,7 +29,7 @@ def check_plan(problem: Problem, plan: Plan) -> Nest:
 
 
 def _check_keys(key: str, what: str, given: Iterable[str], wanted: Collection[str]) -> None:
-    counts = Counter(given)
+    counts = Counter(iter(given))
     for name in counts:
         if name not in wanted:
             raise unknown(what, name, wanted, key)

@@ -7,9 +7,8 @@ from functools import cache
 from meshfold.ir.expr import Expr, ExprLike, all_of, ceil_div, expr, maximum, minimum, select, var
 from meshfold.ir.flow import Extent, Span
 from meshfold.ir.ranges import greatest, simplify
-from meshfold.plan.grid import Grid, Stage
 from meshfold.plan.plan import Plan
-from meshfold.plan.problem import NamedAccess, Problem
+from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import Loop, Tiling
 
 
@@ -17,7 +16,6 @@ class Nest(Tiling):
     def __init__(self, problem: Problem, plan: Plan) -> None:
         super().__init__(problem, plan.levels)
         self.plan, self.machine = plan, problem.machine
-        self.grids = {name: Grid.of(name, plan.levels[name]) for name in problem.levels}
         self.ranges = {str(loop): cut.trips for loop, cut in self.cuts.items()}
         for grid in self.grids.values():
             self.ranges |= grid.extents
@@ -54,11 +52,6 @@ class Nest(Tiling):
         if not (outer.size.is_const and plan.spread(axis) * cut.share <= outer.size.const):
             size = maximum(minimum(size, outer.size - offset), 0)
         return Extent(axis, self.simplify(outer.origin + offset), self.simplify(size))
-
-    def stages(self, access: NamedAccess, level: str) -> list[Stage]:
-        move = self.levels[level].moves[access.name]
-        support = self.machine.network(level, self.machine.network_index(level, move.mover)).multicast
-        return [] if access.is_store else self.grids[level].stages(access.access.axes, move.share, support)
 
     def is_active(self, level: str) -> Expr:
         outward = self.problem.levels[: self.problem.levels.index(level) + 1]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshfold.ir.access import UNIT
+from meshfold.plan.grid import Grid, Stage
 from meshfold.plan.plan import LevelPlan
 from meshfold.plan.problem import NamedAccess, Problem
 
@@ -63,6 +64,7 @@ class Tiling:
     def __init__(self, problem: Problem, levels: Mapping[str, LevelPlan]) -> None:
         self.problem = problem
         self.levels = {name: levels[name] for name in problem.levels}
+        self.grids = {name: Grid.of(name, level) for name, level in self.levels.items()}
         self.cuts: dict[Loop, Cut] = {}
         for axis in problem.axes:
             whole = problem.extents[axis]
@@ -109,7 +111,14 @@ class Tiling:
         hold = self.levels[level].moves[access.name].hold
         names = [str(loop) for loop in loops]
         start = names.index(hold if "." in hold else f"{hold}.{level}") if hold else len(loops)
+        if hold and len(access.sites) > 1:
+            start = min(start, len(self.waves()))  # A later loop can only reuse the whole of an earlier one.
         return Residency(loops, moving, loops[start:])
+
+    def stages(self, access: NamedAccess, level: str) -> list[Stage]:
+        move = self.levels[level].moves[access.name]
+        support = self.problem.machine.network(level, self.problem.machine.network_index(level, move.mover)).multicast
+        return [] if access.is_store else self.grids[level].stages(access.access.axes, move.share, support)
 
     def slots_held(self, residency: Residency) -> Count:
         return self.trips([loop for loop in residency.held if loop in residency.moving])

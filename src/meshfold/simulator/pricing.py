@@ -38,7 +38,9 @@ class Pricing:
         self.datapath = machine.core.datapath
         self.passes = machine.matrix.passes(options.fidelity)
 
-    def price(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, subblock: tuple[ExprLike, ExprLike] = (1, 1)) -> Price:
+    def price(
+        self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, subblock: tuple[ExprLike, ExprLike] = (1, 1)
+    ) -> Price:
         sizes = {UNIT: expr(1)} | {extent.axis: extent.size for extent in op.span.data}
         if isinstance(op, flow.ComputeOp):
             ticks = self._group(op, sizes, *map(expr, subblock))
@@ -91,7 +93,9 @@ class Pricing:
         if isinstance(op, flow.MaskOp):
             return self._tiles(buffer, sizes) * each
         edge = self.machine.tile[buffer.layout[-2:].index(op.axis.data)]
-        return select((sizes[op.axis.data] % edge).equals(0), 0, self._tiles(buffer, {**sizes, op.axis.data: expr(1)}) * each)
+        return select(
+            (sizes[op.axis.data] % edge).equals(0), 0, self._tiles(buffer, {**sizes, op.axis.data: expr(1)}) * each
+        )
 
     def _elementwise(self, step: tile.ValueOp, group: flow.ComputeOp) -> int:
         if isinstance(step, tile.ConstantOp):

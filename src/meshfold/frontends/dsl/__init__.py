@@ -1,5 +1,6 @@
 """The Python DSL. `docs/dsl.md` is its guide."""
 
+from meshfold.frontends.dsl.function import kernel
 from meshfold.frontends.dsl.language import (
     axis,
     cos,
@@ -19,7 +20,6 @@ from meshfold.frontends.dsl.language import (
     where,
     zeros,
 )
-from meshfold.frontends.dsl.function import kernel
 from meshfold.frontends.dsl.loops import grid, loop
 
 __all__ = [

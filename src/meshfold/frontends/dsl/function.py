@@ -15,7 +15,7 @@ from meshfold.frontends.dsl.loops import with_carried_variables
 from meshfold.frontends.dsl.values import TensorRef
 from meshfold.frontends.launching import Launcher, as_array, as_torch, current_launcher, describe, is_tensor, is_torch
 from meshfold.ir.attributes import location
-from meshfold.ir.simplify import infer_combines, simplify, widen_types
+from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
 from meshfold.ir.tile import Kernel, Signature
 from meshfold.ir.verify import verify_kernel
 
@@ -99,8 +99,8 @@ class KernelFunction:
         signature = Signature(parameters, tuple(trace.axes.values()), trace.grid)
         kernel = Kernel(self._function.__name__, signature, trace.body)
         kernel.location = location(code.co_filename, code.co_firstlineno)
-        widen_types(kernel)
-        simplify(kernel)
+        widen_types(trace.body)
+        simplify_block(trace.body)
         infer_combines(kernel)
         verify_kernel(kernel)
         for value in returned if isinstance(returned, tuple | list) else [returned]:

@@ -69,7 +69,11 @@ class Loop:
     def leave(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         trace = current()
         for name, before in self.before.items():
-            if isinstance(before, list | tuple | dict | Index) and variables[name] is not before and _holds_values(before):
+            if (
+                isinstance(before, list | tuple | dict | Index)
+                and variables[name] is not before
+                and _holds_values(before)
+            ):
                 raise refuse(f"{name} changes in this loop, and only a tile or a number can be carried round.")
         results = {name: as_tile(variables[name]) for name in self.carried}
         for position, (name, result) in enumerate(results.items()):

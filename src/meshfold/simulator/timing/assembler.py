@@ -107,7 +107,12 @@ class Assembler:
         for index, size in zip(leading, stack, strict=True):
             matrix = matrix * size + index.substitute(at)
         top, left = row.substitute(at), column.substitute(at)
-        corners = (maximum(top, 0), minimum(top + sizes[down], rows), maximum(left, 0), minimum(left + sizes[across], columns))
+        corners = (
+            maximum(top, 0),
+            minimum(top + sizes[down], rows),
+            maximum(left, 0),
+            minimum(left + sizes[across], columns),
+        )
         with self._loops([(f"{axis}.lane", sizes[axis]) for axis in looped]):
             self._window(
                 op,

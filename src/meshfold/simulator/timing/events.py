@@ -20,7 +20,7 @@ Table = Any
 
 # An event is a time and these integers.
 WHAT, ENGINE, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
-RESUME, PACKET, SIGNAL, MULTICAST = range(4)
+RESUME, PACKET, SIGNAL, MULTICAST = np.arange(4)
 # The counters of a run.
 QUEUED, ISSUED, BANK_BYTES = range(3)
 
@@ -47,12 +47,13 @@ class State(NamedTuple):
     counters: Table
 
 
-compiled: Any = njit(cache=True, error_model="numpy", _nrt=False)
-inlined: Any = njit(inline="always", error_model="numpy", _nrt=False)
-_step_and_hops = inlined(step_and_hops)
+# State is passed by value, so a call that is not inlined copies every table's header.
+compiled: Any = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+entry_point: Any = njit(error_model="numpy", _nrt=False, cache=True)
+_step_and_hops = compiled(step_and_hops)
 
 
-@inlined
+@compiled
 def _before(times: Table, events: Table, time: float, order: int, other: int) -> bool:
     return bool(time < times[other] or (time == times[other] and order < events[other, ORDER]))
 
@@ -72,11 +73,12 @@ def _schedule(
             events[at, column] = events[parent, column]
         at = parent
     times[at] = time
-    for column, value in enumerate((what, engine, source, target, nbytes, hop, kind, order)):
-        events[at, column] = value
+    event = events[at]
+    event[WHAT], event[ENGINE], event[SOURCE], event[TARGET] = what, engine, source, target
+    event[BYTES], event[HOP], event[KIND], event[ORDER] = nbytes, hop, kind, order
 
 
-@inlined
+@compiled
 def _remove_first(s: State) -> None:
     times, events = s.times, s.events
     s.counters[QUEUED] -= 1
@@ -94,12 +96,12 @@ def _remove_first(s: State) -> None:
         at = best
 
 
-@inlined
+@compiled
 def _resume_at(s: State, time: float, engine: int) -> None:
     _schedule(s, time, RESUME, engine, 0, 0, 0, 0, 0)
 
 
-@inlined
+@compiled
 def _network(s: State, level: int, index: int) -> Table:
     return s.networks[s.levels[level].first_network + index % s.levels[level].networks]
 
@@ -123,20 +125,22 @@ def _walk(s: State, length: int, level: int, fabric: int, index: int, x: int, y:
     return length
 
 
-@inlined
+@compiled
 def _router_of(s: State, level: int, instance: int) -> tuple[int, int]:
     array = s.levels[level]
     place = instance % (array.columns * array.rows)
-    return s.positions[array.first_column + place % array.columns], s.positions[array.first_row + place // array.columns]
+    return s.positions[array.first_column + place % array.columns], s.positions[
+        array.first_row + place // array.columns
+    ]
 
 
-@inlined
+@compiled
 def _fabric_at(s: State, end: Table, level: int) -> int:
     """Which array of `level`'s instances an endpoint lies in, or lies within an instance of."""
     return int(end.fabric * s.levels[level - 1].instances // s.levels[end.level - 1].instances)
 
 
-@inlined
+@compiled
 def _seen_at(s: State, end: Table, level: int) -> tuple[int, int]:
     return (end.x, end.y) if level == end.level else _router_of(s, level, _fabric_at(s, end, level + 1))
 
@@ -173,7 +177,7 @@ def _finish(s: State, engine: int, kind: int, time: float) -> None:
         _wake(s, engine, e.landed[kind])
 
 
-@inlined
+@compiled
 def _wake(s: State, engine: int, time: float) -> None:
     e = s.engines[engine]
     time = max(time, e.blocked_at)
@@ -210,7 +214,7 @@ def _move_packet(s: State, now: float, engine: int, source: int, target: int, nb
     _finish(s, engine, kind, now + slowest if kind == Kind.SENDS.value else arrival)
 
 
-@inlined
+@compiled
 def _peer(s: State, engine: int, t: Table, column: int, row: int) -> int:
     """How far a member of a lattice is from this engine's instance, in the numbering of instances."""
     e, array = s.engines[engine], s.levels[t.level]
@@ -274,7 +278,9 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
     pages = across * ((bottom - 1) // t.page_rows - top // t.page_rows + 1)
     packet_bytes = _network(s, e.level, e.network).packet_bytes
     per_page = -(-int(np.ceil(t.page_rows * t.page_columns * t.element_bytes)) // packet_bytes)
-    first_bank = t.first_bank + e.instance * s.levels[t.level].instances // s.levels[e.level].instances * t.banks_per_instance
+    first_bank = (
+        t.first_bank + e.instance * s.levels[t.level].instances // s.levels[e.level].instances * t.banks_per_instance
+    )
     for _ in range(BURST):
         page, packet = divmod(e.page, per_page)
         row, column = top // t.page_rows + page // across, left // t.page_columns + page % across
@@ -311,7 +317,8 @@ def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
     if op == Op.SIGNAL.value:
         now += e.issue
         for member in range(t.columns * t.rows):
-            if offset := _peer(s, engine, t, member % t.columns, member // t.columns):
+            offset = _peer(s, engine, t, member % t.columns, member // t.columns)
+            if offset != 0:
                 arrival = now + _route(s, e.endpoint, e.endpoint + offset, e.network)[1]
                 semaphore = e.semaphores + offset * s.semaphores.shape[1] + t.semaphore
                 _schedule(s, arrival, SIGNAL, engine, semaphore, 0, 0, 0, 0)
@@ -332,7 +339,7 @@ def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
     return now
 
 
-@inlined
+@compiled
 def _arithmetic(op: int, b: int, c: int) -> int:
     if op == Op.ADD.value:
         return b + c
@@ -353,7 +360,7 @@ def _arithmetic(op: int, b: int, c: int) -> int:
     return b << c if op == Op.SHIFT.value else b | c
 
 
-@inlined
+@compiled
 def _use_queue(s: State, now: float, engine: int, op: int, cursor: Table, count: int) -> int:
     """Returns the Cause if the engine must wait, and -1 if not."""
     claiming, slowest = op == Op.RESERVE.value or op == Op.WAIT.value, 1 << 62
@@ -426,7 +433,7 @@ def _run_engine(s: State, now: float, engine: int) -> None:
         e.pc += 1
 
 
-@compiled
+@entry_point
 def advance(s: State, most_events: int, headroom: int) -> None:
     """Handles events until none is left, `most_events` are done, or the heap has less than `headroom`."""
     for _ in range(most_events):

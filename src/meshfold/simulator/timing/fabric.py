@@ -48,7 +48,9 @@ class Fabric:
                 first = self._take(machine.instances(outer) * width * height * LINKS_PER_ROUTER)
                 routing = (network.topology == "torus", direction_of(network), network.order == "yx")
                 timing = (network.hop_cycles, network.entry_cycles, network.multicast_setup_cycles)
-                networks.append((*routing, network.packet_bytes, network.header_bytes, first, network.bytes_per_cycle, *timing))
+                networks.append(
+                    (*routing, network.packet_bytes, network.header_bytes, first, network.bytes_per_cycle, *timing)
+                )
         return networks, positions
 
     def _add_instances(self, name: str) -> None:
@@ -79,7 +81,11 @@ class Fabric:
     def _add(self, owner: str, array_of: str, count: int) -> np.ndarray:
         self.endpoints = np.concatenate([self.endpoints, np.zeros((count, self._width), ENDPOINT)])
         table, memory = self.endpoints[-count:], self.machine.memory(owner)
-        table["level"], table["rate"], table["latency"] = self.machine.depth(array_of), memory.rate, memory.latency_cycles
+        table["level"], table["rate"], table["latency"] = (
+            self.machine.depth(array_of),
+            memory.rate,
+            memory.latency_cycles,
+        )
         return table
 
     def _take(self, count: int) -> int:

@@ -31,6 +31,15 @@ class Trace:
     """For each kind of engine, the mean cycles that went to each cause."""
     events: int
 
+    @property
+    def bottleneck(self) -> str:
+        """The busiest resource, or `latency` if all of them, and the core's units together, mostly wait."""
+        computing = self.loads["matrix"] + self.loads["vector"]
+        unit = max(("matrix", "vector"), key=self.loads.__getitem__)
+        loads = {unit: computing, "noc": self.loads["noc"], "dram": self.loads["dram"]}
+        busiest = max(loads, key=loads.__getitem__)
+        return busiest if loads[busiest] >= 0.5 else "latency"
+
 
 def run_timing(program: flow.Program, machine: Machine) -> Trace:
     fabric = fabric_of(machine)
@@ -85,7 +94,9 @@ def _initial_state(program: flow.Program, machine: Machine, fabric: Fabric) -> t
             table["issue"], table["sync"] = mover.issue_cycles, mover.sync_cycles
         code += assembler.assemble(op)
         buffers = [(assembler.buffers[name], end) for name, end in assembler.cursors]
-        table["cursors"] = cursors.add(count, numbers, [(b, end, instances.within(b.level, engine.level)) for b, end in buffers])
+        table["cursors"] = cursors.add(
+            count, numbers, [(b, end, instances.within(b.level, engine.level)) for b, end in buffers]
+        )
         kinds[f"{engine.level}.{engine.name}"] = slice(count, count + len(numbers))
         tables.append(table)
         count += len(numbers)

@@ -115,7 +115,9 @@ class Engine:
         elif isinstance(op, flow.PeerTransferOp):
             self._exchange(op)
         else:
-            assert isinstance(op, flow.TensorTransferOp | flow.StagedTransferOp | flow.ComputeOp | flow.MaskOp | flow.PadOp)
+            assert isinstance(
+                op, flow.TensorTransferOp | flow.StagedTransferOp | flow.ComputeOp | flow.MaskOp | flow.PadOp
+            )
             window = {axis: (origin.at(self.values), size.at(self.values)) for axis, origin, size in op.span.data}
             if all(size > 0 for _, size in window.values()):
                 if isinstance(op, flow.TensorTransferOp | flow.StagedTransferOp):

@@ -32,7 +32,11 @@ class Scratchpad:
         self.overwritten_by: dict[tuple[str, int], str] = {}
         self.semaphores: Counter[str] = Counter()
         self._overlapping = {
-            b.name: [o for o in self.buffers if o is not b and o.address < b.address + b.nbytes and b.address < o.address + o.nbytes]
+            b.name: [
+                o
+                for o in self.buffers
+                if o is not b and o.address < b.address + b.nbytes and b.address < o.address + o.nbytes
+            ]
             for b in self.buffers
         }
 
@@ -93,7 +97,9 @@ class Queue:
 
     def can_claim(self, engine: Hashable, end: str, count: int) -> bool:
         if count > self.buffer.slots:
-            raise Misuse(f"needs {count} slots of {self.buffer.name} at once, but that queue has only {self.buffer.slots}")
+            raise Misuse(
+                f"needs {count} slots of {self.buffer.name} at once, but that queue has only {self.buffer.slots}"
+            )
         if end == "back":
             return self.place(engine, end) + count - min(self.popped.values(), default=0) <= self.buffer.slots
         return min(self.pushed.values(), default=0) - self.place(engine, end) >= count

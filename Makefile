@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
+
+.PHONY: demo test lint bench
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[triton]' || echo "Triton has no wheel here, so its tests are skipped."
+	touch $@
+
+demo: $(READY)
+	if $(BIN)/python -c 'import triton' 2>/dev/null; then source=examples/triton_matmul.py:matmul; else source=matmul; fi; \
+	$(BIN)/meshfold run $$source $(SIZE)
+
+test: $(READY)
+	$(BIN)/meshfold plan softmax -t wormhole -i x=32x32:bf16 --no-cache >/dev/null # compiles the simulator once
+	$(BIN)/pytest -q -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/planning.py

@@ -1,0 +1,1 @@
+"""Back ends spell a Program's instructions in another language. They decide nothing."""

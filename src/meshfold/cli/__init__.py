@@ -1,0 +1,129 @@
+"""The `meshfold` command. This module loads nothing heavy; `cli.commands` does the work."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from meshfold import __version__
+from meshfold.errors import Error
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _option(*names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+Source = Annotated[str, typer.Argument(help="A library kernel's name, or file.py:function.")]
+Target = Annotated[str, _option("-t", "--target", help="A preset's name, or a machine file.")]
+Inputs = Annotated[
+    list[str] | None,
+    _option(
+        "-i", "--input", help="An argument: a=64x64:bf16, ids=8:i32:0..99, a=data.npy, eps=1e-5.", metavar="NAME=VALUE"
+    ),
+]
+Pin = Annotated[
+    list[str] | None, _option("--pin", help="Fix one key of the plan, and search the rest.", metavar="KEY=VALUE")
+]
+Set = Annotated[list[str] | None, _option("--set", help="Change one key of the machine file.", metavar="KEY=VALUE")]
+Replay = Annotated[Path | None, _option("--plan", help="Replay a saved plan instead of searching.")]
+SavePlan = Annotated[Path | None, _option("--save-plan", help="Write the plan as JSON.")]
+Baseline = Annotated[str | None, _option("--baseline", help="Use a fixed rule instead of the search.", metavar="NAME")]
+Layout = Annotated[
+    list[str] | None,
+    _option("--layout", help="Place one tensor, or all if NAME= is left out.", metavar="NAME=dram|l1|free"),
+]
+NoCache = Annotated[bool, _option("--no-cache", help="Neither read nor write cached plans.")]
+Fidelity = Annotated[str | None, _option("--fidelity", help="The matrix unit's passes, such as HiFi2.")]
+Accumulate = Annotated[str, _option("--accumulate", help="The type of intermediate values.", metavar="f32|bf16")]
+Exp = Annotated[str, _option("--exp", help="Which exponential to use.", metavar="accurate|fast")]
+OutDtype = Annotated[str | None, _option("--out-dtype", help="The type of a library kernel's result.")]
+PrintIr = Annotated[str | None, _option("--print-ir", help="Print the IR after a stage, or 'all'.", metavar="STAGE")]
+Json = Annotated[bool, _option("--json", help="Print one JSON object, and nothing else.")]
+Seed = Annotated[int, _option("--seed", help="For random inputs, and the order in which engines run.")]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"meshfold {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _meshfold(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Map tile kernels onto spatial dataflow accelerators."""
+
+
+@app.command()
+def plan(
+    source: Source, target: Target, inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
+    save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
+    fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
+    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
+) -> None:  # fmt: skip
+    """Search for the best plan, simulate its time, and describe it."""
+    _carry_out("plan", locals())
+
+
+@app.command()
+def run(
+    source: Source, target: Target, inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
+    save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
+    fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
+    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
+    save: Annotated[Path | None, _option("--save", help="Write the inputs and results to an .npz file.")] = None,
+) -> None:  # fmt: skip
+    """Plan, then compute the values on the simulator and check them."""
+    _carry_out("run", locals())
+
+
+@app.command()
+def emit(
+    source: Source, target: Target,
+    to: Annotated[str, _option("--to", help="The back end, such as mlir.")],
+    output: Annotated[Path, _option("-o", "--output", help="The folder to write to.")],
+    top: Annotated[int, _option("--top", help="Emit this many of the best plans.", metavar="K")] = 1,
+    inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
+    save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
+    fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
+    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
+) -> None:  # fmt: skip
+    """Plan, then write the program in a back end's language."""
+    _carry_out("emit", locals())
+
+
+@app.command()
+def targets(name: Annotated[str | None, typer.Argument(help="Print this machine's file.")] = None) -> None:
+    """List the preset machines, or print one's file."""
+    from meshfold.files import read_text
+    from meshfold.machine.load import load_machine, machine_file, presets
+
+    if name:
+        print(read_text(machine_file(name)), end="")
+    for preset in [] if name else presets():
+        print(f"{preset:<15} {load_machine(preset).header.description}")
+
+
+def _carry_out(command: str, flags: dict[str, Any]) -> None:
+    from meshfold.cli import commands
+
+    raise typer.Exit(commands.carry_out(command, commands.Flags(**flags)))
+
+
+def main() -> None:
+    try:
+        app(prog_name="meshfold")
+    except Exception as error:
+        refused = isinstance(error, Error)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": str(error)}))
+        if not refused:
+            traceback.print_exc()
+        print(f"error: {error}" if refused else "This is a fault in meshfold, not in your input.", file=sys.stderr)
+        sys.exit(2 if refused else 3)

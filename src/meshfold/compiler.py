@@ -1,0 +1,190 @@
+"""A source and a target in, a Compiled out."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from meshfold.backends.output import write_files
+from meshfold.backends.request import Item, Request, Version
+from meshfold.dtypes import Array, BlockFloat, Tensor
+from meshfold.errors import Error, unknown
+from meshfold.files import read_text, write_atomically
+from meshfold.frontends.launching import describe, is_tensor
+from meshfold.ir.flow import Options
+from meshfold.ir.text import to_text
+from meshfold.ir.tile import Kernel
+from meshfold.lowering.pipeline import lower
+from meshfold.machine.load import load_machine
+from meshfold.plan import file
+from meshfold.plan.pins import for_launch
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+from meshfold.report import progress, words
+from meshfold.search.launch import Launch, Steering, Timing, plan_launch, total_timing
+from meshfold.search.placements import EVERY_TENSOR, Boundary
+from meshfold.simulator.values.run import run_values
+from meshfold.sources import Source, intercepting
+
+PathLike = str | os.PathLike[str]
+BACKENDS = {"mlir": "meshfold.backends.mlir"}
+
+
+class Planner:
+    """Plans the launches of one compilation, in order. Its keywords are those of `compile` and `on`."""
+
+    def __init__(
+        self,
+        target: PathLike,
+        *,
+        pin: Mapping[str, Any] | None = None,
+        set: Mapping[str, Any] | None = None,
+        plan: PathLike | Plan | Sequence[Plan] | None = None,
+        baseline: str | None = None,
+        layout: str | Mapping[str, str] | None = None,
+        no_cache: bool = False,
+        fidelity: str | None = None,
+        accumulate: str = "f32",
+        exp: str = "accurate",
+    ) -> None:
+        if plan is not None and baseline:
+            raise Error("a plan to replay and a baseline each decide everything. Give one of them.")
+        self.machine = load_machine(target, set)
+        self.options = Options(fidelity or "", accumulate, exp.lower())
+        self.pins, self.baseline, self.use_cache = pin or {}, baseline or "", not no_cache
+        self.layouts = {EVERY_TENSOR: layout} if isinstance(layout, str) else dict(layout or {})
+        if isinstance(plan, str | os.PathLike):
+            plan = file.from_json(read_text(Path(plan)), os.fspath(plan))
+        self.replay = [plan] if isinstance(plan, Plan) else plan
+        self.launches: list[Launch] = []
+        self.progress: progress.Progress = progress.silent
+        self._known: dict[str, Launch] = {}
+
+    def add(self, kernel: Kernel) -> Launch:
+        number = len(self.launches)
+        if self.replay is not None and number >= len(self.replay):
+            raise Error(f"the plan file has {len(self.replay)} launches, and this source makes more. Plan it again.")
+        replay = self.replay[number] if self.replay else None
+        steering = Steering(
+            for_launch(self.pins, number), Boundary(self.layouts), replay, self.baseline, self.use_cache
+        )
+        if (key := to_text(kernel) + repr(steering)) not in self._known:
+            with self.progress(f"planning {kernel.title.data}") as advance:
+                self._known[key] = plan_launch(Problem.of(kernel, self.machine, self.options), steering, advance)
+        self.launches.append(self._known[key])
+        return self._known[key]
+
+    def compile(self, source: Source, arguments: Mapping[str, Any]) -> "Compiled":
+        kernels = source.kernels(arguments)
+        tensors = dict.fromkeys(name for kernel in kernels for name in kernel.tensors)
+        for name in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
+            raise unknown("tensor", name, tensors, "--layout")
+        for key, value in self.pins.items():
+            if not any(for_launch({key: value}, number) for number in range(len(kernels))):
+                raise Error(f"--pin {key}: there are {len(kernels)} launches, counted from 0.")
+        if self.replay is not None and len(self.replay) != len(kernels):
+            raise Error(f"the plan file has {len(self.replay)} launches, and {source.name} makes {len(kernels)}.")
+        declared = {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
+        return Compiled(source, declared, [self.add(kernel) for kernel in kernels])
+
+
+class Compiled:
+    """A source planned for one machine and one set of shapes. Call it to run it on the simulator."""
+
+    def __init__(self, source: Source, declared: Mapping[str, Any], launches: Sequence[Launch]) -> None:
+        self._source, self._declared, self._launches = source, declared, tuple(launches)
+
+    @property
+    def plan(self) -> Plan | tuple[Plan, ...]:
+        """The Plan, or one for each launch if there are several. `compile` replays it."""
+        plans = tuple(launch.plan for launch in self._launches)
+        return plans[0] if len(plans) == 1 else plans
+
+    @property
+    def timing(self) -> Timing:
+        return total_timing(self._launches)
+
+    def __str__(self) -> str:
+        parts = [words.describe_launch(launch) for launch in self._launches]
+        if len(parts) > 1:
+            parts.append(f"{len(parts)} launches: {self.timing.cycles:,} cycles, {words.duration(self.timing.seconds)}")
+        return "\n\n".join(parts)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(
+            args, kwargs, lambda launch, tensors: run_values(launch.program, launch.problem.machine, tensors)
+        )
+
+    def save_plan(self, path: PathLike) -> None:
+        write_atomically(Path(path), file.to_json([launch.plan for launch in self._launches]))
+
+    def emit(self, to: str, folder: PathLike, top: int = 1) -> list[Path]:
+        """Writes the best `top` plans of each launch in a back end's language, and returns the files."""
+        if to not in BACKENDS:
+            raise unknown("back end", to, BACKENDS)
+        if top < 1:
+            raise Error(f"top is {top}, which would emit nothing. Use 1 or more.")
+        items = []
+        for launch in self._launches:
+            lowered = [(launch.plan, launch.program, launch.trace.cycles)]
+            lowered += [(plan, lower(launch.problem, plan), cycles) for plan, cycles, _ in launch.runners_up[: top - 1]]
+            versions = [Version(*each, words.describe_plan(launch.problem, *each[:2])) for each in lowered]
+            items.append(Item(launch.problem, versions))
+        return write_files(Path(folder), import_module(BACKENDS[to]).emit(Request(self._source.name, items)))
+
+    def _run(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Callable[[Launch, Mapping[str, Array]], None]
+    ) -> Any:
+        positional = dict(zip(self._source.signature.parameters, args, strict=False))
+        scalars = {
+            name: value for name, value in self._declared.items() if not is_tensor(value) and name not in positional
+        }
+        arguments = self._source.bind(args, scalars | dict(kwargs))
+        for name in dict.fromkeys([*self._declared, *arguments]):
+            default = self._source.signature.parameters[name].default
+            _check_argument(name, arguments.get(name, default), self._declared.get(name, default))
+        by_text = {to_text(launch.problem.kernel): launch for launch in self._launches}
+
+        def launcher(kernel: Kernel, tensors: Mapping[str, Array]) -> None:
+            if (launch := by_text.get(to_text(kernel))) is None:
+                raise Error(
+                    f"{kernel.title.data} is launched with other shapes, strides or scalars than it was compiled for. "
+                    "Compile it with these tensors, or use mf.on if its launches depend on data."
+                )
+            execute(launch, tensors)
+
+        return self._source.call(arguments, self._declared, launcher)
+
+
+def _check_argument(name: str, given: Any, declared: Any) -> None:
+    if isinstance(given, Tensor):
+        raise Error(f"{name} is an mf.Tensor, which has no data. Pass an array.")
+    if is_tensor(given):
+        given = describe(given)
+        if isinstance(declared, Tensor) and isinstance(declared.dtype, BlockFloat) and given.dtype.is_float:
+            given = Tensor(given.shape, declared.dtype)
+    if given != declared:
+        raise Error(f"{name} is {given}, but this was compiled for {declared}. Compile it again.")
+
+
+def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLike, **keywords: Any) -> Compiled:
+    """Plans `source(*args, **kwargs)` for a machine. Tensors may be arrays, torch tensors or `mf.Tensor`.
+
+    The keywords `pin`, `set`, `plan`, `baseline`, `layout`, `no_cache`, `fidelity`, `accumulate` and `exp`
+    steer as the flags of the same names do. Any others are the source's own arguments.
+    """
+    steering = {name: keywords.pop(name) for name in Planner.__init__.__kwdefaults__ or () if name in keywords}
+    planner, found = Planner(target, **steering), Source(source)
+    return planner.compile(found, found.bind(args, keywords))
+
+
+@contextmanager
+def on(target: PathLike, **steering: Any) -> Iterator[list[Launch]]:
+    """Plans and simulates every kernel that is launched within. Gives the list of those launches."""
+    for name in steering.keys() - (known := Planner.__init__.__kwdefaults__ or {}).keys():
+        raise unknown("keyword", name, known, "mf.on")
+    planner = Planner(target, **steering)
+    with intercepting(lambda kernel, tensors: run_values(planner.add(kernel).program, planner.machine, tensors)):
+        yield planner.launches

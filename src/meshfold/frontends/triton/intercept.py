@@ -1,0 +1,109 @@
+"""Takes over Triton's launches, and turns each into a Kernel with its tensors."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from meshfold.dtypes import Array, as_dtype
+from meshfold.errors import Error
+from meshfold.frontends.launching import as_array, current_launcher, is_tensor
+from meshfold.frontends.recover import Strided, recover
+from meshfold.frontends.triton.lift import lift
+from meshfold.frontends.triton.ttir import trace
+
+MAX_PROGRAMS = 1 << 24
+
+
+@contextmanager
+def intercept() -> Iterator[None]:
+    """Other threads, which have no launcher, still reach Triton's own code."""
+    originals = {JITFunction: JITFunction.run, Autotuner: Autotuner.run}
+    for kind, ours in ((JITFunction, _launch), (Autotuner, _launch_tuned)):
+
+        def run(self: Any, *args: Any, _ours: Any = ours, _theirs: Any = originals[kind], **kwargs: Any) -> Any:
+            return (_ours if current_launcher() else _theirs)(self, *args, **kwargs)
+
+        kind.run = run
+    try:
+        yield
+    finally:
+        for kind, original in originals.items():
+            kind.run = original
+
+
+def refuse_bare_kernel(function: Any) -> Error:
+    while not isinstance(function, JITFunction):
+        function = function.fn
+    name = function.__name__
+    return Error(
+        f"{name} is a Triton kernel, which needs a grid and arguments. Name a host function that launches it:\n\n"
+        f"    def host(x):\n        y = np.empty_like(x)\n"
+        f"        {name}[(triton.cdiv(x.size, 1024),)](...)  # {', '.join(function.arg_names)}\n        return y"
+    )
+
+
+def _launch_tuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
+    """Any configuration must give the right result, and the search chooses the blocks, so take the first."""
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    config = tuner.best_config = tuner.prune_configs(kwargs)[0]
+    if config.pre_hook:
+        config.pre_hook(tuner.nargs | kwargs | config.all_kwargs())
+    tuner.nargs = None
+    tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+    code = function.fn.__code__
+    place = f"{code.co_filename}:{code.co_firstlineno}"
+    try:
+        bound = function.signature.bind(*args, **{key: kwargs[key] for key in kwargs if key in function.arg_names})
+    except TypeError as error:
+        raise Error(f"{place}: {function.__name__} is launched wrongly: {error}.") from None
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    if warmup:
+        return
+    counts = tuple(map(int, grid(arguments) if callable(grid) else grid))
+    if not 1 <= len(counts) <= 3 or min(counts) < 0 or np.prod(counts, dtype=float) > MAX_PROGRAMS:
+        raise Error(f"{place}: the grid is {counts}; it takes 1 to 3 counts, and at most {MAX_PROGRAMS:,} programs.")
+    if 0 in counts:
+        return
+    names, arrays = _tensors(arguments, place)
+    draft = lift(trace(function, arguments), arguments, names, counts)
+    strided = {name: Strided.of(array, as_dtype(array.dtype)) for name, array in arrays.items()}
+    kernel = recover(draft, strided)
+    views = {name: strided[name].view(arrays[name], tensor.shape) for name, tensor in kernel.tensors.items()}
+    for name in kernel.outputs:
+        if not views[name].flags.writeable:
+            raise Error(f"{place}: {name} is written by the kernel, but its array is read-only. Pass a copy.")
+        for other in views.keys() - {name}:
+            if np.shares_memory(views[name], views[other]):
+                raise Error(f"{place}: {name} is written, and partly overlaps {other}. Pass a copy of one.")
+    launcher = current_launcher()
+    assert launcher
+    launcher(kernel, views)
+
+
+def _tensors(arguments: Mapping[str, Any], place: str) -> tuple[dict[str, str], dict[str, Array]]:
+    """Each pointer's tensor, by name. Pointers to the very same elements are one tensor."""
+    names: dict[str, str] = {}
+    arrays: dict[str, Array] = {}
+    for argument, value in arguments.items():
+        if not is_tensor(value):
+            continue
+        array = as_array(value)
+        if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            raise Error(f"{place}: {argument} has the strides {array.strides}. Pass a contiguous copy.")
+        same = [name for name, other in arrays.items() if _identity(other) == _identity(array)]
+        short = argument.removesuffix("_ptr")
+        names[argument] = same[0] if same else argument if short in arguments or not short else short
+        arrays.setdefault(names[argument], array)
+    return names, arrays
+
+
+def _identity(array: Array) -> object:
+    return array.ctypes.data, array.shape, array.strides, array.dtype

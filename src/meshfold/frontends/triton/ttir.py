@@ -1,0 +1,117 @@
+"""Asks Triton's own compiler for a kernel's TTIR, and reads that as unregistered xDSL operations."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompilationError, make_backend
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin
+from xdsl.ir import Operation
+from xdsl.parser import Parser
+
+from meshfold.dtypes import as_dtype
+from meshfold.errors import Error
+from meshfold.frontends.launching import is_tensor
+
+_TRITON = str(Path(triton.__file__).parent)
+_POINTEES = {"f32": "fp32", "f16": "fp16", "fp8": "fp8e4nv", "bool": "u1"}
+
+
+def trace(function: Any, arguments: Mapping[str, Any]) -> Operation:
+    """The `tt.func` of a launch. Its arguments are those of `runtime_arguments`, in order."""
+    signature = {p.name: _type_of(function, p, arguments[p.name]) for p in function.params}
+    constants = {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            text = _compile(function, signature, constants)
+    except CompilationError as error:
+        raise _refusal(function, error) from None
+    context = Context(allow_unregistered=True)
+    context.load_dialect(Builtin)
+    traced = Parser(context, _plain(text)).parse_module().body.block.first_op
+    assert traced
+    runtime = [name for name in signature if name not in constants]
+    for value, name in zip(traced.regions[0].blocks[0].args, runtime, strict=True):
+        value._name = name  # The setter would strip a trailing number.
+    return traced
+
+
+def _type_of(function: Any, parameter: Any, value: Any) -> str:
+    if parameter.is_constexpr or value is None or isinstance(value, str):
+        return "constexpr"
+    if is_tensor(value):
+        name = as_dtype(value.dtype).name
+        return "*" + _POINTEES.get(name, name)
+    if isinstance(value, bool | np.bool_):
+        return "u1"
+    if isinstance(value, int | np.integer):
+        return str(parameter.annotation_type or ("i32" if -(2**31) <= value < 2**31 else "i64"))
+    if isinstance(value, float | np.floating):
+        return "fp32"
+    raise Error(f"{function.__name__}: {parameter.name} is a {type(value).__name__}. Pass a tensor or a number.")
+
+
+def _compile(function: Any, signature: dict[str, str], constants: dict[str, Any]) -> str:
+    target = GPUTarget("cuda", 90, 32)
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options({"sanitize_overflow": False})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    source = ASTSource(function, signature, constants)
+    module = source.make_ir(
+        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+    )
+    manager = ir.pass_manager(context)
+    for add in (
+        passes.common.add_inliner,
+        passes.common.add_canonicalizer,
+        passes.common.add_cse,
+        passes.common.add_symbol_dce,
+    ):
+        add(manager)
+    manager.run(module, "meshfold")
+    # The bindings print generic form only for a module that fails to verify, which this attribute ensures.
+    module.set_attr("generic", ir.builder(context).get_bool_attr(True))
+    return str(module.str())
+
+
+def _refusal(function: Any, error: Any) -> Error:
+    code, cause = function.fn.__code__, error
+    while cause.__cause__:
+        cause = cause.__cause__
+    line = function.starting_line_number + getattr(error.node, "lineno", 1) - 1 + _decorator_lines(function)
+    reason = getattr(cause, "error_message", None) or str(cause)
+    return Error(f"{code.co_filename}:{line}: Triton cannot compile this: {reason}")
+
+
+def _decorator_lines(function: Any) -> int:
+    return next(number for number, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))
+
+
+def _plain(text: str) -> str:
+    """Puts the user's own line on each operation, and quotes constants, as xDSL misreads hexadecimal floats."""
+    aliases = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", text, re.MULTILINE))
+
+    @cache
+    def users_line(location: str) -> str:
+        if direct := re.fullmatch(r'"(.*)":\d+:\d+', location):
+            return "" if direct[1].startswith(_TRITON) else location
+        return next(filter(None, (users_line(aliases[inner]) for inner in re.findall(r"#loc\d*", location))), "")
+
+    text = re.sub(r"^#loc.*\n", "", text, flags=re.MULTILINE)
+    text = re.sub(
+        r'loc\("[^"]*"\((#loc\d*)\)\)|loc\((callsite\([^()]*\)|#loc\d*)\)',
+        lambda m: f"loc({users_line(m[1] or m[2]) or 'unknown'})",
+        text,
+    )
+    return re.sub(
+        r'("arith.constant"\(\) <\{value = )(?:dense<([^>]*)>|([^ }]+))[^}]*', lambda m: f'{m[1]}"{m[2] or m[3]}"', text
+    )

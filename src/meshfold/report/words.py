@@ -1,0 +1,125 @@
+"""A plan and its simulated time in a kernel engineer's words."""
+
+from collections.abc import Iterator
+
+from meshfold.ir.flow import Program
+from meshfold.plan.file import dotted_keys
+from meshfold.plan.nest import Nest
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import NamedAccess, Problem
+from meshfold.plan.tiling import Loop
+from meshfold.search.launch import Launch
+
+_RUNNERS_UP = 3
+_FETCHERS = {
+    "first": "the first of each group",
+    "last": "the last of each group",
+    "diagonal": "one of each group, on a diagonal,",
+    "antidiagonal": "one of each group, on the other diagonal,",
+    "turn": "each of a group in turn",
+}
+_LIMITS = {
+    "matrix": "the matrix unit",
+    "vector": "the vector unit",
+    "noc": "the network",
+    "dram": "DRAM",
+    "latency": "latency",
+}
+
+
+def amount(nbytes: float) -> str:
+    unit, name = next(
+        pair for pair in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")) if nbytes >= pair[0] or pair[0] == 1
+    )
+    return f"{nbytes / unit:.4g} {name}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.4g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.4g} us"
+
+
+def describe_plan(problem: Problem, plan: Plan, program: Program) -> str:
+    nest, machine = Nest(problem, plan), problem.machine
+    tensors = ", ".join(f"{name} {tensor}" for name, tensor in problem.tensors.items())
+    precision = [problem.options.fidelity, f"{problem.options.accumulate} accumulation"]
+    lines = [f"{plan.kernel} on {machine.name}: {tensors} ({', '.join(filter(None, precision))})"]
+    for name in problem.levels:
+        lines += [f"  {label:<11} {text}" for label, text in _level(nest, name, program)]
+    for name, placement in plan.tensors.items():
+        if placement != problem.default_placement(name):
+            pages = "x".join(map(str, placement.page))
+            lines.append(
+                f"  {'placement':<11} {name} lies in {placement.memory}, in pages of {pages}, at a pitch of {placement.pitch}"
+            )
+    return "\n".join(lines)
+
+
+def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]:
+    level, grid, array = nest.levels[name], nest.grids[name], nest.machine.array(name)
+    spread = " by ".join(f"{axis} {size} ways" for axis, size in level.fold) or "nothing spread"
+    dealt = "" if level.deal == "blocked" else f", dealt {level.deal}"
+    yield f"{name} grid", f"{spread}{dealt}, on {grid.shape[0]}x{grid.shape[1]}: {grid.used} of {array.count} in use"
+    cuts = {axis: nest.cuts[Loop(axis, name)] for axis in (*level.order, *nest.problem.kernel.loop_axes)}
+    sizes = ", ".join(f"{axis}={cut.block}" for axis, cut in cuts.items() if nest.problem.extents[axis] > 1)
+    loops = [
+        f"{cut.trips} {'waves' if axis in level.order else 'steps'} of {axis}"
+        for axis, cut in cuts.items()
+        if cut.trips > 1
+    ]
+    yield "blocks", f"{sizes or 'one element'}; {', '.join(loops) or 'a single step'}"
+    for axis in nest.split_axes():
+        if level.spread(axis) > 1:
+            how = "in the network" if level.combine == "network" else f"by a {level.combine}"
+            yield "split", f"{level.spread(axis)} partial results along {axis} are merged {how}"
+    for access in level.moves:
+        yield access, _move(nest, name, nest.problem.accesses[access])
+    if name in nest.machine.staged:
+        memory, buffers = nest.machine.memory(name), [b for b in program.buffers.values() if b.level == name]
+        used = max(buffer.address + buffer.nbytes for buffer in buffers) - memory.reserved
+        parts = [f"{buffer.name} {amount(buffer.nbytes)}" for buffer in buffers if buffer.queue]
+        if working := sum(buffer.nbytes for buffer in buffers if not buffer.queue):
+            parts.append(f"working values {amount(working)}")
+        yield "scratchpad", f"{amount(used)} of {amount(memory.usable)} of {memory.name}: {', '.join(parts)}"
+
+
+def _move(nest: Nest, level: str, access: NamedAccess) -> str:
+    move, grid, machine = nest.levels[level].moves[access.name], nest.grids[level], nest.machine
+    network = list(machine.levels[machine.parent(level)].networks)[machine.network_index(level, move.mover)]
+    steps = []
+    for mode, digits in nest.stages(access, level):
+        lattice, others = grid.lattice(digits), grid.size(digits) - 1
+        line = "group" if not lattice or min(lattice[:2]) > 1 else "row" if lattice.rows == 1 else "column"
+        steps.append(
+            f"multicasts it to the other {others} of its {line}"
+            if mode == "multicast"
+            else f"passes it from neighbour to neighbour through {others} more of its {line}"
+        )
+    action = f"each {level} {'writes' if access.is_store else 'reads'} its own"
+    if steps:
+        action = f"{_FETCHERS[move.fetcher]} reads it and {', then each '.join(steps)}"
+    held = f"; kept across {move.hold}" if move.hold else ""
+    return f"{action} ({move.mover}, {network}); depth {move.depth}{held}"
+
+
+def describe_launch(launch: Launch) -> str:
+    timing, loads = launch.timing, launch.trace.loads
+    lines = [
+        describe_plan(launch.problem, launch.plan, launch.program),
+        "",
+        f"  simulated   {timing.cycles:,} cycles, {duration(timing.seconds)}",
+        f"  lower bound {timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of that",
+        f"  bottleneck  {timing.bottleneck} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
+        f"  traffic     {timing.dram_bytes / 1e6:,.1f} MB to and from {launch.problem.machine.memory(launch.problem.machine.home).name}",
+    ]
+    winner = dotted_keys(launch.plan)
+    for number, (plan, cycles, bottleneck) in enumerate(launch.runners_up[:_RUNNERS_UP]):
+        leaf = f"levels.{launch.problem.machine.leaf}."
+        changes = [
+            f"{key.removeprefix(leaf)}={value}" for key, value in dotted_keys(plan).items() if winner[key] != value
+        ]
+        shown = ", ".join(changes[:4]) + (f" and {len(changes) - 4} more" if len(changes) > 4 else "")
+        label = "" if number else "runners-up"
+        lines.append(
+            f"  {label:<11} {cycles / launch.trace.cycles - 1:.1%} slower, held back by {_LIMITS.get(bottleneck, bottleneck)}: {shown}"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,53 @@
+"""The block sizes worth trying for one fold, as arrays with a candidate to an element."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from meshfold.dtypes import Array
+from meshfold.plan.pins import Pins
+from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import ceil_div
+
+_MOST_CANDIDATES = 6000
+
+
+def block_choices(problem: Problem, shares: Mapping[str, int], pins: Pins) -> Iterator[dict[str, Array]]:
+    """The cores' blocks, in batches that agree on which loops take a single step."""
+    leaf = problem.machine.leaf
+    free = [axis for axis in problem.axes if shares[axis] > problem.granules[axis]]
+    most = max(3, min(20, int(_MOST_CANDIDATES ** (1 / max(len(free), 1)))))
+    sizes = {}
+    for axis in problem.axes:
+        given = pins.get("levels", leaf, "blocks", axis) or problem.kernel.axes[axis].block
+        sizes[axis] = np.array([given] if given else _sizes(shares[axis], problem.granules[axis], most))
+    loops = problem.kernel.loop_axes
+    for single in itertools.product((False, True), repeat=len(loops)):
+        chosen = sizes | {a: sizes[a][(sizes[a] >= shares[a]) == one] for a, one in zip(loops, single, strict=True)}
+        blocks = {a: grid.ravel() for a, grid in zip(chosen, np.meshgrid(*chosen.values(), indexing="ij"), strict=True)}
+        if len(need := _least_bytes(problem, blocks)):
+            could_fit = need <= max(problem.machine.memory(leaf).usable, need.min())
+            yield {axis: block[could_fit] for axis, block in blocks.items()}
+
+
+def _sizes(share: int, granule: int, most: int) -> list[int]:
+    """Sizes that cut a share evenly: from each band of sizes, the one that wastes least."""
+    units = ceil_div(share, granule)
+    even = {ceil_div(units, trips) for trips in range(1, min(units, 4096) + 1)}
+    even |= {1 << power for power in range(units.bit_length())}
+    if len(even) > most:
+        bands: dict[int, list[int]] = {}
+        for size in sorted(even):
+            bands.setdefault(round(math.log(size, units) * (most - 1)), []).append(size)
+        even = {units} | {min(band, key=lambda size: (-units % size, -(size & -size))) for band in bands.values()}
+    return [min(size * granule, share) for size in sorted(even)]
+
+
+def _least_bytes(problem: Problem, blocks: Mapping[str, Array]) -> Array:
+    total = np.zeros(len(next(iter(blocks.values()))) if blocks else 1)
+    for named in problem.accesses.values():
+        elements = math.prod(np.minimum(blocks.get(a, np.inf), problem.extents[a]) for a in sorted(named.access.axes))
+        total += elements * problem.tensors[named.access.tensor].dtype.bytes_per_element
+    return total

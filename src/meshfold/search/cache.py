@@ -1,0 +1,61 @@
+"""Search results on disk. The cache only saves time: whatever goes wrong with it, the search just runs."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from meshfold import documents
+from meshfold.errors import Error
+from meshfold.files import read_text, write_atomically
+from meshfold.ir.text import to_text
+from meshfold.plan import file
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+
+
+class Ranked(NamedTuple):
+    """A plan that was simulated."""
+
+    plan: Plan
+    cycles: float
+    bottleneck: str
+
+
+def entry_for(problem: Problem, *steering: object) -> Path:
+    parts = (_source_digest(), to_text(problem.kernel), problem.machine.fingerprint(), problem.options, *steering)
+    folder = os.environ.get("MESHFOLD_CACHE") or platformdirs.user_cache_dir("meshfold")
+    return Path(folder) / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.json"
+
+
+def load(entry: Path) -> list[Ranked] | None:
+    try:
+        document = documents.parse_json(read_text(entry), str(entry))
+        plans = file.from_document(document["plans"], str(entry))
+        return [
+            Ranked(plan, float(cycles), str(why))
+            for plan, (cycles, why) in zip(plans, document["results"], strict=True)
+        ]
+    except (Error, KeyError, TypeError, ValueError):
+        return None
+
+
+def save(entry: Path, ranked: Sequence[Ranked]) -> None:
+    document = {"plans": file.to_document([each.plan for each in ranked]), "results": [each[1:] for each in ranked]}
+    with contextlib.suppress(Error):
+        write_atomically(entry, json.dumps(document))
+
+
+@cache
+def _source_digest() -> str:
+    """Stands for meshfold's version, and changes with every edit of a checkout too."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

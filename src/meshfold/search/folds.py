@@ -1,0 +1,141 @@
+"""Which axes to spread over a level's array, how many ways, and how to lay that logical grid on it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from meshfold.dtypes import Array
+from meshfold.ir import tile
+from meshfold.plan.grid import Grid
+from meshfold.plan.plan import Digit, Fold, Share
+from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import ceil_div, round_up
+from meshfold.search.bound import Bound
+
+Spread = dict[str, int]
+
+_MOST_COMBINATIONS = 200_000
+
+
+class Lay(NamedTuple):
+    fold: Fold
+    along: str
+    width: int
+
+
+def promising_spreads(
+    problem: Problem, level: str, extents: Mapping[str, int], bound: Bound, keep: int, may_split: list[str]
+) -> list[Spread]:
+    """The best by a rough time, from each range of how many instances they use and split a loop over."""
+    axes = [axis for axis in (*problem.kernel.grid, *may_split) if extents[axis] > problem.granules[axis]]
+    if not axes:
+        return [{}]
+    counts = _combinations(problem, level, extents, axes)
+    spreads = dict(zip(axes, counts.T, strict=True))
+    used = counts.prod(axis=1)
+    split = math.prod((spreads[axis] for axis in axes if axis in may_split), start=np.ones_like(used))
+    one_split = sum((spreads[axis] > 1 for axis in axes if axis in may_split), start=np.zeros_like(used)) <= 1
+    times = np.where(one_split, _rough_time(problem, level, extents, spreads, split, bound), np.inf)
+    # Groups that are whole lines of the array can multicast, which the rough time cannot see.
+    sides = problem.machine.array(level).shape
+    irregular = sum(
+        (count > 1) & (sides[0] % count > 0) & (sides[1] % count > 0) & (count % sides[0] > 0) for count in counts.T
+    )
+    order = np.argsort(times * (1 + 0.02 * irregular), kind="stable")
+    order = order[np.isfinite(times[order])]
+    _, firsts = np.unique((np.log2(used).astype(int) * 64 + np.ceil(np.log2(split)))[order], return_index=True)
+    regular, unsplit = order[irregular[order] == 0], order[split[order] == 1]
+    picks = itertools.chain(
+        *itertools.zip_longest(order[:keep], regular[:keep], order[np.sort(firsts)], unsplit[:keep])
+    )
+    chosen = [pick for pick in dict.fromkeys(picks) if pick is not None][:keep]
+    return [{axis: int(count) for axis, count in zip(axes, counts[pick], strict=True) if count > 1} for pick in chosen]
+
+
+def _combinations(problem: Problem, level: str, extents: Mapping[str, int], axes: list[str]) -> Array:
+    array = problem.machine.array(level)
+    counts = np.ones((1, 0), np.int64)
+    for axis in axes:
+        units = ceil_div(extents[axis], problem.granules[axis])
+        every = np.arange(1, min(array.count, 2 * units) + 1)
+        is_fewest = ceil_div(units, ceil_div(units, every)) == every
+        fills_lines = (every % array.shape[0] == 0) | (every == array.shape[1])
+        useful = every[is_fewest | fills_lines if axis in problem.kernel.grid else is_fewest]
+        rows, picks = np.nonzero(counts.prod(axis=1)[:, None] * useful <= array.count)
+        counts = np.column_stack([counts[rows], useful[picks]])
+        if len(counts) > _MOST_COMBINATIONS:
+            counts = counts[np.argsort(array.count % counts.prod(axis=1), kind="stable")[:_MOST_COMBINATIONS]]
+    return counts
+
+
+def _rough_time(
+    problem: Problem, level: str, extents: Mapping[str, int], spreads: Mapping[str, Array], split: Array, bound: Bound
+) -> Array:
+    """Work and traffic for one instance's share, if every block were loaded once."""
+    machine = problem.machine
+    shares = {
+        a: round_up(ceil_div(extent, spreads.get(a, 1)), problem.granules[a]) * 1.0 for a, extent in extents.items()
+    }
+    widest = max((tile.axes_of(op.result) for op in tile.find(problem.kernel, tile.ValueOp)), key=len)
+    part = math.prod(shares[axis] / problem.extents[axis] for axis in sorted(widest.union(problem.axes)))
+    vector_cycles = math.prod(problem.extents[axis] for axis in widest) * 4 / machine.vector.lanes
+    work = (bound.matrix_cycles * machine.instances(machine.leaf) + vector_cycles) * part
+    work = work * machine.instances(level) / machine.instances(machine.leaf)
+    network = machine.network(level, 0)
+    traffic = merging = np.zeros(len(split))
+    for named in problem.accesses.values():
+        elements = math.prod(shares[axis] for axis in sorted(named.access.axes))
+        traffic = traffic + elements * problem.tensors[named.access.tensor].dtype.bytes_per_element
+        if named.is_store:
+            merging = np.ceil(np.log2(split)) * (elements * 8 / network.bytes_per_cycle + 20 * network.hop_cycles)
+    moving = traffic / network.bytes_per_cycle
+    time: Array = np.maximum(np.maximum(work, moving), bound.dram_cycles) + merging + 0.1 * (work + moving)
+    return time
+
+
+def lays(problem: Problem, level: str, spread: Spread) -> list[Lay]:
+    """Ways to lay a spread on the array, those that let the most traffic be multicast first."""
+    orders = itertools.islice(itertools.permutations(spread.items()), 24)
+    found = [lay for order in orders for lay in lays_of(problem, level, tuple(Digit(*d) for d in order), may_cut=True)]
+    return sorted(dict.fromkeys(found), key=lambda lay: _awkwardness(problem, level, lay))
+
+
+def lays_of(problem: Problem, level: str, fold: Fold, may_cut: bool = False) -> Iterator[Lay]:
+    """With `may_cut`, a digit that runs on over the end of a line is cut in two there."""
+    used, shape = math.prod(digit.size for digit in fold), problem.machine.array(level).shape
+    for along, (line, lines) in (("x", shape), ("y", shape[::-1])):
+        fitting = [width for width in range(min(line, used), 0, -1) if ceil_div(used, width) <= lines]
+        strides = [math.prod(digit.size for digit in fold[start:]) for start in range(len(fold) + 1)]
+        aligned = [width for width in fitting if all(width % s == 0 or s % width == 0 for s in strides)]
+        whole = [width for width in aligned if width in strides]
+        for width in dict.fromkeys([*whole[:1], *(aligned or fitting)[:1]]):
+            cut = next((d for d in range(len(fold)) if 1 < strides[d + 1] < width < strides[d]), None)
+            if may_cut and cut is not None and width in aligned:
+                axis, size = fold[cut]
+                halves = Digit(axis, strides[cut] // width), Digit(axis, size * width // strides[cut])
+                yield Lay((*fold[:cut], *halves, *fold[cut + 1 :]), along, width)
+            else:
+                yield Lay(fold, along, width)
+
+
+def best_share(grid: Grid, axes: frozenset[str], support: str) -> Share:
+    """Multicast where the network can, and forward where it cannot."""
+    digits = grid.digits_without(axes)
+    if not digits:
+        return ("separate",)
+    modes: Share = tuple("multicast" if grid.can_multicast((digit,), support) else "forward" for digit in digits)
+    return ("multicast",) if grid.can_multicast(digits, support) else modes[:1] if len(set(modes)) == 1 else modes
+
+
+def _awkwardness(problem: Problem, level: str, lay: Lay) -> float:
+    grid, support = Grid(level, *lay), problem.machine.network(level, 0).multicast
+    total = 0.0
+    for named in problem.accesses.values():
+        axes = named.access.axes
+        stages = [] if named.is_store else grid.stages(axes, best_share(grid, axes, support), support)
+        steps = sum(1 if mode == "multicast" else 2 + grid.size(digits) / 8 for mode, digits in stages)
+        total += steps * math.prod(problem.extents[axis] / grid.size(grid.digits_of(axis)) for axis in sorted(axes))
+    return total

@@ -1,0 +1,173 @@
+"""The space of plans, as families: all decisions but the cores' blocks, which are tried together.
+
+In a family, an outer level's `blocks` count how many of the inner level's waves one block holds.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any, get_args
+
+from meshfold.plan.grid import Grid
+from meshfold.plan.pins import Pins, changed
+from meshfold.plan.plan import Combine, Deal, Digit, Fetcher, LevelPlan, Move, Plan
+from meshfold.plan.problem import NamedAccess, Problem
+from meshfold.plan.tiling import ceil_div, round_up
+from meshfold.search.bound import Bound
+from meshfold.search.folds import Lay, best_share, lays, lays_of, promising_spreads
+
+_SPREADS_OF_CORES = 24
+_SPREADS_OF_OUTER_LEVELS = 3
+_OTHER_LAYS = 5
+
+
+class Space:
+    def __init__(self, problem: Problem, pins: Pins, bound: Bound) -> None:
+        self.problem, self.machine, self.pins, self.bound = problem, problem.machine, pins, bound
+        self.lays = cache(self._lays)
+
+    def starts(self) -> Iterator[Plan]:
+        """A sensible family for each promising fold."""
+        tensors = {name: self.problem.default_placement(name) for name in self.problem.tensors}
+        for levels in self._levels(self.problem.levels, self.problem.extents, list(self.problem.splittable)):
+            yield Plan(self.problem.kernel.title.data, levels, tensors)
+
+    def _levels(
+        self, names: tuple[str, ...], extents: Mapping[str, int], may_split: list[str]
+    ) -> Iterator[dict[str, LevelPlan]]:
+        if not names:
+            yield {}
+            return
+        name, inner = names[0], names[1:]
+        keep = _SPREADS_OF_OUTER_LEVELS if inner else max(6, _SPREADS_OF_CORES // len(self.problem.levels) ** 2)
+        pinned = self.pins.get("levels", name, "fold") is not None
+        spreads = [{}] if pinned else promising_spreads(self.problem, name, extents, self.bound, keep, may_split)
+        for spread in spreads:
+            level = self._level(name, self.lays(name, tuple(spread.items()))[0])
+            split = [axis for axis in may_split if level.spread(axis) > 1]
+            for rest in self._levels(inner, self.shares(extents, level), split or may_split):
+                yield {name: level} | rest
+
+    def shares(self, extents: Mapping[str, int], level: LevelPlan) -> dict[str, int]:
+        granules = self.problem.granules
+        return {a: min(round_up(ceil_div(n, max(level.spread(a), 1)), granules[a]), n) for a, n in extents.items()}
+
+    def _lays(self, name: str, spread: tuple[tuple[str, int], ...]) -> list[Lay]:
+        fold, along, width = (self.pins.get("levels", name, key) for key in ("fold", "along", "width"))
+        found = lays(self.problem, name, dict(spread)) if fold is None else list(lays_of(self.problem, name, fold))
+        agreeing = [lay for lay in found if along in (None, lay.along) and width in (None, lay.width)]
+        fallback = found[0] if found else Lay(fold, "x", self.machine.array(name).shape[0])
+        return agreeing or [Lay(fallback.fold, along or fallback.along, width or fallback.width)]
+
+    def _level(self, name: str, lay: Lay) -> LevelPlan:
+        problem, movers = self.problem, list(self.machine.levels[name].movers)
+        fetchers = itertools.cycle(("diagonal", "antidiagonal"))
+        moves = {
+            access.name: Move(movers[-1], depth=1) if access.is_store else Move(movers[0], fetcher=next(fetchers))  # type: ignore[arg-type]
+            for access in (problem.accesses.values() if name in self.machine.staged else ())
+        }
+        deal: Deal = "snake" if problem.stops else "blocked"
+        return self._relaid(
+            name, LevelPlan(dict.fromkeys(problem.axes, 1), problem.kernel.grid, deal=deal, moves=moves), lay
+        )
+
+    def _relaid(self, name: str, level: LevelPlan, lay: Lay) -> LevelPlan:
+        grid, moves = Grid(name, *lay), {}
+        for key, move in level.moves.items():
+            access = self.problem.accesses[key]
+            support = self.machine.network(name, self.machine.network_index(name, move.mover)).multicast
+            moves[key] = move if access.is_store else replace(move, share=best_share(grid, access.access.axes, support))
+        return replace(level, fold=lay.fold, along=lay.along, width=lay.width, moves=moves)  # type: ignore[arg-type]
+
+    def leanest(self, family: Plan) -> Plan:
+        """The family with no buffer to spare."""
+        for name, level in family.levels.items():
+            for key in level.moves:
+                family = changed(family, ("levels", name, "moves", key, "depth"), 1)
+        return family
+
+    def residencies(self, family: Plan) -> Iterator[Plan]:
+        """Families that keep other things in memory: the choices that most change which blocks are best."""
+        for name in reversed(self.machine.staged):
+            level = family.levels[name]
+            for access in self.problem.accesses.values():
+                path, move = ("levels", name, "moves", access.name), level.moves[access.name]
+                if access.is_store:
+                    yield changed(family, (*path, "depth"), 3 - min(move.depth, 2))
+                    continue
+                if move.hold:
+                    yield changed(family, path, replace(move, hold="", depth=2))
+                for order, hold in self._holds(level, access):
+                    held = changed(family, path, replace(move, hold=hold, depth=1))
+                    yield changed(held, ("levels", name, "order"), order)
+
+    def _holds(self, level: LevelPlan, access: NamedAccess) -> Iterator[tuple[tuple[str, ...], str]]:
+        if set(access.loops) & set(self.problem.stops):
+            return
+        reusing = [a for a in level.order if a not in access.access.axes and self.problem.extents[a] > 1]
+        if reusing:
+            yield (*(axis for axis in level.order if axis not in reusing), *reusing), reusing[0]
+        if access.loops and (len(access.sites) > 1 or not access.access.axes.issuperset(access.loops)):
+            yield level.order, access.loops[0]
+
+    def neighbours(self, family: Plan) -> Iterator[Plan]:
+        """Families that differ from this one in one decision."""
+        yield from self.residencies(family)
+        yield from self.routings(family)
+        for name, level in family.levels.items():
+            for key, move in level.moves.items():
+                for depth in {max(1, move.depth - 1), move.depth + 1} - {move.depth}:
+                    yield changed(family, ("levels", name, "moves", key, "depth"), depth)
+            if self.problem.stops:
+                yield from _others(family, ("levels", name, "deal"), level.deal, get_args(Deal))
+            for axis in level.order[:-1]:
+                if self.problem.extents[axis] > 1:
+                    yield changed(family, ("levels", name, "order"), (*(a for a in level.order if a != axis), axis))
+            if name in self.machine.staged[:-1]:
+                for axis, factor in itertools.product(self.problem.axes, (2, 8, 1 << 20)):
+                    yield changed(family, ("levels", name, "blocks", axis), min(level.blocks[axis] * factor, 1 << 20))
+
+    def routings(self, plan: Plan) -> Iterator[Plan]:
+        """Plans with the same blocks and buffers, whose data takes other ways. The simulator judges these best."""
+        for name, level in plan.levels.items():
+            spread = {digit.axis: level.spread(digit.axis) for digit in level.fold}
+            ordered = tuple((axis, spread[axis]) for axis in self.problem.axes if axis in spread)
+            if any(axis not in self.problem.kernel.grid for axis in spread):
+                yield from _others(plan, ("levels", name, "combine"), level.combine, get_args(Combine))
+            for key, move in level.moves.items():
+                yield from _others(
+                    plan, ("levels", name, "moves", key, "mover"), move.mover, self.machine.levels[name].movers
+                )
+            for lay in self.lays(name, ordered)[:_OTHER_LAYS]:
+                yield changed(plan, ("levels", name), self._relaid(name, level, lay))
+            for key in level.moves:
+                yield from self._sharings(plan, name, self.problem.accesses[key])
+
+    def _sharings(self, plan: Plan, name: str, access: NamedAccess) -> Iterator[Plan]:
+        level, path = plan.levels[name], ("levels", name, "moves", access.name)
+        move, digits = level.moves[access.name], Grid.of(name, level).digits_without(access.access.axes)
+        if access.is_store or not digits:
+            return
+        if move.share != ("separate",):
+            yield from _others(plan, (*path, "fetcher"), move.fetcher, get_args(Fetcher))
+        modes = itertools.product(("multicast", "forward", "separate"), repeat=min(len(digits), 2))
+        yield from _others(plan, (*path, "share"), move.share, [share[: len(set(share))] for share in modes])
+        # Cutting a long group in two lets each half spread in its own way.
+        axis, size = level.fold[digits[0]]
+        inner = max(d for d in range(1, math.isqrt(size) + 1) if size % d == 0)
+        if len(digits) == 1 and inner > 1 and self.pins.get("levels", name, "fold") is None:
+            fold = (
+                *level.fold[: digits[0]],
+                Digit(axis, size // inner),
+                Digit(axis, inner),
+                *level.fold[digits[0] + 1 :],
+            )
+            cut = changed(plan, ("levels", name, "fold"), fold)
+            for share in (("separate", move.share[0]), ("forward", "multicast")):
+                yield changed(cut, (*path, "share"), share)
+
+
+def _others(plan: Plan, path: tuple[str, ...], current: Any, choices: Any) -> Iterator[Plan]:
+    return (changed(plan, path, choice) for choice in choices if choice != current)

@@ -1,0 +1,117 @@
+"""The closed-form model of a core's computing, for a batch of candidate blocks."""
+
+import math
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from xdsl.ir import Block, Operation
+
+from meshfold.dtypes import Array
+from meshfold.ir import flow
+from meshfold.ir.expr import Expr, var
+from meshfold.lowering import symbols
+from meshfold.lowering.pipeline import outline
+from meshfold.lowering.subblocks import best_subblock, capacity, unit_of
+from meshfold.plan.tiling import Count, Loop, Tiling, ceil_div
+from meshfold.simulator.pricing import TICKS, Pricing
+
+_PRICES: WeakKeyDictionary[Operation, Expr] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Work:
+    program: flow.Program
+    cycles: Count
+    """The busiest core's, in all."""
+    last_step: Count
+    """What is left to compute once the last block has been loaded."""
+    merge: Count
+    """To merge in one other core's partial results."""
+    in_place: frozenset[str]
+    """The stores whose slot is filled throughout a loop, not just at its end."""
+
+
+def passes(tiling: Tiling, loop: Loop, moves_with_it: bool) -> Count:
+    """A loop's trips. A ragged last block counts as a fraction, for work that shrinks with it."""
+    cut = tiling.cuts[loop]
+    return cut.share / cut.block if moves_with_it else cut.trips
+
+
+def visited_share(tiling: Tiling, axis: str, coupled: bool) -> Count:
+    """The part of a loop that may end early which the busiest core runs, alone or in step with others."""
+    problem, leaf = tiling.problem, tiling.problem.machine.leaf
+    if axis not in problem.stops:
+        return 1.0
+    stop, ends = problem.stops[axis], {}
+    for other in stop.variables:
+        extent, block = problem.extents[other], tiling.block(other, leaf)
+        if Loop(other, leaf) not in tiling.cuts:
+            ends[other] = extent - 1
+            continue
+        level, cut = tiling.levels[leaf], tiling.cuts[Loop(other, leaf)]
+        lead = (level.spread(other) - 1) * block
+        if tiling.is_blocked(other, level):
+            middle = extent - cut.share / 2
+        elif level.deal == "snake" and not coupled:
+            middle = (extent + lead * (cut.trips % 2) / cut.trips) / 2
+        else:
+            middle = (extent + lead) / 2
+        ends[other] = np.minimum(middle + block / 2, extent).astype(np.int64) - 1
+    return np.clip(stop.evaluate(ends) / problem.extents[axis], 0, 1)
+
+
+def estimate_work(tiling: Tiling) -> Work:
+    problem = tiling.problem
+    single = [axis for axis in problem.kernel.loop_axes if np.all(tiling.is_single_step(axis))]
+    return _Estimator(tiling, outline(problem, single, tiling.split_axes())).work()
+
+
+class _Estimator:
+    def __init__(self, tiling: Tiling, program: flow.Program) -> None:
+        self.tiling, self.program, self.problem = tiling, program, tiling.problem
+        self.buffers, self.leaf = program.buffers, tiling.problem.machine.leaf
+        self.pricing = Pricing(self.problem.machine, self.problem.options, self.buffers)
+        self.values = {symbols.size(axis): tiling.block(axis, self.leaf) for axis in self.problem.extents}
+        self.values |= {symbols.step(axis): 1 for axis in self.problem.axes}
+        self.cycles = self.last_step = self.merge = 0.0
+        self.in_place: set[str] = set()
+
+    def work(self) -> Work:
+        self._visit(self.program.block, (), 1.0)
+        return Work(self.program, self.cycles, self.last_step, self.merge, frozenset(self.in_place))
+
+    def _visit(self, block: Block, loops: tuple[str, ...], share: Count) -> None:
+        tiling = self.tiling
+        for op in block.ops:
+            if isinstance(op, flow.ForOp):
+                axis = op.variable.data
+                self._visit(op.block, (*loops, axis), share * visited_share(tiling, axis, coupled=False))
+            elif isinstance(op, flow.IfOp):
+                # A mask's edge crosses about one block of the innermost loop for each of the others.
+                self._visit(op.block, loops, np.minimum(share, 1.5 / tiling.trips(tiling.steps(loops[-1:]))))
+            elif isinstance(op, flow.MergeOp):
+                self.merge = sum(self._price(each) for each in op.walk() if isinstance(each, flow.ComputeOp))
+            elif isinstance(op, flow.ComputeOp | flow.MaskOp):
+                axes, price = {extent.axis for extent in op.span.data}, self._price(op)
+                around = (*tiling.waves(), *tiling.steps(loops))
+                self.cycles = self.cycles + price * share * math.prod(passes(tiling, x, x.axis in axes) for x in around)
+                self.last_step = self.last_step + price
+                written = op.pack.slot.data if isinstance(op, flow.ComputeOp) else op.slot.data
+                store = self.problem.accesses.get(written.buffer)
+                if store and len(loops) > len(store.loops):
+                    self.in_place.add(written.buffer)
+
+    def _price(self, op: flow.ComputeOp | flow.MaskOp) -> Array:
+        values = self.values
+        if isinstance(op, flow.ComputeOp):
+            shape = self.tiling.shape(self.buffers[op.pack.slot.data.buffer].layout, self.leaf)
+            rows, columns = np.broadcast_arrays(*map(ceil_div, shape[-2:], unit_of(op, self.problem.machine)))
+            distinct, which = np.unique(rows << 32 | columns, return_inverse=True)
+            room = capacity(op, self.problem)
+            best = np.array([best_subblock(*divmod(pair, 1 << 32), room) for pair in distinct.tolist()])[which]
+            values = values | {"height": best[..., 0], "width": best[..., 1]}
+        if op not in _PRICES:
+            _PRICES[op] = self.pricing.price(op, (var("height"), var("width"))).ticks
+        cycles: Array = _PRICES[op].evaluate(values) / TICKS
+        return cycles

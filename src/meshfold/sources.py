@@ -1,0 +1,152 @@
+"""What a user can compile: a library kernel, a DSL kernel, or a host function that launches kernels."""
+
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from meshfold.dtypes import BlockFloat, Tensor
+from meshfold.errors import Error, Fault, unknown
+from meshfold.frontends.dsl.function import KernelFunction
+from meshfold.frontends.launching import Launcher, as_array, as_torch, is_torch, launching
+from meshfold.ir.tile import Kernel
+from meshfold.library import KERNELS
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+@contextmanager
+def intercepting(launcher: Launcher) -> Iterator[None]:
+    """Hands every kernel that is launched within to `launcher`."""
+    triton_hook: Any = nullcontext
+    if "triton" in sys.modules:
+        from meshfold.frontends.triton.intercept import intercept as triton_hook
+    with launching(launcher), triton_hook():
+        yield
+
+
+class Source:
+    """A function, with the names of its parameters."""
+
+    def __init__(self, source: str | os.PathLike[str] | Callable[..., Any]) -> None:
+        self.function = _find(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+        if _is_triton_kernel(self.function):
+            from meshfold.frontends.triton.intercept import refuse_bare_kernel
+
+            raise refuse_bare_kernel(self.function)
+        self.name: str = getattr(self.function, "__name__", "the function")
+        self.signature = inspect.signature(self.function)
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        parameters = self.signature.parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            for name in kwargs.keys() - parameters.keys():
+                raise unknown(f"argument of {self.name}", name, parameters)
+        try:
+            return dict(self.signature.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            raise Error(f"{self.name}({', '.join(parameters)}): {error}. Give it, as in -i NAME=64x64:bf16.") from None
+
+    def kernels(self, arguments: Mapping[str, Any]) -> list[Kernel]:
+        """The kernels that a call launches, none of which is run."""
+        if isinstance(self.function, KernelFunction):
+            with _users_code():
+                return [self.function.trace(arguments).kernel]
+        found: list[Kernel] = []
+        placeholders = {name: _placeholder(name, value) for name, value in arguments.items()}
+        self.call(placeholders, arguments, lambda kernel, tensors: found.append(kernel))
+        if not found:
+            raise Error(f"{self.name} launched no kernel. It must call a Triton kernel or an @mf.kernel function.")
+        return found
+
+    def call(self, arguments: Mapping[str, Any], declared: Mapping[str, Any], launcher: Launcher) -> Any:
+        """`declared` has the arguments as they were compiled, which may be of types that NumPy lacks."""
+        with _users_code():
+            if isinstance(self.function, KernelFunction):
+                return self.function.trace(declared).call(arguments, launcher)
+            given = {name: self._as_host_likes(value) for name, value in arguments.items()}
+            bound = inspect.BoundArguments(self.signature, given)  # type: ignore[arg-type]
+            with intercepting(launcher):
+                return self.function(*bound.args, **bound.kwargs)
+
+    def _as_host_likes(self, value: Any) -> Any:
+        names = getattr(inspect.unwrap(self.function), "__globals__", {}).values()
+        if any(isinstance(name, ModuleType) and name.__name__.partition(".")[0] == "torch" for name in names):
+            return as_torch(value) if isinstance(value, np.ndarray) else value
+        return as_array(value) if is_torch(value) else value
+
+
+def _placeholder(name: str, value: Any) -> Any:
+    """Zeros that take no memory until written. Real tensors are copied, as the host may write to them."""
+    if isinstance(value, Tensor):
+        if isinstance(value.dtype, BlockFloat):
+            raise Error(f"{name} is {value.dtype}, which a host function's arrays cannot hold. Pass bf16.")
+        return np.zeros(value.shape, value.dtype.numpy)
+    if is_torch(value):
+        return value.detach().clone()
+    return value.copy(order="K") if isinstance(value, np.ndarray) else value
+
+
+@contextmanager
+def _users_code() -> Iterator[None]:
+    """An exception that the user's own code raises is refused input, not a fault of ours."""
+    try:
+        yield
+    except (Error, Fault):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        after_ours = frames[max(n for n, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)) + 1 :]
+        theirs = [frame for frame in after_ours if "-packages" not in frame.filename and frame.filename[0] != "<"]
+        if isinstance(error, SyntaxError):
+            raise Error(f"{error.filename}:{error.lineno}: {error.msg}.") from error
+        if not theirs:
+            raise
+        reason = f"{type(error).__name__}: {error}" if str(error) else f"{type(error).__name__} at `{theirs[-1].line}`"
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            reason += ". Install it with: pip install 'meshfold[triton]'"
+        raise Error(f"{theirs[-1].filename}:{theirs[-1].lineno}: {reason}") from error
+
+
+def _find(source: str) -> Callable[..., Any]:
+    if source in KERNELS:
+        return KERNELS[source]
+    file, _, name = source.rpartition(":") if not source.endswith(".py") else (source, "", "")
+    if not file.endswith(".py"):
+        raise Error(f"{unknown('kernel', source, KERNELS)} Or give a function, as in file.py:function.")
+    module = _import(Path(file))
+    own = [key for key, value in vars(module).items() if _is_function(value)]
+    if not name:
+        raise Error(f"{file}: name the function too, as in {file}:{own[-1] if own else 'function'}.")
+    if name not in own:
+        raise unknown("function", name, own, file)
+    function: Callable[..., Any] = getattr(module, name)
+    return function
+
+
+def _is_triton_kernel(value: object) -> bool:
+    return type(value).__module__.startswith("triton.runtime")
+
+
+def _is_function(value: object) -> bool:
+    return _is_triton_kernel(value) or (callable(value) and not isinstance(value, type))
+
+
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_meshfold_source_{path.stem}", path.resolve())
+    if not path.is_file() or not spec or not spec.loader:
+        raise Error(f"cannot read {path}: there is no such file.")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    with _users_code():
+        spec.loader.exec_module(module)
+    return module

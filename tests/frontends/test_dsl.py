@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+from support.cases import normal
+
+import meshfold as mf
+
+SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}}
+X = normal((40, 70), "f32")
+
+
+@mf.kernel
+def ranges(x):
+    M, N = x.shape
+    low, high = mf.empty((M,), x.dtype), mf.empty((M,), x.dtype)
+    for m in mf.grid(m=M):
+        least, most = np.inf, -np.inf
+        for n in mf.loop(n=N):
+            least, most = mf.minimum(least, x[m, n].min(n)), mf.maximum(most, x[m, n].max(n))
+        low[m], high[m] = least, most
+    return low, high
+
+
+@mf.kernel
+def smooth_transposed(x, y):
+    for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
+        total = 0.0
+        for shift in (-1, 0, 1):
+            total += x.load((m, n + shift), fill=0.0)
+        y[n, m] = total
+
+
+def test_numbers_are_carried_and_several_results_returned():
+    low, high = mf.compile(ranges, X, pin={"blocks.n": 32}, **SMALL)(X)
+    np.testing.assert_array_equal([low, high], [X.min(1), X.max(1)])
+
+
+def test_halos_python_loops_and_a_transposed_store_in_place():
+    y, padded = np.zeros((70, 40), np.float32), np.pad(X, [(0, 0), (1, 1)])
+    with mf.on(**SMALL):
+        smooth_transposed(X, y)
+    np.testing.assert_array_equal(y.T, padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:])
+
+
+def test_a_plain_function_of_several_kernels():
+    def host(x):
+        y = np.zeros(x.shape[::-1], x.dtype)
+        smooth_transposed(x, y)
+        return ranges(y * 2)[1]
+
+    compiled = mf.compile(host, X, **SMALL)
+    assert compiled.timing.cycles == sum(kernel.cycles for kernel in compiled.timing.kernels)
+    padded = np.pad(X, [(0, 0), (1, 1)])
+    np.testing.assert_array_equal(compiled(X), 2 * (padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]).max(0))
+
+
+def test_other_shapes_are_refused():
+    with pytest.raises(mf.Error, match="x is 40x69:f32, but this was compiled for 40x70:f32"):
+        mf.compile(ranges, X, **SMALL)(X[:, 1:])
+
+
+@mf.kernel
+def mistaken(x, mistake):
+    y = mf.empty(x.shape, x.dtype)
+    for m in mf.grid(m=40):
+        kept = mf.zeros(m)
+        for n in mf.loop(n=70):
+            tile = x[m, n + (mistake == "overrun")]
+            kept += tile if mistake == "unreduced" else tile.sum(n)
+            y[m, 0 if mistake == "race" else n] = tile
+            if mistake == "dependence":
+                x[m, 69 - n] = tile
+            if mistake == "break":
+                break
+        if mistake == "escape":
+            y[m, 0] = tile
+        if mistake == "branch" and kept > 0:
+            pass
+    return y
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("overrun", "runs from 1 to 70, but dimension 1 of x has 70"),
+        ("unreduced", "Reduce it first"),
+        ("race", "every position along n writes the same elements of y"),
+        ("dependence", "blocks run in no fixed order"),
+        ("break", "break and continue cannot leave"),
+        ("escape", "from a loop that has ended"),
+        ("branch", "Use mf.where"),
+    ],
+)
+def test_mistakes_are_refused_at_their_line(mistake, message):
+    with pytest.raises(mf.Error, match=rf"test_dsl\.py:\d+: .*{message}"):
+        mf.compile(mistaken, X, mistake, **SMALL)

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from support.machines import TEXTS
+
+from meshfold.errors import Error
+from meshfold.machine.load import load_machine, parse_machine
+from meshfold.machine.routes import link_loads
+
+
+@pytest.mark.parametrize(
+    ("name", "cores", "usable", "gigabytes_a_second"),
+    [
+        ("wormhole", 64, 1_395_424, 288),
+        ("blackhole", 130, 1_461_760, 512),
+        ("blackhole-120", 110, 1_461_760, 512),
+        ("softhier", 1024, 393_216, 4096),
+    ],
+)
+def test_presets_have_the_published_totals(name, cores, usable, gigabytes_a_second):
+    machine = load_machine(name)
+    assert (machine.instances("core"), machine.memory("core").usable) == (cores, usable)
+    assert round(machine.peak_bandwidth * machine.header.clock_ghz) == gigabytes_a_second
+
+
+def test_a_disabled_row_is_skipped():
+    machine = load_machine("wormhole", {"chip.array.disabled_rows": [3]})
+    assert machine.array("core").positions[1] == [1, 2, 4, 5, 7, 8, 9, 10]
+
+
+@pytest.mark.parametrize(("network", "hops"), [(0, 3 + 2), (1, 7 + 10)])
+def test_one_way_links_wrap_round(network, hops):
+    source, sink = np.zeros((2, 10, 12))
+    source[1, 1] = sink[4, 3] = 1
+    assert link_loads(load_machine("wormhole").network("core", network), source, sink).sum() == hops
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("lanes =", "lanse =", r"m\.toml:\d+: unknown key of core\.vector 'lanse'\. Did you mean 'lanes'"),
+        ("[core.matrix]", "[core.matrx]", r"m\.toml:\d+: .*Did you mean 'matrix'"),
+        ("[core.vector]", "[cores.vector]", "unknown level 'cores'"),
+        ('"256 KiB"', '"lots"', r"m\.toml:\d+: core\.memory\.size is 'lots': expected a size"),
+        ("[core.movers.load]\n[core.movers.store]", "", "nothing can bring data from chip to l1"),
+        ("clock_ghz = 1", "format = 2", "format 2 is not one"),
+        ("clock_ghz = 1", "clock_ghz = ", "not valid TOML.*line 1"),
+    ],
+)
+def test_bad_files_are_refused_with_the_place(old, new, message):
+    with pytest.raises(Error, match=message):
+        parse_machine(TEXTS["ring"].replace(old, new), "m.toml")

@@ -1,0 +1,70 @@
+import pytest
+from support.cases import case
+from support.runs import checked
+
+import meshfold as mf
+from meshfold.search import launch
+
+A = mf.Tensor((256, 256), "bf16")
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (100, 70, 50), (4093, 4099, 1009)], ids=str)
+def test_matmul_of_any_shape(shape):
+    m, k, n = shape
+    checked(case("matmul", a=(m, k), b=(k, n)), "wormhole")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_of_an_awkward_length(causal):
+    checked(case("attention", q=(2, 3, 333, 64), k=(2, 3, 333, 64), v=(2, 3, 333, 64), causal=causal), "wormhole")
+
+
+@pytest.mark.parametrize("name", ["softmax", "rms_norm"])
+@pytest.mark.parametrize("shape", [(333, 781), (2, 50_000)], ids=str)
+def test_rows_short_and_long(name, shape):
+    checked(case(name, x=shape), "blackhole")
+
+
+@pytest.mark.parametrize("target", ["extra-memory", "sub-cores", "two-chips", "mesh", "ring"])
+def test_matmul_on_other_structures(target):
+    trial = checked(case("matmul", a=(300, 270), b=(270, 250)), target)
+    assert all(level.used > 1 for name, level in trial.plan.levels.items() if name != "cluster")
+
+
+def test_4096_cubed_moves_little_more_than_it_must():
+    a = mf.Tensor((4096, 4096), "bf16")
+    timing = mf.compile("matmul", a, a, target="wormhole").timing
+    assert timing.cycles >= timing.bound_cycles == 128**3 * 32 // 64
+    assert 3 * 4096**2 * 2 <= timing.dram_bytes <= 1.7 * 3 * 4096**2 * 2
+
+
+def test_pins_are_kept_and_the_rest_is_searched():
+    level = mf.compile("matmul", A, A, target="wormhole", pin={"core.blocks.k": 32, "fold": "n:2 m:4"}).plan.levels[
+        "core"
+    ]
+    assert (level.blocks["k"], level.fold) == (32, (("n", 2), ("m", 4)))
+
+
+def test_a_saved_plan_replays_and_is_checked(tmp_path):
+    compiled = mf.compile("matmul", A, A, target="wormhole", pin={"fold": "m:8 n:8"})
+    compiled.save_plan(path := tmp_path / "plan.json")
+    assert mf.compile("matmul", A, A, target="wormhole", plan=path).timing == compiled.timing
+    with pytest.raises(mf.Error, match="unknown tensor 'a'"):
+        mf.compile("softmax", A, target="wormhole", plan=path)
+
+
+def test_the_cache_spares_the_search_and_survives_damage(tmp_path, monkeypatch):
+    searches = []
+    real = launch.search
+    monkeypatch.setattr(launch, "search", lambda *args: searches.append(1) or real(*args))
+
+    def plan(**steering):
+        return mf.compile("softmax", A, target="wormhole", **steering).plan, len(searches)
+
+    first, _ = plan()
+    assert plan() == (first, 1)
+    assert plan(no_cache=True) == (first, 2)
+    for entry in (tmp_path / "cache").rglob("*.json"):
+        entry.write_text(entry.read_text()[:99])
+    assert plan() == (first, 3)
+    assert plan(set={"core.vector.lanes": 8})[1] == 4
