@@ -83,7 +83,7 @@ def mistaken(x, mistake):
     [
         ("overrun", "runs from 1 to 70, but dimension 1 of x has 70"),
         ("unreduced", "Reduce it first"),
-        ("race", "every position along n writes the same elements of y"),
+        ("race", "every position along n writes the same elements of out"),
         ("dependence", "blocks run in no fixed order"),
         ("break", "break and continue cannot leave"),
         ("escape", "from a loop that has ended"),

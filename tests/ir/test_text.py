@@ -29,5 +29,5 @@ def test_every_stage_reads_back_and_the_last_still_runs(example, target, pins):
 
 def test_the_verifier_names_the_source_line():
     text = to_text(case("matmul", a=(8, 8), b=(8, 8)).kernel, locations=True)
-    with pytest.raises(Error, match=r"matmul\.py:\d+: both sides of a product"):
+    with pytest.raises(Error, match=r"matmul\.py:\d+: the result of tile.dot lacks the axes k"):
         from_text(text.replace('over <"[k]">', 'over <"[m]">'))

@@ -78,7 +78,8 @@ def carry_out(command: str, flags: Flags) -> int:
         if command == "run":
             verdict = _run(compiled, planner.launches, inputs, flags)
             result |= asdict(verdict) | {"max_error": min(verdict.max_error, sys.float_info.max)}
-            closing = f"  values      {'ok' if verdict.ok else 'WRONG'}: error {verdict.max_error:.3g}, tolerance {verdict.tolerance:.3g}"
+            outcome = "ok" if verdict.ok else "WRONG"
+            closing = f"  values      {outcome}: error {verdict.max_error:.3g}, tolerance {verdict.tolerance:.3g}"
         elif command == "emit":
             result["files"] = [str(path) for path in compiled.emit(flags.to, flags.output, flags.top)]
             closing = f"  wrote       {', '.join(result['files'])}"

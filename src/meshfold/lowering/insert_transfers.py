@@ -48,7 +48,9 @@ class _Router:
         self.program, self.nest, self.machine = program, nest, nest.machine
         self.fetches: defaultdict[tuple[Operation, str], list[tuple[int, list[Operation]]]] = defaultdict(list)
         self.waits: list[tuple[Operation, list[Operation]]] = []
-        self.starts = {op: _first_load_beside(op) for op in program.walk() if isinstance(op, flow.LoadOp | flow.ForOp)}
+        self.starts: dict[Operation, Operation] = {
+            op: _first_load_beside(op) for op in program.walk() if isinstance(op, flow.LoadOp | flow.ForOp)
+        }
         self.needed: dict[tuple[str, str], Slot] = {}
         """The slot of each access and level that holds the current block."""
 

@@ -5,6 +5,7 @@ remaining cores do so in each round. A network that can add is asked for the sum
 A sender waits for room, which the receiver grants by a semaphore, so nothing is ever overwritten.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
@@ -93,7 +94,7 @@ class _Exchange:
         sends = [flow.SendOp(source, target, peer) for source, target in self.slots]
         return self._send([flow.AcquireOp(self.room), *sends, flow.AwaitOp("sends"), flow.SignalOp(self.sent, peer)])
 
-    def _receive(self, transfer: list[Operation]) -> list[Operation]:
+    def _receive(self, transfer: Sequence[Operation]) -> list[Operation]:
         return [
             *self._on_mover([*map(flow.ReserveOp, self.received), *transfer, *map(flow.PushOp, self.received)]),
             *map(flow.WaitOp, self.received),
@@ -101,7 +102,7 @@ class _Exchange:
             *map(flow.PopOp, self.received),
         ]
 
-    def _send(self, transfer: list[Operation]) -> list[Operation]:
+    def _send(self, transfer: Sequence[Operation]) -> list[Operation]:
         moving = [*map(flow.WaitOp, self.partial), *transfer, *map(flow.PopOp, self.partial)]
         return [*map(flow.PushOp, self.partial), *self._on_mover(moving)]
 

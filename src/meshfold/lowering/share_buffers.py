@@ -52,7 +52,7 @@ class _Sharing:
 
     def copied(self, op: flow.ComputeOp) -> str:
         """The buffer that `op` merely copies, if it does."""
-        unpack, *middle, pack = op.body.ops
+        unpack, *middle, _ = op.body.ops
         target = self.buffers[op.pack.slot.data.buffer]
         if not isinstance(unpack, flow.UnpackOp) or op.pack.accumulate.data != FALSE:
             return ""

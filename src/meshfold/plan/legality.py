@@ -104,7 +104,7 @@ def check_fold(problem: Problem, name: str, level: LevelPlan) -> None:
     if min(level.width, level.used) > line or -(-level.used // level.width) > lines:
         raise Error(
             f"{name}.fold lays {level.used} instances in lines of {level.width} along {level.along}, but "
-            f"{problem.machine.name} has {columns} columns and {rows} rows of them. Use a smaller fold or another width."
+            f"{problem.machine.name} has {columns} columns and {rows} rows. Use a smaller fold or another width."
         )
 
 

@@ -48,9 +48,7 @@ def describe_plan(problem: Problem, plan: Plan, program: Program) -> str:
     for name, placement in plan.tensors.items():
         if placement != problem.default_placement(name):
             pages = "x".join(map(str, placement.page))
-            lines.append(
-                f"  {'placement':<11} {name} lies in {placement.memory}, in pages of {pages}, at a pitch of {placement.pitch}"
-            )
+            lines.append(f"  placement   {name} in {placement.memory}: pages of {pages}, pitch {placement.pitch}")
     return "\n".join(lines)
 
 
@@ -102,24 +100,23 @@ def _move(nest: Nest, level: str, access: NamedAccess) -> str:
 
 
 def describe_launch(launch: Launch) -> str:
-    timing, loads = launch.timing, launch.trace.loads
+    timing, loads, machine = launch.timing, launch.trace.loads, launch.problem.machine
+    home = machine.memory(machine.home).name
     lines = [
         describe_plan(launch.problem, launch.plan, launch.program),
         "",
         f"  simulated   {timing.cycles:,} cycles, {duration(timing.seconds)}",
         f"  lower bound {timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of that",
         f"  bottleneck  {timing.bottleneck} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
-        f"  traffic     {timing.dram_bytes / 1e6:,.1f} MB to and from {launch.problem.machine.memory(launch.problem.machine.home).name}",
+        f"  traffic     {timing.dram_bytes / 1e6:,.1f} MB to and from {home}",
     ]
     winner = dotted_keys(launch.plan)
     for number, (plan, cycles, bottleneck) in enumerate(launch.runners_up[:_RUNNERS_UP]):
-        leaf = f"levels.{launch.problem.machine.leaf}."
+        leaf = f"levels.{machine.leaf}."
         changes = [
             f"{key.removeprefix(leaf)}={value}" for key, value in dotted_keys(plan).items() if winner[key] != value
         ]
         shown = ", ".join(changes[:4]) + (f" and {len(changes) - 4} more" if len(changes) > 4 else "")
-        label = "" if number else "runners-up"
-        lines.append(
-            f"  {label:<11} {cycles / launch.trace.cycles - 1:.1%} slower, held back by {_LIMITS.get(bottleneck, bottleneck)}: {shown}"
-        )
+        label, limit = "" if number else "runners-up", _LIMITS.get(bottleneck, bottleneck)
+        lines.append(f"  {label:<11} {cycles / launch.trace.cycles - 1:.1%} slower, held back by {limit}: {shown}")
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from meshfold.ir import tile
 from meshfold.plan.grid import Grid
 from meshfold.plan.plan import Digit, Fold, Share
 from meshfold.plan.problem import Problem
-from meshfold.plan.tiling import ceil_div, round_up
+from meshfold.plan.tiling import Count, ceil_div, round_up
 from meshfold.search.bound import Bound
 
 Spread = dict[str, int]
@@ -41,7 +41,7 @@ def promising_spreads(
     times = np.where(one_split, _rough_time(problem, level, extents, spreads, split, bound), np.inf)
     # Groups that are whole lines of the array can multicast, which the rough time cannot see.
     sides = problem.machine.array(level).shape
-    irregular = sum(
+    irregular: Count = sum(
         (count > 1) & (sides[0] % count > 0) & (sides[1] % count > 0) & (count % sides[0] > 0) for count in counts.T
     )
     order = np.argsort(times * (1 + 0.02 * irregular), kind="stable")
@@ -100,6 +100,10 @@ def lays(problem: Problem, level: str, spread: Spread) -> list[Lay]:
     """Ways to lay a spread on the array, those that let the most traffic be multicast first."""
     orders = itertools.islice(itertools.permutations(spread.items()), 24)
     found = [lay for order in orders for lay in lays_of(problem, level, tuple(Digit(*d) for d in order), may_cut=True)]
+    return ranked(problem, level, found)
+
+
+def ranked(problem: Problem, level: str, found: Iterable[Lay]) -> list[Lay]:
     return sorted(dict.fromkeys(found), key=lambda lay: _awkwardness(problem, level, lay))
 
 
@@ -111,7 +115,7 @@ def lays_of(problem: Problem, level: str, fold: Fold, may_cut: bool = False) -> 
         strides = [math.prod(digit.size for digit in fold[start:]) for start in range(len(fold) + 1)]
         aligned = [width for width in fitting if all(width % s == 0 or s % width == 0 for s in strides)]
         whole = [width for width in aligned if width in strides]
-        for width in dict.fromkeys([*whole[:1], *(aligned or fitting)[:1]]):
+        for width in dict.fromkeys([*whole[:2], *(aligned or fitting)[:1]]):
             cut = next((d for d in range(len(fold)) if 1 < strides[d + 1] < width < strides[d]), None)
             if may_cut and cut is not None and width in aligned:
                 axis, size = fold[cut]

@@ -107,7 +107,7 @@ class _Contest:
         self.problem, self.ranking, self.advance = problem, ranking, advance
         self.trials: dict[str, Trial] = {}
         self.refusal: Error | None = None
-        self.leader: tuple[float, Plan, dict[str, int]] | None = None
+        self.leader: tuple[float, Plan] | None = None
 
     def has_effort_left(self) -> bool:
         events = [trial.trace.events for trial in self.trials.values()]
@@ -126,13 +126,13 @@ class _Contest:
         self.advance(0.7 / _MOST_SIMULATIONS)
         if self.leader and self.leader[0] <= trial.trace.cycles:
             return False
-        self.leader = trial.trace.cycles, family, blocks
+        self.leader = trial.trace.cycles, family
         return True
 
     def refine(self, space: Space) -> None:
         """Tries the leader's other blocks and routings, in the model's order, starting over from each new leader."""
         while self.leader and self.has_effort_left():
-            _, family, blocks = self.leader
+            family = self.leader[1]
             near = self.ranking.best([family, *space.routings(family)])
             options = [(each.cycles, each.family, each.choices[0][1]) for each in near]
             options += [

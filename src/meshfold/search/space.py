@@ -16,7 +16,7 @@ from meshfold.plan.plan import Combine, Deal, Digit, Fetcher, LevelPlan, Move, P
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import ceil_div, round_up
 from meshfold.search.bound import Bound
-from meshfold.search.folds import Lay, best_share, lays, lays_of, promising_spreads
+from meshfold.search.folds import Lay, best_share, lays, lays_of, promising_spreads, ranked
 
 _SPREADS_OF_CORES = 24
 _SPREADS_OF_OUTER_LEVELS = 3
@@ -56,7 +56,10 @@ class Space:
 
     def _lays(self, name: str, spread: tuple[tuple[str, int], ...]) -> list[Lay]:
         fold, along, width = (self.pins.get("levels", name, key) for key in ("fold", "along", "width"))
-        found = lays(self.problem, name, dict(spread)) if fold is None else list(lays_of(self.problem, name, fold))
+        problem = self.problem
+        found = (
+            lays(problem, name, dict(spread)) if fold is None else ranked(problem, name, lays_of(problem, name, fold))
+        )
         agreeing = [lay for lay in found if along in (None, lay.along) and width in (None, lay.width)]
         fallback = found[0] if found else Lay(fold, "x", self.machine.array(name).shape[0])
         return agreeing or [Lay(fallback.fold, along or fallback.along, width or fallback.width)]

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from xdsl.ir import Block, Operation
 
-from meshfold.dtypes import Array
 from meshfold.ir import flow
 from meshfold.ir.expr import Expr, var
 from meshfold.lowering import symbols
@@ -74,7 +73,9 @@ class _Estimator:
         self.pricing = Pricing(self.problem.machine, self.problem.options, self.buffers)
         self.values = {symbols.size(axis): tiling.block(axis, self.leaf) for axis in self.problem.extents}
         self.values |= {symbols.step(axis): 1 for axis in self.problem.axes}
-        self.cycles = self.last_step = self.merge = 0.0
+        self.cycles: Count = 0.0
+        self.last_step: Count = 0.0
+        self.merge: Count = 0.0
         self.in_place: set[str] = set()
 
     def work(self) -> Work:
@@ -102,7 +103,7 @@ class _Estimator:
                 if store and len(loops) > len(store.loops):
                     self.in_place.add(written.buffer)
 
-    def _price(self, op: flow.ComputeOp | flow.MaskOp) -> Array:
+    def _price(self, op: flow.ComputeOp | flow.MaskOp) -> Count:
         values = self.values
         if isinstance(op, flow.ComputeOp):
             shape = self.tiling.shape(self.buffers[op.pack.slot.data.buffer].layout, self.leaf)
@@ -113,5 +114,4 @@ class _Estimator:
             values = values | {"height": best[..., 0], "width": best[..., 1]}
         if op not in _PRICES:
             _PRICES[op] = self.pricing.price(op, (var("height"), var("width"))).ticks
-        cycles: Array = _PRICES[op].evaluate(values) / TICKS
-        return cycles
+        return _PRICES[op].evaluate(values) / TICKS

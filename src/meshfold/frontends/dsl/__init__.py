@@ -23,6 +23,24 @@ from meshfold.frontends.dsl.language import (
 from meshfold.frontends.dsl.loops import grid, loop
 
 __all__ = [
-    *("kernel", "grid", "loop", "axis", "empty", "full", "zeros", "where", "maximum", "minimum", "require"),
-    *("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"),
+    "axis",
+    "cos",
+    "empty",
+    "erf",
+    "exp",
+    "full",
+    "grid",
+    "kernel",
+    "log",
+    "loop",
+    "maximum",
+    "minimum",
+    "require",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "tanh",
+    "where",
+    "zeros",
 ]

@@ -6,7 +6,7 @@ through free links at once, and the latency of its hops is added when it arrives
 whole tree together, as a network that reserves the path first does.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numba import njit
@@ -17,6 +17,12 @@ from meshfold.simulator.timing.fabric import LINKS_PER_ROUTER
 from meshfold.simulator.timing.tables import Cause, Kind, Op
 
 Table = Any
+Function = TypeVar("Function")
+
+
+class Decorator(Protocol):
+    def __call__(self, function: Function) -> Function: ...
+
 
 # An event is a time and these integers.
 WHAT, ENGINE, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
@@ -48,8 +54,10 @@ class State(NamedTuple):
 
 
 # State is passed by value, so a call that is not inlined copies every table's header.
-compiled: Any = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-entry_point: Any = njit(error_model="numpy", _nrt=False, cache=True)
+compiled: Decorator = njit(
+    error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+entry_point: Decorator = njit(error_model="numpy", _nrt=False, cache=True)
 _step_and_hops = compiled(step_and_hops)
 
 

@@ -86,7 +86,8 @@ CURSOR = _rows("engine place slots first_other others")
 """An engine's place at one end of a queue. `others` are the cursors at the opposite end."""
 
 LEVEL = _rows(
-    "columns rows instances networks first_network router_columns router_rows first_column first_row gateway_x gateway_y"
+    "columns rows instances networks first_network router_columns router_rows "
+    "first_column first_row gateway_x gateway_y"
 )
 """The array in which a level's instances stand. Positions index the list of router coordinates."""
 

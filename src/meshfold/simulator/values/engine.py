@@ -67,7 +67,8 @@ class Engine:
     def _run(self, block: Block) -> Iterator[Blocked | None]:
         for op in block.ops:
             if isinstance(op, flow.ForOp):
-                for self.values[op.variable.data] in range(op.count.data.at(self.values)):
+                for step in range(op.count.data.at(self.values)):
+                    self.values[op.variable.data] = step
                     yield from self._run(op.block)
             elif isinstance(op, flow.IfOp):
                 if op.condition.data.at(self.values):

@@ -1,0 +1,49 @@
+"""Measures the CPU time and memory of whole meshfold processes, beside ZigZag's in the same run.
+
+Numba's cache is warm and the plan cache is off. Each figure is the median of three runs.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def cubed(size: int, dtype: str = "bf16") -> str:
+    return f"-i a={size}x{size}:{dtype} -i b={size}x{size}:{dtype}"
+
+
+COMMANDS = {
+    "plan 4096 cubed, wormhole": f"plan matmul -t wormhole {cubed(4096)}",
+    "run the Triton example, 4096 cubed": f"run examples/triton_matmul.py:matmul -t wormhole {cubed(4096)}",
+    "plan 8192 cubed, softhier": f"plan matmul -t softhier {cubed(8192, 'fp8')} --layout free",
+}
+
+
+def measure(arguments: list[str], repeats: int = 3) -> tuple[float, float]:
+    """CPU seconds, and peak megabytes."""
+    usages = []
+    for _ in range(repeats):
+        process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"failed: {' '.join(arguments)}")
+        usages.append(usage)
+    return statistics.median(u.ru_utime + u.ru_stime for u in usages), max(u.ru_maxrss for u in usages) / 1e3
+
+
+def main() -> None:
+    measure(["-m", "meshfold", *f"plan matmul -t wormhole {cubed(64)} --no-cache".split()], repeats=1)
+    yardstick, memory = measure([str(ROOT / "benchmarks" / "yardstick.py")])
+    print("| Measured | CPU seconds | Over ZigZag | Peak MB |\n|---|---|---|---|")
+    print(f"| ZigZag, 4096 cubed | {yardstick:.1f} | 1.00 | {memory:.0f} |")
+    for label, command in COMMANDS.items():
+        seconds, memory = measure(["-m", "meshfold", *command.split(), "--no-cache"])
+        print(f"| {label} | {seconds:.1f} | {seconds / yardstick:.2f} | {memory:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
