@@ -58,7 +58,7 @@ class DType:
         """The most by which `round` can move each value."""
         if not self.is_float:
             return np.zeros((), np.float32)
-        smallest = float(ml_dtypes.finfo(self.numpy).smallest_normal)
+        smallest = float(ml_dtypes.finfo(self.numpy).smallest_normal)  # type: ignore[no-untyped-call]
         error: Array = np.maximum(np.abs(values), smallest) * 2.0**-self.significand
         return error
 

@@ -73,7 +73,7 @@ class Source:
             if isinstance(self.function, KernelFunction):
                 return self.function.trace(declared).call(arguments, launcher)
             given = {name: self._as_host_likes(value) for name, value in arguments.items()}
-            bound = inspect.BoundArguments(self.signature, given)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(self.signature, given)
             with intercepting(launcher):
                 return self.function(*bound.args, **bound.kwargs)
 

@@ -436,7 +436,7 @@ class PackOp(IRDLOperation):
     assembly_format = "$value `to` $slot `adding` $accumulate attr-dict `:` type($value)"
 
     def __init__(self, value: SSAValue, slot: Slot, accumulate: Expr = FALSE) -> None:
-        properties = {"slot": SlotAttr(slot), "accumulate": ExprAttr(accumulate)}
+        properties: dict[str, Attribute] = {"slot": SlotAttr(slot), "accumulate": ExprAttr(accumulate)}
         super().__init__(operands=[value], properties=properties)
 
 

@@ -139,7 +139,7 @@ def infer_combines(kernel: Kernel) -> None:
         )
         if loop.combine.blocks or not functions or not starts_empty:
             continue
-        block = Block(arg_types=loop.block.arg_types * 2)
+        block = Block(arg_types=[*loop.block.arg_types] * 2)
         merges = [
             like(loop, tile.MapOp(str(function), block.args[position :: len(functions)], dtype_of(mine)))
             for position, (function, mine) in enumerate(zip(functions, loop.block.args, strict=True))

@@ -4,6 +4,7 @@ from xdsl.ir import Operation
 
 from meshfold.ir import tile
 from meshfold.ir.access import Access
+from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import TRUE, var
 from meshfold.ir.ranges import bounds_where, greatest
 from meshfold.ir.tile import Kernel, names, refuse
@@ -85,7 +86,7 @@ def _check_store(kernel: Kernel, store: tile.StoreOp) -> None:
         if not _disjoint(kernel, access, other.access.data):
             raise refuse(
                 other,
-                f"this access may touch elements of {access.tensor} that are stored at {tile.place_of(store)}, "
+                f"this access may touch elements of {access.tensor} that are stored at {place_of(store)}, "
                 "and blocks run in no fixed order. Use a second tensor, or a second kernel.",
             )
 

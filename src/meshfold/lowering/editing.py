@@ -33,12 +33,12 @@ def guard(op: Operation, condition: Expr) -> None:
         return
     test = flow.IfOp(condition, [])
     Rewriter.insert_op(test, InsertPoint.before(op))
-    op.detach()
-    test.block.add_op(op)
+    test.block.add_ops(detach_all([op]))
 
 
 def detach_all(ops: Iterable[Operation]) -> list[Operation]:
     taken = list(ops)
     for op in taken:
-        op.detach()
+        assert op.parent
+        op.parent.detach_op(op)
     return taken

@@ -14,6 +14,7 @@ from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.simplify import simplify_block
 from meshfold.ir.tile import Kernel
+from meshfold.lowering.editing import detach_all
 from meshfold.plan.problem import ACCESS_NAME, Problem
 
 
@@ -41,9 +42,7 @@ def _inline(loop: tile.ForOp) -> None:
     for carried, first in zip(loop.block.args, loop.initial, strict=True):
         carried.replace_all_uses_with(_conformed(first, carried, loop))
     *body, end = loop.block.ops
-    for op in body:
-        op.detach()
-    Rewriter.insert_op(body, InsertPoint.before(loop))
+    Rewriter.insert_op(detach_all(body), InsertPoint.before(loop))
     results = [_conformed(value, final, loop) for value, final in zip(end.operands, loop.final, strict=True)]
     Rewriter.replace_op(loop, [], results)
 

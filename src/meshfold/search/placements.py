@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from meshfold.dtypes import Array
 from meshfold.errors import unknown
 from meshfold.ir.access import UNIT
 from meshfold.plan.plan import Placement
@@ -71,7 +72,7 @@ def suited(tiling: Tiling, tensor: str) -> Placement:
     page = _largest_piece(rows, height, goal / element / width), width
     across, banks = ceil_div(problem.padded_shape(tensor)[2], width), machine.banks(machine.home)
 
-    def pages(axis: str, block: int, edge: int, step: int) -> np.ndarray:
+    def pages(axis: str, block: int, edge: int, step: int) -> tuple[Array, Array]:
         cut = tiling.cuts.get(Loop(axis, level))
         starts = (
             np.arange(tiling.levels[level].spread(axis)) * cut.share + step % cut.trips * cut.block

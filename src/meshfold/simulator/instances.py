@@ -27,7 +27,7 @@ class Instances:
     def running(self, engine: flow.Engine) -> Array:
         numbers = np.arange(self.machine.instances(engine.level))
         active = engine.active.evaluate(self.coordinates(engine.level, numbers))
-        return numbers[np.broadcast_to(active, numbers.shape) != 0]
+        return numbers[np.flatnonzero(np.broadcast_to(active, numbers.shape))]
 
     def within(self, outer: str, inner: str) -> int:
         """How many instances of `inner` each instance of `outer` holds."""

@@ -86,7 +86,7 @@ class KernelFunction:
         tensors: dict[str, Tensor] = {name: describe(value) for name, value in arguments.items() if is_tensor(value)}
         trace.names += tensors
         refs = {name: TensorRef(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        bound = inspect.BoundArguments(inspect.signature(self._function), {**arguments, **refs})  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(inspect.signature(self._function), {**arguments, **refs})
         token = tracing.active.set(trace)
         try:
             returned = self._rewritten(*bound.args, **bound.kwargs)

@@ -97,7 +97,7 @@ class Loop:
     def _trace_combine(self, results: Mapping[str, Tile]) -> Block | None:
         if self.combine is None:
             return None
-        trace, names, block = current(), list(results), Block(arg_types=self.block.arg_types * 2)
+        trace, names, block = current(), list(results), Block(arg_types=[*self.block.arg_types] * 2)
         tiles = [Tile(argument, results[name].axes) for argument, name in zip(block.args, names * 2, strict=True)]
         sides = [_State(zip(names, half, strict=True)) for half in (tiles[: len(names)], tiles[len(names) :])]
         outer, trace.open_blocks = trace.open_blocks, [block]

@@ -182,7 +182,7 @@ def as_tile(operand: object) -> Tile:
         case bool() | np.bool_():
             op = tile.ConstantOp(int(operand), dtypes.boolean)
         case int() | np.integer():
-            op = tile.ConstantOp(int(operand), dtypes.i32 if abs(operand) < 2**31 else dtypes.i64)
+            op = tile.ConstantOp(int(operand), dtypes.i32 if abs(int(operand)) < 2**31 else dtypes.i64)
         case float() | np.floating():
             op = tile.ConstantOp(float(operand), dtypes.f32)
         case TensorRef():

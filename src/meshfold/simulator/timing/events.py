@@ -26,6 +26,7 @@ class Decorator(Protocol):
 
 # An event is a time and these integers.
 WHAT, ENGINE, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
+# NumPy's integers, as Numba would compile `_schedule` once for each of Python's.
 RESUME, PACKET, SIGNAL, MULTICAST = np.arange(4)
 # The counters of a run.
 QUEUED, ISSUED, BANK_BYTES = range(3)
@@ -68,7 +69,7 @@ def _before(times: Table, events: Table, time: float, order: int, other: int) ->
 
 @compiled
 def _schedule(
-    s: State, time: float, what: int, engine: int, source: int, target: int, nbytes: int, hop: int, kind: int
+    s: State, time: float, what: Any, engine: int, source: int, target: int, nbytes: int, hop: int, kind: int
 ) -> None:
     times, events, counters = s.times, s.events, s.counters
     at, order = counters[QUEUED], counters[ISSUED]
@@ -330,7 +331,7 @@ def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
                 arrival = now + _route(s, e.endpoint, e.endpoint + offset, e.network)[1]
                 semaphore = e.semaphores + offset * s.semaphores.shape[1] + t.semaphore
                 _schedule(s, arrival, SIGNAL, engine, semaphore, 0, 0, 0, 0)
-        return now
+        return float(now)
     kind = Kind.SENDS.value if op == Op.SEND.value else Kind.READS.value
     if many:
         e.page, e.blocked_at = t.nbytes, now

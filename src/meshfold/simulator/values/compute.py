@@ -36,7 +36,9 @@ class Units:
 
     def _compute(self, op: flow.ComputeOp, target: Buffer, window: Window, read: Reader) -> Array:
         blocks: dict[SSAValue, Block] = {}
-        unpacked = {step.result: read(step.slot.data) for step in op.body.ops if isinstance(step, flow.UnpackOp)}
+        unpacked: dict[SSAValue, tuple[Buffer, Array]] = {
+            step.result: read(step.slot.data) for step in op.body.ops if isinstance(step, flow.UnpackOp)
+        }
         # Units work on whole tiles, so padding takes part, and poisons any sum that it is not masked from.
         padded = self._padded(target.layout, window)
         if op.contraction:
