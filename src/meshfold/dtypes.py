@@ -42,6 +42,16 @@ class DType:
         return self.numpy if self.numpy.kind == "b" else np.dtype(np.int64)
 
     @property
+    def range(self) -> tuple[float, float]:
+        """A float type's smallest normal and largest finite magnitudes."""
+        limits = ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
+        return float(limits.smallest_normal), float(limits.max)
+
+    @property
+    def has_infinity(self) -> bool:
+        return self.is_float and self.bits >= 16
+
+    @property
     def bytes_per_element(self) -> float:
         return self.bits / 8
 
@@ -58,8 +68,7 @@ class DType:
         """The most by which `round` can move each value."""
         if not self.is_float:
             return np.zeros((), np.float32)
-        smallest = float(ml_dtypes.finfo(self.numpy).smallest_normal)  # type: ignore[no-untyped-call]
-        error: Array = np.maximum(np.abs(values), smallest) * 2.0**-self.significand
+        error: Array = np.maximum(np.abs(values), self.range[0]) * 2.0**-self.significand
         return error
 
     def encode(self, values: Array) -> Array:

@@ -41,6 +41,11 @@ def test_run_prints_one_object_and_saves_the_arrays(tmp_path):
     assert error == pytest.approx(result["max_error"])
 
 
+def test_an_exponential_that_overflows_is_no_failure(call):
+    arguments = ["-i", "a=64x1024:f32", "-i", "b=1024x64:f32", "-i", "activation=silu"]
+    assert call("run", "matmul", "-t", "wormhole", *arguments)[0] == 0
+
+
 def test_plan_describes_the_mapping(call):
     status, out, _ = call("plan", "matmul", "-t", "wormhole", "-i", "a=1024x1024:bf16", "-i", "b=1024x1024:bf16")
     assert status == 0

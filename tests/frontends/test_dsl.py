@@ -62,13 +62,15 @@ def test_other_shapes_are_refused():
 def mistaken(x, mistake):
     y = mf.empty(x.shape, x.dtype)
     for m in mf.grid(m=40):
-        kept = mf.zeros(m)
+        kept, steps = mf.zeros(m), 0
         for n in mf.loop(n=70):
             tile = x[m, n + (mistake == "overrun")]
             kept += tile if mistake == "unreduced" else tile.sum(n)
             y[m, 0 if mistake == "race" else n] = tile
             if mistake == "dependence":
                 x[m, 69 - n] = tile
+            if mistake == "count":
+                steps += 1
             if mistake == "break":
                 break
         if mistake == "escape":
@@ -85,6 +87,7 @@ def mistaken(x, mistake):
         ("unreduced", "Reduce it first"),
         ("race", "every position along n writes the same elements of out"),
         ("dependence", "blocks run in no fixed order"),
+        ("count", "the result would depend on the plan"),
         ("break", "break and continue cannot leave"),
         ("escape", "from a loop that has ended"),
         ("branch", "Use mf.where"),

@@ -29,7 +29,7 @@ def blocks_are_free(kernel):
     return not any(axis.block for axis in kernel.axes.values())
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (100, 70, 50), (300, 33, 1100)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 64, 70), (70, 64, 1), (100, 70, 50), (300, 33, 1100)])
 def test_the_example_matmul(shape):
     m, k, n = shape
     a, b = normal((m, k), "f32"), normal((k, n), "f32", seed=1)
@@ -107,6 +107,12 @@ def test_nested_wraps_and_a_result_that_depends_on_the_block():
     )
 
 
+def test_an_early_return_a_branch_and_interleaved_stores():
+    x = normal((5, 8), "f32")
+    signs = np.where(np.arange(5) % 2, -1, 1)[:, None]
+    np.testing.assert_array_equal(run(kernels.interleave, x)[0], np.stack([x, x * signs], -1).reshape(5, 16))
+
+
 def test_an_unsupported_operation_is_refused_at_its_line():
     with pytest.raises(mf.Error, match=r"tt\.scan is not supported") as refusal:
         run(kernels.scan, normal((64,), "f32"))
@@ -114,9 +120,10 @@ def test_an_unsupported_operation_is_refused_at_its_line():
     assert "tl.cumsum" in linecache.getline(file, int(line))
 
 
-def test_reading_past_a_tensor_is_refused():
+@pytest.mark.parametrize("shape", [(100,), (10, 10)])
+def test_reading_past_a_tensor_is_refused(shape):
     with pytest.raises(mf.Error, match="runs from 0 to 100, but dimension 0 of x has 100"):
-        run(kernels.overrun, normal((100,), "f32"))
+        run(kernels.overrun, normal(shape, "f32"))
 
 
 def test_a_bare_kernel_is_refused_with_a_sample_host():

@@ -25,6 +25,21 @@ def test_rows_short_and_long(name, shape):
     checked(case(name, x=shape), "blackhole")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "target"), [("fp8", "mesh"), ("fp8", "wormhole"), ("bfp8", "wormhole"), ("bfp4", "wormhole")]
+)
+def test_types_without_infinities(dtype, target):
+    checked(case("matmul", dtype, a=(70, 100), b=(100, 64)), target)
+    checked(case("softmax", dtype, x=(4, 33)), target)
+
+
+def test_integers_are_exact():
+    example = case("matmul", "i8", a=(70, 300), b=(300, 50))
+    a, b = example.arguments.values()
+    result = mf.compile("matmul", a, b, target="wormhole")(a, b)
+    assert result.dtype == "int32" and (result == example.expected).all()
+
+
 @pytest.mark.parametrize("target", ["extra-memory", "sub-cores", "two-chips", "mesh", "ring"])
 def test_matmul_on_other_structures(target):
     trial = checked(case("matmul", a=(300, 270), b=(270, 250)), target)

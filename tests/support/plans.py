@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from meshfold.plan.plan import Digit, LevelPlan, Move, Placement, Plan
 
 MODES = st.lists(st.sampled_from(["multicast", "forward", "separate"]), min_size=1, max_size=2).map(tuple)
-FETCHERS = st.sampled_from(["first", "last", "diagonal", "antidiagonal", "turn"])
+FETCHERS = st.sampled_from(["first", "last", "diagonal", "antidiagonal", "turn", "owner"])
 
 
 def draw_plan(draw, problem):

@@ -113,6 +113,24 @@ def centre_blocks(x):
 
 
 @triton.jit
+def interleave_kernel(x_ptr, y_ptr, rows):
+    row, cols = tl.program_id(0), tl.arange(0, 8)
+    if row >= rows:
+        return
+    x = tl.load(x_ptr + row * 8 + cols)
+    tl.store(y_ptr + row * 16 + 2 * cols, x)
+    if row % 2 == 1:
+        x = -x
+    tl.store(y_ptr + row * 16 + 2 * cols + 1, x)
+
+
+def interleave(x):
+    y = np.empty((len(x), 16), x.dtype)
+    interleave_kernel[(len(x) + 3,)](x, y, len(x))
+    return y
+
+
+@triton.jit
 def scan_kernel(x_ptr, BLOCK: tl.constexpr):
     offsets = tl.arange(0, BLOCK)
     tl.store(x_ptr + offsets, tl.cumsum(tl.load(x_ptr + offsets), 0))

@@ -18,7 +18,7 @@ from meshfold.ir.expr import TRUE, Expr, expr, var
 from meshfold.ir.ranges import Extents, bounds_where, simplify
 from meshfold.ir.simplify import infer_combines, simplify_block
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
-from meshfold.ir.verify import verify_kernel
+from meshfold.ir.verify import check_bounds, verify_kernel
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,8 @@ def _tidy(draft: Draft) -> None:
             Rewriter.replace_op(op, [], [op.value])
         elif isinstance(op, tile.LoadOp) and op.access.data.valid == TRUE:
             op.access = AccessAttr(replace(op.access.data, fill=0.0))
+    iterated = {*draft.grid, *(loop.axis.data for loop in tile.find(draft.body, tile.ForOp))}
+    draft.substitute({axis: expr(0) for axis, extent in draft.extents.items() if extent == 1 and axis not in iterated})
     simplify_block(draft.body)
 
 
@@ -133,6 +135,8 @@ def _index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
             raise tile.refuse(
                 ops[0], f"the addresses into {name} do not follow its strides, {array.strides}. Pass a contiguous copy."
             )
+        for op in ops:
+            check_bounds(op, (math.prod(array.shape),), draft.extents)
         view, indices = array, [_divided(op.access.data.index[0], array) for op in ops]
     for op, index in zip(ops, indices, strict=True):
         assert index is not None

@@ -58,6 +58,13 @@ def _block_sizes(kernel: Kernel) -> dict[str, int]:
     return sizes
 
 
+def _overflowed(block: Block, dtype: DType) -> Block:
+    """Exact values keep their precision, but not a range beyond their type's."""
+    if not dtype.is_float or not (beyond := np.abs(block.values) > dtype.range[1]).any():
+        return block
+    return Block(np.where(beyond, dtype.round(block.values), block.values), block.layout)
+
+
 class _Interpreter:
     def __init__(self, kernel: Kernel, tensors: Mapping[str, Array], errors: ErrorModel) -> None:
         self.kernel, self.tensors, self.errors = kernel, tensors, errors
@@ -86,6 +93,7 @@ class _Interpreter:
                     self._store(op, operands[0], window)
                 elif isinstance(op, tile.ValueOp):
                     exact = arithmetic.evaluate(op, [operand.exact for operand in operands], window, np.float64)
+                    exact = _overflowed(exact, tile.dtype_of(op.result))
                     self.values[op.result] = Estimate(exact, self.errors.variance(op, operands, exact, window))
             except IndexError as error:
                 raise tile.refuse(op, f"{error}. Mask the access.") from None

@@ -57,7 +57,7 @@ class ErrorModel:
         held = self.accumulator if dtype is f32 else dtype
         error = held.rounding_error(result.values)
         if isinstance(op, tile.MapOp) and (ulps := FUNCTIONS[op.function.data].ulps) > 0.5:
-            error = error + 2 * ulps * f32.rounding_error(result.values)
+            error = error + 2 * ulps * f32.rounding_error(result.values) + f32.range[0]
         return _sum(inherited, Block(np.where(np.isfinite(error), error * error / 3, 0), result.layout))
 
     def _dot(self, op: tile.DotOp, operands: Sequence[Estimate], result: Block, window: Window) -> Block | None:

@@ -1,12 +1,12 @@
 """The rules that make a whole Kernel mean one thing, whatever its blocks and their order."""
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import TRUE, var
-from meshfold.ir.ranges import bounds_where, greatest
+from meshfold.ir.ranges import Extents, bounds, bounds_where, greatest
 from meshfold.ir.tile import Kernel, names, refuse
 
 MAX_EXTENT = 1 << 31
@@ -24,9 +24,28 @@ def verify_kernel(kernel: Kernel) -> None:
     for op in kernel.body.walk():
         _check_axes(kernel, op)
     for access in kernel.accesses:
-        _check_bounds(kernel, access)
+        check_bounds(access, kernel.tensors[access.access.data.tensor].shape, kernel.extents)
     for store in tile.find(kernel, tile.StoreOp):
         _check_store(kernel, store)
+    for loop in tile.find(kernel, tile.ForOp):
+        if not kernel.axes[loop.axis.data].block:
+            _check_carried(loop)
+
+
+def _check_carried(loop: tile.ForOp) -> None:
+    """A value that changes in each step, whatever lanes the step has, counts the blocks."""
+    for carried, following in zip(loop.block.args, tile.yielded(loop.block), strict=True):
+        sources, pending = set[SSAValue](), [following]
+        while pending:
+            sources.add(value := pending.pop())
+            if isinstance(value.owner, Operation) and loop.is_ancestor(value.owner):
+                pending += {operand for op in value.owner.walk() for operand in op.operands} - sources
+        if following is not carried and carried in sources and loop.axis.data not in tile.axes_of(*sources):
+            raise refuse(
+                following.owner if isinstance(following.owner, Operation) else loop,
+                f"this changes once for each block of {loop.axis.data}, so the result would depend on the plan. "
+                "Sum over the block's lanes instead, or fix the loop's `block`.",
+            )
 
 
 def _check_axes(kernel: Kernel, op: Operation) -> None:
@@ -49,13 +68,12 @@ def _check_axes(kernel: Kernel, op: Operation) -> None:
         raise refuse(op, f"axis {names(parallel)} is parallel, so it cannot be reduced. Make it a loop.")
 
 
-def _check_bounds(kernel: Kernel, op: tile.LoadOp | tile.StoreOp) -> None:
+def check_bounds(op: tile.LoadOp | tile.StoreOp, shape: tuple[int, ...], extents: Extents) -> None:
     access = op.access.data
-    shape = kernel.tensors[access.tensor].shape
     if len(shape) != len(access.index):
         raise refuse(op, f"{access.tensor} has {len(shape)} dimensions, and {len(access.index)} indices.")
     for dimension, (index, size) in enumerate(zip(access.index, shape, strict=True)):
-        low, high = bounds_where(index, access.valid, kernel.extents)
+        low, high = bounds_where(index, access.valid, extents)
         # Bounds are exact only for an affine index with no predicate. The simulator checks the rest.
         if index.is_affine and access.valid == TRUE and (low < 0 or high >= size):
             raise refuse(
@@ -101,4 +119,9 @@ def _disjoint(kernel: Kernel, first: Access, second: Access) -> bool:
         other_low, other_high = bounds_where(other, second.valid, kernel.extents)
         if high < other_low or other_high < low:
             return True
+        # Interleaved accesses: what repeats with a long period may keep to different parts of it.
+        for period in {abs(factor) for _, factor in one.terms}:
+            (low, high), (other_low, other_high) = (bounds(x.divided(period)[1], kernel.extents) for x in (one, other))
+            if min(low, other_low) >= 0 and max(high, other_high) < period and (high < other_low or other_high < low):
+                return True
     return False

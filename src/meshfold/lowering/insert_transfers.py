@@ -72,7 +72,7 @@ class _Router:
             user = _ancestor_in(block, site)
             if not number or not held:
                 first_pass = all_of(nest.counter(loop).equals(0) for loop in held if loop not in moving)
-                self._fetch(access, level, user, first_pass, sum(map(nest.counter, moving), expr(0)))
+                self._fetch(access, level, user, first_pass, moving)
             wait = self._as_inner(access, level, flow.WaitOp(queue, offset + 1))
             self.waits.append((user if level == self.machine.leaf else self.starts[user], wait))
             if not held:
@@ -85,12 +85,12 @@ class _Router:
                 if Slot(queue, "front") in flow.slots_of(op) and "slot" in op.properties:
                     op.properties["slot"] = flow.SlotAttr(self.needed[access.name, level])
 
-    def _fetch(self, access: NamedAccess, level: str, user: Operation, condition: Expr, step: Expr) -> None:
+    def _fetch(self, access: NamedAccess, level: str, user: Operation, condition: Expr, moving: list[Loop]) -> None:
         queue, outer = self._queue(access, level), self._outer(level)
         read: Operation = flow.ReadOp(Slot(queue, "back"), access.access, self._span(access, level))
         if outer:
             read = flow.CopyInOp(Slot(queue, "back"), self.needed[access.name, outer], self._span(access, level))
-        phases = fetch_and_share(self.program, self.nest, level, access, queue, like(access.sites[0], read), step)
+        phases = fetch_and_share(self.program, self.nest, level, access, queue, like(access.sites[0], read), moving)
         mover = self.nest.levels[level].moves[access.name].mover
         self.fetches[self.starts[user], mover] += [(phase, when(condition, *ops)) for phase, ops in phases.items()]
 

@@ -11,11 +11,12 @@ from enum import IntEnum
 from xdsl.ir import Operation
 
 from meshfold.ir import flow
-from meshfold.ir.expr import TRUE, Expr
+from meshfold.ir.expr import FALSE, TRUE
 from meshfold.ir.flow import Program, Semaphore, Slot, when
 from meshfold.lowering.peers import one_member, own_rank, whole_group
 from meshfold.plan.nest import Nest
 from meshfold.plan.problem import NamedAccess
+from meshfold.plan.tiling import Loop
 
 
 class Phase(IntEnum):
@@ -34,20 +35,21 @@ Phases = defaultdict[int, list[Operation]]
 
 
 def fetch_and_share(
-    program: Program, nest: Nest, level: str, access: NamedAccess, queue: str, read: Operation, step: Expr
+    program: Program, nest: Nest, level: str, access: NamedAccess, queue: str, read: Operation, moving: list[Loop]
 ) -> Phases:
-    """One instance's part in filling a slot of `queue`. `step` counts the blocks, for fetching in turn."""
+    """One instance's part in filling a slot of `queue`. The fetcher may change with the innermost `moving` loop."""
     grid, stages = nest.grids[level], nest.stages(access, level)
     fetcher, slot = nest.levels[level].moves[access.name].fetcher, Slot(queue, "back")
     phases: Phases = defaultdict(list, {Phase.RESERVE: [flow.ReserveOp(queue)], Phase.PUSH: [flow.PushOp(queue)]})
     # Built from the last stage back: those who head a stage are those who take part in the one before.
     takes_part = TRUE
+    step, steps = sum(map(nest.counter, moving[-1:]), FALSE), nest.trips(moving[-1:])
     for number, stage in reversed(list(enumerate(stages))):
         ready, valid = (f"{queue}_{role}{number or ''}" for role in ("ready", "valid"))
         program.declare(Semaphore(ready, level))
         program.declare(Semaphore(valid, level))
         rank, size = own_rank(nest, level, stage.digits), grid.size(stage.digits)
-        head = nest.simplify(grid.head(grid.own, stage, stages, fetcher, step))
+        head = nest.simplify(grid.head(grid.own, stage, stages, fetcher, step, steps))
         is_head, offset = takes_part & rank.equals(head), number * _PHASES_PER_STAGE
         receives = takes_part & ~rank.equals(head)
         if stage.mode == "multicast":

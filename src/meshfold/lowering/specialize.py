@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from meshfold.dtypes import bf16
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.simplify import simplify_block
@@ -34,8 +35,18 @@ def specialize(problem: Problem, single: Collection[str], split: Collection[str]
             combine.erase(safe_erase=False)
         if loop.axis.data in single:
             _inline(loop)
+    for reduction in tile.find(kernel, tile.ReduceOp):
+        _make_room_for_identity(reduction)
     simplify_block(kernel.body.block)
     return kernel
+
+
+def _make_room_for_identity(op: tile.ReduceOp) -> None:
+    """Padding is filled with an infinity before a maximum or minimum, and the narrowest floats have none."""
+    dtype = tile.dtype_of(op.value)
+    if dtype.is_float and not dtype.has_infinity and op.combine.data != "add":
+        Rewriter.insert_op(widened := like(op, tile.MapOp("copy", [op.value], bf16)), InsertPoint.before(op))
+        op.operands[0] = widened.result
 
 
 def _inline(loop: tile.ForOp) -> None:

@@ -4,7 +4,7 @@ from xdsl.ir import Block, Operation
 
 from meshfold.ir import flow
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import TRUE, expr
+from meshfold.ir.expr import TRUE, Expr, expr, select, var
 from meshfold.ir.flow import Engine, Program, when
 from meshfold.lowering.editing import detach_all, engine_of
 from meshfold.machine.machine import COMPUTE
@@ -16,11 +16,19 @@ def split_engines(program: Program, nest: Nest) -> None:
     once = {str(loop) for loop, cut in nest.cuts.items() if cut.trips == 1}
     for level in machine.staged:
         for mover in machine.levels[level].movers:
-            engine = Engine(level, mover, nest.is_active(level), expr(machine.network_index(level, mover)))
+            engine = Engine(level, mover, nest.is_active(level), _network(nest, level, mover))
             if body := _keep(nest_of_all, f"{level}.{mover}", once):
                 program.block.add_op(flow.EngineOp(engine, body))
     compute = Engine(machine.leaf, COMPUTE, nest.is_active(machine.leaf))
     program.block.add_op(flow.EngineOp(compute, _keep(nest_of_all, "", once)))
+
+
+def _network(nest: Nest, level: str, mover: str) -> Expr:
+    own, corner = nest.machine.network_index(level, mover), nest.levels[level].swap_from
+    if corner is None:
+        return expr(own)
+    swapped = nest.simplify((var(f"{level}.x") >= corner[0]) & (var(f"{level}.y") >= corner[1]))
+    return select(swapped, (own + 1) % len(nest.machine.levels[nest.machine.parent(level)].networks), own)
 
 
 def _keep(block: Block, engine: str, once: set[str]) -> list[Operation]:

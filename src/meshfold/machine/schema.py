@@ -48,6 +48,7 @@ Position = tuple[Coordinate, Coordinate]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 Shape = Annotated[tuple[Side, Side], BeforeValidator(_parse_shape)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+Mechanism = Literal["dram", "unicast", "multicast", "reduction", "matrix", "f32-accumulation", "vector"]
 ByType = Annotated[dict[str, Entry], AfterValidator(_keyed_by_type)]
 
 
@@ -128,8 +129,10 @@ class Network(Table):
     entry_cycles: Cycles = 0
     packet_bytes: Count = 8192
     header_bytes: Bytes = 0
+    contention_loss: Annotated[float, Field(ge=0, le=10)] = 0
     multicast: Literal["none", "rectangle", "lattice"] = "none"
     multicast_setup_cycles: Cycles = 0
+    acknowledge_cycles: Cycles = 0
     multicast_movers: Count = 1024
     reduction: bool = False
     banks: tuple[Position, ...] = ()
@@ -143,7 +146,9 @@ class Network(Table):
 
 class Mover(Table):
     network: str = ""
-    issue_cycles: Cycles = 1
+    read_cycles: Cycles = 1
+    write_cycles: Cycles = 1
+    address_cycles: Cycles = 0
     sync_cycles: Cycles = 0
 
 
@@ -162,6 +167,7 @@ class Matrix(Table):
     shape: Annotated[tuple[Count, Count, Count], BeforeValidator(_parse_shape)]
     cycles: ByType[Rate]
     overhead_cycles: Cycles = 0
+    operand_bytes_per_cycle: Rate | None = None
     fidelities: dict[str, Count] = {}
     default_fidelity: ByType[str] = {"default": ""}
     elementwise: dict[str, Rate] = {}
@@ -197,4 +203,5 @@ class Header(Table):
     name: str = ""
     description: str = ""
     clock_ghz: Rate
+    calibrated: tuple[Mechanism, ...] = ()
     levels: Annotated[tuple[Name, ...], Field(min_length=2, max_length=6)]

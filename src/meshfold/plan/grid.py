@@ -154,12 +154,15 @@ class Grid:
                 stages.append(Stage(mode, together))
         return stages
 
-    def head(self, index: Index, stage: Stage, stages: Sequence[Stage], fetcher: Fetcher, step: Index) -> Index:
-        """The rank of the member from which a stage starts."""
+    def head(
+        self, index: Index, stage: Stage, stages: Sequence[Stage], fetcher: Fetcher, step: Index, steps: int = 1
+    ) -> Index:
+        """The rank of the member from which a stage starts, at one of so many steps."""
         size = self.size(stage.digits)
         group = self.rank(index, self.others(tuple(d for each in stages for d in each.digits)))
         heads = {"first": group * 0, "last": group * 0 - 1, "diagonal": group, "antidiagonal": -1 - group}
-        return (group + step if fetcher == "turn" else heads[fetcher]) % size
+        heads |= {"turn": group + step, "owner": group * 0 + step * size // steps}
+        return heads[fetcher] % size
 
 
 _known_grid = lru_cache(maxsize=4096)(Grid)

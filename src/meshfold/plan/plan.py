@@ -36,6 +36,10 @@ def _sides(value: Any) -> Any:
     return value.lower().split("x") if isinstance(value, str) else value
 
 
+def _none_if_blank(value: Any) -> Any:
+    return None if str(value).lower() in ("", "none", "null") else value
+
+
 _spaced = PlainSerializer(lambda items: " ".join(map(str, items)))
 _strict = with_config(ConfigDict(extra="forbid"))
 
@@ -45,7 +49,7 @@ Fold = Annotated[tuple[Digit, ...], BeforeValidator(_digits), _spaced]
 Mode = Literal["separate", "multicast", "forward"]
 Share = Annotated[tuple[Mode, ...], BeforeValidator(_words), Field(min_length=1), _spaced]
 Sides = Annotated[tuple[Positive, Positive], BeforeValidator(_sides), PlainSerializer(lambda s: f"{s[0]}x{s[1]}")]
-Fetcher = Literal["first", "last", "diagonal", "antidiagonal", "turn"]
+Fetcher = Literal["first", "last", "diagonal", "antidiagonal", "turn", "owner"]
 Deal = Literal["blocked", "cyclic", "snake"]
 Combine = Literal["chain", "tree", "network"]
 
@@ -78,6 +82,8 @@ class LevelPlan:
     """How many lie in a line before the next line begins."""
     deal: Deal = "blocked"
     combine: Combine = "tree"
+    swap_from: Annotated[Sides | None, BeforeValidator(_none_if_blank)] = None
+    """From this column and row on, each mover uses the next network instead of its own."""
     moves: dict[str, Move] = field(default_factory=dict)
 
     @property

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from meshfold.dtypes import DType, Tensor, as_dtype, f32
+from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, DType, Tensor, as_dtype, f32
 from meshfold.errors import Error, unknown
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
@@ -49,6 +49,12 @@ class Problem:
             raise unknown("accumulator", accumulate, machine.core.datapath.accumulators, machine.name)
         if options.exp not in ("accurate", "fast"):
             raise unknown("exponential", options.exp, ("accurate", "fast"))
+        for name, tensor in kernel.tensors.items():
+            if isinstance(tensor.dtype, BlockFloat) and machine.tile[1] % EXPONENT_GROUP:
+                raise Error(
+                    f"{name} is {tensor.dtype}, whose exponents are shared along {EXPONENT_GROUP} columns of a tile, "
+                    f"and {machine.name}'s tiles have {machine.tile[1]}. Use fp8 or bf16."
+                )
         multiplied = [tile.dtype_of(side) for dot in tile.find(kernel, tile.DotOp) for side in dot.operands[:2]]
         dtypes = multiplied or [tensor.dtype for tensor in kernel.tensors.values()]
         needed = max((for_type(matrix.default_fidelity, dtype) for dtype in dtypes), key=matrix.passes)

@@ -16,6 +16,7 @@ _FETCHERS = {
     "last": "the last of each group",
     "diagonal": "one of each group, on a diagonal,",
     "antidiagonal": "one of each group, on the other diagonal,",
+    "owner": "each of a group, for its own run of steps,",
     "turn": "each of a group in turn",
 }
 _LIMITS = {

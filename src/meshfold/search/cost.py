@@ -121,7 +121,7 @@ def _merging(tiling: Tiling, work: Work) -> Count:
             size, network = level.spread(axis), machine.network(name, 0)
             rounds = {"chain": size - 1, "tree": (size - 1).bit_length(), "network": min(size - 1, 1)}[level.combine]
             latency = (
-                sum(machine.routers(name)) / 2 * network.hop_cycles + 2 * network.entry_cycles + 4 * mover.issue_cycles
+                sum(machine.routers(name)) / 2 * network.hop_cycles + 2 * network.entry_cycles + 4 * mover.write_cycles
             )
             total = total + rounds * (nbytes / network.bytes_per_cycle + latency + work.merge)
     return total * tiling.trips(tiling.waves())

@@ -82,12 +82,18 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     busiest = max(float(loads.max()), 1e-9)
 
     send = (nbytes + ceil_div(nbytes, network.packet_bytes) * network.header_bytes) / rate
-    handshake = 2 * network.entry_cycles + 3 * mover.issue_cycles + 2 * mover.sync_cycles
+    handshake = 2 * network.entry_cycles + 3 * mover.write_cycles + 2 * mover.sync_cycles
     passing = spreading = 0.0
     for mode, digits in stages:
         size = grid.size(digits)
         if mode == "multicast":
-            each = send + handshake + network.multicast_setup_cycles + min(size, hops) * network.hop_cycles
+            lattice = grid.lattice(digits)
+            depth = lattice.columns * lattice.x_step + lattice.rows * lattice.y_step if lattice else size
+            reserving = (
+                network.multicast_setup_cycles and network.multicast_setup_cycles + 2 * depth * network.hop_cycles
+            )
+            acknowledging = ceil_div(nbytes, network.packet_bytes) * size * network.acknowledge_cycles
+            each = send + handshake + 2 * reserving + acknowledging + 2 * depth * network.hop_cycles
             passing, spreading = passing + each, spreading + each
         else:
             each = send + handshake + hops * network.hop_cycles / 2
@@ -101,9 +107,12 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
         count=count,
         blocks=blocks,
         latency=memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles,
-        at_port=np.maximum(packets * mover.issue_cycles, wire / rate),
+        at_port=np.maximum(
+            packets * (mover.address_cycles + (mover.write_cycles if access.is_store else mover.read_cycles)),
+            wire / rate,
+        ),
         at_banks=nbytes * fetchers * arrays / (reached * memory.rate),
-        on_links=wire * fetchers * busiest / network.bytes_per_cycle,
+        on_links=wire * fetchers * busiest * (1 + network.contention_loss * (fetchers > 1)) / network.bytes_per_cycle,
         link_shares=loads / busiest,
         passing=passing,
         spreading=spreading,
@@ -162,7 +171,7 @@ def _pattern(
         fetching &= grid.rank(everyone, stage.digits) == grid.head(everyone, stage, stages, fetcher, 0)
     array, outer, network = machine.array(level), machine.parent(level), machine.network(level, index)
     near, far = np.zeros(machine.routers(level)), np.zeros(machine.routers(level))
-    x, y = grid.position(everyone if fetcher == "turn" else everyone[fetching])
+    x, y = grid.position(everyone if fetcher in ("turn", "owner") else everyone[fetching])
     near[np.array(array.positions[0])[x], np.array(array.positions[1])[y]] = 1
     if source == level:
         far[np.ix_(*array.positions)] = 1

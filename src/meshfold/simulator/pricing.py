@@ -70,7 +70,8 @@ class Pricing:
                 arithmetic += stack * down * across * depth * _ticks(each)
                 rows = down * ceil_div(across, width) * self._unpack(lhs, unit[0] * step_depth)
                 columns = across * ceil_div(down, height) * self._unpack(rhs, unit[1] * step_depth)
-                unpacking += stack * depth * (rows + columns)
+                streaming = down * across * self._streamed(lhs, rhs)
+                unpacking += stack * depth * maximum(rows + columns, streaming)
             elif isinstance(step, tile.ReduceOp):
                 source = self._source(step.value.owner)
                 arithmetic += self._tiles(source, sizes) * self._reduction(step.combine.data)
@@ -120,6 +121,11 @@ class Pricing:
         if function in ("exp", "exp2") and self.options.exp == "fast":
             cycles = vector.cycles.get("exp_fast", cycles)
         return _ticks(cycles * math.prod(self.machine.tile) / vector.lanes)
+
+    def _streamed(self, lhs: Buffer, rhs: Buffer) -> int:
+        """A unit that holds one operand reads the other again for every product. It holds the larger."""
+        (rows, columns, depth), rate = self.machine.matrix.shape, self.machine.matrix.operand_bytes_per_cycle
+        return min(self._through(lhs, rate, rows * depth), self._through(rhs, rate, depth * columns)) if rate else 0
 
     def _unpack(self, buffer: Buffer, elements: int = 0) -> int:
         return self._through(buffer, self.datapath.unpack_bytes_per_cycle, elements)

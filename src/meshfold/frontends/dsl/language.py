@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshfold.dtypes import as_dtype
+from meshfold.dtypes import as_dtype, f32
 from meshfold.frontends.dsl.trace import current, refuse
 from meshfold.frontends.dsl.values import Index, Operand, TensorRef, Tile, apply, as_tile, axis_name
 from meshfold.ir import tile
@@ -40,7 +40,7 @@ def zeros(axes: Index | Sequence[Index], dtype: object = "f32") -> Tile:
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Tile:
     """Chooses lane by lane. A condition on indices costs nothing in blocks where it holds throughout."""
-    if isinstance(condition, Index) and isinstance(if_false, float) and (kept := as_tile(if_true)).dtype.is_float:
+    if isinstance(condition, Index) and isinstance(if_false, float) and (kept := as_tile(if_true)).dtype is f32:
         op = current().emit(tile.MaskOp(kept.value, condition.expr, if_false))
         return Tile(op.result, tuple(dict.fromkeys([*kept.axes, *sorted(condition.expr.variables)])))
     return apply("select", condition, if_true, if_false)

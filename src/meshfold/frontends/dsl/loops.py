@@ -134,8 +134,8 @@ def grid(**axes: int) -> Grid:
     return Grid(axes)
 
 
-def loop(*, stop: Index | int | None = None, combine: Combine | None = None, **axis: int) -> Loop:
-    """One axis whose blocks are visited in order. The result must not depend on the size of the blocks.
+def loop(*, stop: Index | int | None = None, combine: Combine | None = None, block: int = 0, **axis: int) -> Loop:
+    """One axis whose blocks are visited in order. The result must not depend on their size, unless `block` fixes it.
 
     Blocks that begin at or after `stop` may be skipped, so they must change nothing. `combine(a, b)` takes
     the carried variables of two runs over disjoint blocks, as attributes, and returns a dict of those of one
@@ -144,7 +144,7 @@ def loop(*, stop: Index | int | None = None, combine: Combine | None = None, **a
     if len(axis) != 1:
         raise refuse("mf.loop takes one axis, as in mf.loop(k=K). Nest loops for more.")
     ((name, extent),) = axis.items()
-    current().declare(name, extent)
+    current().declare(name, extent, block)
     return Loop(name, expr(int(extent)) if stop is None else index_expr(stop), combine)
 
 

@@ -130,6 +130,9 @@ class Tile:
     def __neg__(self) -> Tile:
         return apply("neg", self)
 
+    def __invert__(self) -> Tile:
+        return apply("xor", self, True if self.dtype is dtypes.boolean else -1)
+
     def __abs__(self) -> Tile:
         return apply("abs", self)
 

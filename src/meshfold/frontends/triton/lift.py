@@ -28,7 +28,7 @@ from meshfold.frontends.triton.values import (
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import TRUE, Expr, ceil_div, expr, maximum, var
+from meshfold.ir.expr import FALSE, TRUE, Expr, ceil_div, expr, maximum, var
 from meshfold.ir.functions import COMBINES
 from meshfold.ir.ranges import bounds, simplify
 from meshfold.ir.simplify import constant_of
@@ -60,13 +60,11 @@ class _Lifter:
         self.ids = [self.draft.new_axis(f"program{axis}", count) for axis, count in enumerate(grid)]
         self.draft.grid += self.ids
         self.known: dict[SSAValue, Known] = {}
+        self.reached = TRUE
+        """The condition under which the current operation runs."""
 
     def lift(self, arguments: Mapping[str, Any], tensors: Mapping[str, str]) -> Draft:
-        body, *others = self.function.regions[0].blocks
-        if others:
-            assert body.last_op
-            self.source = body.last_op
-            raise self._refuse("an early return is not supported. Mask the loads and stores instead.")
+        body = self.function.regions[0].blocks[0]
         for value in body.args:
             name = str(value.name_hint)
             self.known[value] = (
@@ -163,7 +161,7 @@ class _Lifter:
         return []
 
     def _access(self, pointer: Symbolic, mask: Known | None, like_value: SSAValue) -> tuple[Access, tuple[str, ...]]:
-        valid = TRUE if mask is None else self._index(mask, "a mask")
+        valid = self.reached & (TRUE if mask is None else self._index(mask, "a mask"))
         (offset, valid), dims = self._on_axes([pointer.expr, valid], like_value)
         return Access(pointer.tensor, (offset,), valid), dims
 
@@ -202,10 +200,34 @@ class _Lifter:
         return self._map(f"{prefix}min", [self._map(f"{prefix}max", [x, low], same, same[0]), high], same, same[0])
 
     def _scf_if(self, op: Operation, condition: Known) -> list[Known]:
-        if not isinstance(condition, Symbolic) or not condition.expr.is_const:
-            raise self._refuse("an `if` that differs between programs is not supported. Use tl.where, or a mask.")
-        taken = op.regions[0 if condition.expr.const else 1]
-        return self._run(taken.block) if taken.blocks else []
+        """Both branches run, with the condition as a mask on their loads and stores."""
+        test = self._index(condition, "a condition")
+        if test.is_const:
+            return self._branch(op.regions[0 if test == TRUE else 1].blocks, TRUE)
+        taken, other = (self._branch(region.blocks, c) for region, c in zip(op.regions, (test, ~test), strict=True))
+        choices = [([condition, *pair], value) for *pair, value in zip(taken, other, op.results, strict=True)]
+        return [
+            self._on_indices("select", operands, value)
+            or self._map("select", operands, [op.operands[0], value, value], value)
+            for operands, value in choices
+        ]
+
+    def _cf_cond_br(self, op: Operation, condition: Known, *passed: Known) -> list[Known]:
+        """An early return."""
+        if passed or any(
+            not block.last_op or _name(block.last_op) not in ("tt.return", "cf.cond_br") for block in op.successors
+        ):
+            raise self._refuse("this control flow is not supported. Return early only at the top of the kernel.")
+        test = self._index(condition, "a condition")
+        for block, reached in zip(op.successors, (test, ~test), strict=True):
+            self._branch([block], reached)
+        return []
+
+    def _branch(self, blocks: Sequence[Block], condition: Expr) -> list[Known]:
+        outer, self.reached = self.reached, self.reached & condition
+        results = self._run(blocks[0]) if blocks and self.reached != FALSE else []
+        self.reached = outer
+        return results
 
     def _scf_for(self, op: Operation, *operands: Known) -> list[Known]:
         start, end, stride = (self._index(bound, "a loop's bound") for bound in operands[:3])

@@ -46,6 +46,7 @@ class State(NamedTuple):
     positions: Table
     endpoints: Table
     free_at: Table
+    last_user: Table
     busy: Table
     path: Table
     path_rates: Table
@@ -201,7 +202,8 @@ def _move_packet(s: State, now: float, engine: int, source: int, target: int, nb
     index, free_at, path = s.engines[engine].network, s.free_at, s.path
     start, end = s.endpoints[source, index], s.endpoints[target, index]
     length, latency = _route(s, source, target, index)
-    wire = nbytes + _network(s, start.level, index).header_bytes
+    network = _network(s, start.level, index)
+    wire = nbytes + network.header_bytes
     slowest = 0.0
     for at in range(length):
         at_bank = (at == 0 and start.is_bank) or (at == length - 1 and end.is_bank)
@@ -210,7 +212,10 @@ def _move_packet(s: State, now: float, engine: int, source: int, target: int, nb
         if at < hop:
             continue
         turn = max(now, free_at[path[at]])
-        free_at[path[at]] = turn + duration
+        # A packet that queued behind another flow has backed up into the routers behind it.
+        if turn > now and 0 < at < length - 1 and s.last_user[path[at]] != engine:
+            duration *= 1 + network.contention_loss
+        free_at[path[at]], s.last_user[path[at]] = turn + duration, engine
         s.busy[path[at]] += duration
         if turn > now and at < length - 1:
             _schedule(s, turn, PACKET, engine, source, target, nbytes, at + 1, kind)
@@ -238,7 +243,8 @@ def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nb
     """The tree is the union of the routes to the receivers. A collection runs it in reverse."""
     e, t = s.engines[engine], s.transfers[row]
     columns, stride = s.levels[t.level].columns, s.levels[e.level].instances // s.levels[t.level].instances
-    wire = nbytes + _network(s, t.level, e.network).header_bytes
+    network = _network(s, t.level, e.network)
+    wire, acknowledging = nbytes + network.header_bytes, t.columns * t.rows * network.acknowledge
     turn, slowest, farthest = now, 0.0, 0.0
     for taking in (False, True):
         for member in range(t.columns * t.rows):
@@ -254,14 +260,16 @@ def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nb
                 elif s.free_at[s.path[at]] <= turn:
                     s.free_at[s.path[at]] = turn + wire / s.path_rates[at]
                     s.busy[s.path[at]] += wire / s.path_rates[at]
-    packet_bytes = _network(s, t.level, e.network).packet_bytes
+    slowest += acknowledging
     left = e.page - nbytes
     e.page = left
     if left > 0:
-        _schedule(s, turn + slowest, MULTICAST, engine, row, corner, min(left, packet_bytes), 0, kind)
+        _schedule(s, turn + slowest, MULTICAST, engine, row, corner, min(left, network.packet_bytes), 0, kind)
     else:
         e.spent[Cause.TRANSFER.value] += turn + slowest - e.blocked_at
         e.landed[kind] = max(e.landed[kind], turn + slowest + (0.0 if kind == Kind.SENDS.value else farthest))
+        acknowledged = turn + slowest + farthest + _route(s, corner, e.endpoint, e.network)[1]
+        e.landed[Kind.WRITES.value] = max(e.landed[Kind.WRITES.value], acknowledged)
         _resume_at(s, turn + slowest, engine)
 
 
@@ -298,7 +306,8 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
         remaining = int(np.ceil(rows * columns * t.element_bytes)) - packet * packet_bytes
         bank = first_bank + ((r[t.matrix] * t.pages_down + row) * t.pitch + column) % t.banks
         nbytes = min(remaining, packet_bytes)
-        now += e.issue
+        now += e.read_issue if kind == Kind.READS.value else e.write_issue
+        now += e.addressing if packet == 0 and t.banks > 1 else 0.0
         if s.endpoints[bank, e.network].is_bank and not t.banks_per_instance:
             s.counters[BANK_BYTES] += nbytes
         if kind == Kind.READS.value:
@@ -323,8 +332,15 @@ def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
     e, t = s.engines[engine], s.transfers[row]
     network, corner = _network(s, t.level, e.network), e.endpoint + _peer(s, engine, t, 0, 0)
     many = t.columns * t.rows > 1
+    if many and network.multicast_setup > 0:
+        # The path is reserved to the farthest receiver and back. A send's later packets are linked to its first.
+        farthest = 0.0
+        for member in range(t.columns * t.rows):
+            peer = e.endpoint + _peer(s, engine, t, member % t.columns, member // t.columns)
+            farthest = max(farthest, _route(s, e.endpoint, peer, e.network)[1] - network.entry)
+        now += network.multicast_setup + 2 * farthest
     if op == Op.SIGNAL.value:
-        now += e.issue
+        now += e.write_issue
         for member in range(t.columns * t.rows):
             offset = _peer(s, engine, t, member % t.columns, member // t.columns)
             if offset != 0:
@@ -335,11 +351,11 @@ def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
     kind = Kind.SENDS.value if op == Op.SEND.value else Kind.READS.value
     if many:
         e.page, e.blocked_at = t.nbytes, now
-        start = now + e.issue + network.multicast_setup
+        start = now + e.write_issue
         _schedule(s, start, MULTICAST, engine, row, corner, min(t.nbytes, network.packet_bytes), 0, kind)
         return -1.0
     for _ in range(BURST):
-        now += e.issue
+        now += e.write_issue
         _launch(s, now, engine, e.endpoint, corner, min(t.nbytes - e.page, network.packet_bytes), kind)
         e.page += network.packet_bytes
         if e.page >= t.nbytes:

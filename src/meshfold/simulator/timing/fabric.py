@@ -47,7 +47,8 @@ class Fabric:
             for network in joining:
                 first = self._take(machine.instances(outer) * width * height * LINKS_PER_ROUTER)
                 routing = (network.topology == "torus", direction_of(network), network.order == "yx")
-                timing = (network.hop_cycles, network.entry_cycles, network.multicast_setup_cycles)
+                timing: tuple[float, ...] = (network.hop_cycles, network.entry_cycles, network.multicast_setup_cycles)
+                timing += (network.acknowledge_cycles, network.contention_loss)
                 networks.append(
                     (*routing, network.packet_bytes, network.header_bytes, first, network.bytes_per_cycle, *timing)
                 )

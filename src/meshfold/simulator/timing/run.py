@@ -91,7 +91,8 @@ def _initial_state(program: flow.Program, machine: Machine, fabric: Fabric) -> t
         table["semaphores"] = table["endpoint"] * semaphores.shape[1]
         table["waiting"] = table["finished"] = -1
         if mover := machine.levels[engine.level].movers.get(engine.name):
-            table["issue"], table["sync"] = mover.issue_cycles, mover.sync_cycles
+            table["read_issue"], table["write_issue"] = mover.read_cycles, mover.write_cycles
+            table["addressing"], table["sync"] = mover.address_cycles, mover.sync_cycles
         code += assembler.assemble(op)
         buffers = [(assembler.buffers[name], end) for name, end in assembler.cursors]
         table["cursors"] = cursors.add(
@@ -122,6 +123,7 @@ def _initial_state(program: flow.Program, machine: Machine, fabric: Fabric) -> t
         fabric.positions,
         fabric.endpoints,
         free_at=np.zeros(fabric.resources),
+        last_user=np.zeros(fabric.resources, np.int64),
         busy=np.zeros(fabric.resources),
         path=np.zeros(longest_path, np.int64),
         path_rates=np.zeros(longest_path),

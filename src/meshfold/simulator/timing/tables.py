@@ -76,7 +76,7 @@ TRANSFER = _rows(
 
 ENGINE = _rows(
     "level instance endpoint network pc page cursors semaphores waiting",
-    "issue sync blocked_at finished last_work",
+    "read_issue write_issue addressing sync blocked_at finished last_work",
     pending=(np.int64, len(Kind)),
     landed=(np.float64, len(Kind)),
     spent=(np.float64, len(Cause)),
@@ -91,7 +91,10 @@ LEVEL = _rows(
 )
 """The array in which a level's instances stand. Positions index the list of router coordinates."""
 
-NETWORK = _rows("wraps direction y_first packet_bytes header_bytes first_link", "rate hop entry multicast_setup")
+NETWORK = _rows(
+    "wraps direction y_first packet_bytes header_bytes first_link",
+    "rate hop entry multicast_setup acknowledge contention_loss",
+)
 
 ENDPOINT = _rows("level fabric x y port_in port_out is_bank", "rate latency")
 """A memory, as one network sees it: at a router of the `fabric`-th array of `level`'s instances."""

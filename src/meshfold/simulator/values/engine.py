@@ -11,10 +11,11 @@ import numpy as np
 from xdsl.ir import Block, Operation
 
 from meshfold.dtypes import Array
-from meshfold.errors import Fault
+from meshfold.errors import Error, Fault
 from meshfold.ir import flow
 from meshfold.ir.access import UNIT, Window, block_shape
 from meshfold.ir.attributes import place_of
+from meshfold.ir.expr import TRUE
 from meshfold.ir.flow import Buffer, Slot
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.values.compute import Units
@@ -44,6 +45,12 @@ class Place(NamedTuple):
     memory: Scratchpad
     buffer: Buffer
     slot: int
+
+
+def _escapes_verifier(op: Operation) -> bool:
+    """Whether this is an access whose bounds cannot be checked before it runs, so an overrun is the kernel's."""
+    access = op.access.data if isinstance(op, flow.TensorTransferOp) else None
+    return access is not None and (access.valid != TRUE or not all(index.is_affine for index in access.index))
 
 
 class Engine:
@@ -80,6 +87,8 @@ class Engine:
                     else:
                         self._execute(op)
                 except (Misuse, IndexError) as problem:
+                    if isinstance(problem, IndexError) and _escapes_verifier(op):
+                        raise Error(f"{place_of(op)}: {problem}. Mask the access.") from None
                     raise Fault(f"{self}, at {op.name} ({place_of(op)}): {problem}") from None
                 if isinstance(op, flow.PushOp | flow.PopOp | flow.SignalOp | flow.AwaitOp):
                     yield None

@@ -1,6 +1,4 @@
-"""Other people's ways of mapping a kernel. Each is a function that returns a Plan."""
-
-from collections.abc import Callable
+"""A baseline with no reuse."""
 
 from meshfold.plan.pins import Pins
 from meshfold.plan.plan import Plan
@@ -18,6 +16,3 @@ def naive(problem: Problem, boundary: Boundary) -> Plan:
         for key, value in (("share", "separate"), ("hold", ""))
     }
     return search(problem, Pins(problem, pins), boundary)[0].plan
-
-
-BASELINES: dict[str, Callable[[Problem, Boundary], Plan]] = {"naive": naive}

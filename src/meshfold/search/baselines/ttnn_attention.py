@@ -1,0 +1,100 @@
+"""How TTNN splits attention and flash decoding over cores, at whichever chunk sizes simulate fastest."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from meshfold.errors import Error
+from meshfold.ir import tile
+from meshfold.ir.layout import Layouts
+from meshfold.plan.grid import Grid
+from meshfold.plan.plan import Digit, LevelPlan, Move, Plan
+from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import ceil_div
+from meshfold.search.search import Trial, model_cycles, try_plan
+
+CHUNKS = (32, 64, 128, 256, 512, 1024)
+_SIMULATED = 4
+
+
+def attention_plan(problem: Problem) -> Plan:
+    queries, _, keys = _axes(problem)
+    is_decode = problem.extents.get(queries, 1) <= CHUNKS[0] and keys in problem.splittable
+    plans = (
+        _decode_plans(problem)
+        if is_decode
+        else (prefill_plan(problem, *pair) for pair in itertools.product(CHUNKS, CHUNKS))
+    )
+    trials: list[Trial] = []
+    refusal = None
+    for plan in sorted(plans, key=lambda plan: model_cycles(problem, plan)):
+        try:
+            trials.append(try_plan(problem, plan))
+        except Error as error:
+            refusal = error
+        if len(trials) == _SIMULATED:
+            break
+    if not trials:
+        raise Error(f"TTNN's program fits at no chunk size: {refusal}")
+    return min(trials, key=lambda trial: trial.trace.cycles).plan
+
+
+def _axes(problem: Problem) -> tuple[str, str, str]:
+    """The queries, the dimension that scores sum over, and the keys."""
+    return Layouts(problem.kernel).dot_axes(next(tile.find(problem.kernel, tile.DotOp)))
+
+
+def _spread_in_order(problem: Problem, counts: dict[str, int]) -> dict[str, int]:
+    spread, cores = {}, problem.machine.instances(problem.machine.leaf)
+    for axis, count in counts.items():
+        spread[axis] = min(cores // math.prod(spread.values()), count)
+    return spread
+
+
+def prefill_plan(problem: Problem, query_chunk: int, key_chunk: int) -> Plan:
+    """Batches, then heads, then query chunks are spread. Cores that share a head pass its keys on, unless causal."""
+    queries, _, keys = _axes(problem)
+    counts = {
+        axis: ceil_div(problem.extents[axis], query_chunk if axis == queries else 1) for axis in problem.kernel.grid
+    }
+    spread = _spread_in_order(problem, counts)
+    plan = _plan(problem, spread, {queries: query_chunk, keys: key_chunk})
+    level = plan.levels[problem.machine.leaf]
+    if problem.stops:
+        # TTNN mirrors chunks only when each core has an even number. Always doing so is no slower.
+        return replace(plan, levels={problem.machine.leaf: replace(level, deal="snake")})
+    grid = Grid.of(problem.machine.leaf, level)
+    row = grid.lattice(grid.digits_of(queries))
+    share = "multicast" if row and row.rows == 1 and row.is_rectangle else "forward"
+    moves = dict(level.moves)
+    for name, named in problem.accesses.items():
+        digits = grid.digits_without(named.access.axes)
+        modes = tuple(share if level.fold[digit].axis == queries else "separate" for digit in digits)
+        moves[name] = replace(moves[name], share=modes or ("separate",))  # type: ignore[arg-type]
+    return replace(plan, levels={problem.machine.leaf: replace(level, moves=moves)})
+
+
+def _decode_plans(problem: Problem) -> Iterator[Plan]:
+    """The cores of a key head share its cache, and merge in a tree."""
+    queries, _, keys = _axes(problem)
+    heads = {axis: problem.extents[axis] for axis in problem.kernel.grid if axis != queries}
+    for chunk in CHUNKS:
+        chunks = ceil_div(problem.extents[keys], chunk)
+        spread = _spread_in_order(problem, heads | {keys: chunks})
+        spread[keys] = ceil_div(chunks, ceil_div(chunks, spread[keys]))
+        yield _plan(problem, spread, {queries: CHUNKS[0], keys: chunk})
+
+
+def _plan(problem: Problem, spread: dict[str, int], sizes: dict[str, int]) -> Plan:
+    machine = problem.machine
+    reader, writer = machine.core.movers
+    level = LevelPlan(
+        blocks={axis: sizes.get(axis, 1) for axis in problem.axes},
+        order=problem.kernel.grid,
+        fold=tuple(Digit(axis, size) for axis, size in spread.items() if size > 1),
+        width=machine.array(machine.leaf).shape[0],
+        moves={name: Move(writer, 1) if named.is_store else Move(reader) for name, named in problem.accesses.items()},
+    )
+    tensors = {name: problem.default_placement(name) for name in problem.tensors}
+    return Plan(problem.kernel.title.data, {machine.leaf: level}, tensors)
