@@ -1,5 +1,7 @@
 """A Hypothesis strategy that draws from the whole space of plans, independently of the search."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 from meshfold.plan.plan import Digit, LevelPlan, Move, Placement, Plan
@@ -40,6 +42,8 @@ def _draw_level(draw, problem, name):
             share=draw(MODES),
             fetcher=draw(FETCHERS),
         )
+        if not access.is_store and name == machine.staged[0] and draw(st.booleans()):
+            moves[access.name] = replace(moves[access.name], ahead=True, depth=draw(st.integers(2, 3)))
     combines = ["tree", "chain", "network"] if machine.network(name, 0).reduction else ["tree", "chain"]
     return LevelPlan(
         blocks=blocks,
@@ -49,6 +53,7 @@ def _draw_level(draw, problem, name):
         width=width,
         deal=draw(st.sampled_from(["blocked", "cyclic", "snake"])),
         combine=draw(st.sampled_from(combines)),
+        swap_from=draw(st.sampled_from([None, None, (1, 0)])),
         moves=moves,
     )
 

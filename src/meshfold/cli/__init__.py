@@ -1,5 +1,6 @@
 """The `meshfold` command. This module loads nothing heavy; `cli.commands` does the work."""
 
+import gc
 import json
 import sys
 import traceback
@@ -117,6 +118,7 @@ def _carry_out(command: str, flags: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Importing and planning make many small objects, and almost no cycles.
     try:
         app(prog_name="meshfold")
     except Exception as error:

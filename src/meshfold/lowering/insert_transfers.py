@@ -15,8 +15,9 @@ from meshfold.ir import flow, tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import FALSE, Expr, all_of, expr
 from meshfold.ir.flow import Extent, Home, Program, Slot, Span, when
-from meshfold.lowering.editing import on
-from meshfold.lowering.share_block import fetch_and_share
+from meshfold.lowering.editing import guard, on
+from meshfold.lowering.read_ahead import read_ahead
+from meshfold.lowering.share_block import Phase, share_block
 from meshfold.plan.nest import Nest
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Loop
@@ -71,8 +72,7 @@ class _Router:
         for number, (block, site) in enumerate(reversed(users.items())):
             user = _ancestor_in(block, site)
             if not number or not held:
-                first_pass = all_of(nest.counter(loop).equals(0) for loop in held if loop not in moving)
-                self._fetch(access, level, user, first_pass, moving)
+                self._fetch(access, level, user, moving, held)
             wait = self._as_inner(access, level, flow.WaitOp(queue, offset + 1))
             self.waits.append((user if level == self.machine.leaf else self.starts[user], wait))
             if not held:
@@ -80,19 +80,44 @@ class _Router:
         if held:
             pop = self._as_inner(access, level, flow.PopOp(queue, slots))
             Rewriter.insert_op(pop, InsertPoint.after(_loops_around(sites[-1])[str(held[0])]))
+        pads = [pad for pad in tile.find(self.program, flow.PadOp) if pad.slot.data.buffer == queue]
+        if len(pads) == 1 and len(sites) == 1:
+            guard(pads[0], self._first_pass(moving, held))  # A held block stays padded.
         if level == self.machine.leaf and offset != FALSE:
             for op in self.program.walk():
                 if Slot(queue, "front") in flow.slots_of(op) and "slot" in op.properties:
                     op.properties["slot"] = flow.SlotAttr(self.needed[access.name, level])
 
-    def _fetch(self, access: NamedAccess, level: str, user: Operation, condition: Expr, moving: list[Loop]) -> None:
-        queue, outer = self._queue(access, level), self._outer(level)
-        read: Operation = flow.ReadOp(Slot(queue, "back"), access.access, self._span(access, level))
+    def _fetch(self, access: NamedAccess, level: str, user: Operation, moving: list[Loop], held: list[Loop]) -> None:
+        nest, move = self.nest, self.nest.levels[level].moves[access.name]
+        queue, outer, span = self._queue(access, level), self._outer(level), self._span(access, level)
+        read: Operation = flow.ReadOp(Slot(queue, "back"), access.access, span)
         if outer:
-            read = flow.CopyInOp(Slot(queue, "back"), self.needed[access.name, outer], self._span(access, level))
-        phases = fetch_and_share(self.program, self.nest, level, access, queue, like(access.sites[0], read), moving)
-        mover = self.nest.levels[level].moves[access.name].mover
-        self.fetches[self.starts[user], mover] += [(phase, when(condition, *ops)) for phase, ops in phases.items()]
+            read = flow.CopyInOp(Slot(queue, "back"), self.needed[access.name, outer], span)
+        phases, fetches = share_block(self.program, nest, level, access, queue, moving)
+        phases[Phase.LANDED] = when(fetches, flow.AwaitOp("reads"))
+        like(access.sites[0], read)
+        if move.ahead and isinstance(read, flow.ReadOp) and (loops := self._unbroken(access, user, moving, held)):
+            read_ahead(phases, nest, read, fetches, loops)
+        else:
+            phases[Phase.READ] = when(fetches, read)
+        first_pass = self._first_pass(moving, held)
+        self.fetches[self.starts[user], move.mover] += [
+            (phase, when(first_pass, *ops)) for phase, ops in phases.items()
+        ]
+
+    def _first_pass(self, moving: list[Loop], held: list[Loop]) -> Expr:
+        return all_of(self.nest.counter(loop).equals(0) for loop in held if loop not in moving)
+
+    def _unbroken(self, access: NamedAccess, user: Operation, moving: list[Loop], held: list[Loop]) -> list[flow.ForOp]:
+        """The loops over which a block is sure to be followed by the next, with a slot free for it."""
+        around = _loops_around(user)
+        loops = [loop for name, loop in around.items() if self.nest.ranges[name] > 1]
+        if held:
+            return [around[str(loop)] for loop in held if loop in moving]
+        if len(access.sites) > 1 or set(access.loops) & set(self.nest.problem.stops):
+            return [loop for loop in loops[-1:] if loop.variable.data in map(str, self.nest.steps(access.loops))]
+        return loops
 
     def place_fetches(self, level: str) -> None:
         for (start, mover), phases in self.fetches.items():

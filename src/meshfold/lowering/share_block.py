@@ -11,7 +11,7 @@ from enum import IntEnum
 from xdsl.ir import Operation
 
 from meshfold.ir import flow
-from meshfold.ir.expr import FALSE, TRUE
+from meshfold.ir.expr import FALSE, TRUE, Expr
 from meshfold.ir.flow import Program, Semaphore, Slot, when
 from meshfold.lowering.peers import one_member, own_rank, whole_group
 from meshfold.plan.nest import Nest
@@ -24,20 +24,24 @@ class Phase(IntEnum):
     READY = 1
     READ = 2
     LANDED = 3
-    SEND = 4
-    SENT = 5
-    RECEIVE = 6
+    READ_AHEAD = 4
+    SEND = 5
+    SENT = 6
+    RECEIVE = 7
     PUSH = 1000
 
 
-_PHASES_PER_STAGE = Phase.RECEIVE - Phase.LANDED
+_PHASES_PER_STAGE = Phase.RECEIVE - Phase.READ_AHEAD
 Phases = defaultdict[int, list[Operation]]
 
 
-def fetch_and_share(
-    program: Program, nest: Nest, level: str, access: NamedAccess, queue: str, read: Operation, moving: list[Loop]
-) -> Phases:
-    """One instance's part in filling a slot of `queue`. The fetcher may change with the innermost `moving` loop."""
+def share_block(
+    program: Program, nest: Nest, level: str, access: NamedAccess, queue: str, moving: list[Loop]
+) -> tuple[Phases, Expr]:
+    """One instance's part in filling a slot of `queue`, all but the read; and whether it is the one to read.
+
+    The fetcher may change with the innermost `moving` loop.
+    """
     grid, stages = nest.grids[level], nest.stages(access, level)
     fetcher, slot = nest.levels[level].moves[access.name].fetcher, Slot(queue, "back")
     phases: Phases = defaultdict(list, {Phase.RESERVE: [flow.ReserveOp(queue)], Phase.PUSH: [flow.PushOp(queue)]})
@@ -69,6 +73,4 @@ def fetch_and_share(
             ]
         phases[Phase.READY] += when(receives, flow.SignalOp(ready, source))
         takes_part = is_head
-    phases[Phase.READ] = when(takes_part, read)
-    phases[Phase.LANDED] = when(takes_part, flow.AwaitOp("reads"))
-    return phases
+    return phases, takes_part

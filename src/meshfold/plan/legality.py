@@ -18,7 +18,7 @@ def check_plan(problem: Problem, plan: Plan) -> Nest:
         _check_placement(problem, tensor, placement)
     _check_home_room(problem, plan)
     for name, level in plan.levels.items():
-        _check_level(problem, name, level)
+        check_level(problem, name, level)
     nest = Nest(problem, plan)
     _check_splits(nest)
     for name in problem.machine.staged:
@@ -65,14 +65,14 @@ def _check_home_room(problem: Problem, plan: Plan) -> None:
         )
 
 
-def _check_level(problem: Problem, name: str, level: LevelPlan) -> None:
+def check_level(problem: Problem, name: str, level: LevelPlan) -> None:
     machine = problem.machine
     _check_keys(f"{name}.blocks", "axis", level.blocks, problem.axes)
     _check_keys(f"{name}.order", "grid axis", level.order, problem.kernel.grid)
     _check_keys(f"{name}.moves", "access", level.moves, problem.accesses if name in machine.staged else ())
     for axis, block in level.blocks.items():
         check_block(problem, name, axis, block)
-    check_fold(problem, name, level)
+    _check_fold(problem, name, level)
     for access, move in level.moves.items():
         if move.mover not in machine.levels[name].movers:
             raise unknown("mover", move.mover, machine.levels[name].movers, f"{name}.moves.{access}.mover")
@@ -88,7 +88,7 @@ def check_block(problem: Problem, level: str, axis: str, block: int) -> None:
         raise Error(f"{key}, but {problem.machine.name} works on multiples of {granule} along {axis}. Use one.")
 
 
-def check_fold(problem: Problem, name: str, level: LevelPlan) -> None:
+def _check_fold(problem: Problem, name: str, level: LevelPlan) -> None:
     for axis, size in level.fold:
         if axis not in problem.axes:
             raise unknown("axis", axis, problem.axes, f"{name}.fold")
@@ -139,14 +139,14 @@ def merging_mover(nest: Nest) -> str:
 
 def _check_move(nest: Nest, name: str, access: NamedAccess) -> None:
     key, move = f"{name}.moves.{access.name}", nest.levels[name].moves[access.name]
-    loops = [*nest.waves(), *nest.steps(access.loops)]
-    holdable = [] if access.is_store else [loop.axis if loop.level == name else str(loop) for loop in loops]
-    if move.hold and move.hold.removesuffix(f".{name}") not in holdable:
-        raise unknown("loop", move.hold, holdable, f"{key}.hold")
+    if move.hold and access.is_store:
+        raise Error(f"{key}.hold: a store is written as soon as it is complete, so it cannot be held. Clear it.")
     residency = nest.residency(access, name)
     if early := [loop.axis for loop in residency.held if loop.axis in nest.problem.stops]:
         raise Error(f"{key}.hold keeps blocks across the loop over {early[0]}, which may end early. Clear it.")
-    running = [loop for loop in loops if nest.cuts[loop].trips > 1]
+    if move.ahead and (access.is_store or name != nest.machine.staged[0] or (move.depth < 2 and not move.hold)):
+        raise Error(f"{key}.ahead needs a load straight from its tensor, and a depth of 2 or more. Clear it.")
+    running = [loop for loop in residency.loops if nest.cuts[loop].trips > 1]
     inner = [loop for loop in running if loop not in residency.moving]
     if access.is_store and inner and (late := [x for x in running[running.index(inner[0]) :] if x not in inner]):
         raise Error(

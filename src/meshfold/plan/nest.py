@@ -106,8 +106,4 @@ class Nest(Tiling):
         return self.simplify(maximum(minimum(ceil_div(remaining, cut.block), cut.trips), 0))
 
     def _exchanges_along(self, axis: str, level: str) -> bool:
-        if self.machine.depth(level) > self.machine.depth(self.machine.staged[0]):
-            return True
-        digits = self.grids[level].digits_of(axis)
-        shared = (self.stages(self.problem.accesses[name], level) for name in self.levels[level].moves)
-        return any(digit in digits for stages in shared for stage in stages for digit in stage.digits)
+        return self.machine.depth(level) > self.machine.depth(self.machine.staged[0]) or self.shares_along(axis, level)

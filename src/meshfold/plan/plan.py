@@ -48,7 +48,10 @@ Order = Annotated[tuple[str, ...], BeforeValidator(_words), _spaced]
 Fold = Annotated[tuple[Digit, ...], BeforeValidator(_digits), _spaced]
 Mode = Literal["separate", "multicast", "forward"]
 Share = Annotated[tuple[Mode, ...], BeforeValidator(_words), Field(min_length=1), _spaced]
-Sides = Annotated[tuple[Positive, Positive], BeforeValidator(_sides), PlainSerializer(lambda s: f"{s[0]}x{s[1]}")]
+Natural = Annotated[int, Field(ge=0, le=2**31)]
+_crossed = PlainSerializer(lambda sides: f"{sides[0]}x{sides[1]}")
+Corner = Annotated[tuple[Natural, Natural], BeforeValidator(_sides), _crossed]
+Sides = Annotated[tuple[Positive, Positive], BeforeValidator(_sides), _crossed]
 Fetcher = Literal["first", "last", "diagonal", "antidiagonal", "turn", "owner"]
 Deal = Literal["blocked", "cyclic", "snake"]
 Combine = Literal["chain", "tree", "network"]
@@ -66,6 +69,8 @@ class Move:
     share: Share = ("separate",)
     """For each digit of the fold that the access does not depend on; the last entry repeats."""
     fetcher: Fetcher = "first"
+    ahead: bool = False
+    """Whether the next block is read while this one is being shared."""
 
 
 @_strict
@@ -82,7 +87,7 @@ class LevelPlan:
     """How many lie in a line before the next line begins."""
     deal: Deal = "blocked"
     combine: Combine = "tree"
-    swap_from: Annotated[Sides | None, BeforeValidator(_none_if_blank)] = None
+    swap_from: Annotated[Corner | None, BeforeValidator(_none_if_blank)] = None
     """From this column and row on, each mover uses the next network instead of its own."""
     moves: dict[str, Move] = field(default_factory=dict)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshfold.errors import unknown
 from meshfold.ir.access import UNIT
 from meshfold.plan.grid import Grid, Stage
 from meshfold.plan.plan import LevelPlan
@@ -110,6 +111,8 @@ class Tiling:
         moving = [loop for loop in loops if loop.axis in access.access.axes and loop.level in outward]
         hold = self.levels[level].moves[access.name].hold
         names = [str(loop) for loop in loops]
+        if hold and not {hold, f"{hold}.{level}"} & set(names):
+            raise unknown("loop", hold, dict.fromkeys(loop.axis for loop in loops), f"{level}.moves.{access.name}.hold")
         start = names.index(hold if "." in hold else f"{hold}.{level}") if hold else len(loops)
         if hold and len(access.sites) > 1:
             start = min(start, len(self.waves()))  # A later loop can only reuse the whole of an earlier one.
@@ -119,6 +122,12 @@ class Tiling:
         move = self.levels[level].moves[access.name]
         support = self.problem.machine.network(level, self.problem.machine.network_index(level, move.mover)).multicast
         return [] if access.is_store else self.grids[level].stages(access.access.axes, move.share, support)
+
+    def shares_along(self, axis: str, level: str) -> bool:
+        """Whether instances that differ along `axis` pass blocks to each other, and so keep in step."""
+        digits = self.grids[level].digits_of(axis)
+        shared = (self.stages(self.problem.accesses[name], level) for name in self.levels[level].moves)
+        return any(digit in digits for stages in shared for stage in stages for digit in stage.digits)
 
     def slots_held(self, residency: Residency) -> Count:
         return self.trips([loop for loop in residency.held if loop in residency.moving])

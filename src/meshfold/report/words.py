@@ -70,6 +70,11 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]
         if level.spread(axis) > 1:
             how = "in the network" if level.combine == "network" else f"by a {level.combine}"
             yield "split", f"{level.spread(axis)} partial results along {axis} are merged {how}"
+    if level.swap_from:
+        yield (
+            "networks",
+            f"from column {level.swap_from[0]} and row {level.swap_from[1]} on, the movers exchange networks",
+        )
     for access in level.moves:
         yield access, _move(nest, name, nest.problem.accesses[access])
     if name in nest.machine.staged:
@@ -97,7 +102,7 @@ def _move(nest: Nest, level: str, access: NamedAccess) -> str:
     if steps:
         action = f"{_FETCHERS[move.fetcher]} reads it and {', then each '.join(steps)}"
     held = f"; kept across {move.hold}" if move.hold else ""
-    return f"{action} ({move.mover}, {network}); depth {move.depth}{held}"
+    return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{'; read ahead' * move.ahead}"
 
 
 def describe_launch(launch: Launch) -> str:
@@ -119,5 +124,7 @@ def describe_launch(launch: Launch) -> str:
         ]
         shown = ", ".join(changes[:4]) + (f" and {len(changes) - 4} more" if len(changes) > 4 else "")
         label, limit = "" if number else "runners-up", _LIMITS.get(bottleneck, bottleneck)
-        lines.append(f"  {label:<11} {cycles / launch.trace.cycles - 1:.1%} slower, held back by {limit}: {shown}")
+        lines.append(
+            f"  {label:<11} {max(cycles / launch.trace.cycles - 1, 0):.1%} slower, held back by {limit}: {shown}"
+        )
     return "\n".join(lines)

@@ -1,7 +1,7 @@
 """The closed-form model: fill, a steady state as slow as its slowest resource, and drain."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from itertools import groupby
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from meshfold.search.work import Work
 
 _SHARPNESS = 12
 """Resources that are nearly as slow as the slowest still delay it now and then: a norm, not a maximum."""
-_LINKS_COMPARED = 3
+_SLACK = 0.01
+"""Among equals, prefer the plan whose engines have least to do."""
 
 
 class Cost(NamedTuple):
@@ -24,67 +25,110 @@ class Cost(NamedTuple):
     """The fullest memory's need over its room. A plan fits if this is at most 1."""
 
 
-def estimate(tiling: Tiling, work: Work, placements: Mapping[str, Placement | None]) -> Cost:
-    machine = tiling.problem.machine
+def estimate(
+    tiling: Tiling, work: Work, placements: Mapping[str, Placement | None], known: dict[object, Traffic] | None = None
+) -> Cost:
+    """`known` remembers transfers between calls for the same blocks, as most are the same in similar plans."""
+    machine, known = tiling.problem.machine, {} if known is None else known
     fill = drain = exposed = fullness = 0.0
-    loading, limits = [], []
+    loading, limits, first_waves = [], [], []
+    writing: Count = 0.0
     for level in machine.staged:
-        flows = [
-            estimate_traffic(tiling, access, level, placements[access.access.tensor])
-            for access in tiling.problem.accesses.values()
-        ]
-        loads, stores = ([flow for flow in flows if flow.access.is_store == kind] for kind in (False, True))
-        fill = fill + _first_blocks(loads)
-        drain = drain + sum(store.alone for store in stores)
-        limits += [sum(flow.blocks * flow.at_banks for flow in flows), *_link_times(flows)]
+        flows, plan = [], tiling.levels[level]
+        for access in tiling.problem.accesses.values():
+            key = (access.name, plan.moves[access.name], tiling.grids[level], plan.swap_from, tuple(tiling.waves()))
+            if key not in known:
+                known[key] = estimate_traffic(tiling, access, level, placements[access.access.tensor])
+            flows.append(known[key])
+        fill = fill + _first_blocks([flow for flow in flows if not flow.access.is_store])
+        drain = drain + sum(flow.alone for flow in flows if flow.access.is_store)
+        writing = writing + sum(flow.blocks * flow.alone for flow in flows if flow.access.is_store)
+        limits += [sum(flow.blocks * flow.at_banks for flow in flows), *_link_times(flows, with_sharing=True)]
         for _, group in groupby(sorted(flows, key=lambda flow: flow.move.mover), lambda flow: flow.move.mover):
             own = list(group)
-            busy = _reading([flow for flow in own if not flow.access.is_store])
-            writing = sum(flow.blocks * flow.alone for flow in own if flow.access.is_store)
-            loading.append(busy + writing - sum(flow.alone for flow in own if flow.access.is_store))
-            limits.append(busy + writing)
+            stores = [flow for flow in own if flow.access.is_store]
+            reading = _reading([flow for flow in own if not flow.access.is_store])
+            if len(stores) < len(own):
+                first_waves.append(reading * _share_in_first_wave([flow for flow in own if not flow.access.is_store]))
+                loading.append(reading + sum((flow.blocks - 1) * flow.alone for flow in stores))
+            limits.append(reading + sum(flow.blocks * flow.alone for flow in stores))
             exposed = exposed + sum(_exposed(flow, own, work) for flow in own)
-        fullness = np.maximum(
-            fullness, _bytes_needed(tiling, work, flows, level, placements) / machine.memory(level).usable
-        )
+        need = _bytes_needed(tiling, work, flows, level, placements)
+        fullness = np.maximum(fullness, need / machine.memory(level).usable)
     merging = _merging(tiling, work)
-    computing = work.cycles + exposed + merging
-    ends = [fill + computing + drain, *(time + work.last_step + merging + drain for time in loading)]
-    slowest = reduce(np.maximum, [*ends, *(time + work.last_step for time in limits)])
-    steady = [computing, reduce(np.maximum, loading), reduce(np.maximum, limits)]
-    peak = reduce(np.maximum, steady)
-    rivalry = (np.minimum(steady[0], np.maximum(steady[1], steady[2])) / peak) ** _SHARPNESS
-    # Among equals, prefer the plan that leaves its resources more slack.
-    return Cost(slowest + peak * ((1 + rivalry) ** (1 / _SHARPNESS) - 1) + 0.002 * sum(steady), fullness)
+    computing, feeding, moving = work.cycles + exposed + merging, _largest([0.0, *loading]), _largest(limits)
+    # The first wave loads all that is held, and nothing can be written before it ends.
+    waves = tiling.trips(tiling.waves())
+    first_wave = (
+        np.maximum(_largest([0.0, *first_waves]) + work.last_step, fill + work.cycles / waves) + merging / waves
+    )
+    streams = any(access.is_store and access.loops for access in tiling.problem.accesses.values())
+    slowest = _largest(
+        [
+            first_wave + computing - (work.cycles + merging) / waves + drain,
+            (fill if streams else first_wave) + writing,
+            feeding + work.last_step + merging / waves + drain,
+            moving + (fill + work.last_step) / 2,
+        ]
+    )
+    peak = np.maximum(computing, moving)
+    rivalry = (1 + (np.minimum(computing, moving) / peak) ** _SHARPNESS) ** (1 / _SHARPNESS) - 1
+    # A ragged last wave computes less, yet still waits for whole blocks of its other operands.
+    ragged = sum(1 - cut.share / (cut.block * cut.trips) for cut in map(tiling.cuts.__getitem__, tiling.waves()))
+    return Cost(
+        slowest + peak * rivalry + computing * _SLACK + feeding * (_SLACK + ragged * feeding / peak / 2), fullness
+    )
+
+
+def _share_in_first_wave(loads: list[Traffic]) -> Count:
+    weights = [load.alone + load.passing for load in loads]
+    first, total = (
+        sum(getattr(load, part) * weight for load, weight in zip(loads, weights, strict=True))
+        for part in ("first_wave", "blocks")
+    )
+    return np.minimum(first / total, 1)
+
+
+def _largest(values: Iterable[Count]) -> Count:
+    return reduce(np.maximum, values)
 
 
 def _first_blocks(loads: list[Traffic]) -> Count:
     if not loads:
         return 0.0
-    shared = np.maximum(sum(load.at_banks for load in loads), reduce(np.maximum, (load.alone for load in loads)))
-    return shared + reduce(np.maximum, (load.spreading for load in loads))
+    shared = np.maximum(sum(load.at_banks for load in loads), _largest(load.alone for load in loads))
+    return shared + _largest(load.spreading for load in loads)
 
 
 def _reading(loads: list[Traffic]) -> Count:
     """A mover reads all its blocks of a step together, then passes on those that are shared."""
     if not loads:
         return 0.0
-    at_ports = [load.blocks * load.at_port for load in loads]
     fetchers = [load.move.fetcher for load in loads if load.is_shared]
-    apart = len(fetchers) == len(loads) and set(fetchers) == {"diagonal", "antidiagonal"}
-    at_port = reduce(np.maximum, at_ports) if apart else sum(at_ports)
-    elsewhere = np.maximum(sum(load.blocks * load.at_banks for load in loads), reduce(np.maximum, _link_times(loads)))
-    latency = reduce(np.maximum, (load.count * load.latency for load in loads))
-    return np.maximum(at_port + latency, elsewhere) + sum(load.blocks * load.passing for load in loads)
+    apart = len(fetchers) == len(loads) and ("turn" in fetchers or set(fetchers) == {"diagonal", "antidiagonal"})
+    on_one_core = _largest if apart else sum
+    at_banks, on_links = (
+        sum(load.blocks * load.at_banks for load in loads),
+        _largest(_link_times(loads, with_sharing=False)),
+    )
+    latency = _largest(load.count * load.latency for load in loads)
+    reading = np.maximum(on_one_core(load.blocks * load.at_port for load in loads) + latency, at_banks)
+    passing = sum(load.blocks * load.passing for load in loads)
+    if not all(load.move.ahead for load in loads):
+        return np.maximum(reading, on_links) + passing
+    # Even when read ahead, a block shares links with the one that is being passed on.
+    issuing = 0.0 if set(fetchers) == {"turn"} else on_one_core(load.blocks * load.issuing for load in loads)
+    return np.maximum(reading, np.maximum(issuing, on_links) + passing) + passing / 8
 
 
-def _link_times(flows: list[Traffic]) -> list[Count]:
+def _link_times(flows: list[Traffic], with_sharing: bool) -> list[Count]:
+    """For each network, how long its few busiest links are in use."""
     times = []
-    for network in sorted({flow.network for flow in flows}):
-        users = [flow for flow in flows if flow.network == network]
-        together = np.argsort(sum(flow.link_shares for flow in users))[-_LINKS_COMPARED:]
-        for link in {*together.tolist(), *(int(flow.link_shares.argmax()) for flow in users)}:
-            times.append(sum(flow.blocks * flow.on_links * flow.link_shares[link] for flow in users))
+    for network, together in enumerate(sum(flow.link_shares for flow in flows)):  # type: ignore[arg-type]
+        users = [flow for flow in flows if flow.link_shares[network].any()]
+        sharing = sum(flow.blocks * flow.sending for flow in flows if with_sharing and flow.network == network)
+        for link in {int(np.argmax(shares)) for shares in (together, *(flow.link_shares[network] for flow in users))}:
+            times.append(sharing + sum(flow.blocks * flow.on_links * flow.link_shares[network, link] for flow in users))
     return times
 
 
@@ -92,7 +136,11 @@ def _exposed(flow: Traffic, same_mover: list[Traffic], work: Work) -> Count:
     """The time, between the first block and the last, for which the cores wait on this transfer."""
     again = np.maximum(flow.blocks / flow.slots - 1, 0)
     if not flow.access.is_store:
-        return again * (flow.alone + flow.spreading) if flow.move.depth == 1 else 0.0
+        return (
+            again * (flow.alone + flow.spreading)
+            if flow.move.depth == 1 + (flow.move.ahead and not flow.move.hold)
+            else 0.0
+        )
     # A mover cannot fetch the next wave's blocks while it waits to write this one's.
     blocked = [other for other in same_mover if not other.access.is_store]
     if blocked:

@@ -11,7 +11,7 @@ from meshfold.dtypes import Array
 from meshfold.ir import tile
 from meshfold.plan.grid import Grid
 from meshfold.plan.plan import Digit, Fold, Share
-from meshfold.plan.problem import Problem
+from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Count, ceil_div, round_up
 from meshfold.search.bound import Bound
 
@@ -125,13 +125,17 @@ def lays_of(problem: Problem, level: str, fold: Fold, may_cut: bool = False) -> 
                 yield Lay(fold, along, width)
 
 
-def best_share(grid: Grid, axes: frozenset[str], support: str) -> Share:
-    """Multicast where the network can, and forward where it cannot."""
-    digits = grid.digits_without(axes)
-    if not digits:
-        return ("separate",)
-    modes: Share = tuple("multicast" if grid.can_multicast((digit,), support) else "forward" for digit in digits)
-    return ("multicast",) if grid.can_multicast(digits, support) else modes[:1] if len(set(modes)) == 1 else modes
+def best_share(problem: Problem, grid: Grid, access: NamedAccess, support: str) -> Share:
+    """Multicast where the network can, and forward where it cannot. Cores whose loops differ in length stay apart."""
+    digits = grid.digits_without(access.access.axes)
+    uneven = {axis for loop in access.loops if loop in problem.stops for axis in problem.stops[loop].variables}
+    modes: Share = tuple(
+        "separate" if grid.fold[d].axis in uneven else "multicast" if grid.can_multicast((d,), support) else "forward"
+        for d in digits
+    )
+    if digits and "separate" not in modes and grid.can_multicast(digits, support):
+        return ("multicast",)
+    return modes if len(set(modes)) > 1 else modes[:1] or ("separate",)
 
 
 def _awkwardness(problem: Problem, level: str, lay: Lay) -> float:
@@ -139,7 +143,9 @@ def _awkwardness(problem: Problem, level: str, lay: Lay) -> float:
     total = 0.0
     for named in problem.accesses.values():
         axes = named.access.axes
-        stages = [] if named.is_store else grid.stages(axes, best_share(grid, axes, support), support)
+        stages = [] if named.is_store else grid.stages(axes, best_share(problem, grid, named, support), support)
         steps = sum(1 if mode == "multicast" else 2 + grid.size(digits) / 8 for mode, digits in stages)
         total += steps * math.prod(problem.extents[axis] / grid.size(grid.digits_of(axis)) for axis in sorted(axes))
-    return total
+    # Among equals, let the largest tensor's columns run along a line, as the pages that it is dealt in do.
+    largest = max(problem.accesses.values(), key=lambda named: problem.tensors[named.access.tensor].size)
+    return total * (1 if lay.fold and lay.fold[-1].axis == largest.access.layout[-1] else 1.001)

@@ -1,6 +1,5 @@
 """Where tensors live: as the caller has them, or in pages that suit a plan's blocks."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -70,29 +69,46 @@ def suited(tiling: Tiling, tensor: str) -> Placement:
     height, width = machine.tile
     width = _largest_piece(columns, width, goal / element / height)
     page = _largest_piece(rows, height, goal / element / width), width
-    across, banks = ceil_div(problem.padded_shape(tensor)[2], width), machine.banks(machine.home)
+    return Placement(machine.memory(machine.home).name, page, _best_pitch(tiling, tensor, layout, page))
 
-    def pages(axis: str, block: int, edge: int, step: int) -> tuple[Array, Array]:
-        cut = tiling.cuts.get(Loop(axis, level))
-        starts = (
-            np.arange(tiling.levels[level].spread(axis)) * cut.share + step % cut.trips * cut.block
-            if cut
-            else np.zeros(1, int)
-        )
-        return np.unique((starts[:, None] + np.arange(0, block, edge)) // edge % banks, return_counts=True)
 
-    pitches = np.arange(across, across + banks)
-    crowding = np.zeros(banks)
+def _best_pitch(tiling: Tiling, tensor: str, layout: tuple[str, ...], page: tuple[int, int]) -> int:
+    """The pitch that loads the banks most evenly at each step, and puts pages nearest to the cores that use them."""
+    machine = tiling.problem.machine
+    level, banks = machine.staged[0], machine.banks(machine.home)
+    grid, plan, everyone = tiling.grids[level], tiling.levels[level], np.arange(tiling.grids[level].used)
+    across = ceil_div(tiling.problem.padded_shape(tensor)[2], page[1])
+    pitches = np.arange(across, across + banks).reshape(-1, 1, 1, 1)
+
+    def pages(side: int, step: int) -> Array:
+        """For each instance, the first few pages of its block along one side."""
+        axis, starts = layout[side], everyone * 0
+        if cut := tiling.cuts.get(Loop(axis, level)):
+            rank, wave = grid.rank(everyone, grid.digits_of(axis)), step % cut.trips
+            starts = (
+                rank * cut.share + wave * cut.block
+                if tiling.is_blocked(axis, plan)
+                else (wave * plan.spread(axis) + rank) * cut.block
+            )
+        return (
+            starts[:, None] + np.arange(0, tiling.shape(layout, level)[side], page[side])[:_PAGES_TO_A_BLOCK]
+        ) // page[side]
+
+    ports = np.array(machine.bank_positions(machine.home, 0))[
+        np.arange(banks) % len(machine.memory(machine.home).banks)
+    ]
+    routers = [
+        np.array(line)[at] for line, at in zip(machine.array(level).positions, grid.position(everyone), strict=True)
+    ]
+    distances = sum(np.abs(routers[side][:, None] - ports[:, side]) for side in range(2))
+    crowding, travel = np.zeros((2, banks))
     for step in range(_STEPS_SAMPLED):
-        (down, in_row), (along, in_column) = (
-            pages(layout[-2], rows, page[0], step),
-            pages(layout[-1], columns, width, step),
-        )
-        hits = (pitches[:, None, None] * down[:, None] + along) % banks + np.arange(banks)[:, None, None] * banks
-        weights = np.broadcast_to(np.outer(in_row, in_column), hits.shape)
-        crowding += (np.bincount(hits.ravel(), weights.ravel(), banks * banks).reshape(banks, banks) ** 2).sum(axis=1)
-    uneven = np.array([math.gcd(int(pitch), banks) > 1 for pitch in pitches])
-    return Placement(machine.memory(machine.home).name, page, int(pitches[np.lexsort((uneven, crowding))[0]]))
+        hits = (pitches * pages(-2, step)[:, :, None] + pages(-1, step)[:, None, :]) % banks
+        counts = np.bincount((hits + (pitches - across) * banks).ravel(), minlength=banks * banks).reshape(banks, banks)
+        crowding += (counts**2.0).mean(axis=1) / counts.mean() ** 2
+        travel += np.asarray(distances)[everyone[:, None, None], hits].mean(axis=(1, 2, 3))
+    uneven = np.gcd(pitches.ravel(), banks) > 1
+    return across + int(np.argmin(crowding * (travel + 1) ** 0.5 * (1 + 0.01 * uneven)))
 
 
 def _largest_piece(size: int, unit: int, most: float) -> int:

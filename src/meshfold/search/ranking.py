@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.errors import Error
-from meshfold.plan.legality import check_block, check_fold, check_plan
+from meshfold.plan.legality import check_block, check_level, check_plan
 from meshfold.plan.pins import Pins
 from meshfold.plan.plan import LevelPlan, Placement, Plan
 from meshfold.plan.tiling import Count, Tiling, round_up
@@ -16,9 +17,16 @@ from meshfold.search.blocks import block_choices
 from meshfold.search.cost import estimate
 from meshfold.search.placements import Boundary, suited
 from meshfold.search.space import Space
+from meshfold.search.traffic import Traffic
 from meshfold.search.work import Work, estimate_work
 
 _BLOCKS_KEPT = 3
+
+
+class Batch(NamedTuple):
+    blocks: dict[str, Array]
+    work: Work
+    transfers: dict[object, Traffic]
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Ranking:
         self.tightest: tuple[float, Plan] | None = None
         """The plan that came nearest to fitting, and its fullness."""
         self._judged: dict[str, Candidate | None] = {}
-        self._batches: dict[str, list[tuple[dict[str, Array], Work]]] = {}
+        self._batches: dict[str, list[Batch]] = {}
 
     def best(self, families: Iterable[Plan]) -> list[Candidate]:
         judged = {}
@@ -63,15 +71,15 @@ class Ranking:
 
     def _judge(self, family: Plan) -> Candidate | None:
         for name, level in family.levels.items():
-            check_fold(self.problem, name, level)
-        placements, choices = self._placements(family), []
-        batches = self._batches_of(family)
-        first = {axis: int(sizes[0]) for axis, sizes in batches[0][0].items()}
-        check_plan(self.problem, replace(family, levels=self._levels(family, first)))
-        for blocks, work in batches:
-            cycles, fullness = np.broadcast_arrays(
-                *map(np.atleast_1d, estimate(Tiling(self.problem, self._levels(family, blocks)), work, placements))
+            check_level(
+                self.problem,
+                name,
+                replace(level, blocks={axis: self.problem.granules[axis] for axis in self.problem.axes}),
             )
+        placements, choices = self._placements(family), []
+        for blocks, work, transfers in self._batches_of(family):
+            cost = estimate(Tiling(self.problem, self._levels(family, blocks)), work, placements, transfers)
+            cycles, fullness = np.broadcast_arrays(*map(np.atleast_1d, cost))
             cycles = np.where(fullness <= 1, cycles, np.inf)
             for pick in np.argsort(cycles, kind="stable")[:_BLOCKS_KEPT]:
                 choices.append((float(cycles[pick]), {axis: int(sizes[pick]) for axis, sizes in blocks.items()}))
@@ -79,10 +87,16 @@ class Ranking:
                 smallest = {axis: int(sizes[fullness.argmin()]) for axis, sizes in blocks.items()}
                 self.tightest = least, self.plan(family, smallest)
         fitting = sorted((choice for choice in choices if math.isfinite(choice[0])), key=lambda choice: choice[0])
+        check_plan(self.problem, replace(family, levels=self._levels(family, (fitting or choices)[0][1])))
         return Candidate(family, fitting) if fitting else None
 
-    def _batches_of(self, family: Plan) -> list[tuple[dict[str, Array], Work]]:
-        key = repr(
+    def _batches_of(self, family: Plan) -> list[Batch]:
+        in_step = [
+            Tiling(self.problem, family.levels).shares_along(a, self.problem.machine.leaf)
+            for stop in self.problem.stops.values()
+            for a in sorted(stop.variables)
+        ]
+        key = repr(in_step) + repr(
             [
                 ([level.spread(a) for a in self.problem.axes], level.deal, level.blocks)
                 for level in family.levels.values()
@@ -96,7 +110,7 @@ class Ranking:
                     if pinned := self.pins.get("levels", name, "blocks", axis):
                         check_block(self.problem, name, axis, pinned)
             self._batches[key] = [
-                (blocks, estimate_work(Tiling(self.problem, self._levels(family, blocks))))
+                Batch(blocks, estimate_work(Tiling(self.problem, self._levels(family, blocks))), {})
                 for blocks in block_choices(self.problem, shares, self.pins)
             ]
         return self._batches[key]

@@ -9,6 +9,7 @@
 Effort is limited by counts, never by the clock, so the same inputs always give the same plan.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -23,15 +24,20 @@ from meshfold.search.bound import lower_bound
 from meshfold.search.cost import estimate
 from meshfold.search.placements import Boundary
 from meshfold.search.ranking import Candidate, Ranking
+from meshfold.search.sampling import sampled_trace
 from meshfold.search.space import Space
 from meshfold.search.work import estimate_work
 from meshfold.simulator.timing.run import Trace, run_timing
 
-_FOLDS_EXPLORED = 10
-_CLIMBERS = 3
-_FINALISTS = 5
-_MOST_SIMULATIONS = 16
-_MOST_EVENTS = 4_000_000
+_FOLDS_EXPLORED = 6
+_CLIMBERS = 2
+_FEWEST_TRIALS = 3
+_EFFORT = 3_600_000
+"""In simulated events, for 64 cores. A larger machine gets somewhat more."""
+_EFFORT_TO_LOWER = 150_000
+_LONG_RUN_BYTES = 600e6
+"""A run is long if the banks could deliver this much even in the least time that it can take."""
+_KEPT_FOR_REFINING = 0.55
 _WORTH_A_TRY = 1.15
 """How much slower than the model's favourite a plan may look and still be simulated."""
 
@@ -42,6 +48,7 @@ class Trial:
     program: Program
     trace: Trace
     model_cycles: float
+    is_sampled: bool
 
 
 def model_cycles(problem: Problem, plan: Plan) -> float:
@@ -49,9 +56,12 @@ def model_cycles(problem: Problem, plan: Plan) -> float:
     return float(estimate(tiling, estimate_work(tiling), plan.tensors).cycles)
 
 
-def try_plan(problem: Problem, plan: Plan) -> Trial:
+def try_plan(problem: Problem, plan: Plan, may_sample: bool = False) -> Trial:
     program = lower(problem, plan)
-    return Trial(plan, program, run_timing(program, problem.machine), model_cycles(problem, plan))
+    sample = sampled_trace(Tiling(problem, plan.levels), program) if may_sample else None
+    return Trial(
+        plan, program, sample or run_timing(program, problem.machine), model_cycles(problem, plan), bool(sample)
+    )
 
 
 def search(
@@ -71,13 +81,24 @@ def search(
     )
     advance(0.3)
     contest = _Contest(problem, ranking, advance)
-    for candidate in climbed[:_FINALISTS]:
-        if candidate.cycles <= climbed[0].cycles * _WORTH_A_TRY or len(contest.trials) < 2:
+    # The model's favourites are where its errors gather, so plainer plans compete too.
+    finalists = itertools.chain(*itertools.zip_longest(climbed, _plainest(ranked)))
+    for candidate in filter(None, finalists):
+        if contest.effort_left() > _KEPT_FOR_REFINING or len(contest.trials) < _FEWEST_TRIALS:
             contest.enter(candidate.family, candidate.choices[0][1])
     if not contest.trials:
         raise contest.refusal or _why_none(problem, ranking)
     contest.refine(space)
-    return sorted(contest.trials.values(), key=lambda trial: trial.trace.cycles)
+    winner, *others = sorted(contest.trials.values(), key=lambda trial: trial.trace.cycles)
+    return [try_plan(problem, winner.plan) if winner.is_sampled else winner, *others]
+
+
+def _plainest(ranked: list[Candidate]) -> list[Candidate]:
+    """Those that spread the fewest axes, of the starts that are near the best."""
+    near = [each for each in ranked if each.cycles <= ranked[0].cycles * _WORTH_A_TRY**2]
+    return sorted(
+        near, key=lambda each: sum(len({d.axis for d in level.fold}) for level in each.family.levels.values())
+    )[:2]
 
 
 def _sorted(candidates: Iterable[Candidate]) -> list[Candidate]:
@@ -106,24 +127,28 @@ class _Contest:
     def __init__(self, problem: Problem, ranking: Ranking, advance: Callable[[float], None]) -> None:
         self.problem, self.ranking, self.advance = problem, ranking, advance
         self.trials: dict[str, Trial] = {}
+        machine = problem.machine
+        self.is_long = ranking.space.bound.cycles * machine.peak_bandwidth > _LONG_RUN_BYTES
         self.refusal: Error | None = None
         self.leader: tuple[float, Plan] | None = None
 
-    def has_effort_left(self) -> bool:
-        events = [trial.trace.events for trial in self.trials.values()]
-        return len(events) < _MOST_SIMULATIONS and sum(events) + max(events, default=0) <= _MOST_EVENTS
+    def effort_left(self) -> float:
+        """The share that would remain after one more simulation."""
+        efforts = [trial.trace.events + _EFFORT_TO_LOWER for trial in self.trials.values()]
+        cores = self.problem.machine.instances(self.problem.machine.leaf)
+        return 1 - (sum(efforts) + max(efforts, default=0)) / (_EFFORT * max(1, cores / 64) ** 0.4)
 
     def enter(self, family: Plan, blocks: dict[str, int]) -> bool:
         """Returns whether the plan took the lead."""
         plan = self.ranking.plan(family, blocks)
-        if repr(plan) in self.trials or not self.has_effort_left():
+        if repr(plan) in self.trials or (self.effort_left() < 0 and len(self.trials) >= _FEWEST_TRIALS):
             return False
         try:
-            self.trials[repr(plan)] = trial = try_plan(self.problem, plan)
+            self.trials[repr(plan)] = trial = try_plan(self.problem, plan, may_sample=self.is_long)
         except Error as error:
             self.refusal = self.refusal or error
             return False
-        self.advance(0.7 / _MOST_SIMULATIONS)
+        self.advance(0.7 * (trial.trace.events + _EFFORT_TO_LOWER) / _EFFORT)
         if self.leader and self.leader[0] <= trial.trace.cycles:
             return False
         self.leader = trial.trace.cycles, family
@@ -131,9 +156,9 @@ class _Contest:
 
     def refine(self, space: Space) -> None:
         """Tries the leader's other blocks and routings, in the model's order, starting over from each new leader."""
-        while self.leader and self.has_effort_left():
+        while self.leader and self.effort_left() >= 0:
             family = self.leader[1]
-            near = self.ranking.best([family, *space.routings(family)])
+            near = self.ranking.best([family, *space.neighbours(family)])
             options = [(each.cycles, each.family, each.choices[0][1]) for each in near]
             options += [
                 (cycles, family, other) for each in near if each.family == family for cycles, other in each.choices[1:3]

@@ -12,15 +12,16 @@ from typing import Any, get_args
 
 from meshfold.plan.grid import Grid
 from meshfold.plan.pins import Pins, changed
-from meshfold.plan.plan import Combine, Deal, Digit, Fetcher, LevelPlan, Move, Plan
+from meshfold.plan.plan import Combine, Deal, Digit, Fetcher, LevelPlan, Mode, Move, Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import ceil_div, round_up
 from meshfold.search.bound import Bound
 from meshfold.search.folds import Lay, best_share, lays, lays_of, promising_spreads, ranked
 
-_SPREADS_OF_CORES = 24
+_SPREADS_OF_CORES = 16
 _SPREADS_OF_OUTER_LEVELS = 3
-_OTHER_LAYS = 5
+_OTHER_LAYS = 3
+_FETCHERS: tuple[Fetcher, ...] = ("first", "diagonal", "antidiagonal", "turn", "last")
 
 
 class Space:
@@ -77,11 +78,11 @@ class Space:
         )
 
     def _relaid(self, name: str, level: LevelPlan, lay: Lay) -> LevelPlan:
-        grid, moves = Grid(name, *lay), {}
+        grid, moves = Grid(name, *lay), dict(level.moves)
         for key, move in level.moves.items():
-            access = self.problem.accesses[key]
-            support = self.machine.network(name, self.machine.network_index(name, move.mover)).multicast
-            moves[key] = move if access.is_store else replace(move, share=best_share(grid, access.access.axes, support))
+            if not (access := self.problem.accesses[key]).is_store:
+                support = self.machine.network(name, self.machine.network_index(name, move.mover)).multicast
+                moves[key] = replace(move, share=best_share(self.problem, grid, access, support))
         return replace(level, fold=lay.fold, along=lay.along, width=lay.width, moves=moves)  # type: ignore[arg-type]
 
     def leanest(self, family: Plan) -> Plan:
@@ -95,16 +96,34 @@ class Space:
         """Families that keep other things in memory: the choices that most change which blocks are best."""
         for name in reversed(self.machine.staged):
             level = family.levels[name]
+            if name == self.machine.staged[0]:
+                yield from self._read_aheads(family, name)
+                yield from _others(family, ("levels", name, "swap_from"), level.swap_from, self._swaps(name, level))
             for access in self.problem.accesses.values():
                 path, move = ("levels", name, "moves", access.name), level.moves[access.name]
                 if access.is_store:
                     yield changed(family, (*path, "depth"), 3 - min(move.depth, 2))
                     continue
                 if move.hold:
-                    yield changed(family, path, replace(move, hold="", depth=2))
+                    yield changed(family, path, replace(move, hold="", depth=2 + move.ahead))
                 for order, hold in self._holds(level, access):
                     held = changed(family, path, replace(move, hold=hold, depth=1))
                     yield changed(held, ("levels", name, "order"), order)
+
+    def _read_aheads(self, family: Plan, name: str) -> Iterator[Plan]:
+        """Reading ahead pays only if all of a mover's loads do it, so they change together."""
+        moves = family.levels[name].moves
+        loads = {key: move for key, move in moves.items() if not self.problem.accesses[key].is_store}
+        if all(move.share == ("separate",) for move in loads.values()):
+            return
+        ahead = not any(move.ahead for move in loads.values())
+        toggled = {
+            key: replace(move, ahead=ahead, depth=move.depth if move.hold else 2 + ahead) for key, move in loads.items()
+        }
+        yield changed(family, ("levels", name, "moves"), moves | toggled)
+        if ahead:
+            in_turn = {key: replace(move, fetcher="turn") for key, move in toggled.items()}
+            yield changed(family, ("levels", name, "moves"), moves | in_turn)
 
     def _holds(self, level: LevelPlan, access: NamedAccess) -> Iterator[tuple[tuple[str, ...], str]]:
         if set(access.loops) & set(self.problem.stops):
@@ -121,10 +140,10 @@ class Space:
         yield from self.routings(family)
         for name, level in family.levels.items():
             for key, move in level.moves.items():
-                for depth in {max(1, move.depth - 1), move.depth + 1} - {move.depth}:
+                for depth in (move.depth + 1, move.depth - 1)[: move.depth]:
                     yield changed(family, ("levels", name, "moves", key, "depth"), depth)
-            if self.problem.stops:
-                yield from _others(family, ("levels", name, "deal"), level.deal, get_args(Deal))
+            deals = get_args(Deal) if self.problem.stops else ("blocked", "cyclic")
+            yield from _others(family, ("levels", name, "deal"), level.deal, deals)
             for axis in level.order[:-1]:
                 if self.problem.extents[axis] > 1:
                     yield changed(family, ("levels", name, "order"), (*(a for a in level.order if a != axis), axis))
@@ -147,6 +166,23 @@ class Space:
                 yield changed(plan, ("levels", name), self._relaid(name, level, lay))
             for key in level.moves:
                 yield from self._sharings(plan, name, self.problem.accesses[key])
+            loads = [key for key in level.moves if not self.problem.accesses[key].is_store]
+            for mode in get_args(Mode):
+                alike = {
+                    key: replace(level.moves[key], share=(mode,)) for key in loads if self.problem.accesses[key].loops
+                }
+                yield changed(plan, ("levels", name, "moves"), level.moves | alike)
+
+    def _swaps(self, name: str, level: LevelPlan) -> list[tuple[int, int] | None]:
+        """Moving a few rows or columns to the other network relieves the links that most traffic takes."""
+        grid, problem = Grid.of(name, level), self.problem
+        alone = [
+            key for key, move in level.moves.items() if move.share == ("separate",) and problem.accesses[key].loops
+        ]
+        if len(self.machine.levels[self.machine.parent(name)].networks) < 2 or not alone:
+            return [None]
+        columns, rows = grid.shape
+        return [None, (0, rows - rows // 4), (columns - columns // 4, 0), (columns - columns * 3 // 8, 0)]
 
     def _sharings(self, plan: Plan, name: str, access: NamedAccess) -> Iterator[Plan]:
         level, path = plan.levels[name], ("levels", name, "moves", access.name)
@@ -154,7 +190,7 @@ class Space:
         if access.is_store or not digits:
             return
         if move.share != ("separate",):
-            yield from _others(plan, (*path, "fetcher"), move.fetcher, get_args(Fetcher))
+            yield from _others(plan, (*path, "fetcher"), move.fetcher, _FETCHERS)
         modes = itertools.product(("multicast", "forward", "separate"), repeat=min(len(digits), 2))
         yield from _others(plan, (*path, "share"), move.share, [share[: len(set(share))] for share in modes])
         # Cutting a long group in two lets each half spread in its own way.

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,10 +10,10 @@ from meshfold.dtypes import Array
 from meshfold.ir.access import UNIT
 from meshfold.machine.machine import Machine
 from meshfold.machine.routes import link_loads
-from meshfold.plan.grid import Grid, Stage
+from meshfold.plan.grid import Digits, Grid, Stage
 from meshfold.plan.plan import Fetcher, Move, Placement
 from meshfold.plan.problem import NamedAccess
-from meshfold.plan.tiling import Count, Tiling, ceil_div
+from meshfold.plan.tiling import Count, Loop, Tiling, ceil_div
 from meshfold.search.work import passes, visited_share
 
 
@@ -31,22 +31,28 @@ class Traffic:
     """Transfers that one instance takes part in."""
     blocks: Count
     """The same in whole blocks, as ragged ones are smaller."""
+    first_wave: Count
+    """Those of them that the first wave needs."""
     latency: Count
     at_port: Count
     """For the fetching instance to ask for a block and take it in, if nothing else were moving."""
+    issuing: Count
+    """The part of that for which the mover itself is busy."""
     at_banks: Count
     """For the memory to serve every fetching instance."""
     on_links: Count
     """For the busiest link to carry that."""
     link_shares: Array
-    """Each link's load, as a part of the busiest's."""
+    """Each network's links' loads, as a part of the busiest's."""
     passing: Count
     """That sharing the block keeps a mover busy."""
     spreading: Count
     """From the fetching instance having the block to the last of its group having it."""
+    sending: Count
+    """That sharing the block takes of each link in its group."""
     is_shared: bool
 
-    @property
+    @cached_property
     def alone(self) -> Count:
         return self.latency + np.maximum(self.at_port, np.maximum(self.at_banks, self.on_links))
 
@@ -59,7 +65,7 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     network, mover = machine.network(level, index), machine.levels[level].movers[move.mover]
     dtype, shape = problem.tensors[access.access.tensor].dtype, tiling.shape(access.access.layout, level)
     nbytes = math.prod(shape) * dtype.bytes_per_element
-    count, blocks, slots = _repeats(tiling, access, level, bool(stages))
+    count, blocks, slots = _repeats(tiling, access, level)
 
     is_first = level == machine.staged[0]
     source = machine.staged[machine.staged.index(level) - 1]
@@ -75,7 +81,9 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     resting = tuple(digit for axis in tiling.split_axes() for digit in grid.digits_of(axis)) if access.is_store else ()
     groups = (*stages, Stage("separate", resting)) if resting else tuple(stages)
     fetcher = "first" if access.is_store else move.fetcher
-    fetchers, loads, hops = _pattern(machine, grid, groups, fetcher, index, source, access.is_store)
+    fetchers, loads, hops = _pattern(
+        machine, grid, tiling.levels[level].swap_from, groups, fetcher, index, source, access.is_store
+    )
     outer = problem.levels[machine.depth(source) * (not is_first) : problem.levels.index(level)]
     arrays = math.prod(tiling.levels[name].used for name in outer)
     rate = min(network.bytes_per_cycle, machine.memory(level).rate)
@@ -83,12 +91,12 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
 
     send = (nbytes + ceil_div(nbytes, network.packet_bytes) * network.header_bytes) / rate
     handshake = 2 * network.entry_cycles + 3 * mover.write_cycles + 2 * mover.sync_cycles
+    issuing = packets * (mover.address_cycles + (mover.write_cycles if access.is_store else mover.read_cycles))
     passing = spreading = 0.0
     for mode, digits in stages:
         size = grid.size(digits)
         if mode == "multicast":
-            lattice = grid.lattice(digits)
-            depth = lattice.columns * lattice.x_step + lattice.rows * lattice.y_step if lattice else size
+            depth = _tree_depth(machine, grid, digits, move.fetcher, index)
             reserving = (
                 network.multicast_setup_cycles and network.multicast_setup_cycles + 2 * depth * network.hop_cycles
             )
@@ -106,24 +114,38 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
         slots=slots,
         count=count,
         blocks=blocks,
-        latency=memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles,
-        at_port=np.maximum(
-            packets * (mover.address_cycles + (mover.write_cycles if access.is_store else mover.read_cycles)),
-            wire / rate,
+        first_wave=math.prod(
+            passes(tiling, loop, True) for loop in tiling.steps(access.loops) if loop.axis in access.access.axes
         ),
+        latency=memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles,
+        at_port=np.maximum(issuing, wire / rate),
         at_banks=nbytes * fetchers * arrays / (reached * memory.rate),
         on_links=wire * fetchers * busiest * (1 + network.contention_loss * (fetchers > 1)) / network.bytes_per_cycle,
         link_shares=loads / busiest,
         passing=passing,
         spreading=spreading,
+        issuing=issuing,
+        sending=send if stages else 0.0,
         is_shared=bool(stages),
     )
 
 
-def _repeats(tiling: Tiling, access: NamedAccess, level: str, shared: bool) -> tuple[Count, Count, Count]:
+def _tree_depth(machine: Machine, grid: Grid, digits: Digits, fetcher: Fetcher, index: int) -> int:
+    """Hops to a multicast's farthest receiver. On one-way links, all but the upstream end go right round."""
+    lattice, direction = grid.lattice(digits), machine.network(grid.level, index).direction
+    if lattice is None:
+        return grid.size(digits)
+    goes_round = direction != "both" and fetcher != {"increasing": "first", "decreasing": "last"}[direction]
+    spans = ((lattice.columns - 1) * lattice.x_step, (lattice.rows - 1) * lattice.y_step)
+    return sum(
+        ring - 1 if span and goes_round else span for span, ring in zip(spans, machine.routers(grid.level), strict=True)
+    )
+
+
+def _repeats(tiling: Tiling, access: NamedAccess, level: str) -> tuple[Count, Count, Count]:
     """How many transfers an access makes, their size in whole blocks, and the slots that it holds."""
     residency = tiling.residency(access, level)
-    count = blocks = math.prod(visited_share(tiling, axis, shared) for axis in access.loops)
+    count = blocks = math.prod(visited_share(tiling, axis) for axis in access.loops)
     moves_within: Count = False
     for loop in reversed(residency.loops):
         trips = tiling.cuts[loop].trips
@@ -154,30 +176,50 @@ def _pages(
     layout, plan = access.access.layout, tiling.levels[level]
     if layout[-1] not in (UNIT, *access.access.runs[-1:]):
         across = columns
-    all_across = np.minimum(across * plan.spread(layout[-1]), placement.pitch)
-    all_down = down * math.prod(stack) * math.prod(plan.spread(axis) for axis in layout[:-1])
-    reached = all_across * np.minimum(all_down, banks // math.gcd(placement.pitch, banks))
-    return np.maximum(math.prod(stack) * down * across, packets), np.minimum(reached, banks)
+    # The pages in use at one step are spaced evenly, so they may all fall on a few banks.
+    spacing: Count = banks
+    for axis, edge, pages, pitch in zip(layout[-2:], placement.page, (down, 1), (placement.pitch, 1), strict=True):
+        spacing = np.gcd(spacing, np.where(pages > 1, pitch, 0))
+        if plan.spread(axis) > 1:
+            cut = tiling.cuts[Loop(axis, level)]
+            spacing = np.gcd(spacing, ceil_div(cut.share if tiling.is_blocked(axis, plan) else cut.block, edge) * pitch)
+    if math.prod(plan.spread(axis) for axis in layout[:-2]) > 1:
+        spacing = np.gcd(spacing, placement.pitch)
+    in_use = math.prod(stack) * down * across
+    reached = np.minimum(across * banks // spacing, in_use * math.prod(plan.spread(axis) for axis in layout))
+    return np.maximum(in_use, packets), np.minimum(reached, banks)
 
 
 @lru_cache(maxsize=4096)
 def _pattern(
-    machine: Machine, grid: Grid, stages: tuple[Stage, ...], fetcher: Fetcher, index: int, source: str, writes: bool
+    machine: Machine,
+    grid: Grid,
+    swap_from: tuple[int, int] | None,
+    stages: tuple[Stage, ...],
+    fetcher: Fetcher,
+    index: int,
+    source: str,
+    writes: bool,
 ) -> tuple[int, Array, float]:
-    """How many instances fetch at once, each link's share of their bytes, and the hops of a round trip."""
+    """How many instances fetch at once, each network's links' shares of their bytes, and a round trip's hops."""
     level, everyone = grid.level, np.arange(grid.used)
     fetching = np.ones(grid.used, bool)
     for stage in stages:
         fetching &= grid.rank(everyone, stage.digits) == grid.head(everyone, stage, stages, fetcher, 0)
-    array, outer, network = machine.array(level), machine.parent(level), machine.network(level, index)
-    near, far = np.zeros(machine.routers(level)), np.zeros(machine.routers(level))
+    array, outer = machine.array(level), machine.parent(level)
     x, y = grid.position(everyone if fetcher in ("turn", "owner") else everyone[fetching])
-    near[np.array(array.positions[0])[x], np.array(array.positions[1])[y]] = 1
-    if source == level:
-        far[np.ix_(*array.positions)] = 1
-    else:
-        np.add.at(
-            far, tuple(np.array(machine.bank_positions(outer, index) if source == outer else [array.gateway]).T), 1
-        )
-    there, back = link_loads(network, near, far), link_loads(network, far, near)
-    return int(fetching.sum()), there if writes else back, float(there.sum() + back.sum())
+    count = len(machine.levels[outer].networks)
+    chosen = (index + ((x >= swap_from[0]) & (y >= swap_from[1]) if swap_from else x * 0)) % count
+    loads, hops = np.zeros((count, 4 * math.prod(machine.routers(level))), np.float32), 0.0
+    for number in np.unique(chosen).tolist():
+        network, users = machine.network(level, number), chosen == number
+        near, far = np.zeros((2, *machine.routers(level)))
+        near[np.array(array.positions[0])[x[users]], np.array(array.positions[1])[y[users]]] = 1
+        if source == level:
+            far[np.ix_(*array.positions)] = 1
+        else:
+            ports = machine.bank_positions(outer, number) if source == outer else (array.gateway,)
+            np.add.at(far, tuple(np.array(ports).T), 1)
+        there, back = link_loads(network, near, far) * users.mean(), link_loads(network, far, near) * users.mean()
+        loads[number], hops = there if writes else back, hops + float(there.sum() + back.sum())
+    return int(fetching.sum()), loads, hops

@@ -37,8 +37,8 @@ def passes(tiling: Tiling, loop: Loop, moves_with_it: bool) -> Count:
     return cut.share / cut.block if moves_with_it else cut.trips
 
 
-def visited_share(tiling: Tiling, axis: str, coupled: bool) -> Count:
-    """The part of a loop that may end early which the busiest core runs, alone or in step with others."""
+def visited_share(tiling: Tiling, axis: str) -> Count:
+    """The part of a loop that may end early which the busiest core runs, or waits through."""
     problem, leaf = tiling.problem, tiling.problem.machine.leaf
     if axis not in problem.stops:
         return 1.0
@@ -52,7 +52,7 @@ def visited_share(tiling: Tiling, axis: str, coupled: bool) -> Count:
         lead = (level.spread(other) - 1) * block
         if tiling.is_blocked(other, level):
             middle = extent - cut.share / 2
-        elif level.deal == "snake" and not coupled:
+        elif level.deal == "snake" and not tiling.shares_along(other, leaf):
             middle = (extent + lead * (cut.trips % 2) / cut.trips) / 2
         else:
             middle = (extent + lead) / 2
@@ -87,12 +87,14 @@ class _Estimator:
         for op in block.ops:
             if isinstance(op, flow.ForOp):
                 axis = op.variable.data
-                self._visit(op.block, (*loops, axis), share * visited_share(tiling, axis, coupled=False))
+                self._visit(op.block, (*loops, axis), share * visited_share(tiling, axis))
             elif isinstance(op, flow.IfOp):
                 # A mask's edge crosses about one block of the innermost loop for each of the others.
                 self._visit(op.block, loops, np.minimum(share, 1.5 / tiling.trips(tiling.steps(loops[-1:]))))
             elif isinstance(op, flow.MergeOp):
                 self.merge = sum(self._price(each) for each in op.walk() if isinstance(each, flow.ComputeOp))
+            elif isinstance(op, flow.PadOp):
+                self._pad(op, loops, share)
             elif isinstance(op, flow.ComputeOp | flow.MaskOp):
                 axes, price = {extent.axis for extent in op.span.data}, self._price(op)
                 around = (*tiling.waves(), *tiling.steps(loops))
@@ -103,8 +105,13 @@ class _Estimator:
                 if store and len(loops) > len(store.loops):
                     self.in_place.add(written.buffer)
 
-    def _price(self, op: flow.ComputeOp | flow.MaskOp) -> Count:
-        values = self.values
+    def _pad(self, op: flow.PadOp, loops: tuple[str, ...], share: Count) -> None:
+        """Only the last block along the axis is ragged."""
+        around = [loop for loop in (*self.tiling.waves(), *self.tiling.steps(loops)) if loop.axis != op.axis.data]
+        self.cycles = self.cycles + self._price(op) * share * self.tiling.trips(around)
+
+    def _price(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp) -> Count:
+        values = self.values | ({symbols.size(op.axis.data): 1} if isinstance(op, flow.PadOp) else {})
         if isinstance(op, flow.ComputeOp):
             shape = self.tiling.shape(self.buffers[op.pack.slot.data.buffer].layout, self.leaf)
             rows, columns = np.broadcast_arrays(*map(ceil_div, shape[-2:], unit_of(op, self.problem.machine)))
