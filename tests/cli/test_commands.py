@@ -58,6 +58,7 @@ def test_plan_describes_the_mapping(call):
         "lower bound",
         "bottleneck",
         "runners-up",
+        "not calibrated against silicon: f32-accumulation",
     ):
         assert phrase in out
 

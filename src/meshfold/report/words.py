@@ -8,6 +8,7 @@ from meshfold.plan.nest import Nest
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Loop
+from meshfold.report.confidence import uncalibrated
 from meshfold.search.launch import Launch
 
 _RUNNERS_UP = 3
@@ -116,6 +117,8 @@ def describe_launch(launch: Launch) -> str:
         f"  bottleneck  {timing.bottleneck} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
         f"  traffic     {timing.dram_bytes / 1e6:,.1f} MB to and from {home}",
     ]
+    if unchecked := uncalibrated(launch):
+        lines.append(f"  caution     not calibrated against silicon: {', '.join(unchecked)}")
     winner = dotted_keys(launch.plan)
     for number, (plan, cycles, bottleneck) in enumerate(launch.runners_up[:_RUNNERS_UP]):
         leaf = f"levels.{machine.leaf}."

@@ -15,6 +15,8 @@ from meshfold.search.work import Work
 
 _SHARPNESS = 12
 """Resources that are nearly as slow as the slowest still delay it now and then: a norm, not a maximum."""
+_JITTER = 0.2
+"""Writes vary in length, so even a double-buffered one sometimes holds its core up."""
 _SLACK = 0.01
 """Among equals, prefer the plan whose engines have least to do."""
 
@@ -33,6 +35,7 @@ def estimate(
     fill = drain = exposed = fullness = 0.0
     loading, limits, first_waves = [], [], []
     writing: Count = 0.0
+    pauses: Count = 0.0
     for level in machine.staged:
         flows, plan = [], tiling.levels[level]
         for access in tiling.problem.accesses.values():
@@ -43,6 +46,8 @@ def estimate(
         fill = fill + _first_blocks([flow for flow in flows if not flow.access.is_store])
         drain = drain + sum(flow.alone for flow in flows if flow.access.is_store)
         writing = writing + sum(flow.blocks * flow.alone for flow in flows if flow.access.is_store)
+        # Between one step's last packet and the next one's first, the busiest resource may stand idle.
+        pauses = pauses + _largest((1 + flow.count / flow.move.depth**2) * flow.latency for flow in flows)
         limits += [sum(flow.blocks * flow.at_banks for flow in flows), *_link_times(flows, with_sharing=True)]
         for _, group in groupby(sorted(flows, key=lambda flow: flow.move.mover), lambda flow: flow.move.mover):
             own = list(group)
@@ -68,7 +73,7 @@ def estimate(
             first_wave + computing - (work.cycles + merging) / waves + drain,
             (fill if streams else first_wave) + writing,
             feeding + work.last_step + merging / waves + drain,
-            moving + (fill + work.last_step) / 2,
+            moving + work.last_step + merging / waves + pauses,
         ]
     )
     peak = np.maximum(computing, moving)
@@ -147,7 +152,7 @@ def _exposed(flow: Traffic, same_mover: list[Traffic], work: Work) -> Count:
         refetch = reduce(np.maximum, (np.where(o.count >= flow.count, o.alone + o.spreading, 0) for o in blocked))
         return again * np.where(refetch > 0, flow.alone + refetch, 0)
     if flow.move.depth > 1:
-        return 0.0
+        return again * flow.alone * _JITTER / flow.move.depth**2
     return again * (
         flow.alone
         if flow.access.name in work.in_place

@@ -75,7 +75,7 @@ def search(
     ranked = ranking.best(starts) or ranking.best(map(space.leanest, starts))
     if not ranked:
         raise _why_none(problem, ranking)
-    explored = _sorted(_climb(ranking, each, space.residencies) for each in ranked[:_FOLDS_EXPLORED])
+    explored = _sorted(_climb(ranking, each, space.large_steps) for each in ranked[:_FOLDS_EXPLORED])
     climbed = _sorted(
         [*(_climb(ranking, each, space.neighbours) for each in explored[:_CLIMBERS]), *explored[_CLIMBERS:]]
     )

@@ -92,10 +92,12 @@ class Space:
                 family = changed(family, ("levels", name, "moves", key, "depth"), 1)
         return family
 
-    def residencies(self, family: Plan) -> Iterator[Plan]:
-        """Families that keep other things in memory: the choices that most change which blocks are best."""
+    def large_steps(self, family: Plan) -> Iterator[Plan]:
+        """Families that buffer, deal or route in bulk otherwise: the choices that most change which fold is best."""
         for name in reversed(self.machine.staged):
             level = family.levels[name]
+            deals = get_args(Deal) if self.problem.stops else ("blocked", "cyclic")
+            yield from _others(family, ("levels", name, "deal"), level.deal, deals)
             if name == self.machine.staged[0]:
                 yield from self._read_aheads(family, name)
                 yield from _others(family, ("levels", name, "swap_from"), level.swap_from, self._swaps(name, level))
@@ -136,14 +138,12 @@ class Space:
 
     def neighbours(self, family: Plan) -> Iterator[Plan]:
         """Families that differ from this one in one decision."""
-        yield from self.residencies(family)
+        yield from self.large_steps(family)
         yield from self.routings(family)
         for name, level in family.levels.items():
             for key, move in level.moves.items():
                 for depth in (move.depth + 1, move.depth - 1)[: move.depth]:
                     yield changed(family, ("levels", name, "moves", key, "depth"), depth)
-            deals = get_args(Deal) if self.problem.stops else ("blocked", "cyclic")
-            yield from _others(family, ("levels", name, "deal"), level.deal, deals)
             for axis in level.order[:-1]:
                 if self.problem.extents[axis] > 1:
                     yield changed(family, ("levels", name, "order"), (*(a for a in level.order if a != axis), axis))

@@ -88,6 +88,7 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     arrays = math.prod(tiling.levels[name].used for name in outer)
     rate = min(network.bytes_per_cycle, machine.memory(level).rate)
     busiest = max(float(loads.max()), 1e-9)
+    locality = _locality(tiling, access, level, banks) if placement is None and is_first else 1.0
 
     send = (nbytes + ceil_div(nbytes, network.packet_bytes) * network.header_bytes) / rate
     handshake = 2 * network.entry_cycles + 3 * mover.write_cycles + 2 * mover.sync_cycles
@@ -120,7 +121,12 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
         latency=memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles,
         at_port=np.maximum(issuing, wire / rate),
         at_banks=nbytes * fetchers * arrays / (reached * memory.rate),
-        on_links=wire * fetchers * busiest * (1 + network.contention_loss * (fetchers > 1)) / network.bytes_per_cycle,
+        on_links=wire
+        * fetchers
+        * busiest
+        * locality
+        * (1 + network.contention_loss * (fetchers > 1))
+        / network.bytes_per_cycle,
         link_shares=loads / busiest,
         passing=passing,
         spreading=spreading,
@@ -128,6 +134,17 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
         sending=send if stages else 0.0,
         is_shared=bool(stages),
     )
+
+
+def _locality(tiling: Tiling, access: NamedAccess, level: str, banks: int) -> Count:
+    """Pages dealt in step with a line of cores mostly lie in their own line, which halves the busiest link's load."""
+    plan, axis = tiling.levels[level], access.access.layout[-1]
+    in_line = (
+        plan.fold and plan.fold[-1].axis == axis and plan.along == tiling.problem.machine.network(level, 0).order[0]
+    )
+    if not in_line or plan.spread(axis) % plan.width or banks % plan.width:
+        return 1.0
+    return np.where((tiling.cuts[Loop(axis, level)].trips == 1) | (not tiling.is_blocked(axis, plan)), 0.5, 1.0)
 
 
 def _tree_depth(machine: Machine, grid: Grid, digits: Digits, fetcher: Fetcher, index: int) -> int:
