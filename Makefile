@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
 
-.PHONY: demo test lint bench
+.PHONY: demo test tenstorrent-stack test-tenstorrent lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -18,6 +18,13 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/meshfold plan softmax -t wormhole -i x=32x32:bf16 --no-cache >/dev/null # compiles the simulator once
 	$(BIN)/pytest -q -n 2
+
+tenstorrent-stack: $(READY)
+	$(BIN)/python tests/tenstorrent/stack/install.py
+
+# ONLY="-m quick" runs the subset that CI does.
+test-tenstorrent: tenstorrent-stack
+	$(BIN)/pytest -q -n 2 tests/tenstorrent $(ONLY)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -27,9 +27,10 @@ from meshfold.search.launch import Launch, Steering, Timing, plan_launch, total_
 from meshfold.search.placements import EVERY_TENSOR, Boundary
 from meshfold.simulator.values.run import run_values
 from meshfold.sources import Source, intercepting
+from meshfold.wiring import find_wiring
 
 PathLike = str | os.PathLike[str]
-BACKENDS = {"mlir": "meshfold.backends.mlir"}
+BACKENDS = {"metalium": "meshfold.backends.metalium", "mlir": "meshfold.backends.mlir"}
 
 
 class Planner:
@@ -132,7 +133,9 @@ class Compiled:
             lowered += [(plan, lower(launch.problem, plan), cycles) for plan, cycles, _ in launch.runners_up[: top - 1]]
             versions = [Version(*each, words.describe_plan(launch.problem, *each[:2])) for each in lowered]
             items.append(Item(launch.problem, versions))
-        return write_files(Path(folder), import_module(BACKENDS[to]).emit(Request(self._source.name, items)))
+        kernels = [launch.problem.kernel for launch in self._launches]
+        request = Request(self._source.name, items, lambda: find_wiring(self._source, self._declared, kernels))
+        return write_files(Path(folder), import_module(BACKENDS[to]).emit(request))
 
     def _run(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Callable[[Launch, Mapping[str, Array]], None]

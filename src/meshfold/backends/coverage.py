@@ -1,0 +1,29 @@
+"""Whether a kernel leaves any of a tensor's earlier contents, or looks at them."""
+
+from meshfold.ir import tile
+from meshfold.ir.expr import TRUE, expr
+from meshfold.ir.tile import Kernel
+
+
+def is_overwritten(kernel: Kernel, tensor: str) -> bool:
+    """True only if the kernel never reads the tensor, and one store plainly writes all of it."""
+    sites = [op for op in kernel.accesses if op.access.data.tensor == tensor]
+    return all(isinstance(op, tile.StoreOp) for op in sites) and any(_covers(kernel, op) for op in sites)
+
+
+def _covers(kernel: Kernel, store: tile.LoadOp | tile.StoreOp) -> bool:
+    access, extents = store.access.data, kernel.extents
+    if access.valid != TRUE or any(
+        loop.stop.data != expr(extents[loop.axis.data]) for loop in tile.loops_around(store)
+    ):
+        return False
+    unused = dict(extents)
+    for index, size in zip(access.index, kernel.tensors[access.tensor].shape, strict=True):
+        reach = 1
+        for axis, stride in sorted(index.terms, key=lambda term: term[1]):
+            if not isinstance(axis, str) or axis not in unused or stride != reach:
+                return False
+            reach *= unused.pop(axis)
+        if index.const or reach != size:
+            return False
+    return True

@@ -1,0 +1,185 @@
+"""`check.py`: the fixed part in `support/check.py`, then each Kernel as NumPy code."""
+
+import math
+from collections.abc import Iterator
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from meshfold.backends.metalium.python import identifiers, literal
+from meshfold.backends.metalium.resources import TTNN_TYPES
+from meshfold.backends.request import Item, Request, View, Wiring
+from meshfold.dtypes import Tensor, f32
+from meshfold.ir import tile
+from meshfold.ir.expr import Atom, Expr
+
+_LARGEST_BLOCK = 1 << 22
+_EXACT = {
+    **{name: f"np.{name}" for name in ("abs", "add", "fmax", "fmin")},
+    **{"neg": "np.negative", "sub": "np.subtract", "max": "np.maximum", "min": "np.minimum", "copy": "np.positive"},
+    **{"lt": "np.less", "le": "np.less_equal", "eq": "np.equal", "ne": "np.not_equal"},
+    **{"and": "np.minimum", "or": "np.maximum", "select": "lambda c, x, y: np.where(c > 0.5, x, y)"},
+}
+_APPROXIMATE = {
+    **{name: f"np.{name}" for name in ("sqrt", "exp", "exp2", "log", "sin", "cos", "tanh")},
+    **{"div": "np.divide", "recip": "np.reciprocal", "erf": "erf"},
+    **{"rsqrt": "lambda x: x**-0.5", "sigmoid": "lambda x: 1 / (1 + np.exp(-x))"},
+}
+_INDEX_FORMS = {
+    **{sign: f"({{}}) {sign} ({{}})" for sign in ("*", "//", "%", "<<")},
+    **{"min": "np.minimum({}, {})", "max": "np.maximum({}, {})", "select": "np.where({}, {}, {})"},
+    **{"neg": "1 * ({} < 0)", "zero": "1 * ({} == 0)", "and": "({}) & ({})", "or": "({}) | ({})"},
+}
+
+
+def check_source(request: Request, wiring: Wiring, fixed: str) -> str:
+    lines = [""]
+    for key, value in wiring.arguments.items():
+        given = f"Input({value.shape}, ttnn.{TTNN_TYPES[value.dtype]})" if isinstance(value, Tensor) else literal(value)
+        lines.append(f"ARGUMENTS[{key!a}] = {given}")
+    for number, item in enumerate(request.items):
+        lines += ["", "", *_Reference(item).function(f"launch{number}")]
+    lines += ["", "", *_whole(request, wiring), "", "", "def main(op):", "    return run(op, reference)"]
+    return fixed + "\n" + "\n".join(lines) + "\n"
+
+
+def _whole(request: Request, wiring: Wiring) -> Iterator[str]:
+    inputs = [key for key, value in wiring.arguments.items() if isinstance(value, Tensor)]
+    names = {key: f"{name}_tensor" for key, name in identifiers([*inputs, *wiring.temporaries]).items()}
+    yield f"def reference({', '.join(names[key] for key in inputs)}):"
+    yield '    """What the entry point returns, and the arguments that it writes."""'
+    for key, tensor in wiring.temporaries.items():
+        yield f"    {names[key]} = blank({tensor.shape})"
+    written: dict[str, str] = {}
+    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
+        kernel = item.problem.kernel
+        views = (f"viewed({names[bound[own]]}, {tensor.shape})" for own, tensor in kernel.tensors.items())
+        yield f"    launch{number}({', '.join(views)})"
+        written |= {bound[own]: names[bound[own]] for own in kernel.outputs if bound[own] in inputs}
+    returned = [wiring.returned] if isinstance(wiring.returned, View) else wiring.returned or []
+    results = ", ".join(f"viewed({names[view.name]}, {view.shape})" for view in returned)
+    yield f"    return [{results}], {{{', '.join(f'{key!a}: {name}' for key, name in written.items())}}}"
+
+
+class _Reference:
+    def __init__(self, item: Item) -> None:
+        self.kernel, self.options = item.problem.kernel, item.problem.options
+        self.axes = {axis: f"{name}_lanes" for axis, name in identifiers(self.kernel.axes).items()}
+        self.tensors = {tensor: f"{name}_tensor" for tensor, name in identifiers(self.kernel.tensors).items()}
+        self.values: dict[SSAValue, str] = {}
+        self.sizes = {name: axis.block or axis.extent for name, axis in self.kernel.axes.items()}
+        # Each step of a loop rounds what it carries, so the reference takes as many as any plan does.
+        for version in item.versions:
+            for buffer in version.program.buffers.values():
+                for axis, size in zip(buffer.layout, buffer.shape, strict=True):
+                    if axis in self.kernel.loop_axes:
+                        self.sizes[axis] = min(self.sizes[axis], size)
+        free = [axis for axis in self.kernel.grid if not self.kernel.axes[axis].block]
+        for op in tile.find(self.kernel, tile.ValueOp):
+            axes = tile.axes_of(op.result)
+            for axis in (axis for axis in free if axis in axes):
+                while self.sizes[axis] > 1 and math.prod(map(self.sizes.__getitem__, axes)) > _LARGEST_BLOCK:
+                    self.sizes[axis] = -(-self.sizes[axis] // 2)
+
+    def function(self, name: str) -> Iterator[str]:
+        yield f"def {name}({', '.join(self.tensors.values())}):"
+        yield f"    product, function = PRODUCT_ERRORS[{self.options.fidelity!r}], FUNCTION_ERRORS['accurate']"
+        for axis, extent in self.kernel.extents.items():
+            if axis not in self.kernel.grid:
+                yield f"    [{self.axes[axis]}] = {self._blocks(axis, extent)}"
+        indent = "    "
+        for axis in self.kernel.grid:
+            yield f"{indent}for {self.axes[axis]} in {self._blocks(axis, self.sizes[axis])}:"
+            indent += "    "
+        yield from (indent + line for line in self._block(self.kernel.body.block))
+
+    def _blocks(self, axis: str, size: int) -> str:
+        return f"blocks({self.kernel.extents[axis]}, {size}, {list(self.axes).index(axis)}, {len(self.axes)})"
+
+    def _block(self, block: Block) -> Iterator[str]:
+        for op in block.ops:
+            if isinstance(op, tile.ForOp):
+                yield from self._loop(op)
+            elif isinstance(op, tile.StoreOp):
+                dtype = self.kernel.tensors[op.access.data.tensor].dtype.name
+                yield f"store({self._place(op)}, {self._name(op.value)}, {dtype!r})"
+            elif isinstance(op, tile.ValueOp):
+                yield f"{self._name(op.result)} = {self._value(op)}"
+
+    def _loop(self, loop: tile.ForOp) -> Iterator[str]:
+        axis = loop.axis.data
+        carried = ", ".join(map(self._name, loop.block.args))
+        self.values |= dict(zip(loop.final, map(self._name, loop.block.args), strict=True))
+        if carried:
+            yield f"{carried} = {', '.join(map(self._name, loop.initial))}"
+        yield f"for {self.axes[axis]} in {self._blocks(axis, self.sizes[axis])}:"
+        yield f"    if {self.axes[axis]}.min() >= np.max({self._index(loop.stop.data)}):"
+        yield "        break"
+        yield from (f"    {line}" for line in self._block(loop.block))
+        if carried:
+            yield f"    {carried} = {', '.join(map(self._name, tile.yielded(loop.block)))}"
+
+    def _value(self, op: Operation) -> str:
+        operands = list(map(self._name, op.operands))
+        match op:
+            case tile.LoadOp():
+                whole = tile.dtype_of(op.result) is not f32
+                return f"load({self._place(op)})" if whole else f"rounded(load({self._place(op)}), {self._held(op)})"
+            case tile.ConstantOp():
+                return f"rounded(Value(np.float64('{op.value.data!r}')), {self._held(op)})"
+            case tile.MaskOp():
+                return f"masked({operands[0]}, {self._index(op.keep.data)}, float('{op.fill.data!r}'))"
+            case tile.DotOp():
+                value = f"dot({', '.join(map(self._spread, op.operands[:2]))}, {self._over(op)}, product)"
+                value = f"mapped(np.add, {value}, {operands[2]})" if op.addend else value
+                if op.addend and self.options.accumulate == "f32" and tile.dtype_of(op.result) is f32:
+                    return value  # The packer adds at full precision.
+            case tile.ReduceOp() if op.combine.data == "add":
+                value = f"summed(rounded({self._spread(op.value)}, product + CUT_ERROR), {self._over(op)})"
+            case tile.ReduceOp():
+                value = f"rounded(largest({self._spread(op.value)}, {self._over(op)}), CUT_ERROR)"
+            case tile.MapOp() if op.function.data in _EXACT:
+                value = f"mapped({_EXACT[op.function.data]}, {', '.join(operands)})"
+            case tile.MapOp() if op.function.data == "mul":
+                value = f"rounded(mapped(np.multiply, {', '.join(operands)}), product)"
+            case tile.MapOp() if op.function.data in _APPROXIMATE:
+                error = (
+                    "FUNCTION_ERRORS['fast']" if (op.function.data, self.options.exp) == ("exp", "fast") else "function"
+                )
+                value = f"rounded(mapped({_APPROXIMATE[op.function.data]}, {', '.join(operands)}), {error})"
+            case _:
+                raise tile.refuse(op, f"op.py has no reference for this {op.name}. Write it with other operations.")
+        return f"rounded({value}, {self._held(op)})"
+
+    def _held(self, op: Operation) -> str:
+        """The relative error of keeping a value in L1 and reading it back."""
+        dtype = tile.dtype_of(op.results[0])
+        if not dtype.is_float:
+            return "0"
+        narrow = self.options.accumulate != "f32" or dtype.significand < 11
+        return "CUT_ERROR" if narrow else "SOURCE_ERROR"
+
+    def _spread(self, value: SSAValue) -> str:
+        """A constant has the axes of its type only once it is spread along them."""
+        if isinstance(value.owner, tile.LoadOp):
+            return self._name(value)
+        zeros = " + ".join(f"0 * {self.axes[axis]}" for axis in sorted(tile.axes_of(value)))
+        return f"Value({self._name(value)}.exact + ({zeros}), {self._name(value)}.error)"
+
+    def _over(self, op: tile.DotOp | tile.ReduceOp) -> tuple[int, ...]:
+        return tuple(map(list(self.axes).index, op.over.data))
+
+    def _place(self, op: tile.LoadOp | tile.StoreOp) -> str:
+        access = op.access.data
+        return f"{self.tensors[access.tensor]}, ({''.join(f'{self._index(each)}, ' for each in access.index).rstrip()})"
+
+    def _index(self, index: Expr) -> str:
+        terms = [self._atom(atom) + (f" * {k}" if k != 1 else "") for atom, k in index.terms]
+        return " + ".join([*terms, *([str(index.const)] if index.const or not terms else [])])
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, str):
+            return self.axes[atom]
+        return f"({_INDEX_FORMS[atom.op].format(*map(self._index, atom.args))})"
+
+    def _name(self, value: SSAValue) -> str:
+        return self.values.setdefault(value, f"v{len(self.values)}")

@@ -1,0 +1,109 @@
+"""What every engine's kernel has: a heading, declarations, loops, tests and operations on queues."""
+
+from collections.abc import Iterable
+
+from xdsl.ir import Operation
+
+from meshfold.backends.metalium.cpp import Code, plain
+from meshfold.backends.metalium.resources import Resources, slot_tiles
+from meshfold.ir import flow, tile
+from meshfold.ir.expr import TRUE
+from meshfold.ir.ranges import bounds
+
+_QUEUE_CALLS = {
+    flow.ReserveOp: "cb_reserve_back",
+    flow.PushOp: "cb_push_back",
+    flow.WaitOp: "cb_wait_front",
+    flow.PopOp: "cb_pop_front",
+}
+
+
+class EngineWriter:
+    def __init__(self, engine: flow.EngineOp, resources: Resources) -> None:
+        self.engine, self.resources, self.buffers = engine, resources, resources.buffers
+        self.code = Code()
+        self.code.extents |= {resources.x: resources.columns, resources.y: resources.rows}
+        self.includes: list[str] = []
+        self.declarations: dict[str, str] = {}
+
+    def source(self, description: str) -> str:
+        code, resources = self.code, self.resources
+        self.body()
+        opening = [
+            f"[[maybe_unused]] const int32_t {code.name(resources.x)} = get_absolute_logical_x();",
+            f"[[maybe_unused]] const int32_t {code.name(resources.y)} = get_absolute_logical_y();",
+        ]
+        if bounds(active := self.engine.engine.data.active, code.extents)[0] < 1:
+            opening.append(f"if (!({code.text(active)})) return;")
+        heading = [
+            f"The {self.engine.engine.data.name} of this plan, written by meshfold.",
+            "",
+            *description.split("\n"),
+        ]
+        lines = [
+            *(f"// {plain(line)}".rstrip() for line in heading),
+            *(f'#include "{header}"' for header in dict.fromkeys(self.includes)),
+            "",
+            "void kernel_main() {",
+            *(f"    {line}" for line in [*opening, *self.declarations.values()]),
+            "",
+            *code.lines,
+            "}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def body(self) -> None:
+        self.statements(self.engine.block.ops)
+
+    def statements(self, ops: Iterable[Operation]) -> None:
+        for op in ops:
+            self.statement(op)
+
+    def statement(self, op: Operation) -> None:
+        code = self.code
+        match op:
+            case flow.ForOp() if op.count.data == TRUE:
+                with code.block():
+                    code.line(f"[[maybe_unused]] constexpr int32_t {code.name(op.variable.data)} = 0;")
+                    self.statements(op.block.ops)
+            case flow.ForOp():
+                with code.loop(op.variable.data, op.count.data):
+                    self.statements(op.block.ops)
+            case flow.IfOp():
+                with code.when(op.condition.data):
+                    self.statements(op.block.ops)
+            case flow.ReserveOp() | flow.PushOp() | flow.WaitOp() | flow.PopOp():
+                self._queue(op)
+            case _:
+                raise tile.refuse(op, f"Metalium has no counterpart of {op.name}. Plan for wormhole or blackhole.")
+
+    def cb(self, name: str) -> str:
+        """The identifier of a circular buffer, declared on first use."""
+        identifier = self.code.name(name, "cb")
+        if name not in self.buffers:
+            self.resources.require(name)
+            note = ""
+        else:
+            buffer = self.buffers[name]
+            shape = " x ".join(f"{axis} {size}" for axis, size in zip(buffer.layout, buffer.shape, strict=True))
+            note = plain(f"  // {f'queue of {buffer.slots}' if buffer.queue else 'scratch'}: {shape}, {buffer.dtype}")
+        self.declarations[identifier] = (
+            f"constexpr uint32_t {identifier} = {self.resources.circular[name].number};{note}"
+        )
+        return identifier
+
+    def _queue(self, op: flow.CountingOp) -> None:
+        call, name, count = _QUEUE_CALLS[type(op)], op.subject.data, op.count.data
+        tiles = slot_tiles(self.buffers[name])
+        if isinstance(op, flow.PushOp | flow.PopOp) and not self.stride(name, type(op)):
+            # One call may not cross the end of the ring.
+            with self.code.loop("each.slot", count):
+                self.code.line(f"{call}({self.cb(name)}, {tiles});")
+        else:
+            self.code.line(f"{call}({self.cb(name)}, {self.code.text(count * tiles)});")
+
+    def stride(self, queue: str, kind: type[flow.CountingOp]) -> int:
+        """The slots that each push or each pop takes, if that is one number which divides the ring, else 0."""
+        count, *others = {op.count.data for op in tile.find(self.engine, kind) if op.subject.data == queue} or {TRUE}
+        regular = not others and count.is_const and count.const > 0 and self.buffers[queue].slots % count.const == 0
+        return count.const if regular else 0

@@ -1,0 +1,61 @@
+"""The vector unit's functions in Metalium's compute API."""
+
+from typing import NamedTuple
+
+
+class Call(NamedTuple):
+    header: str
+    """Under `api/compute/`."""
+    function: str
+    init: str
+
+
+def _call(header: str, name: str, template: str = "", init: str = "") -> Call:
+    return Call(f"{header}.h", f"{name}_tile{template}", f"{init or name}_tile_init{template}")
+
+
+_GENERAL = "compute_kernel_api"
+
+FILL = Call("eltwise_unary/fill.h", "fill_tile_bitcast", "fill_tile_init")
+FAST_EXP = _call("eltwise_unary/exp", "exp", "<true>")
+
+UNARY = {
+    "neg": _call("eltwise_unary/negative", "negative"),
+    "abs": _call(_GENERAL, "abs"),
+    "sqrt": _call("eltwise_unary/sqrt", "sqrt"),
+    "rsqrt": _call("eltwise_unary/rsqrt", "rsqrt"),
+    "recip": _call("eltwise_unary/recip", "recip"),
+    "exp": _call("eltwise_unary/exp", "exp"),
+    "exp2": _call(_GENERAL, "exp2"),
+    "log": _call(_GENERAL, "log"),
+    "sin": _call("eltwise_unary/trigonometry", "sin"),
+    "cos": _call("eltwise_unary/trigonometry", "cos"),
+    "tanh": _call(_GENERAL, "tanh"),
+    "erf": _call("eltwise_unary/erf_erfc", "erf", "<false>"),
+    "sigmoid": _call(_GENERAL, "sigmoid"),
+}
+
+_ARITHMETIC = ("add", "sub", "rsub", "mul")
+_EXTREMES = {"max": "max", "fmax": "max", "min": "min", "fmin": "min"}
+
+BINARY = {
+    **{name: _call("eltwise_binary_sfpu", f"{name}_binary") for name in (*_ARITHMETIC, "div", "lt", "le", "eq", "ne")},
+    **{name: _call("binary_max_min", f"binary_{kind}") for name, kind in _EXTREMES.items()},
+    # Truth values are 0.0 and 1.0 in the registers.
+    "and": _call("eltwise_binary_sfpu", "mul_binary"),
+    "or": _call("binary_max_min", "binary_max"),
+}
+
+WITH_SCALAR = {
+    **{
+        name: _call("eltwise_unary/binop_with_scalar", f"{name}_unary", init="binop_with_scalar")
+        for name in _ARITHMETIC
+    },
+    **{name: _call(_GENERAL, f"unary_{kind}") for name, kind in _EXTREMES.items()},
+}
+"""The second operand is the bits of a float."""
+
+SWAPPED = {"add": "add", "mul": "mul", "sub": "rsub", **_EXTREMES}
+"""The function that gives the same with its operands exchanged."""
+
+SELECT = Call("eltwise_unary/where.h", "where_tile<DataFormat::{}>", "where_tile_init")

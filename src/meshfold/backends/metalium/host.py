@@ -1,0 +1,114 @@
+"""`op.py`: the fixed part in `support/op.py`, then a table of the plans and the entry point."""
+
+import builtins
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from meshfold.backends.coverage import is_overwritten
+from meshfold.backends.metalium.cpp import plain
+from meshfold.backends.metalium.python import identifiers, literal, names_in
+from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
+from meshfold.backends.request import Request, View, Wiring
+from meshfold.dtypes import Tensor
+from meshfold.errors import Error
+from meshfold.ir import tile
+
+
+class KernelFile(NamedTuple):
+    role: str
+    tensors: tuple[int, ...]
+    """The positions of those that it reads or writes, among the launch's."""
+
+
+class Emitted(NamedTuple):
+    folder: str
+    cycles: float
+    resources: Resources
+    kernels: Sequence[KernelFile]
+
+
+def op_source(request: Request, wiring: Wiring, launches: Sequence[Sequence[Emitted]], fixed: str) -> str:
+    name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY", "main"})[request.name]
+    lines = ["", "LAUNCHES += ["]
+    for plans in launches:
+        lines += ["    [", *(f"        {line}" for plan in plans for line in _plan(plan)), "    ],"]
+    lines += ["]", "recall_fastest()", "", "", *_entry(name, request, wiring, launches), "", ""]
+    lines += [f"ENTRY = {name}", "", 'if __name__ == "__main__":', "    from check import main", ""]
+    lines += ["    sys.exit(main(sys.modules[__name__]))"]
+    return fixed + "\n" + "\n".join(lines) + "\n"
+
+
+def _plan(plan: Emitted) -> Iterator[str]:
+    resources = plan.resources
+    options = resources.program.options.data
+    yield "Plan("
+    yield f"    folder={plan.folder!r},"
+    yield f"    simulated_cycles={round(plan.cycles)},"
+    yield f"    grid=({resources.columns}, {resources.rows}),"
+    yield f"    kernels={ {kernel.role: kernel.tensors for kernel in plan.kernels}!r},"
+    yield "    buffers=["
+    for name, buffer in resources.circular.items():
+        yield f"        (ttnn.{TTNN_TYPES[buffer.dtype]}, {buffer.page_bytes}, {buffer.pages}),  # {plain(name)}"
+    yield "    ],"
+    yield f"    semaphores={[int(name == ONE) for name in resources.semaphores]},"
+    yield f"    fidelity=ttnn.MathFidelity.{options.fidelity},"
+    yield f"    accumulates_in_f32={options.accumulate == 'f32'},"
+    yield "),"
+
+
+def _entry(name: str, request: Request, wiring: Wiring, launches: Sequence[Sequence[Emitted]]) -> Iterator[str]:
+    names = identifiers([*wiring.arguments, *wiring.temporaries], ["ttnn"])
+    tensors = {key: value for key, value in wiring.arguments.items() if isinstance(value, Tensor)}
+    if not tensors:
+        raise Error(f"{request.name} takes no tensor, so op.py could not know the device. Pass it its output.")
+    last = list(wiring.arguments).index(list(tensors)[-1])
+    parameters = [
+        names[key] + (f"={literal(value)}" if position > last else "")
+        for position, (key, value) in enumerate(wiring.arguments.items())
+    ]
+    yield f"def {name}({', '.join(parameters)}):"
+    yield '    """Takes and returns tiled tensors, interleaved in the DRAM of one device."""'
+    for key, value in wiring.arguments.items():
+        if key not in tensors:
+            yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
+        elif value.dtype in TTNN_TYPES:
+            yield f"    _expect_tensor({key!a}, {names[key]}, {value.shape}, ttnn.{TTNN_TYPES[value.dtype]})"
+        else:
+            raise Error(f"{key} is {value.dtype}, which the Metalium back end does not take. Pass bf16.")
+    shapes, device = {key: tensor.shape for key, tensor in tensors.items()}, f"{names[next(iter(tensors))]}.device()"
+    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
+        kernel, passed = item.problem.kernel, []
+        for own in launches[number][0].resources.tensors:
+            key, tensor = bound[own], kernel.tensors[own]
+            if key not in shapes:
+                make = "_empty" if is_overwritten(kernel, own) else "_zeros"
+                yield f"    {names[key]} = {make}({tensor.shape}, ttnn.{TTNN_TYPES[tensor.dtype]}, {device})"
+                shapes[key] = tensor.shape
+            if _pages(shapes[key]) == _pages(tensor.shape):
+                passed.append(names[key])
+            elif own not in kernel.outputs:
+                passed.append(f"_reshaped({names[key]}, {tensor.shape})")
+            elif key in wiring.temporaries:
+                yield f"    {names[key]} = _reshaped({names[key]}, {tensor.shape})"
+                shapes[key] = tensor.shape
+                passed.append(names[key])
+            else:
+                raise tile.refuse(
+                    kernel,
+                    f"{key} is written in place as {tensor}, whose tiles are not its own. Pass it in that shape.",
+                )
+        yield f"    _launch({number}, [{', '.join(passed)}])"
+
+    def result(view: View) -> str:
+        return names[view.name] if shapes[view.name] == view.shape else f"_reshaped({names[view.name]}, {view.shape})"
+
+    if isinstance(wiring.returned, View):
+        yield f"    return {result(wiring.returned)}"
+    elif wiring.returned is not None:
+        yield f"    return ({''.join(f'{result(view)}, ' for view in wiring.returned).rstrip()})"
+
+
+def _pages(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Equal for two shapes of one tensor if its tiles are the same in both."""
+    rows, columns = (1, 1, *shape)[-2:]
+    return rows if rows % EDGE else 0, columns

@@ -1,0 +1,173 @@
+"""Small kernels and plans to execute, each with its own NumPy reference."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from support import device_kernels
+
+import meshfold as mf
+
+TRITON_MATMUL = f"{Path(__file__).parents[2]}/examples/triton_matmul.py:matmul"
+
+# HiFi2 drops the last of one operand's 8 bits, which costs a product up to 2**-7 of itself, and a result is
+# rounded to bf16, by up to 2**-8. A reduction's result is cut to 8 bits. Errors are root mean squares.
+PRODUCT = 2**-7 + 2**-8
+NORMALISED = 2 * PRODUCT + 2**-7
+ATTENDED = 2 * PRODUCT + NORMALISED
+
+
+@dataclass(frozen=True)
+class Case:
+    source: object
+    tensors: dict[str, str]
+    expected: Callable
+    """Takes the tensors by name."""
+    pin: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    error: float = PRODUCT
+    cores: str = "2x2"
+    release: str = "current"
+    """Kernels that use the vector unit compile only on the legacy release."""
+    spelled: tuple[str, ...] = ()
+    """What the emitted kernels must contain, for the case to show what it is named for."""
+
+    def compile(self, chip):
+        parts = {name: text.split(":") for name, text in self.tensors.items()}
+        tensors = {name: mf.Tensor(shape.split("x"), dtype) for name, (shape, dtype) in parts.items()}
+        changes = {"chip.array.shape": self.cores} if self.cores else {}
+        return mf.compile(self.source, target=chip, pin=self.pin, set=changes, **tensors, **self.options)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def attend(q, k, v, causal=False):
+    k, v = (np.repeat(each, q.shape[1] // k.shape[1], axis=1) for each in (k, v))
+    scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])
+    return softmax(np.where(np.tri(*scores.shape[-2:], dtype=bool) | (not causal), scores, -np.inf)) @ v
+
+
+def gelu(x):
+    return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+
+
+def matmul(m, k, n, pin, dtypes=("bf16", "bf16"), source="matmul", **more):
+    return Case(source, {"a": f"{m}x{k}:{dtypes[0]}", "b": f"{k}x{n}:{dtypes[1]}"}, lambda a, b: a @ b, pin, **more)
+
+
+def shared(a, b, **more):
+    return {"fold": "m:2 n:2", "blocks.k": 32, "moves.a.share": a, "moves.b.share": b, **more}
+
+
+def ragged(activation, function):
+    return Case(
+        "matmul",
+        {"a": "50x70:bf16", "b": "70x40:bf16", "bias": "40:bf16"},
+        lambda a, b, bias: function(a @ b + bias),
+        shared("multicast", "forward"),
+        {"activation": activation},
+        NORMALISED if activation == "gelu" else PRODUCT,
+        release="legacy",
+        spelled=("fill_columns_from", "fill_rows_from"),
+    )
+
+
+def full_row(cores):
+    pin = {"fold": f"n:{cores}", "blocks.k": 32, "moves.a.share": "multicast"}
+    return matmul(32, 32, 32 * cores, pin, cores=f"{cores}x1", spelled=(f"2048, {cores - 1}, /*linked=*/true",))
+
+
+MULTICAST, SEND = ("noc_async_write_multicast",), ("noc_async_write(",)
+HEADS = {"q": "1x2x64x32:bf16", "k": "1x2x64x32:bf16", "v": "1x2x64x32:bf16"}
+
+CASES = {
+    "triton": matmul(64, 64, 64, {"fold": "m:2 n:2"}, source=TRITON_MATMUL),
+    "ragged-relu": ragged("relu", lambda x: np.maximum(x, 0)),
+    "ragged-gelu": ragged("gelu", gelu),
+    "multicast-2d": matmul(64, 96, 64, shared("multicast", "multicast"), spelled=MULTICAST),
+    "multicast-1d": matmul(
+        32, 64, 128, {"fold": "n:4", "blocks.k": 32, "moves.a.share": "multicast"}, spelled=MULTICAST
+    ),
+    "forward": matmul(32, 96, 128, {"fold": "n:4", "blocks.k": 32, "moves.a.share": "forward"}, spelled=SEND),
+    "split-k-tree": matmul(32, 256, 32, {"fold": "k:4", "blocks.k": 32, "combine": "tree"}, spelled=SEND),
+    "split-k-chain": matmul(32, 128, 64, {"fold": "k:4", "combine": "chain"}, spelled=SEND),
+    "waves": matmul(
+        128, 64, 128, shared("multicast", "multicast", **{"blocks.m": 32, "blocks.n": 32}), spelled=("m_core < 2",)
+    ),
+    "uneven-subblocks": matmul(160, 32, 96, {"fold": "m:1", "blocks.m": 160, "blocks.n": 96}, spelled=("_now",)),
+    "f32": matmul(64, 64, 64, shared("multicast", "separate"), ("f32", "f32"), error=2**-9),
+    "bfp8": matmul(64, 64, 64, shared("separate", "multicast"), ("bf16", "bfp8")),
+    "bf16-accumulation": matmul(
+        64, 64, 64, shared("forward", "forward"), options={"accumulate": "bf16"}, error=PRODUCT + 4 * 2**-8
+    ),
+    "transposed": Case(
+        "matmul",
+        {"a": "64x64:bf16", "b": "128x64:bf16"},
+        lambda a, b: a.T @ b.T,
+        {"fold": "m:2 n:2"},
+        {"transpose_a": True, "transpose_b": True},
+        spelled=("transpose_tile",),
+    ),
+    "two-launches": Case(
+        device_kernels.two_layers,
+        {"x": "64x32:bf16", "w1": "32x64:bf16", "w2": "64x32:bf16"},
+        lambda x, w1, w2: x @ w1 @ w2,
+        error=2 * PRODUCT,
+    ),
+    "columns": Case(
+        device_kernels.centre_columns,
+        {"x": "40x128:bf16"},
+        lambda x: x - x.max(0),
+        {"fold": "n:4"},
+        release="legacy",
+        spelled=("REDUCE_COL",),
+    ),
+    "softmax": Case(
+        "softmax", {"x": "100x50:bf16"}, softmax, {"fold": "m:4", "blocks.n": 32}, {}, NORMALISED, release="legacy"
+    ),
+    "rms-norm": Case(
+        "rms_norm",
+        {"x": "100x50:bf16", "weight": "50:bf16"},
+        lambda x, weight: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight,
+        {"fold": "m:4", "blocks.n": 32},
+        error=NORMALISED + PRODUCT,
+        release="legacy",
+    ),
+    "causal-attention": Case(
+        "attention",
+        HEADS,
+        lambda q, k, v: attend(q, k, v, causal=True),
+        {"fold": "head:2 m:2", "blocks.n": 32},
+        {"causal": True},
+        ATTENDED,
+        release="legacy",
+        spelled=("lanes.keep",),
+    ),
+    "decode": Case(
+        "decode",
+        {"q": "1x4x1x32:bf16", "k": "1x2x60x32:bf16", "v": "1x2x60x32:bf16"},
+        attend,
+        {"fold": "head:2 n:2"},
+        error=ATTENDED,
+        release="legacy",
+        spelled=SEND,
+    ),
+}
+FULL_ROWS = {"wormhole": full_row(8), "blackhole": full_row(13)}
+
+FULL_SIZE = {
+    "matmul": matmul(4096, 4096, 4096, {}, cores=""),
+    "attention": Case(
+        "attention",
+        dict.fromkeys("qkv", "1x8x4096x128:bf16"),
+        attend,
+        options={"causal": True},
+        cores="",
+        release="legacy",
+    ),
+}

@@ -1,0 +1,1 @@
+"""Tenstorrent's runtime and compiler on the wolfpine simulator, and all that it takes to make them meet."""

@@ -1,0 +1,14 @@
+"""Calls an emitted op.py on tensors that hold nothing, to have its kernels built: build_only.py FOLDER."""
+
+import sys
+
+import ttnn
+
+sys.path.insert(0, sys.argv[1])
+import check
+import op
+
+device = ttnn.open_device(device_id=0)
+op.ENTRY(
+    *(op._empty(*value, device) if isinstance(value, check.Input) else value for value in check.ARGUMENTS.values())
+)

@@ -1,0 +1,98 @@
+"""Emitted code, compiled by Tenstorrent's toolchain and executed on wolfpine. `quick` marks CI's subset."""
+
+import json
+
+import numpy as np
+import pytest
+from cases import CASES, FULL_ROWS, FULL_SIZE, TRITON_MATMUL
+from stack.install import CHIPS, HERE
+from stack.session import run_on_stack
+
+QUICK = {
+    ("triton", "wormhole"),
+    ("ragged-relu", "blackhole"),
+    ("multicast-2d", "blackhole"),
+    ("forward", "wormhole"),
+    ("split-k-tree", "blackhole"),
+    ("waves", "wormhole"),
+    ("rms-norm", "blackhole"),
+    ("causal-attention", "wormhole"),
+}
+
+
+def execute(case, chip, folder):
+    return run_on_stack(case.release, chip, folder / "op.py", "--repeats", 0, "--save", folder / "run.npz")
+
+
+def relative_error(case, folder):
+    saved = np.load(folder / "run.npz")
+    expected = case.expected(**{name: saved[name] for name in case.tensors})
+    assert saved["out0"].shape == expected.shape
+    return np.linalg.norm(saved["out0"] - expected) / np.linalg.norm(expected)
+
+
+def check(case, chip, folder):
+    if case.source == TRITON_MATMUL:
+        pytest.importorskip("triton")
+    files = case.compile(chip).emit("metalium", folder)
+    kernels = "".join(path.read_text() for path in files if path.suffix == ".cpp")
+    assert [text for text in case.spelled if text not in kernels] == []
+    finished = execute(case, chip, folder)
+    assert finished.status == 0, finished.output[-6000:]
+    error = relative_error(case, folder)
+    print(f"error {error:.4f} of {case.error:.4f} on {case.release}")
+    assert error < case.error
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [
+        pytest.param(name, chip, marks=[pytest.mark.quick] if (name, chip) in QUICK else [])
+        for name in CASES
+        for chip in CHIPS
+    ],
+)
+def test_matches_numpy(name, chip, tmp_path):
+    check(CASES[name], chip, tmp_path)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_multicast_along_a_full_row(chip, tmp_path):
+    check(FULL_ROWS[chip], chip, tmp_path)
+
+
+@pytest.mark.quick
+def test_a_broken_kernel_fails(tmp_path):
+    case = CASES["multicast-2d"]
+    case.compile("wormhole").emit("metalium", tmp_path)
+    kernel = tmp_path / "kernels/compute.cpp"
+    sound = kernel.read_text()
+    kernel.write_text(sound.replace("pack_reconfig_l1_acc(0 < k_core)", "pack_reconfig_l1_acc(1 < k_core)"))
+    assert kernel.read_text() != sound
+    finished = execute(case, "wormhole", tmp_path)
+    assert finished.status == 1 and "MISMATCH" in finished.output, finished.output[-6000:]
+    assert relative_error(case, tmp_path) > case.error
+
+
+def test_the_runner_checks_each_plan_and_keeps_the_fastest(tmp_path):
+    case = CASES["multicast-2d"]
+    case.compile("wormhole").emit("metalium", tmp_path, top=2)
+    finished = execute(case, "wormhole", tmp_path)
+    assert finished.status == 0, finished.output[-6000:]
+    lines = [line for line in finished.output.splitlines() if ": matches" in line]
+    times = {line.split(":")[0]: float(line.split()[-2].replace(",", "")) for line in lines}
+    assert sorted(times) == ["kernels/plan1", "kernels/plan2"]
+    assert json.loads((tmp_path / "fastest.json").read_text())["fastest"] == [min(times, key=times.get)]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_full_size_plans_compile_and_link(name, chip, tmp_path):
+    case = FULL_SIZE[name]
+    case.compile(chip).emit("metalium", tmp_path)
+    built = tmp_path / "built"
+    script = HERE / "build_only.py"
+    finished = run_on_stack(case.release, chip, script, tmp_path, execute=False, variables={"TT_METAL_CACHE": built})
+    assert finished.status == 0, finished.output[-6000:]
+    linked = {path.name for path in built.rglob("*.elf") if "kernels" in path.relative_to(built).parts}
+    assert linked >= {"brisc.elf", "ncrisc.elf", "trisc0.elf", "trisc1.elf", "trisc2.elf"}
