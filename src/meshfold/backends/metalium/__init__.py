@@ -6,16 +6,14 @@ from meshfold.backends.metalium.check import check_source
 from meshfold.backends.metalium.compute import ComputeWriter
 from meshfold.backends.metalium.host import Emitted, KernelFile, op_source
 from meshfold.backends.metalium.movement import MoverWriter
+from meshfold.backends.metalium.processors import place_engines
+from meshfold.backends.metalium.python import identifiers
 from meshfold.backends.metalium.resources import Resources, check_problem
 from meshfold.backends.request import Request, Version
-from meshfold.ir import tile
-from meshfold.ir.expr import FALSE, TRUE
-from meshfold.machine.machine import COMPUTE
+from meshfold.ir.flow import Program
 from meshfold.plan.problem import Problem
 
 _HEADERS = ("meshfold_integers.h", "meshfold_dataflow.h", "meshfold_compute.h")
-_ROLES = {FALSE: "reader", TRUE: "writer"}
-"""Metalium's names for the movers, by their NoC."""
 
 
 def emit(request: Request) -> dict[str, str]:
@@ -37,22 +35,18 @@ def emit(request: Request) -> dict[str, str]:
 def _emit_plan(problem: Problem, version: Version, folder: str, texts: dict[str, str]) -> Emitted:
     resources = Resources(version.program, problem.machine)
     kernels: list[KernelFile] = []
-    for op in version.program.engines:
-        engine = op.engine.data
-        role = "compute" if engine.name == COMPUTE else _ROLES.get(engine.network)
-        if role is None or role in (kernel.role for kernel in kernels):
-            raise tile.refuse(
-                version.program,
-                f"on Metalium each of two movers keeps to a NoC of its own, unlike {engine.name}. Plan for wormhole "
-                "or blackhole with their own movers.",
-            )
-        writer = ComputeWriter(op, resources) if role == "compute" else MoverWriter(op, resources, problem)
-        texts[f"{folder}/{role}.cpp"] = writer.source(version.description)
+    for (op, placement), file in zip(place_engines(resources).items(), _file_names(version.program), strict=True):
+        writer = ComputeWriter(op, resources) if "compute" in placement else MoverWriter(op, resources, problem)
+        texts[f"{folder}/{file}"] = writer.source(version.description)
         accessed = writer.tensors if isinstance(writer, MoverWriter) else []
-        kernels.append(KernelFile(role, tuple(map(resources.tensors.index, accessed))))
+        kernels.append(KernelFile(file, tuple(map(resources.tensors.index, accessed)), placement))
     resources.check_limits()
     texts |= {f"{folder}/{name}": _support(name) for name in _HEADERS}
     return Emitted(folder, version.cycles, resources, kernels)
+
+
+def _file_names(program: Program) -> list[str]:
+    return [f"{name}.cpp" for name in identifiers(op.engine.data.name for op in program.engines).values()]
 
 
 def _support(name: str) -> str:

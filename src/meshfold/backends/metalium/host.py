@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from meshfold.backends.coverage import is_overwritten
 from meshfold.backends.metalium.cpp import plain
+from meshfold.backends.metalium.processors import Placement
 from meshfold.backends.metalium.python import identifiers, literal, names_in
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
 from meshfold.backends.request import Request, View, Wiring
@@ -15,9 +16,10 @@ from meshfold.ir import tile
 
 
 class KernelFile(NamedTuple):
-    role: str
+    file: str
     tensors: tuple[int, ...]
     """The positions of those that it reads or writes, among the launch's."""
+    placement: Placement
 
 
 class Emitted(NamedTuple):
@@ -45,7 +47,11 @@ def _plan(plan: Emitted) -> Iterator[str]:
     yield f"    folder={plan.folder!r},"
     yield f"    simulated_cycles={round(plan.cycles)},"
     yield f"    grid=({resources.columns}, {resources.rows}),"
-    yield f"    kernels={ {kernel.role: kernel.tensors for kernel in plan.kernels}!r},"
+    yield "    kernels=["
+    for file, tensors, placement in plan.kernels:
+        for processor, cores in placement.items():
+            yield f"        Kernel({file!r}, {processor!r}, cores={cores}, tensors={tensors}),"
+    yield "    ],"
     yield "    buffers=["
     for name, buffer in resources.circular.items():
         yield f"        (ttnn.{TTNN_TYPES[buffer.dtype]}, {buffer.page_bytes}, {buffer.pages}),  # {plain(name)}"

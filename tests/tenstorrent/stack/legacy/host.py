@@ -54,8 +54,8 @@ def modernise(ttnn):
     tensor = ttnn.Tensor = tensor_class(ttnn)
 
     def kernel_without_arguments(*, core_ranges, **fields):
-        size = core_ranges.bounding_box().grid_size()
-        return kernel(core_ranges=core_ranges, runtime_args=[[[]] * size.y] * size.x, **fields)
+        corner = core_ranges.bounding_box().end
+        return kernel(core_ranges=core_ranges, runtime_args=[[[]] * (corner.y + 1)] * (corner.x + 1), **fields)
 
     def filled_with(value):
         def make(shape, dtype, layout, device, memory):

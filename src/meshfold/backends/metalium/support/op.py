@@ -16,12 +16,21 @@ HERE = Path(__file__).resolve().parent
 FASTEST = HERE / "fastest.json"
 
 
+class Kernel(NamedTuple):
+    file: str
+    processor: str
+    """'compute', or the data mover that has 'noc0' or 'noc1'."""
+    cores: list[tuple[int, int, int, int]]
+    """Rectangles: left, top, right and bottom."""
+    tensors: tuple[int, ...]
+    """Which of the launch's tensors it reads or writes."""
+
+
 class Plan(NamedTuple):
     folder: str
     simulated_cycles: int
     grid: tuple[int, int]
-    kernels: dict[str, tuple[int, ...]]
-    """For each kernel, which of the launch's tensors it reads or writes."""
+    kernels: list[Kernel]
     buffers: list[tuple[Any, int, int]]
     """For each circular buffer, its type, the bytes of a page, and its pages."""
     semaphores: list[int]
@@ -71,9 +80,14 @@ def _reshaped(tensor: Any, shape: tuple[int, ...]) -> Any:
     return ttnn.reshape(tensor, shape)
 
 
-def _config(role: str, plan: Plan) -> Any:
-    if role != "compute":
-        return ttnn.ReaderConfigDescriptor() if role == "reader" else ttnn.WriterConfigDescriptor()
+def _cores(rectangles: Sequence[tuple[int, int, int, int]]) -> Any:
+    corners = [(ttnn.CoreCoord(left, top), ttnn.CoreCoord(right, bottom)) for left, top, right, bottom in rectangles]
+    return ttnn.CoreRangeSet([ttnn.CoreRange(*each) for each in corners])
+
+
+def _config(processor: str, plan: Plan) -> Any:
+    if processor != "compute":
+        return ttnn.ReaderConfigDescriptor() if processor == "noc0" else ttnn.WriterConfigDescriptor()
     config = ttnn.ComputeConfigDescriptor()
     config.math_fidelity = plan.fidelity
     config.fp32_dest_acc_en = plan.accumulates_in_f32
@@ -89,21 +103,20 @@ def _launch(number: int, tensors: Sequence[Any]) -> None:
             f"this plan uses {columns}x{rows} cores, and the device has {available.x}x{available.y}. "
             f"Plan again with --set chip.array.shape={available.x}x{available.y}."
         )
-    cores = ttnn.CoreRangeSet([ttnn.CoreRange(ttnn.CoreCoord(0, 0), ttnn.CoreCoord(columns - 1, rows - 1))])
+    cores = _cores([(0, 0, columns - 1, rows - 1)])
     arguments = [tensor.buffer_address() for tensor in tensors]
     arguments += [device.worker_core_from_logical_core(ttnn.CoreCoord(x, 0)).x for x in range(columns)]
     arguments += [device.worker_core_from_logical_core(ttnn.CoreCoord(0, y)).y for y in range(rows)]
+    layouts = [ttnn.TensorAccessorArgs(tensor).get_compile_time_args() for tensor in tensors]
     kernels = [
         ttnn.KernelDescriptor(
-            kernel_source=str(HERE / plan.folder / f"{role}.cpp"),
-            core_ranges=cores,
-            compile_time_args=[
-                word for each in accessed for word in ttnn.TensorAccessorArgs(tensors[each]).get_compile_time_args()
-            ],
-            common_runtime_args=[] if role == "compute" else arguments,
-            config=_config(role, plan),
+            kernel_source=str(HERE / plan.folder / kernel.file),
+            core_ranges=_cores(kernel.cores),
+            compile_time_args=[word for each in kernel.tensors for word in layouts[each]],
+            common_runtime_args=[] if kernel.processor == "compute" else arguments,
+            config=_config(kernel.processor, plan),
         )
-        for role, accessed in plan.kernels.items()
+        for kernel in plan.kernels
     ]
     buffers = [
         ttnn.CBDescriptor(
