@@ -7,8 +7,8 @@ from meshfold.backends.metalium.compute import ComputeWriter
 from meshfold.backends.metalium.host import Emitted, KernelFile, op_source
 from meshfold.backends.metalium.movement import MoverWriter
 from meshfold.backends.metalium.processors import place_engines
-from meshfold.backends.metalium.python import identifiers
 from meshfold.backends.metalium.resources import Resources, check_problem
+from meshfold.backends.names import identifiers
 from meshfold.backends.request import Request, Version
 from meshfold.ir.flow import Program
 from meshfold.plan.problem import Problem

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.backends.metalium.python import identifiers, literal
 from meshfold.backends.metalium.resources import TTNN_TYPES
+from meshfold.backends.names import identifiers, literal
 from meshfold.backends.request import Item, Request, View, Wiring
 from meshfold.dtypes import Tensor, f32
 from meshfold.ir import tile

@@ -10,7 +10,6 @@ from contextlib import ExitStack
 
 from xdsl.ir import Operation
 
-from meshfold.backends.metalium.cpp import plain
 from meshfold.backends.metalium.engine import EngineWriter
 from meshfold.backends.metalium.lanes import fill_lanes
 from meshfold.backends.metalium.registers import Place, Step, Tree
@@ -23,6 +22,7 @@ from meshfold.backends.metalium.resources import (
     tile_index,
     tile_shape,
 )
+from meshfold.backends.names import plain
 from meshfold.dtypes import BlockFloat
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from xdsl.ir import Operation
 
-from meshfold.backends.metalium.cpp import Code, plain
+from meshfold.backends.code import CCode
 from meshfold.backends.metalium.resources import Resources, slot_tiles
+from meshfold.backends.names import plain
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import TRUE
 from meshfold.ir.ranges import bounds
@@ -21,7 +22,7 @@ _QUEUE_CALLS = {
 class EngineWriter:
     def __init__(self, engine: flow.EngineOp, resources: Resources) -> None:
         self.engine, self.resources, self.buffers = engine, resources, resources.buffers
-        self.code = Code()
+        self.code = CCode()
         self.code.extents |= {resources.x: resources.columns, resources.y: resources.rows}
         self.includes: list[str] = []
         self.declarations: dict[str, str] = {}

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshfold.backends.coverage import is_overwritten
-from meshfold.backends.metalium.cpp import plain
 from meshfold.backends.metalium.processors import Placement
-from meshfold.backends.metalium.python import identifiers, literal, names_in
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
+from meshfold.backends.names import identifiers, literal, names_in, plain
 from meshfold.backends.request import Request, View, Wiring
 from meshfold.dtypes import Tensor
 from meshfold.errors import Error

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from meshfold.backends.metalium.cpp import plain
 from meshfold.backends.metalium.resources import EDGE, FENCE, tile_count
+from meshfold.backends.names import plain
 from meshfold.dtypes import BlockFloat, bfp4
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT

@@ -1,9 +1,14 @@
-"""Python text: identifiers and literals for what came from a user's file."""
+"""Comments, and Python's identifiers and literals, for what came from a user's file."""
 
 import ast
 import keyword
 import re
 from collections.abc import Iterable
+
+
+def plain(text: str) -> str:
+    """Text from a user's file, made safe to stand in a comment or a docstring."""
+    return re.sub(r"[^ -~]|[\\\"]", "?", text)
 
 
 def identifiers(names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:

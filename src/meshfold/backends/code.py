@@ -1,0 +1,146 @@
+"""Source text in the making: indented lines, identifiers for the Program's names, and integer expressions."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import ClassVar
+
+from meshfold.ir.expr import Atom, Call, Expr, ExprLike, expr, linear, var
+from meshfold.ir.ranges import bounds
+
+
+class Code(ABC):
+    """What every language shares. A subclass supplies the words."""
+
+    FUNCTIONS: ClassVar[Mapping[str, str]]
+    """The operations that are calls. `//` and `%` are so only where rounding towards zero would be wrong."""
+    OPERATORS: ClassVar[Mapping[str, str]]
+    """The infix operators that are not spelled as in an Expr."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.extents: dict[str, int] = {}
+        """For each variable known to count from 0, a value that it stays below."""
+        self._identifiers: dict[tuple[str, str], str] = {}
+        self._depth = 1
+
+    def line(self, *statements: str) -> None:
+        self.lines += ["    " * self._depth + statement for statement in statements]
+
+    @contextmanager
+    def indented(self) -> Iterator[None]:
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def let(self, variable: str, value: Expr) -> Expr:
+        """Names a value, unless it is a number. The name must be new in its scope."""
+        low, high = bounds(value, self.extents)
+        if low == high:
+            return expr(low)
+        self.line(self._definition(self.name(variable), self.text(value)))
+        self.extents.pop(variable, None)
+        if low >= 0:
+            self.extents[variable] = high + 1
+        return var(variable)
+
+    def name(self, name: str, suffix: str = "") -> str:
+        """A distinct identifier. Variables have a dot in their names and all else a suffix, so none is a keyword."""
+        if (name, suffix) not in self._identifiers:
+            wanted = self._preferred(name, suffix)
+            while wanted in self._identifiers.values():
+                wanted += "2"
+            self._identifiers[name, suffix] = wanted
+        return self._identifiers[name, suffix]
+
+    def text(self, value: ExprLike) -> str:
+        value = expr(value)
+        if value.call:
+            return self._call(value.call)
+        parts = [(k, self._atom(atom) + (f" * {abs(k)}" if abs(k) != 1 else "")) for atom, k in value.terms]
+        if value.const or not parts:
+            parts.append((value.const, str(abs(value.const))))
+        parts.sort(key=lambda part: part[0] < 0)
+        text = "".join(f" {'-' if k < 0 else '+'} {part}" for k, part in parts)
+        return text[3:] if parts[0][0] >= 0 else "-" + text[3:]
+
+    @abstractmethod
+    def _definition(self, name: str, value: str) -> str: ...
+
+    def _preferred(self, name: str, suffix: str) -> str:
+        wanted = re.sub(r"[^A-Za-z0-9]+", "_", f"{name}_{suffix}").strip("_")
+        return wanted if wanted[:1].isalpha() and "_" in wanted else f"v_{wanted}"
+
+    def _atom(self, atom: Atom) -> str:
+        return self.name(atom) if isinstance(atom, str) else self._operand(Expr(((atom, 1),)))
+
+    def _operand(self, value: Expr) -> str:
+        text = self.text(value)
+        return text if (value.call and self._function(value.call)) or " " not in text else f"({text})"
+
+    def _function(self, call: Call) -> str | None:
+        least = [bounds(arg, self.extents)[0] for arg in call.args]
+        return None if call.op in ("//", "%") and least[0] >= 0 < least[1] else self.FUNCTIONS.get(call.op)
+
+    def _call(self, call: Call) -> str:
+        first = call.args[0]
+        if call.op == "zero" and first.call and first.call.op == "zero":
+            return self._comparison(first.call.args[0], "!=")
+        if call.op in ("neg", "zero"):
+            return self._comparison(first, "<" if call.op == "neg" else "==")
+        if function := self._function(call):
+            return f"{function}({', '.join(map(self.text, call.args))})"
+        operands = list(map(self._operand, call.args))
+        if call.op == "select":
+            return "{} ? {} : {}".format(*operands)
+        return f" {self.OPERATORS.get(call.op, call.op)} ".join(operands)
+
+    def _comparison(self, difference: Expr, sign: str) -> str:
+        left = linear((term for term in difference.terms if term[1] > 0), max(difference.const, 0))
+        return f"{self._side(left)} {sign} {self._side(left - difference)}"
+
+    def _side(self, value: Expr) -> str:
+        return self._operand(value) if value.call else self.text(value)
+
+
+class CCode(Code):
+    """C or C++, whose indices have the type `integer`."""
+
+    FUNCTIONS: ClassVar[Mapping[str, str]] = {"min": "least", "max": "most", "//": "floor_div", "%": "floor_mod"}
+    OPERATORS: ClassVar[Mapping[str, str]] = {"//": "/", "and": "&&", "or": "||"}
+
+    def __init__(self, integer: str = "int32_t") -> None:
+        super().__init__()
+        self.integer = integer
+
+    @contextmanager
+    def block(self, head: str = "") -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        with self.indented():
+            yield
+        self.line("}")
+
+    @contextmanager
+    def loop(self, variable: str, count: ExprLike, step: int = 1) -> Iterator[Expr]:
+        """Gives the counter, which is 0 where one pass needs no loop."""
+        count = expr(count)
+        if count.is_const and 0 < count.const <= step:
+            yield expr(0)
+            return
+        name = self.name(variable)
+        self.extents[variable] = max(1, bounds(count, self.extents)[1])
+        advance = f"++{name}" if step == 1 else f"{name} += {step}"
+        with self.block(f"for ({self.integer} {name} = 0; {name} < {self._side(count)}; {advance})"):
+            yield var(variable)
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        if bounds(condition, self.extents)[0] > 0:
+            yield
+            return
+        with self.block(f"if ({self.text(condition)})"):
+            yield
+
+    def _definition(self, name: str, value: str) -> str:
+        return f"const {self.integer} {name} = {value};"
