@@ -102,11 +102,10 @@ def emit(
 @app.command()
 def targets(name: Annotated[str | None, typer.Argument(help="Print this machine's file.")] = None) -> None:
     """List the preset machines, or print one's file."""
-    from meshfold.files import read_text
-    from meshfold.machine.load import load_machine, machine_file, presets
+    from meshfold.machine.load import load_machine, machine_text, presets
 
     if name:
-        print(read_text(machine_file(name)), end="")
+        print(machine_text(name), end="")
     for preset in [] if name else presets():
         print(f"{preset:<15} {load_machine(preset).header.description}")
 

@@ -8,6 +8,7 @@ from typing import Any
 from meshfold import documents
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text
+from meshfold.machine import host
 from meshfold.machine.machine import COMPUTE, Machine
 from meshfold.machine.schema import Header, Level
 
@@ -17,7 +18,7 @@ _PRESETS = Path(__file__).parent / "presets"
 
 
 def presets() -> list[str]:
-    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+    return sorted([*host.TARGETS, *(path.stem for path in _PRESETS.glob("*.toml"))])
 
 
 def machine_file(target: str | os.PathLike[str]) -> Path:
@@ -29,10 +30,15 @@ def machine_file(target: str | os.PathLike[str]) -> Path:
     raise Error(f"{unknown('target', name, presets())} Or give the path of a machine file.")
 
 
+def machine_text(target: str | os.PathLike[str]) -> str:
+    path = machine_file(target)
+    return host.host_text(path.stem) if path.parent == _PRESETS and path.stem in host.TARGETS else read_text(path)
+
+
 def load_machine(target: str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> Machine:
     """A preset or a machine file, with `changes` made to its dotted keys."""
     path = machine_file(target)
-    return parse_machine(read_text(path), path.name if path.parent == _PRESETS else str(path), changes)
+    return parse_machine(machine_text(target), path.name if path.parent == _PRESETS else str(path), changes)
 
 
 def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None) -> Machine:
@@ -74,6 +80,10 @@ def _structural_problems(machine: Machine) -> Iterator[tuple[str, str]]:
         yield f"{machine.names[0]}.memory", "is missing: tensors need a memory outside the cores"
     if machine.instances(machine.leaf) > MAX_CORES:
         yield "levels", f"hold {machine.instances(machine.leaf):,} cores; the limit is {MAX_CORES:,}"
+    if machine.is_native and (len(machine.names), machine.tile) != (2, (1, 1)):
+        yield f"{machine.leaf}.processor", "needs a machine of two levels, without tiles"
+    if machine.is_native and machine.vector.lanes not in (4, 8, 16):
+        yield f"{machine.leaf}.vector.lanes", "must be 4, 8 or 16 for a processor"
     for name in machine.staged:
         yield from _mover_problems(machine, name)
     for name in machine.names[1:]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from meshfold.machine.schema import Array, Header, Level, Matrix, Memory, Network, Position, Vector
+from meshfold.machine.schema import Array, Header, Level, Matrix, Memory, Network, Position, Processor, Vector
 
 COMPUTE = "compute"
 """The name of the engine that drives a core's matrix and vector units."""
@@ -42,6 +42,16 @@ class Machine:
     def vector(self) -> Vector:
         assert self.core.vector
         return self.core.vector
+
+    @property
+    def processor(self) -> Processor:
+        assert self.core.processor
+        return self.core.processor
+
+    @property
+    def is_native(self) -> bool:
+        """Whether Programs are compiled and timed for this machine, rather than simulated."""
+        return self.core.processor is not None
 
     @property
     def tile(self) -> tuple[int, int]:

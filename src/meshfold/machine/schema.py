@@ -188,6 +188,26 @@ class Vector(Table):
     cycles: Annotated[dict[str, Cycles], AfterValidator(_has_default)] = {"default": 1}
 
 
+class Cache(Table):
+    name: Name
+    size: Annotated[Bytes, Field(gt=0)]
+    line_bytes: Count = 64
+    ways: Count = 8
+    shared_by: Count = 1
+    bytes_per_cycle: Rate
+
+
+class Processor(Table):
+    """A core that runs native code. It moves its own data, and can use tensors where they lie."""
+
+    triple: Annotated[str, Field(pattern=r"^[\w.-]+$")]
+    model: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "generic"
+    features: Annotated[str, Field(pattern=r"^([+-][\w.-]+,?)*$")] = ""
+    caches: Annotated[tuple[Cache, ...], Field(min_length=1)]
+    tlb_reach: Annotated[Bytes, Field(gt=0)] = 6 << 20
+    latency_cycles: Count = 4
+
+
 class Level(Table):
     memory: Memory | None = None
     array: Array | None = None
@@ -196,6 +216,7 @@ class Level(Table):
     datapath: Datapath = Datapath()
     matrix: Matrix | None = None
     vector: Vector | None = None
+    processor: Processor | None = None
 
 
 class Header(Table):

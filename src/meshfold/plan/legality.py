@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from meshfold.errors import Error, unknown
 from meshfold.plan.nest import Nest
+from meshfold.plan.native import check_native
 from meshfold.plan.plan import LevelPlan, Placement, Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Loop
@@ -73,6 +74,7 @@ def check_level(problem: Problem, name: str, level: LevelPlan) -> None:
     for axis, block in level.blocks.items():
         check_block(problem, name, axis, block)
     _check_fold(problem, name, level)
+    check_native(problem, name, level)
     for access, move in level.moves.items():
         if move.mover not in machine.levels[name].movers:
             raise unknown("mover", move.mover, machine.levels[name].movers, f"{name}.moves.{access}.mover")

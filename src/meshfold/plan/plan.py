@@ -53,6 +53,7 @@ _crossed = PlainSerializer(lambda sides: f"{sides[0]}x{sides[1]}")
 Corner = Annotated[tuple[Natural, Natural], BeforeValidator(_sides), _crossed]
 Sides = Annotated[tuple[Positive, Positive], BeforeValidator(_sides), _crossed]
 Fetcher = Literal["first", "last", "diagonal", "antidiagonal", "turn", "owner"]
+Pack = Literal["always", "never", "once"]
 Deal = Literal["blocked", "cyclic", "snake"]
 Combine = Literal["chain", "tree", "network"]
 
@@ -71,6 +72,8 @@ class Move:
     fetcher: Fetcher = "first"
     ahead: bool = False
     """Whether the next block is read while this one is being shared."""
+    pack: Pack = "always"
+    """Whether a processor copies each block, uses it where it lies, or copies all of them ahead of time."""
 
 
 @_strict
@@ -89,6 +92,8 @@ class LevelPlan:
     combine: Combine = "tree"
     swap_from: Annotated[Corner | None, BeforeValidator(_none_if_blank)] = None
     """From this column and row on, each mover uses the next network instead of its own."""
+    registers: Annotated[Sides | None, BeforeValidator(_none_if_blank)] = None
+    """The rows and vectors of a product's result that a processor keeps in registers."""
     moves: dict[str, Move] = field(default_factory=dict)
 
     @property

@@ -1,0 +1,70 @@
+"""The decisions that only a processor has (packing and registers), and those that it lacks."""
+
+from meshfold.errors import Error
+from meshfold.ir.access import Access
+from meshfold.ir.expr import TRUE, Call, Expr, expr, linear
+from meshfold.ir.ranges import bounds_where, simplify
+from meshfold.machine.machine import Machine
+from meshfold.plan.plan import LevelPlan, Pack
+from meshfold.plan.problem import NamedAccess, Problem
+
+
+def vector_registers(machine: Machine) -> int:
+    return max(4, machine.core.datapath.registers // (4 * machine.vector.lanes))
+
+
+def flat_offset(problem: Problem, access: Access) -> Expr:
+    """Where an access's element lies in its row-major tensor."""
+    offset = expr(0)
+    for index, size in zip(access.index, problem.tensors[access.tensor].shape, strict=True):
+        offset = offset * size + index
+    return _rejoined(simplify(offset, problem.extents))
+
+
+def _rejoined(offset: Expr) -> Expr:
+    """`x // d * d + x % d` is `x`."""
+    for atom, factor in offset.terms:
+        if isinstance(atom, Call) and atom.op == "%" and atom.args[1].is_const:
+            whole, divisor = atom.args
+            quotient = whole // divisor * divisor * factor
+            if quotient.terms and set(quotient.terms) <= set(offset.terms):
+                return _rejoined(offset - quotient - linear([(atom, factor)]) + whole * factor)
+    return offset
+
+
+def unproved_bounds(problem: Problem, access: Access) -> list[tuple[Expr, int]]:
+    """The indices that may leave their dimensions for all that is known before the run, and those sizes."""
+    dimensions = zip(access.index, problem.tensors[access.tensor].shape, strict=True)
+    spans = ((index, size, bounds_where(index, access.valid, problem.extents)) for index, size in dimensions)
+    return [(index, size) for index, size, (low, high) in spans if low < 0 or high >= size]
+
+
+def packings(problem: Problem, named: NamedAccess) -> tuple[Pack, ...]:
+    """The ways in which an access's blocks may be packed."""
+    access = named.access
+    uses = {other.is_store for other in problem.accesses.values() if other.access.tensor == access.tensor}
+    if len(uses) > 1:
+        return ("always",)
+    is_proved = not unproved_bounds(problem, access)
+    if named.is_store:
+        is_window = access.valid == TRUE and is_proved and flat_offset(problem, access).is_affine
+        return ("always", "never") if is_window else ("always",)
+    return ("always", "never", "once") if is_proved else ("always", "never")
+
+
+def check_native(problem: Problem, name: str, level: LevelPlan) -> None:
+    machine = problem.machine
+    for key, move in level.moves.items():
+        allowed = packings(problem, problem.accesses[key]) if machine.is_native else ("always",)
+        if move.pack not in allowed:
+            raise Error(f"{name}.moves.{key}.pack is {move.pack}, but here it must be {' or '.join(allowed)}.")
+        if machine.is_native and (set(move.share) != {"separate"} or move.ahead):
+            raise Error(f"{name}.moves.{key}: threads share data through their caches. Use separate, and no ahead.")
+    if machine.is_native and (split := [axis for axis in problem.kernel.loop_axes if level.spread(axis) > 1]):
+        raise Error(f"{name}.fold splits the loop over {split[0]}, which threads cannot do. Spread the grid's axes.")
+    if level.registers:
+        (rows, vectors), room = level.registers, vector_registers(machine)
+        if not machine.is_native:
+            raise Error(f"{name}.registers is for processors, and {machine.name} has none. Clear it.")
+        if rows * vectors + min(rows, vectors) + 1 > room:
+            raise Error(f"{name}.registers: {rows}x{vectors} sums and their operands exceed {room}. Use fewer.")
