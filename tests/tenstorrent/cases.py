@@ -86,7 +86,7 @@ MULTICAST, SEND = ("noc_async_write_multicast",), ("noc_async_write(",)
 HEADS = {"q": "1x2x64x32:bf16", "k": "1x2x64x32:bf16", "v": "1x2x64x32:bf16"}
 
 CASES = {
-    "triton": matmul(64, 64, 64, {"fold": "m:2 n:2"}, source=TRITON_MATMUL),
+    "triton": matmul(64, 64, 64, {"fold": "i:2 j:2"}, source=TRITON_MATMUL),
     "ragged-relu": ragged("relu", lambda x: np.maximum(x, 0)),
     "ragged-gelu": ragged("gelu", gelu),
     "multicast-2d": matmul(64, 96, 64, shared("multicast", "multicast"), spelled=MULTICAST),
@@ -99,9 +99,10 @@ CASES = {
     "waves": matmul(
         128, 64, 128, shared("multicast", "multicast", **{"blocks.m": 32, "blocks.n": 32}), spelled=("m_core < 2",)
     ),
-    "uneven-subblocks": matmul(160, 32, 96, {"fold": "m:1", "blocks.m": 160, "blocks.n": 96}, spelled=("_now",)),
+    "uneven-subblocks": matmul(32, 32, 224, {"fold": "m:1", "blocks.n": 224}, spelled=("_now",)),
     "f32": matmul(64, 64, 64, shared("multicast", "separate"), ("f32", "f32"), error=2**-9),
-    "bfp8": matmul(64, 64, 64, shared("separate", "multicast"), ("bf16", "bfp8")),
+    "bfp8-weights": matmul(64, 64, 64, shared("separate", "multicast"), ("bf16", "bfp8")),
+    "bfp8": matmul(64, 50, 64, shared("multicast", "forward"), ("bfp8", "bfp8"), error=PRODUCT + 2**-6),
     "bf16-accumulation": matmul(
         64, 64, 64, shared("forward", "forward"), options={"accumulate": "bf16"}, error=PRODUCT + 4 * 2**-8
     ),
@@ -146,7 +147,7 @@ CASES = {
         {"causal": True},
         ATTENDED,
         release="legacy",
-        spelled=("lanes.keep",),
+        spelled=("keep_below",),
     ),
     "decode": Case(
         "decode",

@@ -1,6 +1,7 @@
 """Two things that Tensix does and wolfpine 2.2 does not. Tenstorrent's own matmuls rely on both."""
 
 import numpy as np
+from block_floats import memory_replaced
 from framework.network import tt_noc
 from framework.pe.tensix.backends.packer import PackerUnit
 
@@ -49,13 +50,10 @@ def accumulate_in_l1():
     pack = PackerUnit.handle_pacr
 
     def pack_or_add(self, instruction, thread, arguments):
-        memory = self.backend.addressable_memory
         state = self.backend.getThreadConfigValue(thread, "CFG_STATE_ID_StateID")
-        if self.getConfigValue(state, "THCON_SEC0_REG1_Pack_L1_Acc"):
-            self.backend.addressable_memory = _Adding(memory)
-        try:
+        if not self.getConfigValue(state, "THCON_SEC0_REG1_Pack_L1_Acc"):
             return pack(self, instruction, thread, arguments)
-        finally:
-            self.backend.addressable_memory = memory
+        with memory_replaced(self, _Adding(self.backend.addressable_memory)):
+            return pack(self, instruction, thread, arguments)
 
     PackerUnit.handle_pacr = pack_or_add

@@ -14,14 +14,14 @@ from meshfold.ir.expr import Atom, Expr
 
 _LARGEST_BLOCK = 1 << 22
 _EXACT = {
-    **{name: f"np.{name}" for name in ("abs", "add", "fmax", "fmin")},
+    **{name: f"np.{name}" for name in ("abs", "floor", "ceil", "add", "fmax", "fmin")},
     **{"neg": "np.negative", "sub": "np.subtract", "max": "np.maximum", "min": "np.minimum", "copy": "np.positive"},
-    **{"lt": "np.less", "le": "np.less_equal", "eq": "np.equal", "ne": "np.not_equal"},
+    **{"lt": "np.less", "le": "np.less_equal", "eq": "np.equal", "ne": "np.not_equal", "xor": "np.not_equal"},
     **{"and": "np.minimum", "or": "np.maximum", "select": "lambda c, x, y: np.where(c > 0.5, x, y)"},
 }
 _APPROXIMATE = {
-    **{name: f"np.{name}" for name in ("sqrt", "exp", "exp2", "log", "sin", "cos", "tanh")},
-    **{"div": "np.divide", "recip": "np.reciprocal", "erf": "erf"},
+    **{name: f"np.{name}" for name in ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh")},
+    **{"div": "np.divide", "pow": "np.power", "recip": "np.reciprocal", "erf": "erf"},
     **{"rsqrt": "lambda x: x**-0.5", "sigmoid": "lambda x: 1 / (1 + np.exp(-x))"},
 }
 _INDEX_FORMS = {

@@ -5,13 +5,15 @@ circular buffers that are never pushed, so that their tiles keep their indices, 
 unpacker back until the packer has written what it is about to read.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import ExitStack
+from pathlib import PureWindowsPath
 
 from xdsl.ir import Operation
 
+from meshfold.backends.metalium import lanes
+from meshfold.backends.metalium.configuration import UNKNOWN, Configuration, Setting, Settings
 from meshfold.backends.metalium.engine import EngineWriter
-from meshfold.backends.metalium.lanes import fill_lanes
 from meshfold.backends.metalium.registers import Place, Step, Tree
 from meshfold.backends.metalium.resources import (
     CONSTANTS,
@@ -35,9 +37,6 @@ from meshfold.lowering.subblocks import best_subblock
 _DST_TILES = {"f32": 4, "bf16": 8}
 """In the half of DST that one round has."""
 
-Settings = dict[str, tuple[str, str]]
-"""For each part of the core that is configured: what it is set to, and the call that sets it. In order."""
-
 
 class ComputeWriter(EngineWriter):
     def __init__(self, engine: flow.EngineOp, resources: Resources) -> None:
@@ -45,10 +44,11 @@ class ComputeWriter(EngineWriter):
         self.options = resources.program.options.data
         self.includes += [f"api/compute/{name}.h" for name in ("common", "compute_kernel_hw_startup")]
         self.trees = {op: Tree(op, self) for op in tile.find(engine, flow.ComputeOp)}
-        self.includes.append("meshfold_compute.h")
+        masks = tile.find(engine, flow.MaskOp)
+        self.line_masks = [op for op in masks if lanes.lines_of(op, self.buffers[op.slot.data.buffer])]
+        self.includes.append("meshfold_masks.h" if self.line_masks else "meshfold_compute.h")
         self.accumulates = any(op.pack.accumulate.data != FALSE for op in self.trees)
-        self.state: dict[str, str] = {}
-        """What each part is known to be set to."""
+        self.configuration = Configuration(self.code)
         self.unfenced: set[str] = set()
         """The buffers that the packer may still be writing."""
         self.cursors = {name for op in engine.walk() for name in self._cursors_for(op)}
@@ -61,10 +61,12 @@ class ComputeWriter(EngineWriter):
             self._start()
         super().body()
         if self.accumulates:
-            self._configure({"accumulate": ("0", "pack_reconfig_l1_acc(0);")})
+            self.configuration.set({"accumulate": Setting("0", "pack_reconfig_l1_acc(0);")})
 
     def _start(self) -> None:
-        target = next(iter(self.trees.values())).target.name
+        reduces = any(tile.find(self.engine, tile.ReduceOp))
+        constants = 3 if self.line_masks else 2 if reduces else int(CONSTANTS in self.resources.circular)
+        target = CONSTANTS if constants else next(iter(self.trees.values())).target.name
         sources = next((step.sources for tree in self.trees.values() for step in tree.steps if step.sources), (target,))
         first, second = sources[0], sources[-1]
         if any(tile.find(self.engine, tile.DotOp)):
@@ -73,16 +75,19 @@ class ComputeWriter(EngineWriter):
             )
         else:
             self.code.line(f"compute_kernel_hw_startup({self.cb(first)}, {self.cb(second)}, {self.cb(target)});")
-        self.state = {"srca": self._format(first), "srcb": self._format(second), "packer": self._format(target)}
-        if CONSTANTS in self.resources.circular:
-            self.code.line(f"write_constants({self.cb(CONSTANTS)});")
+        formats = {"srca": first, "srcb": second, "packer": target}
+        self.configuration.known = {part: self._format(name) for part, name in formats.items()}
+        if constants:
+            self.code.line(f"write_constants<{constants}>({self.cb(CONSTANTS)}, {self.cb(FENCE)});")
 
     def statement(self, op: Operation) -> None:
         match op:
             case flow.ComputeOp():
                 self._group(self.trees[op])
-            case flow.MaskOp() | flow.PadOp():
-                fill_lanes(op, self)
+            case flow.MaskOp():
+                lanes.mask(op, self)
+            case flow.PadOp():
+                lanes.pad(op, self)
             case flow.ForOp() | flow.IfOp():
                 self._scope(op)
             case _:
@@ -117,21 +122,16 @@ class ComputeWriter(EngineWriter):
         return [slot.buffer] if wraps else []
 
     def _scope(self, op: flow.ForOp | flow.IfOp) -> None:
-        """A loop's configuration goes before it where every pass agrees."""
         if isinstance(op, flow.ForOp):
             trees = [self.trees[group] for group in tile.find(op, flow.ComputeOp)]
-            wanted = [self._packer(tree) for tree in trees]
+            masked = {mask.slot.data.buffer for mask in self.line_masks if op.is_ancestor(mask)}
+            wanted = [self._packer(tree.target.name, tree.op.pack.accumulate.data) for tree in trees]
             wanted += [self._unit(step, tree) for tree in trees for step in tree.steps]
-            for part in ("srca", "srcb", "packer", "accumulate", "unit"):
-                settings = [settings[part] for settings in wanted if part in settings]
-                if settings and all(setting[0] and setting[0] == settings[0][0] for setting in settings):
-                    self._configure({part: settings[0]})
-                elif settings:
-                    self._forget(part)
-            self.unfenced |= {tree.target.name for tree in trees}
-        state, unfenced = dict(self.state), set(self.unfenced)
-        super().statement(op)
-        self.state = {part: value for part, value in state.items() if self.state.get(part) == value}
+            self.configuration.before_loop([UNKNOWN] if masked else wanted)
+            self.unfenced |= masked | {tree.target.name for tree in trees}
+        unfenced = set(self.unfenced)
+        with self.configuration.perhaps():
+            super().statement(op)
         self.unfenced |= unfenced
 
     def _group(self, tree: Tree) -> None:
@@ -141,26 +141,14 @@ class ComputeWriter(EngineWriter):
             raise tile.refuse(op, f"Metalium packs only into the next slot of a queue, unlike {target.name}.")
         if accumulate != FALSE and isinstance(target.dtype, BlockFloat):
             raise tile.refuse(op, f"the packer cannot accumulate in {target.dtype}. Accumulate in f32 or bf16.")
-        code.line(plain(f"// {target.name}, from {place_of(op).replace(chr(92), '/').rpartition('/')[2]}"))
-        if self.unfenced & {unpack.slot.data.buffer for unpack in tile.find(op, flow.UnpackOp)}:
-            code.line(f"wait_for_packer({self.cb(FENCE)});")
-            self.unfenced.clear()
-        self.unfenced.add(target.name)
-        self._configure(self._packer(tree))
-        if len(tree.steps) == 1 and (unit := self._unit(tree.steps[0], tree))["unit"][0]:
-            self._configure(unit)
-        else:
-            for step in tree.steps:
-                for part, (value, _) in self._unit(step, tree).items():
-                    if self.state.get(part) != value:
-                        self._forget(part)
-        before = dict(self.state)
-        with code.block():
+        code.line(plain(f"// {target.name}, from {PureWindowsPath(place_of(op)).name}"))
+        self.prepare_to_pack(target.name, {each.slot.data.buffer for each in tile.find(op, flow.UnpackOp)}, accumulate)
+        self.configuration.before_loop([self._unit(step, tree) for step in tree.steps])
+        with self.configuration.perhaps(), code.block():
             self._rounds(tree)
-        self.state = {part: value for part, value in before.items() if self.state.get(part) == value}
         if isinstance(op.contraction, tile.ReduceOp):
             code.line("reduce_uninit();")
-            self._forget("unit")
+            self.configuration.forget("unit")
 
     def _rounds(self, tree: Tree) -> None:
         op, code, target = tree.op, self.code, tree.target
@@ -198,7 +186,7 @@ class ComputeWriter(EngineWriter):
             code.line("tile_regs_acquire();")
             for step in tree.steps:
                 unit = self._unit(step, tree)
-                self._configure(unit | {"unit": (unit["unit"][0], step.init.format(**spelled))})
+                self.configuration.set(unit | {"unit": unit["unit"]._replace(call=step.init.format(**spelled))})
                 with ExitStack() as inner:
                     place = each_tile(inner, step.covers_subblock)
                     depth = {axis: inner.enter_context(code.loop(f"{axis}.at", counts[axis])) for axis in step.over}
@@ -220,39 +208,32 @@ class ComputeWriter(EngineWriter):
             )
         return (height, width) if height * width <= room else best_subblock(*tile_shape(tree.target)[-2:], room)
 
-    def _packer(self, tree: Tree) -> Settings:
-        name, accumulate = tree.target.name, tree.op.pack.accumulate.data
-        settings = {"packer": (self._format(name), f"pack_reconfig_data_format({self.cb(name)});")}
+    def prepare_to_pack(self, target: str, reading: Set[str], accumulate: Expr = FALSE) -> None:
+        if self.unfenced & reading:
+            self.code.line(f"wait_for_packer({self.cb(FENCE)});")
+            self.unfenced.clear()
+        self.unfenced.add(target)
+        self.configuration.set(self._packer(target, accumulate))
+
+    def _packer(self, target: str, accumulate: Expr) -> Settings:
+        settings = {"packer": Setting(self._format(target), f"pack_reconfig_data_format({self.cb(target)});")}
         if self.accumulates:
             known = str(accumulate) if accumulate.is_const else ""
-            settings["accumulate"] = (known, f"pack_reconfig_l1_acc({self.code.text(accumulate)});")
+            settings["accumulate"] = Setting(known, f"pack_reconfig_l1_acc({self.code.text(accumulate)});")
         return settings
 
     def _unit(self, step: Step, tree: Tree) -> Settings:
-        """A setting of '' is not known until the kernel runs, and is made each time."""
         settings = {
-            part: (self._format(name), f"reconfig_data_format_{part}({self.cb(name)});")
+            part: Setting(self._format(name), f"reconfig_data_format_{part}({self.cb(name)});")
             for part, name in zip(("srca", "srcb"), step.sources, strict=False)
         }
         height, width = self._subblock(tree)
         rows, columns = tile_shape(tree.target)[-2:]
         varies = step.covers_subblock and (rows % height or columns % width)
         init = step.init.format(height=height, width=width)
-        # `reduce_uninit` undoes a part of the init, so that cannot leave a loop.
+        # `reduce_uninit` undoes a part of the init, so that cannot leave a group.
         once = varies or step.init.startswith("reduce_init")
-        return settings | {"unit": ("" if once else init, init)}
-
-    def _configure(self, settings: Settings) -> None:
-        for part, (value, call) in settings.items():
-            if not value or self.state.get(part) != value:
-                self.code.line(call)
-                self._forget(part)
-                self.state[part] = value
-
-    def _forget(self, part: str) -> None:
-        """An init depends on the unpackers' formats, and accumulation on the packer's."""
-        for lost in (part, {"srca": "unit", "srcb": "unit", "packer": "accumulate"}.get(part, part)):
-            self.state.pop(lost, None)
+        return settings | {"unit": Setting("" if once else init, init)}
 
     def _format(self, name: str) -> str:
         self.cb(name)

@@ -1,5 +1,7 @@
 """The vector unit's functions in Metalium's compute API."""
 
+import math
+import struct
 from typing import NamedTuple
 
 
@@ -8,6 +10,14 @@ class Call(NamedTuple):
     """Under `api/compute/`."""
     function: str
     init: str
+    constants: tuple[str, ...] = ()
+    """Its arguments after the registers."""
+
+
+def float_bits(value: float) -> str:
+    largest = 3.4028235e38
+    held = value if not abs(value) > largest else value * float("inf")
+    return f"0x{struct.unpack('<I', struct.pack('<f', held))[0]:08x} /* {value:g} */"
 
 
 def _call(header: str, name: str, template: str = "", init: str = "") -> Call:
@@ -22,12 +32,15 @@ FAST_EXP = _call("eltwise_unary/exp", "exp", "<true>")
 UNARY = {
     "neg": _call("eltwise_unary/negative", "negative"),
     "abs": _call(_GENERAL, "abs"),
+    "floor": _call("eltwise_unary/rounding", "floor", init="rounding_op"),
+    "ceil": _call("eltwise_unary/rounding", "ceil", init="rounding_op"),
     "sqrt": _call("eltwise_unary/sqrt", "sqrt"),
     "rsqrt": _call("eltwise_unary/rsqrt", "rsqrt"),
     "recip": _call("eltwise_unary/recip", "recip"),
     "exp": _call("eltwise_unary/exp", "exp"),
     "exp2": _call(_GENERAL, "exp2"),
     "log": _call(_GENERAL, "log"),
+    "log2": _call(_GENERAL, "log_with_base")._replace(constants=(float_bits(1 / math.log(2)),)),
     "sin": _call("eltwise_unary/trigonometry", "sin"),
     "cos": _call("eltwise_unary/trigonometry", "cos"),
     "tanh": _call(_GENERAL, "tanh"),
@@ -41,9 +54,11 @@ _EXTREMES = {"max": "max", "fmax": "max", "min": "min", "fmin": "min"}
 BINARY = {
     **{name: _call("eltwise_binary_sfpu", f"{name}_binary") for name in (*_ARITHMETIC, "div", "lt", "le", "eq", "ne")},
     **{name: _call("binary_max_min", f"binary_{kind}") for name, kind in _EXTREMES.items()},
+    "pow": _call("eltwise_binary_sfpu", "power_binary"),
     # Truth values are 0.0 and 1.0 in the registers.
     "and": _call("eltwise_binary_sfpu", "mul_binary"),
     "or": _call("binary_max_min", "binary_max"),
+    "xor": _call("eltwise_binary_sfpu", "ne_binary"),
 }
 
 WITH_SCALAR = {

@@ -1,82 +1,133 @@
-"""Masks and padding. The unpacker's processor writes the lanes in L1, which is exact in every type."""
+"""Masks and padding, which both change a slot in place.
 
+The vector unit masks by straight lines, such as the causal one. For any other mask, and for padding,
+the unpacker's processor writes the lanes in L1, which is slower but is exact in every type.
+"""
+
+from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from meshfold.backends.metalium.resources import EDGE, FENCE, tile_count
+from meshfold.backends.metalium.functions import float_bits
+from meshfold.backends.metalium.resources import CONSTANTS, EDGE, FENCE, tile_count, tile_index
 from meshfold.backends.names import plain
 from meshfold.dtypes import BlockFloat, bfp4
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
-from meshfold.ir.expr import TRUE, Expr, all_of, expr, maximum, minimum, select, var
+from meshfold.ir.expr import Expr, var
+from meshfold.ir.flow import Buffer
 
 if TYPE_CHECKING:
     from meshfold.backends.metalium.compute import ComputeWriter
 
+_STEEPEST = 8
+"""Up to this sum of slopes, a line's values within a tile are exact in bf16."""
 
-def fill_lanes(op: flow.MaskOp | flow.PadOp, writer: "ComputeWriter") -> None:
-    code, slot, span = writer.code, op.slot.data, op.span.data
+
+class Line(NamedTuple):
+    """Keeps the lanes where `excess`, of their positions, is negative."""
+
+    excess: Expr
+    down: int
+    across: int
+
+
+def lines_of(op: flow.MaskOp, buffer: Buffer) -> list[Line]:
+    """Empty, unless they are all that the mask tests."""
+    (rows, columns), lines = buffer.layout[-2:], []
+    for test in op.keep.data.conjuncts():
+        if test.variables.isdisjoint((rows, columns)):
+            lines.append(Line(-test, 0, 0))
+            continue
+        if not test.call or test.call.op != "neg":
+            return []
+        excess = test.call.args[0]
+        down, across = excess.coefficient(rows), excess.coefficient(columns)
+        rest = excess - var(rows) * down - var(columns) * across
+        if abs(down) + abs(across) > _STEEPEST or not rest.variables.isdisjoint((rows, columns)):
+            return []
+        lines.append(Line(excess, down, across))
+    return lines
+
+
+def mask(op: flow.MaskOp, writer: "ComputeWriter") -> None:
+    code, slot = writer.code, op.slot.data
     buffer = writer.buffers[slot.buffer]
-    origins, sizes = {extent.axis: extent.origin for extent in span}, {extent.axis: extent.size for extent in span}
-    if isinstance(buffer.dtype, BlockFloat) and (op.fill.data != 0 or buffer.dtype is bfp4):
+    code.line(plain(f"// {buffer.name} is {op.fill.data:g} unless {op.keep.data}"))
+    if not (lines := lines_of(op, buffer)):
+        _write_lanes(op, writer)
+        return
+    cbs = f"{writer.cb(slot.buffer)}, {writer.cb(CONSTANTS)}"
+    for excess, down, across in lines:
+        writer.prepare_to_pack(buffer.name, reading={buffer.name})
+        with ExitStack() as loops:
+            at = {
+                axis: loops.enter_context(code.loop(f"{axis}.at", tile_count(buffer, axis, op.span.data)))
+                for axis in buffer.axes
+            }
+            limit = -excess.substitute(_corner(op, buffer, at))
+            numbers = ", ".join(map(code.text, (writer.unpack_index(slot, at), tile_index(buffer, at), limit)))
+            code.line(f"keep_below<{down}, {across}>({cbs}, {numbers}, {float_bits(op.fill.data)});")
+    writer.configuration.forget("srca", "srcb")
+
+
+def pad(op: flow.PadOp, writer: "ComputeWriter") -> None:
+    writer.code.line(plain(f"// {op.slot.data.buffer} is {op.fill.data:g} past the end of {op.axis.data}"))
+    with writer.code.when(~(_size(op) % EDGE).equals(0)):
+        _write_lanes(op, writer)
+
+
+def _write_lanes(op: flow.MaskOp | flow.PadOp, writer: "ComputeWriter") -> None:
+    code, slot = writer.code, op.slot.data
+    buffer = writer.buffers[slot.buffer]
+    raw, (rows, columns) = _encoded_fill(op, buffer), buffer.layout[-2:]
+    fill = f"0x{int.from_bytes(raw, 'little'):x}"
+    # An input that the packer never touches needs no fence.
+    fence = writer.cb(FENCE) if slot.end != "front" else ""
+    if fence:
+        code.line(f"hold_packer({fence});")
+    with code.block("if constexpr (IS_UNPACKER)"), ExitStack() as loops:
+        at = {}
+        for axis in buffer.axes:
+            if isinstance(op, flow.PadOp) and axis == op.axis.data:
+                at[axis] = code.let(f"{axis}.at", _size(op) // EDGE)
+            else:
+                at[axis] = loops.enter_context(code.loop(f"{axis}.at", tile_count(buffer, axis, op.span.data)))
+        index = code.text(writer.unpack_index(slot, at))
+        code.line(f"const Lanes<uint{8 * len(raw)}_t> lanes({writer.cb(slot.buffer)}, {index});")
+        if isinstance(op, flow.PadOp):
+            side = "rows" if op.axis.data == rows else "columns"
+            code.line(f"lanes.fill_{side}_from({code.text(_size(op) % EDGE)}, {fill});")
+        else:
+            with (
+                code.loop("lane.row", 1 if rows == UNIT else EDGE) as row,
+                code.loop("lane.column", 1 if columns == UNIT else EDGE) as column,
+            ):
+                within = {rows: row, columns: column}
+                lane = {axis: start + within.get(axis, 0) for axis, start in _corner(op, buffer, at).items()}
+                with code.when(~op.keep.data.substitute(lane)):
+                    code.line(f"lanes.at({code.text(row)}, {code.text(column)}) = {fill};")
+        code.line("lanes.settle();")
+    if fence:
+        code.line(f"release_packer({fence});")
+
+
+def _encoded_fill(op: flow.MaskOp | flow.PadOp, buffer: Buffer) -> bytes:
+    if not isinstance(buffer.dtype, BlockFloat):
+        return buffer.dtype.encode(np.asarray(op.fill.data)).tobytes()
+    if op.fill.data != 0 or buffer.dtype is bfp4:
         raise tile.refuse(
             op, f"lanes of {buffer.dtype} cannot be set to {op.fill.data:g}. Pass bf16, or whole tiles of {EDGE}."
         )
-    raw = b"\0" if isinstance(buffer.dtype, BlockFloat) else buffer.dtype.encode(np.asarray(op.fill.data)).tobytes()
-    lanes = f"Lanes<uint{8 * len(raw)}_t>"
-    fill = f"0x{int.from_bytes(raw, 'little'):x}"
-    rows, columns = buffer.layout[-2:]
-    # An input that the packer never touches needs no fence.
-    fence = writer.cb(FENCE) if slot.end != "front" else ""
-
-    why = f"past the end of {op.axis.data}" if isinstance(op, flow.PadOp) else f"unless {op.keep.data}"
-    code.line(plain(f"// {buffer.name} is {op.fill.data:g} {why}"))
-    with code.when(~(sizes[op.axis.data] % EDGE).equals(0) if isinstance(op, flow.PadOp) else TRUE):
-        if fence:
-            code.line(f"hold_packer({fence});")
-        with code.block("if constexpr (IS_UNPACKER)"), ExitStack() as loops:
-            at = {}
-            for axis in buffer.axes:
-                if isinstance(op, flow.PadOp) and axis == op.axis.data:
-                    at[axis] = code.let(f"{axis}.at", sizes[axis] // EDGE)
-                else:
-                    at[axis] = loops.enter_context(code.loop(f"{axis}.at", tile_count(buffer, axis, span)))
-            code.line(f"const {lanes} lanes({writer.cb(slot.buffer)}, {code.text(writer.unpack_index(slot, at))});")
-            if isinstance(op, flow.PadOp):
-                side = "rows" if op.axis.data == rows else "columns"
-                code.line(f"lanes.fill_{side}_from({code.text(sizes[op.axis.data] % EDGE)}, {fill});")
-            else:
-                with code.loop("lane.row", 1 if rows == UNIT else EDGE) as row:
-                    within = {rows: row, columns: var("lane.column")}
-                    position = {
-                        axis: origins[axis] + (at[axis] * EDGE + within[axis] if axis in within else at[axis])
-                        for axis in buffer.axes
-                    }
-                    keep = op.keep.data.substitute(position)
-                    if kept := _kept_columns(keep):
-                        code.line(f"lanes.keep({code.text(row)}, {', '.join(map(code.text, kept))}, {fill});")
-                    else:
-                        with code.loop("lane.column", EDGE) as column, code.when(~keep):
-                            code.line(f"lanes.at({code.text(row)}, {code.text(column)}) = {fill};")
-            code.line("lanes.settle();")
-        if fence:
-            code.line(f"release_packer({fence});")
+    return b"\0"
 
 
-def _kept_columns(keep: Expr) -> tuple[Expr, Expr] | None:
-    """The start and the end of the columns of a row where `keep` holds, if they are plainly one run."""
-    start, end, others = expr(0), expr(EDGE), []
-    for part in keep.conjuncts():
-        if "lane.column" not in part.variables:
-            others.append(part)
-            continue
-        if not part.call or part.call.op != "neg":
-            return None
-        slope = part.call.args[0].coefficient("lane.column")
-        rest = part.call.args[0] - var("lane.column") * slope
-        if abs(slope) != 1 or "lane.column" in rest.variables:
-            return None
-        start, end = (start, minimum(end, -rest)) if slope > 0 else (maximum(start, rest + 1), end)
-    return start, select(all_of(others), end, 0)
+def _corner(op: flow.MaskOp, buffer: Buffer, at: Mapping[str, Expr]) -> dict[str, Expr]:
+    """The position of a tile's first lane."""
+    return {axis: origin + at[axis] * (EDGE if axis in buffer.layout[-2:] else 1) for axis, origin, _ in op.span.data}
+
+
+def _size(op: flow.PadOp) -> Expr:
+    return next(extent.size for extent in op.span.data if extent.axis == op.axis.data)

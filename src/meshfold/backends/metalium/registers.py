@@ -1,6 +1,5 @@
 """A compute group's tree as a list of steps on banks of DST, each bank holding one subblock."""
 
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 from xdsl.ir import Operation, SSAValue
 
 from meshfold.backends.metalium import functions
+from meshfold.backends.metalium.functions import float_bits
 from meshfold.backends.metalium.resources import CONSTANTS, tile_stride
 from meshfold.dtypes import boolean
 from meshfold.ir import flow, tile
@@ -223,6 +223,7 @@ class Tree:
 
     def _on_vector_unit(self, call: functions.Call, banks: Sequence[int], *more: str) -> None:
         self._include(call.header)
+        more += call.constants
         self.steps.append(
             Step(f"{call.init}();", lambda at: f"{call.function}({', '.join([*map(at.register, banks), *more])});")
         )
@@ -258,9 +259,3 @@ def _banks(value: SSAValue) -> int:
 
 def _priority(value: SSAValue) -> tuple[bool, bool, int]:
     return _contracts(value), _constant(value) is None, _banks(value)
-
-
-def float_bits(value: float) -> str:
-    largest = 3.4028235e38
-    held = value if not abs(value) > largest else value * float("inf")
-    return f"0x{struct.unpack('<I', struct.pack('<f', held))[0]:08x} /* {value:g} */"

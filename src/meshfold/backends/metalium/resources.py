@@ -18,7 +18,7 @@ EDGE = 32
 TTNN_TYPES = {bf16: "bfloat16", f32: "float32", bfp8: "bfloat8_b", bfp4: "bfloat4_b"}
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 CONSTANTS, FENCE, ONE = "tile constants", "pack fence", "always one"
-"""What the spelling needs beside the Program's own: see `support/compute.h` and `support/dataflow.h`."""
+"""What the spelling needs beside the Program's own: see the headers in `support/`."""
 _FENCE_BYTES = 64
 
 
@@ -98,7 +98,7 @@ class Resources:
     def require(self, name: str) -> None:
         """Adds `CONSTANTS` or `FENCE`, after the Program's buffers."""
         if name not in self.circular:
-            self._add(name, bf16, *((tile_bytes(bf16), 2) if name == CONSTANTS else (_FENCE_BYTES, 1)))
+            self._add(name, bf16, *((tile_bytes(bf16), 3) if name == CONSTANTS else (_FENCE_BYTES, 1)))
 
     def check_limits(self) -> None:
         leaf = self.machine.leaf

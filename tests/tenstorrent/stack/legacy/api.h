@@ -16,9 +16,9 @@
 #include "compute_kernel_api/eltwise_unary/negative.h"
 #include "compute_kernel_api/eltwise_unary/recip.h"
 #include "compute_kernel_api/eltwise_unary/relu.h"
+#include "compute_kernel_api/eltwise_unary/rounding.h"
 #include "compute_kernel_api/eltwise_unary/sqrt.h"
 #include "compute_kernel_api/eltwise_unary/trigonometry.h"
-#include "compute_kernel_api/eltwise_unary/where.h"
 #include "compute_kernel_api/matmul.h"
 #include "compute_kernel_api/reduce.h"
 #include "compute_kernel_api/tile_move_copy.h"
@@ -88,8 +88,48 @@ IN_PLACE(sub_binary_tile)
 IN_PLACE(rsub_binary_tile)
 IN_PLACE(mul_binary_tile)
 IN_PLACE(div_binary_tile)
+IN_PLACE(power_binary_tile)
 IN_PLACE(binary_max_tile)
 IN_PLACE(binary_min_tile)
+
+// The legacy release has no comparison of two registers, and selects only between registers 1 and 2.
+#ifdef TRISC_MATH
+#define LANES(tile) sfpi::dst_reg[(tile) * 32]
+#define CHOOSE(condition, chosen, otherwise, out)                      \
+    _llk_math_eltwise_unary_sfpu_params_<false>(                       \
+        [=] {                                                          \
+            using namespace sfpi;                                      \
+            for (int row = 0; row < 8; ++row) {                        \
+                vFloat result = otherwise;                             \
+                v_if(condition) { result = chosen; }                   \
+                v_endif;                                               \
+                LANES(out) = result;                                   \
+                dst_reg++;                                             \
+            }                                                          \
+        },                                                             \
+        0,                                                             \
+        (int)VectorMode::RC)
+#else
+#define CHOOSE(...)
+#endif
+#define COMPARISON(name, sign)                                                    \
+    ALWI void name##_binary_tile_init() { abs_tile_init(); }                      \
+    ALWI void name##_binary_tile(uint32_t left, uint32_t right, uint32_t out) {   \
+        CHOOSE(vFloat(LANES(left)) sign vFloat(LANES(right)), 1.0f, 0.0f, out);   \
+    }
+COMPARISON(lt, <)
+COMPARISON(le, <=)
+COMPARISON(eq, ==)
+COMPARISON(ne, !=)
+
+ALWI void where_tile_init() { abs_tile_init(); }
+template <DataFormat>
+ALWI void where_tile(uint32_t condition, uint32_t chosen, uint32_t otherwise, uint32_t out) {
+    CHOOSE(vFloat(LANES(condition)) != 0.0f, LANES(chosen), LANES(otherwise), out);
+}
+
+#define floor_tile floor_tile_float32
+#define ceil_tile ceil_tile_float32
 
 // These are approximate by default in the legacy release only.
 #define rsqrt_tile_init rsqrt_tile_init<false>

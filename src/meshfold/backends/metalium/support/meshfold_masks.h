@@ -1,0 +1,52 @@
+// Masks by a straight line, on the vector unit.
+#pragma once
+#include "api/compute/bcast.h"
+#include "api/compute/eltwise_binary_sfpu.h"
+#include "api/compute/eltwise_unary/binop_with_scalar.h"
+#include "api/compute/eltwise_unary/comp.h"
+#include "api/compute/eltwise_unary/fill.h"
+#include "api/compute/eltwise_unary/where.h"
+#include "api/compute/tile_move_copy.h"
+#include "meshfold_compute.h"
+
+// Leaves DOWN * row + ACROSS * column in register 0, using register 1.
+template <int32_t DOWN, int32_t ACROSS>
+ALWI void line_values(uint32_t constants) {
+    reconfig_data_format(constants, constants);
+    add_bcast_rows_init(constants, constants);
+    add_tiles_bcast_rows(constants, constants, ZEROS_TILE, RAMP_TILE, 0);
+    add_bcast_cols_init(constants, constants);
+    add_tiles_bcast_cols(constants, constants, ZEROS_TILE, RAMP_TILE, 1);
+    binop_with_scalar_tile_init();
+    if constexpr (ACROSS != 1) mul_unary_tile(0, bits_of(ACROSS));
+    if constexpr (DOWN != -1) mul_unary_tile(1, bits_of(-DOWN));
+    sub_binary_tile_init();
+    sub_binary_tile(0, 1, 0);
+}
+
+// Sets a tile's lanes to `fill`, but for those where DOWN * row + ACROSS * column < limit.
+// The unpacker and the packer each count tiles from their own pointer. The packer must be set for `cb`.
+template <int32_t DOWN, int32_t ACROSS>
+inline void keep_below(uint32_t cb, uint32_t constants, int32_t unpacked, int32_t packed, int32_t limit, uint32_t fill) {
+    if (31 * (most(DOWN, 0) + most(ACROSS, 0)) < limit) return;
+    tile_regs_acquire();
+    if (31 * (least(DOWN, 0) + least(ACROSS, 0)) < limit) {
+        line_values<DOWN, ACROSS>(constants);
+        unary_lt_tile_init();
+        unary_lt_tile(0, bits_of(limit));
+        reconfig_data_format_srca(cb);
+        copy_init(cb);
+        copy_tile(cb, unpacked, 1);
+        fill_tile_init();
+        fill_tile_bitcast(2, fill);
+        where_tile_init();
+        where_tile<DST_ACCUM_MODE ? DataFormat::Float32 : DataFormat::Float16_b>(0, 1, 2, 0);
+    } else {
+        fill_tile_init();
+        fill_tile_bitcast(0, fill);
+    }
+    tile_regs_commit();
+    tile_regs_wait();
+    pack_tile<true>(0, cb, packed);
+    tile_regs_release();
+}
