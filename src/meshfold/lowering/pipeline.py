@@ -55,8 +55,8 @@ def outline(
     return program
 
 
-def lower(problem: Problem, plan: Plan, observe: Observer | None = None) -> Program:
-    """Raises Error if the plan is not legal, or does not fit."""
+def lower(problem: Problem, plan: Plan, observe: Observer | None = None, until: str = STAGES[-1]) -> Program:
+    """The Program after the stage `until`. Raises Error if the plan is not legal, or does not fit."""
     nest = check_plan(problem, plan)
     single = [axis for axis in problem.kernel.loop_axes if nest.is_single_step(axis)]
     program = outline(problem, single, nest.split_axes(), observe).clone()
@@ -65,4 +65,6 @@ def lower(problem: Problem, plan: Plan, observe: Observer | None = None) -> Prog
         program.verify_()
         if observe:
             observe(stage, program)
+        if stage == until:
+            break
     return program

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from meshfold.errors import Error, unknown
-from meshfold.plan.nest import Nest
 from meshfold.plan.native import check_native
+from meshfold.plan.nest import Nest
 from meshfold.plan.plan import LevelPlan, Placement, Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Loop
