@@ -36,7 +36,7 @@ def _draw_level(draw, problem, name):
     for access in problem.accesses.values() if name in machine.staged else ():
         holds = ["", "", *(() if access.is_store else (*problem.kernel.grid[-2:], *access.loops))]
         moves[access.name] = Move(
-            mover=draw(st.sampled_from(list(machine.levels[name].movers))),
+            mover=draw(st.sampled_from(machine.movers(name, inward=not access.is_store))),
             depth=draw(st.integers(1, 3)),
             hold=draw(st.sampled_from([""] if set(access.loops) & set(problem.stops) else holds)),
             share=draw(MODES),
@@ -55,6 +55,7 @@ def _draw_level(draw, problem, name):
         combine=draw(st.sampled_from(combines)),
         swap_from=draw(st.sampled_from([None, None, (1, 0)])),
         moves=moves,
+        datapaths=machine.levels[name].datapath.count,
     )
 
 

@@ -138,6 +138,8 @@ class Engine:
     active: Expr
     network: Expr = FALSE
     """Which of an array's networks it uses, by position in the machine file."""
+    datapaths: int = 1
+    """How many datapaths divide each block that it computes."""
 
 
 @irdl_attr_definition
@@ -307,9 +309,14 @@ class PopOp(CountingOp):
 
 @irdl_op_definition
 class AcquireOp(CountingOp):
-    """Blocks until a semaphore reaches `count`, then takes that much from it."""
+    """Blocks until a semaphore reaches `count`, then takes that much from it: one signal from each of `peers`."""
 
     name = "flow.acquire"
+    peers = prop_def(PeersAttr)
+    assembly_format = "$subject $count `from` $peers attr-dict"
+
+    def __init__(self, subject: str, peers: Peers, count: ExprLike = 1) -> None:
+        self._hold(subject=StringAttr(subject), count=ExprAttr(expr(count)), peers=PeersAttr(peers))
 
 
 @irdl_op_definition

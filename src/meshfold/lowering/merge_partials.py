@@ -78,21 +78,25 @@ class _Exchange:
     def network(self) -> list[Operation]:
         others = whole_group(self.nest, self.level, self.digits)
         collect = [
-            flow.AcquireOp(self.sent, self.size - 1),
+            flow.AcquireOp(self.sent, others, self.size - 1),
             *(flow.CollectOp(source, target, others) for source, target in self.slots),
             flow.AwaitOp("reads"),
             flow.SignalOp(self.room, others),
         ]
-        offer = [flow.SignalOp(self.sent, self._member(self.rank * 0)), flow.AcquireOp(self.room)]
+        root = self._member(self.rank * 0)
+        offer = [flow.SignalOp(self.sent, root), flow.AcquireOp(self.room, root)]
         return [*when(self.rank.equals(0), *self._receive(collect)), *when(self.rank > 0, *self._send(offer))]
 
     def _receive_from(self, rank: Expr) -> list[Operation]:
-        return self._receive([flow.SignalOp(self.room, self._member(rank)), flow.AcquireOp(self.sent)])
+        peer = self._member(rank)
+        return self._receive([flow.SignalOp(self.room, peer), flow.AcquireOp(self.sent, peer)])
 
     def _send_to(self, rank: Expr) -> list[Operation]:
         peer = self._member(rank)
         sends = [flow.SendOp(source, target, peer) for source, target in self.slots]
-        return self._send([flow.AcquireOp(self.room), *sends, flow.AwaitOp("sends"), flow.SignalOp(self.sent, peer)])
+        return self._send(
+            [flow.AcquireOp(self.room, peer), *sends, flow.AwaitOp("sends"), flow.SignalOp(self.sent, peer)]
+        )
 
     def _receive(self, transfer: Sequence[Operation]) -> list[Operation]:
         return [

@@ -10,6 +10,7 @@ from meshfold.lowering.assign_addresses import assign_addresses
 from meshfold.lowering.distribute import distribute
 from meshfold.lowering.insert_transfers import insert_transfers
 from meshfold.lowering.merge_partials import merge_partials
+from meshfold.lowering.order_signals import order_signals
 from meshfold.lowering.schedule_compute import schedule_compute
 from meshfold.lowering.share_buffers import share_buffers
 from meshfold.lowering.specialize import specialize
@@ -26,6 +27,7 @@ _PLAN_PASSES: dict[str, Callable[[Program, Nest], None]] = {
     "distribute": distribute,
     "merge-partials": merge_partials,
     "insert-transfers": insert_transfers,
+    "order-signals": order_signals,
     "assign-addresses": assign_addresses,
     "split-engines": split_engines,
 }

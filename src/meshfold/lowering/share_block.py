@@ -25,13 +25,14 @@ class Phase(IntEnum):
     READ = 2
     LANDED = 3
     READ_AHEAD = 4
-    SEND = 5
-    SENT = 6
-    RECEIVE = 7
+    GRANTED = 5
+    SEND = 6
+    SENT = 7
+    RECEIVE = 8
     PUSH = 1000
 
 
-_PHASES_PER_STAGE = Phase.RECEIVE - Phase.READ_AHEAD
+_PHASES_PER_STAGE = Phase.RECEIVE - Phase.GRANTED
 Phases = defaultdict[int, list[Operation]]
 
 
@@ -56,21 +57,22 @@ def share_block(
         head = nest.simplify(grid.head(grid.own, stage, stages, fetcher, step, steps))
         is_head, offset = takes_part & rank.equals(head), number * _PHASES_PER_STAGE
         receives = takes_part & ~rank.equals(head)
+        # Signals without names are received in the order in which they were sent: every `ready` before any `valid`.
+        granted = Phase.GRANTED if nest.machine.header.signals == "ordered" else Phase.SEND + offset
         if stage.mode == "multicast":
             source, targets = one_member(nest, level, stage.digits, head), whole_group(nest, level, stage.digits)
-            send = [flow.AcquireOp(ready, size - 1), flow.SendOp(slot, slot, targets)]
-            phases[Phase.SEND + offset] = when(is_head, *send)
+            phases[granted] += when(is_head, flow.AcquireOp(ready, targets, size - 1))
+            phases[Phase.SEND + offset] += when(is_head, flow.SendOp(slot, slot, targets))
             phases[Phase.SENT + offset] = when(is_head, flow.AwaitOp("sends"), flow.SignalOp(valid, targets))
-            phases[Phase.RECEIVE + offset] = when(receives, flow.AcquireOp(valid))
+            phases[Phase.RECEIVE + offset] = when(receives, flow.AcquireOp(valid, source))
         else:
             onward = -1 if fetcher == "last" else 1
             source, targets = (one_member(nest, level, stage.digits, (rank + way) % size) for way in (-onward, onward))
             passes_on = takes_part & ~rank.equals(nest.simplify((head - onward) % size))
-            send = [flow.AcquireOp(ready), flow.SendOp(slot, slot, targets)]
-            phases[Phase.SEND + offset] = [
-                *when(receives, flow.AcquireOp(valid)),
-                *when(passes_on, *send, flow.AwaitOp("sends"), flow.SignalOp(valid, targets)),
-            ]
+            send = [flow.SendOp(slot, slot, targets), flow.AwaitOp("sends"), flow.SignalOp(valid, targets)]
+            phases[Phase.SEND + offset] = when(receives, flow.AcquireOp(valid, source))
+            phases[granted] += when(passes_on, flow.AcquireOp(ready, targets))
+            phases[Phase.SEND + offset] += when(passes_on, *send)
         phases[Phase.READY] += when(receives, flow.SignalOp(ready, source))
         takes_part = is_head
     return phases, takes_part

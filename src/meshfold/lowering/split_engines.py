@@ -19,7 +19,7 @@ def split_engines(program: Program, nest: Nest) -> None:
             engine = Engine(level, mover, nest.is_active(level), _network(nest, level, mover))
             if body := _keep(nest_of_all, f"{level}.{mover}", once):
                 program.block.add_op(flow.EngineOp(engine, body))
-    compute = Engine(machine.leaf, COMPUTE, nest.is_active(machine.leaf))
+    compute = Engine(machine.leaf, COMPUTE, nest.is_active(machine.leaf), datapaths=nest.levels[machine.leaf].datapaths)
     program.block.add_op(flow.EngineOp(compute, _keep(nest_of_all, "", once)))
 
 

@@ -1,8 +1,10 @@
-"""How many tiles a compute group holds in registers at a time."""
+"""How many tiles a compute group holds in registers at a time, and how a core's datapaths divide it."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from meshfold.ir import flow, tile
+from meshfold.ir.expr import Expr, ExprLike, all_of, ceil_div
 from meshfold.lowering.grouping import register_tiles, registers_needed
 from meshfold.machine.machine import Machine
 from meshfold.plan.problem import Problem
@@ -13,6 +15,20 @@ def unit_of(op: flow.ComputeOp, machine: Machine) -> tuple[int, int]:
     if isinstance(op.contraction, tile.DotOp) or machine.tile == (1, 1):
         return machine.matrix.shape[0], machine.matrix.shape[1]
     return machine.tile
+
+
+def edges_of(op: flow.ComputeOp | flow.MaskOp | flow.PadOp, target: flow.Buffer, machine: Machine) -> tuple[int, ...]:
+    """The elements that one register holds, along each dimension of the buffer that `op` writes."""
+    return (1,) * (len(target.layout) - 2) + (unit_of(op, machine) if isinstance(op, flow.ComputeOp) else machine.tile)
+
+
+def divided_dimension(shape: Sequence[ExprLike], edges: Sequence[int]) -> list[Expr]:
+    """For each dimension of a result, whether datapaths divide it: the first of those with the most registers."""
+    counts = list(map(ceil_div, shape, edges))
+    return [
+        all_of([*(count > other for other in counts[:d]), *(count >= other for other in counts[d + 1 :])])
+        for d, count in enumerate(counts)
+    ]
 
 
 def capacity(op: flow.ComputeOp, problem: Problem) -> int:

@@ -94,6 +94,13 @@ def _mover_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:
     movers, outer = machine.levels[name].movers, machine.parent(name)
     if not movers:
         yield f"{name}.movers", f"is missing: nothing can bring data from {outer} to {machine.memory(name).name}"
+    inner, source = (
+        machine.memory(name).name,
+        machine.memory((machine.home, *machine.staged)[machine.staged.index(name)]),
+    )
+    for inward, ends in ((True, f"{source.name} to {inner}"), (False, f"{inner} to {source.name}")):
+        if not machine.movers(name, inward):
+            yield f"{name}.movers", f"has no mover whose direction lets it take data from {ends}"
     if COMPUTE in movers:
         yield f"{name}.movers.{COMPUTE}", "has the name of the engine that computes; choose another"
     networks = list(machine.levels[outer].networks)

@@ -96,6 +96,11 @@ class Machine:
         name = self.levels[level].movers[mover].network
         return list(self.levels[self.parent(level)].networks).index(name) if name else 0
 
+    def movers(self, level: str, inward: bool) -> list[str]:
+        """Those of a level's movers that can fill its memory, or that can drain it."""
+        barred = "out" if inward else "in"
+        return [name for name, mover in self.levels[level].movers.items() if mover.direction != barred]
+
     def bank_positions(self, level: str, index: int) -> tuple[Position, ...]:
         """The routers at which one of `level`'s own networks meets the banks of its memory."""
         inner = self.names[self.depth(level) + 1]

@@ -70,6 +70,7 @@ class Memory(Table):
     banks: Annotated[tuple[Position, ...], Field(min_length=1)] = ((0, 0),)
     page_bytes: Count = 512
     alignment: Count = 32
+    transfer_bytes: Count = 1
     max_buffers: Count = 1024
     max_semaphores: Count = 1024
 
@@ -135,6 +136,7 @@ class Network(Table):
     acknowledge_cycles: Cycles = 0
     multicast_movers: Count = 1024
     reduction: bool = False
+    peers: bool = True
     banks: tuple[Position, ...] = ()
 
     @model_validator(mode="after")
@@ -146,6 +148,7 @@ class Network(Table):
 
 class Mover(Table):
     network: str = ""
+    direction: Literal["both", "in", "out"] = "both"
     read_cycles: Cycles = 1
     write_cycles: Cycles = 1
     address_cycles: Cycles = 0
@@ -153,6 +156,9 @@ class Mover(Table):
 
 
 class Datapath(Table):
+    count: Annotated[int, Field(gt=0, le=MAX_SIDE)] = 1
+    units: tuple[Name, Name, Name] = ("compute", "compute", "compute")
+    register_file: Name = "registers"
     tile: Shape = (1, 1)
     registers: Bytes = 16384
     accumulators: tuple[Literal["f32", "bf16"], ...] = ("f32",)
@@ -225,4 +231,6 @@ class Header(Table):
     description: str = ""
     clock_ghz: Rate
     calibrated: tuple[Mechanism, ...] = ()
+    assumed: tuple[str, ...] = ()
+    signals: Literal["named", "ordered"] = "named"
     levels: Annotated[tuple[Name, ...], Field(min_length=2, max_length=6)]

@@ -76,8 +76,10 @@ def check_level(problem: Problem, name: str, level: LevelPlan) -> None:
     _check_fold(problem, name, level)
     check_native(problem, name, level)
     for access, move in level.moves.items():
-        if move.mover not in machine.levels[name].movers:
-            raise unknown("mover", move.mover, machine.levels[name].movers, f"{name}.moves.{access}.mover")
+        if move.mover not in (able := machine.movers(name, inward=not problem.accesses[access].is_store)):
+            raise unknown("mover", move.mover, able, f"{name}.moves.{access}.mover")
+    if level.datapaths > (count := machine.levels[name].datapath.count):
+        raise Error(f"{name}.datapaths is {level.datapaths}, but each {name} has {count}. Use that or fewer.")
 
 
 def check_block(problem: Problem, level: str, axis: str, block: int) -> None:
@@ -124,6 +126,8 @@ def _check_splits(nest: Nest) -> None:
                     f"{name}.fold splits {axis} into {spread} shares of {cut.share}, which leaves the last "
                     "empty. Split it fewer ways."
                 )
+            if spread > 1 and not machine.network(name, 0).peers:
+                raise Error(f"{name}.fold splits {axis}, but no path joins one {name} to another. Do not split it.")
             if spread > 1 and level.combine == "network":
                 network = machine.network(name, machine.network_index(machine.leaf, merging_mover(nest)))
                 grid = nest.grids[name]
@@ -157,6 +161,8 @@ def _check_move(nest: Nest, name: str, access: NamedAccess) -> None:
         )
     network = nest.machine.network(name, nest.machine.network_index(name, move.mover))
     for mode, digits in nest.stages(access, name):
+        if not network.peers:
+            raise Error(f"{key}.share is {mode}, but no path joins one {name} to another. Use separate.")
         if mode == "multicast" and not nest.grids[name].can_multicast(digits, network.multicast):
             raise Error(
                 f"{key}.share: the instances along {nest.levels[name].fold[digits[0]]} are not a group that "

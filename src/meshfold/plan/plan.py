@@ -95,6 +95,8 @@ class LevelPlan:
     registers: Annotated[Sides | None, BeforeValidator(_none_if_blank)] = None
     """The rows and vectors of a product's result that a processor keeps in registers."""
     moves: dict[str, Move] = field(default_factory=dict)
+    datapaths: Positive = 1
+    """How many of a core's datapaths divide each block between them."""
 
     @property
     def used(self) -> int:

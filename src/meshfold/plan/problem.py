@@ -97,7 +97,7 @@ class Problem:
 
     @cached_property
     def granules(self) -> dict[str, int]:
-        """What each axis's blocks are a multiple of: whole tiles, and whole steps of the matrix unit."""
+        """What each axis's blocks are a multiple of: whole tiles, steps of the matrix unit, and transfers."""
         layouts = Layouts(self.kernel)
         granules = dict.fromkeys([*self.extents, UNIT], 1)
         for axes, edge in zip(layouts.tiled_axes(), self.machine.tile, strict=True):
@@ -107,6 +107,12 @@ class Problem:
             rows, depth, columns = layouts.dot_axes(dot)
             for axis, step in zip((rows, columns, depth), self.machine.matrix.shape, strict=True):
                 granules[axis] = math.lcm(granules[axis], step)
+        transfer = math.lcm(
+            *(self.machine.memory(level).transfer_bytes for level in (self.machine.home, *self.machine.staged))
+        )
+        for named in self.accesses.values():
+            axis, bits = named.access.layout[-1], self.tensors[named.access.tensor].dtype.bits
+            granules[axis] = math.lcm(granules[axis], max(1, transfer * 8 // max(bits, 8)))
         return {name: axis.block or granules[name] for name, axis in self.kernel.axes.items()}
 
     @cached_property
@@ -151,10 +157,11 @@ class Problem:
         return math.prod(stack), -(-rows // height) * height, -(-columns // width) * width
 
     def default_placement(self, tensor: str) -> Placement:
-        """Interleaved over the home memory's banks: a tile to a page, or without tiles a piece of a row."""
+        """Interleaved over the home memory's banks: a tile to a page, or with flat tiles a piece of a row."""
         memory, page = self.machine.memory(self.machine.home), self.machine.tile
-        if page == (1, 1):
-            page = (1, max(1, int(memory.page_bytes / self.tensors[tensor].dtype.bytes_per_element)))
+        if page[0] == 1:
+            tiles = int(memory.page_bytes / self.tensors[tensor].dtype.bytes_per_element) // page[1]
+            page = (1, max(1, tiles) * page[1])
         return Placement(memory.name, page, -(-self.padded_shape(tensor)[2] // page[1]))
 
     def level_of(self, placement: Placement) -> str:

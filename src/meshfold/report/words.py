@@ -67,6 +67,8 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]
         if cut.trips > 1
     ]
     yield "blocks", f"{sizes or 'one element'}; {', '.join(loops) or 'a single step'}"
+    if (count := nest.machine.levels[name].datapath.count) > 1:
+        yield "datapaths", f"{level.datapaths} of each {name}'s {count} divide its blocks"
     for axis in nest.split_axes():
         if level.spread(axis) > 1:
             how = "in the network" if level.combine == "network" else f"by a {level.combine}"
@@ -81,7 +83,7 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]
     if name in nest.machine.staged:
         memory, buffers = nest.machine.memory(name), [b for b in program.buffers.values() if b.level == name]
         used = max(buffer.address + buffer.nbytes for buffer in buffers) - memory.reserved
-        parts = [f"{buffer.name} {amount(buffer.nbytes)}" for buffer in buffers if buffer.queue]
+        parts = [f"{buffer.name} {amount(buffer.nbytes)}" for buffer in buffers if buffer.queue and buffer.nbytes]
         if working := sum(buffer.nbytes for buffer in buffers if not buffer.queue):
             parts.append(f"working values {amount(working)}")
         yield "scratchpad", f"{amount(used)} of {amount(memory.usable)} of {memory.name}: {', '.join(parts)}"
@@ -119,6 +121,8 @@ def describe_launch(launch: Launch) -> str:
     ]
     if unchecked := uncalibrated(launch):
         lines.append(f"  caution     not calibrated against silicon: {', '.join(unchecked)}")
+    if machine.header.assumed:
+        lines.append(f"  assumed     {', '.join(machine.header.assumed)} (see meshfold targets; --set changes them)")
     winner = dotted_keys(launch.plan)
     for number, (plan, cycles, bottleneck) in enumerate(launch.runners_up[:_RUNNERS_UP]):
         leaf = f"levels.{machine.leaf}."

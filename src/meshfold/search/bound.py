@@ -41,7 +41,8 @@ def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
             nbytes = problem.tensors[tensor].dtype.nbytes(_distinct_elements(problem, named.access))
             touched[tensor, named.is_store] = max(touched.get((tensor, named.is_store), 0), nbytes)
     nbytes = sum(touched.values())
-    return Bound(matrix_cycles / machine.instances(machine.leaf), nbytes / machine.peak_bandwidth, nbytes)
+    units = machine.instances(machine.leaf) * machine.core.datapath.count
+    return Bound(matrix_cycles / units, nbytes / machine.peak_bandwidth, nbytes)
 
 
 def _stops(problem: Problem, loop: tile.ForOp) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.ir import tile
+from meshfold.machine.schema import Network
 from meshfold.plan.grid import Grid
 from meshfold.plan.plan import Digit, Fold, Share
 from meshfold.plan.problem import NamedAccess, Problem
@@ -125,9 +126,9 @@ def lays_of(problem: Problem, level: str, fold: Fold, may_cut: bool = False) -> 
                 yield Lay(fold, along, width)
 
 
-def best_share(problem: Problem, grid: Grid, access: NamedAccess, support: str) -> Share:
+def best_share(problem: Problem, grid: Grid, access: NamedAccess, network: Network) -> Share:
     """Multicast where the network can, and forward where it cannot. Cores whose loops differ in length stay apart."""
-    digits = grid.digits_without(access.access.axes)
+    digits, support = grid.digits_without(access.access.axes) if network.peers else (), network.multicast
     uneven = {axis for loop in access.loops if loop in problem.stops for axis in problem.stops[loop].variables}
     modes: Share = tuple(
         "separate" if grid.fold[d].axis in uneven else "multicast" if grid.can_multicast((d,), support) else "forward"
@@ -139,11 +140,13 @@ def best_share(problem: Problem, grid: Grid, access: NamedAccess, support: str) 
 
 
 def _awkwardness(problem: Problem, level: str, lay: Lay) -> float:
-    grid, support = Grid(level, *lay), problem.machine.network(level, 0).multicast
+    grid, network = Grid(level, *lay), problem.machine.network(level, 0)
     total = 0.0
     for named in problem.accesses.values():
         axes = named.access.axes
-        stages = [] if named.is_store else grid.stages(axes, best_share(problem, grid, named, support), support)
+        stages = (
+            [] if named.is_store else grid.stages(axes, best_share(problem, grid, named, network), network.multicast)
+        )
         steps = sum(1 if mode == "multicast" else 2 + grid.size(digits) / 8 for mode, digits in stages)
         total += steps * math.prod(problem.extents[axis] / grid.size(grid.digits_of(axis)) for axis in sorted(axes))
     # Among equals, let the largest tensor's columns run along a line, as the pages that it is dealt in do.

@@ -44,7 +44,8 @@ class Space:
         name, inner = names[0], names[1:]
         keep = _SPREADS_OF_OUTER_LEVELS if inner else max(6, _SPREADS_OF_CORES // len(self.problem.levels) ** 2)
         pinned = self.pins.get("levels", name, "fold") is not None
-        spreads = [{}] if pinned else promising_spreads(self.problem, name, extents, self.bound, keep, may_split)
+        splittable = may_split if self.machine.network(name, 0).peers else []
+        spreads = [{}] if pinned else promising_spreads(self.problem, name, extents, self.bound, keep, splittable)
         for spread in spreads:
             level = self._level(name, self.lays(name, tuple(spread.items()))[0])
             split = [axis for axis in may_split if level.spread(axis) > 1]
@@ -66,23 +67,22 @@ class Space:
         return agreeing or [Lay(fallback.fold, along or fallback.along, width or fallback.width)]
 
     def _level(self, name: str, lay: Lay) -> LevelPlan:
-        problem, movers = self.problem, list(self.machine.levels[name].movers)
+        problem, fills, drains = self.problem, self.machine.movers(name, True), self.machine.movers(name, False)
         fetchers = itertools.cycle(("diagonal", "antidiagonal"))
         moves = {
-            access.name: Move(movers[-1], depth=1) if access.is_store else Move(movers[0], fetcher=next(fetchers))  # type: ignore[arg-type]
+            access.name: Move(drains[-1], depth=1) if access.is_store else Move(fills[0], fetcher=next(fetchers))  # type: ignore[arg-type]
             for access in (problem.accesses.values() if name in self.machine.staged else ())
         }
         deal: Deal = "snake" if problem.stops else "blocked"
-        return self._relaid(
-            name, LevelPlan(dict.fromkeys(problem.axes, 1), problem.kernel.grid, deal=deal, moves=moves), lay
-        )
+        level = LevelPlan(dict.fromkeys(problem.axes, 1), problem.kernel.grid, deal=deal, moves=moves)
+        return self._relaid(name, replace(level, datapaths=self.machine.levels[name].datapath.count), lay)
 
     def _relaid(self, name: str, level: LevelPlan, lay: Lay) -> LevelPlan:
         grid, moves = Grid(name, *lay), dict(level.moves)
         for key, move in level.moves.items():
             if not (access := self.problem.accesses[key]).is_store:
-                support = self.machine.network(name, self.machine.network_index(name, move.mover)).multicast
-                moves[key] = replace(move, share=best_share(self.problem, grid, access, support))
+                network = self.machine.network(name, self.machine.network_index(name, move.mover))
+                moves[key] = replace(move, share=best_share(self.problem, grid, access, network))
         return replace(level, fold=lay.fold, along=lay.along, width=lay.width, moves=moves)  # type: ignore[arg-type]
 
     def leanest(self, family: Plan) -> Plan:
@@ -159,9 +159,8 @@ class Space:
             if any(axis not in self.problem.kernel.grid for axis in spread):
                 yield from _others(plan, ("levels", name, "combine"), level.combine, get_args(Combine))
             for key, move in level.moves.items():
-                yield from _others(
-                    plan, ("levels", name, "moves", key, "mover"), move.mover, self.machine.levels[name].movers
-                )
+                able = self.machine.movers(name, inward=not self.problem.accesses[key].is_store)
+                yield from _others(plan, ("levels", name, "moves", key, "mover"), move.mover, able)
             for lay in self.lays(name, ordered)[:_OTHER_LAYS]:
                 yield changed(plan, ("levels", name), self._relaid(name, level, lay))
             for key in level.moves:

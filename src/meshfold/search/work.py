@@ -73,6 +73,7 @@ class _Estimator:
         self.pricing = Pricing(self.problem.machine, self.problem.options, self.buffers)
         self.values = {symbols.size(axis): tiling.block(axis, self.leaf) for axis in self.problem.extents}
         self.values |= {symbols.step(axis): 1 for axis in self.problem.axes}
+        self.values["datapaths"] = tiling.levels[self.leaf].datapaths
         self.cycles: Count = 0.0
         self.last_step: Count = 0.0
         self.merge: Count = 0.0
@@ -120,5 +121,5 @@ class _Estimator:
             best = np.array([best_subblock(*divmod(pair, 1 << 32), room) for pair in distinct.tolist()])[which]
             values = values | {"height": best[..., 0], "width": best[..., 1]}
         if op not in _PRICES:
-            _PRICES[op] = self.pricing.price(op, (var("height"), var("width"))).ticks
+            _PRICES[op] = self.pricing.price(op, (var("height"), var("width")), var("datapaths")).ticks
         return _PRICES[op].evaluate(values) / TICKS

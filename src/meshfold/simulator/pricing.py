@@ -14,7 +14,7 @@ from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr, ExprLike, ceil_div, expr, maximum, minimum, product, select
 from meshfold.ir.flow import Buffer
-from meshfold.lowering.subblocks import unit_of
+from meshfold.lowering.subblocks import divided_dimension, edges_of, unit_of
 from meshfold.machine.machine import Machine
 from meshfold.machine.schema import for_type
 
@@ -39,9 +39,14 @@ class Pricing:
         self.passes = machine.matrix.passes(options.fidelity)
 
     def price(
-        self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, subblock: tuple[ExprLike, ExprLike] = (1, 1)
+        self,
+        op: flow.ComputeOp | flow.MaskOp | flow.PadOp,
+        subblock: tuple[ExprLike, ExprLike] = (1, 1),
+        datapaths: ExprLike = 1,
     ) -> Price:
         sizes = {UNIT: expr(1)} | {extent.axis: extent.size for extent in op.span.data}
+        if self.datapath.count > 1 and not isinstance(op, flow.PadOp):
+            sizes |= self._largest_share(op, sizes, datapaths)
         if isinstance(op, flow.ComputeOp):
             ticks = self._group(op, sizes, *map(expr, subblock))
         else:
@@ -52,6 +57,21 @@ class Pricing:
     def product_cycles(self, lhs: DType, rhs: DType) -> float:
         """One step of the matrix unit at its peak."""
         return max(for_type(self.machine.matrix.cycles, side) for side in (lhs, rhs)) * self.passes
+
+    def _largest_share(
+        self, op: flow.ComputeOp | flow.MaskOp, sizes: Mapping[str, Expr], datapaths: ExprLike
+    ) -> dict[str, Expr]:
+        """The sizes of the part of the result that falls to the first of a core's datapaths."""
+        target = self.buffers[(op.pack if isinstance(op, flow.ComputeOp) else op).slot.data.buffer]
+        edges = edges_of(op, target, self.machine)
+        chosen = divided_dimension(target.shape or [sizes[axis] for axis in target.layout], edges)
+        return {
+            axis: select(
+                is_divided, minimum(sizes[axis], ceil_div(ceil_div(sizes[axis], edge), datapaths) * edge), sizes[axis]
+            )
+            for axis, edge, is_divided in zip(target.layout, edges, chosen, strict=True)
+            if axis != UNIT
+        }
 
     def _group(self, op: flow.ComputeOp, sizes: Mapping[str, Expr], height: Expr, width: Expr) -> Expr:
         target, unit = self.buffers[op.pack.slot.data.buffer], unit_of(op, self.machine)

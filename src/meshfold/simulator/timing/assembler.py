@@ -47,6 +47,7 @@ class Assembler:
 
     def assemble(self, op: flow.EngineOp) -> list[Instruction]:
         self.cursors, self._scopes, self._level = [], [_Scope(set())], op.engine.data.level
+        self._datapaths = op.engine.data.datapaths
         self._block(op.block)
         return [*self._scopes[0].code, (Op.END, 0, 0, 0)]
 
@@ -86,7 +87,7 @@ class Assembler:
                 self._staged_transfer(op)
             case flow.ComputeOp() | flow.MaskOp() | flow.PadOp():
                 height, width = op.subblock.data if isinstance(op, flow.ComputeOp) else (1, 1)
-                ticks, on_matrix = self.pricing.price(op, (height, width))
+                ticks, on_matrix = self.pricing.price(op, (height, width), self._datapaths)
                 self._emit(Op.BUSY, Cause.MATRIX if on_matrix else Cause.VECTOR, self._value(ticks))
 
     def _to_peers(self, kind: Op, peers: flow.Peers, **fields: int) -> None:
