@@ -21,17 +21,17 @@ from meshfold.plan.problem import Problem
 
 
 class Ranked(NamedTuple):
-    """A plan that was simulated."""
+    """A plan that was simulated or timed."""
 
     plan: Plan
     cycles: float
     bottleneck: str
 
 
-def entry_for(problem: Problem, *steering: object) -> Path:
+def entry_for(problem: Problem, *steering: object, kind: str = "json") -> Path:
     parts = (_source_digest(), to_text(problem.kernel), problem.machine.fingerprint(), problem.options, *steering)
     folder = os.environ.get("MESHFOLD_CACHE") or platformdirs.user_cache_dir("meshfold")
-    return Path(folder) / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.json"
+    return Path(folder) / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.{kind}"
 
 
 def load(entry: Path) -> list[Ranked] | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshfold.errors import Error, unknown
 from meshfold.ir.flow import Program
@@ -19,10 +19,13 @@ from meshfold.search.placements import Boundary
 from meshfold.search.search import Trial, search, try_plan
 from meshfold.simulator.timing.run import Trace
 
+if TYPE_CHECKING:
+    from meshfold.backends.cpu.executable import Executable
+
 
 @dataclass(frozen=True)
 class Timing:
-    """Simulated figures. With several launches they are totals, and `kernels` has each one's."""
+    """With several launches the figures are totals, and `kernels` has each one's."""
 
     cycles: int
     seconds: float
@@ -34,6 +37,8 @@ class Timing:
     bottleneck: str
     plan: dict[str, Any] = field(repr=False)
     kernels: tuple["Timing", ...] = field(default=(), repr=False)
+    method: str = "simulated"
+    """On a processor, `measured`, or `estimated` by the model alone."""
 
     def as_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in asdict(self).items() if name != "kernels"}
@@ -48,6 +53,8 @@ class Launch:
     trace: Trace = field(repr=False)
     timing: Timing
     runners_up: tuple[Ranked, ...] = field(repr=False)
+    executable: "Executable | None" = field(default=None, repr=False)
+    """On a processor, the object code."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +64,18 @@ class Steering:
     replay: Plan | None
     baseline: str
     use_cache: bool
+    tune: bool = True
+    """Whether a processor's best plans are timed."""
+    constants: tuple[str, ...] = ()
+    """The tensors that a processor may pack ahead of time."""
 
 
 def plan_launch(problem: Problem, steering: Steering, advance: Callable[[float], None]) -> Launch:
     pins = Pins(problem, steering.pins)
+    if problem.machine.is_native:
+        from meshfold.search.native.launch import plan_natively
+
+        return plan_natively(problem, pins, steering, advance)
     if steering.replay:
         return _launch(problem, try_plan(problem, pins.impose(steering.replay)), [])
     if steering.baseline:
@@ -115,4 +130,5 @@ def total_timing(launches: Sequence[Launch]) -> Timing:
         bottleneck=max(parts, key=lambda part: part.cycles).bottleneck,
         plan=file.to_document([launch.plan for launch in launches]),
         kernels=parts,
+        method=parts[0].method,
     )

@@ -1,7 +1,7 @@
 """Completes families with their best blocks, by the closed-form model."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,19 +14,24 @@ from meshfold.plan.pins import Pins
 from meshfold.plan.plan import LevelPlan, Placement, Plan
 from meshfold.plan.tiling import Count, Tiling, round_up
 from meshfold.search.blocks import block_choices
-from meshfold.search.cost import estimate
+from meshfold.search.cost import Cost, estimate
 from meshfold.search.placements import Boundary, suited
 from meshfold.search.space import Space
 from meshfold.search.traffic import Traffic
-from meshfold.search.work import Work, estimate_work
+from meshfold.search.work import estimate_work
 
-_BLOCKS_KEPT = 3
+Estimator = Callable[[Tiling, Mapping[str, Placement | None]], Cost]
+"""Prices one batch of blocks in any family that spreads the axes alike."""
+
+
+def _pipelined(first: Tiling) -> Estimator:
+    work, transfers = estimate_work(first), dict[object, Traffic]()
+    return lambda tiling, placements: estimate(tiling, work, placements, transfers)
 
 
 class Batch(NamedTuple):
     blocks: dict[str, Array]
-    work: Work
-    transfers: dict[object, Traffic]
+    estimate: Estimator
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,15 @@ class Candidate:
 
 
 class Ranking:
-    def __init__(self, space: Space, pins: Pins, boundary: Boundary) -> None:
+    def __init__(
+        self,
+        space: Space,
+        pins: Pins,
+        boundary: Boundary,
+        model: Callable[[Tiling], Estimator] = _pipelined,
+        blocks_kept: int = 3,
+    ) -> None:
+        self.model, self.blocks_kept = model, blocks_kept
         self.space, self.problem, self.pins, self.boundary = space, space.problem, pins, boundary
         self.refusal: Error | None = None
         self.tightest: tuple[float, Plan] | None = None
@@ -77,11 +90,11 @@ class Ranking:
                 replace(level, blocks={axis: self.problem.granules[axis] for axis in self.problem.axes}),
             )
         placements, choices = self._placements(family), []
-        for blocks, work, transfers in self._batches_of(family):
-            cost = estimate(Tiling(self.problem, self._levels(family, blocks)), work, placements, transfers)
+        for blocks, estimator in self._batches_of(family):
+            cost = estimator(Tiling(self.problem, self._levels(family, blocks)), placements)
             cycles, fullness = np.broadcast_arrays(*map(np.atleast_1d, cost))
             cycles = np.where(fullness <= 1, cycles, np.inf)
-            for pick in np.argsort(cycles, kind="stable")[:_BLOCKS_KEPT]:
+            for pick in np.argsort(cycles, kind="stable")[: self.blocks_kept]:
                 choices.append((float(cycles[pick]), {axis: int(sizes[pick]) for axis, sizes in blocks.items()}))
             if (least := float(fullness.min())) > 1 and (not self.tightest or least < self.tightest[0]):
                 smallest = {axis: int(sizes[fullness.argmin()]) for axis, sizes in blocks.items()}
@@ -110,7 +123,7 @@ class Ranking:
                     if pinned := self.pins.get("levels", name, "blocks", axis):
                         check_block(self.problem, name, axis, pinned)
             self._batches[key] = [
-                Batch(blocks, estimate_work(Tiling(self.problem, self._levels(family, blocks))), {})
+                Batch(blocks, self.model(Tiling(self.problem, self._levels(family, blocks))))
                 for blocks in block_choices(self.problem, shares, self.pins)
             ]
         return self._batches[key]

@@ -74,10 +74,10 @@ def search(
     starts = list(space.starts())
     ranked = ranking.best(starts) or ranking.best(map(space.leanest, starts))
     if not ranked:
-        raise _why_none(problem, ranking)
-    explored = _sorted(_climb(ranking, each, space.large_steps) for each in ranked[:_FOLDS_EXPLORED])
+        raise why_none(problem, ranking)
+    explored = _sorted(climb(ranking, each, space.large_steps) for each in ranked[:_FOLDS_EXPLORED])
     climbed = _sorted(
-        [*(_climb(ranking, each, space.neighbours) for each in explored[:_CLIMBERS]), *explored[_CLIMBERS:]]
+        [*(climb(ranking, each, space.neighbours) for each in explored[:_CLIMBERS]), *explored[_CLIMBERS:]]
     )
     advance(0.3)
     contest = _Contest(problem, ranking, advance)
@@ -87,7 +87,7 @@ def search(
         if contest.effort_left() > _KEPT_FOR_REFINING or len(contest.trials) < _FEWEST_TRIALS:
             contest.enter(candidate.family, candidate.choices[0][1])
     if not contest.trials:
-        raise contest.refusal or _why_none(problem, ranking)
+        raise contest.refusal or why_none(problem, ranking)
     contest.refine(space)
     winner, *others = sorted(contest.trials.values(), key=lambda trial: trial.trace.cycles)
     return [try_plan(problem, winner.plan) if winner.is_sampled else winner, *others]
@@ -105,14 +105,14 @@ def _sorted(candidates: Iterable[Candidate]) -> list[Candidate]:
     return sorted(candidates, key=lambda candidate: candidate.cycles)
 
 
-def _climb(ranking: Ranking, start: Candidate, steps: Callable[[Plan], Iterator[Plan]]) -> Candidate:
+def climb(ranking: Ranking, start: Candidate, steps: Callable[[Plan], Iterator[Plan]]) -> Candidate:
     best = start
     while (better := ranking.best(steps(best.family))) and better[0].cycles < best.cycles * 0.998:
         best = better[0]
     return best
 
 
-def _why_none(problem: Problem, ranking: Ranking) -> Error:
+def why_none(problem: Problem, ranking: Ranking) -> Error:
     if ranking.tightest:
         try:
             lower(problem, ranking.tightest[1])

@@ -65,7 +65,7 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     network, mover = machine.network(level, index), machine.levels[level].movers[move.mover]
     dtype, shape = problem.tensors[access.access.tensor].dtype, tiling.shape(access.access.layout, level)
     nbytes = math.prod(shape) * dtype.bytes_per_element
-    count, blocks, slots = _repeats(tiling, access, level)
+    count, blocks, slots = repeats(tiling, access, level)
 
     is_first = level == machine.staged[0]
     source = machine.staged[machine.staged.index(level) - 1]
@@ -159,7 +159,7 @@ def _tree_depth(machine: Machine, grid: Grid, digits: Digits, fetcher: Fetcher, 
     )
 
 
-def _repeats(tiling: Tiling, access: NamedAccess, level: str) -> tuple[Count, Count, Count]:
+def repeats(tiling: Tiling, access: NamedAccess, level: str) -> tuple[Count, Count, Count]:
     """How many transfers an access makes, their size in whole blocks, and the slots that it holds."""
     residency = tiling.residency(access, level)
     count = blocks = math.prod(visited_share(tiling, axis) for axis in access.loops)
@@ -170,8 +170,8 @@ def _repeats(tiling: Tiling, access: NamedAccess, level: str) -> tuple[Count, Co
             count, blocks = count * trips, blocks * passes(tiling, loop, True)
             moves_within = moves_within | (trips > 1)
         elif loop not in residency.held:
-            repeats = np.where(moves_within, trips, 1)
-            count, blocks = count * repeats, blocks * repeats
+            again = np.where(moves_within, trips, 1)
+            count, blocks = count * again, blocks * again
     if len(access.sites) > 1 and not residency.held:
         visits = np.where(tiling.trips(tiling.steps(access.loops)) > 1, len(access.sites), 1)
         count, blocks = count * visits, blocks * visits

@@ -1,0 +1,130 @@
+"""Products and reductions: a tile of sums stays in registers while the summed axes pass."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from meshfold.backends.cpu import functions, memory
+from meshfold.backends.cpu.blocks import Position, Strip, strips
+from meshfold.backends.cpu.code import BIT, Value, lanes
+from meshfold.backends.cpu.groups import Group, number
+from meshfold.backends.cpu.numbers import convert, held
+from meshfold.backends.cpu.views import Storage
+from meshfold.ir import tile
+from meshfold.ir.access import UNIT
+from meshfold.ir.functions import identity
+from meshfold.lowering.vectorize import ROWS_OF_SUMS
+
+_UNROLLED = 4
+_INDEPENDENT_SUMS = 8
+_MOST_STEPS_IN_REGISTERS = 10
+"""A longer epilogue goes over the tile in a loop, as it would spill, and be slow to compile."""
+
+
+class Contraction:
+    def __init__(self, group: Group, storage: Storage) -> None:
+        op = group.op.contraction
+        assert op
+        self.group, self.block, self.code, self.storage = group, group.block, group.code, storage
+        self.sweep, self.lanes = storage.vectors.sweeps[group.op], storage.machine.vector.lanes
+        self.operands = [group.sources[side] for side in op.operands]
+        self.combine = op.combine.data if isinstance(op, tile.ReduceOp) else "add"
+        self.dtype = tile.dtype_of(op.result)
+        self.identity = number(identity(self.combine, self.dtype), self.dtype, self.lanes)
+
+    def write(self) -> None:
+        with self.block.each(self.sweep.outer, Position()) as corner:
+            (self._sum_lanes if self.sweep.sums_lanes else self._sum_vectors)(corner)
+
+    def _sum_vectors(self, corner: Position) -> None:
+        """A row of tiles shares one sliver of the broadcast operand, which stays in the nearest cache."""
+        block, sweep = self.block, self.sweep
+        height, width = self.storage.register_tile(sweep.rows, sweep.lanes)
+        for row, rows in block.pieces(sweep.rows, corner, height):
+            for start, columns in block.pieces(sweep.lanes, row, width * self.lanes):
+                first = strips(start, sweep.lanes, columns, self.lanes)
+                cells = [strip.shifted(sweep.rows, n) for n in range(rows) for strip in first]
+                sums = [self.code.variable(self.identity) for _ in cells]
+                self._prefetch(start, rows, columns)
+                *slow, fast = sweep.summed
+                is_whole = (rows, len(first)) == (height, width)
+                with block.each(slow, start) as plane:
+                    for step, depth in block.pieces(fast, plane, *([_UNROLLED] * is_whole), 1):
+                        for shift in range(depth):
+                            moved = [replace(each, start=Position(step.counters, each.start.shifts)) for each in cells]
+                            self._accumulate(sums, [each.shifted(fast, shift) for each in moved])
+                self._finish(first, rows, [self._read(each) for each in sums])
+
+    def _finish(self, first: Sequence[Strip], rows: int, totals: Sequence[Value]) -> None:
+        code, axis = self.code, self.sweep.rows
+        if rows == 1 or len(self.group.op.body.ops) + self._costly_steps() <= _MOST_STEPS_IN_REGISTERS:
+            cells = [strip.shifted(axis, n) for n in range(rows) for strip in first]
+            self.group.finish(cells, "", totals)
+            return
+        kind = self.identity.type
+        spilled = code.local(kind, len(totals))
+        for place, total in enumerate(totals):
+            code.store(total, code.at(spilled, place, kind))
+        with code.loop(rows, axis) as n:
+            line, row = code.at(spilled, code.times(n, len(first)), kind), code.add(first[0].start.counters[axis], n)
+            cells = [replace(strip, start=strip.start.at(axis, row)) for strip in first]
+            self.group.finish(cells, "", [self._read(code.at(line, place, kind)) for place in range(len(first))])
+
+    def _costly_steps(self) -> int:
+        cycles = self.storage.machine.vector.cycles
+        return round(sum(2 * cycles.get(op.function.data, 0) for op in tile.find(self.group.op, tile.MapOp)))
+
+    def _prefetch(self, start: Position, rows: int, columns: int) -> None:
+        pass
+
+    def _sum_lanes(self, corner: Position) -> None:
+        """Each row's lanes are summed side by side, and folded at the end."""
+        code, block, sweep = self.code, self.block, self.sweep
+        height = min(ROWS_OF_SUMS, self.lanes)
+        for start, rows in block.pieces(sweep.rows, corner, height):
+            width = max(1, min(_INDEPENDENT_SUMS // rows, 4, block.largest(sweep.lanes) // self.lanes))
+            sums = [[code.variable(self.identity) for _ in range(width)] for _ in range(rows)]
+            with block.each([axis for axis in sweep.summed if axis != sweep.lanes], start) as line:
+                for step, count in block.pieces(sweep.lanes, line, width * self.lanes, self.lanes):
+                    first = strips(step, sweep.lanes, count, self.lanes)
+                    cells = [strip.shifted(sweep.rows, n) for n in range(rows) for strip in first]
+                    self._accumulate([each for row in sums for each in row[: len(first)]], cells)
+            totals = self._folded([self._merged([self._read(each) for each in row]) for row in sums])
+            self.group.finish([Strip(start, sweep.rows, rows, self.lanes, is_aligned=False)], UNIT, [totals])
+
+    def _accumulate(self, sums: Sequence[Value], cells: Sequence[Strip]) -> None:
+        code, loaded = self.code, dict[object, Value]()
+        for total, cell in zip(sums, cells, strict=True):
+            terms = []
+            for side, view in enumerate(self.operands):
+                key = side, *(by for axis, by in cell.start.shifts.items() if axis in view.format.axes)
+                if key not in loaded:
+                    loaded[key] = convert(code, memory.load(self.block, view, cell), held(self.dtype))
+                terms.append(loaded[key])
+            before = self._read(total)
+            after = functions.multiply_add(code, *terms, before) if terms[1:] else self._merged([before, *terms])
+            if self.sweep.sums_lanes and cell.count < cell.width:
+                after = code.select(lanes([lane < cell.count for lane in range(cell.width)], BIT), after, before)
+            code.store(after, total)
+
+    def _folded(self, rows: list[Value]) -> Value:
+        """A vector whose first lanes are the totals of the rows' lanes. Each round halves what is left of each."""
+        code, width, together = self.code, self.lanes, 1
+        while together < width:
+            pairs = [rows[n : n + 2] for n in range(0, len(rows), 2)]
+            picks = [
+                (n // together % 2) * width + n // (2 * together) * 2 * together + n % together for n in range(width)
+            ]
+            rows = [
+                self._merged([code.shuffle(pair, [p + by for p in picks]) for by in (0, together)]) for pair in pairs
+            ]
+            together *= 2
+        return rows[0]
+
+    def _merged(self, values: list[Value]) -> Value:
+        while len(values) > 1:
+            merged = functions.apply(self.code, self.combine, values[:2], self.dtype)
+            values = [*values[2:], convert(self.code, merged, held(self.dtype))]
+        return values[0]
+
+    def _read(self, variable: Value) -> Value:
+        return self.code.load(variable, typ=self.identity.type)

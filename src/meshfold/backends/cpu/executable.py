@@ -1,0 +1,134 @@
+"""Planned kernels as object code in this process, and lists of them bound to arrays."""
+
+import ctypes
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple
+from functools import cached_property
+
+import numpy as np
+
+from meshfold.backends.cpu import jit
+from meshfold.backends.cpu.module import Needs, build_module
+from meshfold.backends.cpu.pool import aligned_bytes, shared_pool
+from meshfold.dtypes import Array
+from meshfold.errors import Error
+from meshfold.ir import tile
+from meshfold.machine.host import lacking
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+
+
+class Executable:
+    def __init__(self, problem: Problem, code: bytes, needs: Needs) -> None:
+        self.problem, self.code, self.needs = problem, code, needs
+
+    @staticmethod
+    def build(problem: Problem, plan: Plan) -> "Executable":
+        text, needs = build_module(problem, plan)
+        processor = problem.machine.processor
+        return Executable(problem, jit.object_code(text, processor.triple, processor.model, processor.features), needs)
+
+    def to_bytes(self) -> bytes:
+        content = json.dumps(astuple(self.needs)).encode() + b"\n" + self.code
+        return hashlib.sha256(content).digest() + content
+
+    @staticmethod
+    def from_bytes(problem: Problem, stored: bytes) -> "Executable | None":
+        """None if any byte is not as it was written."""
+        digest, content = stored[:32], stored[32:]
+        if hashlib.sha256(content).digest() != digest:
+            return None
+        header, _, code = content.partition(b"\n")
+        instances, workspace_bytes, packed = json.loads(header)
+        return Executable(problem, code, Needs(instances, workspace_bytes, tuple(packed)))
+
+    @cached_property
+    def loaded(self) -> jit.Loaded:
+        machine = self.problem.machine
+        if missing := lacking(machine.processor.triple, machine.processor.features):
+            raise Error(f"{machine.name} needs {', '.join(missing)}, which this computer lacks. Use the target cpu.")
+        return jit.Loaded(self.code, ["kernel", "pack"])
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        return self.problem.kernel.outputs
+
+    def run(self, tensors: Mapping[str, Array]) -> None:
+        """Runs once on arrays of any strides. Those that are not dense are copied."""
+        dense = {name: np.require(array, requirements="CA") for name, array in tensors.items()}
+        Schedule([(self, dense)]).run()
+        for name in self.outputs:
+            if dense[name] is not tensors[name]:
+                tensors[name][...] = dense[name]
+
+    def check(self, tensors: Mapping[str, Array]) -> None:
+        title = self.problem.kernel.title.data
+        for name, tensor in self.problem.tensors.items():
+            array = tensors[name]
+            if (array.size, array.dtype) != (tensor.size, tensor.dtype.numpy):
+                raise Error(
+                    f"{title} was compiled for {name} as {tensor}, and is given {array.shape} of {array.dtype}."
+                )
+            if not (array.flags.c_contiguous and array.flags.aligned):
+                raise Error(f"{title}: {name} has the strides {array.strides}. Pass a contiguous copy.")
+        for name in self.outputs:
+            shared = (other for other in self.problem.tensors if np.may_share_memory(tensors[other], tensors[name]))
+            if not tensors[name].flags.writeable or set(shared) - {name}:
+                raise Error(f"{title} writes {name}, which is read-only or overlaps another tensor. Pass a copy.")
+
+    def fault(self, number: int) -> Error:
+        named = list(self.problem.accesses.values())[number - 1]
+        tensor = named.access.tensor
+        return tile.refuse(
+            named.sites[0], f"an index is outside {tensor}, which is {self.problem.tensors[tensor]}. Mask the access."
+        )
+
+
+class Schedule:
+    """Launches that are bound to their arrays once, and then run in order by one native call.
+
+    An operand that a plan packs `once` is packed here, so later changes to it are not seen.
+    """
+
+    def __init__(self, launches: Iterable[tuple[Executable, Mapping[str, Array]]]) -> None:
+        self.executables: list[Executable] = []
+        self.tables: list[ctypes.Array[ctypes.c_void_p]] = []
+        """For each launch, the addresses of its kernel's tensors, in order."""
+        self._arrays: list[Array] = []
+        for executable, tensors in launches:
+            executable.check(tensors)
+            arrays = [
+                *(tensors[name] for name in executable.problem.tensors),
+                *map(aligned_bytes, executable.needs.packed),
+            ]
+            self.executables.append(executable)
+            self.tables.append((ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays)))
+            self._arrays += arrays
+        self.pool = shared_pool()
+        self._threads = max((each.needs.instances for each in self.executables), default=1)
+        self._workspace_bytes = max((each.needs.workspace_bytes for each in self.executables), default=0)
+        self._kernels, self._packs = self._steps("kernel"), self._steps("pack")
+        self._address = ctypes.addressof(self._kernels)
+        if any(each.needs.packed for each in self.executables):
+            with self.pool.lock:
+                self.pool.run(ctypes.addressof(self._packs), len(self.executables), self._threads, 0)
+
+    def _steps(self, function: str) -> "ctypes.Array[ctypes.c_uint64]":
+        steps = zip(self.executables, self.tables, strict=True)
+        words = [
+            word
+            for executable, table in steps
+            for word in (executable.loaded.addresses[function], ctypes.addressof(table), executable.needs.instances)
+        ]
+        return (ctypes.c_uint64 * len(words))(*words)
+
+    def run(self) -> None:
+        with self.pool.lock:
+            self.run_locked()
+
+    def run_locked(self) -> None:
+        """For a caller that holds the pool's lock, so as to change `tables` first."""
+        if fault := self.pool.run(self._address, len(self.executables), self._threads, self._workspace_bytes):
+            raise self.executables[fault[0]].fault(fault[1])

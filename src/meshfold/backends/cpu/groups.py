@@ -1,0 +1,127 @@
+"""Element-wise work on a block: compute groups, masks, and the copies that pack and unpack."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from meshfold.backends.cpu import functions, memory
+from meshfold.backends.cpu.blocks import Block, Position, Strip
+from meshfold.backends.cpu.code import Value, constant, vector
+from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.numbers import held, rounded
+from meshfold.dtypes import DType, boolean
+from meshfold.ir import flow, tile
+from meshfold.ir.access import UNIT
+from meshfold.ir.expr import FALSE, TRUE
+from meshfold.ir.flow import Slot
+
+Views = Callable[[Slot], View]
+
+_INTERLEAVED = 4
+"""Vectors that go through a chain of operations together, which hides each one's latency."""
+_ROWS_AHEAD = 4
+
+
+def number(value: float, dtype: DType, width: int) -> Value:
+    return constant(vector(held(dtype), width), dtype.round(np.asarray(value)).item())
+
+
+class Group:
+    """A compute group, with the place of each of its slots."""
+
+    def __init__(self, op: flow.ComputeOp, block: Block, views: Views) -> None:
+        self.op, self.block, self.code = op, block, block.code
+        self.target = views(op.pack.slot.data)
+        self.sources = {step.result: views(step.slot.data) for step in tile.find(op, flow.UnpackOp)}
+
+    def finish(self, rows: Sequence[Strip], axis: str = UNIT, contracted: Sequence[Value] = ()) -> None:
+        """Computes and stores strips that follow each other along `axis`, given their product or reduction."""
+        code, block, adding = self.code, self.block, self.op.pack.accumulate.data
+        known: dict[SSAValue, list[Value]] = {}
+        if self.op.contraction:
+            dtype = tile.dtype_of(self.op.contraction.result)
+            known[self.op.contraction.result] = [rounded(code, value, dtype) for value in contracted]
+        results = self._values(self.op.pack.value, rows, axis, known)
+
+        def store(add: bool) -> None:
+            for strip, value in zip(rows, results, strict=True):
+                if add:
+                    value = functions.apply(code, "add", [value, memory.load(block, self.target, strip)], dtype)
+                memory.store(block, self.target, strip, value, is_rounded=not add and dtype is self.target.dtype)
+
+        dtype = tile.dtype_of(self.op.pack.value)
+        if adding in (TRUE, FALSE):
+            store(adding == TRUE)
+            return
+        with code.if_else(block.scalars.test(adding)) as branches:
+            for branch, add in zip(branches, (True, False), strict=True):
+                with branch:
+                    store(add)
+
+    def _values(
+        self, value: SSAValue, rows: Sequence[Strip], axis: str, known: dict[SSAValue, list[Value]]
+    ) -> list[Value]:
+        if value in known:
+            return known[value]
+        op, dtype = value.owner, tile.dtype_of(value)
+        if isinstance(op, flow.UnpackOp):
+            return memory.load_rows(self.block, self.sources[value], rows, axis)
+        if isinstance(op, tile.ConstantOp):
+            return [number(op.value.data, dtype, row.width) for row in rows]
+        if isinstance(op, tile.IndexOp):
+            positions = (self.block.indices(row.start, True, row.axis, row.width) for row in rows)
+            results = [(each.test if dtype is boolean else each.lanes)(op.index.data) for each in positions]
+        else:
+            assert isinstance(op, tile.MapOp)
+            arguments = zip(*(self._values(each, rows, axis, known) for each in op.arguments), strict=True)
+            results = [functions.apply(self.code, op.function.data, each, dtype) for each in arguments]
+        return [rounded(self.code, result, dtype) for result in results]
+
+
+def compute(group: Group, lanes: int) -> None:
+    is_plain = all(tile.dtype_of(value).is_float for step in group.op.body.ops for value in step.results)
+    for rows, axis in _cover(group.block, group.target, list(group.sources.values()), lanes, is_plain):
+        group.finish(rows, axis)
+
+
+def copy(block: Block, source: View, target: View, lanes: int) -> None:
+    for rows, axis in _cover(block, target, [source], lanes, source.dtype.is_float):
+        for strip, value in zip(rows, memory.load_rows(block, source, rows, axis), strict=True):
+            memory.store(block, target, strip, value, is_rounded=True)
+
+
+def mask(op: flow.MaskOp, block: Block, target: View, lanes: int) -> None:
+    for (strip,), _ in _cover(block, target, [], lanes, is_plain=False):
+        keep = block.indices(strip.start, True, strip.axis, strip.width).test(op.keep.data)
+        value = block.code.select(keep, memory.load(block, target, strip), number(op.fill.data, target.dtype, lanes))
+        memory.store(block, target, strip, value, is_rounded=True)
+
+
+def _cover(
+    block: Block, target: View, sources: Sequence[View], lanes: int, is_plain: bool
+) -> Iterator[tuple[list[Strip], str]]:
+    """Loops over a block in the target's order. Yields strips, and the axis along which they follow each other."""
+    forms = [view.format for view in (target, *sources)]
+    long = [axis for axis in block.sizes if block.largest(axis) > 1]
+    long.sort(key=lambda axis: -next((abs(form.stride(axis) or 0) for form in forms if axis in form.axes), 0))
+    run = next((form.run for form in forms if form.run in long), (UNIT, *long)[-1])
+    outer = [axis for axis in long if axis != run]
+    crossing = [form.run for form in forms if run in form.axes and not form.walks(run) and form.run in outer]
+    is_regular = all(not form.is_masked and (form.walks(run) or run not in form.axes) for form in forms)
+    if crossing:
+        with block.each([axis for axis in outer if axis != crossing[0]], Position()) as corner:
+            for column, count in block.pieces(run, corner, lanes):
+                for start, height in block.pieces(crossing[0], column, lanes):
+                    yield [Strip(start.shifted(crossing[0], n), run, count, lanes) for n in range(height)], crossing[0]
+    elif is_regular:
+        wide = math.gcd(lanes * (_INTERLEAVED if is_plain else 1), *(form.panel for form in forms if form.run == run))
+        with block.each(outer, Position()) as row:
+            for start, count in block.pieces(run, row, wide, lanes):
+                yield [Strip(start, run, count, max(count, lanes))], UNIT
+    else:
+        # What each lane's index and mask need of `run` alone is then computed outside the other loops.
+        for column, count in block.pieces(run, Position(), lanes):
+            with block.each(outer, column) as start:
+                yield [Strip(start, run, count, lanes)], UNIT

@@ -1,0 +1,175 @@
+"""A Program as an LLVM module. A thread does its own transfers, in order, so queues need no waiting.
+
+    void kernel(void **tensors, void *workspace, int64_t instance, int64_t *fault)
+
+runs one instance of the plan's fold. `tensors` has the kernel's, then an array for each access that is packed
+once, which `pack`, with the same arguments, fills.
+"""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from llvmlite import ir
+from xdsl.ir import Operation
+
+from meshfold.backends.cpu import functions, groups
+from meshfold.backends.cpu.blocks import Block
+from meshfold.backends.cpu.code import I8, I64, POINTER, Code, Value, index
+from meshfold.backends.cpu.contractions import Contraction
+from meshfold.backends.cpu.indices import Indices
+from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.numbers import STORED
+from meshfold.backends.cpu.views import Format, Storage
+from meshfold.dtypes import f16
+from meshfold.errors import Error
+from meshfold.ir import flow, tile
+from meshfold.ir.expr import all_of
+from meshfold.ir.flow import Slot
+from meshfold.lowering.pipeline import lower
+from meshfold.plan.nest import Nest
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+
+_SPELLED = (
+    *(tile.Kernel, tile.ConstantOp, tile.IndexOp, tile.LoadOp, tile.StoreOp, tile.MapOp, tile.MaskOp),
+    *(tile.DotOp, tile.ReduceOp, tile.ForOp, tile.YieldOp),
+)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a module must be given to run."""
+
+    instances: int
+    workspace_bytes: int
+    packed: tuple[int, ...]
+    """For each access that is packed once, the bytes of the packed copy."""
+
+
+def check_kernel(problem: Problem) -> None:
+    """Refuses, by name, what has no native form."""
+    name, processor = problem.machine.name, problem.machine.processor
+    has_f16 = not processor.triple.startswith("x86") or "+f16c" in processor.features
+    known = [dtype for dtype in STORED if dtype is not f16 or has_f16]
+    for op in problem.kernel.walk():
+        if not isinstance(op, _SPELLED):
+            raise tile.refuse(op, f"{name} has no code for {op.name}. Use a simulated target.")
+        dtypes = [tile.dtype_of(value) for value in (*op.results, *op.operands)]
+        if isinstance(op, tile.StoreOp):
+            dtypes.append(problem.tensors[op.access.data.tensor].dtype)
+        for dtype in dtypes:
+            if dtype not in known:
+                raise tile.refuse(op, f"{name} has no {dtype}. Use one of {', '.join(map(str, known))}.")
+        if isinstance(op, tile.MapOp) and not functions.is_known(op.function.data, dtypes):
+            raise tile.refuse(op, f"{name} has no {op.function.data} of {dtypes[-1]}. Convert its arguments first.")
+
+
+def build_module(problem: Problem, plan: Plan) -> tuple[str, Needs]:
+    check_kernel(problem)
+    program, nest = lower(problem, plan, until="assign-addresses"), Nest(problem, plan)
+    storage, module = Storage(program, nest), ir.Module("meshfold")
+    module.triple = problem.machine.processor.triple
+    _Function(module, "kernel", storage).run(program.statements)
+    _Function(module, "pack", storage).pack()
+    packed = tuple(storage.number(name)[1] * storage.formats[name].nbytes for name in storage.packed_once)
+    return str(module), Needs(storage.level.used, storage.workspace_bytes, packed)
+
+
+class _Function:
+    def __init__(self, module: ir.Module, name: str, storage: Storage) -> None:
+        self.storage, self.nest, self.lanes = storage, storage.nest, storage.machine.vector.lanes
+        self.code = code = Code(module, name, tensors=POINTER, workspace=POINTER, instance=I64, fault=POINTER)
+        table, self.workspace, instance, self.fault = code.arguments
+        problem, grid = self.nest.problem, self.nest.grids[storage.machine.leaf]
+        pointers = (code.load(code.at(table, n, POINTER), typ=POINTER) for n in range(1 << 16))
+        self.tensors = dict(zip(problem.tensors, pointers, strict=False))
+        self.packed = dict(zip(storage.packed_once, pointers, strict=False))
+        within, line = code.urem(instance, index(grid.width)), code.udiv(instance, index(grid.width))
+        self.values = dict(zip(grid.extents, (within, line) if grid.along == "x" else (line, within), strict=True))
+        self.ranges = {**problem.extents, **self.nest.ranges}
+        self.scalars = Indices(code, self.values, self.ranges)
+        rings = [name for name in storage.addresses if storage.buffers[name].slots > 1]
+        self.cursors = {(name, end): code.variable(index(0)) for name in rings for end in ("front", "back")}
+
+    def run(self, statements: Iterable[Operation]) -> None:
+        self._statements(statements)
+        self.code.ret_void()
+
+    def pack(self) -> None:
+        """Of the instances that use a block, the first packs it."""
+        nest, leaf = self.nest, self.storage.machine.leaf
+        for name in self.storage.packed_once:
+            read, loops = self.storage.reads[name], self.storage.loops_of(name)
+            others = set(nest.problem.axes) - read.access.data.axes
+            with ExitStack() as scopes:
+                is_first = all_of(nest.rank(axis, leaf).equals(0) for axis in others)
+                scopes.enter_context(self.code.when(self.scalars.test(is_first)))
+                for loop in loops:
+                    self.values[str(loop)] = scopes.enter_context(self.code.loop(nest.cuts[loop].trips, str(loop)))
+                self._work(read)
+        self.code.ret_void()
+
+    def _statements(self, statements: Iterable[Operation]) -> None:
+        code = self.code
+        for op in statements:
+            match op:
+                case flow.ForOp():
+                    count = op.count.data
+                    trips = count.const if count.is_const else self.scalars.scalar(count)
+                    with code.loop(trips, op.variable.data) as self.values[op.variable.data]:
+                        self._statements(op.block.ops)
+                case flow.IfOp():
+                    with code.when(self.scalars.test(op.condition.data)):
+                        self._statements(op.block.ops)
+                case flow.PushOp() | flow.PopOp():
+                    name, end = op.subject.data, "back" if isinstance(op, flow.PushOp) else "front"
+                    if (name, end) in self.cursors:
+                        code.store(self._place_in_ring(Slot(name, end, op.count.data)), self.cursors[name, end])
+                case flow.ReadOp() | flow.WriteOp():
+                    if self.storage.packs[op.slot.data.buffer] == "always":
+                        self._work(op)
+                case flow.ComputeOp() | flow.MaskOp():
+                    self._work(op)
+                case flow.ReserveOp() | flow.WaitOp() | flow.AwaitOp():
+                    pass
+                case _:
+                    raise Error(f"{self.nest.machine.name} has no code for {op.name}. Use a simulated target.")
+
+    def _work(self, op: flow.TensorTransferOp | flow.ComputeOp | flow.MaskOp) -> None:
+        block = Block(self.code, self.values, self.ranges, op.span.data)
+        with block.unless_empty():
+            if isinstance(op, flow.MaskOp):
+                groups.mask(op, block, self._view(op.slot.data), self.lanes)
+            elif isinstance(op, flow.TensorTransferOp):
+                name = op.slot.data.buffer
+                ends = [self._tensor(name, self.storage.of_tensor(op.access.data)), self._view(op.slot.data)]
+                source, target = ends if isinstance(op, flow.ReadOp) else ends[::-1]
+                groups.copy(block, source, target, self.lanes)
+            elif op.contraction:
+                Contraction(groups.Group(op, block, self._view), self.storage).write()
+            else:
+                groups.compute(groups.Group(op, block, self._view), self.lanes)
+
+    def _tensor(self, name: str, form: Format) -> View:
+        assert form.access
+        number = list(self.nest.problem.accesses).index(name) + 1
+        return View(self.tensors[form.access.tensor], form, form.dtype, (self.fault, number))
+
+    def _view(self, slot: Slot) -> View:
+        code, storage, name = self.code, self.storage, slot.buffer
+        form = storage.formats[name]
+        if form.access:
+            return self._tensor(name, form)
+        if name in self.packed:
+            base, place = self.packed[name], self.scalars.scalar(storage.number(name)[0])
+        else:
+            base, place = code.at(self.workspace, storage.addresses[name], I8), self._place_in_ring(slot)
+        return View(code.at(base, code.times(place, form.nbytes), I8), form, storage.buffers[name].dtype)
+
+    def _place_in_ring(self, slot: Slot) -> Value:
+        if (slot.buffer, slot.end) not in self.cursors:
+            return index(0)
+        code = self.code
+        place = code.add(code.load(self.cursors[slot.buffer, slot.end], typ=I64), self.scalars.scalar(slot.offset))
+        return code.urem(place, index(self.storage.buffers[slot.buffer].slots))

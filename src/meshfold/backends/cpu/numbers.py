@@ -1,0 +1,70 @@
+"""Element types in memory and in registers, where every float is an f32 and a boolean is one bit."""
+
+from meshfold.backends.cpu.code import (
+    BIT,
+    FLOAT,
+    HALF,
+    I8,
+    I16,
+    I32,
+    I64,
+    Code,
+    Type,
+    Value,
+    constant,
+    element_of,
+    shaped,
+)
+from meshfold.dtypes import DType, bf16, boolean, f16, f32, i8, i32, i64
+
+STORED = {f32: FLOAT, f16: HALF, bf16: I16, i8: I8, i32: I32, i64: I64, boolean: I8}
+
+
+def held(dtype: DType) -> Type:
+    return FLOAT if dtype.is_float else BIT if dtype is boolean else STORED[dtype]
+
+
+def decode(code: Code, stored: Value, dtype: DType) -> Value:
+    if dtype is bf16:
+        bits = code.zext(stored, shaped(I32, stored))
+        return code.bitcast(code.shl(bits, constant(bits.type, 16)), shaped(FLOAT, stored))
+    if dtype is f16:
+        return code.fpext(stored, shaped(FLOAT, stored))
+    return code.compare(stored, "!=", 0) if dtype is boolean else stored
+
+
+def encode(code: Code, value: Value, dtype: DType) -> Value:
+    """Floats are rounded to the nearest, and ties to even."""
+    value = convert(code, value, held(dtype))
+    if dtype is bf16:
+        bits = code.bitcast(value, kind := shaped(I32, value))
+        sixteen = constant(kind, 16)
+        half = code.add(code.and_(code.lshr(bits, sixteen), constant(kind, 1)), constant(kind, 0x7FFF))
+        rounded = code.select(
+            code.fcmp_unordered("uno", value, value), constant(kind, 0x7FC00000), code.add(bits, half)
+        )
+        return code.trunc(code.lshr(rounded, sixteen), shaped(I16, value))
+    if dtype is f16:
+        return code.fptrunc(value, shaped(HALF, value))
+    return code.zext(value, shaped(I8, value)) if dtype is boolean else value
+
+
+def rounded(code: Code, value: Value, dtype: DType) -> Value:
+    """The nearest value of `dtype`, in a register."""
+    return (
+        decode(code, encode(code, value, dtype), dtype) if dtype in (f16, bf16) else convert(code, value, held(dtype))
+    )
+
+
+def convert(code: Code, value: Value, element: Type) -> Value:
+    source, kind = element_of(value.type), shaped(element, value)
+    if source == element:
+        return value
+    if element == BIT:
+        zero = constant(value.type, 0)
+        return code.fcmp_unordered("!=", value, zero) if source == FLOAT else code.compare(value, "!=", zero)
+    if source == FLOAT:
+        return code.intrinsic("fptosi.sat", value, returns=kind, overloads=[kind, value.type])
+    if element == FLOAT:
+        return (code.uitofp if source == BIT else code.sitofp)(value, kind)
+    return (code.zext if source == BIT else code.sext if source.width < element.width else code.trunc)(value, kind)

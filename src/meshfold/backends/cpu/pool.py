@@ -1,0 +1,191 @@
+"""The threads that run launches, with their loops written in LLVM so that no lock of Python's is held.
+
+The caller posts each launch as a number of tickets, one for each instance, and everyone draws until none is
+left. So a launch never waits for a thread that is asleep or has lost its core. Workers spin for a moment
+after a call, as another usually follows, and then sleep until woken.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from llvmlite import ir
+
+from meshfold.backends.cpu import jit
+from meshfold.backends.cpu.code import I8, I32, I64, POINTER, VOID, Code, Value, index
+from meshfold.backends.cpu.views import ALIGNMENT
+from meshfold.dtypes import Array
+from meshfold.machine.host import own_instruction_set
+
+STEP_WORDS = 3
+"""A launch is its function, its table of tensors, and how many instances it has."""
+
+# The words of the shared state. Those that different threads write lie on different cache lines.
+_TICKETS, _STEP, _UNFINISHED, _BUSY, _FAULT, _WORKSPACES, _PITCH, _WORDS = 0, 1, 16, 32, 48, 49, 50, 64
+_SPINS_BEFORE_YIELDING = 256
+_SPINS_BEFORE_SLEEPING = 4096
+_HUGE_PAGE = 2 << 20
+
+
+def aligned_bytes(size: int) -> Array:
+    """Zeros. Large arrays start on a huge page, where they take few TLB entries and fill the caches evenly."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 16 else ALIGNMENT
+    room = np.zeros(size + 2 * alignment, np.uint8)
+    return room[-room.ctypes.data % alignment :][:size]
+
+
+class _Runtime(Code):
+    def word(self, number: int) -> Value:
+        return self.at(self.arguments[0], number, I64)
+
+    def peek(self, number: int) -> Value:
+        return self.load_atomic(self.word(number), "acquire", 8, typ=I64)
+
+    def post(self, number: int, value: Value) -> None:
+        self.atomic_rmw("xchg", self.word(number), value, "release")
+
+    @contextmanager
+    def forever(self) -> Iterator[Value]:
+        """Gives the block that follows the loop."""
+        body, after = self.append_basic_block("again"), self.append_basic_block("after")
+        self.branch(body)
+        self.position_at_end(body)
+        yield after
+        self.branch(body)
+        self.position_at_end(after)
+
+    def spin(self, counter: Value) -> Value:
+        """Waits a little, and gives how often it has."""
+        self.store(spins := self.plus(self.load(counter, typ=I64), 1), counter)
+        if self.module.triple.startswith("x86"):
+            self.external("llvm.x86.sse2.pause", VOID)
+        with self.when(self.compare(spins, ">", _SPINS_BEFORE_YIELDING)):
+            self.external("SwitchToThread" if os.name == "nt" else "sched_yield", I32)
+        return spins
+
+    def launch(self, step: Value, instance: Value) -> None:
+        function, tensors = (self.load(self.at(step, n, I64), typ=POINTER) for n in range(2))
+        function.type = ir.FunctionType(VOID, [POINTER, POINTER, I64, POINTER]).as_pointer()
+        offset = self.mul(self.arguments[1], self.load(self.word(_PITCH), typ=I64))
+        workspace = self.at(self.load(self.word(_WORKSPACES), typ=POINTER), offset, I8)
+        self.call(function, [tensors, workspace, instance, self.word(_FAULT)])
+
+    def draw(self) -> None:
+        """Runs instances until the tickets are gone. A launch cannot end while one of its tickets is held."""
+        with self.forever() as after:
+            with self.when(self.compare(self.peek(_TICKETS), "<=", 0)):
+                self.branch(after)
+            with self.when(
+                self.compare(ticket := self.atomic_rmw("sub", self.word(_TICKETS), index(1), "acquire"), ">", 0)
+            ):
+                step = self.load(self.word(_STEP), typ=POINTER)
+                self.launch(step, self.sub(self.load(self.at(step, 2, I64), typ=I64), ticket))
+                self.atomic_rmw("sub", self.word(_UNFINISHED), index(1), "release")
+
+
+def _write_run(module: ir.Module) -> None:
+    """Returns 0, or the number of the launch that reported a fault, counting from 1."""
+    code = _Runtime(module, "run", I64, state=POINTER, thread=I64, steps=POINTER, count=I64)
+    steps, count = code.arguments[2:]
+    code.post(_BUSY, index(1))
+    with code.loop(count) as number:
+        step = code.at(steps, code.times(number, STEP_WORDS), I64)
+        instances = code.load(code.at(step, 2, I64), typ=I64)
+        with code.if_else(code.compare(instances, "==", 1)) as (alone, together):
+            with alone:
+                code.launch(step, index(0))
+            with together:
+                code.store(step, code.word(_STEP))
+                code.post(_UNFINISHED, instances)
+                code.post(_TICKETS, instances)
+                code.draw()
+                spins = code.variable(index(0))
+                with code.forever() as after:
+                    with code.when(code.compare(code.peek(_UNFINISHED), "==", 0)):
+                        code.branch(after)
+                    code.spin(spins)
+        with code.when(code.compare(code.peek(_FAULT), "!=", 0)):
+            code.post(_BUSY, index(0))
+            code.ret(code.plus(number, 1))
+    code.post(_BUSY, index(0))
+    code.ret(index(0))
+
+
+def _write_serve(module: ir.Module) -> None:
+    code = _Runtime(module, "serve", state=POINTER, thread=I64)
+    spins = code.variable(index(0))
+    with code.forever() as after:
+        with code.when(code.compare(code.peek(_TICKETS), ">", 0)):
+            code.draw()
+            code.store(index(0), spins)
+        is_bored = code.compare(code.spin(spins), ">", _SPINS_BEFORE_SLEEPING)
+        with code.when(is_bored), code.when(code.compare(code.peek(_BUSY), "==", 0)):
+            code.branch(after)
+    code.ret_void()
+
+
+@cache
+def _runtime() -> jit.Loaded:
+    module, own = ir.Module("pool"), own_instruction_set()
+    module.triple = own.triple
+    _write_run(module)
+    _write_serve(module)
+    loaded = jit.Loaded(jit.object_code(str(module), *own[:3]), ["run", "serve"])
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))  # Workers may still be spinning as Python exits.
+    return loaded
+
+
+class Pool:
+    def __init__(self) -> None:
+        word, addresses = ctypes.c_void_p, _runtime().addresses
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int64, word, word, word, word)(addresses["run"])
+        self._serve = ctypes.CFUNCTYPE(None, word, word)(addresses["serve"])
+        self._state = aligned_bytes(8 * _WORDS).view(np.int64)
+        self._address = self._state.ctypes.data
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))
+        self._pitch = 0
+        self._forget_threads()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_threads)
+
+    def _forget_threads(self) -> None:
+        self.lock = threading.Lock()
+        """Calls from several of Python's threads take turns."""
+        self._threads, self._sleepers, self._state[:] = 0, list[threading.Lock](), 0
+
+    def run(self, steps: int, count: int, threads: int, workspace_bytes: int) -> tuple[int, int] | None:
+        """Runs `count` launches from the address `steps`, with `lock` held. Gives the launch and its fault, if any."""
+        if threads > self._threads or workspace_bytes > self._pitch:
+            self._grow(max(threads, self._threads), max(workspace_bytes, self._pitch))
+        while self._sleepers and threads > 1:
+            self._sleepers.pop().release()
+        if failed := self._run(self._address, 0, steps, count):
+            fault, self._state[_FAULT] = int(self._state[_FAULT]), 0
+            return failed - 1, fault
+        return None
+
+    def _grow(self, threads: int, workspace_bytes: int) -> None:
+        self._pitch = -(-workspace_bytes // _HUGE_PAGE) * _HUGE_PAGE
+        self._workspaces = aligned_bytes(threads * self._pitch)
+        self._state[[_WORKSPACES, _PITCH]] = self._workspaces.ctypes.data, self._pitch
+        for number in range(max(self._threads, 1), threads):
+            threading.Thread(target=self._work, args=(number,), name=f"meshfold-{number}", daemon=True).start()
+        self._threads = threads
+
+    def _work(self, number: int) -> None:
+        bell = threading.Lock()
+        bell.acquire()
+        while True:
+            self._serve(self._address, number)
+            if not self._state[_BUSY]:
+                self._sleepers.append(bell)
+                bell.acquire()
+
+
+@cache
+def shared_pool() -> Pool:
+    return Pool()

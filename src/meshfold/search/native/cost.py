@@ -1,0 +1,209 @@
+"""The closed-form model of a thread: its instructions, and what the caches add to them.
+
+Each footprint decides one block. A sliver of the broadcast operand should stay in the first cache, the packed
+block of the streamed operand in the second, and all that a step touches or holds in the last.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from xdsl.ir import Block
+
+from meshfold.ir import flow, tile
+from meshfold.ir.access import UNIT
+from meshfold.ir.expr import FALSE, TRUE
+from meshfold.lowering.pipeline import outline
+from meshfold.lowering.vectorize import ROWS_OF_SUMS, Sweep, Vectors, operands_of, register_tile, walks
+from meshfold.plan.native import flat_offset, unproved_bounds
+from meshfold.plan.plan import Placement
+from meshfold.plan.tiling import Count, Tiling, ceil_div
+from meshfold.search.cost import Cost
+from meshfold.search.traffic import repeats
+from meshfold.search.work import passes, visited_share
+
+# In cycles.
+_TO_JOIN_THREADS = 2500
+_TO_START_GROUP = 20
+_TO_START_ROW = 3
+_TO_START_TILE = 25
+_TO_FOLD_LANES = 8
+_TO_START_STREAM = 40
+"""Before the prefetchers follow a run of adjacent lines."""
+_TO_MASK, _TO_TRANSPOSE, _TO_GATHER_LANE = 2.5, 2.5, 1.5
+
+_UNHIDDEN = 0.25
+"""The share of a product's misses that its arithmetic does not cover."""
+_UNPACKED = 2.5
+"""How much more a miss costs when each step of a product is on another line and page."""
+_PAGE_BYTES = 4096
+_DRAM_BYTES_PER_CYCLE = 6
+"""The most that one core's outstanding misses can draw."""
+
+
+class CacheModel:
+    """For one batch of candidate blocks."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self.problem, self.machine = problem, machine = tiling.problem, tiling.problem.machine
+        single = [axis for axis in problem.kernel.loop_axes if np.all(tiling.is_single_step(axis))]
+        self.program = outline(problem, single, ())
+        self.vectors, self.lanes = Vectors(self.program, problem), machine.vector.lanes
+        self.sizes = {UNIT: 1} | {axis: tiling.block(axis, machine.leaf) for axis in problem.extents}
+        self.nbytes = {name: 4.0 * self._elements(buffer.axes) for name, buffer in self.vectors.buffers.items()}
+        self.offsets = {name: flat_offset(problem, named.access) for name, named in problem.accesses.items()}
+        self.threads = tiling.levels[machine.leaf].used
+        self.spill = self._miss(sum(self.nbytes.values()))
+        """Cycles a byte, for what one group leaves to the next."""
+
+    def __call__(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Cost:
+        self.tiling, self.level = tiling, tiling.levels[self.machine.leaf]
+        cycles, need = self._block(self.program.block, (), 1.0), sum(self.nbytes.values())
+        missing: Count = 0.0
+        for name in filter(self.nbytes.__contains__, self.problem.accesses):
+            exposed, hidden, held = self._access(name)
+            cycles, missing, need = cycles + exposed, missing + hidden, need + held
+        cycles = np.maximum(cycles + _UNHIDDEN * missing, missing) + _TO_JOIN_THREADS * (self.threads > 1)
+        return Cost(cycles, need / self.machine.memory(self.machine.leaf).usable)
+
+    def _elements(self, axes: tuple[str, ...]) -> Count:
+        return math.prod((self.sizes[axis] for axis in axes), start=1.0)
+
+    def _miss(self, footprint: Count) -> Count:
+        """Cycles a byte, to go round and round so many bytes. A cache starts to miss before it is full."""
+        caches, processor = self.machine.processor.caches, self.machine.processor
+        from_dram = min(self.machine.memory(self.machine.home).rate / self.threads, _DRAM_BYTES_PER_CYCLE)
+        costs = [0, *(1 / cache.bytes_per_cycle for cache in caches[1:]), 1 / from_dram]
+        total: Count = 0.0
+        for cache, hit, miss in zip(caches, costs, costs[1:], strict=False):
+            room = cache.size / min(cache.shared_by, self.threads) * (1 - 1 / (cache.ways + 1))
+            total = total + np.clip((footprint / room - 0.6) / 0.7, 0, 1) * (miss - hit)
+        return total + (footprint > processor.tlb_reach) * _TO_START_STREAM / _PAGE_BYTES
+
+    def _access(self, name: str) -> tuple[Count, Count, Count]:
+        """Cycles that stop the thread, cycles that its products may cover, and the bytes that are held."""
+        problem, named, move = self.problem, self.problem.accesses[name], self.level.moves[name]
+        _, blocks, slots = repeats(self.tiling, named, self.machine.leaf)
+        everything = sum(tensor.dtype.nbytes(tensor.size) for tensor in problem.tensors.values()) / self.threads
+        per_byte, nbytes = self._miss(everything), self.nbytes[name]
+        stored = nbytes * problem.tensors[named.access.tensor].dtype.bytes_per_element / 4
+        starts = 0 if move.pack == "once" else nbytes / 4 / self._adjacent(name) * _TO_START_STREAM
+        fetching = blocks * (stored * per_byte + starts * min(1, per_byte * 8))
+        if move.pack != "always":
+            is_covered = any(name in (*operands_of(op), op.pack.slot.data.buffer) for op in self.vectors.sweeps)
+            return (0.0, fetching, 0.0) if is_covered else (fetching, 0.0, 0.0)
+        run = self.vectors.runs[name]
+        rows = nbytes / 4 / self.sizes[run]
+        each = ceil_div(self.sizes[run], self.lanes) * (1 + self._awkwardness(name, run, may_transpose=True))
+        copying = rows * (each + _TO_START_ROW) + _TO_START_GROUP + nbytes * self._miss(nbytes * slots)
+        loops = self.tiling.residency(named, self.machine.leaf).loops
+        uses = math.prod(passes(self.tiling, loop, loop.axis in named.access.axes) for loop in loops)
+        return (
+            fetching + blocks * copying,
+            (slots > 1) * uses * nbytes * self._miss(nbytes * slots),
+            nbytes * (slots - 1),
+        )
+
+    def _adjacent(self, name: str) -> Count:
+        """How many of a block's elements lie one after another in its tensor."""
+        offset, length = self.offsets[name], np.float64(1)
+        for axis in sorted(offset.variables, key=lambda axis: abs(offset.coefficient(axis)) or math.inf):
+            length = np.where(length == offset.coefficient(axis), length * self.sizes[axis], length)
+        return np.maximum(length, 1 if offset.is_affine else 4 * self.lanes)
+
+    def _awkwardness(self, name: str, lanes: str, may_transpose: bool = False) -> float:
+        """What a vector costs beyond a plain load, when it comes straight from its tensor."""
+        access, offset = self.problem.accesses[name].access, self.offsets[name]
+        masking = _TO_MASK * bool(access.valid != TRUE or unproved_bounds(self.problem, access))
+        if lanes not in access.axes or walks(offset, lanes):
+            return masking + 0.5 * (self.problem.tensors[access.tensor].dtype.bits < 32)
+        is_transposed = may_transpose and any(walks(offset, axis) for axis in access.axes)
+        return masking + (_TO_TRANSPOSE if is_transposed else _TO_GATHER_LANE * self.lanes)
+
+    def _stays(self, name: str) -> bool:
+        return name in self.level.moves and self.level.moves[name].pack == "never"
+
+    def _block(self, block: Block, loops: tuple[str, ...], share: Count) -> Count:
+        tiling, total = self.tiling, 0.0
+        for op in block.ops:
+            if isinstance(op, flow.ForOp):
+                axis = op.variable.data
+                total = total + self._block(op.block, (*loops, axis), share * self._visited(axis))
+            elif isinstance(op, flow.IfOp):
+                total = total + self._block(op.block, loops, np.minimum(share, self._crossed(op)))
+            elif isinstance(op, flow.ComputeOp | flow.MaskOp):
+                axes, around = {extent.axis for extent in op.span.data}, [*tiling.waves(), *tiling.steps(loops)]
+                work = self._group(op) * math.prod(passes(tiling, loop, loop.axis in axes) for loop in around)
+                total = total + share * (work + _TO_START_GROUP * tiling.trips(around))
+        return total
+
+    def _visited(self, axis: str) -> Count:
+        """A loop that ends early still runs its last block whole."""
+        overshoot = self.sizes[axis] / self.problem.extents[axis] / 2
+        return np.minimum(visited_share(self.tiling, axis) + overshoot, 1)
+
+    def _crossed(self, op: flow.IfOp) -> Count:
+        """The share of blocks that a mask's edge crosses."""
+        axes = {axis for mask in tile.find(op, flow.MaskOp) for axis in mask.keep.data.variables}
+        return sum(self.sizes[axis] / self.problem.extents[axis] for axis in sorted(axes & self.sizes.keys()))
+
+    def _group(self, op: flow.ComputeOp | flow.MaskOp) -> Count:
+        target = (op.pack if isinstance(op, flow.ComputeOp) else op).slot.data.buffer
+        run = self.vectors.runs[target]
+        rows = self.nbytes[target] / 4 / self.sizes[run]
+        vectors = rows * ceil_div(self.sizes[run], self.lanes)
+        if isinstance(op, flow.MaskOp):
+            return 2 * vectors + self.nbytes[target] * self.spill
+        prices, sources = self.machine.vector.cycles, {step.slot.data.buffer for step in tile.find(op, flow.UnpackOp)}
+        each = sum(prices.get(step.function.data, prices["default"]) for step in tile.find(op, tile.MapOp))
+        direct = sources.difference(operands_of(op) if op.contraction else ())
+        each += sum(self._awkwardness(name, run, not op.contraction) for name in direct if self._stays(name))
+        spilling = sum(self.nbytes[name] for name in {*sources, target}) * self.spill
+        if not op.contraction:
+            return vectors * max(each, 1) + rows * _TO_START_ROW + spilling
+        sweep, each = self.vectors.sweeps[op], each + 1 + (op.pack.accumulate.data != FALSE)
+        if sweep.sums_lanes:
+            return vectors * each + self._sum_lanes(op, sweep) + spilling
+        return vectors * each + self._sum_vectors(op, sweep) + _UNHIDDEN * self.nbytes[target] * self.spill
+
+    def _sum_lanes(self, op: flow.ComputeOp, sweep: Sweep) -> Count:
+        rows, length = self._elements((*sweep.outer, sweep.rows)), self.sizes[sweep.lanes]
+        loads = self._elements(sweep.summed) / length * ceil_div(length, self.lanes)
+        each = 1 + sum(self._awkwardness(name, sweep.lanes) for name in operands_of(op) if self._stays(name))
+        tiles = self._elements(sweep.outer) * ceil_div(self.sizes[sweep.rows], ROWS_OF_SUMS)
+        return rows * (loads * each + _TO_FOLD_LANES) + tiles * _TO_START_TILE
+
+    def _sum_vectors(self, op: flow.ComputeOp, sweep: Sweep) -> Count:
+        rows, columns, depth = self.sizes[sweep.rows], self.sizes[sweep.lanes], self._elements(sweep.summed)
+        height, width = register_tile(self.machine, self.level.registers, rows, columns)
+        per_row: Count = 0.5
+        per_vector: Count = 0.5
+        for name in operands_of(op):
+            awkwardness = self._awkwardness(name, sweep.lanes) if self._stays(name) else 0
+            if sweep.lanes in self.vectors.axes(name):
+                per_vector = per_vector + awkwardness + 4 * self.lanes * self._streaming(name, sweep, depth)
+            else:
+                is_strided = self._stays(name) and not walks(self.offsets[name], sweep.summed[-1])
+                sliver = depth * (
+                    np.maximum(height * 4, self._crowding(name, sweep.summed[-1])) if is_strided else height * 4
+                )
+                per_row = per_row + awkwardness + 4 * self._miss(2 * sliver) * (4 * _UNPACKED if is_strided else 1)
+        vectors, total = ceil_div(columns, self.lanes), 0.0
+        for down, tall in ((rows // height, height), (rows % height > 0, rows % height)):
+            for across, wide in ((vectors // width, width), (vectors % width > 0, vectors % width)):
+                summing = np.maximum(tall * wide / 2, self.machine.processor.latency_cycles)
+                step = (summing**8 + (tall * per_row + wide * per_vector) ** 8) ** (1 / 8)
+                total = total + down * across * (depth * step + _TO_START_TILE)
+        return total * self._elements(sweep.outer)
+
+    def _streaming(self, name: str, sweep: Sweep, depth: Count) -> Count:
+        """Cycles a byte, as each row of tiles reads the streamed operand again."""
+        row = 4 * self.sizes[sweep.lanes]
+        if self._stays(name):
+            return _UNPACKED * self._miss(depth * np.maximum(row, self._crowding(name, sweep.summed[-1])))
+        return self._miss(depth * row)
+
+    def _crowding(self, name: str, axis: str) -> int:
+        """The bytes of cache that each step along `axis` uses up, as a power of two apart means the same sets."""
+        stride = 4 * self.offsets[name].coefficient(axis)
+        return max(math.gcd(stride, _PAGE_BYTES), min(stride, self.machine.processor.caches[0].line_bytes))

@@ -1,0 +1,64 @@
+"""The families of plans for a processor, whose threads neither pass blocks on nor split loops."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from meshfold.ir import tile
+from meshfold.lowering.vectorize import usual_registers
+from meshfold.plan.native import packings
+from meshfold.plan.pins import Pins, changed
+from meshfold.plan.plan import Move, Pack, Plan
+from meshfold.plan.problem import NamedAccess, Problem
+from meshfold.search.bound import Bound
+from meshfold.search.space import Space
+
+_FOLDS = 5
+
+
+class NativeSpace(Space):
+    def __init__(self, problem: Problem, pins: Pins, bound: Bound, constants: Collection[str]) -> None:
+        super().__init__(problem, pins, bound)
+        self.constants, self.path = constants, ("levels", problem.machine.leaf)
+        self.multiplies = any(tile.find(problem.kernel, tile.DotOp))
+
+    def starts(self) -> Iterator[Plan]:
+        problem, leaf = self.problem, self.machine.leaf
+        tensors = {name: problem.default_placement(name) for name in problem.tensors}
+        mover = next(iter(self.machine.core.movers))
+        moves = {name: Move(mover, 1, pack=self._packings(named)[0]) for name, named in problem.accesses.items()}
+        registers = usual_registers(self.machine)[0] if self.multiplies else None
+        for levels in itertools.islice(self._levels(problem.levels, problem.extents, []), _FOLDS):
+            yield Plan(
+                problem.kernel.title.data, {leaf: replace(levels[leaf], moves=moves, registers=registers)}, tensors
+            )
+
+    def _packings(self, named: NamedAccess) -> list[Pack]:
+        """The likeliest first: the right side of a product is usually read as vectors, and all else can stay."""
+        legal = packings(self.problem, named)
+        is_right = any(
+            isinstance(use.operation, tile.DotOp) and use.index == 1
+            for site in named.sites
+            for result in site.results
+            for use in result.uses
+        )
+        copy: Pack = "once" if named.access.tensor in self.constants and "once" in legal else "always"
+        ways: list[Pack] = [copy, "never"] if is_right else ["never", copy]
+        return [way for way in ways if way in legal]
+
+    def neighbours(self, family: Plan) -> Iterator[Plan]:
+        level = family.levels[self.machine.leaf]
+        for name, named in self.problem.accesses.items():
+            path, move = (*self.path, "moves", name), level.moves[name]
+            is_multiplied = self.multiplies and bool(named.loops or not named.is_store)
+            for pack in self._packings(named):
+                if (pack, move.hold) != (move.pack, "") and (is_multiplied or move.pack != "never"):
+                    yield changed(family, path, replace(move, pack=pack, hold=""))
+            for order, hold in self._holds(level, named) if is_multiplied and not named.is_store else ():
+                held = changed(family, path, replace(move, pack="always", hold=hold))
+                yield changed(held, (*self.path, "order"), order)
+        for axis in level.order[:-1]:
+            if self.problem.extents[axis] > 1 and self.multiplies:
+                yield changed(family, (*self.path, "order"), (*(a for a in level.order if a != axis), axis))
+        for registers in usual_registers(self.machine) if self.multiplies else ():
+            yield changed(family, (*self.path, "registers"), registers)

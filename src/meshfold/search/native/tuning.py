@@ -1,0 +1,102 @@
+"""Finds the plans that the model likes, and times them on this computer."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from meshfold.backends.cpu.executable import Executable, Schedule
+from meshfold.backends.cpu.module import check_kernel
+from meshfold.dtypes import Array, Tensor
+from meshfold.errors import Error
+from meshfold.plan.pins import Pins
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import Tiling
+from meshfold.search.bound import lower_bound
+from meshfold.search.native.cost import CacheModel
+from meshfold.search.native.space import NativeSpace
+from meshfold.search.placements import Boundary
+from meshfold.search.ranking import Ranking
+from meshfold.search.search import climb, why_none
+
+_CLIMBERS = 2
+_BLOCKS_KEPT = 100
+_FINALISTS = 8
+_WORTH_A_TRY = 1.12
+_ANOTHER_SIZE = 1.9
+"""Blocks within this factor of each other behave alike."""
+_ROUNDS = 5
+_SECONDS_A_TURN = 0.004
+_SECONDS_IN_ALL = 3.0
+_HOPELESS = 1.15
+
+
+def model_cycles(problem: Problem, plan: Plan) -> float:
+    tiling = Tiling(problem, plan.levels)
+    return float(CacheModel(tiling)(tiling, plan.tensors).cycles)
+
+
+def finalists(problem: Problem, pins: Pins, constants: Collection[str]) -> list[Plan]:
+    """The model's favourite, then the best few that differ from it and from each other."""
+    check_kernel(problem)
+    default = {name: problem.default_placement(name) for name in problem.tensors}
+    space = NativeSpace(problem, pins, lower_bound(problem, default), constants)
+    ranking = Ranking(space, pins, Boundary(), CacheModel, _BLOCKS_KEPT)
+    if not (ranked := ranking.best(space.starts())):
+        raise why_none(problem, ranking)
+    climbed = [climb(ranking, each, space.neighbours) for each in ranked[:_CLIMBERS]]
+    best = min(climbed, key=lambda each: each.cycles)
+    families = ranking.best([*(each.family for each in climbed), *space.neighbours(best.family)])
+    options = [(cycles, each.family, blocks) for each in families for cycles, blocks in each.choices]
+    chosen: list[tuple[Plan, dict[str, int]]] = []
+    for cycles, family, blocks in sorted(options, key=lambda option: option[0]):
+        if len(chosen) == _FINALISTS or cycles > best.cycles * _WORTH_A_TRY:
+            break
+        if all(_differences(problem, (family, blocks), other) >= min(len(chosen), 2) for other in chosen):
+            chosen.append((family, blocks))
+    return list(itertools.starmap(ranking.plan, chosen))
+
+
+def _differences(problem: Problem, *pair: tuple[Plan, dict[str, int]]) -> int:
+    """A change of fold or of packing counts for two, as the model judges those least well."""
+    (one, ours), (other, theirs) = ((family.levels[problem.machine.leaf], blocks) for family, blocks in pair)
+    ratios = (max(ours[axis] / theirs[axis], theirs[axis] / ours[axis]) for axis in ours)
+    packs = sum(one.moves[name].pack != other.moves[name].pack for name in one.moves)
+    sizes = sum(int(math.log(ratio, _ANOTHER_SIZE)) for ratio in ratios)
+    return 2 * (packs + (one.fold != other.fold)) + sizes + (one.registers != other.registers)
+
+
+def measured_cycles(
+    problem: Problem, executables: Sequence[Executable], advance: Callable[[float], None]
+) -> list[float]:
+    """The least time of each, taken in turns. Cycles are of the machine file's clock."""
+    tensors = {name: _sample(tensor) for name, tensor in problem.tensors.items()}
+    schedules = [Schedule([(executable, tensors)]) for executable in executables]
+    times, deadline = [math.inf] * len(schedules), time.perf_counter() + _SECONDS_IN_ALL
+    _least_time(schedules[0])  # The first run maps the pages of the results.
+    for turn in range(_ROUNDS):
+        for number, schedule in enumerate(schedules):
+            if not turn or (time.perf_counter() < deadline and (turn < 2 or times[number] < min(times) * _HOPELESS)):
+                times[number] = min(times[number], _least_time(schedule))
+        advance(0.3 / _ROUNDS)
+    return [seconds / problem.machine.seconds(1) for seconds in times]
+
+
+def _least_time(schedule: Schedule) -> float:
+    least, end = math.inf, time.perf_counter() + _SECONDS_A_TURN
+    while (start := time.perf_counter()) < end:
+        try:
+            schedule.run()
+        except Error:
+            end = 0  # Made-up indices may well be outside their tensors. The launch still ran to its end.
+        least = min(least, time.perf_counter() - start)
+    return least
+
+
+def _sample(tensor: Tensor) -> Array:
+    """Integers are zeros, the likeliest index to be within bounds."""
+    noise = np.random.default_rng(0).random(min(tensor.size, 1 << 14), np.float32) * tensor.dtype.is_float
+    return np.resize(noise.astype(tensor.dtype.numpy), tensor.shape)
