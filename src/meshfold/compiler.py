@@ -30,7 +30,11 @@ from meshfold.sources import Source, intercepting
 from meshfold.wiring import find_wiring
 
 PathLike = str | os.PathLike[str]
-BACKENDS = {"metalium": "meshfold.backends.metalium", "mlir": "meshfold.backends.mlir"}
+BACKENDS = {
+    "metalium": "meshfold.backends.metalium",
+    "c": "meshfold.backends.c",
+    "mlir": "meshfold.backends.mlir",
+}
 
 
 class Planner:

@@ -10,6 +10,16 @@ from meshfold.ir.expr import Atom, Call, Expr, ExprLike, expr, linear, var
 from meshfold.ir.ranges import bounds
 
 
+def enclosed(text: str) -> str:
+    """An expression, in brackets unless it can stand as an operand without them."""
+    depth = 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character in " -" and not depth:
+            return f"({text})"
+    return text
+
+
 class Code(ABC):
     """What every language shares. A subclass supplies the words."""
 

@@ -1,8 +1,18 @@
 """Whether a kernel leaves any of a tensor's earlier contents, or looks at them."""
 
+from meshfold.backends.request import Request, Wiring
 from meshfold.ir import tile
 from meshfold.ir.expr import TRUE, expr
 from meshfold.ir.tile import Kernel
+
+
+def needs_zeros(request: Request, wiring: Wiring) -> list[str]:
+    """The temporaries that the first launch to touch them does not overwrite."""
+    first_uses: dict[str, bool] = {}
+    for item, bound in zip(request.items, wiring.launches, strict=True):
+        for own, key in bound.items():
+            first_uses.setdefault(key, is_overwritten(item.problem.kernel, own))
+    return [key for key in wiring.temporaries if not first_uses.get(key)]
 
 
 def is_overwritten(kernel: Kernel, tensor: str) -> bool:

@@ -47,6 +47,16 @@ class Wiring:
     """For each launch, the argument or temporary that each of the kernel's tensors is a view of."""
     returned: View | list[View] | None
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The arguments that are tensors, then the temporaries."""
+        given = {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
+        return given | dict(self.temporaries)
+
+    @property
+    def results(self) -> list[View]:
+        return [self.returned] if isinstance(self.returned, View) else self.returned or []
+
 
 @dataclass(frozen=True)
 class Request:
@@ -54,3 +64,8 @@ class Request:
     items: Sequence[Item]
     wiring: Callable[[], Wiring]
     """Runs the source once more, and refuses one that does more than launch kernels."""
+
+    def folder(self, launch: int, rank: int = 0) -> str:
+        """Where a launch's kernels go, or those of one of its plans, which count from 1."""
+        own = f"launch{launch}" if len(self.items) > 1 else "kernels"
+        return f"{own}/plan{rank}" if rank and len(self.items[launch].versions) > 1 else own

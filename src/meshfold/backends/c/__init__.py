@@ -1,0 +1,28 @@
+"""Freestanding C11: a program for each engine, against `support/meshfold_runtime.h`. `docs/c.md` describes it."""
+
+from importlib.resources import files
+
+from meshfold.backends.c.entry import Entry
+from meshfold.backends.c.program import program_files
+from meshfold.backends.request import Request
+
+
+def emit(request: Request) -> dict[str, str]:
+    entry = Entry(request)
+    texts: dict[str, str] = {}
+    for number, (problem, versions) in enumerate(request.items):
+        for rank, version in enumerate(versions, 1):
+            folder = request.folder(number, rank)
+            sources = program_files(problem, version, entry.program_symbol(number, rank))
+            texts |= {f"{folder}/{name}": text for name, text in sources.items()}
+    engines = [name for name in texts if name.endswith(".c")]
+    texts |= {name: _support(name) for name in ("meshfold_runtime.h", "meshfold_numbers.h")}
+    texts |= {"entry.h": entry.header(), "entry.c": entry.source()}
+    texts |= {"pthreads/runtime.c": _support("runtime.c"), "pthreads/main.c": _support("main.c") + entry.main()}
+    headers = [name for name in texts if name.endswith(".h")]
+    texts["Makefile"] = f"SOURCES := {' '.join(engines)}\nHEADERS := {' '.join(headers)}\n\n{_support('Makefile')}"
+    return texts
+
+
+def _support(name: str) -> str:
+    return (files(__name__) / "support" / name).read_text()

@@ -1,0 +1,130 @@
+"""What every part of an engine's program writes with: names, slots, and the lanes of a span."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from meshfold.backends.c.scalars import ELEMENTS
+from meshfold.backends.code import CCode
+from meshfold.ir import flow
+from meshfold.ir.access import UNIT
+from meshfold.ir.expr import TRUE, Expr, ExprLike, all_of, expr, var
+from meshfold.ir.flow import Buffer, Slot, Span
+from meshfold.ir.ranges import simplify
+from meshfold.machine.machine import Machine
+
+_RESERVED = re.compile(r"mf_|floor_|.*_t$|[A-Z0-9_]+$")
+"""The shapes of the names that the included headers define."""
+_DEFINITION = re.compile(r"( *)(?:const \w+ |\w+ \*const )(\w+) = ")
+
+
+class Window(NamedTuple):
+    origins: dict[str, Expr]
+    sizes: dict[str, Expr]
+
+    def positions(self, lanes: Mapping[str, Expr]) -> dict[str, Expr]:
+        return {axis: self.origins[axis] + lane for axis, lane in lanes.items()}
+
+
+def offset_in(buffer: Buffer, lanes: Mapping[str, Expr]) -> Expr:
+    """A slot is a row-major array of the buffer's shape."""
+    strides = {axis: math.prod(buffer.shape[d + 1 :]) for d, axis in enumerate(buffer.layout) if axis != UNIT}
+    return sum((lanes[axis] * stride for axis, stride in strides.items()), expr(0))
+
+
+class Writer(CCode):
+    """One for each Program, so that its files agree on names."""
+
+    def __init__(self, program: flow.Program, machine: Machine) -> None:
+        super().__init__("int64_t")
+        self.program, self.machine, self.buffers, self.homes = program, machine, program.buffers, program.homes
+        self._named: dict[Expr, Expr] = {}
+
+    def buffer(self, name: str) -> str:
+        return self.name(name, "queue" if self.buffers[name].queue else "buffer")
+
+    def text(self, value: ExprLike) -> str:
+        value = simplify(expr(value), self.extents)
+        for known, name in sorted(self._named.items(), key=lambda pair: -len(pair[0].terms)):
+            for sign in (1, -1) if known.call or len(known.terms) > 1 else ():
+                if set((known * sign).terms) <= set(value.terms):
+                    value += (name - known) * sign
+        return super().text(value)
+
+    @contextmanager
+    def naming(self, scope: flow.Scope, variables: frozenset[str]) -> Iterator[None]:
+        """Names, once for a whole scope, the origins and sizes within it that depend only on `variables`."""
+        outer = dict(self._named)
+        spans = [held.data for op in scope.walk() for held in op.properties.values() if isinstance(held, flow.SpanAttr)]
+        for axis, *values in dict.fromkeys(extent for span in spans for extent in span):
+            for role, whole in zip(("origin", "size"), values, strict=True):
+                value = simplify(whole, self.extents)
+                if whole.variables <= variables and value not in self._named:
+                    name = f"{axis}.{role}"
+                    while var(name) in self._named.values():
+                        name += "."
+                    self._named[value] = self.let(name, value)
+        yield
+        self._named = outer
+
+    def locate(self, level: str) -> frozenset[str]:
+        """Defines the coordinates that an instance of `level` has, and gives their names."""
+        self.extents = {}
+        for name in self.machine.names[1 : self.machine.depth(level) + 1]:
+            for side, extent in zip("xy", self.machine.array(name).shape, strict=True):
+                self.extents[f"{name}.{side}"] = extent
+                self.line(self._definition(self.name(f"{name}.{side}"), f"at->{side}[{self.name(name, 'level')}]"))
+        return frozenset(self.extents)
+
+    def address(self, slot: Slot) -> str:
+        if not slot.end:
+            return f"mf_scratch(self, {self.buffer(slot.buffer)})"
+        return f"mf_{slot.end}(self, {self.buffer(slot.buffer)}, {self.text(slot.offset)})"
+
+    def pointer(self, slot: Slot) -> str:
+        return self.name(slot.buffer, slot.end or "block")
+
+    def element(self, slot: Slot, lanes: Mapping[str, Expr]) -> str:
+        return f"{self.pointer(slot)}[{self.text(offset_in(self.buffers[slot.buffer], lanes))}]"
+
+    @contextmanager
+    def over(self, span: Span, slots: Iterable[Slot], guarded: Iterable[str] = ()) -> Iterator[Window]:
+        """A scope for one operation, with pointers to its slots. It is skipped if a `guarded` axis has no lanes."""
+        sizes = {axis: simplify(size, self.extents) for axis, _, size in span}
+        has_lanes = simplify(all_of(sizes[axis] > 0 for axis in guarded), self.extents)
+        with self.block() if has_lanes == TRUE else self.when(has_lanes):
+            for slot in dict.fromkeys(slots):
+                element = ELEMENTS[self.buffers[slot.buffer].dtype]
+                self.line(f"{element} *const {self.pointer(slot)} = {self.address(slot)};")
+            yield Window({axis: origin for axis, origin, _ in span}, sizes)
+
+    @contextmanager
+    def lanes(self, counts: Mapping[str, Expr]) -> Iterator[dict[str, Expr]]:
+        """A loop along each axis, the first outermost."""
+        with ExitStack() as loops:
+            yield {axis: loops.enter_context(self.loop(f"{axis}.lane", count)) for axis, count in counts.items()}
+
+    def function(self, head: str) -> list[str]:
+        """The lines written so far, as the body of a function, less the definitions that nothing uses."""
+        body: list[str] = []
+        for line in reversed(self.lines):
+            if not (defined := _DEFINITION.match(line)) or _is_used(defined[2], body, defined[1]):
+                body.insert(0, line)
+        self.lines = []
+        unused = [name for name in re.findall(r"\*(\w+)", head) if not _is_used(name, body, "")]
+        return [f"{head} {{", *(f"    (void){name};" for name in unused), *body, "}"]
+
+    def _preferred(self, name: str, suffix: str) -> str:
+        wanted = super()._preferred(name, suffix)
+        return f"v_{wanted}_" if _RESERVED.match(wanted) else wanted
+
+
+def _is_used(name: str, following: Iterable[str], indent: str) -> bool:
+    for line in following:
+        if not line.startswith(indent):
+            break
+        if re.search(rf"\b{name}\b", line):
+            return True
+    return False

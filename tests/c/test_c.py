@@ -1,0 +1,156 @@
+"""Emitted C builds without a warning and gives NumPy's values. `make test-c` installs what this needs."""
+
+import os
+import re
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import strategies as st
+from support import machines
+from support.device_kernels import two_layers
+from support.emitted import EXAMPLES, QKV, converted, doubled_in_place, library
+from support.plans import draw_plan
+
+import meshfold as mf
+from meshfold.dtypes import as_dtype
+from meshfold.plan.problem import Problem
+
+MESH = {"target": "softhier", "set": {"chip.array.shape": "4x4"}}
+MULTICAST = {"moves.a.share": "multicast", "moves.b.share": "multicast"}
+DATAFLOWS = {
+    "SUMMA": ("mf_send", "matmul", {"fold": "m:4 n:4", "blocks.k": 24, **MULTICAST}),
+    "split-K-tree": ("mf_send", "matmul", {"fold": "m:2 n:2 k:4", "combine": "tree"}),
+    "split-K-network": ("mf_collect", "matmul", {"fold": "m:2 n:2 k:4", "combine": "network"}),
+    "attention": ("mf_send", "attention", {"fold": "batch:2 head:2 group:2 m:2", "moves.k.share": "forward"}),
+}
+
+
+def dataflow(name):
+    _, kernel, pins = DATAFLOWS[name]
+    example = (
+        library("matmul", a=(250, 100), b=(100, 120)) if kernel == "matmul" else library(kernel, **QKV, causal=True)
+    )
+    return example, example.compile(**MESH, pin=pins)
+
+
+@pytest.mark.parametrize("name", DATAFLOWS)
+def test_dataflows_under_sanitizers_and_on_risc_v(name, folder):
+    example, compiled = dataflow(name)
+    files = compiled.emit("c", folder.path)
+    assert any(DATAFLOWS[name][0] in path.read_text() for path in files if path.name.startswith("mover"))
+    for how in ("optimised", "threads", "addresses", "risc-v"):
+        assert example.verdict(folder.make(how).run(*example.arrays)).ok, how
+
+
+@pytest.mark.parametrize(
+    ("dropped", "how", "complaint"),
+    [(r"mf_wait\(self, a_queue", "threads", "data race"), (r"mf_await\(self, MF_WRITES", "quick", "without awaiting")],
+)
+def test_a_missing_wait_is_found(dropped, how, complaint, folder):
+    example, compiled = dataflow("SUMMA")
+    for path in compiled.emit("c", folder.path):
+        path.write_text(re.sub(dropped + ".*", "", path.read_text()))
+    finished = folder.make(how).attempt(*example.arrays)
+    assert finished.returncode
+    assert complaint in finished.stderr.decode()
+
+
+def test_the_device_code_is_freestanding(folder):
+    files = dataflow("attention")[1].emit("c", folder.path)
+    sources = [path for path in files if path.suffix == ".c" and path.parent.name != "pthreads"]
+    compiler, linked = ["riscv64-linux-gnu-gcc", "-march=rv32imf", "-mabi=ilp32f"], folder.path / "device.o"
+    headers = subprocess.check_output([*compiler, "-print-file-name=include"], text=True).strip()
+    flags = ["-std=c11", "-O2", "-ffreestanding", "-nostdinc", "-nostdlib", "-fno-pic", "-r", "-Wall", "-Werror"]
+    subprocess.run([*compiler, *flags, "-isystem", headers, "-I", folder.path, *sources, "-o", linked], check=True)
+    needed = subprocess.check_output(["riscv64-linux-gnu-nm", "-uj", linked], text=True).split()
+    assert "mf_read" in needed
+    assert {name for name in needed if not name.startswith(("mf_", "__"))} <= {"expf", "memset", "memcpy"}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_kernels(name, folder):
+    example = EXAMPLES[name]()
+    assert example.verdict(folder.build(example.compile(**MESH)).run(*example.arrays)).ok
+
+
+@pytest.mark.parametrize("name", machines.TEXTS)
+@settings(
+    max_examples=int(os.environ.get("MESHFOLD_EXAMPLES", 2)),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data())
+def test_any_legal_plan(name, folder, tmp_path, data):
+    (target := tmp_path / "machine.toml").write_text(machines.TEXTS[name])
+    example = EXAMPLES[data.draw(st.sampled_from(list(EXAMPLES)))]()
+    plan = draw_plan(data.draw, Problem.of(example.kernel.trace(example.arguments).kernel, machines.machine(name)))
+    try:
+        compiled = example.compile(target, plan=plan)
+    except mf.Error:
+        reject()
+    how = data.draw(st.sampled_from(["threads", "addresses"]))
+    assert example.verdict(folder.build(compiled, how).run(*example.arrays)).ok
+
+
+def test_a_wormhole_plan_with_bf16_sums(folder):
+    example = library("attention", **QKV, causal=True)
+    compiled = example.compile("wormhole", set={"chip.array.shape": "4x2"}, accumulate="bf16")
+    assert example.verdict(folder.build(compiled).run(*example.arrays), "bf16").ok
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "fp8"])
+def test_narrow_floats_convert_as_ml_dtypes_does(dtype, folder):
+    narrow = as_dtype(dtype).numpy
+    every = np.arange(256**narrow.itemsize).astype(f"u{narrow.itemsize}").view(narrow).reshape(-1, 64)
+    with np.errstate(all="ignore"):
+        exact = every.astype(np.float32)
+        half_step = 1 << 22 - ml_dtypes.finfo(narrow).nmant
+        ties = [(exact.view(np.int32) + half_step + nudge).view(np.float32) for nudge in (-1, 0, 1)]
+        for source, target in ((every, np.dtype(np.float32)), (np.concatenate([*ties, exact / 2, exact * 3]), narrow)):
+            raw = folder.build(mf.compile(converted, source, target, **MESH), "quick").run(source)
+            got, wanted = np.frombuffer(raw, target), source.astype(target).ravel()
+            np.testing.assert_array_equal(got.astype(np.float32), wanted.astype(np.float32))
+
+
+def test_two_launches_and_their_other_plans(folder):
+    x, w1, w2 = (np.random.default_rng(0).integers(-3, 4, shape).astype("f4") for shape in ((70, 9), (9, 40), (40, 20)))
+    folder.build(mf.compile(two_layers, x, w1, w2, **MESH), top=2)
+    assert (folder.path / "launch1/plan2/compute.c").exists()
+    assert folder.run(x, w1, w2) == (x @ w1 @ w2).tobytes()
+    folder.make("quick", CPPFLAGS="-DLAUNCH1=meshfold_two_layers_launch1_plan2")
+    assert folder.run(x, w1, w2) == (x @ w1 @ w2).tobytes()
+
+
+def test_an_argument_is_written_in_place_and_must_be_as_planned(folder):
+    x = np.arange(35, dtype=np.float32).reshape(5, 7)
+    assert folder.build(mf.compile(doubled_in_place, x, **MESH)).run(x) == (2 * x).tobytes()
+    assert b"shorter" in folder.attempt(x[1:]).stderr
+    main = folder.path / "pthreads/main.c"
+    main.write_text(main.read_text().replace("{5, 7}", "{7, 5}"))
+    assert folder.make("quick").attempt(x).stderr == b"x must be 5x7:f32, as it was planned\n"
+
+
+def test_names_that_c_would_misread(folder, tmp_path):
+    @mf.kernel
+    def main(mf_, été):
+        y = mf.empty(mf_.shape, "f32", '../*/"??/\n')
+        for m, n in mf.grid(size=mf_.shape[0], floor=mf_.shape[1]):
+            y[m, n] = mf_[m, n] - été[n]
+        return y
+
+    x = np.arange(6000, dtype=np.float32).reshape(60, 100)
+    for level in ("t", "div"):
+        (target := tmp_path / "machine.toml").write_text(machines.TEXTS["mesh"].replace("core", level))
+        compiled = mf.compile(main, x, x[1], target=target, pin={"blocks.size": 8, "blocks.floor": 8})
+        assert folder.build(compiled, "quick").run(x, x[1]) == (x - x[1]).tobytes()
+
+
+def test_block_floats_are_refused(folder):
+    compiled = mf.compile("softmax", mf.Tensor((32, 32), "bfp8"), target="wormhole")
+    with pytest.raises(mf.Error, match="x is bfp8, which the C back end lacks"):
+        compiled.emit("c", folder.path)
+    assert not folder.path.exists()
