@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
+C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test tenstorrent-stack test-tenstorrent lint bench
+.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools test-c lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,6 +27,13 @@ tenstorrent-stack: $(READY)
 # ONLY="-m quick" runs the subset that CI does.
 test-tenstorrent: tenstorrent-stack
 	$(BIN)/pytest -q -n 2 tests/tenstorrent $(ONLY)
+
+c-tools:
+	command -v riscv64-linux-gnu-gcc >/dev/null && command -v qemu-riscv64 >/dev/null || \
+	{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends $(C_TOOLS); }
+
+test-c: $(READY) c-tools
+	$(BIN)/pytest -q -n 2 tests/c
 
 lint: $(READY)
 	$(BIN)/ruff check .

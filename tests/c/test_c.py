@@ -3,6 +3,8 @@
 import os
 import re
 import subprocess
+import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -147,6 +149,15 @@ def test_names_that_c_would_misread(folder, tmp_path):
         (target := tmp_path / "machine.toml").write_text(machines.TEXTS["mesh"].replace("core", level))
         compiled = mf.compile(main, x, x[1], target=target, pin={"blocks.size": 8, "blocks.floor": 8})
         assert folder.build(compiled, "quick").run(x, x[1]) == (x - x[1]).tobytes()
+
+
+def test_the_guide(tmp_path):
+    text = Path("docs/c.md").read_text()
+    commands, script = (re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1] for language in ("sh", "python"))
+    subprocess.run(
+        ["sh", "-ec", commands.replace("meshfold", f"{sys.executable} -m meshfold")], cwd=tmp_path, check=True
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_block_floats_are_refused(folder):

@@ -45,9 +45,7 @@ def library(name, dtype="bf16", **arguments):
 
 
 def own(kernel, reference, **arguments):
-    wide = {
-        key: value.astype(np.float64) if isinstance(value, np.ndarray) else value for key, value in arguments.items()
-    }
+    wide = {key: array.astype(np.float64) for key, array in arguments.items()}
     return Example(kernel, arguments, np.asarray(reference(**wide)))
 
 

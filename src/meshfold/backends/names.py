@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 def plain(text: str) -> str:
     """Text from a user's file, made safe to stand in a comment or a docstring."""
-    return re.sub(r"[^ -~]|[\\\"]", "?", text)
+    return re.sub(r'(?:[^ -~]|[\\"?])+', "?", text)  # Two question marks could begin a trigraph.
 
 
 def identifiers(names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:

@@ -51,8 +51,7 @@ class Entry:
     def source(self) -> str:
         code = self.code
         for key, tensor in self.parameters.items():
-            # The escape keeps two question marks from starting a trigraph.
-            refusal = plain(f"{key} must be {tensor}, as it was planned").replace("?", "\\?")
+            refusal = plain(f"{key} must be {tensor}, as it was planned")
             planned = f"(mf_tensor){_described('NULL', tensor)}"
             code.line(f'if (!mf_matches({self._name(key)}, {planned})) return "{refusal}";')
         for key, tensor in self.temporaries.items():
