@@ -8,6 +8,7 @@ from meshfold.backends.cpu.blocks import Position, Strip, strips
 from meshfold.backends.cpu.code import BIT, Value, lanes
 from meshfold.backends.cpu.groups import Group, number
 from meshfold.backends.cpu.numbers import convert, held
+from meshfold.backends.cpu.prefetch import Prefetcher
 from meshfold.backends.cpu.views import Storage
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT
@@ -39,16 +40,19 @@ class Contraction:
         """A row of tiles shares one sliver of the broadcast operand, which stays in the nearest cache."""
         block, sweep = self.block, self.sweep
         height, width = self.storage.register_tile(sweep.rows, sweep.lanes)
+        prefetcher = Prefetcher(self.group, self.storage, _UNROLLED)
         for row, rows in block.pieces(sweep.rows, corner, height):
             for start, columns in block.pieces(sweep.lanes, row, width * self.lanes):
                 first = strips(start, sweep.lanes, columns, self.lanes)
                 cells = [strip.shifted(sweep.rows, n) for n in range(rows) for strip in first]
                 sums = [self.code.variable(self.identity) for _ in cells]
-                self._prefetch(start, rows, columns)
+                prefetcher.start_tile(start, rows, columns)
                 *slow, fast = sweep.summed
                 is_whole = (rows, len(first)) == (height, width)
                 with block.each(slow, start) as plane:
                     for step, depth in block.pieces(fast, plane, *([_UNROLLED] * is_whole), 1):
+                        if depth == _UNROLLED:
+                            prefetcher.turn(step)
                         for shift in range(depth):
                             moved = [replace(each, start=Position(step.counters, each.start.shifts)) for each in cells]
                             self._accumulate(sums, [each.shifted(fast, shift) for each in moved])
@@ -72,9 +76,6 @@ class Contraction:
     def _costly_steps(self) -> int:
         cycles = self.storage.machine.vector.cycles
         return round(sum(2 * cycles.get(op.function.data, 0) for op in tile.find(self.group.op, tile.MapOp)))
-
-    def _prefetch(self, start: Position, rows: int, columns: int) -> None:
-        pass
 
     def _sum_lanes(self, corner: Position) -> None:
         """Each row's lanes are summed side by side, and folded at the end."""

@@ -11,6 +11,7 @@ from meshfold.backends.cpu.blocks import Block, Position, Strip
 from meshfold.backends.cpu.code import Value, constant, vector
 from meshfold.backends.cpu.memory import View
 from meshfold.backends.cpu.numbers import held, rounded
+from meshfold.backends.cpu.views import ALIGNMENT
 from meshfold.dtypes import DType, boolean
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -21,7 +22,7 @@ Views = Callable[[Slot], View]
 
 _INTERLEAVED = 4
 """Vectors that go through a chain of operations together, which hides each one's latency."""
-_ROWS_AHEAD = 4
+_ROWS_AHEAD, _BYTES_AHEAD = 2, 4096
 
 
 def number(value: float, dtype: DType, width: int) -> Value:
@@ -88,8 +89,24 @@ def compute(group: Group, lanes: int) -> None:
 
 def copy(block: Block, source: View, target: View, lanes: int) -> None:
     for rows, axis in _cover(block, target, [source], lanes, source.dtype.is_float):
+        _prefetch(block, source, rows, axis)
         for strip, value in zip(rows, memory.load_rows(block, source, rows, axis), strict=True):
             memory.store(block, target, strip, value, is_rounded=True)
+
+
+def _prefetch(block: Block, source: View, rows: Sequence[Strip], axis: str) -> None:
+    """A block's rows are too short for the hardware to run ahead in them."""
+    form, first = source.format, rows[0]
+    others = [
+        name for name in sorted(form.axes) if name != first.axis and block.largest(name) > 1 and form.stride(name)
+    ]
+    if form.access and form.walks(first.axis) and others:
+        down = min(others, key=lambda name: abs(form.stride(name) or 0))
+        ahead = first.start.shifted(
+            down, max(_ROWS_AHEAD, _BYTES_AHEAD // form.dtype.nbytes(block.largest(first.axis)))
+        )
+        for column in range(0, first.count, ALIGNMENT * 8 // form.dtype.bits):
+            block.code.prefetch(memory.address(block, source, ahead.shifted(first.axis, column)))
 
 
 def mask(op: flow.MaskOp, block: Block, target: View, lanes: int) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 from meshfold.backends.cpu.executable import Executable
 from meshfold.backends.cpu.peak import multiply_adds_per_second
@@ -32,41 +31,34 @@ def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Cal
         raise Error(f"{machine.name} has no baselines, and its tensors stay where they are. Leave those flags out.")
     tune = steering.tune and not lacking(machine.processor.triple, machine.processor.features)
     entry = cache.entry_for(problem, sorted(pins.values.items()), steering.replay, tune, sorted(steering.constants))
-    ranked = cache.load(entry) if steering.use_cache else None
-    executable = _stored(problem, ranked[0].plan) if ranked else None
-    if not ranked or not executable:
-        plans = [pins.impose(steering.replay)] if steering.replay else finalists(problem, pins, steering.constants)
-        ranked, executable = _contest(problem, plans, tune, advance)
-        if steering.use_cache:
-            cache.save(entry, ranked)
-            with contextlib.suppress(Error):
-                write_atomically(_object_file(problem, ranked[0].plan), executable.to_bytes())
-    return _launch(problem, ranked, executable, tune)
-
-
-def _object_file(problem: Problem, plan: Plan) -> Path:
-    return cache.entry_for(problem, file.to_json([plan]), kind="object")
-
-
-def _stored(problem: Problem, plan: Plan) -> Executable | None:
-    try:
-        return Executable.from_bytes(problem, _object_file(problem, plan).read_bytes())
-    except OSError:
-        return None
-
-
-def _contest(
-    problem: Problem, plans: list[Plan], tune: bool, advance: Callable[[float], None]
-) -> tuple[list[Ranked], Executable]:
+    if steering.use_cache and (known := cache.load(entry)):
+        with contextlib.suppress(Error):  # A damaged entry, which the search replaces.
+            return _launch(problem, known, _executable(problem, known[0].plan, True), tune)
+    plans = [pins.impose(steering.replay)] if steering.replay else finalists(problem, pins, steering.constants)
     executables = []
     for plan in plans if tune else plans[:1]:
-        executables.append(Executable.build(problem, plan))
+        executables.append(_executable(problem, plan, steering.use_cache))
         advance(0.7 / len(plans))
     cycles = measured_cycles(problem, executables, advance) if tune else [model_cycles(problem, plan) for plan in plans]
-    order = (
-        sorted(range(len(plans)), key=lambda n: cycles[n] * (_CLEAR_LEAD if n else 1)) if tune else range(len(plans))
-    )
-    return [Ranked(plans[n], cycles[n], "") for n in order], executables[order[0]]
+    order = [n for n in range(len(plans)) if math.isfinite(cycles[n])]
+    order.sort(key=lambda n: cycles[n] * (_CLEAR_LEAD if n else 1) if tune else n)
+    ranked = [Ranked(plans[n], cycles[n], "") for n in order]
+    if steering.use_cache:
+        cache.save(entry, ranked)
+    return _launch(problem, ranked, executables[order[0]], tune)
+
+
+def _executable(problem: Problem, plan: Plan, use_cache: bool) -> Executable:
+    if not use_cache:
+        return Executable.build(problem, plan)
+    entry = cache.entry_for(problem, file.to_json([plan]), kind="object")
+    with contextlib.suppress(OSError):
+        if stored := Executable.from_bytes(problem, entry.read_bytes()):
+            return stored
+    executable = Executable.build(problem, plan)
+    with contextlib.suppress(Error):
+        write_atomically(entry, executable.to_bytes())
+    return executable
 
 
 def _launch(problem: Problem, ranked: list[Ranked], executable: Executable, is_measured: bool) -> Launch:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import statistics
+import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -72,28 +74,32 @@ def _differences(problem: Problem, *pair: tuple[Plan, dict[str, int]]) -> int:
 def measured_cycles(
     problem: Problem, executables: Sequence[Executable], advance: Callable[[float], None]
 ) -> list[float]:
-    """The least time of each, taken in turns. Cycles are of the machine file's clock."""
+    """The least time of each, taken in turns, or infinity if time ran out. Cycles are of the machine file's clock."""
     tensors = {name: _sample(tensor) for name, tensor in problem.tensors.items()}
     schedules = [Schedule([(executable, tensors)]) for executable in executables]
+    # One thread's own time is right even on a busy computer, where the system counts it finely enough.
+    is_alone = sys.platform == "linux" and all(each.needs.instances == 1 for each in executables)
+    clock = time.thread_time if is_alone else time.perf_counter
     times, deadline = [math.inf] * len(schedules), time.perf_counter() + _SECONDS_IN_ALL
-    _least_time(schedules[0])  # The first run maps the pages of the results.
     for turn in range(_ROUNDS):
         for number, schedule in enumerate(schedules):
-            if not turn or (time.perf_counter() < deadline and (turn < 2 or times[number] < min(times) * _HOPELESS)):
-                times[number] = min(times[number], _least_time(schedule))
+            is_due = time.perf_counter() < deadline and (turn < 2 or times[number] < min(times) * _HOPELESS)
+            if is_due or not turn + number:
+                times[number] = min(times[number], _turn(schedule, clock))
         advance(0.3 / _ROUNDS)
     return [seconds / problem.machine.seconds(1) for seconds in times]
 
 
-def _least_time(schedule: Schedule) -> float:
-    least, end = math.inf, time.perf_counter() + _SECONDS_A_TURN
-    while (start := time.perf_counter()) < end:
+def _turn(schedule: Schedule, clock: Callable[[], float]) -> float:
+    times, end = list[float](), time.perf_counter() + _SECONDS_A_TURN
+    while not times or time.perf_counter() < end:
+        start = clock()
         try:
             schedule.run()
         except Error:
             end = 0  # Made-up indices may well be outside their tensors. The launch still ran to its end.
-        least = min(least, time.perf_counter() - start)
-    return least
+        times.append(clock() - start)
+    return statistics.median_low(times)
 
 
 def _sample(tensor: Tensor) -> Array:

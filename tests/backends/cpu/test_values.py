@@ -1,0 +1,94 @@
+"""Native code gives the reference's values under any plan, at every vector width, and stays within its tensors."""
+
+import os
+
+import numpy as np
+import pytest
+from support import cases, device_kernels, native
+from support.cases import normal
+
+import meshfold as mf
+from meshfold.library import KERNELS
+from meshfold.plan.pins import Pins
+from meshfold.search.native.tuning import finalists
+
+SEEDS = range(int(os.environ.get("MESHFOLD_TEST_PLANS", "1")))
+QKV = {"q": (2, 4, 37, 20), "k": (2, 2, 45, 20), "v": (2, 2, 45, 19)}
+CASES = {
+    "matmul": ("matmul", "f32", {"a": (37, 43), "b": (43, 75)}),
+    "fused": (
+        "matmul",
+        "bf16",
+        {"a": (2, 19, 21), "b": (41, 21), "bias": (41,), "activation": "gelu", "transpose_b": 1},
+    ),
+    "transposed": ("matmul", "f16", {"a": (21, 19), "b": (3, 21, 35), "transpose_a": True}),
+    "one row": ("matmul", "f32", {"a": (1, 50), "b": (50, 150)}),
+    "one column": ("matmul", "i8", {"a": (23, 70), "b": (70, 1)}),
+    "softmax": ("softmax", "f32", {"x": (13, 101)}),
+    "rms_norm": ("rms_norm", "bf16", {"x": (13, 101), "weight": (101,)}),
+    "attention": ("attention", "f32", QKV | {"causal": True}),
+    "decode": ("decode", "f16", QKV | {"q": (2, 2, 1, 20)}),
+}
+
+
+def favourite(problem):
+    return finalists(problem, Pins(problem, {}), ())[0]
+
+
+def arguments_of(name):
+    kernel, dtype, given = CASES[name]
+    shapes = {key: shape for key, shape in given.items() if isinstance(shape, tuple)}
+    return KERNELS[kernel], given | {key: normal(shape, dtype, n) for n, (key, shape) in enumerate(shapes.items())}
+
+
+def test_every_library_kernel_has_a_case():
+    assert {kernel for kernel, _, _ in CASES.values()} == set(KERNELS)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_library(name):
+    native.natively(*arguments_of(name), native.machine(), favourite)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", CASES)
+def test_any_plan_at_any_width(name, seed):
+    lanes = (4, 8, 16)[(seed + list(CASES).index(name)) % 3]
+    native.natively(*arguments_of(name), native.machine(lanes), lambda problem: native.random_plan(problem, seed))
+
+
+@mf.kernel
+def mixed_types(ids, flags, x):
+    M, N = x.shape
+    out, signs = mf.empty((N, M), "i64"), mf.empty((M, N), "bool")
+    for m, n in mf.grid(m=M, n=N):
+        out[n, m] = mf.where(flags[n] & (x[m, n] > 0), ids[m] * 3, (x[m, n] * 100).to("i32"))
+        signs[m, n] = x.load((m, 2 * n - 3), fill=1.0) < 0
+    return out, signs
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("function", [mixed_types, device_kernels.centre_columns, device_kernels.shifted])
+def test_other_kernels(function, seed):
+    arguments = {"x": normal((19, 37), "f32")}
+    if function is mixed_types:
+        arguments |= {"ids": np.arange(19) << 33, "flags": np.arange(37) % 3 == 0}
+    native.natively(function, arguments, native.machine(), lambda problem: native.random_plan(problem, seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_triton_kernels(seed):
+    pytest.importorskip("triton")
+    from support import triton_kernels as kernels
+
+    from meshfold.sources import Source
+
+    def run(host, **arguments):
+        return native.natively(host, arguments, native.machine(), lambda problem: native.random_plan(problem, seed))
+
+    x, w = normal((37, 41), "f32"), normal((50, 41), "f32").T
+    product = run(Source("examples/triton_matmul.py:matmul").function, a=x, b=w)
+    np.testing.assert_allclose(product, x.astype(float) @ w, atol=41 * 2**-20)
+    np.testing.assert_allclose(run(kernels.softmax, x=x), cases.softmax(x.astype(float)), rtol=2**-19)
+    run(kernels.axpy, x=x, y=x + 1, out=x)
+    run(kernels.triangular_row_sums, x=x)
