@@ -33,7 +33,7 @@ def recover_coordinates(draft: Draft) -> None:
         tables = {part: part.evaluate(points) for part in parts}
         scalars = [(draft.resolved(value), hint) for value, hint in reversed(draft.scalars.items())]
         named = [
-            (value.evaluate(points), hint) for value, hint in scalars if value.variables and value.variables <= ids
+            (value.evaluate(points), hint) for value, hint in scalars if value.variables and value.variables <= ids and not value.lookups
         ]
     unnamed = [*points.values(), *(table // max(1, np.gcd.reduce(table)) for table in tables.values())]
     candidates: dict[bytes, tuple[Array, str]] = {}
@@ -53,6 +53,7 @@ def recover_coordinates(draft: Draft) -> None:
 def _map_parts(value: Expr, ids: frozenset[str], change: Callable[[Expr], Expr]) -> Expr:
     """Changes each largest sum that depends on program ids alone."""
     own = [t for t in value.terms if variables_of(t[0]) <= ids and (isinstance(t[0], str) or t[0].op not in _TESTS)]
+    own = [term for term in own if not linear([term]).lookups]
     total = linear([], value.const) + (change(linear(own)) if own else 0)
     for atom, factor in value.terms:
         if (atom, factor) not in own:

@@ -7,12 +7,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from xdsl.dialects.builtin import LocationAttr, StringAttr
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, Region
 
 from meshfold.ir import tile
 from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr
 from meshfold.ir.expr import Expr, var
 from meshfold.ir.simplify import retype, widen_types
+
+
+def change_expressions(op: Operation, change: Callable[[Expr], Expr]) -> None:
+    for key, held in op.properties.items():
+        if isinstance(held, ExprAttr):
+            op.properties[key] = ExprAttr(change(held.data))
+        elif isinstance(held, AccessAttr):
+            access = held.data
+            repeats = tuple(sorted({name for axis in access.repeats for name in change(var(axis)).variables}))
+            index = tuple(map(change, access.index))
+            op.properties[key] = AccessAttr(replace(access, index=index, valid=change(access.valid), repeats=repeats))
 
 
 @dataclass
@@ -31,6 +42,17 @@ class Draft:
     """Axes that are different dimensions of one value."""
     same: dict[str, Expr] = field(default_factory=dict)
     """Axes that have turned out to be others."""
+    in_order: bool = False
+    """Whether each program's accesses must keep their order, and its lanes stay together."""
+    is_regridded: bool = False
+    """Whether the steps of a loop have become programs, which loses their order."""
+
+    def copy(self) -> "Draft":
+        holder = Region(self.body)
+        body = holder.clone().detach_block(0)
+        holder.detach_block(0)
+        lists = {"extents": dict(self.extents), "hints": dict(self.hints), "fixed": dict(self.fixed)}
+        return replace(self, body=body, grid=list(self.grid), **lists)  # type: ignore[arg-type]
 
     def new_axis(self, hint: str, extent: int) -> str:
         name = f"axis{len(self.hints)}"
@@ -50,7 +72,7 @@ class Draft:
     def extend_grid(self, axis: str, hint: str, extent: int) -> Expr:
         """Replaces a grid axis by a longer one, round which it wraps."""
         longer = self.grid[self.grid.index(axis)] = self.new_axis(hint, extent)
-        self.same[axis] = var(longer) % self.extents[axis]
+        self.same[axis], self.is_regridded = var(longer) % self.extents[axis], True
         return var(longer)
 
     @contextmanager
@@ -67,18 +89,13 @@ class Draft:
                 if isinstance(held, ExprAttr):
                     found.append(held.data)
                 elif isinstance(held, AccessAttr):
-                    found += [*held.data.index, held.data.valid]
+                    found += [*held.data.index, held.data.valid, *map(var, held.data.repeats)]
         return found
 
     def rewrite(self, change: Callable[[Expr], Expr]) -> None:
         """Changes every expression, and works out the values' axes afresh."""
         for op in self.body.walk():
-            for key, held in op.properties.items():
-                if isinstance(held, ExprAttr):
-                    op.properties[key] = ExprAttr(change(held.data))
-                elif isinstance(held, AccessAttr):
-                    index = tuple(map(change, held.data.index))
-                    op.properties[key] = AccessAttr(replace(held.data, index=index, valid=change(held.data.valid)))
+            change_expressions(op, change)
             for value in (
                 *op.results,
                 *(arg for region in op.regions for block in region.blocks for arg in block.args),
@@ -105,6 +122,14 @@ class Draft:
         )
         used |= {*self.grid, *(op.axis.data for op in self.body.walk() if isinstance(op, tile.ForOp))}
         return [axis for axis in self.extents if axis in used]
+
+    def lanes(self) -> list[str]:
+        """The axes that are taken whole."""
+        iterated = {*self.grid, *(loop.axis.data for loop in tile.find(self.body, tile.ForOp))}
+        return [axis for axis in self.used_axes() if axis not in iterated]
+
+    def reductions(self, axis: str) -> list[tile.DotOp | tile.ReduceOp]:
+        return [op for op in self.body.walk() if isinstance(op, tile.DotOp | tile.ReduceOp) and axis in op.over.data]
 
     def name_axes(self) -> None:
         """Gives the axes names that a reader of the source would expect: `pid_m` becomes `m`."""

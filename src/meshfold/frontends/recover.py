@@ -8,17 +8,23 @@ import numpy as np
 from xdsl.rewriter import Rewriter
 
 from meshfold.dtypes import Array, DType
+from meshfold.errors import Error
 from meshfold.frontends.coordinates import recover_coordinates
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.merge import merge_blocks
+from meshfold.frontends.races import check_races
+from meshfold.frontends.subdivide import subdivide
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr, like
 from meshfold.ir.expr import TRUE, Expr, expr, var
 from meshfold.ir.ranges import Extents, bounds_where, simplify
-from meshfold.ir.simplify import infer_combines, simplify_block
+from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
-from meshfold.ir.verify import check_bounds, verify_kernel
+from meshfold.ir.verify import Unordered, check_bounds, verify_kernel
+
+
+_ROW_WIDTHS = (1024, 512, 256, 128, 64, 32)
 
 
 @dataclass(frozen=True)
@@ -69,19 +75,61 @@ def recover(draft: Draft, arrays: Mapping[str, Strided]) -> Kernel:
     draft.substitute({axis: draft.resolved(var(axis)) for axis in draft.same})
     _tidy(draft)
     recover_coordinates(draft)
+    if not draft.in_order:
+        try:
+            return _kernel(draft.copy(), dict(arrays))
+        except Unordered:
+            if draft.is_regridded:
+                raise
+            draft.in_order = True
+    kernel = _kernel(draft, dict(arrays))
+    check_races(kernel)
+    return kernel
+
+
+def _kernel(draft: Draft, arrays: dict[str, Strided]) -> Kernel:
+    _mark_repeated_stores(draft)
     merge_blocks(draft)
-    _split_flat_axes(draft, arrays)
+    _mask_steps_past_stops(draft)
+    if not draft.in_order:
+        _split_flat_axes(draft, arrays)
+        subdivide(draft)
     draft.grid = [axis for axis in draft.grid if draft.extents[axis] > 1] or draft.grid[:1]
     _tidy(draft)
     draft.name_axes()
-    parameters = [_index_tensor(draft, name, array) for name, array in arrays.items() if _accesses(draft, name)]
+    tables = tile.tables_in(draft.body)
+    for name in sorted(name for name in tables if not arrays[name].is_dense):
+        raise Error(f"{draft.title}: {name} holds indices, and has the strides {arrays[name].strides}. Pass a contiguous copy.")
+    used = [name for name in arrays if name in tables or _accesses(draft, name)]
+    parameters = [_index_tensor(draft, name, arrays[name]) for name in used]
     _tidy(draft)
+    stored = {op.access.data.tensor for op in tile.find(draft.body, tile.StoreOp)}
+    ordered = tuple(name for name in used if draft.in_order and name in stored)
     declared = tuple(Axis(name, extent, draft.fixed.get(name, 0)) for name, extent in draft.extents.items())
-    kernel = Kernel(draft.title, Signature(tuple(parameters), declared, tuple(draft.grid)), draft.body)
+    kernel = Kernel(draft.title, Signature(tuple(parameters), declared, tuple(draft.grid), ordered), draft.body)
     kernel.location = draft.location
     infer_combines(kernel)
     verify_kernel(kernel)
     return kernel
+
+
+def _mark_repeated_stores(draft: Draft) -> None:
+    for op in tile.find(draft.body, tile.StoreOp):
+        access, steps = op.access.data, {loop.axis.data for loop in tile.loops_around(op)}
+        repeating = {*draft.grid, *steps, *tile.axes_of(op.value)} if access.combine else steps if draft.in_order else ()
+        repeats = sorted(axis for axis in repeating if draft.extents[axis] > 1 and axis not in access.index[0].variables)
+        op.access = AccessAttr(replace(access, repeats=tuple(repeats)))
+
+
+def _mask_steps_past_stops(draft: Draft) -> None:
+    """Cores may take steps beyond their own loop's end, to stay in step, and must touch nothing new there."""
+    for loop in tile.find(draft.body, tile.ForOp):
+        stop = loop.stop.data
+        for op in loop.walk() if not stop.is_const else ():
+            if isinstance(op, tile.LoadOp | tile.StoreOp) and loop.axis.data in (access := op.access.data).axes:
+                if isinstance(op, tile.StoreOp) or stop.lookups or not stop.variables.isdisjoint(access.axes):
+                    op.access = AccessAttr(replace(access, valid=access.valid & (var(loop.axis.data) < stop)))
+    widen_types(draft.body)
 
 
 def _tidy(draft: Draft) -> None:
@@ -111,35 +159,36 @@ def _accesses(draft: Draft, tensor: str) -> list[tile.LoadOp | tile.StoreOp]:
     ]
 
 
-def _split_flat_axes(draft: Draft, arrays: Mapping[str, Strided]) -> None:
-    """A parallel axis that runs through a whole matrix becomes its rows and its columns."""
-    for name, array in arrays.items():
-        for op in _accesses(draft, name):
-            axis, width = str(op.access.data.index[0]), array.shape[-1] if array.shape else 1
-            is_flat = axis in draft.grid and axis not in draft.fixed and array.is_dense
-            if is_flat and 1 < width < draft.extents[axis] and draft.extents[axis] % width == 0:
-                rows, columns = draft.new_axis("row", draft.extents[axis] // width), draft.new_axis("column", width)
-                draft.grid[draft.grid.index(axis) : draft.grid.index(axis) + 1] = rows, columns
-                draft.substitute({axis: var(rows) * width + var(columns)})
+def _split_flat_axes(draft: Draft, arrays: dict[str, Strided]) -> None:
+    """A parallel axis that runs through whole tensors becomes rows and columns, and vectors become matrices."""
+    for axis in [axis for axis in draft.grid if axis not in draft.fixed]:
+        extent, offsets = draft.extents[axis], {name: {op.access.data.index[0] for op in _accesses(draft, name)} for name in arrays}
+        flat = [name for name, array in arrays.items() if var(axis) in offsets[name] and array.is_dense]
+        widths = [arrays[name].shape[-1] for name in flat if len(arrays[name].shape) > 1]
+        if flat and len(draft.used_axes()) - sum(draft.extents[other] == 1 for other in draft.used_axes()) == 1:
+            widths += [width for width in _ROW_WIDTHS if extent >= 32 * width]
+        if width := next((width for width in widths if 1 < width < extent and extent % width == 0), 0):
+            rows, columns = draft.new_axis("row", extent // width), draft.new_axis("column", width)
+            draft.grid[draft.grid.index(axis) : draft.grid.index(axis) + 1] = rows, columns
+            draft.substitute({axis: var(rows) * width + var(columns)})
+            for name in flat:
+                if arrays[name].shape == (extent,) and len(offsets[name]) == 1:
+                    arrays[name] = arrays[name].with_shape((extent // width, width))
 
 
 def _index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
-    """Gives a tensor's accesses an index for each dimension: windows if they can be, else gathers."""
+    """Gives a tensor's accesses an index for each dimension: windows where they can be, else gathers."""
     ops = _accesses(draft, name)
-    for view in array.views():
-        indices = [_delinearised(op.access.data, view, draft.extents) for op in ops]
-        if None not in indices:
-            break
-    else:
-        if not array.is_dense:
-            raise tile.refuse(
-                ops[0], f"the addresses into {name} do not follow its strides, {array.strides}. Pass a contiguous copy."
-            )
-        for op in ops:
-            check_bounds(op, (math.prod(array.shape),), draft.extents)
-        view, indices = array, [_divided(op.access.data.index[0], array) for op in ops]
+    tried = ((view, [_delinearised(op.access.data, view, draft.extents) for op in ops]) for view in array.views())
+    view, indices = min(tried, key=lambda pair: pair[1].count(None))
     for op, index in zip(ops, indices, strict=True):
-        assert index is not None
+        if index is None:
+            if not array.is_dense:
+                raise tile.refuse(
+                    op, f"the addresses into {name} do not follow its strides, {array.strides}. Pass a contiguous copy."
+                )
+            check_bounds(op, (math.prod(array.shape),), draft.extents)
+            index = _divided(op.access.data.index[0], view)
         op.access = AccessAttr(replace(op.access.data, index=index))
     return Parameter(name, view.shape, array.dtype)
 

@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.ir.expr import TRUE, Expr, var
+from meshfold.ir.functions import COMBINES
 
 UNIT = "_"
 """Stands in a layout for a dimension of one element."""
 
 Window = Mapping[str, tuple[int, int]]
 """The origin and the extent of a block along each axis."""
+
+Tables = Mapping[str, Array]
+"""From `expr.as_tables`."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,23 @@ class Access:
     index: tuple[Expr, ...]
     valid: Expr = TRUE
     fill: float = 0.0
+    combine: str = ""
+    """Makes a store atomic: each lane is combined with the element that is there."""
+    repeats: tuple[str, ...] = ()
+    """Axes that the index lacks, at each position of which a store happens again."""
 
     @cached_property
     def axes(self) -> frozenset[str]:
-        return self.valid.variables.union(*(index.variables for index in self.index))
+        return self.valid.variables.union(self.repeats, *(index.variables for index in self.index))
+
+    @cached_property
+    def tables(self) -> frozenset[str]:
+        return self.valid.tables.union(*(index.tables for index in self.index))
+
+    @property
+    def is_gather(self) -> bool:
+        """Whether the elements of a row of the tensor move one by one."""
+        return bool(self.index and self.index[-1].variables) and self.runs[-1] is None
 
     @cached_property
     def runs(self) -> tuple[str | None, ...]:
@@ -55,30 +73,37 @@ class Access:
         rows, columns = [UNIT] * (2 - len(plane)) + plane
         return layout_of(self.axes, rows, columns)
 
-    def read(self, tensor: Array, layout: tuple[str, ...], window: Window) -> Array:
+    def read(self, tensor: Array, layout: tuple[str, ...], window: Window, tables: Tables | None = None) -> Array:
         """The block, with dimensions as in `layout`. Raises IndexError if it reaches past the tensor."""
         shape = block_shape(layout, window)
-        if (view := self._view(tensor, layout, window)) is not None:
+        if (view := self._view(tensor, layout, window, tables)) is not None:
             return view
-        indices, valid = self._lanes(tensor, layout, window)
+        indices, valid = self._lanes(tensor, layout, window, tables)
         block = np.full(shape, self.fill).astype(tensor.dtype)
         block[valid] = tensor[indices]
         return block
 
-    def write(self, tensor: Array, layout: tuple[str, ...], window: Window, block: Array) -> None:
+    def write(
+        self, tensor: Array, layout: tuple[str, ...], window: Window, block: Array, tables: Tables | None = None
+    ) -> None:
         block = np.broadcast_to(block, block_shape(layout, window))
-        if (view := self._view(tensor, layout, window)) is not None:
-            view[...] = block
+        if (view := self._view(tensor, layout, window, tables)) is not None:
+            view[...] = COMBINES[self.combine](view, block) if self.combine else block
             return
-        indices, valid = self._lanes(tensor, layout, window)
-        tensor[indices] = block[valid]
+        indices, valid = self._lanes(tensor, layout, window, tables)
+        if not indices:
+            tensor, indices = tensor[None], (np.zeros(valid.sum(), int),)
+        if self.combine:
+            COMBINES[self.combine].at(tensor, indices, block[valid].astype(tensor.dtype))
+        else:
+            tensor[indices] = block[valid]
 
-    def _view(self, tensor: Array, layout: tuple[str, ...], window: Window) -> Array | None:
+    def _view(self, tensor: Array, layout: tuple[str, ...], window: Window, tables: Tables | None) -> Array | None:
         """The block as a view of the tensor, if it is a plain window."""
         walked = [axis for axis in self.runs if axis]
         if self.valid != TRUE or any(window[axis][1] != 1 for axis in self.axes.difference(walked)):
             return None
-        origins = {axis: window[axis][0] for axis in self.axes}
+        origins: dict[str, Any] = {axis: window[axis][0] for axis in self.axes} | dict(tables or {})
         parts: list[slice | int] = []
         for index, axis, size in zip(self.index, self.runs, tensor.shape, strict=True):
             start, extent = index.at(origins), window[axis][1] if axis else 1
@@ -87,8 +112,10 @@ class Access:
             parts.append(slice(start, start + extent) if axis else start)
         return arrange(tensor[(*parts, ...)], tuple(walked), layout)
 
-    def _lanes(self, tensor: Array, layout: tuple[str, ...], window: Window) -> tuple[tuple[Array, ...], Array]:
-        shape, lanes = block_shape(layout, window), lane_indices(layout, window)
+    def _lanes(
+        self, tensor: Array, layout: tuple[str, ...], window: Window, tables: Tables | None
+    ) -> tuple[tuple[Array, ...], Array]:
+        shape, lanes = block_shape(layout, window), lane_indices(layout, window) | dict(tables or {})
         valid = np.broadcast_to(self.valid.evaluate(lanes), shape) != 0
         indices = tuple(np.broadcast_to(index.evaluate(lanes), shape)[valid] for index in self.index)
         for dimension, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.ir import tile
-from meshfold.ir.access import UNIT, Window, arrange, block_shape, lane_indices
+from meshfold.ir.access import UNIT, Tables, Window, arrange, block_shape, lane_indices
 from meshfold.ir.expr import Expr
 from meshfold.ir.functions import COMBINES, FUNCTIONS
 
@@ -67,9 +67,9 @@ def apply(function: str, operands: Sequence[Block]) -> Block:
     return Block(np.asarray(FUNCTIONS[function].evaluate(*(block.as_(layout) for block in operands))), layout)
 
 
-def index_block(index: Expr, window: Window) -> Block:
+def index_block(index: Expr, window: Window, tables: Tables | None = None) -> Block:
     layout = tuple(sorted(index.variables))
-    values = np.asarray(index.evaluate(lane_indices(layout, window)))
+    values = np.asarray(index.evaluate(lane_indices(layout, window) | dict(tables or {})))
     return Block(np.broadcast_to(values, block_shape(layout, window)), layout)
 
 

@@ -2,6 +2,9 @@
 
 An expression is kept as a sum of multiples of atoms, so equal affine forms compare equal. Predicates
 are expressions worth 0 or 1. The text form is Python's syntax.
+
+A lookup, `ids[offset]`, is an element of a *table*: a tensor of integers, in row-major order, that the
+kernel does not write. To evaluate one, give the flattened table under the name `@ids`.
 """
 
 from __future__ import annotations
@@ -23,6 +26,15 @@ class Call:
 
     op: str
     args: tuple[Expr, ...]
+
+    @property
+    def table(self) -> str:
+        """The tensor, if this is a lookup."""
+        return self.op[1:] if self.op[0] == "@" else ""
+
+
+OUTSIDE = 1 << 40
+"""What a lookup past its table gives. It is outside every tensor, so using it as an index is an error."""
 
 
 Atom: TypeAlias = "str | Call"
@@ -162,6 +174,30 @@ class Expr:
     def variables(self) -> frozenset[str]:
         return frozenset().union(*(variables_of(atom) for atom, _ in self.terms))
 
+    @cached_property
+    def lookups(self) -> tuple[Call, ...]:
+        """Those within another come before it."""
+        calls = [atom for atom, _ in self.terms if isinstance(atom, Call)]
+        inner = [found for call in calls for arg in call.args for found in arg.lookups]
+        return tuple(dict.fromkeys([*inner, *(call for call in calls if call.table)]))
+
+    @property
+    def tables(self) -> frozenset[str]:
+        return frozenset(call.table for call in self.lookups)
+
+    def with_lookups(self, replacement: Callable[[str, Expr], Expr]) -> Expr:
+        """The same with `replacement(table, offset)` in place of each lookup."""
+        if not self.lookups:
+            return self
+        total = expr(self.const)
+        for atom, k in self.terms:
+            if isinstance(atom, str):
+                total += var(atom) * k
+            else:
+                args = [arg.with_lookups(replacement) for arg in atom.args]
+                total += (replacement(atom.table, *args) if atom.table else apply(atom.op, *args)) * k
+        return total
+
     def coefficient(self, name: str) -> int:
         return next((k for atom, k in self.terms if atom == name), 0)
 
@@ -196,7 +232,8 @@ class Expr:
                 total = total + values[atom] * k
             else:
                 args = [arg._evaluate(values, operations) for arg in atom.args]
-                total = total + operations[atom.op](*args) * k
+                operation = operations.get(atom.op)
+                total = total + (operation(*args) if operation else _element(values[atom.op], *args)) * k
         return total
 
     @cached_property
@@ -220,6 +257,21 @@ def expr(value: ExprLike) -> Expr:
 
 def var(name: str) -> Expr:
     return Expr(((name, 1),))
+
+
+def lookup(table: str, offset: ExprLike) -> Expr:
+    return _call(f"@{table}", expr(offset))
+
+
+def as_tables(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors of integers among these, as `evaluate` and `at` look for them."""
+    return {f"@{name}": array.reshape(-1) for name, array in tensors.items() if array.dtype.kind in "ib"}
+
+
+def _element(table: Any, offset: Any) -> Any:
+    inside = (offset >= 0) & (offset < len(table))
+    found = np.where(inside, table[offset * inside].astype(np.int64), OUTSIDE)
+    return int(found) if isinstance(offset, int) else found
 
 
 def variables_of(atom: Atom) -> frozenset[str]:
@@ -293,7 +345,7 @@ def _extreme(op: str, a: Expr, b: Expr) -> Expr:
 
 
 def _call(op: str, *args: Expr) -> Expr:
-    if all(arg.is_const for arg in args):
+    if op in _ON_INTS and all(arg.is_const for arg in args):
         return expr(_ON_INTS[op](*(arg.const for arg in args)))
     return Expr(((Call(op, args), 1),))
 
@@ -301,10 +353,12 @@ def _call(op: str, *args: Expr) -> Expr:
 def _atom_text(atom: Atom) -> str:
     if isinstance(atom, str):
         return atom
-    return _call_text(atom) if atom.op in ("min", "max", "select") else f"({_call_text(atom)})"
+    return _call_text(atom) if atom.table or atom.op in ("min", "max", "select") else f"({_call_text(atom)})"
 
 
 def _call_text(call: Call) -> str:
+    if call.table:
+        return f"{call.table}[{call.args[0]}]"
     if call.op in ("min", "max", "select"):
         return f"{call.op}({', '.join(map(str, call.args))})"
     if call.op in ("neg", "zero"):
@@ -349,6 +403,8 @@ def _from_ast(node: ast.expr) -> Expr:
             return expr(value)
         case ast.Name() | ast.Attribute():
             return var(ast.unparse(node))
+        case ast.Subscript(value=ast.Name(id=table), slice=offset):
+            return lookup(table, _from_ast(offset))
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return -_from_ast(operand)
         case ast.BinOp(left, op, right):

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ from xdsl import ir
 
 from meshfold.dtypes import Array, DType, f32
 from meshfold.ir import arithmetic, tile
-from meshfold.ir.access import Window
+from meshfold.ir.access import Access, Window
 from meshfold.ir.arithmetic import Block
+from meshfold.ir.expr import as_tables
 from meshfold.ir.tile import Kernel
-from meshfold.ir.tolerance import EXACT, ErrorModel, Estimate
+from meshfold.ir.tolerance import DEVIATIONS, EXACT, ErrorModel, Estimate
 
 _LARGEST_BLOCK = 1 << 21
 
@@ -39,7 +41,7 @@ def interpret(
         for blocks in grid:
             interpreter.run(kernel.body.block, whole | dict(zip(kernel.grid, blocks, strict=True)))
             advance(1 / len(grid))
-    return interpreter.outputs
+    return interpreter.finish()
 
 
 def _block_sizes(kernel: Kernel) -> dict[str, int]:
@@ -74,6 +76,18 @@ class _Interpreter:
             name: Reference(self._widened(tensors[name], name), np.zeros(tensors[name].shape, np.float32))
             for name in kernel.outputs
         }
+        self.tables = as_tables({name: tensors[name] for name in kernel.tables})
+        summed = {op.access.data.tensor for op in kernel.accesses if op.access.data.combine == "add"}
+        self.atomic_sums = {
+            name: (np.abs(self.outputs[name].values, dtype=np.float64), np.zeros(tensors[name].shape)) for name in summed
+        }
+        """For each element, the most that a partial sum can be, and how many terms it has."""
+
+    def finish(self) -> dict[str, Reference]:
+        for name, (largest, terms) in self.atomic_sums.items():
+            roundings = np.minimum(terms, DEVIATIONS * np.sqrt(terms / 3))
+            self.outputs[name].tolerance[...] += roundings * self.kernel.tensors[name].dtype.rounding_error(largest)
+        return self.outputs
 
     def blocks(self, axis: str) -> Iterator[tuple[int, int]]:
         extent, size = self.kernel.extents[axis], self.sizes[axis]
@@ -86,9 +100,7 @@ class _Interpreter:
                 if isinstance(op, tile.ForOp):
                     self.values.update(zip(op.final, self._loop(op, operands, window), strict=True))
                 elif isinstance(op, tile.LoadOp):
-                    access = op.access.data
-                    values = access.read(self.tensors[access.tensor], access.layout, window)
-                    self.values[op.result] = Estimate(Block(self._widened(values, access.tensor), access.layout))
+                    self.values[op.result] = self._load(op.access.data, window)
                 elif isinstance(op, tile.StoreOp):
                     self._store(op, operands[0], window)
                 elif isinstance(op, tile.ValueOp):
@@ -99,7 +111,7 @@ class _Interpreter:
                 raise tile.refuse(op, f"{error}. Mask the access.") from None
 
     def _loop(self, loop: tile.ForOp, carried: list[Estimate], window: Window) -> list[Estimate]:
-        stop = arithmetic.index_block(loop.stop.data, window).values.max()
+        stop = arithmetic.index_block(loop.stop.data, window, self.tables).values.max()
         for origin, size in self.blocks(loop.axis.data):
             if origin < stop:
                 self.values.update(zip(loop.block.args, carried, strict=True))
@@ -107,13 +119,28 @@ class _Interpreter:
                 carried = [self.values[value] for value in tile.yielded(loop.block)]
         return carried
 
+    def _load(self, access: Access, window: Window) -> Estimate:
+        def read(tensor: Array, fill: float) -> Array:
+            return replace(access, fill=fill).read(tensor, access.layout, window, self.tables)
+
+        if access.tensor not in self.kernel.signature.data.ordered:
+            values = access.read(self.tensors[access.tensor], access.layout, window, self.tables)
+            return Estimate(Block(self._widened(values, access.tensor), access.layout))
+        stored, tolerance = self.outputs[access.tensor]
+        variance = Block(np.square(read(tolerance, 0), dtype=np.float64) / 3, access.layout)
+        return Estimate(Block(read(stored, access.fill).copy(), access.layout), variance if tolerance.any() else None)
+
     def _store(self, store: tile.StoreOp, value: Estimate, window: Window) -> None:
         access = store.access.data
         dtype, output = self.kernel.tensors[access.tensor].dtype, self.outputs[access.tensor]
         exact = value.exact.spread(sorted(access.axes), window).as_(access.layout)
         variance = (value.variance or EXACT).as_(access.layout)
-        access.write(output.values, access.layout, window, exact if dtype.is_float else dtype.round(exact))
-        access.write(output.tolerance, access.layout, window, self.errors.tolerance(exact, variance, dtype))
+        access.write(output.values, access.layout, window, exact if dtype.is_float else dtype.round(exact), self.tables)
+        errors = replace(access, combine="max") if access.combine not in ("", "add") else access
+        errors.write(output.tolerance, access.layout, window, self.errors.tolerance(exact, variance, dtype), self.tables)
+        if access.combine == "add":
+            for total, term in zip(self.atomic_sums[access.tensor], (np.abs(exact), np.ones(())), strict=True):
+                access.write(total, access.layout, window, term, self.tables)
 
     def _widened(self, values: Array, tensor: str) -> Array:
         dtype = self.kernel.tensors[tensor].dtype

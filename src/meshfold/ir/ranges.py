@@ -33,6 +33,11 @@ def bounds_where(value: Expr, condition: Expr, extents: Extents) -> tuple[int, i
     return low, high
 
 
+def is_bounded(value: Expr, extents: Extents) -> bool:
+    low, high = bounds(value, extents)
+    return max(-low, high) < 1 << 44
+
+
 def _atom_bounds(atom: Atom, extents: Extents) -> tuple[int, int]:
     if isinstance(atom, str):
         return (0, extents[atom] - 1) if atom in extents else (-_UNBOUNDED, _UNBOUNDED)

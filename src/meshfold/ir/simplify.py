@@ -96,6 +96,9 @@ def _insert(before: Operation, op: tile.ValueOp) -> SSAValue:
 def _merge_equal(block: Block, outer: dict[object, SSAValue]) -> None:
     seen = dict(outer)
     for op in block.ops:
+        stored = {store.access.data.tensor for store in tile.find(op, tile.StoreOp)}
+        if stored:
+            seen = {key: value for key, value in seen.items() if _loaded_from(value) not in stored}
         for region in op.regions:
             for inner in region.blocks:
                 _merge_equal(inner, seen)
@@ -105,9 +108,14 @@ def _merge_equal(block: Block, outer: dict[object, SSAValue]) -> None:
                 op.result.replace_all_uses_with(first)
 
 
+def _loaded_from(value: SSAValue) -> str:
+    return value.owner.access.data.tensor if isinstance(value.owner, tile.LoadOp) else ""
+
+
 def _remove_dead(body: Block) -> None:
     for op in reversed(list(body.walk(region_first=True))):
-        if isinstance(op, tile.ValueOp) and op.result.first_use is None:
+        is_pure = isinstance(op, tile.ValueOp | tile.ForOp) and not any(tile.find(op, tile.StoreOp))
+        if is_pure and all(result.first_use is None for result in op.results):
             Rewriter.erase_op(op)
 
 

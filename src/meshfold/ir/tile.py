@@ -58,6 +58,8 @@ class Signature:
     axes: tuple[Axis, ...]
     grid: tuple[str, ...]
     """The parallel axes. An axis that is neither here nor a loop's is taken whole."""
+    ordered: tuple[str, ...] = ()
+    """Tensors whose elements one block of the grid may store and then touch again, in the order written."""
 
 
 @irdl_attr_definition
@@ -373,6 +375,11 @@ def loops_around(op: Operation) -> list[ForOp]:
     return [*loops_around(parent), parent] if isinstance(parent, ForOp) else loops_around(parent)
 
 
+def tables_in(root: Operation | Block) -> frozenset[str]:
+    held = (each.data for op in root.walk() for each in op.properties.values() if isinstance(each, AccessAttr | ExprAttr))
+    return frozenset().union(*(each.tables for each in held))
+
+
 @irdl_op_definition
 class Kernel(IRDLOperation):
     """Runs its body once for each block of the grid, in any order."""
@@ -413,6 +420,11 @@ class Kernel(IRDLOperation):
     @property
     def accesses(self) -> list[LoadOp | StoreOp]:
         return [op for op in self.walk() if isinstance(op, LoadOp | StoreOp)]
+
+    @property
+    def tables(self) -> frozenset[str]:
+        """The tensors of integers that indices, predicates and loop bounds look up."""
+        return tables_in(self)
 
     @property
     def outputs(self) -> list[str]:

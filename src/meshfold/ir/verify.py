@@ -2,6 +2,7 @@
 
 from xdsl.ir import Operation, SSAValue
 
+from meshfold.errors import Error
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import place_of
@@ -10,6 +11,10 @@ from meshfold.ir.ranges import Extents, bounds, bounds_where, greatest
 from meshfold.ir.tile import Kernel, names, refuse
 
 MAX_EXTENT = 1 << 31
+
+
+class Unordered(Error):
+    """A kernel's result would depend on the order of two accesses to a tensor that is not `ordered`."""
 
 
 def verify_kernel(kernel: Kernel) -> None:
@@ -25,6 +30,8 @@ def verify_kernel(kernel: Kernel) -> None:
         _check_axes(kernel, op)
     for access in kernel.accesses:
         check_bounds(access, kernel.tensors[access.access.data.tensor].shape, kernel.extents)
+    for table in sorted(kernel.tables.intersection(kernel.outputs)):
+        raise refuse(kernel, f"{table} is both used as an index and stored to. Store to a second tensor.")
     for store in tile.find(kernel, tile.StoreOp):
         _check_store(kernel, store)
     for loop in tile.find(kernel, tile.ForOp):
@@ -85,28 +92,40 @@ def check_bounds(op: tile.LoadOp | tile.StoreOp, shape: tuple[int, ...], extents
 
 def _check_store(kernel: Kernel, store: tile.StoreOp) -> None:
     access = store.access.data
-    indexed = frozenset().union(*(index.variables for index in access.index))
-    running = {*kernel.grid, *(loop.axis.data for loop in tile.loops_around(store))}
+    indexed = frozenset(access.repeats).union(*(index.variables for index in access.index))
+    others = [op for op in kernel.accesses if op is not store and op.access.data.tensor == access.tensor]
+    # Blocks of the grid may all write one value to one place, so long as nothing else touches it.
+    running = {*(kernel.grid if others or access.combine else ()), *(loop.axis.data for loop in tile.loops_around(store))}
     varying = {axis for axis in running | tile.axes_of(store.value) if kernel.extents[axis] > 1}
     if lost := {axis for axis in varying - indexed if not _fixed_by_predicate(access, axis)}:
-        raise refuse(
-            store,
-            f"every position along {names(lost)} writes the same elements of {access.tensor}. "
-            "Index the store by that axis, or reduce over it.",
+        raise Unordered(
+            f"{place_of(store)}: every position along {names(lost)} writes the same elements of {access.tensor}. "
+            "Index the store by that axis, or reduce over it."
         )
-    ordered = kernel.accesses
-    for other in ordered:
-        if other is store or other.access.data.tensor != access.tensor:
+    if access.tensor in kernel.signature.data.ordered:
+        return
+    earlier = kernel.accesses[: kernel.accesses.index(store)]
+    for other in others:
+        is_update = isinstance(other, tile.LoadOp) and other.access.data.index == access.index and other in earlier
+        if is_update and not access.repeats and not access.tables and _is_one_to_one(kernel, access):
             continue
-        same_elements = other.access.data.index == access.index
-        if isinstance(other, tile.LoadOp) and same_elements and ordered.index(other) < ordered.index(store):
-            continue
-        if not _disjoint(kernel, access, other.access.data):
-            raise refuse(
-                other,
-                f"this access may touch elements of {access.tensor} that are stored at {place_of(store)}, "
-                "and blocks run in no fixed order. Use a second tensor, or a second kernel.",
+        commutes = access.combine and other.access.data.combine == access.combine
+        if not commutes and not _disjoint(kernel, access, other.access.data):
+            raise Unordered(
+                f"{place_of(other)}: this access may touch elements of {access.tensor} that are stored at "
+                f"{place_of(store)}, and blocks run in no fixed order. Use a second tensor, or a second kernel."
             )
+
+
+def _is_one_to_one(kernel: Kernel, access: Access) -> bool:
+    """Whether each axis plainly steps over all that the axes within it reach."""
+    for index in access.index:
+        reach = 1
+        for atom, stride in sorted(index.terms, key=lambda term: abs(term[1])):
+            if not isinstance(atom, str) or abs(stride) < reach:
+                return False
+            reach += abs(stride) * bounds_where(var(atom), access.valid, kernel.extents)[1]
+    return True
 
 
 def _fixed_by_predicate(access: Access, axis: str) -> bool:

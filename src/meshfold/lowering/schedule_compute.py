@@ -56,6 +56,7 @@ class _Scheduler:
                     access = op.access.data
                     name = self._queue(_access_name(op), access.layout, self.problem.tensors[access.tensor].dtype)
                     self._compute(op.value, Slot(name, "back"))
+                    self._await_loads_before(op)
                     self._emit(flow.StoreOp(name, access))
                 case tile.ForOp():
                     self._loop(op)
@@ -88,6 +89,7 @@ class _Scheduler:
 
     def _loop(self, loop: tile.ForOp) -> None:
         carried = self._start_carrying(loop, [self._scratch(value) for value in loop.final])
+        self._await_loads_before(loop)
         body = self.schedule(loop.block, carried)
         self.emitted.append(like(loop, flow.ForOp(loop.axis.data, loop.stop.data, body)))
 
@@ -195,6 +197,12 @@ class _Scheduler:
         if value in self.unawaited:
             self.emitted.append(self.unawaited.pop(value))
         return self.slots[value]
+
+    def _await_loads_before(self, op: Operation) -> None:
+        """A load is put off until its first use, but not past a store to its tensor."""
+        stored = {store.access.data.tensor for store in tile.find(op, tile.StoreOp)}
+        for value in [value for value, load in self.unawaited.items() if load.access.data.tensor in stored]:
+            self._stored(value)
 
     def _scratch(self, value: SSAValue, layout: Layout | None = None) -> Slot:
         name = self._fresh(value.name_hint or "t")

@@ -1,6 +1,6 @@
 """Takes over Triton's launches, and turns each into a Kernel with its tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,8 +72,9 @@ def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
         raise Error(f"{place}: the grid is {counts}; it takes 1 to 3 counts, and at most {MAX_PROGRAMS:,} programs.")
     if 0 in counts:
         return
-    names, arrays = _tensors(arguments, place)
-    draft = lift(trace(function, arguments), arguments, names, counts)
+    traced, passed = trace(function, arguments)
+    values, arrays = _tensors(passed, place)
+    draft = lift(traced, values, arrays, counts)
     strided = {name: Strided.of(array, as_dtype(array.dtype)) for name, array in arrays.items()}
     kernel = recover(draft, strided)
     views = {name: strided[name].view(arrays[name], tensor.shape) for name, tensor in kernel.tensors.items()}
@@ -88,21 +89,23 @@ def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
     launcher(kernel, views)
 
 
-def _tensors(arguments: Mapping[str, Any], place: str) -> tuple[dict[str, str], dict[str, Array]]:
-    """Each pointer's tensor, by name. Pointers to the very same elements are one tensor."""
-    names: dict[str, str] = {}
+def _tensors(passed: Sequence[tuple[str, Any]], place: str) -> tuple[list[Any], dict[str, Array]]:
+    """The arguments, with a name for each tensor, and the tensors. Pointers to the very same elements are one."""
+    values: list[Any] = []
     arrays: dict[str, Array] = {}
-    for argument, value in arguments.items():
+    for argument, value in passed:
         if not is_tensor(value):
+            values.append(value)
             continue
         array = as_array(value)
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             raise Error(f"{place}: {argument} has the strides {array.strides}. Pass a contiguous copy.")
         same = [name for name, other in arrays.items() if _identity(other) == _identity(array)]
         short = argument.removesuffix("_ptr")
-        names[argument] = same[0] if same else argument if short in arguments or not short else short
-        arrays.setdefault(names[argument], array)
-    return names, arrays
+        name = argument if short in dict(passed) or not short else short
+        values.append(same[0] if same else f"{name}{len(arrays)}" if name in arrays else name)
+        arrays.setdefault(values[-1], array)
+    return values, arrays
 
 
 def _identity(array: Array) -> object:

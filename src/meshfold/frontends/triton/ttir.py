@@ -11,7 +11,11 @@ import numpy as np
 import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
+from triton.backends.driver import decompose_descriptor
 from triton.compiler import ASTSource, CompilationError, make_backend
+from triton.language import dtype
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin
 from xdsl.ir import Operation
@@ -25,8 +29,8 @@ _TRITON = str(Path(triton.__file__).parent)
 _POINTEES = {"f32": "fp32", "f16": "fp16", "fp8": "fp8e4nv", "bool": "u1"}
 
 
-def trace(function: Any, arguments: Mapping[str, Any]) -> Operation:
-    """The `tt.func` of a launch. Its arguments are those of `runtime_arguments`, in order."""
+def trace(function: Any, arguments: Mapping[str, Any]) -> tuple[Operation, list[tuple[str, Any]]]:
+    """The `tt.func` of a launch, and the name and value of each of its arguments."""
     signature = {p.name: _type_of(function, p, arguments[p.name]) for p in function.params}
     constants = {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
     try:
@@ -38,15 +42,22 @@ def trace(function: Any, arguments: Mapping[str, Any]) -> Operation:
     context.load_dialect(Builtin)
     traced = Parser(context, _plain(text)).parse_module().body.block.first_op
     assert traced
-    runtime = [name for name in signature if name not in constants]
-    for value, name in zip(traced.regions[0].blocks[0].args, runtime, strict=True):
-        value._name = name  # The setter would strip a trailing number.
-    return traced
+    return traced, [(name, part) for name in signature if name not in constants for part in _parts(arguments[name])]
 
 
-def _type_of(function: Any, parameter: Any, value: Any) -> str:
-    if parameter.is_constexpr or value is None or isinstance(value, str):
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, tuple):
+        return [part for item in value for part in _parts(item)]
+    return list(decompose_descriptor(value)) if isinstance(value, TensorDescriptor) else [value]
+
+
+def _type_of(function: Any, parameter: Any, value: Any) -> Any:
+    if parameter.is_constexpr or value is None or isinstance(value, str | dtype | JITFunction):
         return "constexpr"
+    if isinstance(value, tuple):
+        return tuple(_type_of(function, parameter, item) for item in value)
+    if isinstance(value, TensorDescriptor):
+        return f"tensordesc<{_type_of(function, parameter, value.base)[1:]}{list(value.block_shape)}>"
     if is_tensor(value):
         name = as_dtype(value.dtype).name
         return "*" + _POINTEES.get(name, name)
@@ -72,6 +83,7 @@ def _compile(function: Any, signature: dict[str, str], constants: dict[str, Any]
     manager = ir.pass_manager(context)
     for add in (
         passes.common.add_inliner,
+        passes.ttir.add_rewrite_tensor_descriptor_to_pointer,
         passes.common.add_canonicalizer,
         passes.common.add_cse,
         passes.common.add_symbol_dce,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import Block, Operation
@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation
 from meshfold.dtypes import Array
 from meshfold.errors import Error, Fault
 from meshfold.ir import flow
-from meshfold.ir.access import UNIT, Window, block_shape
+from meshfold.ir.access import UNIT, Tables, Window, block_shape
 from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import TRUE
 from meshfold.ir.flow import Buffer, Slot
@@ -29,6 +29,7 @@ class World:
     instances: Instances
     buffers: Mapping[str, Buffer]
     tensors: Mapping[str, Array]
+    tables: Tables
     units: Units
     memories: dict[tuple[str, int], Scratchpad] = field(default_factory=dict)
     queues: dict[tuple[str, int], Queue] = field(default_factory=dict)
@@ -57,7 +58,7 @@ class Engine:
     def __init__(self, world: World, op: flow.EngineOp, number: int) -> None:
         self.world, self.op, self.number, self.level = world, op, number, op.engine.data.level
         at = world.instances.coordinates(self.level, np.asarray(number))
-        self.values = {name: int(value) for name, value in at.items()}
+        self.values: dict[str, Any] = {name: int(value) for name, value in at.items()} | dict(world.tables)
         self.in_flight: defaultdict[str, list[tuple[Place, Callable[[], None]]]] = defaultdict(list)
 
     def __str__(self) -> str:
@@ -159,9 +160,9 @@ class Engine:
             if isinstance(op, flow.TensorTransferOp):
                 access, tensor = op.access.data, self.world.tensors[op.access.data.tensor]
                 if block is None:
-                    memory.store(buffer, index, access.read(tensor, buffer.layout, window))
+                    memory.store(buffer, index, access.read(tensor, buffer.layout, window, self.world.tables))
                 else:
-                    access.write(tensor, buffer.layout, window, block)
+                    access.write(tensor, buffer.layout, window, block, self.world.tables)
             elif outer and block is None:
                 part = tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))
                 memory.store(buffer, index, outer.memory.load(outer.buffer, outer.slot)[part])

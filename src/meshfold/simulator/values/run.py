@@ -9,6 +9,7 @@ import numpy as np
 from meshfold.dtypes import Array
 from meshfold.errors import Fault
 from meshfold.ir import flow, tile
+from meshfold.ir.expr import as_tables
 from meshfold.machine.machine import Machine
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.values.compute import Units
@@ -26,7 +27,8 @@ def run_values(
     advance: Callable[[float], None] = lambda fraction: None,
 ) -> None:
     """Fills the tensors that the program writes. `seed` chooses the order in which engines run."""
-    world = World(Instances(machine), program.buffers, tensors, Units(machine.tile, program.options.data))
+    tables = as_tables({name: tensors[name] for name in tile.tables_in(program)})
+    world = World(Instances(machine), program.buffers, tensors, tables, Units(machine.tile, program.options.data))
     engines = [engine for op in program.engines for engine in _start(world, op)]
     runs = {engine: engine.run() for engine in engines}
     ready, order = list(engines), random.Random(seed)

@@ -1,0 +1,171 @@
+"""Integers as index expressions, and as data: each form from the other."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from functools import cache
+
+from xdsl.ir import SSAValue
+
+from meshfold.dtypes import DType, boolean, i64
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.expr import Call, Expr, expr, linear, lookup, maximum, minimum, select
+from meshfold.ir.ranges import Extents, bounds, is_bounded, simplify
+
+Emit = Callable[[tile.ValueOp], object]
+
+
+def _quotient(a: Expr, b: Expr) -> Expr:
+    """Rounds toward zero, as C does."""
+    magnitude = maximum(a, -a) // maximum(b, -b)
+    return select(a < 0, select(b < 0, magnitude, -magnitude), select(b < 0, -magnitude, magnitude))
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    magnitude = maximum(a, -a) % maximum(b, -b)
+    return select(a < 0, -magnitude, magnitude)
+
+
+_ON_INTEGERS: dict[str, Callable[..., Expr]] = {
+    "copy": lambda a: a,
+    "neg": operator.neg,
+    "abs": lambda a: maximum(a, -a),
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "quotient": _quotient,
+    "remainder": _remainder,
+    "min": minimum,
+    "max": maximum,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": Expr.equals,
+    "ne": lambda a, b: ~a.equals(b),
+    "select": select,
+}
+_ON_CONDITIONS: dict[str, Callable[..., Expr]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": lambda a, b: (~a if b.const else a) if b.is_const else ~a.equals(b),
+}
+_MOST_BITS = 12
+
+
+def on_indices(function: str, operands: list[Expr], dtype: DType, extents: Extents) -> Expr | None:
+    """One of `tile.map`'s functions as an expression, which does not wrap round. None if it is not one."""
+    if dtype.is_float:
+        return None
+    if function in _ON_CONDITIONS:
+        found = _ON_CONDITIONS[function](*operands) if dtype is boolean else _bitwise(function, operands, extents)
+    else:
+        found = _ON_INTEGERS[function](*operands) if function in _ON_INTEGERS else None
+    return None if found is None else simplify(found, extents)
+
+
+def _bitwise(function: str, operands: list[Expr], extents: Extents) -> Expr | None:
+    a, b = sorted(operands, key=lambda operand: operand.is_const)
+    if a.is_const:
+        return expr(getattr(operator, f"__{function}__")(a.const, b.const))
+    if function == "and" and b.is_const and b.const >= 0 and b.const & (b.const + 1) == 0:
+        common = a % (b.const + 1)
+    elif b.is_const and b.const < 0 and b.const & -b.const == -b.const:
+        common = a - a % -b.const
+    else:
+        reach = min((high for low, high in (bounds(x, extents) for x in (a, b)) if low >= 0), default=1 << 62)
+        if reach >> _MOST_BITS:
+            return None
+        bits = (1 << place for place in range(reach.bit_length()))
+        common = sum(((a // bit % 2) * (b // bit % 2) * bit for bit in bits), expr(0))
+    return {"and": common, "or": a + b - common, "xor": a + b - common * 2}[function]
+
+
+def overflows(value: Expr, dtype: DType, extents: Extents) -> bool:
+    low, high = bounds(value, extents)
+    return dtype is not boolean and is_bounded(value, extents) and max(high, -low - 1) >= 2 ** (dtype.bits - 1)
+
+
+def _wrapped(value: Expr, dtype: DType) -> Expr:
+    half = 2 ** (dtype.bits - 1)
+    return value if dtype is i64 else (value + half) % (2 * half) - half
+
+
+def as_index(root: SSAValue, shapes: Mapping[str, tuple[int, ...]], extents: Extents) -> Expr | None:
+    """Integer data as an expression, in which loads are lookups. None if it comes of floats or of reductions.
+
+    A scaled lookup is wrapped to its type only where more than addition follows: as an address, one that
+    overflowed is refused for lying outside its tensor.
+    """
+
+    @cache
+    def convert(value: SSAValue) -> Expr | None:
+        dtype, op = tile.dtype_of(value), value.owner
+        if dtype.is_float:
+            return None
+        match op:
+            case tile.ConstantOp():
+                return expr(int(op.value.data))
+            case tile.IndexOp():
+                return op.index.data
+            case tile.LoadOp():
+                return _looked_up(op.access.data, shapes.get(op.access.data.tensor, (1,)))
+            case tile.MaskOp() if (kept := convert(op.value)) is not None:
+                return select(op.keep.data, kept, int(op.fill.data))
+            case tile.MapOp():
+                is_ring = op.function.data in ("add", "sub", "mul", "neg") and dtype.bits >= 32
+                operands = [(convert if is_ring else settled)(argument) for argument in op.arguments]
+                known = [operand for operand in operands if operand is not None]
+                found = on_indices(op.function.data, known, dtype, extents) if len(known) == len(operands) else None
+                is_narrow = dtype.bits < 32 and dtype is not boolean
+                return found if found is None or not (is_narrow or overflows(found, dtype, extents)) else _wrapped(found, dtype)
+        return None
+
+    def settled(value: SSAValue) -> Expr | None:
+        found = convert(value)
+        if found is None or is_bounded(found, extents):
+            return found
+        scaled = (atom for atom, k in found.terms if isinstance(atom, Call) and (abs(k) > 1 or atom.op == "*"))
+        return _wrapped(found, tile.dtype_of(value)) if any(linear([(atom, 1)]).lookups for atom in scaled) else found
+
+    return convert(root)
+
+
+def _looked_up(access: Access, shape: tuple[int, ...]) -> Expr:
+    offset = sum((index * math.prod(shape[d + 1 :]) for d, index in enumerate(access.index)), expr(0))
+    return select(access.valid, lookup(access.tensor, offset), int(access.fill))
+
+
+def as_data(index: Expr, dtype: DType, tables: Mapping[str, DType], emit: Emit) -> SSAValue:
+    """An expression as a value, in which each lookup is a load from the flat table."""
+
+    def made(op: tile.ValueOp) -> SSAValue:
+        emit(op)
+        return op.result
+
+    def apply(function: str, *values: SSAValue, kind: DType = i64) -> SSAValue:
+        return made(tile.MapOp(function, values, kind))
+
+    def convert(value: Expr, kind: DType = i64) -> SSAValue:
+        if not value.lookups:
+            return made(tile.ConstantOp(value.const, kind) if value.is_const else tile.IndexOp(value, kind))
+        plain = linear([term for term in value.terms if not linear([term]).lookups], value.const)
+        total = convert(plain)
+        for atom, k in (value - plain).terms:
+            assert isinstance(atom, Call)
+            total = apply("add", total, apply("mul", called(atom), convert(expr(k))))
+        return apply("copy", total, kind=kind)
+
+    def called(call: Call) -> SSAValue:
+        if call.table:
+            return made(tile.LoadOp(Access(call.table, call.args), tables[call.table]))
+        args = [convert(arg) for arg in call.args]
+        if call.op in ("neg", "zero"):
+            return apply("lt" if call.op == "neg" else "eq", args[0], convert(expr(0)), kind=boolean)
+        if call.op == "select":
+            return apply("select", apply("copy", args[0], kind=boolean), *args[1:])
+        if call.op in ("//", "%"):
+            rest = apply("remainder", apply("add", apply("remainder", *args), args[1]), args[1])
+            return rest if call.op == "%" else apply("quotient", apply("sub", args[0], rest), args[1])
+        return apply({"*": "mul"}.get(call.op, call.op), *args)
+
+    return convert(index, dtype)

@@ -1,0 +1,68 @@
+"""Makes a value again from its loads, with other positions along its axes.
+
+Values line up by the names of their axes, so no operation moves data between lanes. A front end that
+needs a value reshaped, shifted or along a second axis computes it there instead.
+"""
+
+from collections.abc import Callable, Mapping
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from meshfold.frontends.draft import change_expressions
+from meshfold.ir import tile
+from meshfold.ir.attributes import NamesAttr
+from meshfold.ir.expr import Expr, var
+from meshfold.ir.simplify import retype
+from meshfold.ir.tile import axes_of
+
+
+def recomputation(value: SSAValue, positions: Mapping[str, Expr]) -> list[Operation] | None:
+    """The operations to repeat, each after those that it uses. None if one of them cannot be."""
+    found: dict[Operation, None] = {}
+    renames = all(position.is_affine and str(position) in position.variables for position in positions.values())
+
+    def visit(each: SSAValue) -> bool:
+        op = each.owner
+        if op in found or axes_of(each).isdisjoint(positions):
+            return True
+        if not isinstance(op, Operation) or any(tile.find(op, tile.StoreOp)) or (op.regions and not renames):
+            return False
+        if isinstance(op, tile.IndexOp | tile.MaskOp) and any(position.lookups for position in positions.values()):
+            return False
+        operands = (operand for inner in op.walk() for operand in inner.operands)
+        if not all(visit(operand) for operand in operands if not op.is_ancestor(operand.owner)):
+            return False
+        found[op] = None
+        return True
+
+    return list(found) if visit(value) else None
+
+
+def recompute(
+    value: SSAValue,
+    positions: Mapping[str, Expr],
+    emit: Callable[[Operation], object],
+    copies: dict[SSAValue, SSAValue] | None = None,
+) -> SSAValue:
+    """`value` where each axis stands at its new position. `copies` shares the work between calls."""
+    copies, ops = {} if copies is None else copies, recomputation(value, positions)
+    assert ops is not None
+    for op in ops:
+        if op.results[0] not in copies:
+            emit(copy := op.clone(copies))
+            for inner in list(copy.walk()):
+                _move(inner, positions)
+            copies.update(zip(op.results, copy.results, strict=True))
+    return copies.get(value, value)
+
+
+def _move(op: Operation, positions: Mapping[str, Expr]) -> None:
+    change_expressions(op, lambda value: value.substitute(positions))
+    if isinstance(op, tile.DotOp | tile.ReduceOp):
+        op.over = NamesAttr(tuple(sorted(str(positions.get(axis, axis)) for axis in op.over.data)))
+    elif isinstance(op, tile.ForOp):
+        op.axis = StringAttr(str(positions.get(op.axis.data, op.axis.data)))
+    for each in (*op.results, *(arg for region in op.regions for block in region.blocks for arg in block.args)):
+        axes = frozenset().union(*(positions.get(axis, var(axis)).variables for axis in axes_of(each)))
+        retype(each, axes, tile.dtype_of(each))
