@@ -18,7 +18,7 @@ _HOMES = {
     "meshfold.dtypes": ("Tensor",),
     "meshfold.frontends.dsl": (
         *("kernel", "grid", "loop", "axis", "empty", "full", "zeros", "where", "maximum", "minimum", "require"),
-        *("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"),
+        *("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "dot"),
     ),
 }
 __all__ = ["Compiled", "Error", "Tensor", "compile", "on"]

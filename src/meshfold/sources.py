@@ -16,7 +16,7 @@ import numpy as np
 from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error, Fault, unknown
 from meshfold.frontends.dsl.function import KernelFunction
-from meshfold.frontends.launching import Launcher, as_array, as_torch, is_torch, launching
+from meshfold.frontends.launching import Launcher, as_array, as_torch, is_tensor, is_torch, launching
 from meshfold.ir.tile import Kernel
 from meshfold.library import KERNELS
 
@@ -61,7 +61,11 @@ class Source:
             with _users_code():
                 return [self.function.trace(arguments).kernel]
         found: list[Kernel] = []
-        placeholders = {name: _placeholder(name, value) for name, value in arguments.items()}
+        copies = {id(value): _placeholder(name, value) for name, value in arguments.items()}
+        placeholders = {
+            name: _placeholder(name, value) if isinstance(value, Tensor) else copies[id(value)]
+            for name, value in arguments.items()
+        }
         self.call(placeholders, arguments, lambda kernel, tensors: found.append(kernel))
         if not found:
             raise Error(f"{self.name} launched no kernel. It must call a Triton kernel or an @mf.kernel function.")
@@ -85,14 +89,21 @@ class Source:
 
 
 def _placeholder(name: str, value: Any) -> Any:
-    """Zeros that take no memory until written. Real tensors are copied, as the host may write to them."""
+    """Zeros that take no memory until written. Real tensors are copied, strides and all: the host may write them."""
     if isinstance(value, Tensor):
         if isinstance(value.dtype, BlockFloat):
             raise Error(f"{name} is {value.dtype}, which a host function's arrays cannot hold. Pass bf16.")
         return np.zeros(value.shape, value.dtype.numpy)
-    if is_torch(value):
-        return value.detach().clone()
-    return value.copy(order="K") if isinstance(value, np.ndarray) else value
+    if not is_tensor(value):
+        return value
+    array = as_array(value)
+    if array.size == 0 or min(array.strides, default=0) < 0:
+        copy = array.copy()
+    else:
+        reach = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+        copy = np.ndarray(array.shape, array.dtype, np.zeros(reach + array.itemsize, np.uint8), strides=array.strides)
+        copy[...] = array
+    return as_torch(copy) if is_torch(value) else copy
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -68,7 +69,7 @@ class Access:
         """The order of axes in a buffer that mirrors the tensor. The last two span the tiles."""
         plane: list[str] = []
         for index, run in list(zip(self.index, self.runs, strict=True))[:-3:-1]:
-            by_stride = sorted(index.variables - set(plane), key=lambda a: (abs(index.coefficient(a)), a))
+            by_stride = sorted(index.variables - set(plane), key=lambda a: (abs(index.coefficient(a)) or math.inf, a))
             plane.insert(0, run or next(iter(by_stride), UNIT))
         rows, columns = [UNIT] * (2 - len(plane)) + plane
         return layout_of(self.axes, rows, columns)

@@ -5,7 +5,7 @@ from typing import Any
 
 from meshfold.frontends import dsl as mf
 from meshfold.frontends.dsl.values import Index, TensorRef, Tile
-from meshfold.library.common import LOWEST, require_floats, result_type
+from meshfold.library.common import LOWEST, require_floats, require_integers, result_type
 
 
 def _check_shapes(q: TensorRef, k: TensorRef, v: TensorRef) -> None:
@@ -17,13 +17,13 @@ def _check_shapes(q: TensorRef, k: TensorRef, v: TensorRef) -> None:
     mf.require(q.shape[1] % max(k.shape[1], 1) == 0, f"{given}. q's heads must be a multiple of k's.")
 
 
-def _attend(scores: Tile, values: Tile, n: Index, top: Tile, total: Tile, mixed: Tile) -> tuple[Tile, Tile, Tile]:
+def _attend(scores: Tile, values: Tile, top: Tile, total: Tile, mixed: Tile, *keys: Index) -> tuple[Tile, Tile, Tile]:
     """Takes one more block of keys into a running softmax."""
-    new_top = mf.maximum(top, scores.max(n))
+    new_top = mf.maximum(top, scores.max(*keys))
     weights, fade = mf.exp(scores - new_top), mf.exp(top - new_top)
     if values.dtype.name in ("bf16", "f16"):
         weights = weights.to(values.dtype)
-    return new_top, total * fade + weights.sum(n), mixed * fade + weights @ values
+    return new_top, total * fade + weights.sum(*keys), mixed * fade + mf.dot(weights, values, *keys)
 
 
 def _merge(one: Any, other: Any) -> dict[str, Tile]:
@@ -53,7 +53,7 @@ def attention(
             scores = query @ k[b, h, n, d].T * (D**-0.5 if scale is None else scale)
             if causal:
                 scores = mf.where(n <= m, scores, -math.inf)
-            top, total, mixed = _attend(scores, v[b, h, n, e], n, top, total, mixed)
+            top, total, mixed = _attend(scores, v[b, h, n, e], top, total, mixed, n)
         out[b, h, g, m, e] = mixed * (1 / total)
     return out.reshape(B, H, M, E)
 
@@ -68,3 +68,37 @@ def decode(q: TensorRef, k: TensorRef, v: TensorRef, scale: float | None = None,
     out = attention(tokens.reshape(B, G, -1, q.shape[-1]), k, v, scale=scale, out_dtype=out_dtype)
     result: TensorRef = out.reshape(*q.shape[:-1], E)
     return result
+
+
+@mf.kernel
+def paged_decode(
+    q: TensorRef,
+    k: TensorRef,
+    v: TensorRef,
+    table: TensorRef,
+    lengths: TensorRef,
+    scale: float | None = None,
+    out_dtype: object = None,
+) -> TensorRef:
+    """Decoding from caches of pages x heads x tokens x dim. Sequence b is the first `lengths[b]` tokens of `table[b]`."""
+    require_floats(q, k, v)
+    require_integers(table, lengths)
+    given = f"q is {q}, k is {k}, v is {v}, table is {table} and lengths is {lengths}"
+    ranks = (q.ndim, k.ndim, v.ndim, table.ndim, lengths.ndim)
+    mf.require(ranks == (3, 4, 4, 2, 1), f"{given}. They must have 3, 4, 4, 2 and 1 dimensions.")
+    (B, H, D), (_, G, T, E) = q.shape, v.shape
+    mf.require(k.shape == (*v.shape[:3], D) and H % G == 0, f"{given}. k must agree with v, and with q's dim and heads.")
+    mf.require(table.shape[0] == lengths.shape[0] == B, f"{given}. table and lengths need a row for each of q's.")
+    queries, out = q.reshape(B, G, H // G, D), mf.empty((B, G, H // G, E), result_type(q, out_dtype))
+    ends = lengths.reshape(B, 1, 1)
+    t, d, e = mf.axis(t=T, d=D, e=E)
+    for b, h, m in mf.grid(batch=B, head=G, m=H // G):
+        query, length = queries[b, h, m, d], ends[b, 0, 0]
+        top, total, mixed = mf.full((b, h, m), LOWEST), mf.zeros((b, h, m)), mf.zeros((b, h, m, e))
+        for p in mf.loop(page=table.shape[1], stop=(length + (T - 1)) // T):
+            page, is_cached = table[b, p], p * T + t < length
+            keys, values = k.load((page, h, t, d), where=is_cached), v.load((page, h, t, e), where=is_cached)
+            scores = mf.where(is_cached, mf.dot(query, keys, d) * (D**-0.5 if scale is None else scale), -math.inf)
+            top, total, mixed = _attend(scores, values, top, total, mixed, p, t)
+        out[b, h, m, e] = mixed * (1 / total)
+    return out.reshape(B, H, E)

@@ -17,3 +17,23 @@ def result_type(first: TensorRef, out_dtype: object = None) -> DType:
 def require_floats(*tensors: TensorRef) -> None:
     for tensor in tensors:
         mf.require(tensor.dtype.is_float, f"{tensor.name} is {tensor}, and this kernel takes floats. Pass bf16 or f32.")
+
+
+def require_integers(*tensors: TensorRef) -> None:
+    for tensor in tensors:
+        mf.require(tensor.dtype.numpy.kind == "i", f"{tensor.name} is {tensor}, and holds positions. Pass i32 or i64.")
+
+
+def as_rows(x: TensorRef) -> TensorRef:
+    require_floats(x)
+    mf.require(x.ndim >= 1, f"{x.name} is a scalar, and this kernel works along a last dimension.")
+    return x.reshape(-1, x.shape[-1])
+
+
+def as_vector(given: TensorRef | None, size: int, owner: str) -> TensorRef | None:
+    """An optional argument with a value for each of the columns of `owner`."""
+    if given is None:
+        return None
+    message = f"{given.name} is {given}, but {owner} has {size} columns. Pass {size} values."
+    mf.require(given.shape in ((size,), (1, size)), message)
+    return given.reshape(size)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from meshfold.frontends import dsl as mf
 from meshfold.frontends.dsl.values import TensorRef, Tile
-from meshfold.library.common import result_type
+from meshfold.library.common import as_vector, result_type
 
 ACTIVATIONS: dict[str, Callable[[Tile], Tile]] = {
     "none": lambda x: x,
@@ -33,9 +33,7 @@ def matmul(
     depth, N = b.shape[:-3:-1] if transpose_b else b.shape[-2:]
     mf.require(depth == K, f"a is {a} and b is {b}: a has {K} columns to b's {depth} rows. Make them equal.")
     mf.require(activation in ACTIVATIONS, f"unknown activation '{activation}'. Choices: {', '.join(ACTIVATIONS)}.")
-    if bias is not None:
-        mf.require(bias.shape in ((N,), (1, N)), f"bias is {bias}, but the product has {N} columns. Pass {N} values.")
-        bias = bias.reshape(N)
+    bias = as_vector(bias, N, "the product")
     rank = max(a.ndim, b.ndim) - 2
     a_batch, b_batch = (((1,) * rank + x.shape[:-2])[x.ndim - 2 :] for x in (a, b))
     batch = tuple(map(max, a_batch, b_batch))

@@ -2,19 +2,13 @@
 
 from meshfold.frontends import dsl as mf
 from meshfold.frontends.dsl.values import TensorRef
-from meshfold.library.common import LOWEST, require_floats, result_type
-
-
-def _as_rows(x: TensorRef) -> TensorRef:
-    require_floats(x)
-    mf.require(x.ndim >= 1, f"{x.name} is a scalar, and this kernel works along a last dimension.")
-    return x.reshape(-1, x.shape[-1])
+from meshfold.library.common import LOWEST, as_rows, as_vector, result_type
 
 
 @mf.kernel
 def softmax(x: TensorRef, out_dtype: object = None) -> TensorRef:
     """Along the last dimension."""
-    rows = _as_rows(x)
+    rows = as_rows(x)
     M, N = rows.shape
     y = mf.empty((M, N), result_type(x, out_dtype), "y")
     for m in mf.grid(m=M):
@@ -32,11 +26,9 @@ def softmax(x: TensorRef, out_dtype: object = None) -> TensorRef:
 @mf.kernel
 def rms_norm(x: TensorRef, weight: TensorRef | None = None, eps: float = 1e-6, out_dtype: object = None) -> TensorRef:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, along the last dimension."""
-    rows = _as_rows(x)
+    rows = as_rows(x)
     M, N = rows.shape
-    if weight is not None:
-        mf.require(weight.shape in ((N,), (1, N)), f"weight is {weight}, but x has {N} columns. Pass {N} values.")
-        weight = weight.reshape(N)
+    weight = as_vector(weight, N, "x")
     y = mf.empty((M, N), result_type(x, out_dtype), "y")
     for m in mf.grid(m=M):
         squares = mf.zeros(m)
@@ -46,4 +38,32 @@ def rms_norm(x: TensorRef, weight: TensorRef | None = None, eps: float = 1e-6, o
         for n in mf.loop(n=N):
             scaled = rows[m, n] * scale
             y[m, n] = scaled if weight is None else scaled * weight[n]
+    return y.reshape(x.shape)
+
+
+@mf.kernel
+def layer_norm(
+    x: TensorRef,
+    weight: TensorRef | None = None,
+    bias: TensorRef | None = None,
+    eps: float = 1e-5,
+    out_dtype: object = None,
+) -> TensorRef:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last dimension."""
+    rows = as_rows(x)
+    M, N = rows.shape
+    weight, bias = as_vector(weight, N, "x"), as_vector(bias, N, "x")
+    y = mf.empty((M, N), result_type(x, out_dtype), "y")
+    for m in mf.grid(m=M):
+        total, squares = mf.zeros(m), mf.zeros(m)
+        for n in mf.loop(n=N):
+            total += rows[m, n].sum(n)
+        mean = total * (1 / N)
+        for n in mf.loop(n=N):
+            squares += ((rows[m, n] - mean) * (rows[m, n] - mean)).sum(n)
+        scale = mf.rsqrt(squares * (1 / N) + eps)
+        for n in mf.loop(n=N):
+            scaled = (rows[m, n] - mean) * scale
+            scaled = scaled if weight is None else scaled * weight[n]
+            y[m, n] = scaled if bias is None else scaled + bias[n]
     return y.reshape(x.shape)

@@ -4,6 +4,7 @@ from meshfold.frontends.dsl.function import kernel
 from meshfold.frontends.dsl.language import (
     axis,
     cos,
+    dot,
     empty,
     erf,
     exp,
@@ -25,6 +26,7 @@ from meshfold.frontends.dsl.loops import grid, loop
 __all__ = [
     "axis",
     "cos",
+    "dot",
     "empty",
     "erf",
     "exp",

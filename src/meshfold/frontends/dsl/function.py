@@ -4,7 +4,9 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from numbers import Integral, Real
+from types import NoneType
+from typing import Any, get_args
 
 import numpy as np
 
@@ -62,6 +64,20 @@ def _check_writable(name: str, given: Mapping[str, Array]) -> None:
             raise Error(f"{name} is written by the kernel and shares memory with {other}. Pass a copy.")
 
 
+def _check_kinds(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    """Where the function's annotations say what an argument is, as the library's do."""
+    for name, hint in inspect.get_annotations(function).items():
+        kinds, value = get_args(hint) or (hint,), arguments.get(name)
+        if name not in arguments or not set(kinds) <= {TensorRef, bool, int, float, NoneType}:
+            continue
+        fits = {TensorRef: is_tensor(value), NoneType: value is None, bool: isinstance(value, Integral) and value in (0, 1)}
+        fits |= {int: isinstance(value, Integral), float: isinstance(value, Real)}
+        if not any(fits[kind] for kind in kinds):
+            wanted = {TensorRef: "a tensor, such as 64x64:bf16", bool: "true or false", int: "a whole number"}
+            given = describe(value) if is_tensor(value) else repr(value)
+            raise Error(f"{function.__name__}: {name} is {given}. Pass {wanted.get(kinds[0], 'a number')}.")
+
+
 class KernelFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
@@ -84,6 +100,7 @@ class KernelFunction:
     def trace(self, arguments: Mapping[str, Any]) -> Traced:
         trace, code = tracing.Trace(), self._function.__code__
         tensors: dict[str, Tensor] = {name: describe(value) for name, value in arguments.items() if is_tensor(value)}
+        _check_kinds(self._function, arguments)
         trace.names += tensors
         refs = {name: TensorRef(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
         bound = inspect.BoundArguments(inspect.signature(self._function), {**arguments, **refs})

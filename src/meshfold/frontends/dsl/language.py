@@ -5,7 +5,7 @@ from typing import Any
 
 from meshfold.dtypes import as_dtype, f32
 from meshfold.frontends.dsl.trace import current, refuse
-from meshfold.frontends.dsl.values import Index, Operand, TensorRef, Tile, apply, as_tile, axis_name
+from meshfold.frontends.dsl.values import Index, Operand, TensorRef, Tile, apply, as_tile, axis_name, contract
 from meshfold.ir import tile
 from meshfold.ir.expr import var
 
@@ -44,6 +44,11 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Tile:
         op = current().emit(tile.MaskOp(kept.value, condition.expr, if_false))
         return Tile(op.result, tuple(dict.fromkeys([*kept.axes, *sorted(condition.expr.variables)])))
     return apply("select", condition, if_true, if_false)
+
+
+def dot(left: Tile, right: Tile, *axes: Index) -> Tile:
+    """The sum of `left * right` over the axes, on the matrix unit."""
+    return contract(left, right, [axis_name(each) for each in axes])
 
 
 def maximum(a: Operand, b: Operand) -> Tile:

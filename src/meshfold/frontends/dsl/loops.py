@@ -134,7 +134,7 @@ def grid(**axes: int) -> Grid:
     return Grid(axes)
 
 
-def loop(*, stop: Index | int | None = None, combine: Combine | None = None, block: int = 0, **axis: int) -> Loop:
+def loop(*, stop: Index | Tile | int | None = None, combine: Combine | None = None, block: int = 0, **axis: int) -> Loop:
     """One axis whose blocks are visited in order. The result must not depend on their size, unless `block` fixes it.
 
     Blocks that begin at or after `stop` may be skipped, so they must change nothing. `combine(a, b)` takes
@@ -145,7 +145,10 @@ def loop(*, stop: Index | int | None = None, combine: Combine | None = None, blo
         raise refuse("mf.loop takes one axis, as in mf.loop(k=K). Nest loops for more.")
     ((name, extent),) = axis.items()
     current().declare(name, extent, block)
-    return Loop(name, expr(int(extent)) if stop is None else index_expr(stop), combine)
+    end, axes = expr(int(extent)) if stop is None else index_expr(stop), current().axes
+    for other in (other for found in end.lookups for other in found.args[0].variables):
+        axes[other] = axes[other]._replace(block=1)  # A block must have one end.
+    return Loop(name, end, combine)
 
 
 class _Steps:

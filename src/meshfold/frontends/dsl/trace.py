@@ -31,6 +31,10 @@ class Trace:
         self.names: list[str] = []
         """Of the arguments that are tensors, then of the tensors that the kernel makes."""
 
+    @property
+    def extents(self) -> dict[str, int]:
+        return {name: axis.extent for name, axis in self.axes.items()}
+
     def emit(self, op: Op) -> Op:
         if not self.open_blocks:
             raise refuse("tensors are read, computed on and written only inside `for ... in mf.grid(...)`.")

@@ -14,10 +14,11 @@ from xdsl.ir import SSAValue
 from meshfold import dtypes
 from meshfold.dtypes import DType, Tensor
 from meshfold.frontends.dsl.trace import current, refuse
+from meshfold.frontends.indices import as_index
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, expr, var
-from meshfold.ir.ranges import bounds
+from meshfold.ir.ranges import bounds, simplify
 
 Operand: TypeAlias = "Tile | Index | float"
 _COMPARISONS = ("lt", "le", "eq", "ne")
@@ -86,6 +87,11 @@ def index_expr(index: object) -> Expr:
         return index.expr
     if isinstance(index, int | np.integer):
         return expr(int(index))
+    if isinstance(index, Tile):
+        shapes = {name: parameter.shape for name, parameter in current().tensors.items()}
+        if (found := as_index(index.value, shapes, current().extents)) is not None:
+            return found
+        raise refuse("a tile can be an index only if it is made of loaded integers and axes, with no reduction.")
     raise refuse(f"an index is made of axes and integers, not of {type(index).__name__}.")
 
 
@@ -127,6 +133,12 @@ class Tile:
         """The same values with the last two axes exchanged."""
         return Tile(self.value, (*self.axes[:-2], *self.axes[:-3:-1]))
 
+    def __floordiv__(self, divisor: int) -> Tile:
+        """Of integers, by a positive number."""
+        if self.dtype.is_float or not isinstance(divisor, int) or divisor < 1:
+            raise refuse(f"`//` divides integers by a positive number, not {self.dtype} values by {divisor}.")
+        return apply("quotient", self - apply("select", self < 0, divisor - 1, 0), divisor)
+
     def __neg__(self) -> Tile:
         return apply("neg", self)
 
@@ -144,9 +156,7 @@ class Tile:
         if not isinstance(other, Tile) or not self.axes or self.axes[-1] not in other.axes:
             found = other.axes if isinstance(other, Tile) else ()
             raise refuse(f"`@` sums over the last of the axes {self.axes}, but the right side has {found}.")
-        dtype = _arithmetic_type([self.dtype, other.dtype])
-        op = current().emit(tile.DotOp(self.value, other.value, self.axes[-1:], dtype))
-        return Tile(op.result, tuple(a for a in dict.fromkeys(self.axes + other.axes) if a != self.axes[-1]))
+        return contract(self, other, self.axes[-1:])
 
     def to(self, dtype: object) -> Tile:
         """Rounded to another type."""
@@ -166,6 +176,11 @@ class Tile:
         over = [axis_name(axis) for axis in axes] or self.axes[-1:]
         op = current().emit(tile.ReduceOp(combine, self.value, over, _arithmetic_type([self.dtype])))
         return Tile(op.result, tuple(axis for axis in self.axes if axis not in over))
+
+
+def contract(left: Tile, right: Tile, over: Sequence[str]) -> Tile:
+    op = current().emit(tile.DotOp(left.value, right.value, over, _arithmetic_type([left.dtype, right.dtype])))
+    return Tile(op.result, tuple(axis for axis in dict.fromkeys(left.axes + right.axes) if axis not in over))
 
 
 def _arithmetic_type(operands: Sequence[DType]) -> DType:
@@ -209,6 +224,12 @@ def apply(function: str, *operands: Operand, floats: bool = False) -> Tile:
     return Tile(op.result, tuple(dict.fromkeys(axis for each in widest_first for axis in each.axes)))
 
 
+def _predicate(where: Index | Tile | None) -> Expr:
+    if isinstance(where, Tile) and where.dtype is dtypes.boolean:
+        return index_expr(where)
+    return TRUE if where is None else simplify(_condition(index_expr(where)), current().extents)
+
+
 @dataclass(frozen=True, eq=False)
 class TensorRef:
     """A tensor outside the cores. Indexing it loads a tile, and assigning to it stores one."""
@@ -236,20 +257,23 @@ class TensorRef:
     def __getitem__(self, key: Any) -> Tile:
         return self.load(key)
 
-    def load(self, key: Any, fill: float | None = None) -> Tile:
-        """With `fill`, positions outside the tensor give that value instead of being refused."""
-        index, valid = self._index(key), TRUE
-        if fill is not None:
-            extents = {name: axis.extent for name, axis in current().axes.items()}
+    def load(self, key: Any, fill: float | None = None, where: Index | Tile | None = None) -> Tile:
+        """Lanes where `where` fails give `fill`. Without `where`, so do positions outside the tensor."""
+        index, valid = self._index(key), _predicate(where)
+        if fill is not None and where is None:
             for position, size in zip(index, self.shape, strict=True):
-                low, high = bounds(position, extents)
+                low, high = bounds(position, current().extents)
                 valid &= (position >= 0 if low < 0 else TRUE) & (position < size if high >= size else TRUE)
         access = Access(self.name, index, valid, fill if fill is not None and valid != TRUE else 0.0)
         op = current().emit(tile.LoadOp(access, self.dtype))
-        return Tile(op.result, tuple(dict.fromkeys(axis for each in index for axis in sorted(each.variables))))
+        axes = (axis for each in (*index, valid) for axis in sorted(each.variables))
+        return Tile(op.result, tuple(dict.fromkeys(axes)))
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        current().emit(tile.StoreOp(as_tile(value).value, Access(self.name, self._index(key))))
+        self.store(key, value)
+
+    def store(self, key: Any, value: Operand, where: Index | Tile | None = None) -> None:
+        current().emit(tile.StoreOp(as_tile(value).value, Access(self.name, self._index(key), _predicate(where))))
 
     def _index(self, key: Any) -> tuple[Expr, ...]:
         parts = key if isinstance(key, tuple) else (key,)
@@ -260,4 +284,4 @@ class TensorRef:
         parameter = tile.Parameter(self.name, self.shape, self.dtype)
         if (seen := current().tensors.setdefault(self.name, parameter)) != parameter:
             raise refuse(f"{self.name} is used as {seen.tensor} and as {self}. Use one shape throughout.")
-        return tuple(map(index_expr, parts))
+        return tuple(index if index.is_affine else simplify(index, current().extents) for index in map(index_expr, parts))
