@@ -80,11 +80,11 @@ def test_softmax_is_cut_to_its_real_width(shape, programs):
     assert sorted(kernel.extents.values()) == sorted([x.size // shape[-1], shape[-1]])
 
 
-def test_a_loop_whose_result_may_depend_on_its_block_keeps_it():
+def test_an_online_softmax_is_freed_of_its_blocks():
     x = normal((9, 70), "f32")
     result, kernel = run(kernels.online_softmax, x)
     np.testing.assert_allclose(result, cases.softmax(x.astype(float)), rtol=F32_SUM)
-    assert [kernel.axes[axis].block for axis in kernel.loop_axes] == [16, 0]
+    assert blocks_are_free(kernel)
 
 
 def test_a_matmul_with_a_plain_grid_and_an_epilogue():
@@ -114,10 +114,10 @@ def test_an_early_return_a_branch_and_interleaved_stores():
 
 
 def test_an_unsupported_operation_is_refused_at_its_line():
-    with pytest.raises(mf.Error, match=r"tt\.scan is not supported") as refusal:
-        run(kernels.scan, normal((64,), "f32"))
+    with pytest.raises(mf.Error, match="only add, max and min") as refusal:
+        run(kernels.exchange, normal((64,), "f32"))
     file, line = re.match(r"(.*?):(\d+):", str(refusal.value)).groups()
-    assert "tl.cumsum" in linecache.getline(file, int(line))
+    assert "tl.atomic_xchg" in linecache.getline(file, int(line))
 
 
 @pytest.mark.parametrize("shape", [(100,), (10, 10)])
@@ -129,3 +129,25 @@ def test_reading_past_a_tensor_is_refused(shape):
 def test_a_bare_kernel_is_refused_with_a_sample_host():
     with pytest.raises(mf.Error, match=r"def host\(x\)"):
         mf.compile("examples/triton_matmul.py:matmul_kernel", target="wormhole")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_example_attention_is_freed_and_right(causal):
+    q, k, v = (normal((2, 2, 150, 32), "f32", seed) for seed in range(3))
+    result, kernel = run(Source("examples/triton_attention.py:attention").function, q, k, v, causal)
+    np.testing.assert_allclose(result, cases.numpy_attention(*(x.astype(float) for x in (q, k, v)), causal), atol=F32_SUM)
+    assert blocks_are_free(kernel)
+    assert not kernel.signature.data.ordered
+    assert all(str(op.access.data.valid) == "1" for op in kernel.accesses)
+
+
+def test_a_long_row_is_subdivided():
+    x = normal((3, 30000), "f32")
+    result, kernel = run(kernels.softmax, x)
+    np.testing.assert_allclose(result, cases.softmax(x.astype(float)), rtol=F32_SUM * 10)
+    assert [kernel.extents[axis] for axis in kernel.loop_axes] == [30000]
+
+
+def test_one_array_given_twice():
+    a = normal((40, 40), "f32")
+    np.testing.assert_allclose(mf.compile(EXAMPLE, a, a, **SMALL)(a, a), a.astype(float) @ a, atol=F32_SUM * 7)

@@ -15,6 +15,7 @@ from meshfold.simulator.timing.run import run_timing
 EXAMPLE = case("matmul", a=(64, 200), b=(200, 256))
 PINS = {"fold": "m:2 n:2", "blocks.m": 32, "blocks.n": 64, "blocks.k": 64, "moves.a.hold": "n", "moves.b.hold": ""}
 PINS |= {"order": "m n", "moves.a.share": "multicast", "moves.b.share": "multicast"}
+PINS |= {f"moves.{name}.{key}": value for name in "ab" for key, value in (("ahead", False), ("mover", "reader"))}
 
 
 @pytest.fixture(scope="module")

@@ -131,13 +131,13 @@ def interleave(x):
 
 
 @triton.jit
-def scan_kernel(x_ptr, BLOCK: tl.constexpr):
+def exchange_kernel(x_ptr, BLOCK: tl.constexpr):
     offsets = tl.arange(0, BLOCK)
-    tl.store(x_ptr + offsets, tl.cumsum(tl.load(x_ptr + offsets), 0))
+    tl.atomic_xchg(x_ptr + offsets, 1.0)
 
 
-def scan(x):
-    scan_kernel[(1,)](x, BLOCK=x.size)
+def exchange(x):
+    exchange_kernel[(1,)](x, BLOCK=x.size)
 
 
 def overrun(x):

@@ -13,9 +13,12 @@ import numpy as np
 from meshfold.dtypes import Array
 from meshfold.ir.expr import TRUE, Expr, var
 from meshfold.ir.functions import COMBINES
+from meshfold.ir.ranges import Extents, bounds
 
 UNIT = "_"
 """Stands in a layout for a dimension of one element."""
+
+_SPARSEST = 16
 
 Window = Mapping[str, tuple[int, int]]
 """The origin and the extent of a block along each axis."""
@@ -49,6 +52,20 @@ class Access:
     def is_gather(self) -> bool:
         """Whether the elements of a row of the tensor move one by one."""
         return bool(self.index and self.index[-1].variables) and self.runs[-1] is None
+
+    @property
+    def moves_by_rows(self) -> bool:
+        """Whether the rows of a block are not adjacent rows of the tensor."""
+        return self.layout[-2] not in (UNIT, *self.runs[-2:-1])
+
+    def pace(self, extents: Extents) -> int:
+        """For a gather that is dense enough to be cut from one piece of a row: its elements for each lane, else 0."""
+        axis, column = self.layout[-1], self.index[-1]
+        if column.lookups or axis == UNIT or any(axis in other.variables for other in self.index[:-1]):
+            return 0
+        low, high = bounds(column.substitute(dict.fromkeys(column.variables - {axis}, 0)), extents)
+        pace = -(-(high - low + 1) // extents[axis])
+        return pace if pace <= _SPARSEST else 0
 
     @cached_property
     def runs(self) -> tuple[str | None, ...]:

@@ -53,12 +53,7 @@ def _bind_symbols(program: Program, nest: Nest) -> None:
 def _expand(loop: flow.ForOp, nest: Nest) -> None:
     axis, stop = loop.variable.data, loop.count.data
     levels = [(each, nest.count(each, stop)) for each in nest.steps((axis,))]
-    _, origin, size = nest.extent(axis, nest.machine.leaf)
-    has_work = nest.simplify(size > 0)
-    if axis in nest.problem.stops:
-        own_stop = nest.own_stop(stop)
-        assert own_stop is not None
-        has_work &= nest.simplify(origin < own_stop)
+    has_work = nest.has_work(axis, stop)
     for op in list(loop.walk()):
         if isinstance(op, Work):
             guard(op, has_work)

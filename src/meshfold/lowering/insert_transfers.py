@@ -58,7 +58,8 @@ class _Router:
     def route_load(self, access: NamedAccess, sites: list[flow.SiteOp], level: str) -> None:
         nest, move = self.nest, self.nest.levels[level].moves[access.name]
         residency = nest.residency(access, level)
-        moving = self._running(residency.moving, sites[0])
+        moving = residency.moving if access.is_ordered else self._running(residency.moving, sites[0])
+        moving = [loop for loop in moving if str(loop) in _loops_around(sites[0])]
         last = residency.loops.index(moving[-1]) if moving else -1
         held = self._running([loop for loop in residency.held if residency.loops.index(loop) <= last], sites[0])
         offset = expr(0)
@@ -143,7 +144,10 @@ class _Router:
             write: Operation = flow.WriteOp(Slot(queue, "front"), access.access, span)
             if outer:
                 write = flow.CopyOutOp(Slot(queue, "front"), Slot(self._queue(access, outer), "back"), span)
-            writing = when(nest.is_root(level), like(site, write), flow.AwaitOp("writes"))
+            loops = tile.loops_around(access.sites[0]) if level == self.machine.leaf else []
+            early = (loop for loop in loops if loop.axis.data in nest.problem.stops)
+            is_computed = all_of(nest.has_work(loop.axis.data, loop.stop.data) for loop in early)
+            writing = when(nest.is_root(level) & is_computed, like(site, write), flow.AwaitOp("writes"))
             drain = on(level, move.mover, [flow.WaitOp(queue), *writing, flow.PopOp(queue)])
             Rewriter.insert_op([*self._as_inner(access, level, flow.PushOp(queue)), *drain], end)
 

@@ -82,6 +82,15 @@ class Nest(Tiling):
                 box[axis] = (origin, origin + (self.block(axis, self.machine.leaf) if ranks else size) - 1)
         return greatest(stop, box)
 
+    def has_work(self, axis: str, stop: Expr) -> Expr:
+        """Whether a core's current block of a loop is one that it must compute."""
+        _, origin, size = self.extent(axis, self.machine.leaf)
+        if axis not in self.problem.stops:
+            return self.simplify(size > 0)
+        own_stop = self.own_stop(stop)
+        assert own_stop is not None
+        return self.simplify(size > 0) & self.simplify(origin < own_stop)
+
     def count(self, loop: Loop, stop: Expr) -> Expr:
         """A loop's trips. Instances that exchange blocks must agree on them, so all run the longest."""
         cut = self.cuts[loop]

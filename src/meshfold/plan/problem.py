@@ -1,10 +1,11 @@
 """A kernel on a machine: the names that a Plan's decisions are keyed by, and their fixed facts."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, DType, Tensor, as_dtype, f32
+from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, DType, Tensor, as_dtype, f32
 from meshfold.errors import Error, unknown
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
@@ -29,6 +30,8 @@ class NamedAccess:
     is_store: bool
     loops: tuple[str, ...]
     sites: tuple[tile.LoadOp | tile.StoreOp, ...]
+    is_ordered: bool = False
+    """Whether it must happen just where it is written, after the stores to its tensor that come before."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,8 @@ class Problem:
     kernel: Kernel
     machine: Machine
     options: Options
+    integers: Mapping[str, Array] = field(default_factory=dict)
+    """The kernel's tables, if they are known. Without them, times are for the worst case."""
 
     @staticmethod
     def of(kernel: Kernel, machine: Machine, options: Options | None = None) -> "Problem":
@@ -82,9 +87,12 @@ class Problem:
     @cached_property
     def accesses(self) -> dict[str, NamedAccess]:
         groups: dict[tuple[str, bool, tuple[str, ...]], list[tile.LoadOp | tile.StoreOp]] = {}
-        for op in self.kernel.accesses:
+        ordered = self.kernel.signature.data.ordered
+        for number, op in enumerate(self.kernel.accesses):
             loops = tuple(loop.axis.data for loop in tile.loops_around(op))
-            groups.setdefault((repr(op.access.data), isinstance(op, tile.StoreOp), loops), []).append(op)
+            is_store = isinstance(op, tile.StoreOp)
+            key = str(number) if is_store or op.access.data.tensor in ordered else repr(op.access.data)
+            groups.setdefault((key, is_store, loops), []).append(op)
         named: dict[str, NamedAccess] = {}
         for (_, is_store, loops), sites in groups.items():
             access = sites[0].access.data
@@ -92,7 +100,7 @@ class Problem:
             while name in named or (number > 1 and name in self.tensors):
                 number += 1
                 name = f"{access.tensor}_{number}"
-            named[name] = NamedAccess(name, access, is_store, loops, tuple(sites))
+            named[name] = NamedAccess(name, access, is_store, loops, tuple(sites), access.tensor in ordered)
         return named
 
     @cached_property

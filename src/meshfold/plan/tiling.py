@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshfold.errors import unknown
+from meshfold.errors import Error, unknown
+from meshfold.ir import tile
 from meshfold.ir.access import UNIT
 from meshfold.plan.grid import Grid, Stage
 from meshfold.plan.plan import LevelPlan
@@ -110,6 +111,9 @@ class Tiling:
         outward = self.problem.levels[: self.problem.levels.index(level) + 1]
         moving = [loop for loop in loops if loop.axis in access.access.axes and loop.level in outward]
         hold = self.levels[level].moves[access.name].hold
+        if access.is_ordered:
+            self._check_order(access, level)
+            return Residency(loops, loops, [])
         names = [str(loop) for loop in loops]
         if hold and not {hold, f"{hold}.{level}"} & set(names):
             raise unknown("loop", hold, dict.fromkeys(loop.axis for loop in loops), f"{level}.moves.{access.name}.hold")
@@ -117,6 +121,22 @@ class Tiling:
         if hold and len(access.sites) > 1:
             start = min(start, len(self.waves()))  # A later loop can only reuse the whole of an earlier one.
         return Residency(loops, moving, loops[start:])
+
+    def _check_order(self, access: NamedAccess, level: str) -> None:
+        """One mover, which finishes each transfer before the next, keeps a tensor's accesses in order."""
+        tensor, moves, machine = access.access.tensor, self.levels[level].moves, self.problem.machine
+        movers = {moves[name].mover for name, other in self.problem.accesses.items() if other.access.tensor == tensor}
+        if len(machine.staged) > 1 and not machine.is_native:
+            raise tile.refuse(
+                access.sites[0],
+                f"{tensor} is stored to and then touched again, which {machine.name}'s memories in between cannot "
+                "keep in order. Use a second tensor, or a second kernel.",
+            )
+        if len(movers) > 1 or moves[access.name].hold or moves[access.name].ahead or self.stages(access, level):
+            raise Error(
+                f"{level}.moves.{access.name}: {tensor} is stored to and then touched again, so all its accesses "
+                "need one mover, and none can be held, shared or read ahead."
+            )
 
     def stages(self, access: NamedAccess, level: str) -> list[Stage]:
         move = self.levels[level].moves[access.name]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from meshfold.ir.attributes import place_of
 from meshfold.ir.flow import Program
 from meshfold.plan.file import dotted_keys
 from meshfold.plan.nest import Nest
@@ -108,6 +109,16 @@ def _move(nest: Nest, level: str, access: NamedAccess) -> str:
     return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{'; read ahead' * move.ahead}"
 
 
+def _notes(launch: Launch) -> Iterator[str]:
+    problem = launch.problem
+    for named in problem.accesses.values():
+        if named.access.is_gather:
+            verb = "scatters" if named.is_store else "gathers"
+            yield f"{place_of(named.sites[0])} {verb} {named.access.tensor} element by element, which is slow"
+    if problem.kernel.tables and not problem.integers and launch.timing.method == "simulated":
+        yield f"timed for the worst case of the integers in {', '.join(sorted(problem.kernel.tables))}"
+
+
 def describe_launch(launch: Launch) -> str:
     timing, loads, machine = launch.timing, launch.trace.loads, launch.problem.machine
     home = machine.memory(machine.home).name
@@ -119,6 +130,7 @@ def describe_launch(launch: Launch) -> str:
         f"  bottleneck  {timing.bottleneck} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
         f"  traffic     {timing.dram_bytes / 1e6:,.1f} MB to and from {home}",
     ]
+    lines += [f"  note        {note}" for note in _notes(launch)]
     if unchecked := uncalibrated(launch):
         lines.append(f"  caution     not calibrated against silicon: {', '.join(unchecked)}")
     if machine.header.assumed:

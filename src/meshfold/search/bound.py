@@ -8,7 +8,7 @@ import numpy as np
 
 from meshfold.ir import tile
 from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE
+from meshfold.ir.expr import TRUE, as_tables
 from meshfold.plan.plan import Placement
 from meshfold.plan.problem import Problem
 from meshfold.simulator.pricing import Pricing
@@ -47,9 +47,11 @@ def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
 
 def _stops(problem: Problem, loop: tile.ForOp) -> np.ndarray:
     """Where the loop ends, for each position along the axes that its end depends on."""
+    if not loop.stop.data.tables <= problem.integers.keys():
+        return np.asarray(problem.extents[loop.axis.data])
     axes = sorted(loop.stop.data.variables)
     lanes = dict(zip(axes, np.ix_(*(np.arange(problem.extents[axis]) for axis in axes)), strict=True))
-    return np.asarray(np.clip(loop.stop.data.evaluate(lanes), 0, problem.extents[loop.axis.data]))
+    return np.asarray(np.clip(loop.stop.data.evaluate(lanes | as_tables(problem.integers)), 0, problem.extents[loop.axis.data]))
 
 
 def _visited_share(problem: Problem, loop: tile.ForOp) -> float:
@@ -63,10 +65,10 @@ def _distinct_elements(problem: Problem, access: Access) -> int:
         extents[loop.axis.data] = min(extents[loop.axis.data], int(_stops(problem, loop).max()))
     tests, count, seen = access.valid.conjuncts(), 1, set[str]()
     for index in access.index:
-        if index.variables & seen:
+        if index.variables & seen or index.lookups:
             continue
         axes = sorted(index.variables)
-        own = [test for test in tests if test.variables <= index.variables]
+        own = [test for test in tests if test.variables <= index.variables and not test.lookups]
         seen |= index.variables
         if len(axes) == 1 and index.is_affine and not own:
             count *= extents[axes[0]]

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from meshfold.dtypes import Array
 from meshfold.errors import Error, unknown
 from meshfold.ir.flow import Program
 from meshfold.plan import file
@@ -17,7 +18,7 @@ from meshfold.search.bound import lower_bound
 from meshfold.search.cache import Ranked
 from meshfold.search.placements import Boundary
 from meshfold.search.search import Trial, search, try_plan
-from meshfold.simulator.timing.run import Trace
+from meshfold.simulator.timing.run import Trace, run_timing
 
 if TYPE_CHECKING:
     from meshfold.backends.cpu.executable import Executable
@@ -94,6 +95,16 @@ def plan_launch(problem: Problem, steering: Steering, advance: Callable[[float],
     if steering.use_cache:
         cache.save(entry, ranked)
     return _launch(problem, trials[0], ranked[1:])
+
+
+def with_integers(launch: Launch, tensors: Mapping[str, Array]) -> Launch:
+    """The same plan, timed on the integers that its bounds and addresses look up instead of on the worst case."""
+    problem, tables = launch.problem, launch.problem.kernel.tables
+    if not tables or not tables <= tensors.keys() or problem.machine.is_native:
+        return launch
+    problem = replace(problem, integers={name: tensors[name].copy() for name in tables})
+    trace = run_timing(launch.program, problem.machine, problem.integers)
+    return _launch(problem, Trial(launch.plan, launch.program, trace, launch.timing.model_cycles, False), [])
 
 
 def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> Launch:

@@ -41,10 +41,15 @@ class Boundary:
         return found
 
 
+def _layout(problem: Problem, tensor: str) -> tuple[str, ...]:
+    layouts = (named.access.layout for named in problem.accesses.values() if named.access.tensor == tensor)
+    return next(layouts, (UNIT, UNIT))
+
+
 def sharded(problem: Problem, tensor: str, spread: Mapping[str, int]) -> Placement:
     """A shard to a core, cut as the fold cuts the tensor, and further where cores share a part."""
     machine, (stack, rows, columns) = problem.machine, problem.padded_shape(tensor)
-    layout = next(named.access.layout for named in problem.accesses.values() if named.access.tensor == tensor)
+    layout = _layout(problem, tensor)
     cores = machine.instances(machine.leaf)
     down, across = (spread.get(axis, 1) for axis in layout[-2:])
     spare = max(1, cores // (stack * down * across))
@@ -59,7 +64,7 @@ def suited(tiling: Tiling, tensor: str) -> Placement:
     """Pages that are whole pieces of a block, dealt so that each step's blocks spread over the banks."""
     problem, machine = tiling.problem, tiling.problem.machine
     level = machine.staged[0]
-    layout = next(named.access.layout for named in problem.accesses.values() if named.access.tensor == tensor)
+    layout = _layout(problem, tensor)
     rows, columns = tiling.shape(layout, level)[-2:]
     element = problem.tensors[tensor].dtype.bytes_per_element
     network = machine.network(level, 0)

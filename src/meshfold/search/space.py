@@ -73,6 +73,7 @@ class Space:
             access.name: Move(drains[-1], depth=1) if access.is_store else Move(fills[0], fetcher=next(fetchers))  # type: ignore[arg-type]
             for access in (problem.accesses.values() if name in self.machine.staged else ())
         }
+        moves |= {key: Move(drains[-1], depth=1) for key in moves if problem.accesses[key].is_ordered}
         deal: Deal = "snake" if problem.stops else "blocked"
         level = LevelPlan(dict.fromkeys(problem.axes, 1), problem.kernel.grid, deal=deal, moves=moves)
         return self._relaid(name, replace(level, datapaths=self.machine.levels[name].datapath.count), lay)
@@ -80,7 +81,7 @@ class Space:
     def _relaid(self, name: str, level: LevelPlan, lay: Lay) -> LevelPlan:
         grid, moves = Grid(name, *lay), dict(level.moves)
         for key, move in level.moves.items():
-            if not (access := self.problem.accesses[key]).is_store:
+            if not (access := self.problem.accesses[key]).is_store and not access.is_ordered:
                 network = self.machine.network(name, self.machine.network_index(name, move.mover))
                 moves[key] = replace(move, share=best_share(self.problem, grid, access, network))
         return replace(level, fold=lay.fold, along=lay.along, width=lay.width, moves=moves)  # type: ignore[arg-type]
@@ -115,7 +116,8 @@ class Space:
     def _read_aheads(self, family: Plan, name: str) -> Iterator[Plan]:
         """Reading ahead pays only if all of a mover's loads do it, so they change together."""
         moves = family.levels[name].moves
-        loads = {key: move for key, move in moves.items() if not self.problem.accesses[key].is_store}
+        accesses = self.problem.accesses
+        loads = {key: move for key, move in moves.items() if not (accesses[key].is_store or accesses[key].is_ordered)}
         if all(move.share == ("separate",) for move in loads.values()):
             return
         ahead = not any(move.ahead for move in loads.values())

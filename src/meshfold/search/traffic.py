@@ -191,8 +191,11 @@ def _pages(
     *stack, rows, columns = shape
     down, across = ceil_div(rows, placement.page[0]), ceil_div(columns, placement.page[1])
     layout, plan = access.access.layout, tiling.levels[level]
-    if layout[-1] not in (UNIT, *access.access.runs[-1:]):
-        across = columns
+    if access.access.moves_by_rows:
+        down = rows if layout[-2] == UNIT else np.minimum(rows, tiling.problem.extents[layout[-2]])
+    if access.access.is_gather:
+        pace = access.access.pace(tiling.problem.extents)
+        across = ceil_div(columns * pace, placement.page[1]) if pace else columns
     # The pages in use at one step are spaced evenly, so they may all fall on a few banks.
     spacing: Count = banks
     for axis, edge, pages, pitch in zip(layout[-2:], placement.page, (down, 1), (placement.pitch, 1), strict=True):

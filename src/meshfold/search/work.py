@@ -40,7 +40,7 @@ def passes(tiling: Tiling, loop: Loop, moves_with_it: bool) -> Count:
 def visited_share(tiling: Tiling, axis: str) -> Count:
     """The part of a loop that may end early which the busiest core runs, or waits through."""
     problem, leaf = tiling.problem, tiling.problem.machine.leaf
-    if axis not in problem.stops:
+    if axis not in problem.stops or problem.stops[axis].lookups:
         return 1.0
     stop, ends = problem.stops[axis], {}
     for other in stop.variables:

@@ -1,19 +1,24 @@
 """Compiles engines' programs to the event loop's instructions, keeping loops rolled."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 from xdsl.ir import Block, Operation
 
+from meshfold.dtypes import Array, DType
 from meshfold.ir import flow
-from meshfold.ir.access import UNIT
+from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import Call, Expr, ExprLike, ceil_div, expr, linear, maximum, minimum, product, var
+from meshfold.ir.ranges import bounds
 from meshfold.machine.machine import Machine
-from meshfold.simulator.pricing import Pricing
+from meshfold.simulator.pricing import TICKS, Pricing
 from meshfold.simulator.timing.fabric import Fabric
 from meshfold.simulator.timing.tables import TRANSFER, Cause, Kind, Op
+from meshfold.simulator.timing.windows import table_access, windows
 
 Instruction = tuple[Op, int, int, int]
 
@@ -34,8 +39,10 @@ class _Scope:
 class Assembler:
     """Jumps are relative, so that code can be hoisted in front of them."""
 
-    def __init__(self, program: flow.Program, machine: Machine, fabric: Fabric) -> None:
+    def __init__(self, program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]) -> None:
         self.machine, self.fabric, self.homes, self.buffers = machine, fabric, program.homes, program.buffers
+        starts = accumulate((table.size for table in integers.values()), initial=1)
+        self.first_integer = dict(zip(integers, starts, strict=False))
         self.semaphores = list(program.semaphores)
         self.pricing = Pricing(machine, program.options.data, self.buffers)
         self.registers: dict[object, int] = {}
@@ -57,13 +64,16 @@ class Assembler:
     def _block(self, block: Block) -> None:
         for op in block.ops:
             if isinstance(op, flow.ForOp):
-                with self._loop(op.variable.data, op.count.data):
+                with self._loop(op.variable.data, self._at_worst(op.count.data)):
                     self._block(op.block)
             elif isinstance(op, flow.IfOp):
-                with self._only_if(op.condition.data):
+                with self._only_if(self._at_worst(op.condition.data)):
                     self._block(op.block)
             else:
                 self._statement(op)
+
+    def _at_worst(self, value: Expr) -> Expr:
+        return value if value.tables <= self.first_integer.keys() else expr(bounds(value, {})[1])
 
     def _statement(self, op: Operation) -> None:
         match op:
@@ -96,35 +106,36 @@ class Assembler:
         self._transfer(kind, level=level, x=self._value(peers.x), y=self._value(peers.y), **lattice, **fields)
 
     def _tensor_transfer(self, op: flow.TensorTransferOp) -> None:
-        """Axes that run along the tensor's last two dimensions make a window. The rest are looped over."""
-        access, home = op.access.data, self.homes[op.access.data.tensor]
-        *stack, rows, columns = (1, 1, *home.shape)
-        *leading, row, column = (expr(0), expr(0), *access.index)
-        *_, down, across = (None, None, *access.runs)
-        sizes = {None: expr(1)} | {axis: size for axis, _, size in op.span.data}
-        looped = [axis for axis, _, size in op.span.data if axis not in (down, across) and size != expr(1)]
-        at = {axis: origin + (var(f"{axis}.lane") if axis in looped else 0) for axis, origin, _ in op.span.data}
-        matrix = expr(0)
-        for index, size in zip(leading, stack, strict=True):
-            matrix = matrix * size + index.substitute(at)
-        top, left = row.substitute(at), column.substitute(at)
-        corners = (
-            maximum(top, 0),
-            minimum(top + sizes[down], rows),
-            maximum(left, 0),
-            minimum(left + sizes[across], columns),
-        )
-        with self._loops([(f"{axis}.lane", sizes[axis]) for axis in looped]):
+        access, dtype = op.access.data, self.buffers[op.slot.data.buffer].dtype
+        lookups = dict.fromkeys(found for index in (*access.index, access.valid) for found in index.lookups)
+        for found in lookups:
+            table = self.homes[found.table]
+            self._access(Op.READ, table_access(table, found.args[0]), op.span.data, table.dtype)
+        if lookups:
+            self._emit(Op.AWAIT, Kind.READS)
+        if access.combine:
+            self._access(Op.READ, access, op.span.data, dtype)
+            self._emit(Op.AWAIT, Kind.READS)
+        self._access(Op.READ if isinstance(op, flow.ReadOp) else Op.WRITE, access, op.span.data, dtype)
+
+    def _access(self, kind: Op, access: Access, span: flow.Span, dtype: DType) -> None:
+        home = self.homes[access.tensor]
+        found = windows(access, home, span, is_known=access.tables <= self.first_integer.keys())
+        with self._loops(found.loops):
             self._window(
-                op,
-                maximum(matrix, 0),
-                corners,
+                kind,
+                found.matrix,
+                found.corners,
                 home.page,
-                pages_down=-(-rows // home.page[0]),
+                dtype,
+                pages_down=-(-(1, 1, *home.shape)[-2] // home.page[0]),
                 pitch=home.pitch,
                 first_bank=self.fabric.first_bank[home.level],
                 banks=self.machine.banks(home.level),
+                **({"tile_rows": 1} if access.moves_by_rows else {}),
             )
+            if found.picked != expr(0):
+                self._emit(Op.BUSY, Cause.ISSUE, self._value(found.picked * TICKS))
 
     def _staged_transfer(self, op: flow.StagedTransferOp) -> None:
         """An outer buffer is cut into pages of whole tiles, which are dealt over its memory's banks."""
@@ -135,10 +146,11 @@ class Assembler:
         tiles *= ceil_div(sizes[buffer.layout[-2]], height) * ceil_div(sizes[buffer.layout[-1]], width)
         per_page = max(1, memory.page_bytes // buffer.dtype.nbytes(height * width))
         self._window(
-            op,
+            Op.READ if isinstance(op, flow.CopyInOp) else Op.WRITE,
             expr(0),
             (expr(0), expr(height), expr(0), tiles * width),
             (height, per_page * width),
+            buffer.dtype,
             first_bank=self.fabric.first_bank[buffer.level],
             banks=len(memory.banks),
             banks_per_instance=len(memory.banks),
@@ -147,20 +159,20 @@ class Assembler:
 
     def _window(
         self,
-        op: flow.TensorTransferOp | flow.StagedTransferOp,
+        kind: Op,
         matrix: Expr,
         corners: tuple[Expr, ...],
         page: tuple[int, ...],
+        dtype: DType,
         **fields: int,
     ) -> None:
         self._transfer(
-            Op.READ if isinstance(op, flow.ReadOp | flow.CopyInOp) else Op.WRITE,
+            kind,
             matrix=self._value(matrix),
             **dict(zip(("top", "bottom", "left", "right"), map(self._value, corners), strict=True)),
             **dict(zip(("page_rows", "page_columns"), page, strict=True)),
-            **dict(zip(("tile_rows", "tile_columns"), self.machine.tile, strict=True)),
-            element_bytes=self.buffers[op.slot.data.buffer].dtype.bytes_per_element,
-            **fields,
+            **dict(zip(("tile_rows", "tile_columns"), self.machine.tile, strict=True)) | fields,
+            element_bytes=dtype.bytes_per_element,
         )
 
     def _transfer(self, kind: Op, **fields: float) -> None:
@@ -220,13 +232,15 @@ class Assembler:
             scope.code.append((op, scope.known[value], *operands))
         return scope.known[value]
 
-    @staticmethod
-    def _last_operation(value: Expr, atom: str | Call, factor: int, is_sum: bool) -> tuple[Op, ExprLike, ExprLike]:
+    def _last_operation(self, value: Expr, atom: str | Call, factor: int, is_sum: bool) -> tuple[Op, ExprLike, ExprLike]:
         first = linear([(atom, factor)])
         if is_sum or value.const:
             return Op.ADD, first, value - first
         if factor != 1 or isinstance(atom, str):
             return Op.MULTIPLY, linear([(atom, 1)]), factor
+        if atom.table:
+            last = math.prod(self.homes[atom.table].shape) - 1
+            return Op.LOOKUP, maximum(minimum(atom.args[0], last), 0) + self.first_integer[atom.table], 0
         if atom.op in ("neg", "zero"):
             return Op.LESS if atom.op == "neg" else Op.EQUAL, atom.args[0], 0
         if atom.op == "select":

@@ -37,6 +37,7 @@ class State(NamedTuple):
     transfers: Table
     engines: Table
     registers: Table
+    integers: Table
     cursors: Table
     cursor_lists: Table
     semaphores: Table
@@ -416,6 +417,8 @@ def _run_engine(s: State, now: float, engine: int) -> None:
             time += r[i.b] / TICKS
             e.spent[i.a] += r[i.b] / TICKS
             e.last_work = time if r[i.b] else e.last_work
+        elif i.op == Op.LOOKUP.value:
+            r[i.a] = s.integers[r[i.b]]
         elif time > now:
             _resume_at(s, time, engine)
             return

@@ -1,6 +1,7 @@
 """Sets up the event loop for a Program, runs it, and reads off where the time went."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,9 +42,10 @@ class Trace:
         return busiest if loads[busiest] >= 0.5 else "latency"
 
 
-def run_timing(program: flow.Program, machine: Machine) -> Trace:
+def run_timing(program: flow.Program, machine: Machine, integers: Mapping[str, Array] | None = None) -> Trace:
+    """Without `integers`, loops whose ends are looked up run in full, and such addresses are scattered."""
     fabric = fabric_of(machine)
-    state, kinds = _initial_state(program, machine, fabric)
+    state, kinds = _initial_state(program, machine, fabric, integers or {})
     headroom = len(state.engines) + 2 * events.BURST
     while state.counters[events.QUEUED]:
         if state.counters[events.QUEUED] > len(state.times) - headroom:
@@ -77,8 +79,8 @@ def run_timing(program: flow.Program, machine: Machine) -> Trace:
     )
 
 
-def _initial_state(program: flow.Program, machine: Machine, fabric: Fabric) -> tuple[events.State, dict[str, slice]]:
-    instances, assembler = Instances(machine), Assembler(program, machine, fabric)
+def _initial_state(program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]) -> tuple[events.State, dict[str, slice]]:
+    instances, assembler = Instances(machine), Assembler(program, machine, fabric, integers)
     semaphores = np.zeros((len(fabric.endpoints), max(1, len(assembler.semaphores))), np.int64)
     code: list[Instruction] = []
     tables, cursors, kinds, count = [], _Cursors(), {}, 0
@@ -115,6 +117,7 @@ def _initial_state(program: flow.Program, machine: Machine, fabric: Fabric) -> t
         np.array(assembler.transfers, TRANSFER),
         engines,
         registers,
+        np.concatenate([[0], *(table.ravel() for table in integers.values())], dtype=np.int64),
         *cursors.tables(),
         semaphores,
         np.full_like(semaphores, -1),

@@ -36,6 +36,8 @@ class Op(IntEnum):
     WRITE = 21
     AWAIT = 22
     END = 23
+    LOOKUP = 24
+    """Register `a` becomes the integer at the place in register `b`."""
 
 
 class Cause(IntEnum):
