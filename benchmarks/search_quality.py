@@ -63,17 +63,13 @@ def main() -> None:
         problems = [problem_of(kernel, shapes, target) for kernel, shapes in WORK]
         trials = [trial for problem in problems for trial in search(problem, Pins(problem, {}), Boundary())]
         errors = [abs(trial.model_cycles / trial.trace.cycles - 1) for trial in trials]
-        print(
-            f"| {target} | {len(errors)} | {statistics.median(errors):.1%} | {statistics.quantiles(errors, n=10)[-1]:.1%} |",
-            flush=True,
-        )
+        median, tail = statistics.median(errors), statistics.quantiles(errors, n=10)[-1]
+        print(f"| {target} | {len(errors)} | {median:.1%} | {tail:.1%} |", flush=True)
 
     problem = problem_of("matmul", {"a": (128, 128), "b": (128, 128)}, "wormhole", {"chip.array.shape": [2, 2]})
     times = [try_plan(problem, plan).trace.cycles for plan in whole_space(problem)]
     found = search(problem, Pins(problem, {}), Boundary())[0].trace.cycles
-    print(
-        f"\n128 cubed on 2x2 Wormhole cores: the search's winner takes {found / min(times):.3f} of the best of {len(times)} plans."
-    )
+    print(f"\n128 cubed on 2x2 cores: the winner takes {found / min(times):.3f} of the best of {len(times)} plans.")
 
 
 if __name__ == "__main__":

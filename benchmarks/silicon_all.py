@@ -65,7 +65,8 @@ def plot(panels: dict[str, Points], path: Path) -> None:
         low, high = math.floor(min(logs)), math.ceil(max(logs))
         scale = side / (high - low)
         parts += [
-            f'<g transform="translate({margin + number * (side + margin)} 24)"><text y="-8" font-weight="bold">{title}</text>',
+            f'<g transform="translate({margin + number * (side + margin)} 24)">',
+            f'<text y="-8" font-weight="bold">{title}</text>',
             f'<path d="M0 0H{side}V{side}H0ZM0 {side}L{side} 0" fill="none" stroke="#999"/>',
             f'<text x="{side / 2}" y="{side + 32}" text-anchor="middle">measured</text>',
             f'<text transform="translate(-30 {side / 2}) rotate(-90)" text-anchor="middle">simulated</text>',

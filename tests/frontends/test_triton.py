@@ -135,7 +135,9 @@ def test_a_bare_kernel_is_refused_with_a_sample_host():
 def test_the_example_attention_is_freed_and_right(causal):
     q, k, v = (normal((2, 2, 150, 32), "f32", seed) for seed in range(3))
     result, kernel = run(Source("examples/triton_attention.py:attention").function, q, k, v, causal)
-    np.testing.assert_allclose(result, cases.numpy_attention(*(x.astype(float) for x in (q, k, v)), causal), atol=F32_SUM)
+    np.testing.assert_allclose(
+        result, cases.numpy_attention(*(x.astype(float) for x in (q, k, v)), causal), atol=F32_SUM
+    )
     assert blocks_are_free(kernel)
     assert not kernel.signature.data.ordered
     assert all(str(op.access.data.valid) == "1" for op in kernel.accesses)

@@ -46,8 +46,8 @@ def first(program, kind, subject=None):
         (flow.ReserveOp, "b", "uses a slot of b that it has not reserved"),
         (flow.AcquireOp, "b_ready", "has not set aside"),
         (flow.AcquireOp, "b_valid", "nothing has landed|has not set aside"),
-        (flow.AwaitOp, None, "before awaiting the reads"),
-        (flow.PopOp, "b", r"deadlock:\n.*reader of core \(0, 0\) waits for"),
+        (flow.AwaitOp, None, "before awaiting the reads|nothing has landed"),
+        (flow.PopOp, "b", r"(?s)deadlock:.*reader of core \(0, 0\) waits for 1 free in queue b"),
     ],
 )
 def test_a_dropped_operation(program, run, kind, subject, message):

@@ -23,7 +23,11 @@ def wide(arguments):
 
 def layer_norm():
     x, weight, bias = wide(given := random(x=(3, 15, 70), weight=(70,), bias=(70,)))
-    return "layer_norm", given, (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
+    return (
+        "layer_norm",
+        given,
+        (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias,
+    )
 
 
 def swiglu():
@@ -50,7 +54,9 @@ def image_windows(x, size, stride, padding, dilation=(1, 1), fill=0.0):
 
 def conv2d(size, groups=1, stride=(1, 1), padding=(1, 1), dilation=(1, 1)):
     x, w, bias = wide(given := random(x=(2, 6, 9, 11), w=(10, 6 // groups, *size), bias=(10,)))
-    parts = zip(np.split(image_windows(x, size, stride, padding, dilation), groups, 1), np.split(w, groups), strict=True)
+    parts = zip(
+        np.split(image_windows(x, size, stride, padding, dilation), groups, 1), np.split(w, groups), strict=True
+    )
     y = np.concatenate([np.einsum("bchwij,fcij->bfhw", *pair) for pair in parts], 1) + bias[:, None, None]
     return "conv2d", given | {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}, y
 

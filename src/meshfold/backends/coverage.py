@@ -18,7 +18,9 @@ def needs_zeros(request: Request, wiring: Wiring) -> list[str]:
 def is_overwritten(kernel: Kernel, tensor: str) -> bool:
     """True only if the kernel never reads the tensor, and one store plainly writes all of it."""
     sites = [op for op in kernel.accesses if op.access.data.tensor == tensor]
-    return all(isinstance(op, tile.StoreOp) for op in sites) and any(_covers(kernel, op) for op in sites)
+    return all(isinstance(op, tile.StoreOp) and not op.access.data.combine for op in sites) and any(
+        _covers(kernel, op) for op in sites
+    )
 
 
 def _covers(kernel: Kernel, store: tile.LoadOp | tile.StoreOp) -> bool:

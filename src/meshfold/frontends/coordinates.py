@@ -33,7 +33,9 @@ def recover_coordinates(draft: Draft) -> None:
         tables = {part: part.evaluate(points) for part in parts}
         scalars = [(draft.resolved(value), hint) for value, hint in reversed(draft.scalars.items())]
         named = [
-            (value.evaluate(points), hint) for value, hint in scalars if value.variables and value.variables <= ids and not value.lookups
+            (value.evaluate(points), hint)
+            for value, hint in scalars
+            if value.variables and value.variables <= ids and not value.lookups
         ]
     unnamed = [*points.values(), *(table // max(1, np.gcd.reduce(table)) for table in tables.values())]
     candidates: dict[bytes, tuple[Array, str]] = {}

@@ -117,7 +117,11 @@ def as_index(root: SSAValue, shapes: Mapping[str, tuple[int, ...]], extents: Ext
                 known = [operand for operand in operands if operand is not None]
                 found = on_indices(op.function.data, known, dtype, extents) if len(known) == len(operands) else None
                 is_narrow = dtype.bits < 32 and dtype is not boolean
-                return found if found is None or not (is_narrow or overflows(found, dtype, extents)) else _wrapped(found, dtype)
+                return (
+                    found
+                    if found is None or not (is_narrow or overflows(found, dtype, extents))
+                    else _wrapped(found, dtype)
+                )
         return None
 
     def settled(value: SSAValue) -> Expr | None:

@@ -20,7 +20,6 @@ from meshfold.ir.ranges import simplify
 from meshfold.ir.simplify import accumulation, constant_of
 from meshfold.ir.tile import axes_of
 
-
 _LOWEST = -1e38
 _MOST_POSITIONS = 1 << 22
 
@@ -49,7 +48,9 @@ def _loops(draft: Draft) -> list[tile.ForOp]:
 
 def _merge_loop(draft: Draft, loop: tile.ForOp) -> None:
     axis, trips = loop.axis.data, loop.stop.data
-    is_alone = all(other is loop or axis not in (other.axis.data, *other.stop.data.variables) for other in _loops(draft))
+    is_alone = all(
+        other is loop or axis not in (other.axis.data, *other.stop.data.variables) for other in _loops(draft)
+    )
     loop.stop = ExprAttr(expr(0))
     if is_alone and (lane := _partner(draft, axis)) and _stays_within(draft, lane, loop):
         block, rescaling = draft.extents[lane], None if draft.in_order else find_rescaling(loop)
@@ -90,7 +91,9 @@ def _start_finite(loop: tile.ForOp, top: int) -> None:
     """A smaller block than the source's may hold nothing but -inf, and -inf less -inf is NaN."""
     first = loop.initial[top]
     if constant_of(first) == -math.inf and (dtype := tile.dtype_of(first)).range[1] > -_LOWEST:
-        Rewriter.insert_op(start := like(loop, tile.ConstantOp(_LOWEST, dtype, axes_of(first))), InsertPoint.before(loop))
+        Rewriter.insert_op(
+            start := like(loop, tile.ConstantOp(_LOWEST, dtype, axes_of(first))), InsertPoint.before(loop)
+        )
         loop.operands[top] = start.result
 
 

@@ -23,7 +23,6 @@ from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
 from meshfold.ir.verify import Unordered, check_bounds, verify_kernel
 
-
 _ROW_WIDTHS = (1024, 512, 256, 128, 64, 32)
 
 
@@ -99,7 +98,9 @@ def _kernel(draft: Draft, arrays: dict[str, Strided]) -> Kernel:
     draft.name_axes()
     tables = tile.tables_in(draft.body)
     for name in sorted(name for name in tables if not arrays[name].is_dense):
-        raise Error(f"{draft.title}: {name} holds indices, and has the strides {arrays[name].strides}. Pass a contiguous copy.")
+        raise Error(
+            f"{draft.title}: {name} holds indices, and has the strides {arrays[name].strides}. Pass a contiguous copy."
+        )
     used = [name for name in arrays if name in tables or _accesses(draft, name)]
     parameters = [_index_tensor(draft, name, arrays[name]) for name in used]
     _tidy(draft)
@@ -116,8 +117,12 @@ def _kernel(draft: Draft, arrays: dict[str, Strided]) -> Kernel:
 def _mark_repeated_stores(draft: Draft) -> None:
     for op in tile.find(draft.body, tile.StoreOp):
         access, steps = op.access.data, {loop.axis.data for loop in tile.loops_around(op)}
-        repeating = {*draft.grid, *steps, *tile.axes_of(op.value)} if access.combine else steps if draft.in_order else ()
-        repeats = sorted(axis for axis in repeating if draft.extents[axis] > 1 and axis not in access.index[0].variables)
+        repeating = (
+            {*draft.grid, *steps, *tile.axes_of(op.value)} if access.combine else steps if draft.in_order else ()
+        )
+        repeats = sorted(
+            axis for axis in repeating if draft.extents[axis] > 1 and axis not in access.index[0].variables
+        )
         op.access = AccessAttr(replace(access, repeats=tuple(repeats)))
 
 
@@ -125,10 +130,11 @@ def _mask_steps_past_stops(draft: Draft) -> None:
     """Cores may take steps beyond their own loop's end, to stay in step, and must touch nothing new there."""
     for loop in tile.find(draft.body, tile.ForOp):
         stop = loop.stop.data
-        for op in loop.walk() if not stop.is_const else ():
-            if isinstance(op, tile.LoadOp | tile.StoreOp) and loop.axis.data in (access := op.access.data).axes:
-                if isinstance(op, tile.StoreOp) or stop.lookups or not stop.variables.isdisjoint(access.axes):
-                    op.access = AccessAttr(replace(access, valid=access.valid & (var(loop.axis.data) < stop)))
+        for op in (op for op in loop.walk() if isinstance(op, tile.LoadOp | tile.StoreOp) and not stop.is_const):
+            access = op.access.data
+            is_own = isinstance(op, tile.StoreOp) or stop.lookups or not stop.variables.isdisjoint(access.axes)
+            if is_own and loop.axis.data in access.axes:
+                op.access = AccessAttr(replace(access, valid=access.valid & (var(loop.axis.data) < stop)))
     widen_types(draft.body)
 
 
@@ -162,7 +168,10 @@ def _accesses(draft: Draft, tensor: str) -> list[tile.LoadOp | tile.StoreOp]:
 def _split_flat_axes(draft: Draft, arrays: dict[str, Strided]) -> None:
     """A parallel axis that runs through whole tensors becomes rows and columns, and vectors become matrices."""
     for axis in [axis for axis in draft.grid if axis not in draft.fixed]:
-        extent, offsets = draft.extents[axis], {name: {op.access.data.index[0] for op in _accesses(draft, name)} for name in arrays}
+        extent, offsets = (
+            draft.extents[axis],
+            {name: {op.access.data.index[0] for op in _accesses(draft, name)} for name in arrays},
+        )
         flat = [name for name, array in arrays.items() if var(axis) in offsets[name] and array.is_dense]
         widths = [arrays[name].shape[-1] for name in flat if len(arrays[name].shape) > 1]
         if flat and len(draft.used_axes()) - sum(draft.extents[other] == 1 for other in draft.used_axes()) == 1:

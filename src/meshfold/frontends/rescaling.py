@@ -60,7 +60,12 @@ def _exponent(value: SSAValue, top: SSAValue) -> tuple[str, SSAValue] | None:
 def _is_carried(value: SSAValue, loop: tile.ForOp) -> bool:
     op = value.owner
     if isinstance(op, Operation) and loop.is_ancestor(op):
-        return any(_is_carried(operand, loop) for inner in op.walk() for operand in inner.operands if not op.is_ancestor(operand.owner))
+        return any(
+            _is_carried(operand, loop)
+            for inner in op.walk()
+            for operand in inner.operands
+            if not op.is_ancestor(operand.owner)
+        )
     return value in loop.block.args
 
 

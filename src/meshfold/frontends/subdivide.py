@@ -15,7 +15,7 @@ from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import expr, var
 from meshfold.ir.functions import identity
-from meshfold.ir.simplify import simplify_block
+from meshfold.ir.simplify import remove_dead
 from meshfold.ir.tile import axes_of, dtype_of
 
 LONGEST_WHOLE = 256
@@ -31,7 +31,7 @@ def subdivide(draft: Draft) -> None:
             stores = [op for op in tile.find(draft.body, tile.StoreOp) if axis in op.access.data.axes]
             for block in dict.fromkeys(store.parent for store in stores):
                 _store_in_steps([store for store in stores if store.parent is block], axis, draft.extents[axis])
-            simplify_block(draft.body)
+            remove_dead(draft.body)
 
 
 def _within(body: Block, op: Operation, axis: str, copies: dict[SSAValue, SSAValue]) -> list[SSAValue]:
@@ -58,7 +58,9 @@ def _store_in_steps(stores: list[tile.StoreOp], axis: str, extent: int) -> None:
     body, block, copies = Block(), stores[0].parent, dict[SSAValue, SSAValue]()
     assert block and block.last_op
     values = [_within(body, store, axis, copies)[0] for store in stores]
-    body.add_ops(like(store, tile.StoreOp(value, store.access.data)) for store, value in zip(stores, values, strict=True))
+    body.add_ops(
+        like(store, tile.StoreOp(value, store.access.data)) for store, value in zip(stores, values, strict=True)
+    )
     body.add_op(tile.YieldOp([]))
     end = InsertPoint.before(block.last_op) if isinstance(block.last_op, tile.YieldOp) else InsertPoint.at_end(block)
     Rewriter.insert_op(like(stores[0], tile.ForOp(axis, expr(extent), [], body)), end)

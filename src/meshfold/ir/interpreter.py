@@ -79,7 +79,8 @@ class _Interpreter:
         self.tables = as_tables({name: tensors[name] for name in kernel.tables})
         summed = {op.access.data.tensor for op in kernel.accesses if op.access.data.combine == "add"}
         self.atomic_sums = {
-            name: (np.abs(self.outputs[name].values, dtype=np.float64), np.zeros(tensors[name].shape)) for name in summed
+            name: (np.abs(self.outputs[name].values, dtype=np.float64), np.zeros(tensors[name].shape))
+            for name in summed
         }
         """For each element, the most that a partial sum can be, and how many terms it has."""
 
@@ -137,7 +138,9 @@ class _Interpreter:
         variance = (value.variance or EXACT).as_(access.layout)
         access.write(output.values, access.layout, window, exact if dtype.is_float else dtype.round(exact), self.tables)
         errors = replace(access, combine="max") if access.combine not in ("", "add") else access
-        errors.write(output.tolerance, access.layout, window, self.errors.tolerance(exact, variance, dtype), self.tables)
+        errors.write(
+            output.tolerance, access.layout, window, self.errors.tolerance(exact, variance, dtype), self.tables
+        )
         if access.combine == "add":
             for total, term in zip(self.atomic_sums[access.tensor], (np.abs(exact), np.ones(())), strict=True):
                 access.write(total, access.layout, window, term, self.tables)

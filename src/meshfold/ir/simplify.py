@@ -45,7 +45,7 @@ def simplify_block(body: Block) -> None:
         if simpler := _simpler(op):
             op.result.replace_all_uses_with(simpler)
     _merge_equal(body, {})
-    _remove_dead(body)
+    remove_dead(body)
     for op in tile.find(body, tile.MapOp):
         _fuse_sum_into_dot(op)
 
@@ -112,7 +112,7 @@ def _loaded_from(value: SSAValue) -> str:
     return value.owner.access.data.tensor if isinstance(value.owner, tile.LoadOp) else ""
 
 
-def _remove_dead(body: Block) -> None:
+def remove_dead(body: Block) -> None:
     for op in reversed(list(body.walk(region_first=True))):
         is_pure = isinstance(op, tile.ValueOp | tile.ForOp) and not any(tile.find(op, tile.StoreOp))
         if is_pure and all(result.first_use is None for result in op.results):

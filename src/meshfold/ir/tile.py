@@ -376,7 +376,9 @@ def loops_around(op: Operation) -> list[ForOp]:
 
 
 def tables_in(root: Operation | Block) -> frozenset[str]:
-    held = (each.data for op in root.walk() for each in op.properties.values() if isinstance(each, AccessAttr | ExprAttr))
+    held = (
+        each.data for op in root.walk() for each in op.properties.values() if isinstance(each, AccessAttr | ExprAttr)
+    )
     return frozenset().union(*(each.tables for each in held))
 
 

@@ -95,7 +95,10 @@ def _check_store(kernel: Kernel, store: tile.StoreOp) -> None:
     indexed = frozenset(access.repeats).union(*(index.variables for index in access.index))
     others = [op for op in kernel.accesses if op is not store and op.access.data.tensor == access.tensor]
     # Blocks of the grid may all write one value to one place, so long as nothing else touches it.
-    running = {*(kernel.grid if others or access.combine else ()), *(loop.axis.data for loop in tile.loops_around(store))}
+    running = {
+        *(kernel.grid if others or access.combine else ()),
+        *(loop.axis.data for loop in tile.loops_around(store)),
+    }
     varying = {axis for axis in running | tile.axes_of(store.value) if kernel.extents[axis] > 1}
     if lost := {axis for axis in varying - indexed if not _fixed_by_predicate(access, axis)}:
         raise Unordered(

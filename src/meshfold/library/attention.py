@@ -80,14 +80,16 @@ def paged_decode(
     scale: float | None = None,
     out_dtype: object = None,
 ) -> TensorRef:
-    """Decoding from caches of pages x heads x tokens x dim. Sequence b is the first `lengths[b]` tokens of `table[b]`."""
+    """Caches are pages x heads x tokens x dim. Sequence b is the first `lengths[b]` tokens of pages `table[b]`."""
     require_floats(q, k, v)
     require_integers(table, lengths)
     given = f"q is {q}, k is {k}, v is {v}, table is {table} and lengths is {lengths}"
     ranks = (q.ndim, k.ndim, v.ndim, table.ndim, lengths.ndim)
     mf.require(ranks == (3, 4, 4, 2, 1), f"{given}. They must have 3, 4, 4, 2 and 1 dimensions.")
     (B, H, D), (_, G, T, E) = q.shape, v.shape
-    mf.require(k.shape == (*v.shape[:3], D) and H % G == 0, f"{given}. k must agree with v, and with q's dim and heads.")
+    mf.require(
+        k.shape == (*v.shape[:3], D) and H % G == 0, f"{given}. k must agree with v, and with q's dim and heads."
+    )
     mf.require(table.shape[0] == lengths.shape[0] == B, f"{given}. table and lengths need a row for each of q's.")
     queries, out = q.reshape(B, G, H // G, D), mf.empty((B, G, H // G, E), result_type(q, out_dtype))
     ends = lengths.reshape(B, 1, 1)

@@ -65,7 +65,10 @@ def conv2d(
     sliding = _sliding(x, list(w.shape[2:]), stride, padding, dilation)
     (B, C, *_), (F, depth, *_), taps = x.shape, w.shape, math.prod(sliding.window)
     agree = groups > 0 and depth * groups == C and F % groups == 0
-    mf.require(agree, f"x is {x} and w is {w}. With {groups} groups, w needs a multiple of that many filters, of {C} / {groups} channels.")
+    mf.require(
+        agree,
+        f"x is {x} and w is {w}. w needs {C} / {groups} channels, and filters for {groups} equal groups.",
+    )
     mf.require(bias is None or bias.shape == (F,), f"bias is {bias}, but there are {F} filters. Pass {F} values.")
     planes, filters = x.reshape(B, groups, depth, -1), w.reshape(groups, F // groups, -1)
     y = mf.empty((B, groups, F // groups, math.prod(sliding.result)), result_type(x, out_dtype), "y")
@@ -94,7 +97,9 @@ def _pool(x: TensorRef, sliding: Sliding, is_mean: bool, out_dtype: object) -> T
 
 
 @mf.kernel
-def max_pool2d(x: TensorRef, size: Pair, stride: Pair | None = None, padding: Pair = 0, out_dtype: object = None) -> TensorRef:
+def max_pool2d(
+    x: TensorRef, size: Pair, stride: Pair | None = None, padding: Pair = 0, out_dtype: object = None
+) -> TensorRef:
     """The largest element of each window. The stride is the size unless it is given."""
     mf.require(x.dtype.has_infinity, f"x is {x}, which has no -inf to pad with. Pass bf16 or f32.")
     result: TensorRef = _pool(x, _sliding(x, size, size if stride is None else stride, padding), False, out_dtype)
@@ -102,7 +107,9 @@ def max_pool2d(x: TensorRef, size: Pair, stride: Pair | None = None, padding: Pa
 
 
 @mf.kernel
-def avg_pool2d(x: TensorRef, size: Pair, stride: Pair | None = None, padding: Pair = 0, out_dtype: object = None) -> TensorRef:
+def avg_pool2d(
+    x: TensorRef, size: Pair, stride: Pair | None = None, padding: Pair = 0, out_dtype: object = None
+) -> TensorRef:
     """The mean of each window, in which padding counts as zeros."""
     result: TensorRef = _pool(x, _sliding(x, size, size if stride is None else stride, padding), True, out_dtype)
     return result

@@ -51,7 +51,9 @@ def _stops(problem: Problem, loop: tile.ForOp) -> np.ndarray:
         return np.asarray(problem.extents[loop.axis.data])
     axes = sorted(loop.stop.data.variables)
     lanes = dict(zip(axes, np.ix_(*(np.arange(problem.extents[axis]) for axis in axes)), strict=True))
-    return np.asarray(np.clip(loop.stop.data.evaluate(lanes | as_tables(problem.integers)), 0, problem.extents[loop.axis.data]))
+    return np.asarray(
+        np.clip(loop.stop.data.evaluate(lanes | as_tables(problem.integers)), 0, problem.extents[loop.axis.data])
+    )
 
 
 def _visited_share(problem: Problem, loop: tile.ForOp) -> float:

@@ -113,7 +113,7 @@ def _best_pitch(tiling: Tiling, tensor: str, layout: tuple[str, ...], page: tupl
         crowding += (counts**2.0).mean(axis=1) / counts.mean() ** 2
         travel += np.asarray(distances)[everyone[:, None, None], hits].mean(axis=(1, 2, 3))
     uneven = np.gcd(pitches.ravel(), banks) > 1
-    return across + int(np.argmin(crowding * (travel + 1) ** 0.5 * (1 + 0.01 * uneven)))
+    return int(across + np.argmin(crowding * (travel + 1) ** 0.5 * (1 + 0.01 * uneven)))
 
 
 def _largest_piece(size: int, unit: int, most: float) -> int:

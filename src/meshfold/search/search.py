@@ -10,6 +10,7 @@ Effort is limited by counts, never by the clock, so the same inputs always give 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -136,7 +137,7 @@ class _Contest:
         """The share that would remain after one more simulation."""
         efforts = [trial.trace.events + _EFFORT_TO_LOWER for trial in self.trials.values()]
         cores = self.problem.machine.instances(self.problem.machine.leaf)
-        return 1 - (sum(efforts) + max(efforts, default=0)) / (_EFFORT * max(1, cores / 64) ** 0.4)
+        return 1 - (sum(efforts) + max(efforts, default=0)) / (_EFFORT * math.pow(max(1, cores / 64), 0.4))
 
     def enter(self, family: Plan, blocks: dict[str, int]) -> bool:
         """Returns whether the plan took the lead."""

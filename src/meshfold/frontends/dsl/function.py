@@ -70,7 +70,11 @@ def _check_kinds(function: Callable[..., Any], arguments: Mapping[str, Any]) -> 
         kinds, value = get_args(hint) or (hint,), arguments.get(name)
         if name not in arguments or not set(kinds) <= {TensorRef, bool, int, float, NoneType}:
             continue
-        fits = {TensorRef: is_tensor(value), NoneType: value is None, bool: isinstance(value, Integral) and value in (0, 1)}
+        fits = {
+            TensorRef: is_tensor(value),
+            NoneType: value is None,
+            bool: isinstance(value, Integral) and value in (0, 1),
+        }
         fits |= {int: isinstance(value, Integral), float: isinstance(value, Real)}
         if not any(fits[kind] for kind in kinds):
             wanted = {TensorRef: "a tensor, such as 64x64:bf16", bool: "true or false", int: "a whole number"}

@@ -134,7 +134,9 @@ def grid(**axes: int) -> Grid:
     return Grid(axes)
 
 
-def loop(*, stop: Index | Tile | int | None = None, combine: Combine | None = None, block: int = 0, **axis: int) -> Loop:
+def loop(
+    *, stop: Index | Tile | int | None = None, combine: Combine | None = None, block: int = 0, **axis: int
+) -> Loop:
     """One axis whose blocks are visited in order. The result must not depend on their size, unless `block` fixes it.
 
     Blocks that begin at or after `stop` may be skipped, so they must change nothing. `combine(a, b)` takes

@@ -284,4 +284,6 @@ class TensorRef:
         parameter = tile.Parameter(self.name, self.shape, self.dtype)
         if (seen := current().tensors.setdefault(self.name, parameter)) != parameter:
             raise refuse(f"{self.name} is used as {seen.tensor} and as {self}. Use one shape throughout.")
-        return tuple(index if index.is_affine else simplify(index, current().extents) for index in map(index_expr, parts))
+        return tuple(
+            index if index.is_affine else simplify(index, current().extents) for index in map(index_expr, parts)
+        )

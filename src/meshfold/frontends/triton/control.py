@@ -59,7 +59,7 @@ def _jump_if(lifter: Lifter, op: Operation, condition: Known, *passed: Known) ->
     """An early return. What follows it runs once for each way of getting there."""
     split = len(op.successors[0].args)
     sides = zip(op.successors, (passed[:split], passed[split:]), strict=True)
-    _branches(lifter, condition, [lambda side=side: lifter.run(side[0], *side[1]) for side in sides])  # type: ignore[misc]
+    _branches(lifter, condition, [lambda side=side: lifter.run(side[0], *side[1]) for side in sides])
     return []
 
 
@@ -104,7 +104,9 @@ def _while(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
     state, number = list(operands), var("while.step")
     advances = _advances(lifter, state, step, set())
     with lifter.within(Block()), lifter.draft.on_trial():
-        marked = [_advanced(each, advances[n] * number) if n in advances else _marked(each, n) for n, each in enumerate(state)]
+        marked = [
+            _advanced(each, advances[n] * number) if n in advances else _marked(each, n) for n, each in enumerate(state)
+        ]
         test = lifter.try_index(lifter.run(before, *marked)[0])
     if test is not None and (trips := _trips_until(test, str(number))) is not None and _is_unmarked(trips):
         state = _counted(lifter, op, "i", lifter.simple(trips), state, lambda _, carried: step(carried))
@@ -163,7 +165,11 @@ def _advances(lifter: Lifter, initial: list[Known], step: Step, counters: set[st
     marks = {n: each for n, each in enumerate(marked) if isinstance(each, Symbolic)}
     if not marks:
         return {}
-    varying, advances, stores = counters.union(*(mark.expr.variables for mark in marks.values())), {}, len(lifter.stores)
+    varying, advances, stores = (
+        counters.union(*(mark.expr.variables for mark in marks.values())),
+        {},
+        len(lifter.stores),
+    )
     with lifter.within(Block()), lifter.draft.on_trial():
         results = step(marked)
         following = {n: lifter.try_index(results[n]) for n in marks}
@@ -220,7 +226,7 @@ def _most(lifter: Lifter, trips: Expr) -> int:
     axes = sorted(value.variables)
     lanes = dict(zip(axes, np.ix_(*(np.arange(lifter.draft.extents[axis]) for axis in axes)), strict=True))
     counts = np.asarray(value.evaluate(lanes | as_tables({name: lifter.arrays[name] for name in value.tables})))
-    return max(room, int(counts.max(initial=0, where=counts <= MAX_EXTENT)))
+    return int(counts.max(initial=room, where=counts <= MAX_EXTENT))
 
 
 def _calls(value: Expr) -> list[Call]:
@@ -231,10 +237,17 @@ def _calls(value: Expr) -> list[Call]:
 def carry(lifter: Lifter, axis: str, trips: Expr, initial: Sequence[Known], step: Step) -> list[Known]:
     """Records a loop that carries values as data, and returns them as it leaves them."""
     firsts = [_along_every_lane(lifter, first) for first in initial]
-    body = Block(arg_types=[tile.tile_type(tile.axes_of(first.value).union(filter(None, first.dims)), first.dtype) for first in firsts])
+    body = Block(
+        arg_types=[
+            tile.tile_type(tile.axes_of(first.value).union(filter(None, first.dims)), first.dtype) for first in firsts
+        ]
+    )
     with lifter.within(body):
         results = step([replace(first, value=argument) for first, argument in zip(firsts, body.args, strict=True)])
-        lined = [lifter.line_up([result], first.shape, first.dims)[0][0] for first, result in zip(firsts, results, strict=True)]
+        lined = [
+            lifter.line_up([result], first.shape, first.dims)[0][0]
+            for first, result in zip(firsts, results, strict=True)
+        ]
         lifter.emit(tile.YieldOp([data.value for data in lined]))
     loop = lifter.emit(tile.ForOp(axis, trips, [first.value for first in firsts], body))
     return [replace(first, value=final) for first, final in zip(firsts, loop.final, strict=True)]

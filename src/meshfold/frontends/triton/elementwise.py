@@ -40,7 +40,14 @@ FUNCTIONS = {
     "tt.precise_sqrt": "sqrt",
     "tt.fp_to_fp": "copy",
 }
-_ON_UNSIGNED = {"extui": "copy", "uitofp": "copy", "divui": "quotient", "remui": "remainder", "maxui": "max", "minui": "min"}
+_ON_UNSIGNED = {
+    "extui": "copy",
+    "uitofp": "copy",
+    "divui": "quotient",
+    "remui": "remainder",
+    "maxui": "max",
+    "minui": "min",
+}
 _ORDERS = {"eq": ("eq", 1), "ne": ("ne", 1), "lt": ("lt", 1), "le": ("le", 1), "gt": ("lt", -1), "ge": ("le", -1)}
 _PREDICATES = {
     "arith.cmpi": dict(enumerate(("eq", "ne", *("lt", "le", "gt", "ge") * 2))),
@@ -132,7 +139,9 @@ def function(lifter: Lifter, op: Operation, *operands: Known) -> Known:
 def select_pointer(lifter: Lifter, condition: Known, *pointers: Known) -> Known:
     one, other = (pointer for pointer in pointers if isinstance(pointer, Symbolic))
     if one.tensor != other.tensor:
-        raise lifter.refuse(f"this chooses between pointers into {one.tensor} and {other.tensor}. Load from both instead.")
+        raise lifter.refuse(
+            f"this chooses between pointers into {one.tensor} and {other.tensor}. Load from both instead."
+        )
     chosen = lifter.index(condition, "the choice of a pointer")
     return replace(one, expr=other.expr + chosen * (one.expr - other.expr))
 

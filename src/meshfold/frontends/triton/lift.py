@@ -29,7 +29,9 @@ def lift(function: Operation, arguments: Sequence[Any], arrays: Mapping[str, Arr
     lifter = Lifter(function, (*grid, 1, 1)[:3], arrays, lambda name: _HANDLERS.get(name, elementwise.function))
     body = function.regions[0].blocks[0]
     known = [
-        Symbolic(expr(0), (), lifter.dtype(value), given) if isinstance(given, str) else lifter.constant(given, lifter.dtype(value))
+        Symbolic(expr(0), (), lifter.dtype(value), given)
+        if isinstance(given, str)
+        else lifter.constant(given, lifter.dtype(value))
         for value, given in zip(body.args, arguments, strict=True)
     ]
     lifter.run(body, *known)

@@ -45,7 +45,11 @@ def setting(op: Operation, key: str) -> Any:
 
 class Lifter:
     def __init__(
-        self, function: Operation, grid: Sequence[int], arrays: Mapping[str, Array], handler_of: Callable[[str], Handler]
+        self,
+        function: Operation,
+        grid: Sequence[int],
+        arrays: Mapping[str, Array],
+        handler_of: Callable[[str], Handler],
     ) -> None:
         self.function = self.source = function
         self.arrays, self.handler_of = arrays, handler_of
@@ -190,7 +194,9 @@ class Lifter:
             return replace(known, expr=self.simple(moved, shape), shape=shape)
         wanted = {d: self.simple(at, shape) for d, at in enumerate(positions) if known.dims[d]}
         lanes = {var(lane(d)): d for d, size in enumerate(shape)}
-        places = {lanes[at]: known.dims[d] for d, at in wanted.items() if at in lanes and shape[lanes[at]] == known.shape[d]}
+        places = {
+            lanes[at]: known.dims[d] for d, at in wanted.items() if at in lanes and shape[lanes[at]] == known.shape[d]
+        }
         if len(places) == len(wanted):
             return replace(known, shape=shape, dims=tuple(places.get(d, "") for d in range(len(shape))))
         targets, dims = self.on_axes(list(wanted.values()), shape)
@@ -243,7 +249,9 @@ class Lifter:
 
         numbers = range(len(data))[::-1]
         for fresh in (each for count in range(len(data) + 1) for each in itertools.combinations(numbers, count)):
-            movable = (self._can_recompute(data[n], {d: var(x) for d, x in enumerate(data[n].dims) if x}) for n in fresh)
+            movable = (
+                self._can_recompute(data[n], {d: var(x) for d, x in enumerate(data[n].dims) if x}) for n in fresh
+            )
             if not self._clashes(columns(fresh)) and all(movable):
                 data = [self.afresh(each) if number in fresh else each for number, each in enumerate(data)]
                 dims = tuple(map(self.draft.unite, columns()))

@@ -67,7 +67,9 @@ def _read(lifter: Lifter, pointer: Symbolic, site: _Site, fill: float = 0.0) -> 
     return loaded if loaded.dtype is pointer.dtype else lifter.apply("copy", loaded, dtype=pointer.dtype)
 
 
-def _load(lifter: Lifter, op: Operation, pointer: Symbolic, mask: Known | None = None, other: Known | None = None) -> Known:
+def _load(
+    lifter: Lifter, op: Operation, pointer: Symbolic, mask: Known | None = None, other: Known | None = None
+) -> Known:
     site, fill = _site(lifter, pointer, mask), 0.0 if other is None else lifter.number(other)
     loaded = _read(lifter, pointer, site, fill or 0.0)
     if mask and (site.guard or fill is None):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import boolean
+from meshfold.dtypes import Array, boolean
 from meshfold.frontends.triton import elementwise
 from meshfold.frontends.triton.control import carry
 from meshfold.frontends.triton.lifter import Handler, Lifter, name_of, setting
@@ -16,7 +16,6 @@ from meshfold.frontends.triton.values import Data, Known, Shape, Symbolic
 from meshfold.ir import tile
 from meshfold.ir.expr import Expr, expr, var
 from meshfold.ir.functions import COMBINES, FUNCTIONS, identity
-
 
 Item = TypeVar("Item")
 
@@ -57,12 +56,14 @@ def _chosen_extreme(body: Block) -> tuple[str, str] | None:
     *steps, end = body.ops
     pairs = [set(body.args[0::2]), set(body.args[1::2])]
     for step in steps:
-        is_comparison = name_of(step).startswith("arith.cmp") and set(step.operands) in pairs and elementwise.order_of(step)
+        is_comparison = (
+            name_of(step).startswith("arith.cmp") and set(step.operands) in pairs and elementwise.order_of(step)
+        )
         if len(body.args) != 4 or not (is_comparison or name_of(step) in ("arith.select", "arith.andi", "arith.ori")):
             return None
 
     def picked(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, ...]:
-        values = dict(zip(body.args, map(np.array, (*first, *second)), strict=True))
+        values: dict[SSAValue, Array] = dict(zip(body.args, map(np.array, (*first, *second)), strict=True))
         for step in steps:
             order = elementwise.order_of(step) if name_of(step).startswith("arith.cmp") else None
             function, way = order or (elementwise.FUNCTIONS[name_of(step)], 1)
@@ -72,7 +73,7 @@ def _chosen_extreme(body: Block) -> tuple[str, str] | None:
     cases = list(itertools.product(itertools.product((0, 1), (2, 3)), repeat=2))
     for ways in itertools.product(("min", "max"), repeat=2):
         signs = [1 if way == "max" else -1 for way in ways]
-        if all(picked(*case) == max(case, key=lambda p: (p[0] * signs[0], p[1] * signs[1])) for case in cases):  # noqa: B023
+        if all(picked(*case) == max(case, key=lambda p: (p[0] * signs[0], p[1] * signs[1])) for case in cases):
             return ways[0], ways[1]
     return None
 
@@ -85,7 +86,9 @@ def _reduce(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
         return _lane_by_lane(lifter, body, operands, axis, _without(shape, axis), None)
     f, (values, indices) = lifter.apply, operands
     extreme = _reduced(lifter, ways[0], values, axis)
-    is_it = f("or", f("eq", values, lifter.moved(extreme, _without(lanes(shape), axis), shape)), f("ne", values, values))
+    is_it = f(
+        "or", f("eq", values, lifter.moved(extreme, _without(lanes(shape), axis), shape)), f("ne", values, values)
+    )
     return [extreme, _reduced(lifter, ways[1], f("select", is_it, indices, identity(ways[1], indices.dtype)), axis)]
 
 

@@ -23,7 +23,9 @@ def _range(lifter: Lifter, op: Operation) -> Known:
 
 
 def _broadcast(lifter: Lifter, op: Operation, value: Known) -> Known:
-    return lifter.moved(value, [at * (size > 1) for at, size in zip(lanes(value.shape), value.shape, strict=True)], _result(op))
+    return lifter.moved(
+        value, [at * (size > 1) for at, size in zip(lanes(value.shape), value.shape, strict=True)], _result(op)
+    )
 
 
 def _expand_dims(lifter: Lifter, op: Operation, value: Known) -> Known:

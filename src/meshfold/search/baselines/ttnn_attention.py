@@ -46,7 +46,7 @@ def _axes(problem: Problem) -> tuple[str, str, str]:
 
 
 def _spread_in_order(problem: Problem, counts: dict[str, int]) -> dict[str, int]:
-    spread, cores = {}, problem.machine.instances(problem.machine.leaf)
+    spread, cores = dict[str, int](), problem.machine.instances(problem.machine.leaf)
     for axis, count in counts.items():
         spread[axis] = min(cores // math.prod(spread.values()), count)
     return spread

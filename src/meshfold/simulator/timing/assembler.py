@@ -232,7 +232,9 @@ class Assembler:
             scope.code.append((op, scope.known[value], *operands))
         return scope.known[value]
 
-    def _last_operation(self, value: Expr, atom: str | Call, factor: int, is_sum: bool) -> tuple[Op, ExprLike, ExprLike]:
+    def _last_operation(
+        self, value: Expr, atom: str | Call, factor: int, is_sum: bool
+    ) -> tuple[Op, ExprLike, ExprLike]:
         first = linear([(atom, factor)])
         if is_sum or value.const:
             return Op.ADD, first, value - first

@@ -79,7 +79,9 @@ def run_timing(program: flow.Program, machine: Machine, integers: Mapping[str, A
     )
 
 
-def _initial_state(program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]) -> tuple[events.State, dict[str, slice]]:
+def _initial_state(
+    program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]
+) -> tuple[events.State, dict[str, slice]]:
     instances, assembler = Instances(machine), Assembler(program, machine, fabric, integers)
     semaphores = np.zeros((len(fabric.endpoints), max(1, len(assembler.semaphores))), np.int64)
     code: list[Instruction] = []

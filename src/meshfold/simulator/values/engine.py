@@ -88,8 +88,6 @@ class Engine:
                     else:
                         self._execute(op)
                 except (Misuse, IndexError) as problem:
-                    if isinstance(problem, IndexError) and _escapes_verifier(op):
-                        raise Error(f"{place_of(op)}: {problem}. Mask the access.") from None
                     raise Fault(f"{self}, at {op.name} ({place_of(op)}): {problem}") from None
                 if isinstance(op, flow.PushOp | flow.PopOp | flow.SignalOp | flow.AwaitOp):
                     yield None
@@ -156,6 +154,14 @@ class Engine:
         outer = self._place(op.outer.data) if isinstance(op, flow.StagedTransferOp) else None
 
         def land() -> None:
+            try:
+                move()
+            except IndexError as problem:
+                if _escapes_verifier(op):
+                    raise Error(f"{place_of(op)}: {problem}. Mask the access.") from None
+                raise
+
+        def move() -> None:
             block = None if inward else memory.load(buffer, index)[tuple(map(slice, shape))]
             if isinstance(op, flow.TensorTransferOp):
                 access, tensor = op.access.data, self.world.tensors[op.access.data.tensor]
