@@ -33,6 +33,7 @@ PathLike = str | os.PathLike[str]
 BACKENDS = {
     "metalium": "meshfold.backends.metalium",
     "c": "meshfold.backends.c",
+    "dfir": "meshfold.backends.dfir",
     "mlir": "meshfold.backends.mlir",
 }
 

@@ -58,4 +58,6 @@ NAMES = [*TEXTS, "small-wormhole"]
 def machine(name):
     if name == "small-wormhole":
         return load_machine("wormhole", {"chip.array.shape": [4, 2]})
+    if name == "small-spyre":
+        return load_machine("spyre", {"chip.array.shape": [4, 1], "chip.memory.banks": [[0, 0]]})
     return parse_machine(TEXTS[name], f"{name}.toml") if name in TEXTS else load_machine(name)

@@ -1,10 +1,11 @@
 """What a back end is asked to emit."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from meshfold.dtypes import Tensor
+from meshfold.ir.expr import Expr
 from meshfold.ir.flow import Program
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
@@ -46,6 +47,8 @@ class Wiring:
     launches: Sequence[Mapping[str, str]]
     """For each launch, the argument or temporary that each of the kernel's tensors is a view of."""
     returned: View | list[View] | None
+    addresses: Mapping[str, Expr] = field(default_factory=dict)
+    """Where the source itself says a tensor starts, in elements, as an expression of its arguments."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:

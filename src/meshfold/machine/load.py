@@ -32,13 +32,23 @@ def machine_file(target: str | os.PathLike[str]) -> Path:
 
 def machine_text(target: str | os.PathLike[str]) -> str:
     path = machine_file(target)
+    if _is_device(path):
+        from meshfold.machine.device_file import as_machine_file
+
+        return as_machine_file(read_text(path), str(path))
     return host.host_text(path.stem) if path.parent == _PRESETS and path.stem in host.TARGETS else read_text(path)
 
 
 def load_machine(target: str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> Machine:
     """A preset or a machine file, with `changes` made to its dotted keys."""
     path = machine_file(target)
-    return parse_machine(machine_text(target), path.name if path.parent == _PRESETS else str(path), changes)
+    file = f"meshfold targets {path}" if _is_device(path) else path.name if path.parent == _PRESETS else str(path)
+    return parse_machine(machine_text(target), file, changes)
+
+
+def _is_device(path: Path) -> bool:
+    """Whether this is one of IBM's device files, which is translated to a machine file."""
+    return path.suffix.lower() == ".mlir"
 
 
 def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None) -> Machine:
@@ -47,6 +57,8 @@ def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None
     document.setdefault("name", Path(file).stem)
     for key, value in (changes or {}).items():
         documents.assign(document, key, value)
+        if isinstance(assumed := document.get("assumed"), list) and key in assumed:
+            assumed.remove(key)
     if changes:
         file, text = f"{file} with --set", ""
     tables = {key: document.pop(key) for key in list(document) if isinstance(document[key], dict)}

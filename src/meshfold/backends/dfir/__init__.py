@@ -1,0 +1,112 @@
+"""IBM's Dataflow IR: `global.mlir`, which binds addresses and calls the schedules, and a file for each schedule."""
+
+from collections.abc import Mapping
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DictionaryAttr,
+    IntegerAttr,
+    IntegerType,
+    MemRefType,
+    ModuleOp,
+    Signedness,
+    StringAttr,
+)
+from xdsl.ir import Attribute, Block, Region
+
+from meshfold.backends.dfir import dialects
+from meshfold.backends.dfir.builder import Builder, name_hint
+from meshfold.backends.dfir.compute import ComputeWriter
+from meshfold.backends.dfir.engine import Schedule
+from meshfold.backends.dfir.movement import MoverWriter
+from meshfold.backends.dfir.text import to_text
+from meshfold.backends.dfir.units import Units
+from meshfold.backends.dfir.vectors import ELEMENTS, in_memory
+from meshfold.backends.names import plain
+from meshfold.backends.request import Request, Version, Wiring
+from meshfold.dtypes import Tensor
+from meshfold.errors import Error
+from meshfold.ir import tile
+from meshfold.ir.expr import var
+from meshfold.machine.machine import COMPUTE, Machine
+from meshfold.plan.problem import Problem
+
+
+def emit(request: Request) -> dict[str, str]:
+    for problem, _ in request.items:
+        _check(problem)
+    wiring = request.wiring()
+    used = {storage for launch in wiring.launches for storage in launch.values()}
+    tensors = {name: tensor for name, tensor in wiring.tensors.items() if name in used}
+    symbols = {name: -number for number, name in enumerate(tensors, 1)}
+    names = [f"local-schedule-{number}" for number in range(len(request.items))]
+    files = {"global.mlir": to_text(_entry(request.name, wiring, tensors, symbols, names))}
+    for name, (problem, versions), launch in zip(names, request.items, wiring.launches, strict=True):
+        own_symbols = {tensor: symbols[storage] for tensor, storage in launch.items()}
+        for rank, version in enumerate(versions, 1):
+            folder = f"plan{rank}/" if rank > 1 else ""
+            files[f"{folder}{name}.mlir"] = _schedule(name, problem.machine, version, own_symbols)
+    return files
+
+
+def _check(problem: Problem) -> None:
+    machine = problem.machine
+    if machine.header.signals != "ordered":
+        raise Error(
+            f"Dataflow IR's signals carry no names, unlike {machine.name}'s. Plan for spyre or for a device file, "
+            "or add --set signals=ordered."
+        )
+    if machine.tile[0] != 1 or machine.matrix.shape[1] % machine.tile[1]:
+        raise Error(
+            f"Dataflow IR's memories hold rows of whole vectors, but {machine.name} has tiles of {machine.tile} and "
+            f"products {machine.matrix.shape[1]} wide. Plan for spyre or for a device file."
+        )
+    for name, tensor in problem.tensors.items():
+        if tensor.dtype not in ELEMENTS:
+            raise tile.refuse(problem.kernel, f"Dataflow IR cannot express {name}'s type, {tensor.dtype}. Use f16.")
+
+
+def _entry(
+    title: str, wiring: Wiring, tensors: Mapping[str, Tensor], symbols: Mapping[str, int], schedules: list[str]
+) -> ModuleOp:
+    """Its arguments are the tensors' addresses, or whatever the source computes those from."""
+    addresses = {name: wiring.addresses.get(name, var(name)) for name in tensors}
+    needed = frozenset().union(*(address.variables for address in addresses.values()))
+    parameters = [name for name in dict.fromkeys([*wiring.arguments, *tensors, *sorted(needed)]) if name in needed]
+    block = Block(arg_types=[dialects.INDEX] * len(parameters))
+    code = Builder(block, {})
+    for name, argument in zip(parameters, block.args, strict=True):
+        code.variables[name], argument.name_hint = argument, name_hint(name)
+    for name, tensor in tensors.items():
+        attributes: dict[str, Attribute] = {
+            "symbol_id": IntegerAttr(symbols[name], IntegerType(64, Signedness.SIGNED)),
+            "meshfold.tensor": StringAttr(name),
+            "meshfold.type": MemRefType(ELEMENTS[in_memory(tensor.dtype)], tensor.shape),
+        }
+        code.add(dialects.CreateIdOp(operands=[code.index(addresses[name])], attributes=attributes))
+    block.add_ops([*(func.CallOp(name, [], []) for name in schedules), func.ReturnOp()])
+    title += "_" * (title in schedules)
+    named = ArrayAttr(DictionaryAttr({"meshfold.name": StringAttr(name)}) for name in parameters)
+    entry = func.FuncOp(title, (block.arg_types, []), Region(block), arg_attrs=named if parameters else None)
+    return ModuleOp([entry, *(func.FuncOp.external(name, [], []) for name in schedules)])
+
+
+def _schedule(name: str, machine: Machine, version: Version, symbols: Mapping[str, int]) -> str:
+    block, programs = Block(), []
+    schedule = Schedule(version.program, machine, Units(machine, block), symbols)
+    for op in version.program.engines:
+        if op.engine.data.name == COMPUTE:
+            programs += [
+                ComputeWriter(schedule, op, unit).write() for unit in dict.fromkeys(machine.core.datapath.units)
+            ]
+        else:
+            programs.append(MoverWriter(schedule, op, op.engine.data.name).write())
+    for declaration in list(block.ops):
+        if not declaration.results[0].uses:
+            block.erase_op(declaration)
+    block.add_ops([*programs, func.ReturnOp()])
+    function = func.FuncOp(name, ([], []), Region(block))
+    cores = {unit.path for unit in schedule.units.running(version.program.engines[-1].engine.data)}
+    function.attributes["grid"] = ArrayAttr([IntegerAttr(len(cores), 64)])
+    return "".join(f"// {plain(line)}\n" for line in version.description.splitlines()) + to_text(ModuleOp([function]))

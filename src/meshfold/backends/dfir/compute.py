@@ -1,0 +1,292 @@
+"""The compute engine, as three units: one streams operands from memory, one computes, and one stores the results.
+
+All three run the same loops, and each keeps its own part of the work in them. A machine may give two or all of the
+parts to one unit. A core's corelets divide each block, and all meet before the next operation.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+from xdsl.ir import Operation, SSAValue
+
+from meshfold.backends.dfir import dialects, memory
+from meshfold.backends.dfir.engine import Schedule, UnitWriter
+from meshfold.backends.dfir.memory import Element
+from meshfold.backends.dfir.units import Unit
+from meshfold.backends.dfir.vectors import LANE, Inexpressible, Vector, accumulator, in_memory, vector_type
+from meshfold.dtypes import DType
+from meshfold.ir import flow, tile
+from meshfold.ir.access import UNIT
+from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, ceil_div, maximum, minimum, var
+from meshfold.ir.flow import Slot
+from meshfold.ir.functions import identity
+from meshfold.lowering.subblocks import divided_dimension, edges_of
+
+Position = Mapping[str, Expr]
+"""Where a vector starts along each axis, counted from the start of the block."""
+Part = list[tuple[Expr, Expr]]
+"""The start and the size, along each dimension of a result, of what one corelet computes."""
+_CORELET, _TOTAL = "corelet.number", "running.total"
+
+
+class ComputeWriter(UnitWriter):
+    def __init__(self, schedule: Schedule, op: flow.EngineOp, type: str) -> None:
+        super().__init__(schedule, op, type)
+        self.loader, self.computer, self.storer = self.machine.core.datapath.units
+        self.loads, self.computes, self.stores = (type == unit for unit in self.machine.core.datapath.units)
+        self.bind(_CORELET, [unit.corelet or 0 for unit in self.members])
+        self.code.extents[LANE] = self.lanes
+        self.span: dict[str, flow.Extent] = {}
+        self.layout: tuple[str, ...] = ()
+        """The current operation's span, and its result's layout. Vectors run along the last axis of that."""
+
+    @property
+    def uses_memory(self) -> bool:
+        return self.loads or self.stores
+
+    def statement(self, op: Operation) -> None:
+        if not isinstance(op, flow.ComputeOp | flow.MaskOp | flow.PadOp):
+            return super().statement(op)
+        target = (op.pack if isinstance(op, flow.ComputeOp) else op).slot.data
+        self.span = {UNIT: flow.Extent(UNIT, FALSE, TRUE)} | {extent.axis: extent for extent in op.span.data}
+        self.layout = self.buffers[target.buffer].layout
+        with self.code.when(all_of(extent.size > 0 for extent in op.span.data)):
+            if isinstance(op, flow.ComputeOp):
+                self._group(op)
+            else:
+                self._fill(op)
+            self._signal_from(self.storer, self.loader, every_corelet=True)
+        return None
+
+    def _group(self, op: flow.ComputeOp) -> None:
+        if not any(tile.find(op, flow.UnpackOp)):
+            self._signal_from(self.loader, self.storer)  # No operand holds the stores back.
+        if isinstance(op.contraction, tile.DotOp):
+            self._product(op, op.contraction)
+            return
+        with self._each_vector(self._own_part(op)) as at:
+            self._finish(op, at, self._reduction(op.contraction, at) if op.contraction else None)
+
+    def _finish(self, op: flow.ComputeOp, at: Position, contracted: Vector | None) -> None:
+        """Evaluates a group's tree for one vector, given the value of its dot or reduction."""
+        values: dict[SSAValue, Vector | None] = {}
+        for step in op.body.ops:
+            if step is op.contraction:
+                values[step.results[0]] = contracted and self.vectors.cast(contracted, tile.dtype_of(step.results[0]))
+            elif isinstance(step, flow.UnpackOp):
+                if not (op.contraction and step.result in op.contraction.operands):
+                    values[step.result] = self._operand(step.slot.data, at)
+            elif step is not op.pack and self.computes:
+                values[step.results[0]] = self._value(step, [values[each] for each in step.operands], at)
+        result, target = values.get(op.pack.value), op.pack.slot.data
+        if op.pack.accumulate.data != FALSE:
+            dtype = accumulator(self.buffers[target.buffer].dtype)
+            carried = self._start_total(result and self.vectors.cast(result, dtype))
+            with self.code.when(op.pack.accumulate.data, carried):
+                self._gather("add", dtype, self._operand(target, at))
+            result = self._total(dtype)
+        self._result(result, target, at)
+
+    def _value(self, op: Operation, operands: Sequence[Vector | None], at: Position) -> Vector:
+        dtype = tile.dtype_of(op.results[0])
+        match op:
+            case tile.ConstantOp():
+                return self.vectors.constant(op.value.data, dtype)
+            case tile.IndexOp():
+                return self.vectors.cast(self._of_position(op.index.data, at), dtype)
+            case tile.MapOp():
+                return self.vectors.apply(op.function.data, list(filter(None, operands)), dtype)
+        raise Inexpressible(op.name)
+
+    def _reduction(self, op: tile.ReduceOp, at: Position) -> Vector | None:
+        """Lanes that are reduced together are combined last, once for each result."""
+        source, function, dtype = _slot_of(op.value), op.combine.data, accumulator(tile.dtype_of(op.result))
+        along = self.buffers[source.buffer].layout[-1]
+        across_lanes = along in op.over.data and self.layout[-1] == UNIT
+        carried = self._start_total(self.vectors.constant(identity(function, dtype), dtype) if self.computes else None)
+        with self._each_term(op.over.data, along if across_lanes else "", carried) as term:
+            self._gather(function, dtype, self._operand(source, {**at, **term}, along if across_lanes else ""))
+        total = self._total(dtype)
+        return self.vectors.across_lanes(function, total) if total and across_lanes else total
+
+    def _product(self, op: flow.ComputeOp, dot: tile.DotOp) -> None:
+        """A sub-block of sums stays in the registers while both operands stream past."""
+        code, dtype, part = self.code, accumulator(tile.dtype_of(dot.result)), self._own_part(op)
+        height, width = (count * edge for count, edge in zip(op.subblock.data, self.machine.matrix.shape, strict=False))
+        rows, columns = self.layout[-2:]
+        with self._each_vector(part, height, width) as corner:
+            (top, down), (left, across) = part[-2:]
+            down, across = minimum(height, top + down - corner[rows]), minimum(width, left + across - corner[columns])
+            if UNIT in (rows, columns):
+                down, across = (TRUE if axis == UNIT else size for axis, size in ((rows, down), (columns, across)))
+
+            def sums(row: Expr, vector: Expr) -> Element:
+                file = self.own(lambda unit: unit._replace(type=self.machine.core.datapath.register_file.lower()))
+                view = memory.view(code, file, code.constant(0), (height, width), dtype, "sums")
+                return Element(view, dtype, (row, vector * self.lanes))
+
+            def place(row: Expr, vector: Expr) -> Position:
+                return {**corner, rows: corner[rows] + row, columns: corner[columns] + vector * self.lanes}
+
+            vectors = ceil_div(across, self.lanes)
+            if self.computes:
+                with code.loop("sum.row", down) as row, code.loop("sum.vector", vectors) as vector:
+                    memory.store(code, self.vectors.constant(0, dtype).value, sums(row, vector), self.lanes)
+            # The right operand has no rows, so each of its vectors serves the whole sub-block.
+            has_rows = rows in self.buffers[_slot_of(dot.rhs).buffer].axes
+            with self._each_term(dot.over.data) as term, code.loop("sum.vector", vectors) as vector:
+                rhs = None if has_rows else self._operand(_slot_of(dot.rhs), {**place(FALSE, vector), **term})
+                with code.loop("sum.row", down) as row:
+                    at = {**place(row, vector), **term}
+                    rhs = self._operand(_slot_of(dot.rhs), at) if has_rows else rhs
+                    if (lhs := self._operand(_slot_of(dot.lhs), at)) and rhs:
+                        total = Vector(memory.load(code, sums(row, vector), self.lanes), dtype)
+                        memory.store(
+                            code, self.vectors.multiply_add(lhs, rhs, total).value, sums(row, vector), self.lanes
+                        )
+            with code.loop("sum.row", down) as row, code.loop("sum.vector", vectors) as vector:
+                result = Vector(memory.load(code, sums(row, vector), self.lanes), dtype) if self.computes else None
+                self._finish(op, place(row, vector), result)
+
+    def _fill(self, op: flow.MaskOp | flow.PadOp) -> None:
+        columns, part = self.span[self.layout[-1]], self._own_part(op)
+        if isinstance(op, flow.PadOp):
+            if op.axis.data != columns.axis:
+                return  # Only rows are padded to whole vectors.
+            ragged = columns.size % self.lanes
+            keep, part[-1] = var(columns.axis) < columns.origin + columns.size, (columns.size - ragged, ragged)
+        else:
+            keep = op.keep.data
+        with self._each_vector(part) as at:
+            if old := self._operand(op.slot.data, at):
+                fill = self.vectors.constant(op.fill.data, old.dtype)
+                old = self.vectors.apply("select", [self._of_position(keep, at), old, fill], old.dtype)
+            self._result(old, op.slot.data, at)
+
+    def _own_part(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp) -> Part:
+        part = [(FALSE, self.span[axis].size) for axis in self.layout]
+        if isinstance(op, flow.PadOp):
+            return [(FALSE, part[0][1] * var(_CORELET).equals(0)), *part[1:]]
+        target = self.buffers[(op.pack if isinstance(op, flow.ComputeOp) else op).slot.data.buffer]
+        edges = edges_of(op, target, self.machine)
+        divided = divided_dimension(target.shape, edges).index(TRUE)
+        size = part[divided][1]
+        share = ceil_div(ceil_div(size, edges[divided]), self.engine.datapaths) * edges[divided]
+        if self.engine.datapaths > 1:
+            part[divided] = (var(_CORELET) * share, maximum(minimum(share, size - var(_CORELET) * share), 0))
+        return part
+
+    @contextmanager
+    def _each_vector(self, part: Part, height: int = 1, width: int = 0) -> Iterator[Position]:
+        """Or each sub-block of a given size."""
+        steps = (*[1] * (len(part) - 2), height, width or self.lanes)
+        with ExitStack() as loops:
+            at = {}
+            for number, (axis, (start, size), step) in enumerate(zip(self.layout, part, steps, strict=True)):
+                name = f"{axis}.at" if axis != UNIT else f"unit{number}.at"
+                at[axis] = start + loops.enter_context(self.code.loop(name, ceil_div(size, step))) * step
+            yield at | {UNIT: FALSE}
+
+    @contextmanager
+    def _each_term(self, over: Sequence[str], by_vectors: str = "", carrying: Sequence[str] = ()) -> Iterator[Position]:
+        with ExitStack() as loops:
+            steps = {axis: self.lanes if axis == by_vectors else 1 for axis in over}
+            yield {
+                axis: loops.enter_context(self.code.loop(f"{axis}.at", ceil_div(self.span[axis].size, step), carrying))
+                * step
+                for axis, step in steps.items()
+            }
+
+    def _start_total(self, first: Vector | None) -> list[str]:
+        if first:
+            self.code.variables[_TOTAL] = first.value
+        return [_TOTAL] if first else []
+
+    def _total(self, dtype: DType) -> Vector | None:
+        return Vector(self.code.variables[_TOTAL], dtype) if self.computes else None
+
+    def _gather(self, function: str, dtype: DType, term: Vector | None) -> None:
+        if term and (total := self._total(dtype)):
+            self.code.variables[_TOTAL] = self.vectors.combine(function, total, term).value
+
+    def _of_position(self, value: Expr, at: Position) -> Vector:
+        if not value.variables <= {*self.span, *self.code.extents}:
+            raise Inexpressible("a mask or an index that depends on loaded data")
+        lanes = {axis: self.span[axis].origin + offset for axis, offset in at.items()}
+        return self.vectors.of_position(value.substitute(lanes | {self.layout[-1]: lanes[self.layout[-1]] + var(LANE)}))
+
+    def _operand(self, slot: Slot, at: Position, along: str = "") -> Vector | None:
+        """A vector from memory, for the unit that computes. Along an axis that it lacks, one element is repeated."""
+        buffer, along = self.buffers[slot.buffer], along or self.layout[-1]
+        dtype, value = in_memory(buffer.dtype), None
+        if self.loads:
+            value = self._load(slot, at, along)
+        value = self._pass_on(value, dtype, self.loader, self.computer)
+        return self.vectors.cast(Vector(value, dtype), buffer.dtype) if value and self.computes else None
+
+    def _load(self, slot: Slot, at: Position, along: str) -> SSAValue:
+        buffer = self.buffers[slot.buffer]
+        first = self.element(slot, [at[axis] for axis in buffer.layout])
+        if along not in buffer.axes:
+            return self.vectors.shuffle(memory.load(self.code, first, 1), first.dtype, [0], self.lanes)
+        dimension = buffer.layout.index(along)
+        whole, rest = divmod(buffer.shape[dimension], self.lanes)
+        if not rest:
+            return memory.load(self.code, first, self.lanes, dimension + 1)
+        # Only a buffer's rows are padded, so the last vector down any other dimension is short.
+        self.code.variables["loaded"] = self.vectors.constant(0, first.dtype).value
+        for count, fits in ((self.lanes, at[along] < whole * self.lanes), (rest, at[along] >= whole * self.lanes)):
+            with self.code.when(fits, ["loaded"]):
+                loaded = memory.load(self.code, first, count, dimension + 1)
+                picks = [min(lane, count - 1) for lane in range(self.lanes)]
+                self.code.variables["loaded"] = (
+                    self.vectors.shuffle(loaded, first.dtype, picks, 1) if count == rest else loaded
+                )
+        return self.code.variables["loaded"]
+
+    def _result(self, result: Vector | None, slot: Slot, at: Position) -> None:
+        buffer = self.buffers[slot.buffer]
+        dtype = in_memory(buffer.dtype)
+        value = (
+            result.value
+            if (result := result and self.vectors.cast(self.vectors.cast(result, buffer.dtype), dtype))
+            else None
+        )
+        value = self._pass_on(value, dtype, self.computer, self.storer)
+        if value and self.stores:
+            memory.store(self.code, value, self.element(slot, [at[axis] for axis in buffer.layout]), self.lanes)
+
+    def _pass_on(self, value: SSAValue | None, dtype: DType, sender: str, receiver: str) -> SSAValue | None:
+        own_type = self.members[0].type
+        if sender != receiver and own_type == sender:
+            self.code.add(dialects.SendOp(operands=[self._partner(receiver), value]))
+        if sender != receiver and own_type == receiver:
+            receive = dialects.ReceiveOp(
+                operands=[self._partner(sender)], result_types=[vector_type(dtype, self.lanes)]
+            )
+            return self.code.add(receive).vector
+        return value
+
+    def _signal_from(self, sender: str, receiver: str, every_corelet: bool = False) -> None:
+        if sender == receiver and not (every_corelet and self.engine.datapaths > 1):
+            return
+        own_type = self.members[0].type
+        for own, other, exchange in ((sender, receiver, self.send_signal), (receiver, sender, self.receive_signal)):
+            if own == own_type:
+                for shift in range(sender == receiver, self.engine.datapaths if every_corelet else 1):
+                    exchange(self._partner(other, shift))
+
+    def _partner(self, type: str, shift: int = 0) -> SSAValue:
+        """A unit of the running one's corelet, or of the corelet `shift` places on."""
+
+        def partner(unit: Unit) -> Unit:
+            return Unit(
+                type, unit.path, None if unit.corelet is None else (unit.corelet + shift) % self.engine.datapaths
+            )
+
+        return self.own(partner)
+
+
+def _slot_of(operand: SSAValue) -> Slot:
+    assert isinstance(operand.owner, flow.UnpackOp)
+    return operand.owner.slot.data

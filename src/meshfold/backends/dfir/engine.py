@@ -1,0 +1,155 @@
+"""What all units do alike: the loop nest, places in queues, and signals."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import BoolAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from meshfold.backends.dfir import dialects, memory
+from meshfold.backends.dfir.builder import Builder, remove_dead_code
+from meshfold.backends.dfir.memory import Element
+from meshfold.backends.dfir.units import Unit, Units
+from meshfold.backends.dfir.vectors import Inexpressible, Vectors, in_memory
+from meshfold.ir import flow, tile
+from meshfold.ir.expr import Expr, var
+from meshfold.ir.flow import Slot
+from meshfold.machine.machine import Machine
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What the units of one launch share."""
+
+    program: flow.Program
+    machine: Machine
+    units: Units
+    symbols: Mapping[str, int]
+    """The symbol for each tensor's address."""
+
+
+class UnitWriter:
+    """Writes the program that all units of one type run for one engine."""
+
+    def __init__(self, schedule: Schedule, op: flow.EngineOp, type: str) -> None:
+        self.schedule, self.machine, self.units = schedule, schedule.machine, schedule.units
+        self.op, self.engine, self.buffers = op, op.engine.data, schedule.program.buffers
+        self.members = self.units.running(self.engine, type)
+        self.signals = self.members == self.units.running(self.engine)
+        """Whether these are the units that exchange the engine's signals."""
+        self.block = Block(arg_types=[dialects.INDEX])
+        self.block.args[0].name_hint = "unit"
+        self.code = Builder(self.block, {})
+        self.lanes = self.machine.tile[1]
+        self.vectors = Vectors(self.code, self.lanes)
+
+    def write(self) -> dialects.ProgramUnitOp:
+        for name in self.units.coordinates(self.members[0].path):
+            self.bind(name, [self.units.coordinates(unit.path)[name] for unit in self.members])
+        for name in self._places_moved(self.op):
+            self.code.variables[name], self.code.extents[name] = self.code.constant(0), self._slots_of(name)
+        self._block(self.op.block)
+        remove_dead_code(self.block)
+        self.block.add_op(dialects.ReturnOp())
+        return dialects.ProgramUnitOp(
+            operands=[list(map(self.units.handle, self.members))], regions=[Region(self.block)]
+        )
+
+    def statement(self, op: Operation) -> None:
+        raise Inexpressible(op.name)
+
+    def bind(self, name: str, numbers: Sequence[int]) -> None:
+        """Gives a variable its value on each member."""
+        self.code.variables[name] = self._each(list(map(self.code.constant, numbers)), name.replace(".", "_"))
+        self.code.extents[name] = max(numbers) + 1
+
+    def own(self, relative: Callable[[Unit], Unit]) -> SSAValue:
+        """The handle of a unit that depends on which member is running."""
+        relatives = list(map(relative, self.members))
+        return self._each(list(map(self.units.handle, relatives)), relatives[0].type)
+
+    def mapping(self, keys: Sequence[SSAValue], values: Sequence[SSAValue]) -> SSAValue:
+        return self.code.pure(dialects.MappingOp(operands=[keys, values], result_types=[dialects.INDEX]))
+
+    def _each(self, values: Sequence[SSAValue], hint: str) -> SSAValue:
+        if len(set(values)) == 1:
+            return values[0]
+        table = self.mapping(list(map(self.units.handle, self.members)), values)
+        return self.code.pure(
+            dialects.QueryOp(operands=[table, self.block.args[0]], result_types=[dialects.INDEX]), hint
+        )
+
+    def element(self, slot: Slot, index: Sequence[Expr], holder: SSAValue | None = None, flat: bool = False) -> Element:
+        """In the memory `holder`, if not in this unit's own. A `flat` slot has one dimension."""
+        buffer = self.buffers[slot.buffer]
+        dtype, size = in_memory(buffer.dtype), buffer.dtype.bits // 8
+        if not size or buffer.address % size:
+            raise Inexpressible(f"an address in {buffer.name} that is no multiple of the size of {dtype}")
+        holder = holder or self.own(lambda unit: self.units.memory(buffer.level, unit))
+        shape = (buffer.slots, *([buffer.slot_bytes // size] if flat else buffer.shape))
+        view = memory.view(self.code, holder, self.code.constant(buffer.address // size), shape, dtype, buffer.name)
+        place = f"{slot.buffer}.{slot.end}"
+        number = (slot.offset + (var(place) if place in self.code.variables else 0)) % buffer.slots
+        return Element(view, dtype, (number, *index))
+
+    def send_signal(self, unit: SSAValue) -> None:
+        waits = {"wait_immediately_for_async_transfers": BoolAttr.from_bool(True)}
+        self.code.add(dialects.SyncSendOp(operands=[unit], attributes=waits))
+
+    def receive_signal(self, unit: SSAValue) -> None:
+        self.code.add(dialects.SyncRecvOp(operands=[unit]))
+
+    def beside(self, others: Sequence[Unit]) -> list[SSAValue]:
+        """Those of `others` that are in, or around, the running member's instance."""
+        near = {unit: [other for other in others if unit.is_beside(other)] for unit in self.members}
+        columns = zip(*near.values(), strict=True)
+        return [self.own(dict(zip(self.members, column, strict=True)).__getitem__) for column in columns]
+
+    def _block(self, block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, flow.ForOp):
+                with self.code.loop(op.variable.data, op.count.data, self._places_moved(op)):
+                    self._block(op.block)
+            elif isinstance(op, flow.IfOp):
+                with self.code.when(op.condition.data, self._places_moved(op)):
+                    self._block(op.block)
+            elif isinstance(op, flow.ReserveOp | flow.PushOp | flow.WaitOp | flow.PopOp):
+                self._queue(op)
+            else:
+                try:
+                    self.statement(op)
+                except Inexpressible as missing:
+                    raise tile.refuse(op, f"Dataflow IR cannot express {missing}. It still plans and runs.") from None
+
+    def _queue(self, op: flow.CountingOp) -> None:
+        """The signals that `order-signals` added are queues of empty blocks. Other queues never block."""
+        for place in self._places_moved(op):
+            self.code.variables[place] = self.code.index((var(place) + op.count.data) % self._slots_of(place))
+        if self.signals and not self.buffers[op.subject.data].nbytes and isinstance(op, flow.PushOp | flow.WaitOp):
+            (other,) = (
+                engine.engine.data
+                for engine in self.schedule.program.engines
+                if engine is not self.op
+                and any(use.subject == op.subject for use in tile.find(engine, flow.CountingOp))
+            )
+            for unit in self.beside(self.units.running(other)):
+                (self.send_signal if isinstance(op, flow.PushOp) else self.receive_signal)(unit)
+
+    def _places_moved(self, root: Operation) -> list[str]:
+        """The variables that say which slot is at each end of a queue."""
+        moves = (op for op in root.walk() if isinstance(op, flow.PushOp | flow.PopOp))
+        return sorted(
+            {
+                f"{buffer.name}.{'back' if isinstance(op, flow.PushOp) else 'front'}"
+                for op in moves
+                if (buffer := self.buffers[op.subject.data]).nbytes and op.count.data.const % buffer.slots
+                if self.uses_memory
+            }
+        )
+
+    @property
+    def uses_memory(self) -> bool:
+        return True
+
+    def _slots_of(self, place: str) -> int:
+        return self.buffers[place.rpartition(".")[0]].slots
