@@ -3,7 +3,11 @@
 import numpy as np
 
 import meshfold as mf
+from meshfold.frontends.dsl.values import apply
+from meshfold.ir.functions import FUNCTIONS
 from meshfold.library.matmul import matmul
+
+OF_POSITIVES = ("sqrt", "rsqrt", "recip", "log", "log2", "pow")
 
 
 @mf.kernel
@@ -24,10 +28,31 @@ def shifted(x):
 
 
 @mf.kernel
-def rounded_down(x):
+def mapped(x, y, functions):
+    """A result for each of the functions, which are named with spaces between."""
+    out = mf.empty((len(functions.split()), *x.shape), x.dtype)
+    for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
+        for number, name in enumerate(functions.split()):
+            first = abs(x[m, n]) + 0.5 if name in OF_POSITIVES else x[m, n]
+            out[number, m, n] = apply(name, *(first, y[m, n])[: FUNCTIONS[name].arity])
+    return out
+
+
+@mf.kernel
+def masked(x):
+    """A band, then a chequered pattern."""
     y = mf.empty(x.shape, x.dtype, "y")
     for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
-        y[m, n] = mf.floor(x[m, n])
+        band = mf.where((n <= m) & (m - 20 < n), x[m, n].to("f32"), 2.0)
+        y[m, n] = mf.where((m + n) % 3 == 0, band, -1.0)
+    return y
+
+
+@mf.kernel
+def by_position(x):
+    y = mf.empty(x.shape, x.dtype, "y")
+    for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
+        y[m, n] = mf.where((2 * n < m) | (n == 40), x[m, n], -x[m, n]) + (n - m) / 64
     return y
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -77,12 +77,40 @@ def ragged(activation, function):
     )
 
 
+def fetched(a, b, cores=2, **more):
+    """Both operands are multicast, each by its own kind of fetcher."""
+    pin = shared("multicast", "multicast", fold=f"m:{cores} n:{cores}", **more)
+    pin |= {"moves.a.fetcher": a, "moves.b.fetcher": b}
+    return matmul(32 * cores, 128, 32 * cores, pin, cores=f"{cores}x{cores}", spelled=MULTICAST)
+
+
+def functions(**references):
+    def expected(x, y):
+        firsts = {name: np.abs(x) + 0.5 if name in device_kernels.OF_POSITIVES else x for name in references}
+        return np.stack([function(firsts[name], y) for name, function in references.items()])
+
+    tensors, options = dict.fromkeys("xy", "32x32:bf16"), {"functions": " ".join(references)}
+    return Case(device_kernels.mapped, tensors, expected, options=options, release="legacy")
+
+
+def masked(x):
+    m, n = np.indices(x.shape)
+    return np.where((m + n) % 3 == 0, np.where((n <= m) & (m - 20 < n), x, 2), -1)
+
+
+def by_position(x):
+    m, n = np.indices(x.shape)
+    return np.where((2 * n < m) | (n == 40), x, -x) + (n - m) / 64
+
+
 def full_row(cores):
     pin = {"fold": f"n:{cores}", "blocks.k": 32, "moves.a.share": "multicast"}
     return matmul(32, 32, 32 * cores, pin, cores=f"{cores}x1", spelled=(f"2048, {cores - 1}, /*linked=*/true",))
 
 
 MULTICAST, SEND = ("noc_async_write_multicast",), ("noc_async_write(",)
+AHEAD = {"moves.a.ahead": True, "moves.b.ahead": True, "moves.a.depth": 3, "moves.b.depth": 2}
+ONE_TILE = {"blocks.m": 32, "blocks.n": 32}
 HEADS = {"q": "1x2x64x32:bf16", "k": "1x2x64x32:bf16", "v": "1x2x64x32:bf16"}
 
 CASES = {
@@ -96,9 +124,24 @@ CASES = {
     "forward": matmul(32, 96, 128, {"fold": "n:4", "blocks.k": 32, "moves.a.share": "forward"}, spelled=SEND),
     "split-k-tree": matmul(32, 256, 32, {"fold": "k:4", "blocks.k": 32, "combine": "tree"}, spelled=SEND),
     "split-k-chain": matmul(32, 128, 64, {"fold": "k:4", "combine": "chain"}, spelled=SEND),
-    "waves": matmul(
-        128, 64, 128, shared("multicast", "multicast", **{"blocks.m": 32, "blocks.n": 32}), spelled=("m_core < 2",)
+    "waves": matmul(128, 64, 128, shared("multicast", "multicast", **ONE_TILE), spelled=("m_core < 2",)),
+    "first-and-last": fetched("first", "last"),
+    "diagonals": fetched("diagonal", "antidiagonal", 3),
+    "read-ahead-in-turn": replace(fetched("turn", "turn", **AHEAD), spelled=("round_ring",)),
+    "read-ahead-forwarded": matmul(
+        96, 64, 64, shared("forward", "forward", **AHEAD, **ONE_TILE), spelled=("round_ring", *SEND)
     ),
+    "swapped-networks": matmul(
+        64, 64, 64, shared("multicast", "separate", swap_from="1x1"), spelled=("'reader.cpp', 'noc1'",)
+    ),
+    "held-across-waves": matmul(
+        64,
+        64,
+        128,
+        shared("multicast", "multicast", order="m n", **ONE_TILE, **{"moves.a.hold": "n", "moves.a.depth": 1}),
+        spelled=("cb_pop_front(a_cb, 2)",),
+    ),
+    "sharded-owners": replace(fetched("owner", "owner"), options={"layout": "l1"}, spelled=("'c': Shards",)),
     "uneven-subblocks": matmul(32, 32, 224, {"fold": "m:1", "blocks.n": 224}, spelled=("_now",)),
     "f32": matmul(64, 64, 64, shared("multicast", "separate"), ("f32", "f32"), error=2**-9),
     "bfp8-weights": matmul(64, 64, 64, shared("separate", "multicast"), ("bf16", "bfp8")),
@@ -127,6 +170,57 @@ CASES = {
         {"fold": "n:4"},
         release="legacy",
         spelled=("REDUCE_COL",),
+    ),
+    "masks": Case(
+        device_kernels.masked,
+        {"x": "64x64:bf16"},
+        masked,
+        {"fold": "m:2 n:2"},
+        release="legacy",
+        spelled=("keep_below<-1, 1>", "keep_below<1, -1>", "lanes.at"),
+    ),
+    "positions": Case(
+        device_kernels.by_position,
+        {"x": "64x64:bf16"},
+        by_position,
+        {"fold": "m:2 n:2"},
+        release="legacy",
+        spelled=("draw_line",),
+    ),
+    "exact-functions": functions(
+        neg=lambda x, y: -x,
+        floor=lambda x, y: np.floor(x),
+        ceil=lambda x, y: np.ceil(x),
+        min=np.minimum,
+        max=np.maximum,
+        lt=np.less,
+        le=np.less_equal,
+        eq=np.equal,
+        ne=np.not_equal,
+    ),
+    "approximate-functions": functions(
+        sqrt=lambda x, y: x**0.5,
+        rsqrt=lambda x, y: x**-0.5,
+        recip=lambda x, y: 1 / x,
+        exp2=lambda x, y: 2**x,
+        log=lambda x, y: np.log(x),
+        log2=lambda x, y: np.log2(x),
+        sin=lambda x, y: np.sin(x),
+        cos=lambda x, y: np.cos(x),
+        tanh=lambda x, y: np.tanh(x),
+        sigmoid=lambda x, y: 1 / (1 + np.exp(-x)),
+        div=np.divide,
+        pow=np.power,
+    ),
+    "held-softmax": Case(
+        "softmax",
+        {"x": "128x64:bf16"},
+        softmax,
+        {"fold": "m:4", "blocks.n": 32, "moves.x.hold": "n", "moves.x.depth": 1},
+        {"accumulate": "bf16", "exp": "fast"},
+        2 * NORMALISED,
+        release="legacy",
+        spelled=("cb_pop_front(x_cb, 2)", "exp_tile<true>"),
     ),
     "softmax": Case(
         "softmax", {"x": "100x50:bf16"}, softmax, {"fold": "m:4", "blocks.n": 32}, {}, NORMALISED, release="legacy"

@@ -35,10 +35,10 @@ def check(case, chip, folder):
     if case.source == TRITON_MATMUL:
         pytest.importorskip("triton")
     files = case.compile(chip).emit("metalium", folder)
-    kernels = "".join(path.read_text() for path in files if path.suffix == ".cpp")
+    kernels = "".join(path.read_text() for path in files if path.suffix == ".cpp" or path.name == "op.py")
     assert [text for text in case.spelled if text not in kernels] == []
     finished = execute(case, chip, folder)
-    assert finished.status == 0, finished.output[-6000:]
+    assert finished.status == 0, finished.output
     error = relative_error(case, folder)
     print(f"error {error:.4f} of {case.error:.4f} on {case.release}")
     assert error < case.error
@@ -70,7 +70,7 @@ def test_a_broken_kernel_fails(tmp_path):
     kernel.write_text(sound.replace("pack_reconfig_l1_acc(0 < k_core)", "pack_reconfig_l1_acc(1 < k_core)"))
     assert kernel.read_text() != sound
     finished = execute(case, "wormhole", tmp_path)
-    assert finished.status == 1 and "MISMATCH" in finished.output, finished.output[-6000:]
+    assert finished.status == 1 and "MISMATCH" in finished.output, finished.output
     assert relative_error(case, tmp_path) > case.error
 
 
@@ -78,7 +78,7 @@ def test_the_runner_checks_each_plan_and_keeps_the_fastest(tmp_path):
     case = CASES["multicast-2d"]
     case.compile("wormhole").emit("metalium", tmp_path, top=2)
     finished = execute(case, "wormhole", tmp_path)
-    assert finished.status == 0, finished.output[-6000:]
+    assert finished.status == 0, finished.output
     lines = [line for line in finished.output.splitlines() if ": matches" in line]
     times = {line.split(":")[0]: float(line.split()[-2].replace(",", "")) for line in lines}
     assert sorted(times) == ["kernels/plan1", "kernels/plan2"]
@@ -93,6 +93,6 @@ def test_full_size_plans_compile_and_link(name, chip, tmp_path):
     built = tmp_path / "built"
     script = HERE / "build_only.py"
     finished = run_on_stack(case.release, chip, script, tmp_path, execute=False, variables={"TT_METAL_CACHE": built})
-    assert finished.status == 0, finished.output[-6000:]
+    assert finished.status == 0, finished.output
     linked = {path.name for path in built.rglob("*.elf") if "kernels" in path.relative_to(built).parts}
     assert linked >= {"brisc.elf", "ncrisc.elf", "trisc0.elf", "trisc1.elf", "trisc2.elf"}

@@ -9,6 +9,5 @@ import check
 import op
 
 device = ttnn.open_device(device_id=0)
-op.ENTRY(
-    *(op._empty(*value, device) if isinstance(value, check.Input) else value for value in check.ARGUMENTS.values())
-)
+given = check.ARGUMENTS.items()
+op.ENTRY(*(op._empty(name, *value, device) if isinstance(value, check.Input) else value for name, value in given))

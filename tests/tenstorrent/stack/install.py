@@ -134,7 +134,8 @@ def adapt_legacy():
     # Under a simulator it would otherwise see a grid of one or two cores.
     shutil.copy(grids / "wormhole_b0_80_arch.yaml", grids / "wormhole_b0_versim_1x1_arch.yaml")
     shutil.copy(grids / "blackhole_140_arch.yaml", grids / "blackhole_simulation_1x2_arch.yaml")
-    shutil.copy(HERE / "legacy/api.h", ROOT)
+    for header in ("api.h", "stand_ins.h"):
+        shutil.copy(HERE / "legacy" / header, ROOT)
     for chip in CHIPS:
         write_script(ROOT / chip / "run.sh", python("legacy"), "-u", "$STACK_SOURCE/server.py", "legacy")
         shutil.copy(packages("legacy") / "framework/sim" / chip / "soc_descriptor.yaml", ROOT / chip)
@@ -151,7 +152,7 @@ def adapt_legacy():
 
 def recipe():
     """Changes with any file that the installation is made from."""
-    sources = ("install.py", "compiler.py", "legacy/api.h", "legacy/translation.c")
+    sources = ("install.py", "compiler.py", "legacy/api.h", "legacy/stand_ins.h", "legacy/translation.c")
     return hashlib.sha256(b"".join((HERE / name).read_bytes() for name in sources)).hexdigest()
 
 

@@ -13,7 +13,7 @@ from meshfold.backends.request import Request, Version
 from meshfold.ir.flow import Program
 from meshfold.plan.problem import Problem
 
-_HEADERS = ("meshfold_integers.h", "meshfold_dataflow.h", "meshfold_compute.h", "meshfold_masks.h")
+_HEADERS = ("meshfold_integers.h", "meshfold_dataflow.h", "meshfold_compute.h", "meshfold_lines.h")
 
 
 def emit(request: Request) -> dict[str, str]:
@@ -40,7 +40,6 @@ def _emit_plan(problem: Problem, version: Version, folder: str, texts: dict[str,
         texts[f"{folder}/{file}"] = writer.source(version.description)
         accessed = writer.tensors if isinstance(writer, MoverWriter) else []
         kernels.append(KernelFile(file, tuple(map(resources.tensors.index, accessed)), placement))
-    resources.check_limits()
     texts |= {f"{folder}/{name}": _support(name) for name in _HEADERS}
     return Emitted(folder, version.cycles, resources, kernels)
 

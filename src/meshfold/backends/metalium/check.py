@@ -126,6 +126,8 @@ class _Reference:
                 return f"load({self._place(op)})" if whole else f"rounded(load({self._place(op)}), {self._held(op)})"
             case tile.ConstantOp():
                 return f"rounded(Value(np.float64('{op.value.data!r}')), {self._held(op)})"
+            case tile.IndexOp():
+                value = f"Value(np.asarray({self._index(op.index.data)}, float))"
             case tile.MaskOp():
                 return f"masked({operands[0]}, {self._index(op.keep.data)}, float('{op.fill.data!r}'))"
             case tile.DotOp():

@@ -45,8 +45,9 @@ class ComputeWriter(EngineWriter):
         self.includes += [f"api/compute/{name}.h" for name in ("common", "compute_kernel_hw_startup")]
         self.trees = {op: Tree(op, self) for op in tile.find(engine, flow.ComputeOp)}
         masks = tile.find(engine, flow.MaskOp)
-        self.line_masks = [op for op in masks if lanes.lines_of(op, self.buffers[op.slot.data.buffer])]
-        self.includes.append("meshfold_masks.h" if self.line_masks else "meshfold_compute.h")
+        self.line_masks = [op for op in masks if lanes.excesses(op, self.buffers[op.slot.data.buffer])]
+        self.draws_lines = bool(self.line_masks) or any(tile.find(engine, tile.IndexOp))
+        self.includes.append("meshfold_lines.h" if self.draws_lines else "meshfold_compute.h")
         self.accumulates = any(op.pack.accumulate.data != FALSE for op in self.trees)
         self.configuration = Configuration(self.code)
         self.unfenced: set[str] = set()
@@ -65,7 +66,7 @@ class ComputeWriter(EngineWriter):
 
     def _start(self) -> None:
         reduces = any(tile.find(self.engine, tile.ReduceOp))
-        constants = 3 if self.line_masks else 2 if reduces else int(CONSTANTS in self.resources.circular)
+        constants = 3 if self.draws_lines else 2 if reduces else int(CONSTANTS in self.resources.circular)
         target = CONSTANTS if constants else next(iter(self.trees.values())).target.name
         sources = next((step.sources for tree in self.trees.values() for step in tree.steps if step.sources), (target,))
         first, second = sources[0], sources[-1]

@@ -30,7 +30,7 @@ class Configuration:
     def set(self, settings: Settings) -> None:
         for part, (value, call) in settings.items():
             if not value or self.known.get(part) != value:
-                self.code.line(call)
+                self.code.line(*filter(None, [call]))
                 self.forget(part)
                 self.known[part] = value
 

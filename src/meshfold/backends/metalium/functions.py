@@ -70,6 +70,12 @@ WITH_SCALAR = {
 }
 """The second operand is the bits of a float."""
 
+INDEX_TESTS = {
+    "neg": _call("eltwise_unary/comp", "unary_lt"),
+    "zero": _call("eltwise_unary/comp", "unary_eq"),
+}
+"""An index expression's tests, as comparisons with the bits of a float."""
+
 SWAPPED = {"add": "add", "mul": "mul", "sub": "rsub", **_EXTREMES}
 """The function that gives the same with its operands exchanged."""
 

@@ -1,7 +1,7 @@
 """`op.py`: the fixed part in `support/op.py`, then a table of the plans and the entry point."""
 
 import builtins
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from meshfold.backends.coverage import is_overwritten
@@ -31,15 +31,15 @@ class Emitted(NamedTuple):
 def op_source(request: Request, wiring: Wiring, launches: Sequence[Sequence[Emitted]], fixed: str) -> str:
     name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY", "main"})[request.name]
     lines = ["", "LAUNCHES += ["]
-    for plans in launches:
-        lines += ["    [", *(f"        {line}" for plan in plans for line in _plan(plan)), "    ],"]
+    for plans, bound in zip(launches, wiring.launches, strict=True):
+        lines += ["    [", *(f"        {line}" for plan in plans for line in _plan(plan, bound)), "    ],"]
     lines += ["]", "recall_fastest()", "", "", *_entry(name, request, wiring, launches), "", ""]
     lines += [f"ENTRY = {name}", "", 'if __name__ == "__main__":', "    from check import main", ""]
     lines += ["    sys.exit(main(sys.modules[__name__]))"]
     return fixed + "\n" + "\n".join(lines) + "\n"
 
 
-def _plan(plan: Emitted) -> Iterator[str]:
+def _plan(plan: Emitted, bound: Mapping[str, str]) -> Iterator[str]:
     resources = plan.resources
     options = resources.program.options.data
     yield "Plan("
@@ -58,6 +58,11 @@ def _plan(plan: Emitted) -> Iterator[str]:
     yield f"    semaphores={[int(name == ONE) for name in resources.semaphores]},"
     yield f"    fidelity=ttnn.MathFidelity.{options.fidelity},"
     yield f"    accumulates_in_f32={options.accumulate == 'f32'},"
+    machine = resources.machine
+    array = tuple(machine.array(machine.leaf).shape)
+    homes = resources.program.homes.values()
+    shards = [f"{bound[home.name]!a}: Shards({home.page}, {array})" for home in homes if home.level == machine.leaf]
+    yield f"    shards={{{', '.join(shards)}}},"
     yield "),"
 
 
@@ -72,7 +77,7 @@ def _entry(name: str, request: Request, wiring: Wiring, launches: Sequence[Seque
         for position, (key, value) in enumerate(wiring.arguments.items())
     ]
     yield f"def {name}({', '.join(parameters)}):"
-    yield '    """Takes and returns tiled tensors, interleaved in the DRAM of one device."""'
+    yield '    """Takes and returns tiled tensors on one device. `memory_config` says where each is best kept."""'
     for key, value in wiring.arguments.items():
         if key not in tensors:
             yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
@@ -87,7 +92,7 @@ def _entry(name: str, request: Request, wiring: Wiring, launches: Sequence[Seque
             key, tensor = bound[own], kernel.tensors[own]
             if key not in shapes:
                 make = "_empty" if is_overwritten(kernel, own) else "_zeros"
-                yield f"    {names[key]} = {make}({tensor.shape}, ttnn.{TTNN_TYPES[tensor.dtype]}, {device})"
+                yield f"    {names[key]} = {make}({key!a}, {tensor.shape}, ttnn.{TTNN_TYPES[tensor.dtype]}, {device})"
                 shapes[key] = tensor.shape
             if _pages(shapes[key]) == _pages(tensor.shape):
                 passed.append(names[key])

@@ -4,72 +4,56 @@ The vector unit masks by straight lines, such as the causal one. For any other m
 the unpacker's processor writes the lanes in L1, which is slower but is exact in every type.
 """
 
-from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from meshfold.backends.metalium.functions import float_bits
+from meshfold.backends.metalium.lines import first_lane, line_of
 from meshfold.backends.metalium.resources import CONSTANTS, EDGE, FENCE, tile_count, tile_index
 from meshfold.backends.names import plain
 from meshfold.dtypes import BlockFloat, bfp4
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
-from meshfold.ir.expr import Expr, var
+from meshfold.ir.expr import Expr
 from meshfold.ir.flow import Buffer
 
 if TYPE_CHECKING:
     from meshfold.backends.metalium.compute import ComputeWriter
 
-_STEEPEST = 8
-"""Up to this sum of slopes, a line's values within a tile are exact in bf16."""
 
-
-class Line(NamedTuple):
-    """Keeps the lanes where `excess`, of their positions, is negative."""
-
-    excess: Expr
-    down: int
-    across: int
-
-
-def lines_of(op: flow.MaskOp, buffer: Buffer) -> list[Line]:
-    """Empty, unless they are all that the mask tests."""
-    (rows, columns), lines = buffer.layout[-2:], []
+def excesses(op: flow.MaskOp, buffer: Buffer) -> list[Expr]:
+    """Straight lines that are all negative exactly in the kept lanes. Empty if the mask is of another kind."""
+    found = []
     for test in op.keep.data.conjuncts():
-        if test.variables.isdisjoint((rows, columns)):
-            lines.append(Line(-test, 0, 0))
-            continue
-        if not test.call or test.call.op != "neg":
+        if test.variables.isdisjoint(buffer.layout[-2:]):
+            found.append(-test)
+        elif test.call and test.call.op == "neg" and line_of(test.call.args[0], buffer):
+            found.append(test.call.args[0])
+        else:
             return []
-        excess = test.call.args[0]
-        down, across = excess.coefficient(rows), excess.coefficient(columns)
-        rest = excess - var(rows) * down - var(columns) * across
-        if abs(down) + abs(across) > _STEEPEST or not rest.variables.isdisjoint((rows, columns)):
-            return []
-        lines.append(Line(excess, down, across))
-    return lines
+    return found
 
 
 def mask(op: flow.MaskOp, writer: "ComputeWriter") -> None:
     code, slot = writer.code, op.slot.data
     buffer = writer.buffers[slot.buffer]
     code.line(plain(f"// {buffer.name} is {op.fill.data:g} unless {op.keep.data}"))
-    if not (lines := lines_of(op, buffer)):
+    if not (lines := excesses(op, buffer)):
         _write_lanes(op, writer)
         return
     cbs = f"{writer.cb(slot.buffer)}, {writer.cb(CONSTANTS)}"
-    for excess, down, across in lines:
+    for excess in lines:
         writer.prepare_to_pack(buffer.name, reading={buffer.name})
         with ExitStack() as loops:
             at = {
                 axis: loops.enter_context(code.loop(f"{axis}.at", tile_count(buffer, axis, op.span.data)))
                 for axis in buffer.axes
             }
-            limit = -excess.substitute(_corner(op, buffer, at))
+            limit = -excess.substitute(first_lane(buffer, op.span.data, at))
             numbers = ", ".join(map(code.text, (writer.unpack_index(slot, at), tile_index(buffer, at), limit)))
-            code.line(f"keep_below<{down}, {across}>({cbs}, {numbers}, {float_bits(op.fill.data)});")
+            code.line(f"keep_below{line_of(excess, buffer)}({cbs}, {numbers}, {float_bits(op.fill.data)});")
     writer.configuration.forget("srca", "srcb")
 
 
@@ -106,7 +90,8 @@ def _write_lanes(op: flow.MaskOp | flow.PadOp, writer: "ComputeWriter") -> None:
                 code.loop("lane.column", 1 if columns == UNIT else EDGE) as column,
             ):
                 within = {rows: row, columns: column}
-                lane = {axis: start + within.get(axis, 0) for axis, start in _corner(op, buffer, at).items()}
+                corner = first_lane(buffer, op.span.data, at)
+                lane = {axis: start + within.get(axis, 0) for axis, start in corner.items()}
                 with code.when(~op.keep.data.substitute(lane)):
                     code.line(f"lanes.at({code.text(row)}, {code.text(column)}) = {fill};")
         code.line("lanes.settle();")
@@ -122,11 +107,6 @@ def _encoded_fill(op: flow.MaskOp | flow.PadOp, buffer: Buffer) -> bytes:
             op, f"lanes of {buffer.dtype} cannot be set to {op.fill.data:g}. Pass bf16, or whole tiles of {EDGE}."
         )
     return b"\0"
-
-
-def _corner(op: flow.MaskOp, buffer: Buffer, at: Mapping[str, Expr]) -> dict[str, Expr]:
-    """The position of a tile's first lane."""
-    return {axis: origin + at[axis] * (EDGE if axis in buffer.layout[-2:] else 1) for axis, origin, _ in op.span.data}
 
 
 def _size(op: flow.PadOp) -> Expr:

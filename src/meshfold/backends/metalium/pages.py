@@ -13,13 +13,12 @@ from meshfold.plan.problem import Problem
 def check_transfer(op: flow.TensorTransferOp, buffer: Buffer, home: Home, problem: Problem) -> None:
     access = op.access.data
     shown = f"{home.name}[{', '.join(map(str, access.index))}]"
-    if (
-        home.level != problem.machine.home
-        or home.page != (EDGE, EDGE)
-        or home.pitch != -(-(1, *home.shape)[-1] // EDGE)
-    ):
+    in_tiles = home.page == (EDGE, EDGE) if home.level == problem.machine.home else not any(n % EDGE for n in home.page)
+    if not in_tiles or home.pitch != -(-(1, *home.shape)[-1] // home.page[1]):
         raise tile.refuse(
-            op, f"the Metalium back end takes tensors interleaved in DRAM by tiles. Use --layout {home.name}=dram."
+            op,
+            f"the Metalium back end takes tensors interleaved in DRAM by tiles, or sharded in L1. "
+            f"Use --layout {home.name}=dram.",
         )
     if access.valid != TRUE:
         raise tile.refuse(
@@ -46,8 +45,8 @@ def page_of(op: flow.TensorTransferOp, buffer: Buffer, home: Home, position: Map
     """`position` is in the whole tensor: in tiles along the axes that span them, else in lanes."""
     lanes = {axis: at * (EDGE if axis in buffer.layout[-2:] else 1) for axis, at in position.items()}
     *stack, row, column = (index.substitute(lanes) for index in (expr(0), expr(0), *op.access.data.index))
-    *sizes, height, _ = (1, 1, *home.shape)
+    *sizes, height, width = (1, 1, *home.shape)
     matrix = expr(0)
     for index, size in zip(stack, sizes, strict=True):
         matrix = matrix * size + index
-    return (matrix * -(-height // EDGE) + row // EDGE) * home.pitch + column // EDGE
+    return (matrix * -(-height // EDGE) + row // EDGE) * -(-width // EDGE) + column // EDGE

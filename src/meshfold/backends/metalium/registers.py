@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from meshfold.backends.metalium import functions
 from meshfold.backends.metalium.functions import float_bits
+from meshfold.backends.metalium.lines import first_lane, line_of
 from meshfold.backends.metalium.resources import CONSTANTS, tile_stride
 from meshfold.dtypes import boolean
 from meshfold.ir import flow, tile
@@ -34,7 +35,7 @@ class Place:
 @dataclass(frozen=True)
 class Step:
     init: str
-    """May mention `{height}` and `{width}`, of the subblock."""
+    """May mention `{height}` and `{width}`, of the subblock. Empty if `call` makes its own."""
     call: Callable[[Place], str]
     sources: tuple[str, ...] = ()
     """The buffers that go to SrcA and to SrcB."""
@@ -58,13 +59,15 @@ class Tree:
         op = value.owner
         assert isinstance(op, Operation)
         dtype = tile.dtype_of(value)
-        if not (dtype.is_float or dtype is boolean or isinstance(op, tile.ConstantOp)):
+        if not (dtype.is_float or dtype is boolean or isinstance(op, tile.ConstantOp | tile.IndexOp)):
             raise tile.refuse(op, f"the Metalium back end does not compute with {dtype}. Use floats.")
         match op:
             case flow.UnpackOp():
                 self._unpack(op, bank)
             case tile.ConstantOp():
                 self._fill(op.value.data, bank)
+            case tile.IndexOp():
+                self._index(op, op.index.data, bank)
             case tile.DotOp():
                 self._dot(op, bank)
             case tile.ReduceOp():
@@ -72,7 +75,7 @@ class Tree:
             case tile.MapOp():
                 self._map(op, bank)
             case _:
-                raise tile.refuse(op, f"the Metalium back end cannot make {op.name} as data. Pass it as a tensor.")
+                raise tile.refuse(op, f"the Metalium back end has no {op.name}. Write it with other operations.")
         self.used.add(bank)
 
     def _unpack(self, op: flow.UnpackOp, bank: int) -> None:
@@ -120,6 +123,35 @@ class Tree:
             return f"{function}_tiles{kind}({cbs}, {tiles}, {at.register(bank)});"
 
         self.steps.append(Step(f"{function}{kind}_init({cbs});", call, sources))
+
+    def _index(self, op: tile.IndexOp, value: Expr, bank: int) -> None:
+        def at_first_lane(number: Expr) -> Callable[[Place], str]:
+            span, code = self.op.span.data, self.writer.code
+            return lambda at: f"bits_of({code.text(number.substitute(first_lane(self.target, span, at.position)))})"
+
+        kind, operands = (value.call.op, value.call.args) if value.call else ("", (value,))
+        if value.variables.isdisjoint(self.plane):
+            self._on_vector_unit(functions.FILL, [bank], at_first_lane(value))
+        elif len(operands) == 1 and (line := line_of(operands[0], self.target)):
+            draw = f"draw_line{line}({self.writer.cb(CONSTANTS)}"
+            self.steps.append(
+                Step("", lambda at: f"{draw}, {at.register(bank)}, {at.register(bank + 1)});", (CONSTANTS, CONSTANTS))
+            )
+            self.used.add(bank + 1)
+            call, number = (
+                (functions.INDEX_TESTS[kind], -operands[0]) if kind else (functions.WITH_SCALAR["add"], value)
+            )
+            self._on_vector_unit(call, [bank], at_first_lane(number))
+        elif kind == "zero":
+            self._index(op, operands[0], bank)
+            self._on_vector_unit(functions.INDEX_TESTS[kind], [bank], float_bits(0))
+        elif kind in functions.BINARY:
+            for held, operand in enumerate(operands):
+                self._index(op, operand, bank + held)
+            self._on_vector_unit(functions.BINARY[kind], [bank, bank + 1, bank])
+        else:
+            raise tile.refuse(op, f"the Metalium back end cannot make `{value}` as data. Pass it as a tensor.")
+        self.used.add(bank)
 
     def _dot(self, op: tile.DotOp, bank: int) -> None:
         left, right = _slot(op.lhs), _slot(op.rhs)
@@ -221,12 +253,13 @@ class Tree:
     def _fill(self, value: float, bank: int) -> None:
         self._on_vector_unit(functions.FILL, [bank], float_bits(value))
 
-    def _on_vector_unit(self, call: functions.Call, banks: Sequence[int], *more: str) -> None:
+    def _on_vector_unit(self, call: functions.Call, banks: Sequence[int], *more: str | Callable[[Place], str]) -> None:
+        def spelled(at: Place) -> str:
+            numbers = [each if isinstance(each, str) else each(at) for each in (*more, *call.constants)]
+            return f"{call.function}({', '.join([*map(at.register, banks), *numbers])});"
+
         self._include(call.header)
-        more += call.constants
-        self.steps.append(
-            Step(f"{call.init}();", lambda at: f"{call.function}({', '.join([*map(at.register, banks), *more])});")
-        )
+        self.steps.append(Step(f"{call.init}();", spelled))
 
     def _tile(self, slot: Slot, at: Place) -> str:
         return self.writer.code.text(self.writer.unpack_index(slot, at.position))

@@ -1,4 +1,4 @@
-"""A Program's buffers and semaphores as Metalium numbers them, and the limits of a Tensix core."""
+"""A Program's buffers and semaphores as Metalium numbers them, and the tiles of a buffer."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ EDGE = 32
 TTNN_TYPES = {bf16: "bfloat16", f32: "float32", bfp8: "bfloat8_b", bfp4: "bfloat4_b"}
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 CONSTANTS, FENCE, ONE = "tile constants", "pack fence", "always one"
-"""What the spelling needs beside the Program's own: see the headers in `support/`."""
+"""What the headers in `support/` need beside the Program's own. The machine files keep room for them."""
 _FENCE_BYTES = 64
 
 
@@ -99,25 +99,6 @@ class Resources:
         """Adds `CONSTANTS` or `FENCE`, after the Program's buffers."""
         if name not in self.circular:
             self._add(name, bf16, *((tile_bytes(bf16), 3) if name == CONSTANTS else (_FENCE_BYTES, 1)))
-
-    def check_limits(self) -> None:
-        leaf = self.machine.leaf
-        memory = self.machine.memory(leaf)
-        needed = sum(each.page_bytes * each.pages for each in self.circular.values())
-        if needed > memory.usable:
-            raise tile.refuse(
-                self.program,
-                f"with Metalium's constant tiles this plan needs {needed:,} bytes of {memory.name}, and a core has "
-                f"{memory.usable:,}. Plan with --set {leaf}.memory.size={memory.size - 2 * tile_bytes(f32)}.",
-            )
-        for what, used, limit in (
-            ("circular buffers", len(self.circular), memory.max_buffers),
-            ("semaphores", len(self.semaphores), memory.max_semaphores),
-        ):
-            if used > limit:
-                raise tile.refuse(
-                    self.program, f"on Metalium this needs {used} {what}, and a core has {limit}. Split the kernel."
-                )
 
     def _add(self, name: str, dtype: DType, page_bytes: int, pages: int) -> None:
         self.circular[name] = CircularBuffer(len(self.circular), dtype, page_bytes, pages)

@@ -92,42 +92,6 @@ IN_PLACE(power_binary_tile)
 IN_PLACE(binary_max_tile)
 IN_PLACE(binary_min_tile)
 
-// The legacy release has no comparison of two registers, and selects only between registers 1 and 2.
-#ifdef TRISC_MATH
-#define LANES(tile) sfpi::dst_reg[(tile) * 32]
-#define CHOOSE(condition, chosen, otherwise, out)                      \
-    _llk_math_eltwise_unary_sfpu_params_<false>(                       \
-        [=] {                                                          \
-            using namespace sfpi;                                      \
-            for (int row = 0; row < 8; ++row) {                        \
-                vFloat result = otherwise;                             \
-                v_if(condition) { result = chosen; }                   \
-                v_endif;                                               \
-                LANES(out) = result;                                   \
-                dst_reg++;                                             \
-            }                                                          \
-        },                                                             \
-        0,                                                             \
-        (int)VectorMode::RC)
-#else
-#define CHOOSE(...)
-#endif
-#define COMPARISON(name, sign)                                                    \
-    ALWI void name##_binary_tile_init() { abs_tile_init(); }                      \
-    ALWI void name##_binary_tile(uint32_t left, uint32_t right, uint32_t out) {   \
-        CHOOSE(vFloat(LANES(left)) sign vFloat(LANES(right)), 1.0f, 0.0f, out);   \
-    }
-COMPARISON(lt, <)
-COMPARISON(le, <=)
-COMPARISON(eq, ==)
-COMPARISON(ne, !=)
-
-ALWI void where_tile_init() { abs_tile_init(); }
-template <DataFormat>
-ALWI void where_tile(uint32_t condition, uint32_t chosen, uint32_t otherwise, uint32_t out) {
-    CHOOSE(vFloat(LANES(condition)) != 0.0f, LANES(chosen), LANES(otherwise), out);
-}
-
 #define floor_tile floor_tile_float32
 #define ceil_tile ceil_tile_float32
 
@@ -135,28 +99,4 @@ ALWI void where_tile(uint32_t condition, uint32_t chosen, uint32_t otherwise, ui
 #define rsqrt_tile_init rsqrt_tile_init<false>
 #define rsqrt_tile rsqrt_tile<false>
 
-// The legacy exp is out by up to 9%, which would hide mistakes. This one, good to 0.1% within 25 of 0,
-// stands in for the current release's.
-#ifdef TRISC_MATH
-inline void exp_of_a_face() {
-    using namespace sfpi;
-    for (int row = 0; row < 8; ++row) {
-        vFloat x = dst_reg[0];
-        v_if(x < -80.0f) { x = -80.0f; }
-        v_endif;
-        x = x * (1.0f / 64);
-        vFloat power = ((((x * (1.0f / 120) + 1.0f / 24) * x + 1.0f / 6) * x + 0.5f) * x + 1.0f) * x + 1.0f;
-        for (int doubling = 0; doubling < 6; ++doubling) power = power * power;
-        v_if(x <= -1.25f) { power = 0.0f; }
-        v_endif;
-        dst_reg[0] = power;
-        dst_reg++;
-    }
-}
-#endif
-
-template <bool fast = false>
-ALWI void exp_standing_in(uint32_t tile) {
-    MATH((_llk_math_eltwise_unary_sfpu_params_<false>(exp_of_a_face, tile, (int)VectorMode::RC)));
-}
-#define exp_tile exp_standing_in
+#include "stand_ins.h"

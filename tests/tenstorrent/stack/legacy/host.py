@@ -26,7 +26,8 @@ def tensor_class(ttnn):
     class Tensor:
         """The legacy constructor takes only four dimensions of whole tiles. Padding is NaN, to expose its misuse."""
 
-        def __init__(self, values, shape, dtype, layout, device):
+        def __init__(self, values, shape, dtype, layout, device, memory=ttnn.DRAM_MEMORY_CONFIG):
+            assert memory == ttnn.DRAM_MEMORY_CONFIG
             self.shape = tuple(shape)
             *stack, self.rows, self.columns = (1, 1, *shape)
             padding = [(0, 0), (0, -self.rows % 32), (0, -self.columns % 32)]
@@ -59,7 +60,7 @@ def modernise(ttnn):
 
     def filled_with(value):
         def make(shape, dtype, layout, device, memory):
-            return tensor(np.full(tuple(shape), value), tuple(shape), dtype, layout, device)
+            return tensor(np.full(tuple(shape), value), tuple(shape), dtype, layout, device, memory)
 
         return make
 

@@ -128,12 +128,12 @@ def _download(tensor: Any) -> Any:
     return np.array(tensor.cpu().to_list(), np.float64).reshape(tuple(tensor.shape))
 
 
-def _upload(device: Any, random: Any) -> dict[str, Any]:
-    def noise(shape: tuple[int, ...], dtype: Any) -> Any:
+def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
+    def noise(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
         values = random.standard_normal(math.prod(shape)).tolist()
-        return ttnn.Tensor(values, list(shape), dtype, ttnn.TILE_LAYOUT, device)
+        return ttnn.Tensor(values, list(shape), dtype, ttnn.TILE_LAYOUT, device, op.memory_config(name))
 
-    return {name: noise(*value) if isinstance(value, Input) else value for name, value in ARGUMENTS.items()}
+    return {name: noise(name, *value) if isinstance(value, Input) else value for name, value in ARGUMENTS.items()}
 
 
 def _worst(computed: Any, expected: Value) -> float:
@@ -145,7 +145,7 @@ def _worst(computed: Any, expected: Value) -> float:
 
 def _check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
     """The worst error, the tensors by name, and the seconds that a first call took."""
-    arguments = _upload(device, np.random.default_rng(seed))
+    arguments = _upload(op, device, np.random.default_rng(seed))
     inputs = {name: _download(arguments[name]) for name, value in ARGUMENTS.items() if isinstance(value, Input)}
     start = time.perf_counter()
     returned = op.ENTRY(*arguments.values())
@@ -160,7 +160,7 @@ def _check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tu
 
 
 def _time(op: Any, device: Any, repeats: int) -> float:
-    arguments = _upload(device, np.random.default_rng(0))
+    arguments = _upload(op, device, np.random.default_rng(0))
     start = time.perf_counter()
     for _ in range(repeats):
         op.ENTRY(*arguments.values())

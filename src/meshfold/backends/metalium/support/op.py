@@ -26,6 +26,12 @@ class Kernel(NamedTuple):
     """Which of the launch's tensors it reads or writes."""
 
 
+class Shards(NamedTuple):
+    shape: tuple[int, int]
+    grid: tuple[int, int]
+    """The cores to which they are dealt, row by row."""
+
+
 class Plan(NamedTuple):
     folder: str
     simulated_cycles: int
@@ -37,6 +43,8 @@ class Plan(NamedTuple):
     """Their first values."""
     fidelity: Any
     accumulates_in_f32: bool
+    shards: dict[str, Shards]
+    """The tensors that are not interleaved in DRAM, but lie in L1."""
 
 
 LAUNCHES: list[list[Plan]] = []
@@ -56,11 +64,23 @@ def fingerprint() -> list[str]:
     return sorted(f"{plan.folder} {plan.simulated_cycles}" for plans in LAUNCHES for plan in plans)
 
 
+def memory_config(name: str) -> Any:
+    """Where the plans in use have a tensor. An argument that lies elsewhere gives the same values, in another time."""
+    shards = next((plans[0].shards[name] for plans in LAUNCHES if name in plans[0].shards), None)
+    if not shards:
+        return ttnn.DRAM_MEMORY_CONFIG
+    cores = _cores([(0, 0, shards.grid[0] - 1, shards.grid[1] - 1)])
+    return ttnn.MemoryConfig(ttnn.BufferType.L1, ttnn.NdShardSpec(ttnn.Shape(shards.shape), cores))
+
+
 def _expect_tensor(name: str, tensor: Any, shape: tuple[int, ...], dtype: Any) -> None:
     if tuple(tensor.shape) != shape or tensor.dtype != dtype:
         raise ValueError(f"{name} is {tuple(tensor.shape)} {tensor.dtype}, but this was planned for {shape} {dtype}.")
-    if tensor.layout != ttnn.TILE_LAYOUT or not tensor.device() or tensor.memory_config() != ttnn.DRAM_MEMORY_CONFIG:
-        raise ValueError(f"{name} must be on the device, in ttnn.TILE_LAYOUT and ttnn.DRAM_MEMORY_CONFIG.")
+    if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [32, 32] or not tensor.device():
+        raise ValueError(f"{name} must be on the device, in ttnn.TILE_LAYOUT with tiles of 32x32.")
+    padded, least = tuple(tensor.padded_shape)[-2:], tuple(-(-side // 32) * 32 for side in (1, 1, *shape)[-2:])
+    if padded != least:
+        raise ValueError(f"{name} is padded to {padded}, but this was planned for {least}.")
 
 
 def _expect_value(name: str, given: object, planned: object) -> None:
@@ -68,12 +88,12 @@ def _expect_value(name: str, given: object, planned: object) -> None:
         raise ValueError(f"{name} is {given!r}, but this was planned for {planned!r}.")
 
 
-def _empty(shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-    return ttnn.allocate_tensor_on_device(ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, ttnn.DRAM_MEMORY_CONFIG)
+def _empty(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+    return ttnn.allocate_tensor_on_device(ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, memory_config(name))
 
 
-def _zeros(shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-    return ttnn.zeros(ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, ttnn.DRAM_MEMORY_CONFIG)
+def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+    return ttnn.zeros(ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, memory_config(name))
 
 
 def _reshaped(tensor: Any, shape: tuple[int, ...]) -> Any:

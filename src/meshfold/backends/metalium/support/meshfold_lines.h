@@ -1,4 +1,4 @@
-// Masks by a straight line, on the vector unit.
+// Lanes' positions as data, and masks by a straight line, on the vector unit.
 #pragma once
 #include "api/compute/bcast.h"
 #include "api/compute/eltwise_binary_sfpu.h"
@@ -9,19 +9,18 @@
 #include "api/compute/tile_move_copy.h"
 #include "meshfold_compute.h"
 
-// Leaves DOWN * row + ACROSS * column in register 0, using register 1.
+// Leaves DOWN * row + ACROSS * column in a register. Both unpackers must be set for `constants`.
 template <int32_t DOWN, int32_t ACROSS>
-ALWI void line_values(uint32_t constants) {
-    reconfig_data_format(constants, constants);
+inline void draw_line(uint32_t constants, uint32_t result, uint32_t spare) {
     add_bcast_rows_init(constants, constants);
-    add_tiles_bcast_rows(constants, constants, ZEROS_TILE, RAMP_TILE, 0);
+    add_tiles_bcast_rows(constants, constants, ZEROS_TILE, RAMP_TILE, result);
     add_bcast_cols_init(constants, constants);
-    add_tiles_bcast_cols(constants, constants, ZEROS_TILE, RAMP_TILE, 1);
+    add_tiles_bcast_cols(constants, constants, ZEROS_TILE, RAMP_TILE, spare);
     binop_with_scalar_tile_init();
-    if constexpr (ACROSS != 1) mul_unary_tile(0, bits_of(ACROSS));
-    if constexpr (DOWN != -1) mul_unary_tile(1, bits_of(-DOWN));
+    if constexpr (ACROSS != 1) mul_unary_tile(result, bits_of(ACROSS));
+    if constexpr (DOWN != -1) mul_unary_tile(spare, bits_of(-DOWN));
     sub_binary_tile_init();
-    sub_binary_tile(0, 1, 0);
+    sub_binary_tile(result, spare, result);
 }
 
 // Sets a tile's lanes to `fill`, but for those where DOWN * row + ACROSS * column < limit.
@@ -31,7 +30,8 @@ inline void keep_below(uint32_t cb, uint32_t constants, int32_t unpacked, int32_
     if (31 * (most(DOWN, 0) + most(ACROSS, 0)) < limit) return;
     tile_regs_acquire();
     if (31 * (least(DOWN, 0) + least(ACROSS, 0)) < limit) {
-        line_values<DOWN, ACROSS>(constants);
+        reconfig_data_format(constants, constants);
+        draw_line<DOWN, ACROSS>(constants, 0, 1);
         unary_lt_tile_init();
         unary_lt_tile(0, bits_of(limit));
         reconfig_data_format_srca(cb);
