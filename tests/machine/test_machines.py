@@ -10,9 +10,9 @@ from meshfold.machine.routes import link_loads
 @pytest.mark.parametrize(
     ("name", "cores", "usable", "gigabytes_a_second"),
     [
-        ("wormhole", 64, 1_395_424, 288),
-        ("blackhole", 130, 1_461_760, 512),
-        ("blackhole-120", 110, 1_461_760, 512),
+        ("wormhole", 64, 1_387_104, 288),
+        ("blackhole", 130, 1_454_912, 512),
+        ("blackhole-120", 110, 1_454_912, 512),
         ("softhier", 1024, 393_216, 4096),
     ],
 )

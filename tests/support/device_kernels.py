@@ -57,12 +57,21 @@ def by_position(x):
 
 
 def two_layers(x, w1, w2):
-    return matmul(matmul(x, w1), w2)
+    hidden = matmul(x, w1)
+    return matmul(hidden.reshape(-1, hidden.shape[-1]), w2)
 
 
 def scaled_between(x, w1, w2):
     hidden = np.negative(matmul(x, w1))
     return matmul(hidden, w2)
+
+
+@mf.kernel
+def doubled_integers(x):
+    y = mf.empty(x.shape, x.dtype, "y")
+    for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
+        y[m, n] = x[m, n].to("i32") * 2
+    return y
 
 
 def scaled_after(x, w1, w2):

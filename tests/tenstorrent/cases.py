@@ -159,8 +159,8 @@ CASES = {
     ),
     "two-launches": Case(
         device_kernels.two_layers,
-        {"x": "64x32:bf16", "w1": "32x64:bf16", "w2": "64x32:bf16"},
-        lambda x, w1, w2: x @ w1 @ w2,
+        {"x": "2x20x32:bf16", "w1": "32x64:bf16", "w2": "64x32:bf16"},
+        lambda x, w1, w2: (x @ w1 @ w2).reshape(40, 32),
         error=2 * PRODUCT,
     ),
     "columns": Case(

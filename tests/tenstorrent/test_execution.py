@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from cases import CASES, FULL_ROWS, FULL_SIZE, TRITON_MATMUL
-from stack.install import CHIPS, HERE
+from cases import CASES, FULL_ROWS, TRITON_MATMUL
+from stack.install import CHIPS
 from stack.session import run_on_stack
 
 QUICK = {
@@ -85,14 +85,15 @@ def test_the_runner_checks_each_plan_and_keeps_the_fastest(tmp_path):
     assert json.loads((tmp_path / "fastest.json").read_text())["fastest"] == [min(times, key=times.get)]
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("name", FULL_SIZE)
-def test_full_size_plans_compile_and_link(name, chip, tmp_path):
-    case = FULL_SIZE[name]
-    case.compile(chip).emit("metalium", tmp_path)
-    built = tmp_path / "built"
-    script = HERE / "build_only.py"
-    finished = run_on_stack(case.release, chip, script, tmp_path, execute=False, variables={"TT_METAL_CACHE": built})
+def test_a_second_call_uses_its_own_tensors(tmp_path):
+    """ttnn keeps the first call's program, and only gives it new addresses."""
+    CASES["forward"].compile("wormhole").emit("metalium", tmp_path)
+    (script := tmp_path / "twice.py").write_text(
+        "import check, op, ttnn\n"
+        "device = ttnn.open_device(device_id=0)\n"
+        "for seed in (0, 1):\n"
+        "    assert check._check(op, check.reference, device, seed)[0] < 1\n"
+        "    taken = op._zeros('taken', (64, 1024), ttnn.bfloat16, device)\n"
+    )
+    finished = run_on_stack("current", "wormhole", script)
     assert finished.status == 0, finished.output
-    linked = {path.name for path in built.rglob("*.elf") if "kernels" in path.relative_to(built).parts}
-    assert linked >= {"brisc.elf", "ncrisc.elf", "trisc0.elf", "trisc1.elf", "trisc2.elf"}

@@ -21,11 +21,8 @@ def emit(request: Request) -> dict[str, str]:
     launches = []
     for number, (problem, versions) in enumerate(request.items):
         check_problem(problem)
-        plans = []
-        for rank, version in enumerate(versions, 1):
-            folder = f"launch{number}" if len(request.items) > 1 else "kernels"
-            plans.append(_emit_plan(problem, version, folder + (f"/plan{rank}" if len(versions) > 1 else ""), texts))
-        launches.append(plans)
+        ranked = enumerate(versions, 1)
+        launches.append([_emit_plan(problem, each, request.folder(number, rank), texts) for rank, each in ranked])
     wiring = request.wiring()
     texts["op.py"] = op_source(request, wiring, launches, _support("op.py"))
     texts["check.py"] = check_source(request, wiring, _support("check.py"))

@@ -7,7 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from meshfold.backends.metalium.resources import TTNN_TYPES
 from meshfold.backends.names import identifiers, literal
-from meshfold.backends.request import Item, Request, View, Wiring
+from meshfold.backends.request import Item, Request, Wiring
 from meshfold.dtypes import Tensor, f32
 from meshfold.ir import tile
 from meshfold.ir.expr import Atom, Expr
@@ -24,6 +24,7 @@ _APPROXIMATE = {
     **{"div": "np.divide", "pow": "np.power", "recip": "np.reciprocal", "erf": "erf"},
     **{"rsqrt": "lambda x: x**-0.5", "sigmoid": "lambda x: 1 / (1 + np.exp(-x))"},
 }
+_CROSS_ZERO = ("sin", "cos", "log", "log2")
 _INDEX_FORMS = {
     **{sign: f"({{}}) {sign} ({{}})" for sign in ("*", "//", "%", "<<")},
     **{"min": "np.minimum({}, {})", "max": "np.maximum({}, {})", "select": "np.where({}, {}, {})"},
@@ -55,8 +56,7 @@ def _whole(request: Request, wiring: Wiring) -> Iterator[str]:
         views = (f"viewed({names[bound[own]]}, {tensor.shape})" for own, tensor in kernel.tensors.items())
         yield f"    launch{number}({', '.join(views)})"
         written |= {bound[own]: names[bound[own]] for own in kernel.outputs if bound[own] in inputs}
-    returned = [wiring.returned] if isinstance(wiring.returned, View) else wiring.returned or []
-    results = ", ".join(f"viewed({names[view.name]}, {view.shape})" for view in returned)
+    results = ", ".join(f"viewed({names[view.name]}, {view.shape})" for view in wiring.results)
     yield f"    return [{results}], {{{', '.join(f'{key!a}: {name}' for key, name in written.items())}}}"
 
 
@@ -148,6 +148,7 @@ class _Reference:
                     "FUNCTION_ERRORS['fast']" if (op.function.data, self.options.exp) == ("exp", "fast") else "function"
                 )
                 value = f"rounded(mapped({_APPROXIMATE[op.function.data]}, {', '.join(operands)}), {error})"
+                value = f"blurred({value})" if op.function.data in _CROSS_ZERO else value
             case _:
                 raise tile.refuse(op, f"op.py has no reference for this {op.name}. Write it with other operations.")
         return f"rounded({value}, {self._held(op)})"

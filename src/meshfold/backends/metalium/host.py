@@ -85,29 +85,8 @@ def _entry(name: str, request: Request, wiring: Wiring, launches: Sequence[Seque
             yield f"    _expect_tensor({key!a}, {names[key]}, {value.shape}, ttnn.{TTNN_TYPES[value.dtype]})"
         else:
             raise Error(f"{key} is {value.dtype}, which the Metalium back end does not take. Pass bf16.")
-    shapes, device = {key: tensor.shape for key, tensor in tensors.items()}, f"{names[next(iter(tensors))]}.device()"
-    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
-        kernel, passed = item.problem.kernel, []
-        for own in launches[number][0].resources.tensors:
-            key, tensor = bound[own], kernel.tensors[own]
-            if key not in shapes:
-                make = "_empty" if is_overwritten(kernel, own) else "_zeros"
-                yield f"    {names[key]} = {make}({key!a}, {tensor.shape}, ttnn.{TTNN_TYPES[tensor.dtype]}, {device})"
-                shapes[key] = tensor.shape
-            if _pages(shapes[key]) == _pages(tensor.shape):
-                passed.append(names[key])
-            elif own not in kernel.outputs:
-                passed.append(f"_reshaped({names[key]}, {tensor.shape})")
-            elif key in wiring.temporaries:
-                yield f"    {names[key]} = _reshaped({names[key]}, {tensor.shape})"
-                shapes[key] = tensor.shape
-                passed.append(names[key])
-            else:
-                raise tile.refuse(
-                    kernel,
-                    f"{key} is written in place as {tensor}, whose tiles are not its own. Pass it in that shape.",
-                )
-        yield f"    _launch({number}, [{', '.join(passed)}])"
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    yield from (f"    {line}" for line in _launches(request, wiring, launches, names, shapes))
 
     def result(view: View) -> str:
         return names[view.name] if shapes[view.name] == view.shape else f"_reshaped({names[view.name]}, {view.shape})"
@@ -116,6 +95,42 @@ def _entry(name: str, request: Request, wiring: Wiring, launches: Sequence[Seque
         yield f"    return {result(wiring.returned)}"
     elif wiring.returned is not None:
         yield f"    return ({''.join(f'{result(view)}, ' for view in wiring.returned).rstrip()})"
+
+
+def _launches(
+    request: Request,
+    wiring: Wiring,
+    launches: Sequence[Sequence[Emitted]],
+    names: Mapping[str, str],
+    shapes: dict[str, tuple[int, ...]],
+) -> Iterator[str]:
+    """`shapes` starts with the arguments, and follows what each name holds. A temporary goes after its last use."""
+    device, returned = f"{names[next(iter(shapes))]}.device()", {view.name for view in wiring.results}
+    last_uses = {key: number for number, bound in enumerate(wiring.launches) for key in bound.values()}
+    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
+        kernel, passed = item.problem.kernel, []
+        for own in launches[number][0].resources.tensors:
+            key, tensor = bound[own], kernel.tensors[own]
+            if key not in shapes:
+                make = "_empty" if is_overwritten(kernel, own) else "_zeros"
+                yield f"{names[key]} = {make}({key!a}, {tensor.shape}, ttnn.{TTNN_TYPES[tensor.dtype]}, {device})"
+                shapes[key] = tensor.shape
+            if _pages(shapes[key]) == _pages(tensor.shape):
+                passed.append(names[key])
+            elif own not in kernel.outputs:
+                passed.append(f"_reshaped({names[key]}, {tensor.shape})")
+            elif key in wiring.temporaries:
+                yield f"{names[key]} = _reshaped({names[key]}, {tensor.shape})"
+                shapes[key] = tensor.shape
+                passed.append(names[key])
+            else:
+                raise tile.refuse(
+                    kernel,
+                    f"{key} is written in place as {tensor}, whose tiles are not its own. Pass it in that shape.",
+                )
+        yield f"_launch({number}, [{', '.join(passed)}])"
+        if spent := [key for key in wiring.temporaries if last_uses.get(key) == number and key not in returned]:
+            yield f"del {', '.join(names[key] for key in spent)}"
 
 
 def _pages(shape: tuple[int, ...]) -> tuple[int, int]:

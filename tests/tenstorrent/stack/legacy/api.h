@@ -88,7 +88,6 @@ IN_PLACE(sub_binary_tile)
 IN_PLACE(rsub_binary_tile)
 IN_PLACE(mul_binary_tile)
 IN_PLACE(div_binary_tile)
-IN_PLACE(power_binary_tile)
 IN_PLACE(binary_max_tile)
 IN_PLACE(binary_min_tile)
 

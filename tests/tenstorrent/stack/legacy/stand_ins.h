@@ -84,6 +84,11 @@ FUNCTION(log_with_base, stand_in::log(LANES(tile)) * reinterpret<vFloat>(vUInt(s
 #define log_tile log_standing_in
 #define log_with_base_tile log_with_base_standing_in
 
+// Of a positive base.
+ALWI void power_binary_tile(uint32_t base, uint32_t exponent, uint32_t out) {
+    SET_LANES(out, stand_in::exp(stand_in::log(LANES(base)) * LANES(exponent)));
+}
+
 #define COMPARISON(name, sign)                                                  \
     ALWI void name##_binary_tile_init() { abs_tile_init(); }                    \
     ALWI void name##_binary_tile(uint32_t left, uint32_t right, uint32_t out) { \

@@ -70,6 +70,11 @@ def rounded(value: Value, relative: float) -> Value:
     return Value(value.exact, value.error + _finite(np.abs(value.exact)) * relative)
 
 
+def blurred(value: Value) -> Value:
+    """Near a zero away from the origin, a function's error does not shrink with its value."""
+    return Value(value.exact, value.error + SOURCE_ERROR)
+
+
 def masked(value: Value, keep: Any, fill: float) -> Value:
     return Value(np.where(keep, value.exact, fill), np.where(keep, value.error, 0.0))
 
