@@ -1,21 +1,18 @@
 """Any legal plan, of any kernel on any machine, gives NumPy's values and takes no less than the bound."""
 
-import os
-
 import pytest
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from support import machines
 from support.cases import case, verdict
 from support.plans import draw_plan
+from support.runs import examples
 
 from meshfold.errors import Error
 from meshfold.lowering.pipeline import lower
 from meshfold.plan.problem import Problem
 from meshfold.search.bound import lower_bound
 from meshfold.simulator.timing.run import run_timing
-
-EXAMPLES = int(os.environ.get("MESHFOLD_EXAMPLES", 12))
 
 
 def draw_case(draw, unit):
@@ -39,7 +36,7 @@ def draw_case(draw, unit):
 
 
 @pytest.mark.parametrize("name", machines.NAMES)
-@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=examples(12), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_any_legal_plan_gives_the_right_values(name, data):
     machine = machines.machine(name)

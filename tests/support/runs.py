@@ -1,6 +1,7 @@
 """Short ways to plan and run a case."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -11,6 +12,11 @@ from meshfold.search.placements import Boundary
 from meshfold.search.search import search
 from support import machines
 from support.cases import verdict
+
+
+def examples(usual):
+    """How many a property test draws. Set MESHFOLD_EXAMPLES for a long spell."""
+    return int(os.environ.get("MESHFOLD_EXAMPLES", usual))
 
 
 def best(example, target, pins=None, layouts=None, **options):

@@ -53,10 +53,12 @@ class Strided:
         )
 
     def views(self) -> Iterator["Strided"]:
-        """Itself, then with more and more leading dimensions joined."""
+        """Itself, then with more and more leading dimensions joined, then with its last two joined."""
         yield self
         for kept in range(len(self.shape) - 2, 0, -1) if self.is_dense else ():
             yield self.with_shape((math.prod(self.shape[:-kept]), *self.shape[-kept:]))
+        if self.is_dense and len(self.shape) > 2:
+            yield self.with_shape((*self.shape[:-2], math.prod(self.shape[-2:])))
 
     def view(self, array: Array, shape: tuple[int, ...]) -> Array:
         strides = [stride * array.itemsize for stride in self.with_shape(shape).strides]
@@ -189,7 +191,7 @@ def _index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
     """Gives a tensor's accesses an index for each dimension: windows where they can be, else gathers."""
     ops = _accesses(draft, name)
     tried = ((view, [_delinearised(op.access.data, view, draft.extents) for op in ops]) for view in array.views())
-    view, indices = min(tried, key=lambda pair: pair[1].count(None))
+    view, indices = min(tried, key=lambda pair: (pair[1].count(None), sum(_thinness(draft, x) for x in pair[1] if x)))
     for op, index in zip(ops, indices, strict=True):
         if index is None:
             if not array.is_dense:
@@ -200,6 +202,13 @@ def _index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
             index = _divided(op.access.data.index[0], view)
         op.access = AccessAttr(replace(op.access.data, index=index))
     return Parameter(name, view.shape, array.dtype)
+
+
+def _thinness(draft: Draft, index: tuple[Expr, ...]) -> float:
+    """Blocks move best as many long rows. Lanes make better rows than programs, which may be dealt one to a core."""
+    rows = (None, *Access("", index).runs)[-2]
+    height = 1 if rows is None else draft.fixed.get(rows) or draft.extents[rows]
+    return 1 / min(height, _ROW_WIDTHS[-1]) + (rows in draft.grid) / 1000
 
 
 def _delinearised(access: Access, array: Strided, extents: Extents) -> tuple[Expr, ...] | None:

@@ -1,5 +1,6 @@
 """Which two axes of each value span its tiles. The others count whole tiles."""
 
+import math
 from collections.abc import Iterable
 
 from xdsl.ir import Block, SSAValue
@@ -10,12 +11,18 @@ from meshfold.ir.tile import Kernel, axes_of
 
 Layout = tuple[str, ...]
 
+_FULL_SIDE = 16
+"""An axis this long makes a good side for a tile."""
+
 
 class Layouts:
     """Layouts flow forward from the loads, so that few values need to be rearranged."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._accessed = [op.access.data.layout for op in reversed(kernel.accesses)]
+        self._sizes = {name: min(axis.block or axis.extent, _FULL_SIDE) for name, axis in kernel.axes.items()} | {
+            UNIT: 0
+        }
         self._known: dict[SSAValue, Layout] = {}
         self._infer(kernel.body.block)
 
@@ -64,7 +71,12 @@ class Layouts:
 
     def _settle(self, axes: frozenset[str], operands: list[Layout]) -> Layout:
         plane = [UNIT, UNIT]
-        widest_first = sorted(operands, key=lambda layout: layout[-2:].count(UNIT))
+        columns = dict.fromkeys(layout[-1] for layout in operands if layout[-1] in axes)
+        if len(columns) == 2 and not any(columns.keys() <= set(layout) for layout in operands):
+            operands = [*operands, tuple(columns)]  # An outer product may span both operands' columns.
+        widest_first = sorted(
+            operands, key=lambda layout: (layout[-2:].count(UNIT), -math.prod(self._sizes[a] for a in layout[-2:]))
+        )
         placed = {axis for layout in operands for axis in layout}
         for hints, open_axes in ((widest_first, axes), (self._accessed, axes - placed)):
             for hint in hints:

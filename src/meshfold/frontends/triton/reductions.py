@@ -1,13 +1,14 @@
 """TTIR's products, reductions and scans."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import Array, boolean
+from meshfold.dtypes import Array, boolean, f32
 from meshfold.frontends.triton import elementwise
 from meshfold.frontends.triton.control import carry
 from meshfold.frontends.triton.lifter import Handler, Lifter, name_of, setting
@@ -97,12 +98,38 @@ def _scan(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
     backward = bool(setting(op, "reverse"))
     if not (combine := _plain_combine(body, operands[0])):
         return _lane_by_lane(lifter, body, operands, axis, shape, backward)
+    if combine == "add":
+        return [_running_sum(lifter, operands[0], axis, backward)]
     # Each lane reduces its own copy of the lanes up to it.
     *own, other = lanes(wide := (*shape, shape[axis]))
     terms = lifter.moved(operands[0], [*own[:axis], other, *own[axis + 1 :]], wide)
     counted = Symbolic(other >= own[axis] if backward else other <= own[axis], wide, boolean)
     kept = lifter.apply("select", counted, terms, identity(combine, terms.dtype))
     return [_reduced(lifter, combine, kept, len(shape))]
+
+
+def _running_sum(lifter: Lifter, value: Known, axis: int, backward: bool) -> Known:
+    """A product with a triangle of ones. Infinities are counted apart, as the zeros would turn them to NaN."""
+    f, shape, rank, dtype = lifter.apply, value.shape, len(value.shape), value.dtype
+    other, own = lanes(square := (shape[axis],) * 2)
+    triangle = Symbolic(other >= own if backward else other <= own, square, boolean)
+    places = [[rank if d == axis else d for d in range(rank)], (rank, axis)]
+
+    def summed(terms: Known) -> Known:
+        sides = [lifter.varying(terms, axis), f("copy", triangle, dtype=dtype)]
+        (left, right), dims = lifter.line_up(sides, (*shape, shape[axis]), places=places)
+        product = lifter.emit(tile.DotOp(left.value, right.value, dims[-1:], f32 if dtype.is_float else dtype))
+        return f("copy", Data(product.result, shape, dims[:-1]), dtype=dtype)
+
+    if not dtype.is_float:
+        return summed(value)
+    total = summed(f("select", f("lt", f("abs", value), math.inf), value, 0))
+    for infinity in (math.inf, -math.inf):
+        is_beyond = f("or", f("eq", value, infinity), f("ne", value, value))
+        total = f(
+            "add", total, f("select", f("lt", 0, summed(f("copy", is_beyond, dtype=dtype))), infinity, 0, dtype=dtype)
+        )
+    return total
 
 
 def _lane_by_lane(
