@@ -1,8 +1,9 @@
 """A source and a target in, a Compiled out."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from meshfold.backends.request import Item, Request, Version
 from meshfold.dtypes import Array, BlockFloat, Tensor
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
+from meshfold.frontends.dsl.function import KernelFunction
 from meshfold.frontends.launching import describe, is_tensor
 from meshfold.ir.flow import Options
 from meshfold.ir.text import to_text
@@ -34,6 +36,7 @@ BACKENDS = {
     "metalium": "meshfold.backends.metalium",
     "c": "meshfold.backends.c",
     "dfir": "meshfold.backends.dfir",
+    "llvm": "meshfold.backends.cpu",
     "mlir": "meshfold.backends.mlir",
 }
 
@@ -51,6 +54,7 @@ class Planner:
         baseline: str | None = None,
         layout: str | Mapping[str, str] | None = None,
         no_cache: bool = False,
+        tune: bool = True,
         fidelity: str | None = None,
         accumulate: str = "f32",
         exp: str = "accurate",
@@ -64,19 +68,20 @@ class Planner:
         if isinstance(plan, str | os.PathLike):
             plan = file.from_json(read_text(Path(plan)), os.fspath(plan))
         self.replay = [plan] if isinstance(plan, Plan) else plan
+        self.tune = tune
         self.launches: list[Launch] = []
         self.progress: progress.Progress = progress.silent
         self._known: dict[str, Launch] = {}
 
-    def add(self, kernel: Kernel) -> Launch:
+    def add(self, kernel: Kernel, constants: Collection[str] = ()) -> Launch:
+        """`constants` names the tensors that never change, which a processor may pack ahead of time."""
         number = len(self.launches)
         if self.replay is not None and number >= len(self.replay):
             raise Error(f"the plan file has {len(self.replay)} launches, and this source makes more. Plan it again.")
         replay = self.replay[number] if self.replay else None
-        steering = Steering(
-            for_launch(self.pins, number), Boundary(self.layouts), replay, self.baseline, self.use_cache
-        )
-        if (key := to_text(kernel) + repr(steering)) not in self._known:
+        pins, boundary = for_launch(self.pins, number), Boundary(self.layouts)
+        steering = Steering(pins, boundary, replay, self.baseline, self.use_cache, self.tune, tuple(sorted(constants)))
+        if (key := _text_of(kernel) + repr(steering)) not in self._known:
             with self.progress(f"planning {kernel.title.data}") as advance:
                 self._known[key] = plan_launch(Problem.of(kernel, self.machine, self.options), steering, advance)
         self.launches.append(self._known[key])
@@ -97,7 +102,7 @@ class Planner:
 
 
 class Compiled:
-    """A source planned for one machine and one set of shapes. Call it to run it on the simulator."""
+    """A source planned for one machine and one set of shapes. Call it to run it, natively or on the simulator."""
 
     def __init__(self, source: Source, declared: Mapping[str, Any], launches: Sequence[Launch]) -> None:
         self._source, self._declared, self._launches = source, declared, tuple(launches)
@@ -119,9 +124,24 @@ class Compiled:
         return "\n\n".join(parts)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(
-            args, kwargs, lambda launch, tensors: run_values(launch.program, launch.problem.machine, tensors)
-        )
+        if not kwargs and (quick := self._quick) and (result := quick(args)) is not None:
+            return result
+        return self._run(args, kwargs, execute)
+
+    @cached_property
+    def _quick(self) -> Callable[[Sequence[Any]], Any] | None:
+        """A DSL kernel's native code, without tracing it again."""
+        launch = self._launches[0]
+        if not launch.executable or not isinstance(self._source.function, KernelFunction):
+            return None
+        from meshfold.backends.cpu.calls import QuickCall
+
+        tensors = [name for name, value in self._declared.items() if isinstance(value, Tensor)]
+        with suppress(Error):
+            return QuickCall.of(
+                launch.executable, find_wiring(self._source, self._declared, [launch.problem.kernel]), tensors
+            )
+        return None
 
     def save_plan(self, path: PathLike) -> None:
         write_atomically(Path(path), file.to_json([launch.plan for launch in self._launches]))
@@ -153,10 +173,10 @@ class Compiled:
         for name in dict.fromkeys([*self._declared, *arguments]):
             default = self._source.signature.parameters[name].default
             _check_argument(name, arguments.get(name, default), self._declared.get(name, default))
-        by_text = {to_text(launch.problem.kernel): launch for launch in self._launches}
+        by_text = {_text_of(launch.problem.kernel): launch for launch in self._launches}
 
         def launcher(kernel: Kernel, tensors: Mapping[str, Array]) -> None:
-            if (launch := by_text.get(to_text(kernel))) is None:
+            if (launch := by_text.get(_text_of(kernel))) is None:
                 raise Error(
                     f"{kernel.title.data} is launched with other shapes, strides or scalars than it was compiled for. "
                     "Compile it with these tensors, or use mf.on if its launches depend on data."
@@ -164,6 +184,22 @@ class Compiled:
             execute(launch, tensors)
 
         return self._source.call(arguments, self._declared, launcher)
+
+
+def execute(
+    launch: Launch, tensors: Mapping[str, Array], seed: int = 0, advance: Callable[[float], None] = lambda share: None
+) -> None:
+    """Computes a launch's values: natively on a processor, and otherwise on the simulator."""
+    if launch.executable:
+        launch.executable.run(tensors)
+    else:
+        run_values(launch.program, launch.problem.machine, tensors, seed, advance)
+
+
+@lru_cache(maxsize=256)
+def _text_of(kernel: Kernel) -> str:
+    """Front ends hand over the same Kernel again for a launch that they have seen."""
+    return to_text(kernel)
 
 
 def _check_argument(name: str, given: Any, declared: Any) -> None:
@@ -180,7 +216,7 @@ def _check_argument(name: str, given: Any, declared: Any) -> None:
 def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLike, **keywords: Any) -> Compiled:
     """Plans `source(*args, **kwargs)` for a machine. Tensors may be arrays, torch tensors or `mf.Tensor`.
 
-    The keywords `pin`, `set`, `plan`, `baseline`, `layout`, `no_cache`, `fidelity`, `accumulate` and `exp`
+    The keywords `pin`, `set`, `plan`, `baseline`, `layout`, `no_cache`, `tune`, `fidelity`, `accumulate` and `exp`
     steer as the flags of the same names do. Any others are the source's own arguments.
     """
     steering = {name: keywords.pop(name) for name in Planner.__init__.__kwdefaults__ or () if name in keywords}
@@ -190,9 +226,9 @@ def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLi
 
 @contextmanager
 def on(target: PathLike, **steering: Any) -> Iterator[list[Launch]]:
-    """Plans and simulates every kernel that is launched within. Gives the list of those launches."""
+    """Plans and runs every kernel that is launched within. Gives the list of those launches."""
     for name in steering.keys() - (known := Planner.__init__.__kwdefaults__ or {}).keys():
         raise unknown("keyword", name, known, "mf.on")
     planner = Planner(target, **steering)
-    with intercepting(lambda kernel, tensors: run_values(planner.add(kernel).program, planner.machine, tensors)):
+    with intercepting(lambda kernel, tensors: execute(planner.add(kernel), tensors)):
         yield planner.launches

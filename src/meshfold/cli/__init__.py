@@ -39,6 +39,7 @@ Layout = Annotated[
     _option("--layout", help="Place one tensor, or all if NAME= is left out.", metavar="NAME=dram|l1|free"),
 ]
 NoCache = Annotated[bool, _option("--no-cache", help="Neither read nor write cached plans.")]
+NoTune = Annotated[bool, _option("--no-tune", help="On a CPU, take the model's best plan, and time none.")]
 Fidelity = Annotated[str | None, _option("--fidelity", help="The matrix unit's passes, such as HiFi2.")]
 Accumulate = Annotated[str, _option("--accumulate", help="The type of intermediate values.", metavar="f32|bf16")]
 Exp = Annotated[str, _option("--exp", help="Which exponential to use.", metavar="accurate|fast")]
@@ -66,9 +67,9 @@ def plan(
     source: Source, target: Target, inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
     save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
     fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
-    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
+    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
 ) -> None:  # fmt: skip
-    """Search for the best plan, simulate its time, and describe it."""
+    """Search for the best plan, simulate or measure its time, and describe it."""
     _carry_out("plan", locals())
 
 
@@ -77,10 +78,10 @@ def run(
     source: Source, target: Target, inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
     save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
     fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
-    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
+    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
     save: Annotated[Path | None, _option("--save", help="Write the inputs and results to an .npz file.")] = None,
 ) -> None:  # fmt: skip
-    """Plan, then compute the values on the simulator and check them."""
+    """Plan, then compute the values and check them."""
     _carry_out("run", locals())
 
 
@@ -93,7 +94,7 @@ def emit(
     inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
     save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
     fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
-    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
+    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
 ) -> None:  # fmt: skip
     """Plan, then write the program in a back end's language."""
     _carry_out("emit", locals())

@@ -13,7 +13,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from meshfold.cli.inputs import RandomTensor, pairs, parse_input
-from meshfold.compiler import BACKENDS, Compiled, Planner
+from meshfold.compiler import BACKENDS, Compiled, Planner, execute
 from meshfold.documents import parse_value
 from meshfold.dtypes import Array, as_dtype
 from meshfold.errors import Error, unknown
@@ -26,7 +26,6 @@ from meshfold.lowering.pipeline import STAGES, lower
 from meshfold.report.progress import on_terminal
 from meshfold.search.launch import Launch
 from meshfold.search.placements import EVERY_TENSOR
-from meshfold.simulator.values.run import run_values
 from meshfold.sources import Source
 
 MAX_RUN_ELEMENTS = 1 << 29
@@ -44,6 +43,7 @@ class Flags:
     baseline: str | None
     layout: list[str] | None
     no_cache: bool
+    no_tune: bool
     fidelity: str | None
     accumulate: str
     exp: str
@@ -98,6 +98,7 @@ def _planner(flags: Flags) -> Planner:
         baseline=flags.baseline,
         layout=pairs("--layout", layouts),
         no_cache=flags.no_cache,
+        tune=not flags.no_tune,
         fidelity=flags.fidelity,
         accumulate=flags.accumulate,
         exp=flags.exp,
@@ -141,17 +142,17 @@ def _run(compiled: Compiled, launches: list[Launch], inputs: Mapping[str, Any], 
     verdicts: list[Verdict] = []
     written: list[Array] = []
 
-    def execute(launch: Launch, tensors: Mapping[str, Array]) -> None:
+    def check(launch: Launch, tensors: Mapping[str, Array]) -> None:
         problem = launch.problem
         with on_terminal("computing the reference") as advance:
             references = interpret(problem.kernel, tensors, as_dtype(problem.options.accumulate), advance)
-        with on_terminal("simulating values") as advance:
-            run_values(launch.program, problem.machine, tensors, flags.seed, advance)
+        with on_terminal("computing values") as advance:
+            execute(launch, tensors, flags.seed, advance)
         for name, reference in references.items():
             verdicts.append(judge(tensors[name], *reference, problem.tensors[name].dtype))
             written.append(tensors[name])
 
-    returned = compiled._run((), arguments, execute)
+    returned = compiled._run((), arguments, check)
     if flags.save:
         results = [
             value for value in (returned if isinstance(returned, tuple | list) else [returned]) if is_tensor(value)

@@ -43,13 +43,16 @@ def packings(problem: Problem, named: NamedAccess) -> tuple[Pack, ...]:
     """The ways in which an access's blocks may be packed."""
     access = named.access
     uses = {other.is_store for other in problem.accesses.values() if other.access.tensor == access.tensor}
-    if len(uses) > 1:
+    if len(uses) > 1 or named.is_ordered or access.combine:
         return ("always",)
     is_proved = not unproved_bounds(problem, access)
     if named.is_store:
-        is_window = access.valid == TRUE and is_proved and flat_offset(problem, access).is_affine
+        # A result is built up in its slot, so no other block may have the same elements.
+        offset, moving = flat_offset(problem, access), {*problem.kernel.grid, *access.axes}
+        is_own = offset.is_affine and all(offset.coefficient(axis) for axis in moving if problem.extents[axis] > 1)
+        is_window = access.valid == TRUE and is_proved and is_own
         return ("always", "never") if is_window else ("always",)
-    return ("always", "never", "once") if is_proved else ("always", "never")
+    return ("always", "never", "once") if is_proved and not access.tables else ("always", "never")
 
 
 def check_native(problem: Problem, name: str, level: LevelPlan) -> None:

@@ -21,6 +21,7 @@ _FETCHERS = {
     "owner": "each of a group, for its own run of steps,",
     "turn": "each of a group in turn",
 }
+_PACKS = {"always": "copied a block at a time", "never": "used where it lies", "once": "packed ahead of time"}
 _LIMITS = {
     "matrix": "the matrix unit",
     "vector": "the vector unit",
@@ -79,9 +80,11 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]
             "networks",
             f"from column {level.swap_from[0]} and row {level.swap_from[1]} on, the movers exchange networks",
         )
+    if level.registers:
+        yield "registers", "{} rows by {} vectors of sums".format(*level.registers)
     for access in level.moves:
         yield access, _move(nest, name, nest.problem.accesses[access])
-    if name in nest.machine.staged:
+    if name in nest.machine.staged and not nest.machine.is_native:
         memory, buffers = nest.machine.memory(name), [b for b in program.buffers.values() if b.level == name]
         used = max(buffer.address + buffer.nbytes for buffer in buffers) - memory.reserved
         parts = [f"{buffer.name} {amount(buffer.nbytes)}" for buffer in buffers if buffer.queue and buffer.nbytes]
@@ -92,6 +95,9 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]
 
 def _move(nest: Nest, level: str, access: NamedAccess) -> str:
     move, grid, machine = nest.levels[level].moves[access.name], nest.grids[level], nest.machine
+    held = f"; kept across {move.hold}" if move.hold else ""
+    if machine.is_native:
+        return _PACKS[move.pack] + held * (move.pack == "always")
     network = list(machine.levels[machine.parent(level)].networks)[machine.network_index(level, move.mover)]
     steps = []
     for mode, digits in nest.stages(access, level):
@@ -105,14 +111,13 @@ def _move(nest: Nest, level: str, access: NamedAccess) -> str:
     action = f"each {level} {'writes' if access.is_store else 'reads'} its own"
     if steps:
         action = f"{_FETCHERS[move.fetcher]} reads it and {', then each '.join(steps)}"
-    held = f"; kept across {move.hold}" if move.hold else ""
     return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{'; read ahead' * move.ahead}"
 
 
 def _notes(launch: Launch) -> Iterator[str]:
     problem = launch.problem
     for named in problem.accesses.values():
-        if named.access.is_gather:
+        if named.access.is_gather and not problem.machine.is_native:
             verb = "scatters" if named.is_store else "gathers"
             yield f"{place_of(named.sites[0])} {verb} {named.access.tensor} element by element, which is slow"
     if problem.kernel.tables and not problem.integers and launch.timing.method == "simulated":
@@ -125,13 +130,13 @@ def describe_launch(launch: Launch) -> str:
     lines = [
         describe_plan(launch.problem, launch.plan, launch.program),
         "",
-        f"  simulated   {timing.cycles:,} cycles, {duration(timing.seconds)}",
+        f"  {timing.method:<11} {timing.cycles:,} cycles, {duration(timing.seconds)}",
         f"  lower bound {timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of that",
         f"  bottleneck  {timing.bottleneck} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
-        f"  traffic     {timing.dram_bytes / 1e6:,.1f} MB to and from {home}",
+        f"  traffic     {'at least ' * machine.is_native}{timing.dram_bytes / 1e6:,.1f} MB to and from {home}",
     ]
     lines += [f"  note        {note}" for note in _notes(launch)]
-    if unchecked := uncalibrated(launch):
+    if not machine.is_native and (unchecked := uncalibrated(launch)):
         lines.append(f"  caution     not calibrated against silicon: {', '.join(unchecked)}")
     if machine.header.assumed:
         lines.append(f"  assumed     {', '.join(machine.header.assumed)} (see meshfold targets; --set changes them)")
@@ -143,7 +148,6 @@ def describe_launch(launch: Launch) -> str:
         ]
         shown = ", ".join(changes[:4]) + (f" and {len(changes) - 4} more" if len(changes) > 4 else "")
         label, limit = "" if number else "runners-up", _LIMITS.get(bottleneck, bottleneck)
-        lines.append(
-            f"  {label:<11} {max(cycles / launch.trace.cycles - 1, 0):.1%} slower, held back by {limit}: {shown}"
-        )
+        why = f", held back by {limit}" if limit else ""
+        lines.append(f"  {label:<11} {max(cycles / launch.trace.cycles - 1, 0):.1%} slower{why}: {shown}")
     return "\n".join(lines)

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from support import cases, device_kernels, native
+from support import cases, device_kernels, library, native
 from support.cases import normal
 
 import meshfold as mf
@@ -29,6 +29,7 @@ CASES = {
     "attention": ("attention", "f32", QKV | {"causal": True}),
     "decode": ("decode", "f16", QKV | {"q": (2, 2, 1, 20)}),
 }
+NAMES = [*CASES, *library.CASES]
 
 
 def favourite(problem):
@@ -36,24 +37,27 @@ def favourite(problem):
 
 
 def arguments_of(name):
+    if name in library.CASES:
+        kernel, arguments, _ = library.CASES[name]()
+        return KERNELS[kernel], arguments
     kernel, dtype, given = CASES[name]
     shapes = {key: shape for key, shape in given.items() if isinstance(shape, tuple)}
     return KERNELS[kernel], given | {key: normal(shape, dtype, n) for n, (key, shape) in enumerate(shapes.items())}
 
 
 def test_every_library_kernel_has_a_case():
-    assert {kernel for kernel, _, _ in CASES.values()} == set(KERNELS)
+    assert {arguments_of(name)[0] for name in NAMES} == set(KERNELS.values())
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_library(name):
     native.natively(*arguments_of(name), native.machine(), favourite)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_any_plan_at_any_width(name, seed):
-    lanes = (4, 8, 16)[(seed + list(CASES).index(name)) % 3]
+    lanes = (4, 8, 16)[(seed + NAMES.index(name)) % 3]
     native.natively(*arguments_of(name), native.machine(lanes), lambda problem: native.random_plan(problem, seed))
 
 

@@ -111,6 +111,16 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         self.position_at_end(after)
 
     @contextmanager
+    def forever(self) -> Iterator[Value]:
+        """Gives the block that follows the loop."""
+        body, after = self.append_basic_block("again"), self.append_basic_block("after")
+        self.branch(body)
+        self.position_at_end(body)
+        yield after
+        self.branch(body)
+        self.position_at_end(after)
+
+    @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         body, after = self.append_basic_block("then"), self.append_basic_block("next")
         self.cbranch(condition, body, after)
@@ -136,6 +146,16 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
 
     def shuffle(self, sources: Sequence[Value], picks: Sequence[int]) -> Value:
         return self.shuffle_vector(sources[0], sources[-1], lanes(picks))
+
+    def pointers(self, base: Value, offsets: Value, element: Type) -> Value:
+        pointers = self.at(base, offsets, element)
+        pointers.type = shaped(POINTER, offsets)
+        return pointers
+
+    def gather(self, base: Value, offsets: Value, element: Type, alignment: int) -> Value:
+        pointers, kind = self.pointers(base, offsets, element), shaped(element, offsets)
+        arguments = pointers, constant(I32, alignment), constant(shaped(BIT, offsets), 1), constant(kind, 0)
+        return self.intrinsic("masked.gather", *arguments, returns=kind, overloads=[kind, pointers.type])
 
     def prefetch(self, pointer: Value, locality: int = 3) -> None:
         """`locality` runs from 3, for the nearest cache, down to 1."""

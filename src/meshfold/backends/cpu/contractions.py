@@ -6,8 +6,8 @@ from dataclasses import replace
 from meshfold.backends.cpu import functions, memory
 from meshfold.backends.cpu.blocks import Position, Strip, strips
 from meshfold.backends.cpu.code import BIT, Value, lanes
-from meshfold.backends.cpu.groups import Group, number
-from meshfold.backends.cpu.numbers import convert, held
+from meshfold.backends.cpu.groups import Group
+from meshfold.backends.cpu.numbers import convert, held, number
 from meshfold.backends.cpu.prefetch import Prefetcher
 from meshfold.backends.cpu.views import Storage
 from meshfold.ir import tile

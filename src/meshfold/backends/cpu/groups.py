@@ -1,18 +1,16 @@
-"""Element-wise work on a block: compute groups, masks, and the copies that pack and unpack."""
+"""Element-wise work on a block: compute groups and masks."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 from xdsl.ir import SSAValue
 
 from meshfold.backends.cpu import functions, memory
 from meshfold.backends.cpu.blocks import Block, Position, Strip
-from meshfold.backends.cpu.code import Value, constant, vector
+from meshfold.backends.cpu.code import Value
 from meshfold.backends.cpu.memory import View
-from meshfold.backends.cpu.numbers import held, rounded
-from meshfold.backends.cpu.views import ALIGNMENT
-from meshfold.dtypes import DType, boolean
+from meshfold.backends.cpu.numbers import number, rounded
+from meshfold.dtypes import boolean
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import FALSE, TRUE
@@ -22,11 +20,6 @@ Views = Callable[[Slot], View]
 
 _INTERLEAVED = 4
 """Vectors that go through a chain of operations together, which hides each one's latency."""
-_ROWS_AHEAD, _BYTES_AHEAD = 2, 4096
-
-
-def number(value: float, dtype: DType, width: int) -> Value:
-    return constant(vector(held(dtype), width), dtype.round(np.asarray(value)).item())
 
 
 class Group:
@@ -83,40 +76,18 @@ class Group:
 
 def compute(group: Group, lanes: int) -> None:
     is_plain = all(tile.dtype_of(value).is_float for step in group.op.body.ops for value in step.results)
-    for rows, axis in _cover(group.block, group.target, list(group.sources.values()), lanes, is_plain):
+    for rows, axis in cover(group.block, group.target, list(group.sources.values()), lanes, is_plain):
         group.finish(rows, axis)
 
 
-def copy(block: Block, source: View, target: View, lanes: int) -> None:
-    for rows, axis in _cover(block, target, [source], lanes, source.dtype.is_float):
-        _prefetch(block, source, rows, axis)
-        for strip, value in zip(rows, memory.load_rows(block, source, rows, axis), strict=True):
-            memory.store(block, target, strip, value, is_rounded=True)
-
-
-def _prefetch(block: Block, source: View, rows: Sequence[Strip], axis: str) -> None:
-    """A block's rows are too short for the hardware to run ahead in them."""
-    form, first = source.format, rows[0]
-    others = [
-        name for name in sorted(form.axes) if name != first.axis and block.largest(name) > 1 and form.stride(name)
-    ]
-    if form.access and form.walks(first.axis) and others:
-        down = min(others, key=lambda name: abs(form.stride(name) or 0))
-        ahead = first.start.shifted(
-            down, max(_ROWS_AHEAD, _BYTES_AHEAD // form.dtype.nbytes(block.largest(first.axis)))
-        )
-        for column in range(0, first.count, ALIGNMENT * 8 // form.dtype.bits):
-            block.code.prefetch(memory.address(block, source, ahead.shifted(first.axis, column)))
-
-
 def mask(op: flow.MaskOp, block: Block, target: View, lanes: int) -> None:
-    for (strip,), _ in _cover(block, target, [], lanes, is_plain=False):
+    for (strip,), _ in cover(block, target, [], lanes, is_plain=False):
         keep = block.indices(strip.start, True, strip.axis, strip.width).test(op.keep.data)
         value = block.code.select(keep, memory.load(block, target, strip), number(op.fill.data, target.dtype, lanes))
         memory.store(block, target, strip, value, is_rounded=True)
 
 
-def _cover(
+def cover(
     block: Block, target: View, sources: Sequence[View], lanes: int, is_plain: bool
 ) -> Iterator[tuple[list[Strip], str]]:
     """Loops over a block in the target's order. Yields strips, and the axis along which they follow each other."""

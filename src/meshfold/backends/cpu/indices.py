@@ -1,13 +1,23 @@
 """Index expressions as LLVM integers: scalars, or vectors where they vary from lane to lane."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from meshfold.backends.cpu.code import BIT, I32, I64, Code, Value, constant, lanes, vector
-from meshfold.ir.expr import Atom, Call, Expr, linear
+from meshfold.backends.cpu.numbers import STORED, convert, decode
+from meshfold.dtypes import Tensor
+from meshfold.ir.expr import OUTSIDE, Atom, Call, Expr, linear
 from meshfold.ir.ranges import Extents, bounds
 
 _NARROW = 1 << 30
 _TESTS = {"neg": "<", "zero": "=="}
+
+
+class Table(NamedTuple):
+    """A tensor that expressions look up. Among the values, its name has `@` before it."""
+
+    base: Value
+    tensor: Tensor
 
 
 class Indices:
@@ -42,7 +52,11 @@ class Indices:
 
     def _is_narrow(self, value: Expr) -> bool:
         within = (arg for atom, _ in value.terms if isinstance(atom, Call) for arg in atom.args)
-        return max(map(abs, bounds(value, self.ranges))) < _NARROW and all(map(self._is_narrow, within))
+        return (
+            not value.lookups
+            and max(map(abs, bounds(value, self.ranges))) < _NARROW
+            and all(map(self._is_narrow, within))
+        )
 
     def _sum(self, value: Expr, kind: Value) -> Value:
         code = self.code
@@ -51,8 +65,12 @@ class Indices:
         else:
             varying = tuple(term for term in value.terms if self.axis in linear([term]).variables)
             total = self._spread(self.scalar(value - linear(varying)), kind)
+        flags = [] if value.lookups else ["nsw"]
         for atom, factor in varying:
-            total = code.add(code.times(self._atom(atom, kind), factor), total, flags=["nsw"])
+            term = self._atom(atom, kind)
+            total = code.add(
+                term if factor == 1 else code.mul(term, constant(kind, factor), flags=flags), total, flags=flags
+            )
         return total
 
     def _spread(self, scalar: Value, kind: Value) -> Value:
@@ -64,6 +82,8 @@ class Indices:
             if kind == I64:
                 return self.values[atom]
             return code.add(self._spread(self.values[atom], kind), lanes(range(self.width), kind.element))
+        if atom.table:
+            return self._look_up(self.values[atom.op], self._sum(atom.args[0], kind))
         if atom.op in ("and", "or", *_TESTS):
             return code.zext(self._as(kind).test(linear([(atom, 1)])), kind)
         if atom.op == "select":
@@ -84,6 +104,16 @@ class Indices:
         if atom.op == "//":
             return code.sub(quotient, code.zext(rounded_up, kind))
         return code.select(rounded_up, code.add(remainder, right), remainder)
+
+    def _look_up(self, table: Table, offset: Value) -> Value:
+        code, dtype = self.code, table.tensor.dtype
+        inside = code.icmp_unsigned("<", offset, constant(offset.type, table.tensor.size))
+        safe = code.select(inside, offset, constant(offset.type, 0))
+        if offset.type == I64:
+            found = code.load(code.at(table.base, safe, STORED[dtype]), typ=STORED[dtype], align=dtype.bits // 8)
+        else:
+            found = code.gather(table.base, safe, STORED[dtype], dtype.bits // 8)
+        return code.select(inside, convert(code, decode(code, found, dtype), I64), constant(offset.type, OUTSIDE))
 
     def _as(self, kind: Value) -> "Indices":
         return Indices(self.code, self.values, self.ranges) if kind == I64 else self

@@ -1,14 +1,25 @@
 """Loads and stores of strips. They never touch a byte outside their tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
+from llvmlite import ir
 
+from meshfold.backends.cpu import functions
 from meshfold.backends.cpu.blocks import Block, Position, Strip
-from meshfold.backends.cpu.code import BIT, I32, POINTER, VOID, Value, constant, index, lanes, vector
-from meshfold.backends.cpu.numbers import STORED, decode, encode, held, rounded
+from meshfold.backends.cpu.code import (
+    BIT,
+    I32,
+    POINTER,
+    VOID,
+    Value,
+    constant,
+    index,
+    lanes,
+    vector,
+)
+from meshfold.backends.cpu.numbers import STORED, decode, encode, number, rounded
 from meshfold.backends.cpu.views import Format
 from meshfold.dtypes import DType
 from meshfold.ir.expr import TRUE
@@ -35,7 +46,7 @@ def address(block: Block, view: View, position: Position) -> Value:
 def load(block: Block, view: View, strip: Strip) -> Value:
     code, form = block.code, view.format
     element = STORED[form.dtype]
-    kind, alignment = vector(element, strip.width), form.dtype.bits // 8
+    alignment = form.dtype.bits // 8
     if strip.axis not in form.axes and not form.is_masked:
         scalar = code.load(address(block, view, strip.start), typ=element, align=alignment)
         return code.splat(decode(code, scalar, form.dtype), strip.width)
@@ -45,16 +56,26 @@ def load(block: Block, view: View, strip: Strip) -> Value:
         if count < strip.width:
             loaded = code.shuffle([loaded, constant(loaded.type, 0)], [min(n, count) for n in range(strip.width)])
         return decode(code, loaded, form.dtype)
-    mask = _mask(block, view, strip)
-    if form.walks(strip.axis):
-        arguments = address(block, view, strip.start), constant(I32, alignment), mask, constant(kind, 0)
-        loaded = code.intrinsic("masked.load", *arguments, returns=kind, overloads=[kind, POINTER])
-    else:
-        pointers = _pointers(block, view, strip, mask)
-        arguments = pointers, constant(I32, alignment), constant(mask.type, 1), constant(kind, 0)
-        loaded = code.intrinsic("masked.gather", *arguments, returns=kind, overloads=[kind, pointers.type])
-    fill = form.dtype.round(np.asarray(form.access.fill if form.access else 0)).item()
-    return code.select(mask, decode(code, loaded, form.dtype), constant(vector(held(form.dtype), strip.width), fill))
+    return reader(block, view, strip)(0)
+
+
+def reader(block: Block, view: View, strip: Strip) -> Callable[[Value | int], Value]:
+    """Finds a masked or scattered strip's lanes. The result reads them, so many elements further on."""
+    code, form, mask = block.code, view.format, _mask(block, view, strip)
+    element, alignment = STORED[form.dtype], form.dtype.bits // 8
+    kind, fill = vector(element, strip.width), number(form.access.fill if form.access else 0, form.dtype, strip.width)
+    first = address(block, view, strip.start) if form.walks(strip.axis) else None
+    offsets = None if first else _offsets(block, view, strip, mask)
+
+    def read(further: Value | int) -> Value:
+        if first:
+            arguments = code.at(first, further, element), constant(I32, alignment), mask, constant(kind, 0)
+            loaded = code.intrinsic("masked.load", *arguments, returns=kind, overloads=[kind, POINTER])
+        else:
+            loaded = code.gather(code.at(view.base, further, element), offsets, element, alignment)
+        return code.select(mask, decode(code, loaded, form.dtype), fill)
+
+    return read
 
 
 def load_rows(block: Block, view: View, rows: Sequence[Strip], axis: str) -> list[Value]:
@@ -82,6 +103,9 @@ def _transposed(block: Block, rows: list[Value]) -> list[Value]:
 
 def store(block: Block, view: View, strip: Strip, value: Value, is_rounded: bool = False) -> None:
     code, form = block.code, view.format
+    if form.access and form.access.combine:
+        _combine(block, view, strip, value)
+        return
     if form.dtype is not view.dtype and not is_rounded:
         value = rounded(code, value, view.dtype)
     value, alignment = encode(code, value, form.dtype), form.dtype.bits // 8
@@ -95,8 +119,28 @@ def store(block: Block, view: View, strip: Strip, value: Value, is_rounded: bool
     if form.walks(strip.axis):
         name, place = "masked.store", address(block, view, strip.start)
     else:
-        name, place = "masked.scatter", _pointers(block, view, strip, mask)
+        name, place = (
+            "masked.scatter",
+            code.pointers(view.base, _offsets(block, view, strip, mask), STORED[form.dtype]),
+        )
     code.intrinsic(name, value, place, constant(I32, alignment), mask, returns=VOID, overloads=[value.type, place.type])
+
+
+def _combine(block: Block, view: View, strip: Strip, values: Value) -> None:
+    """An atomic store, a lane at a time, as lanes and threads may meet at one element."""
+    code, dtype, mask = block.code, view.dtype, _mask(block, view, strip)
+    assert view.format.access
+    offsets, bits = _offsets(block, view, strip, mask), ir.IntType(dtype.bits)
+    with code.loop(strip.count, "lane") as lane, code.when(code.extract_element(mask, lane)):
+        place = code.at(view.base, code.extract_element(offsets, lane), STORED[dtype])
+        with code.forever() as after:
+            before = code.load_atomic(place, "monotonic", dtype.bits // 8, typ=bits)
+            terms = [decode(code, code.bitcast(before, STORED[dtype]), dtype), code.extract_element(values, lane)]
+            combined = encode(code, functions.apply(code, view.format.access.combine, terms, dtype), dtype)
+            with code.when(
+                code.extract_value(code.cmpxchg(place, before, code.bitcast(combined, bits), "monotonic"), 1)
+            ):
+                code.branch(after)
 
 
 def _mask(block: Block, view: View, strip: Strip) -> Value:
@@ -115,11 +159,7 @@ def _mask(block: Block, view: View, strip: Strip) -> Value:
     return inside
 
 
-def _pointers(block: Block, view: View, strip: Strip, mask: Value) -> Value:
+def _offsets(block: Block, view: View, strip: Strip, mask: Value) -> Value:
     """Lanes that are masked point at the first element, which is always there to read."""
-    code, form = block.code, view.format
-    offsets = block.indices(strip.start, bool(form.access), strip.axis, strip.width).lanes(form.offset)
-    offsets = code.select(mask, offsets, constant(offsets.type, 0))
-    pointers = code.at(view.base, offsets, STORED[form.dtype])
-    pointers.type = vector(POINTER, strip.width)
-    return pointers
+    offsets = block.indices(strip.start, bool(view.format.access), strip.axis, strip.width).lanes(view.format.offset)
+    return block.code.select(mask, offsets, constant(offsets.type, 0))

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from llvmlite import ir
 from xdsl.ir import Operation
 
-from meshfold.backends.cpu import functions, groups
+from meshfold.backends.cpu import copies, functions, groups
 from meshfold.backends.cpu.blocks import Block
 from meshfold.backends.cpu.code import I8, I64, POINTER, Code, Value, index
 from meshfold.backends.cpu.contractions import Contraction
-from meshfold.backends.cpu.indices import Indices
+from meshfold.backends.cpu.indices import Indices, Table
 from meshfold.backends.cpu.memory import View
 from meshfold.backends.cpu.numbers import STORED
 from meshfold.backends.cpu.views import Format, Storage
@@ -87,6 +87,7 @@ class _Function:
         self.packed = dict(zip(storage.packed_once, pointers, strict=False))
         within, line = code.urem(instance, index(grid.width)), code.udiv(instance, index(grid.width))
         self.values = dict(zip(grid.extents, (within, line) if grid.along == "x" else (line, within), strict=True))
+        self.values |= {f"@{name}": Table(self.tensors[name], problem.tensors[name]) for name in problem.kernel.tables}
         self.ranges = {**problem.extents, **self.nest.ranges}
         self.scalars = Indices(code, self.values, self.ranges)
         rings = [name for name in storage.addresses if storage.buffers[name].slots > 1]
@@ -145,7 +146,7 @@ class _Function:
                 name = op.slot.data.buffer
                 ends = [self._tensor(name, self.storage.of_tensor(op.access.data)), self._view(op.slot.data)]
                 source, target = ends if isinstance(op, flow.ReadOp) else ends[::-1]
-                groups.copy(block, source, target, self.lanes)
+                copies.copy(block, source, target, self.lanes)
             elif op.contraction:
                 Contraction(groups.Group(op, block, self._view), self.storage).write()
             else:

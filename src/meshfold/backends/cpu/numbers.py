@@ -1,5 +1,7 @@
 """Element types in memory and in registers, where every float is an f32 and a boolean is one bit."""
 
+import numpy as np
+
 from meshfold.backends.cpu.code import (
     BIT,
     FLOAT,
@@ -14,6 +16,7 @@ from meshfold.backends.cpu.code import (
     constant,
     element_of,
     shaped,
+    vector,
 )
 from meshfold.dtypes import DType, bf16, boolean, f16, f32, i8, i32, i64
 
@@ -22,6 +25,10 @@ STORED = {f32: FLOAT, f16: HALF, bf16: I16, i8: I8, i32: I32, i64: I64, boolean:
 
 def held(dtype: DType) -> Type:
     return FLOAT if dtype.is_float else BIT if dtype is boolean else STORED[dtype]
+
+
+def number(value: float, dtype: DType, width: int) -> Value:
+    return constant(vector(held(dtype), width), dtype.round(np.asarray(value)).item())
 
 
 def decode(code: Code, stored: Value, dtype: DType) -> Value:

@@ -8,8 +8,6 @@ after a call, as another usually follows, and then sleep until woken.
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -47,16 +45,6 @@ class _Runtime(Code):
 
     def post(self, number: int, value: Value) -> None:
         self.atomic_rmw("xchg", self.word(number), value, "release")
-
-    @contextmanager
-    def forever(self) -> Iterator[Value]:
-        """Gives the block that follows the loop."""
-        body, after = self.append_basic_block("again"), self.append_basic_block("after")
-        self.branch(body)
-        self.position_at_end(body)
-        yield after
-        self.branch(body)
-        self.position_at_end(after)
 
     def spin(self, counter: Value) -> Value:
         """Waits a little, and gives how often it has."""

@@ -31,7 +31,11 @@ class Format:
     """What must be checked of a tensor's indices as the kernel runs."""
     panel: int = 0
     """The elements along `run` that are adjacent, if not all."""
-    nbytes: int = 0
+    elements: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.dtype.nbytes(self.elements), ALIGNMENT)
 
     @property
     def valid(self) -> Expr:
@@ -83,7 +87,8 @@ class Storage:
         offset = flat_offset(problem, access)
         inside = all_of((index >= 0) & (index < size) for index, size in unproved_bounds(problem, access))
         run = next((axis for axis in reversed(access.layout) if walks(offset, axis)), UNIT)
-        return Format(problem.tensors[access.tensor].dtype, offset, run, access, inside)
+        tensor = problem.tensors[access.tensor]
+        return Format(tensor.dtype, offset, run, access, inside, elements=tensor.size)
 
     def loops_of(self, name: str) -> list[Loop]:
         """The loops that move an access on to another block, outermost first."""
@@ -119,7 +124,7 @@ class Storage:
         if panel:
             size = self._unaliased(size, dtype)
             offset, size = offset + var(run) // panel * size, size * ceil_div(length, panel)
-        return Format(dtype, offset, run, panel=panel, nbytes=round_up(dtype.nbytes(size), ALIGNMENT))
+        return Format(dtype, offset, run, panel=panel, elements=size)
 
     def _unaliased(self, pitch: int, dtype: DType) -> int:
         """Rows a large power of two apart would fall on a few of the nearest cache's sets."""

@@ -13,9 +13,13 @@ from meshfold.errors import Error
 from meshfold.frontends.launching import as_array, current_launcher, is_tensor
 from meshfold.frontends.recover import Strided, recover
 from meshfold.frontends.triton.lift import lift
-from meshfold.frontends.triton.ttir import trace
+from meshfold.frontends.triton.ttir import runtime_arguments, specialisation, trace
+from meshfold.ir.tile import Kernel
 
 MAX_PROGRAMS = 1 << 24
+_KERNELS_KEPT = 256
+_kernels: dict[object, Kernel] = {}
+"""Tracing a launch takes far longer than running it natively, so each is traced once."""
 
 
 @contextmanager
@@ -72,11 +76,16 @@ def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
         raise Error(f"{place}: the grid is {counts}; it takes 1 to 3 counts, and at most {MAX_PROGRAMS:,} programs.")
     if 0 in counts:
         return
-    traced, passed = trace(function, arguments)
-    values, arrays = _tensors(passed, place)
-    draft = lift(traced, values, arrays, counts)
+    values, arrays = _tensors(runtime_arguments(function, arguments), place)
     strided = {name: Strided.of(array, as_dtype(array.dtype)) for name, array in arrays.items()}
-    kernel = recover(draft, strided)
+    shapes = [(array.shape, array.strides, array.dtype) for array in arrays.values()]
+    key = specialisation(function, arguments), repr(values), *shapes, counts
+    if (kernel := _kernels.get(key)) is None:
+        kernel = recover(lift(trace(function, arguments), values, arrays, counts), strided)
+        if len(_kernels) >= _KERNELS_KEPT:
+            _kernels.clear()
+        if all(each.dtype.is_float for each in strided.values()):  # A loop's extent may come from the integers.
+            _kernels[key] = kernel
     views = {name: strided[name].view(arrays[name], tensor.shape) for name, tensor in kernel.tensors.items()}
     for name in kernel.outputs:
         if not views[name].flags.writeable:

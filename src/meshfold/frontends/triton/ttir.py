@@ -29,10 +29,9 @@ _TRITON = str(Path(triton.__file__).parent)
 _POINTEES = {"f32": "fp32", "f16": "fp16", "fp8": "fp8e4nv", "bool": "u1"}
 
 
-def trace(function: Any, arguments: Mapping[str, Any]) -> tuple[Operation, list[tuple[str, Any]]]:
-    """The `tt.func` of a launch, and the name and value of each of its arguments."""
-    signature = {p.name: _type_of(function, p, arguments[p.name]) for p in function.params}
-    constants = {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
+def trace(function: Any, arguments: Mapping[str, Any]) -> Operation:
+    """The `tt.func` of a launch. Its arguments are those of `runtime_arguments`."""
+    signature, constants = _signature(function, arguments)
     try:
         with warnings.catch_warnings(action="ignore"):
             text = _compile(function, signature, constants)
@@ -42,7 +41,25 @@ def trace(function: Any, arguments: Mapping[str, Any]) -> tuple[Operation, list[
     context.load_dialect(Builtin)
     traced = Parser(context, _plain(text)).parse_module().body.block.first_op
     assert traced
-    return traced, [(name, part) for name in signature if name not in constants for part in _parts(arguments[name])]
+    return traced
+
+
+def runtime_arguments(function: Any, arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    signature, constants = _signature(function, arguments)
+    return [(name, part) for name in signature if name not in constants for part in _parts(arguments[name])]
+
+
+def specialisation(function: Any, arguments: Mapping[str, Any]) -> tuple[object, ...]:
+    """All that `trace` depends on, the globals that the kernel reads included."""
+    signature, constants = _signature(function, arguments)
+    sources = [each.cache_key for each in (function, *constants.values()) if isinstance(each, JITFunction)]
+    used = [scope.get(name) for (name, _), (_, scope) in function.used_global_vals.items()]
+    return function.fn.__code__, *sources, repr((signature, constants, used))
+
+
+def _signature(function: Any, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    signature = {p.name: _type_of(function, p, arguments[p.name]) for p in function.params}
+    return signature, {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
 
 
 def _parts(value: Any) -> list[Any]:

@@ -1,0 +1,175 @@
+"""Native code against NumPy and PyTorch: side by side, on the same threads, packing and allocation counted.
+
+    python benchmarks/cpu.py [--threads 1] [WORD ...]     only the cases whose names hold one of the words
+
+Each contender has three turns, taken in rotation once the others' threads have gone quiet. Its time is the
+median call of its best turn. Every result is first checked against PyTorch's. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import threadpoolctl
+import torch
+from torch.nn import functional
+
+import meshfold as mf
+from meshfold.backends.cpu.peak import multiply_adds_per_second
+from meshfold.machine.load import load_machine
+
+PRODUCTS = [  # M, N, K
+    *((n, n, n) for n in (64, 128, 256, 512, 1024, 2048, 4096)),
+    *((n, n, n) for n in (67, 127, 509, 1021, 2039)),
+    *((64, 4096, 4096), (4096, 64, 4096), (4096, 4096, 64), (64, 64, 4096), (4096, 64, 64), (64, 4096, 64)),
+    *((128, 3072, 768), (128, 768, 3072), (1000, 1000, 1000), (97, 3001, 1009)),
+]
+FUSED = [(128, 3072, 768), (512, 3072, 768), (2048, 1024, 256), (1024, 4096, 1024)]
+LENGTHS = [256, 512, 1024, 2048, 4096]
+ROWS = [(128, 768), (1024, 1024), (4096, 1000), (2048, 4096), (16384, 128)]
+CONVOLUTIONS = [  # channels in and out, the input's side, the filter's, and the stride: all of ResNet-18's
+    *((3, 64, 224, 7, 2), (64, 64, 56, 3, 1), (64, 128, 56, 3, 2), (64, 128, 56, 1, 2), (128, 128, 28, 3, 1)),
+    *((128, 256, 28, 3, 2), (128, 256, 28, 1, 2), (256, 256, 14, 3, 1), (256, 512, 14, 3, 2)),
+    *((256, 512, 14, 1, 2), (512, 512, 7, 3, 1)),
+]
+TARGETS = {  # For the geometric mean of each group.
+    **{"matmul": 0.95, "triton": 0.95, "gelu": 1.1, "attention": 1.0},
+    **{"softmax": 1.2, "layer_norm": 1.2, "rms_norm": 1.2, "conv2d": 0.9},
+}
+SLOWEST_PRODUCT = 0.7
+TURNS, SECONDS_A_TURN = 3, 0.03
+
+
+class Case(NamedTuple):
+    group: str
+    label: str
+    source: object
+    shapes: list
+    keywords: dict
+    multiply_adds: float
+    in_torch: object
+    in_numpy: object = None
+
+
+def cases():
+    for m, n, k in PRODUCTS:
+        yield Case("matmul", f"{m}x{n}x{k}", "matmul", [(m, k), (k, n)], {}, m * n * k, torch.matmul, np.matmul)
+    example = f"{Path(__file__).parents[1] / 'examples/triton_matmul.py'}:matmul"
+    for n in (512, 1021, 2048):
+        yield Case("triton", f"{n}x{n}x{n}", example, [(n, n)] * 2, {}, n**3, torch.matmul, np.matmul)
+    for m, n, k in FUSED:
+        shapes, rival = [(m, k), (k, n), (n,)], lambda a, b, bias: functional.gelu(torch.addmm(bias, a, b))
+        yield Case("gelu", f"{m}x{n}x{k}", "matmul", shapes, {"activation": "gelu"}, m * n * k, rival)
+    for length in LENGTHS:
+        for causal in (False, True):
+            heads = 8 if length < 2048 else 4
+
+            def rival(q, k, v, causal=causal):
+                return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+            label, work = f"{heads}x{length}x64{' causal' * causal}", heads * length**2 * 128 / (1 + causal)
+            yield Case("attention", label, "attention", [(1, heads, length, 64)] * 3, {"causal": causal}, work, rival)
+    for name, vectors, rival in (
+        ("softmax", 0, lambda x: torch.softmax(x, -1)),
+        ("layer_norm", 2, lambda x, w, b: functional.layer_norm(x, w.shape, w, b, 1e-5)),
+        ("rms_norm", 1, lambda x, w: functional.rms_norm(x, w.shape, w, 1e-5)),
+    ):
+        for m, n in ROWS:
+            yield Case(name, f"{m}x{n}", name, [(m, n), *[(n,)] * vectors], {"eps": 1e-5} if vectors else {}, 0, rival)
+    for inputs, outputs, side, size, stride in CONVOLUTIONS:
+        shapes, keywords = [(1, inputs, side, side), (outputs, inputs, size, size)], {"stride": stride}
+        keywords["padding"] = size // 2
+
+        def rival(x, w, keywords=keywords):
+            return functional.conv2d(x, w, **keywords)
+
+        label, work = (
+            f"{inputs}>{outputs} at {side}, {size}x{size}/{stride}",
+            math.prod(shapes[1]) * (side // stride) ** 2,
+        )
+        yield Case("conv2d", label, "conv2d", shapes, keywords, work, rival)
+
+
+def wait_for_quiet():
+    """Every library's threads spin for a while after a call."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+def best_times(contenders, clock):
+    best = [math.inf] * len(contenders)
+    for _ in range(TURNS):
+        for number, (function, arguments) in enumerate(contenders):
+            wait_for_quiet()
+            times, end = [], time.perf_counter() + SECONDS_A_TURN
+            while time.perf_counter() < end:
+                start = clock()
+                function(*arguments)
+                times.append(clock() - start)
+            best[number] = min(best[number], statistics.median(times))
+    return best
+
+
+def measure(case, threads, clock, tune):
+    """Seconds for meshfold, PyTorch and NumPy."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(shape, generator=generator) for shape in case.shapes]
+    arrays, machine = [tensor.numpy() for tensor in tensors], {"chip.array.shape": [threads, 1]}
+    compiled = mf.compile(case.source, *arrays, target="cpu", set=machine, tune=tune, **case.keywords)
+    expected = case.in_torch(*tensors).numpy()
+    np.testing.assert_allclose(compiled(*arrays), expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    rivals = [(case.in_torch, tensors), *([(case.in_numpy, arrays)] if case.in_numpy else [])]
+    return best_times([(compiled, arrays), *rivals], clock)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--threads", type=int, default=load_machine("cpu").instances("core"))
+    parser.add_argument("--no-tune", action="store_true", help="take the model's favourite plan")
+    parser.add_argument("--busy", action="store_true", help="with one thread on a busy machine: count its CPU time")
+    flags = parser.parse_args()
+    if forced := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
+        sys.exit(f"Unset {' and '.join(forced)}, so that NumPy runs its best kernel.")
+    torch.set_num_threads(flags.threads)
+    torch.set_grad_enabled(False)
+    threadpoolctl.threadpool_limits(flags.threads)
+    blas = [each for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
+    peak = multiply_adds_per_second() * flags.threads
+    print(f"{load_machine('cpu').header.description}; {flags.threads} in use; peak {2 * peak / 1e9:.0f} GFLOPS")
+    print(", ".join(f"{each['internal_api']} {each['version']} {each.get('architecture')}" for each in blas))
+    print(f"{'':<40}{'meshfold':>10}{'PyTorch':>10}{'NumPy':>10}  ratio  of peak  (measured; microseconds)")
+    ratios, shares = {}, {}
+    for case in cases():
+        name = f"{case.group} {case.label}"
+        if not flags.words or any(word in name for word in flags.words):
+            times = measure(
+                case, flags.threads, time.thread_time if flags.busy else time.perf_counter, not flags.no_tune
+            )
+            ratio, share = min(times[1:]) / times[0], case.multiply_adds / times[0] / peak
+            ratios.setdefault(case.group, []).append(ratio)
+            shares.setdefault(case.group, []).append(share)
+            columns = "".join(f"{seconds * 1e6:>10.1f}" for seconds in times)
+            print(f"{name:<40}{columns:<30}{ratio:>7.2f}{f'{share:.0%}' if share else '':>9}", flush=True)
+    missed = min(ratios.get("matmul", [1])) < SLOWEST_PRODUCT
+    for group, found in ratios.items():
+        mean, share = statistics.geometric_mean(found), statistics.median(shares[group])
+        missed |= mean < TARGETS[group]
+        print(
+            f"{group:<11} geometric mean {mean:.2f} (target {TARGETS[group]}), from {min(found):.2f} to "
+            f"{max(found):.2f}{f'; median {share:.0%} of peak' if share else ''}"
+        )
+    sys.exit(int(missed))
+
+
+if __name__ == "__main__":
+    main()
