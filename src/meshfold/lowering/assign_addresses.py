@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from meshfold.errors import Error
 from meshfold.ir.flow import Program
+from meshfold.lowering.holding import limited_parts
 from meshfold.plan.nest import Nest
 from meshfold.plan.tiling import round_up
 
 
 def assign_addresses(program: Program, nest: Nest) -> None:
+    _check_parts(program, nest)
     for level in nest.machine.staged:
         memory = nest.machine.memory(level)
         buffers = [buffer for buffer in program.buffers.values() if buffer.level == level]
@@ -39,3 +41,15 @@ def assign_addresses(program: Program, nest: Nest) -> None:
                     f"{program.title.data} needs {used} {what} in {memory.name}, and {level}.memory.max_{what} "
                     f"is {limit}. {remedy}."
                 )
+
+
+def _check_parts(program: Program, nest: Nest) -> None:
+    buffers, loads = program.buffers, [name for name, named in nest.problem.accesses.items() if not named.is_store]
+    for key, limit, need in limited_parts(
+        nest, program, {name: buffers[name].slots for name in loads if name in buffers}
+    ):
+        if need > limit:
+            raise Error(
+                f"{program.title.data} needs {need:,.0f} bytes, and {nest.machine.leaf}.memory.{key} is {limit:,}. "
+                "Use smaller blocks or depths."
+            )

@@ -73,6 +73,8 @@ class Memory(Table):
     transfer_bytes: Count = 1
     max_buffers: Count = 1024
     max_semaphores: Count = 1024
+    max_loaded_bytes: Bytes = 0
+    max_working_bytes: Bytes = 0
 
     @model_validator(mode="after")
     def _leaves_room(self) -> Self:
@@ -160,6 +162,7 @@ class Datapath(Table):
     units: tuple[Name, Name, Name] = ("compute", "compute", "compute")
     register_file: Name = "registers"
     tile: Shape = (1, 1)
+    blocks: Literal["any", "powers-of-two"] = "any"
     registers: Bytes = 16384
     accumulators: tuple[Literal["f32", "bf16"], ...] = ("f32",)
     unpack_bytes_per_cycle: Rate | None = None

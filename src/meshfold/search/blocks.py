@@ -19,10 +19,10 @@ def block_choices(problem: Problem, shares: Mapping[str, int], pins: Pins) -> It
     leaf = problem.machine.leaf
     free = [axis for axis in problem.axes if shares[axis] > problem.granules[axis]]
     most = max(3, min(20, int(_MOST_CANDIDATES ** (1 / max(len(free), 1)))))
-    sizes = {}
+    sizes, choose = {}, _powers_of_two if problem.machine.core.datapath.blocks == "powers-of-two" else _sizes
     for axis in problem.axes:
         given = pins.get("levels", leaf, "blocks", axis) or problem.kernel.axes[axis].block
-        sizes[axis] = np.array([given] if given else _sizes(shares[axis], problem.granules[axis], most))
+        sizes[axis] = np.array([given] if given else choose(shares[axis], problem.granules[axis], most))
     loops = problem.kernel.loop_axes
     for single in itertools.product((False, True), repeat=len(loops)):
         chosen = sizes | {a: sizes[a][(sizes[a] >= shares[a]) == one] for a, one in zip(loops, single, strict=True)}
@@ -43,6 +43,12 @@ def _sizes(share: int, granule: int, most: int) -> list[int]:
             bands.setdefault(round(math.log(size, units) * (most - 1)), []).append(size)
         even = {units} | {min(band, key=lambda size: (-units % size, -(size & -size))) for band in bands.values()}
     return [min(size * granule, share) for size in sorted(even)]
+
+
+def _powers_of_two(share: int, granule: int, most: int) -> list[int]:
+    """The last may be cut down to the share. If there are too many, every other is left out."""
+    sizes = [min(granule << power, share) for power in range((ceil_div(share, granule) - 1).bit_length() + 1)]
+    return sizes if len(sizes) <= most else sorted({*sizes[::2], sizes[-1]})
 
 
 def _least_bytes(problem: Problem, blocks: Mapping[str, Array]) -> Array:

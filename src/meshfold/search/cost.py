@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshfold.lowering.holding import limited_parts
 from meshfold.plan.plan import Placement
 from meshfold.plan.tiling import Count, Tiling, round_up
 from meshfold.search.traffic import Traffic, estimate_traffic
@@ -60,6 +61,11 @@ def estimate(
             exposed = exposed + sum(_exposed(flow, own, work) for flow in own)
         need = _bytes_needed(tiling, work, flows, level, placements)
         fullness = np.maximum(fullness, need / machine.memory(level).usable)
+        if level == machine.leaf:
+            slots = {flow.access.name: flow.slots * flow.move.depth for flow in flows if not flow.access.is_store}
+            fullness = _largest(
+                [fullness, *(part.need / part.limit for part in limited_parts(tiling, work.program, slots))]
+            )
     merging = _merging(tiling, work)
     computing, feeding, moving = work.cycles + exposed + merging, _largest([0.0, *loading]), _largest(limits)
     # The first wave loads all that is held, and nothing can be written before it ends.

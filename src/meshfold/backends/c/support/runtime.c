@@ -57,7 +57,7 @@ static void require(bool holds, const char *otherwise) {
 }
 
 static void *zeroed(int count, size_t size) {
-    void *memory = calloc(count ? (size_t)count : 1, size);
+    void *memory = calloc(count ? (size_t)count : 1, size ? size : 1);
     require(memory, "out of memory");
     return memory;
 }
