@@ -7,8 +7,10 @@ median call of its best turn. Every result is first checked against PyTorch's. E
 """
 
 import argparse
+import ctypes
 import math
 import os
+import platform
 import statistics
 import sys
 import time
@@ -96,6 +98,14 @@ def cases():
         yield Case("conv2d", label, "conv2d", shapes, keywords, work, rival)
 
 
+def keep_freed_memory():
+    """Otherwise each large result is mapped afresh, which costs PyTorch far more than it does NumPy's huge pages."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
 def wait_for_quiet():
     """Every library's threads spin for a while after a call."""
     for _ in range(100):
@@ -140,6 +150,7 @@ def main():
     flags = parser.parse_args()
     if forced := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
         sys.exit(f"Unset {' and '.join(forced)}, so that NumPy runs its best kernel.")
+    keep_freed_memory()
     torch.set_num_threads(flags.threads)
     torch.set_grad_enabled(False)
     threadpoolctl.threadpool_limits(flags.threads)

@@ -141,14 +141,22 @@ i64 = DType("i64", 64, np.dtype(np.int64))
 boolean = DType("bool", 8, np.dtype(np.bool_))
 
 DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, fp8, bfp8, bfp4, i8, i32, i64, boolean)}
-_BY_NUMPY_NAME = {d.numpy.name: d for d in DTYPES.values() if not isinstance(d, BlockFloat)}
-_ALIASES = {**_BY_NUMPY_NAME, "fp32": f32, "fp16": f16, "e4m3": fp8, "bfloat8_b": bfp8, "bfloat4_b": bfp4}
+_BY_NUMPY = {d.numpy: d for d in DTYPES.values() if not isinstance(d, BlockFloat)}
+_ALIASES = {d.numpy.name: d for d in _BY_NUMPY.values()} | {
+    "fp32": f32,
+    "fp16": f16,
+    "e4m3": fp8,
+    "bfloat8_b": bfp8,
+    "bfloat4_b": bfp4,
+}
 
 
 def as_dtype(spelling: object) -> DType:
     """The type meant by a name in any common spelling, or by a NumPy or torch type."""
     if isinstance(spelling, DType):
         return spelling
+    if isinstance(spelling, np.dtype) and spelling in _BY_NUMPY:
+        return _BY_NUMPY[spelling]
     text = np.dtype(spelling).name if isinstance(spelling, type | np.dtype) else str(spelling)
     name = text.strip().lower().removeprefix("torch.")
     if found := DTYPES.get(name) or _ALIASES.get(name):

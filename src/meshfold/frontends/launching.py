@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,12 @@ def current_launcher() -> Launcher | None:
 
 
 def is_torch(value: object) -> bool:
-    return any(kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in type(value).__mro__)
+    return _is_torch_type(type(value))
+
+
+@cache
+def _is_torch_type(own: type) -> bool:
+    return any(kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in own.__mro__)
 
 
 def is_tensor(value: object) -> bool:

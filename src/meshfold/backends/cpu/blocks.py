@@ -26,7 +26,10 @@ class Position:
         return Position({**self.counters, axis: counter}, self.shifts)
 
     def shifted(self, axis: str, shift: int) -> "Position":
-        return Position(self.counters, {**self.shifts, axis: self.shifts.get(axis, 0) + shift})
+        return self.moved({axis: shift})
+
+    def moved(self, shifts: Mapping[str, int]) -> "Position":
+        return Position(self.counters, {**self.shifts, **{a: self.shifts.get(a, 0) + by for a, by in shifts.items()}})
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,20 @@
 
 import ctypes
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from meshfold.backends.coverage import is_overwritten
 from meshfold.backends.cpu.executable import Executable, Schedule
+from meshfold.backends.cpu.views import ALIGNMENT
 from meshfold.backends.request import View, Wiring
-from meshfold.dtypes import Tensor
+from meshfold.dtypes import Array, Tensor
 
 _DATA = object.__basicsize__
 """In NumPy's ABI, an array's address follows the object's header. Reading it there saves a microsecond."""
+_WORTH_ALIGNING = 1 << 17
 _word_at = ctypes.c_void_p.from_address
 
 
@@ -33,7 +35,7 @@ class QuickCall:
         self.results = [
             (
                 places[name],
-                np.empty if is_overwritten(problem.kernel, name) else np.zeros,
+                _maker(problem.tensors[name], is_overwritten(problem.kernel, name)),
                 shape,
                 problem.tensors[name].dtype.numpy,
             )
@@ -79,6 +81,17 @@ class QuickCall:
         if torch:
             results = [_as_torch(torch, result) for result in results]
         return results[0] if self.is_single else tuple(results)
+
+
+def _maker(tensor: Tensor, is_overwritten: bool) -> Callable[..., Array]:
+    """NumPy's arrays start anywhere in a cache line. Moving one's start takes a microsecond, which large ones repay."""
+    make, nbytes = np.empty if is_overwritten else np.zeros, tensor.dtype.nbytes(tensor.size)
+
+    def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        room = make(nbytes + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, room, -(_word_at(id(room) + _DATA).value or 0) % ALIGNMENT)
+
+    return aligned if nbytes >= _WORTH_ALIGNING else make
 
 
 _TORCH_TYPES: dict[np.dtype[Any], Any] = {}

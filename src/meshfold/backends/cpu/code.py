@@ -1,6 +1,6 @@
 """A builder of LLVM functions, with counted loops, vectors and intrinsics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -129,6 +129,21 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         if not self.block.is_terminated:
             self.branch(after)
         self.position_at_end(after)
+
+    def choose(self, condition: Value, *sides: Callable[[], Value]) -> Value:
+        """Runs only the first side if `condition` holds, and otherwise only the second."""
+        results = []
+        with self.if_else(condition) as branches:
+            for branch, side in zip(branches, sides, strict=True):
+                with branch:
+                    results.append((side(), self.block))
+        chosen = self.phi(results[0][0].type)
+        for result in results:
+            chosen.add_incoming(*result)
+        return chosen
+
+    def any(self, mask: Value) -> Value:
+        return self.intrinsic("vector.reduce.or", mask, returns=BIT, overloads=[mask.type])
 
     def external(self, name: str, returns: Type, *arguments: Value) -> Value:
         if name not in self.module.globals:

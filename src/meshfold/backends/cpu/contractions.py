@@ -86,6 +86,8 @@ class Contraction:
             sums = [[code.variable(self.identity) for _ in range(width)] for _ in range(rows)]
             with block.each([axis for axis in sweep.summed if axis != sweep.lanes], start) as line:
                 for step, count in block.pieces(sweep.lanes, line, width * self.lanes, self.lanes):
+                    for n in range(rows):
+                        self.group.prefetch(step.shifted(sweep.rows, n), sweep.lanes, count)
                     first = strips(step, sweep.lanes, count, self.lanes)
                     cells = [strip.shifted(sweep.rows, n) for n in range(rows) for strip in first]
                     self._accumulate([each for row in sums for each in row[: len(first)]], cells)

@@ -8,7 +8,7 @@ from meshfold.backends.cpu.blocks import Block, Position, Strip, strips
 from meshfold.backends.cpu.code import index
 from meshfold.backends.cpu.groups import cover
 from meshfold.backends.cpu.memory import View
-from meshfold.backends.cpu.views import ALIGNMENT, Format
+from meshfold.backends.cpu.views import Format
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Call, Expr, var
 
@@ -81,6 +81,4 @@ def _prefetch(block: Block, source: View, rows: Sequence[Strip]) -> None:
     if form.access and form.walks(first.axis) and others:
         down = min(others, key=lambda axis: abs(form.stride(axis) or 0))
         ahead = max(_ROWS_AHEAD, _BYTES_AHEAD // form.dtype.nbytes(block.largest(first.axis)))
-        for column in range(0, first.count, ALIGNMENT * 8 // form.dtype.bits):
-            place = first.start.shifted(down, ahead).shifted(first.axis, column)
-            block.code.prefetch(memory.address(block, source, place))
+        memory.prefetch(block, source, first.shifted(down, ahead))

@@ -96,6 +96,17 @@ def _quotient(code: Code, a: Value, b: Value) -> Value:
     return code.intrinsic("rint", code.fdiv(code.fsub(a, code.frem(a, b)), b))
 
 
+def _integer_power(code: Code, base: Value, exponent: Value) -> Value:
+    """By squaring, once for each bit of the exponent. It wraps as a product does."""
+    power, square = code.variable(constant(base.type, 1)), code.variable(base)
+    with code.loop(base.type.element.width) as bit:
+        shifted = code.lshr(exponent, code.splat(code.trunc(bit, base.type.element), base.type.count))
+        before, factor = (code.load(each, typ=base.type) for each in (power, square))
+        code.store(code.select(code.trunc(shifted, shaped(BIT, base)), code.mul(before, factor), before), power)
+        code.store(code.mul(factor, factor), square)
+    return code.load(power, typ=base.type)
+
+
 def _intrinsic(name: str) -> Callable[..., Value]:
     return lambda code, *arguments: code.intrinsic(name, *arguments)
 
@@ -129,6 +140,7 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = {
     **{name: getattr(Code, name) for name in ("neg", "add", "sub", "mul", "xor")},
     "and": Code.and_,
     "or": Code.or_,
+    "pow": _integer_power,
     "abs": lambda code, x: code.intrinsic("abs", x, constant(BIT, 0)),
     "quotient": lambda code, a, b: truncating_divide(code, a, b)[0],
     "remainder": lambda code, a, b: truncating_divide(code, a, b)[1],

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from meshfold.backends.cpu import functions, memory
 from meshfold.backends.cpu.blocks import Block, Position, Strip
-from meshfold.backends.cpu.code import Value
+from meshfold.backends.cpu.code import I64, Value, index
 from meshfold.backends.cpu.memory import View
 from meshfold.backends.cpu.numbers import number, rounded
+from meshfold.backends.cpu.views import ALIGNMENT
 from meshfold.dtypes import boolean
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -22,13 +25,32 @@ _INTERLEAVED = 4
 """Vectors that go through a chain of operations together, which hides each one's latency."""
 
 
+class Share(NamedTuple):
+    """Of the block that is `ahead` elements along `axis`, one of so many equal `parts` of each row."""
+
+    axis: str
+    ahead: int
+    number: int
+    parts: int
+
+
 class Group:
     """A compute group, with the place of each of its slots."""
 
-    def __init__(self, op: flow.ComputeOp, block: Block, views: Views) -> None:
+    def __init__(self, op: flow.ComputeOp, block: Block, views: Views, coming: Sequence[tuple[str, Share]]) -> None:
+        self.coming = [(views(Slot(name)), share) for name, share in coming]
         self.op, self.block, self.code = op, block, block.code
         self.target = views(op.pack.slot.data)
         self.sources = {step.result: views(step.slot.data) for step in tile.find(op, flow.UnpackOp)}
+
+    def prefetch(self, start: Position, axis: str, count: int) -> None:
+        """Called for each piece of a row, and keeps pace with them."""
+        for view, share in self.coming:
+            if view.format.walks(axis) and count * view.format.dtype.bits >= 8 * ALIGNMENT:
+                skipped = self.code.times(self.block.sizes[axis].value, share.number)
+                place = self.code.udiv(self.code.add(start.counters[axis], skipped), index(share.parts))
+                ahead = start.at(axis, place).shifted(share.axis, share.ahead)
+                memory.prefetch(self.block, view, Strip(ahead, axis, -(-count // share.parts), 0))
 
     def finish(self, rows: Sequence[Strip], axis: str = UNIT, contracted: Sequence[Value] = ()) -> None:
         """Computes and stores strips that follow each other along `axis`, given their product or reduction."""
@@ -75,8 +97,22 @@ class Group:
 
 
 def compute(group: Group, lanes: int) -> None:
+    code, target = group.code, group.target
+    if not target.format.bypasses_caches:
+        _compute(group, lanes)
+        return
+    corner = code.ptrtoint(memory.address(group.block, target, Position()), I64)
+    with code.if_else(code.compare(code.urem(corner, index(target.format.bypasses_caches)), "==", 0)) as branches:
+        for branch, form in zip(branches, (target.format, replace(target.format, bypasses_caches=0)), strict=True):
+            with branch:
+                group.target = target._replace(format=form)
+                _compute(group, lanes)
+
+
+def _compute(group: Group, lanes: int) -> None:
     is_plain = all(tile.dtype_of(value).is_float for step in group.op.body.ops for value in step.results)
     for rows, axis in cover(group.block, group.target, list(group.sources.values()), lanes, is_plain):
+        group.prefetch(rows[0].start, rows[0].axis, rows[0].count)
         group.finish(rows, axis)
 
 

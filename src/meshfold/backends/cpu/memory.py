@@ -20,9 +20,12 @@ from meshfold.backends.cpu.code import (
     vector,
 )
 from meshfold.backends.cpu.numbers import STORED, decode, encode, number, rounded
-from meshfold.backends.cpu.views import Format
+from meshfold.backends.cpu.views import ALIGNMENT, Format
 from meshfold.dtypes import DType
 from meshfold.ir.expr import TRUE
+
+_SPARSEST = 2
+"""Lanes that are at most this far apart are loaded together, and then picked out."""
 
 
 class View(NamedTuple):
@@ -41,6 +44,12 @@ def address(block: Block, view: View, position: Position) -> Value:
     corner = Position(position.counters, {axis: by for axis, by in position.shifts.items() if strides[axis] is None})
     pointer = block.code.at(view.base, block.indices(corner, bool(form.access)).scalar(form.offset), element)
     return block.code.at(pointer, sum(by * (strides[axis] or 0) for axis, by in position.shifts.items()), element)
+
+
+def prefetch(block: Block, view: View, strip: Strip) -> None:
+    if view.format.walks(strip.axis):
+        for column in range(0, strip.count, ALIGNMENT * 8 // view.format.dtype.bits):
+            block.code.prefetch(address(block, view, strip.start.shifted(strip.axis, column)))
 
 
 def load(block: Block, view: View, strip: Strip) -> Value:
@@ -63,19 +72,38 @@ def reader(block: Block, view: View, strip: Strip) -> Callable[[Value | int], Va
     """Finds a masked or scattered strip's lanes. The result reads them, so many elements further on."""
     code, form, mask = block.code, view.format, _mask(block, view, strip)
     element, alignment = STORED[form.dtype], form.dtype.bits // 8
-    kind, fill = vector(element, strip.width), number(form.access.fill if form.access else 0, form.dtype, strip.width)
-    first = address(block, view, strip.start) if form.walks(strip.axis) else None
-    offsets = None if first else _offsets(block, view, strip, mask)
+    fill = number(form.access.fill if form.access else 0, form.dtype, strip.width)
+    pace, first = form.offset.coefficient(strip.axis), address(block, view, strip.start)
+    is_dense, is_even = 0 < pace <= _SPARSEST, form.stride(strip.axis) is not None
+    offsets = _offsets(block, view, strip, mask)
+    # A window that slides over an image keeps its pace, except where a strip runs on into the next row.
+    start = block.indices(strip.start, bool(form.access)).scalar(form.offset)
+    paced = code.add(code.splat(code.trunc(start, offsets.type.element), strip.width), _steps(pace * is_dense, offsets))
+    strays = code.any(code.and_(code.compare(offsets, "!=", paced), mask))
+
+    def spaced(further: Value | int) -> Value:
+        kind = vector(element, strip.width * pace)
+        picks = [strip.width if n % pace else n // pace for n in range(kind.count)]
+        touched = code.shuffle([mask, constant(mask.type, 0)], picks)
+        arguments = code.at(first, further, element), constant(I32, alignment), touched, constant(kind, 0)
+        loaded = code.intrinsic("masked.load", *arguments, returns=kind, overloads=[kind, POINTER])
+        return code.shuffle([loaded], range(0, kind.count, pace))
+
+    def gathered(further: Value | int) -> Value:
+        return code.gather(code.at(view.base, further, element), offsets, element, alignment)
 
     def read(further: Value | int) -> Value:
-        if first:
-            arguments = code.at(first, further, element), constant(I32, alignment), mask, constant(kind, 0)
-            loaded = code.intrinsic("masked.load", *arguments, returns=kind, overloads=[kind, POINTER])
+        if is_dense and not is_even:
+            loaded = code.choose(strays, lambda: gathered(further), lambda: spaced(further))
         else:
-            loaded = code.gather(code.at(view.base, further, element), offsets, element, alignment)
+            loaded = spaced(further) if is_dense else gathered(further)
         return code.select(mask, decode(code, loaded, form.dtype), fill)
 
     return read
+
+
+def _steps(pace: int, model: Value) -> Value:
+    return lanes([pace * lane for lane in range(model.type.count)], model.type.element)
 
 
 def load_rows(block: Block, view: View, rows: Sequence[Strip], axis: str) -> list[Value]:
@@ -113,7 +141,10 @@ def store(block: Block, view: View, strip: Strip, value: Value, is_rounded: bool
         is_padded = strip.is_aligned and not form.access and form.walks(strip.axis)
         if strip.count < strip.width and not is_padded:
             value = code.shuffle([value], range(strip.count))
-        code.store(value, address(block, view, strip.start), align=alignment)
+        stored = code.store(value, address(block, view, strip.start), align=alignment)
+        if form.bypasses_caches and strip.count == strip.width:
+            stored.align = min(form.dtype.nbytes(strip.width), form.bypasses_caches)
+            stored.set_metadata("nontemporal", code.module.add_metadata([constant(I32, 1)]))
         return
     mask = _mask(block, view, strip)
     if form.walks(strip.axis):
@@ -154,7 +185,7 @@ def _mask(block: Block, view: View, strip: Strip) -> Value:
         return mask
     assert view.fault
     inside = code.and_(indices.test(form.inside), mask)
-    with code.when(code.intrinsic("vector.reduce.or", code.xor(inside, mask), returns=BIT, overloads=[mask.type])):
+    with code.when(code.any(code.xor(inside, mask))):
         code.store(index(view.fault[1]), view.fault[0])
     return inside
 

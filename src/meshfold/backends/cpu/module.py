@@ -20,12 +20,13 @@ from meshfold.backends.cpu.contractions import Contraction
 from meshfold.backends.cpu.indices import Indices, Table
 from meshfold.backends.cpu.memory import View
 from meshfold.backends.cpu.numbers import STORED
+from meshfold.backends.cpu.prefetch import between_passes
 from meshfold.backends.cpu.views import Format, Storage
 from meshfold.dtypes import f16
 from meshfold.errors import Error
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import all_of
-from meshfold.ir.flow import Slot
+from meshfold.ir.flow import Program, Slot
 from meshfold.lowering.pipeline import lower
 from meshfold.plan.nest import Nest
 from meshfold.plan.plan import Plan
@@ -70,7 +71,7 @@ def build_module(problem: Problem, plan: Plan) -> tuple[str, Needs]:
     program, nest = lower(problem, plan, until="assign-addresses"), Nest(problem, plan)
     storage, module = Storage(program, nest), ir.Module("meshfold")
     module.triple = problem.machine.processor.triple
-    _Function(module, "kernel", storage).run(program.statements)
+    _Function(module, "kernel", storage).run(program)
     _Function(module, "pack", storage).pack()
     packed = tuple(storage.number(name)[1] * storage.formats[name].nbytes for name in storage.packed_once)
     return str(module), Needs(storage.level.used, storage.workspace_bytes, packed)
@@ -93,8 +94,11 @@ class _Function:
         rings = [name for name in storage.addresses if storage.buffers[name].slots > 1]
         self.cursors = {(name, end): code.variable(index(0)) for name in rings for end in ("front", "back")}
 
-    def run(self, statements: Iterable[Operation]) -> None:
-        self._statements(statements)
+    def run(self, program: Program) -> None:
+        self.coming = between_passes(program, self.storage)
+        self._statements(program.statements)
+        if any(form.bypasses_caches for form in self.storage.formats.values()):
+            self.code.fence("seq_cst")
         self.code.ret_void()
 
     def pack(self) -> None:
@@ -147,10 +151,12 @@ class _Function:
                 ends = [self._tensor(name, self.storage.of_tensor(op.access.data)), self._view(op.slot.data)]
                 source, target = ends if isinstance(op, flow.ReadOp) else ends[::-1]
                 copies.copy(block, source, target, self.lanes)
-            elif op.contraction:
-                Contraction(groups.Group(op, block, self._view), self.storage).write()
             else:
-                groups.compute(groups.Group(op, block, self._view), self.lanes)
+                group = groups.Group(op, block, self._view, self.coming.get(op, ()))
+                if op.contraction:
+                    Contraction(group, self.storage).write()
+                else:
+                    groups.compute(group, self.lanes)
 
     def _tensor(self, name: str, form: Format) -> View:
         assert form.access

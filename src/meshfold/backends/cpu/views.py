@@ -1,7 +1,9 @@
 """Where the elements of each block lie: in a tensor, or packed in a thread's workspace."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from meshfold.dtypes import DType, f32
@@ -32,6 +34,8 @@ class Format:
     panel: int = 0
     """The elements along `run` that are adjacent, if not all."""
     elements: int = 0
+    bypasses_caches: int = 0
+    """If stores go straight to memory, which spares reading their lines: the alignment that this needs."""
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +70,10 @@ class Storage:
         self.vectors, self.buffers = Vectors(program, nest.problem), program.buffers
         self.packs = {name: move.pack for name, move in self.level.moves.items() if name in self.buffers}
         self.formats = {name: self._format(name) for name in self.buffers}
+        for name in self._streamed_out(program):
+            form, lanes = self.formats[name], self.machine.vector.lanes
+            if all(factor % lanes == 0 for axis, factor in form.offset.terms if axis != form.run):
+                self.formats[name] = replace(form, bypasses_caches=form.dtype.nbytes(lanes))
         self.addresses: dict[str, int] = {}
         self.workspace_bytes = 0
         for name, buffer in self.buffers.items():
@@ -104,6 +112,18 @@ class Storage:
         for digit, base in digits:
             number = number * base + digit
         return number, math.prod(base for _, base in digits)
+
+    def _streamed_out(self, program: Program) -> Iterator[str]:
+        """The results that one pass writes in order, and that the last cache could not keep beside their inputs."""
+        tensors = self.nest.problem.tensors.values()
+        if sum(tensor.dtype.nbytes(tensor.size) for tensor in tensors) > 0.75 * self.machine.processor.caches[-1].size:
+            touches = Counter(slot.buffer for op in program.walk() for slot in flow.slots_of(op))
+            for op in tile.find(program, flow.ComputeOp):
+                name = op.pack.slot.data.buffer
+                form = self.formats[name]
+                is_long = form.dtype.nbytes(self.block(form.run)) >= 8 * ALIGNMENT
+                if form.access and is_long and not op.contraction and touches[name] == 2:  # The other is the write.
+                    yield name
 
     def _format(self, name: str) -> Format:
         if self.packs.get(name) == "never":
