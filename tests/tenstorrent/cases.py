@@ -152,7 +152,7 @@ CASES = {
     "transposed": Case(
         "matmul",
         {"a": "64x64:bf16", "b": "128x64:bf16"},
-        lambda a, b: a.T @ b.T,
+        lambda a, b: a.swapaxes(-1, -2) @ b.T,
         {"fold": "m:2 n:2"},
         {"transpose_a": True, "transpose_b": True},
         spelled=("transpose_tile",),

@@ -2,9 +2,9 @@
 
 import json
 
-import numpy as np
 import pytest
-from cases import CASES, FULL_ROWS, TRITON_MATMUL
+from cases import CASES, FULL_ROWS
+from checking import check, execute, relative_error
 from stack.install import CHIPS
 from stack.session import run_on_stack
 
@@ -18,30 +18,6 @@ QUICK = {
     ("rms-norm", "blackhole"),
     ("causal-attention", "wormhole"),
 }
-
-
-def execute(case, chip, folder):
-    return run_on_stack(case.release, chip, folder / "op.py", "--repeats", 0, "--save", folder / "run.npz")
-
-
-def relative_error(case, folder):
-    saved = np.load(folder / "run.npz")
-    expected = case.expected(**{name: saved[name] for name in case.tensors})
-    assert saved["out0"].shape == expected.shape
-    return np.linalg.norm(saved["out0"] - expected) / np.linalg.norm(expected)
-
-
-def check(case, chip, folder):
-    if case.source == TRITON_MATMUL:
-        pytest.importorskip("triton")
-    files = case.compile(chip).emit("metalium", folder)
-    kernels = "".join(path.read_text() for path in files if path.suffix == ".cpp" or path.name == "op.py")
-    assert [text for text in case.spelled if text not in kernels] == []
-    finished = execute(case, chip, folder)
-    assert finished.status == 0, finished.output
-    error = relative_error(case, folder)
-    print(f"error {error:.4f} of {case.error:.4f} on {case.release}")
-    assert error < case.error
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,10 @@ def adapt_current():
     sfpi = packages("current") / "ttnn/runtime/sfpi"
     link(sfpi / "include", SFPI / "include")
     shutil.copy(HERE / "compiler.py", ROOT)
+    # The old compiler rejects these even in templates that are not used. ttnn.reshape includes them.
+    for name in ("core_local_mem.h", "scratchpad.h"):
+        header = packages("current") / "ttnn/tt_metal/hw/inc/api" / name
+        header.write_text(header.read_text().replace("static_assert(false,", "static_assert(sizeof(T) == 0,"))
     write_script(sfpi / "compiler/bin/riscv-tt-elf-g++", python("current"), "-S", ROOT / "compiler.py")
     write_script(ROOT / "serve.sh", python("current"), "-u", "$STACK_SOURCE/server.py", "current")
 

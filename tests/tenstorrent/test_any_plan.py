@@ -1,0 +1,45 @@
+"""Plans drawn from the whole space, which no search would choose, give NumPy's values on the stack too."""
+
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from cases import CASES
+from checking import check
+from hypothesis import HealthCheck, Phase, given, reject, settings
+from hypothesis import strategies as st
+from stack.install import CHIPS
+from support.plans import draw_plan
+
+import meshfold as mf
+
+EXAMPLES = int(os.environ.get("MESHFOLD_EXAMPLES", 8))
+SHAPES = {
+    "multicast-2d": {"a": "70x100:bf16", "b": "100x90:bf16"},
+    "transposed": {"a": "2x70x40:bf16", "b": "64x70:bf16"},
+    "rms-norm": {"x": "40x70:bf16", "weight": "70:bf16"},
+    "causal-attention": {"q": "1x1x70x32:bf16", "k": "1x1x70x32:bf16", "v": "1x1x70x32:bf16"},
+}
+
+
+@settings(
+    max_examples=EXAMPLES,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data())
+def test_any_legal_plan_gives_the_right_values(data):
+    name, chip = data.draw(st.sampled_from(list(SHAPES))), data.draw(st.sampled_from(CHIPS))
+    case = replace(CASES[name], tensors=SHAPES[name], pin={}, spelled=(), cores="3x2")
+    problem = case.compile(chip)._launches[0].problem
+    in_dram = {tensor: problem.default_placement(tensor) for tensor in problem.tensors}
+    case = replace(case, options=case.options | {"plan": replace(draw_plan(data.draw, problem), tensors=in_dram)})
+    try:
+        case.compile(chip)
+    except mf.Error:
+        reject()
+    with tempfile.TemporaryDirectory() as folder:
+        check(case, chip, Path(folder))
