@@ -1,7 +1,7 @@
 """A source and a target in, a Compiled out."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from importlib import import_module
@@ -25,6 +25,7 @@ from meshfold.plan.pins import for_launch
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
 from meshfold.report import progress, words
+from meshfold.search.cache import Ranked
 from meshfold.search.launch import Launch, Steering, Timing, plan_launch, total_timing
 from meshfold.search.placements import EVERY_TENSOR, Boundary
 from meshfold.simulator.values.run import run_values
@@ -37,6 +38,7 @@ BACKENDS = {
     "c": "meshfold.backends.c",
     "dfir": "meshfold.backends.dfir",
     "llvm": "meshfold.backends.cpu",
+    "triton": "meshfold.backends.gpu",
     "mlir": "meshfold.backends.mlir",
 }
 
@@ -146,21 +148,24 @@ class Compiled:
     def save_plan(self, path: PathLike) -> None:
         write_atomically(Path(path), file.to_json([launch.plan for launch in self._launches]))
 
-    def emit(self, to: str, folder: PathLike, top: int = 1) -> list[Path]:
-        """Writes the best `top` plans of each launch in a back end's language, and returns the files."""
+    def emit(self, to: str, folder: PathLike, top: int | None = None) -> list[Path]:
+        """Writes each launch's best `top` plans (by default 1; 3 in Triton) in a back end's language."""
         if to not in BACKENDS:
             raise unknown("back end", to, BACKENDS)
+        backend = import_module(BACKENDS[to])
+        top = getattr(backend, "TOP", 1) if top is None else top
         if top < 1:
             raise Error(f"top is {top}, which would emit nothing. Use 1 or more.")
         items = []
         for launch in self._launches:
             lowered = [(launch.plan, launch.program, launch.trace.cycles)]
-            lowered += [(plan, lower(launch.problem, plan), cycles) for plan, cycles, _ in launch.runners_up[: top - 1]]
+            others = _distinct(launch, getattr(backend, "distinction", lambda problem, plan: repr(plan)))
+            lowered += [(plan, lower(launch.problem, plan), cycles) for plan, cycles, _ in others[: top - 1]]
             versions = [Version(*each, words.describe_plan(launch.problem, *each[:2])) for each in lowered]
             items.append(Item(launch.problem, versions))
         kernels = [launch.problem.kernel for launch in self._launches]
         request = Request(self._source.name, items, lambda: find_wiring(self._source, self._declared, kernels))
-        return write_files(Path(folder), import_module(BACKENDS[to]).emit(request))
+        return write_files(Path(folder), backend.emit(request))
 
     def _run(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Callable[[Launch, Mapping[str, Array]], None]
@@ -200,6 +205,14 @@ def execute(
 def _text_of(kernel: Kernel) -> str:
     """Front ends hand over the same Kernel again for a launch that they have seen."""
     return to_text(kernel)
+
+
+def _distinct(launch: Launch, distinction: Callable[[Problem, Plan], Hashable]) -> list[Ranked]:
+    """The runners-up that a back end would spell otherwise than every better plan."""
+    firsts: dict[Hashable, Ranked | None] = {distinction(launch.problem, launch.plan): None}
+    for ranked in launch.runners_up:
+        firsts.setdefault(distinction(launch.problem, ranked.plan), ranked)
+    return [ranked for ranked in firsts.values() if ranked]
 
 
 def _check_argument(name: str, given: Any, declared: Any) -> None:

@@ -48,13 +48,18 @@ def test_dataflows_under_sanitizers_and_on_risc_v(name, folder):
 
 
 @pytest.mark.parametrize(
-    ("dropped", "how", "complaint"),
-    [(r"mf_wait\(self, a_queue", "threads", "data race"), (r"mf_await\(self, MF_WRITES", "quick", "without awaiting")],
+    ("right", "wrong", "how", "complaint"),
+    [
+        (r"c_tensor, \(.*\) \* 2,", "c_tensor, 0,", "threads", "data race"),
+        (r"(\[a_queue\] = \{.*), \d+(, \d+\})", r"\1, 64\2", "addresses", "heap-buffer-overflow"),
+        (r"mf_await\(self, MF_WRITES\)", "", "quick", "without awaiting"),
+    ],
+    ids=["race", "overrun", "no-await"],
 )
-def test_a_missing_wait_is_found(dropped, how, complaint, folder):
+def test_a_broken_program_is_found(right, wrong, how, complaint, folder):
     example, compiled = dataflow("SUMMA")
     for path in compiled.emit("c", folder.path):
-        path.write_text(re.sub(dropped + ".*", "", path.read_text()))
+        path.write_text(re.sub(right, wrong, path.read_text()))
     finished = folder.make(how).attempt(*example.arrays)
     assert finished.returncode
     assert complaint in finished.stderr.decode()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from meshfold.frontends import dsl
 from meshfold.ir.interpreter import interpret
 from meshfold.ir.tolerance import judge
 from meshfold.library import KERNELS
+from meshfold.sources import Source
 from support.cases import case, normal
+from support.library import CASES
 
 
 class Example(NamedTuple):
@@ -23,7 +26,7 @@ class Example(NamedTuple):
     @property
     def arrays(self):
         """In the order of the kernel's signature."""
-        given = (self.arguments.get(name) for name in mf.compiler.Source(self.kernel).signature.parameters)
+        given = (self.arguments.get(name) for name in Source(self.kernel).signature.parameters)
         return [value for value in given if isinstance(value, np.ndarray)]
 
     def compile(self, target, **steering):
@@ -157,6 +160,11 @@ def _positive(shape):
     return np.geomspace(1e-4, 9, math.prod(shape), dtype=np.float32).reshape(shape[::-1]).T.copy()
 
 
+def _later(make):
+    name, arguments, expected = make()
+    return Example(KERNELS[name], arguments, expected)
+
+
 QKV = {"q": (2, 4, 70, 24), "k": (2, 2, 90, 24), "v": (2, 2, 90, 40)}
 EXAMPLES = {
     "matmul": lambda: library("matmul", a=(3, 70, 100), b=(100, 50), bias=(50,), activation="gelu"),
@@ -168,6 +176,7 @@ EXAMPLES = {
     "rms_norm": lambda: library("rms_norm", x=(3, 11, 130), weight=(130,)),
     "attention": lambda: library("attention", **QKV, causal=True),
     "decode": lambda: library("decode", "f16", q=(1, 8, 1, 32), k=(1, 2, 700, 32), v=(1, 2, 700, 32)),
+    **{name: partial(_later, make) for name, make in CASES.items()},
     "strided-window": lambda: own(strided_window, numpy_strided_window, x=normal((37, 45), "f32")),
     "wrapped": lambda: own(wrapped, numpy_wrapped, x=normal((21, 35), "f32")),
     "one-column": lambda: own(one_column, lambda x: np.outer(-np.ptp(x, 1), np.arange(9) == 1), x=normal((21, 9))),

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import ClassVar
 
+from meshfold.errors import Error
 from meshfold.ir.expr import Atom, Call, Expr, ExprLike, expr, linear, var
 from meshfold.ir.ranges import bounds
 
@@ -78,6 +79,9 @@ class Code(ABC):
     @abstractmethod
     def _definition(self, name: str, value: str) -> str: ...
 
+    def _lookup(self, table: str, offset: str) -> str:
+        raise Error(f"this back end cannot look indices up in {table}.")
+
     def _preferred(self, name: str, suffix: str) -> str:
         wanted = re.sub(r"[^A-Za-z0-9]+", "_", f"{name}_{suffix}").strip("_")
         return wanted if wanted[:1].isalpha() and "_" in wanted else f"v_{wanted}"
@@ -87,7 +91,11 @@ class Code(ABC):
 
     def _operand(self, value: Expr) -> str:
         text = self.text(value)
-        return text if (value.call and self._function(value.call)) or " " not in text else f"({text})"
+        return (
+            text
+            if (value.call and (value.call.table or self._function(value.call))) or " " not in text
+            else f"({text})"
+        )
 
     def _function(self, call: Call) -> str | None:
         least = [bounds(arg, self.extents)[0] for arg in call.args]
@@ -95,6 +103,8 @@ class Code(ABC):
 
     def _call(self, call: Call) -> str:
         first = call.args[0]
+        if call.table:
+            return self._lookup(call.table, self.text(first))
         if call.op == "zero" and first.call and first.call.op == "zero":
             return self._comparison(first.call.args[0], "!=")
         if call.op in ("neg", "zero"):

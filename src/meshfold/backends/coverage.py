@@ -2,8 +2,11 @@
 
 from meshfold.backends.request import Request, Wiring
 from meshfold.ir import tile
-from meshfold.ir.expr import TRUE, expr
+from meshfold.ir.access import Access
+from meshfold.ir.expr import TRUE, Expr, expr
 from meshfold.ir.tile import Kernel
+from meshfold.plan.native import unproved_bounds
+from meshfold.plan.problem import Problem
 
 
 def needs_zeros(request: Request, wiring: Wiring) -> list[str]:
@@ -13,6 +16,11 @@ def needs_zeros(request: Request, wiring: Wiring) -> list[str]:
         for own, key in bound.items():
             first_uses.setdefault(key, is_overwritten(item.problem.kernel, own))
     return [key for key in wiring.temporaries if not first_uses.get(key)]
+
+
+def checked_indices(problem: Problem, access: Access) -> list[tuple[Expr, int]]:
+    """The indices that data could send out of their dimensions, and those dimensions' sizes."""
+    return [(index, size) for index, size in unproved_bounds(problem, access) if index.lookups or access.valid.lookups]
 
 
 def is_overwritten(kernel: Kernel, tensor: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from meshfold.backends.names import literal
 from meshfold.dtypes import Tensor
 from meshfold.ir.expr import Expr
 from meshfold.ir.flow import Program
@@ -55,6 +56,14 @@ class Wiring:
         """The arguments that are tensors, then the temporaries."""
         given = {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
         return given | dict(self.temporaries)
+
+    def parameters(self, names: Mapping[str, str]) -> str:
+        """A Python signature. What follows the last tensor defaults to the value that it was planned with."""
+        last = max((n for n, value in enumerate(self.arguments.values()) if isinstance(value, Tensor)), default=-1)
+        return ", ".join(
+            names[key] + (f"={literal(value)}" if position > last else "")
+            for position, (key, value) in enumerate(self.arguments.items())
+        )
 
     @property
     def results(self) -> list[View]:

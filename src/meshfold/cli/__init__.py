@@ -90,7 +90,7 @@ def emit(
     source: Source, target: Target,
     to: Annotated[str, _option("--to", help="The back end, such as mlir.")],
     output: Annotated[Path, _option("-o", "--output", help="The folder to write to.")],
-    top: Annotated[int, _option("--top", help="Emit this many of the best plans.", metavar="K")] = 1,
+    top: Annotated[int | None, _option("--top", help="Emit the best K plans: 1, or 3 in Triton.", metavar="K")] = None,
     inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
     save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
     fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,

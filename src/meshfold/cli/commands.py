@@ -54,7 +54,7 @@ class Flags:
     save: Path | None = None
     to: str = ""
     output: Path = Path()
-    top: int = 1
+    top: int | None = None
 
 
 def carry_out(command: str, flags: Flags) -> int:

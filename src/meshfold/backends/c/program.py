@@ -22,7 +22,7 @@ _ROLES = {
 
 def program_files(problem: Problem, version: Version, symbol: str) -> dict[str, str]:
     """`symbol` names the `mf_program`. Its tensors are the kernel's, in order."""
-    code = Writer(version.program, problem.machine)
+    code = Writer(version.program, problem)
     _check(code)
     # The machine file names the movers, and no name of a user's chooses a path.
     engines = {

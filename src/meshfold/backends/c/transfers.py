@@ -1,35 +1,58 @@
 """Blocks that move by DMA, cut into the strided rows that the runtime takes."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
 
 from meshfold.backends.c import scalars
 from meshfold.backends.c.writer import Window, Writer, offset_in
 from meshfold.backends.code import enclosed
+from meshfold.backends.coverage import checked_indices
+from meshfold.backends.names import plain
 from meshfold.ir import flow
 from meshfold.ir.expr import TRUE, Expr, all_of, ceil_div, expr, maximum, minimum, var
 from meshfold.ir.ranges import holds_throughout, simplify
+from meshfold.plan.native import flat_offset
+
+
+class Far(NamedTuple):
+    """The other end of a transfer, in terms of the axes' positions."""
+
+    offset: Expr
+    call: Callable[[str, str, str], str]
+    """The statement, from the near address, the offset in bytes, and the rows."""
+    valid: Expr = TRUE
+    checked: Sequence[tuple[Expr, int, str]] = ()
+    """Indices that must stay below a size, and what to say if one does not."""
 
 
 def tensor_transfer(code: Writer, op: flow.TensorTransferOp) -> None:
     slot, access = op.slot.data, op.access.data
-    shape, tensor = code.homes[access.tensor].shape, code.name(access.tensor, "tensor")
-    call = "mf_read" if isinstance(op, flow.ReadOp) else "mf_write"
+    tensor, function = code.name(access.tensor, "tensor"), f", MF_{access.combine.upper()}" if access.combine else ""
+    name = "mf_read" if isinstance(op, flow.ReadOp) else "mf_combine" if function else "mf_write"
+    checked = [
+        (index, size, plain(f"an index into {access.tensor} is outside 0 to {size - 1}"))
+        for index, size in checked_indices(code.problem, access)
+    ]
+
+    def call(near: str, offset: str, rows: str) -> str:
+        return f"{name}(self, {near}, {tensor}, {offset}, {rows}{function});"
+
     with code.over(op.span.data, [slot], code.buffers[slot.buffer].axes) as window:
         if isinstance(op, flow.ReadOp) and access.valid != TRUE:
             _fill(code, op, window)
-        mover = _Mover(code, slot, window, lambda near, far, rows: f"{call}(self, {near}, {tensor}, {far}, {rows});")
-        at = window.positions(mover.lanes)
-        offset = sum((index * math.prod(shape[d + 1 :]) for d, index in enumerate(access.index)), expr(0))
-        mover.move(offset.substitute(at), access.valid.substitute(at))
+        _Mover(code, slot, window, Far(flat_offset(code.problem, access), call, access.valid, checked)).move()
 
 
 def staged_transfer(code: Writer, op: flow.StagedTransferOp) -> None:
-    slot, outer = op.slot.data, op.outer.data
-    call, start = "mf_copy_in" if isinstance(op, flow.CopyInOp) else "mf_copy_out", f"(char *){code.pointer(outer)}"
-    with code.over(op.span.data, [slot, outer], code.buffers[slot.buffer].axes) as window:
-        mover = _Mover(code, slot, window, lambda near, far, rows: f"{call}(self, {near}, {start} + {far}, {rows});")
-        mover.move(offset_in(code.buffers[outer.buffer], window.positions(mover.lanes)), TRUE)
+    slot, outer = op.slot.data, code.buffers[op.outer.data.buffer]
+
+    def call(near: str, offset: str, rows: str) -> str:
+        name = "mf_copy_in" if isinstance(op, flow.CopyInOp) else "mf_copy_out"
+        return f"{name}(self, {near}, (char *){code.pointer(op.outer.data)} + {offset}, {rows});"
+
+    with code.over(op.span.data, [slot, op.outer.data], outer.axes) as window:
+        _Mover(code, slot, window, Far(offset_in(outer, {axis: var(axis) for axis in outer.axes}), call)).move()
 
 
 def _fill(code: Writer, op: flow.ReadOp, window: Window) -> None:
@@ -54,58 +77,55 @@ def _stride(value: Expr, lane: str) -> int | None:
 class _Mover:
     """One transfer covers up to two axes: one along its rows and one across them. The others are loops."""
 
-    def __init__(self, code: Writer, slot: flow.Slot, window: Window, call: Callable[[str, str, str], str]) -> None:
-        self.code, self.slot, self.call, self.buffer = code, slot, call, code.buffers[slot.buffer]
-        self.lanes = {axis: expr(0) if size == TRUE else var(f"{axis}.lane") for axis, size in window.sizes.items()}
+    def __init__(self, code: Writer, slot: flow.Slot, window: Window, far: Far) -> None:
+        self.code, self.slot, self.call, self.buffer = code, slot, far.call, code.buffers[slot.buffer]
+        lanes = {axis: expr(0) if size == TRUE else var(f"{axis}.lane") for axis, size in window.sizes.items()}
+        at = window.positions(lanes)
         self.sizes = {f"{axis}.lane": window.sizes[axis] for axis in self.buffer.axes if window.sizes[axis] != TRUE}
-
-    def move(self, far: Expr, valid: Expr) -> None:
-        """`far` is each lane's offset at the other end, in elements."""
-        near, tests = offset_in(self.buffer, self.lanes), valid.conjuncts()
-
-        def is_straight(lane: str, beside: str | None = None) -> bool:
-            own = [test for test in tests if lane in test.variables]
-            bounded = all(_limit(test, lane) and beside not in test.variables for test in own)
-            return bounded and _stride(far, lane) is not None
-
+        self.near, self.far = offset_in(self.buffer, lanes), far.offset.substitute(at)
+        self.tests = far.valid.substitute(at).conjuncts()
+        self.checked = [(index.substitute(at), size, message) for index, size, message in far.checked]
         inward = list(reversed(self.sizes))
-        along = next((x for x in inward if is_straight(x) and near.coefficient(x) == far.coefficient(x) == 1), None)
-        across = next((x for x in inward if x != along and is_straight(x, along)), None)
-        self._nest([lane for lane in self.sizes if lane not in (along, across)], (across, along), near, far, tests)
+        adjacent = (lane for lane in inward if self.near.coefficient(lane) == self.far.coefficient(lane) == 1)
+        self.along = next((lane for lane in adjacent if self._is_straight(lane)), "")
+        self.across = next((lane for lane in inward if lane != self.along and self._is_straight(lane, self.along)), "")
 
-    def _nest(
-        self, loops: Sequence[str], plane: tuple[str | None, str | None], near: Expr, far: Expr, tests: list[Expr]
-    ) -> None:
-        code = self.code
-        if loops:
-            with code.loop(loops[0], self.sizes[loops[0]]):
-                self._nest(loops[1:], plane, near, far, tests)
-            return
-        firsts, counts = {}, {}
-        for lane in filter(None, plane):
-            limits = [limit for test in tests if (limit := _limit(test, lane))]
-            firsts[lane] = code.let(f"{lane}.first", maximum(0, *(at for at, is_end in limits if not is_end)))
-            end = minimum(self.sizes[lane], *(at for at, is_end in limits if is_end))
-            counts[lane] = code.let(f"{lane}.count", end - firsts[lane]) if limits else end
-        needed = [test for test in tests if test.variables.isdisjoint(firsts)]
-        needed += [count > 0 for lane, count in counts.items() if count != self.sizes[lane]]
-        with code.when(simplify(all_of(needed), code.extents)):
-            self._start(plane, counts, near, far, firsts)
+    def move(self) -> None:
+        code, plane = self.code, [lane for lane in (self.across, self.along) if lane]
+        with ExitStack() as scopes:
+            for lane in [lane for lane in self.sizes if lane not in plane]:
+                scopes.enter_context(code.loop(lane, self.sizes[lane]))
+            firsts, counts = {}, {}
+            for lane in plane:
+                limits = [limit for test in self.tests if (limit := _limit(test, lane))]
+                firsts[lane] = code.let(f"{lane}.first", maximum(0, *(at for at, is_end in limits if not is_end)))
+                end = minimum(self.sizes[lane], *(at for at, is_end in limits if is_end))
+                counts[lane] = code.let(f"{lane}.count", end - firsts[lane]) if limits else end
+            needed = [test for test in self.tests if test.variables.isdisjoint(plane)]
+            needed += [count > 0 for lane, count in counts.items() if count != self.sizes[lane]]
+            with code.when(simplify(all_of(needed), code.extents)):
+                self._check(firsts, counts)
+                self._start(firsts, counts)
 
-    def _start(
-        self,
-        plane: tuple[str | None, str | None],
-        counts: Mapping[str, Expr],
-        near: Expr,
-        far: Expr,
-        at: Mapping[str, Expr],
-    ) -> None:
+    def _is_straight(self, lane: str, beside: str = "") -> bool:
+        """Whether the valid lanes are one run, evenly spaced at the far end, wherever the lane `beside` is."""
+        own = [test for test in self.tests if lane in test.variables]
+        steady = all(_stride(value, lane) is not None for value in (self.far, *(each[0] for each in self.checked)))
+        return steady and all(_limit(test, lane) and beside not in test.variables for test in own)
+
+    def _check(self, firsts: Mapping[str, Expr], counts: Mapping[str, Expr]) -> None:
+        for index, size, message in self.checked:
+            ends = [index.substitute(firsts)] * 2
+            for lane, count in counts.items():
+                ends[index.coefficient(lane) > 0] += (count - 1) * index.coefficient(lane)
+            self.code.line(f'if ({self.code.text((ends[0] < 0) | (ends[1] >= size))}) mf_trap(self, "{message}");')
+
+    def _start(self, firsts: Mapping[str, Expr], counts: Mapping[str, Expr]) -> None:
         code, size = self.code, self.buffer.dtype.nbytes(1)
-        across, along = plane
-        pitches = [side.coefficient(across) * size if across else 0 for side in (near, far)]
-        rows = [counts[across] if across else TRUE, (counts[along] if along else TRUE) * size, *pitches]
-        start = f"&{code.pointer(self.slot)}[{code.text(near.substitute(at))}]"
-        offset = enclosed(code.text(far.substitute(at))) + f" * {size}" * (size > 1)
+        pitches = [side.coefficient(self.across) * size for side in (self.near, self.far)]
+        rows = [counts.get(self.across, TRUE), counts.get(self.along, TRUE) * size, *pitches]
+        start = f"&{code.pointer(self.slot)}[{code.text(self.near.substitute(firsts))}]"
+        offset = enclosed(code.text(self.far.substitute(firsts))) + f" * {size}" * (size > 1)
         code.line(self.call(start, offset, f"(mf_rows){{{', '.join(map(code.text, rows))}}}"))
 
 

@@ -13,7 +13,7 @@ from meshfold.ir.access import UNIT
 from meshfold.ir.expr import TRUE, Expr, ExprLike, all_of, expr, var
 from meshfold.ir.flow import Buffer, Slot, Span
 from meshfold.ir.ranges import simplify
-from meshfold.machine.machine import Machine
+from meshfold.plan.problem import Problem
 
 _RESERVED = re.compile(r"mf_|floor_|.*_t$|[A-Z0-9_]+$")
 """The shapes of the names that the included headers define."""
@@ -37,9 +37,10 @@ def offset_in(buffer: Buffer, lanes: Mapping[str, Expr]) -> Expr:
 class Writer(CCode):
     """One for each Program, so that its files agree on names."""
 
-    def __init__(self, program: flow.Program, machine: Machine) -> None:
+    def __init__(self, program: flow.Program, problem: Problem) -> None:
         super().__init__("int64_t")
-        self.program, self.machine, self.buffers, self.homes = program, machine, program.buffers, program.homes
+        self.program, self.buffers, self.homes = program, program.buffers, program.homes
+        self.problem, self.machine = problem, problem.machine
         self._named: dict[Expr, Expr] = {}
 
     def buffer(self, name: str) -> str:
@@ -115,6 +116,9 @@ class Writer(CCode):
         self.lines = []
         unused = [name for name in re.findall(r"\*(\w+)", head) if not _is_used(name, body, "")]
         return [f"{head} {{", *(f"    (void){name};" for name in unused), *body, "}"]
+
+    def _lookup(self, table: str, offset: str) -> str:
+        return f"mf_lookup(self, {self.name(table, 'tensor')}, {offset})"
 
     def _preferred(self, name: str, suffix: str) -> str:
         wanted = super()._preferred(name, suffix)

@@ -71,12 +71,7 @@ def _entry(name: str, request: Request, wiring: Wiring, launches: Sequence[Seque
     tensors = {key: value for key, value in wiring.arguments.items() if isinstance(value, Tensor)}
     if not tensors:
         raise Error(f"{request.name} takes no tensor, so op.py could not know the device. Pass it its output.")
-    last = list(wiring.arguments).index(list(tensors)[-1])
-    parameters = [
-        names[key] + (f"={literal(value)}" if position > last else "")
-        for position, (key, value) in enumerate(wiring.arguments.items())
-    ]
-    yield f"def {name}({', '.join(parameters)}):"
+    yield f"def {name}({wiring.parameters(names)}):"
     yield '    """Takes and returns tiled tensors on one device. `memory_config` says where each is best kept."""'
     for key, value in wiring.arguments.items():
         if key not in tensors:

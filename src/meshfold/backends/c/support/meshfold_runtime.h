@@ -92,15 +92,27 @@ void mf_pop(mf_engine *self, int queue, int64_t count);
 typedef struct { int64_t count, bytes, near_pitch, far_pitch; } mf_rows;
 
 typedef enum { MF_READS, MF_WRITES, MF_SENDS } mf_transfers;
+typedef enum { MF_COPY, MF_ADD, MF_MAX, MF_MIN } mf_function;
 
 // From and to a tensor. `offset` counts bytes in its row-major order.
 void mf_read(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows);
 void mf_write(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows);
+// A write that combines each element with the tensor's, atomically. Its rows may coincide. MF_MAX and MF_MIN pass NaN on.
+void mf_combine(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows, mf_function function);
 // From and to the memory of an enclosing level. They count as reads and as writes.
 void mf_copy_in(mf_engine *self, void *near, void *far, mf_rows rows);
 void mf_copy_out(mf_engine *self, void *near, void *far, mf_rows rows);
 // Blocks until this engine's reads have landed, its writes are acknowledged, or its sends have left.
 void mf_await(mf_engine *self, mf_transfers transfers);
+
+// ---- Indices that depend on data. Only kernels with such indices call these, from any engine. ----
+
+#define MF_OUTSIDE (INT64_C(1) << 40)
+
+// Element `offset` of a tensor of integers that the launch does not write, or MF_OUTSIDE if it has no such element.
+int64_t mf_lookup(mf_engine *self, int tensor, int64_t offset);
+// Reports an index outside its tensor, and does not return.
+_Noreturn void mf_trap(mf_engine *self, const char *message);
 
 // ---- Multicast and semaphores ----
 

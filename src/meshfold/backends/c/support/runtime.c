@@ -27,7 +27,7 @@ typedef struct {
     char *target;
     const char *source;
     int64_t rows, bytes, target_pitch, source_pitch;
-    bool adds;
+    mf_function function;
     mf_type type;
 } transfer;
 
@@ -48,12 +48,16 @@ struct mf_run {
     const mf_tensor *tensors;
     instance *instances[MF_MOST_LEVELS];
     mf_engine *engines;
+    monitor atomics;
 };
 
-static void require(bool holds, const char *otherwise) {
-    if (holds) return;
-    fprintf(stderr, "meshfold runtime: %s\n", otherwise);
+static _Noreturn void fail(const char *message) {
+    fprintf(stderr, "meshfold runtime: %s\n", message);
     _Exit(3);
+}
+
+static void require(bool holds, const char *otherwise) {
+    if (!holds) fail(otherwise);
 }
 
 static void *zeroed(int count, size_t size) {
@@ -189,6 +193,12 @@ static void start(mf_engine *self, mf_transfers kind, transfer item) {
     started->items[started->count++] = item;
 }
 
+static void start_copy(mf_engine *self, mf_transfers kind, char *near, char *far, mf_rows rows) {
+    const transfer inward = {near, far, rows.count, rows.bytes, rows.near_pitch, rows.far_pitch, .function = MF_COPY};
+    const transfer outward = {far, near, rows.count, rows.bytes, rows.far_pitch, rows.near_pitch, .function = MF_COPY};
+    start(self, kind, kind == MF_READS ? inward : outward);
+}
+
 static char *within(const mf_engine *self, int tensor, int64_t offset, mf_rows rows) {
     const mf_tensor whole = self->run->tensors[tensor];
     const int64_t last = offset + (rows.count - 1) * rows.far_pitch;
@@ -197,54 +207,83 @@ static char *within(const mf_engine *self, int tensor, int64_t offset, mf_rows r
     return (char *)whole.data + offset;
 }
 
-void mf_copy_in(mf_engine *self, void *near, void *far, mf_rows rows) {
-    start(self, MF_READS, (transfer){near, far, rows.count, rows.bytes, rows.near_pitch, rows.far_pitch, .adds = false});
-}
-
-void mf_copy_out(mf_engine *self, void *near, void *far, mf_rows rows) {
-    start(self, MF_WRITES, (transfer){far, near, rows.count, rows.bytes, rows.far_pitch, rows.near_pitch, .adds = false});
-}
+void mf_copy_in(mf_engine *self, void *near, void *far, mf_rows rows) { start_copy(self, MF_READS, near, far, rows); }
+void mf_copy_out(mf_engine *self, void *near, void *far, mf_rows rows) { start_copy(self, MF_WRITES, near, far, rows); }
 
 void mf_read(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows) {
-    mf_copy_in(self, near, within(self, tensor, offset, rows), rows);
+    start_copy(self, MF_READS, near, within(self, tensor, offset, rows), rows);
 }
 
 void mf_write(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows) {
-    mf_copy_out(self, near, within(self, tensor, offset, rows), rows);
+    start_copy(self, MF_WRITES, near, within(self, tensor, offset, rows), rows);
 }
 
-#define EACH(element, sum) \
+void mf_combine(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows, mf_function function) {
+    char *far = within(self, tensor, offset, rows);
+    const mf_type type = self->run->tensors[tensor].type;
+    start(self, MF_WRITES, (transfer){far, near, rows.count, rows.bytes, rows.far_pitch, rows.near_pitch, function, type});
+}
+
+static float on_floats(mf_function function, float a, float b) {
+    return function == MF_ADD ? a + b : function == MF_MAX ? mf_max(a, b) : mf_min(a, b);
+}
+
+static int64_t on_integers(mf_function function, int64_t a, int64_t b) {
+    return function == MF_ADD ? mf_add(a, b) : function == MF_MAX ? most(a, b) : least(a, b);
+}
+
+#define EACH(element, result) \
     for (size_t i = 0; i < bytes / sizeof(element); ++i) { \
         const element a = ((const element *)target)[i], b = ((const element *)source)[i]; \
-        ((element *)target)[i] = (element)(sum); \
+        ((element *)target)[i] = (element)(result); \
     } \
     break
 
-static void add(void *target, const void *source, size_t bytes, mf_type type) {
+static void combine(void *target, const void *source, size_t bytes, mf_function function, mf_type type) {
     switch (type) {
-    case MF_F32: EACH(float, a + b);
-    case MF_F16: EACH(mf_f16, mf_to_f16(mf_from_f16(a) + mf_from_f16(b)));
-    case MF_BF16: EACH(mf_bf16, mf_to_bf16(mf_from_bf16(a) + mf_from_bf16(b)));
-    case MF_FP8: EACH(mf_fp8, mf_to_fp8(mf_from_fp8(a) + mf_from_fp8(b)));
-    case MF_I8: EACH(int8_t, mf_add(a, b));
-    case MF_I32: EACH(int32_t, mf_add(a, b));
-    case MF_I64: EACH(int64_t, mf_add(a, b));
-    case MF_BOOL: EACH(uint8_t, a | b);
+    case MF_F32: EACH(float, on_floats(function, a, b));
+    case MF_F16: EACH(mf_f16, mf_to_f16(on_floats(function, mf_from_f16(a), mf_from_f16(b))));
+    case MF_BF16: EACH(mf_bf16, mf_to_bf16(on_floats(function, mf_from_bf16(a), mf_from_bf16(b))));
+    case MF_FP8: EACH(mf_fp8, mf_to_fp8(on_floats(function, mf_from_fp8(a), mf_from_fp8(b))));
+    case MF_I8: EACH(int8_t, on_integers(function, a, b));
+    case MF_I32: EACH(int32_t, on_integers(function, a, b));
+    case MF_I64: EACH(int64_t, on_integers(function, a, b));
+    case MF_BOOL: EACH(uint8_t, on_integers(function, a, b) != 0);
+    }
+}
+
+static void carry_out(transfer item) {
+    for (int64_t row = 0; row < item.rows; ++row) {
+        char *target = item.target + row * item.target_pitch;
+        const char *source = item.source + row * item.source_pitch;
+        if (item.function == MF_COPY) memcpy(target, source, (size_t)item.bytes);
+        else combine(target, source, (size_t)item.bytes, item.function, item.type);
     }
 }
 
 void mf_await(mf_engine *self, mf_transfers transfers) {
     backlog *started = &self->started[transfers];
     for (size_t number = 0; number < started->count; ++number) {
-        const transfer item = started->items[number];
-        for (int64_t row = 0; row < item.rows; ++row) {
-            char *target = item.target + row * item.target_pitch;
-            const char *source = item.source + row * item.source_pitch;
-            if (item.adds) add(target, source, (size_t)item.bytes, item.type);
-            else memcpy(target, source, (size_t)item.bytes);
-        }
+        const bool is_atomic = transfers == MF_WRITES && started->items[number].function != MF_COPY;
+        if (is_atomic) pthread_mutex_lock(&self->run->atomics.lock);
+        carry_out(started->items[number]);
+        if (is_atomic) pthread_mutex_unlock(&self->run->atomics.lock);
     }
     started->count = 0;
+}
+
+// ---- Indices that depend on data ----
+
+int64_t mf_lookup(mf_engine *self, int tensor, int64_t offset) {
+    const mf_tensor table = self->run->tensors[tensor];
+    if (offset < 0 || offset >= (int64_t)(mf_bytes_of(table) / mf_size_of(table.type))) return MF_OUTSIDE;
+    if (table.type == MF_I64) return ((const int64_t *)table.data)[offset];
+    return table.type == MF_I32 ? ((const int32_t *)table.data)[offset] : ((const int8_t *)table.data)[offset];
+}
+
+void mf_trap(mf_engine *self, const char *message) {
+    (void)self;
+    fail(message);
 }
 
 // ---- Multicast and semaphores ----
@@ -272,24 +311,23 @@ static char *counterpart(const mf_engine *self, const void *own, const instance 
         const uintptr_t offset = (uintptr_t)own - (uintptr_t)ring_of(self, b)->bytes;
         if (offset < (size_t)buffer->slots * buffer->slot_bytes) return other->rings[b].bytes + offset;
     }
-    require(false, "an address lies in no buffer");
-    return NULL;
+    fail("an address lies in no buffer");
 }
 
 void mf_send(mf_engine *self, void *source, void *target, size_t bytes, mf_peers peers) {
     for (int64_t number = 0; number < peers.columns * peers.rows; ++number) {
         const instance *other = peer(self, peers, number);
-        if (other) start(self, MF_SENDS, (transfer){counterpart(self, target, other), source, 1, (int64_t)bytes, .adds = false});
+        if (other) start_copy(self, MF_SENDS, source, counterpart(self, target, other), (mf_rows){1, (int64_t)bytes, 0, 0});
     }
 }
 
 void mf_collect(mf_engine *self, void *source, void *target, size_t bytes, mf_type type, mf_peers peers) {
-    bool adds = false;
+    mf_function function = MF_COPY;
     for (int64_t number = 0; number < peers.columns * peers.rows; ++number) {
         const instance *other = peer(self, peers, number);
         if (!other) continue;
-        start(self, MF_READS, (transfer){target, counterpart(self, source, other), 1, (int64_t)bytes, 0, 0, adds, type});
-        adds = true;
+        start(self, MF_READS, (transfer){target, counterpart(self, source, other), 1, (int64_t)bytes, 0, 0, function, type});
+        function = MF_ADD;
     }
 }
 
@@ -350,6 +388,7 @@ static void *run_engine(void *engine) {
 mf_run *mf_launch(const mf_program *program, const mf_tensor *tensors) {
     mf_run *run = zeroed(1, sizeof *run);
     *run = (mf_run){.program = program, .tensors = tensors};
+    create(&run->atomics);
     for (int level = 0; level < program->level_count; ++level) {
         run->instances[level] = zeroed(instance_count(program, level), sizeof(instance));
     }
@@ -385,5 +424,6 @@ void mf_barrier(mf_run *run) {
         }
         free(run->instances[level]);
     }
+    destroy(&run->atomics);
     free(run);
 }

@@ -1,0 +1,18 @@
+"""Triton: each launch's kernel with its best few configurations, and `op.py`. `docs/gpu.md` describes it.
+
+Triton owns shared memory, transfers and pipelining, so this spells the Program before it has those: the outline, in
+which blocks are still symbols. They become `tl.constexpr` parameters, and each plan a configuration.
+"""
+
+from meshfold.backends.gpu.configuration import configure
+from meshfold.backends.gpu.entry import op_source
+from meshfold.backends.gpu.module import kernel_source
+from meshfold.backends.request import Request
+
+TOP = 3
+distinction = configure
+
+
+def emit(request: Request) -> dict[str, str]:
+    texts = {f"{request.folder(number)}/kernel.py": kernel_source(item) for number, item in enumerate(request.items)}
+    return texts | {"op.py": op_source(request, list(texts))}

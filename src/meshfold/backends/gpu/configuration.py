@@ -1,0 +1,107 @@
+"""What a plan comes to in Triton: the form of a kernel's text, and the numbers that it is launched with."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshfold.errors import Error
+from meshfold.ir import tile
+from meshfold.ir.tile import axes_of, dtype_of
+from meshfold.lowering.holding import power_of_two_above
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import Loop, Tiling, ceil_div
+
+_LANES_TO_A_WARP = 2048
+
+
+class Axis(NamedTuple):
+    """An axis of more than one element."""
+
+    name: str
+    extent: int
+    width: int
+    """The lanes of a block, if no configuration may choose: 1 stands for a scalar, and 0 for the parameter BLOCK."""
+    step: int
+    """The elements of a block, if they are fewer than its lanes and than the axis has; else 0."""
+    is_ragged: bool
+    """Whether some lanes lie past a block's elements."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """Plans of one form share a kernel's text."""
+
+    axes: tuple[Axis, ...]
+    grid: tuple[str, ...]
+    """The axes whose blocks go to programs, the slowest first."""
+    single: tuple[str, ...]
+    """The loops of one step."""
+    split: str
+
+
+class Configuration(NamedTuple):
+    form: Form
+    constants: tuple[tuple[str, str, int], ...]
+    """The axis, the role (BLOCK, SPREAD or SHARE) and the value of each `tl.constexpr`."""
+    warps: int
+    stages: int
+
+
+def configure(problem: Problem, plan: Plan) -> Configuration:
+    machine, kernel, extents = problem.machine, problem.kernel, problem.extents
+    if machine.core.datapath.blocks != "powers-of-two" or len(problem.levels) > 1:
+        raise Error(
+            f"Triton needs a plan for a GPU, with one level of cores whose blocks are powers of two, and "
+            f"{machine.name} is none. Use -t h100, or a machine file made from it."
+        )
+    tiling, level = Tiling(problem, plan.levels), plan.levels[machine.leaf]
+    split = next(iter(tiling.split_axes()), "")
+    single = tuple(axis for axis in kernel.loop_axes if axis != split and tiling.is_single_step(axis))
+    grid = tuple(axis for axis in level.order if extents[axis] > 1)
+    widths = _widths(problem, tiling)
+    axes, constants = [], []
+    for name, width in widths.items():
+        extent, fixed = extents[name], kernel.axes[name].block
+        step, share = min(fixed or width, width), tiling.cuts[Loop(name, machine.leaf)].share if name == split else 0
+        is_chosen = name in problem.axes and name not in single and not fixed and (width > 1 or name not in grid)
+        is_ragged = step < width or bool(extent % step or share % step)
+        axes.append(Axis(name, extent, 0 if is_chosen else width, step * (step < min(width, extent)), is_ragged))
+        constants += [(name, "BLOCK", width)] * is_chosen + [(name, "SHARE", share)] * (name == split)
+        if name in grid and len(grid) > 1:
+            at_once = level.spread(name) * tiling.block(name, machine.leaf) / step
+            constants.append((name, "SPREAD", _nearest_divisor(ceil_div(extent, step), at_once)))
+    depths = [move.depth for name, move in level.moves.items() if problem.accesses[name].loops]
+    stages = 1 if kernel.signature.data.ordered else max(depths, default=1)  # A pipeline would load ahead of stores.
+    form = Form(tuple(axes), grid, single, split)
+    return Configuration(form, tuple(sorted(constants, key=lambda each: each[1])), _warps(problem, widths), stages)
+
+
+def _widths(problem: Problem, tiling: Tiling) -> dict[str, int]:
+    kernel = problem.kernel
+    widths = {
+        axis: int(power_of_two_above(tiling.block(axis, problem.machine.leaf)))
+        for axis, extent in problem.extents.items()
+        if extent > 1
+    }
+    dots = list(tile.find(kernel, tile.DotOp))
+    for dot in dots:
+        # Only a plain product reaches Hopper's fastest instructions, so each of a batch gets a program.
+        batch = (axes_of(dot.lhs) & axes_of(dot.rhs)).intersection(kernel.grid, widths)
+        widths |= {axis: 1 for axis in batch if not kernel.axes[axis].block}
+    for dot in dots:
+        if summed := [axis for axis in dot.over.data if axis in widths]:
+            least = 256 // min(32, *(dtype_of(side).bits for side in (dot.lhs, dot.rhs)))  # tl.dot's least depth
+            widths[summed[-1]] *= ceil_div(least, math.prod(widths[axis] for axis in summed))
+    return widths
+
+
+def _nearest_divisor(count: int, wanted: float) -> int:
+    small = [each for each in range(1, math.isqrt(count) + 1) if count % each == 0]
+    return min([*small, *(count // each for each in small)], key=lambda each: abs(math.log(each / wanted)))
+
+
+def _warps(problem: Problem, widths: dict[str, int]) -> int:
+    values = list(tile.find(problem.kernel, tile.ValueOp))
+    lanes = max(math.prod(widths.get(axis, 1) for axis in axes_of(op.result)) for op in values)
+    return max(4, min(lanes // _LANES_TO_A_WARP, 8 if any(isinstance(op, tile.DotOp) for op in values) else 16))

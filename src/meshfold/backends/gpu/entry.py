@@ -1,0 +1,48 @@
+"""`op.py`: the fixed part in `support/op.py`, then a function with the source's signature."""
+
+import builtins
+from collections.abc import Iterator, Sequence
+
+from meshfold.backends.coverage import needs_zeros
+from meshfold.backends.gpu.module import support, torch_type
+from meshfold.backends.names import identifiers, literal, names_in
+from meshfold.backends.request import Request, View, Wiring
+from meshfold.dtypes import Tensor
+
+
+def op_source(request: Request, modules: Sequence[str]) -> str:
+    """`modules` has the path of each launch's kernel."""
+    fixed = support("op.py")
+    name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY"})[request.name]
+    lines = ["", f"LAUNCHES += [{', '.join(f'_configs({path!r})' for path in modules)}]", "", ""]
+    lines += [*_entry(name, request, request.wiring()), "", "", f"ENTRY = {name}"]
+    return fixed + "\n" + "\n".join(lines) + "\n"
+
+
+def _entry(name: str, request: Request, wiring: Wiring) -> Iterator[str]:
+    names = identifiers([*wiring.arguments, *wiring.temporaries], ["torch", "device"])
+    yield f"def {name}({wiring.parameters(names)}):"
+    yield '    """Takes and returns contiguous torch tensors on one GPU."""'
+    given = [names[key] for key, value in wiring.arguments.items() if isinstance(value, Tensor)]
+    for key, value in wiring.arguments.items():
+        if isinstance(value, Tensor):
+            yield f"    _expect_tensor({key!a}, {names[key]}, {value.shape}, {torch_type(value.dtype)})"
+        else:
+            yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
+    yield f"    device = _device_of({', '.join(given)})"
+    cleared = needs_zeros(request, wiring)
+    for key, tensor in wiring.temporaries.items():
+        make = "zeros" if key in cleared else "empty"
+        yield f"    {names[key]} = torch.{make}({tensor.shape}, dtype={torch_type(tensor.dtype)}, device=device)"
+    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
+        yield f"    _launch({number}, {', '.join(names[bound[own]] for own in item.problem.tensors)})"
+    results = [
+        names[view.name] + ("" if wiring.tensors[view.name].shape == view.shape else f".view({view.shape})")
+        for view in wiring.results
+    ]
+    if wiring.returned is not None:
+        yield (
+            f"    return {results[0]}"
+            if isinstance(wiring.returned, View)
+            else f"    return ({''.join(f'{each}, ' for each in results).rstrip()})"
+        )

@@ -1,0 +1,114 @@
+"""A launch's `kernel.py`: the helpers that it uses, a kernel and a launcher for each form, and the configurations."""
+
+import ast
+import re
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+
+from meshfold.backends.gpu.configuration import Configuration, Form, configure
+from meshfold.backends.gpu.kernel import KernelWriter
+from meshfold.backends.gpu.writer import Writer
+from meshfold.backends.names import identifiers, names_in, plain
+from meshfold.backends.request import Item
+from meshfold.dtypes import DType
+from meshfold.plan.problem import Problem
+
+_IMPORTS = ("from functools import partial", "import torch", "import triton", "import triton.language as tl")
+_IMPORTS_FOR_HELPERS = ("from triton.language.extra import libdevice",)
+
+
+def support(name: str) -> str:
+    return (files(__package__) / "support" / name).read_text()
+
+
+def torch_type(dtype: DType) -> str:
+    return f"torch.{dtype.numpy.name}"
+
+
+def kernel_source(item: Item) -> str:
+    problem, title = item.problem, item.problem.kernel.title.data
+    stem = identifiers([title])[title]
+    forms: dict[Form, _Function] = {}
+    rows = []
+    for version in item.versions:
+        configuration = configure(problem, version.plan)
+        if configuration.form not in forms:
+            forms[configuration.form] = _Function(
+                problem, configuration, f"{stem}_kernel{len(forms) + 1 if forms else ''}"
+            )
+        microseconds = problem.machine.seconds(version.cycles) * 1e6
+        rows.append(f"    {forms[configuration.form].call(configuration)},  # {microseconds:.4g} us, simulated")
+    parts = [text for function in forms.values() for text in (function.kernel(), function.launcher())]
+    parts.append("\n".join(["# The first is the one in use.", "CONFIGS = [", *rows, "]"]))
+    parts = [*_helpers_for("\n".join(parts)), *parts]
+    body = "\n\n\n".join(parts)
+    imports = [line for line in (*_IMPORTS, *_IMPORTS_FOR_HELPERS) if re.search(rf"\b{line.split()[-1]}[.(]", body)]
+    heading = plain(item.versions[0].description.partition("\n")[0])
+    return f'"""{heading}. Written by meshfold."""\n\n' + "\n".join(imports) + f"\n\n{body}\n"
+
+
+@cache
+def _helpers() -> dict[str, str]:
+    source, found = support("helpers.py"), {}
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef):
+            found[node.name] = f"@triton.jit\n{ast.get_source_segment(source, node)}"
+        elif isinstance(node, ast.Assign):
+            found[ast.unparse(node.targets[0])] = ast.unparse(node)
+    return found
+
+
+def _helpers_for(text: str) -> list[str]:
+    """Those that `text` names, and those that they name. Each is defined before its users."""
+    needed: list[str] = []
+    for name, source in reversed(_helpers().items()):
+        if any(
+            isinstance(node, ast.Name) and node.id == name for node in ast.walk(ast.parse("\n".join([text, *needed])))
+        ):
+            needed.insert(0, source)
+    return needed
+
+
+class _Function:
+    def __init__(self, problem: Problem, configuration: Configuration, name: str) -> None:
+        taken = [*names_in(support("helpers.py")), name, "torch", "PARTS", "arrivals", "other"]
+        self.name, self.code = name, Writer(problem, configuration.form, taken)
+        self.tensors = [self.code.pointer(tensor) for tensor in problem.tensors]
+        self.constants = [self.code.constant(axis, role) for axis, role, _ in configuration.constants]
+        self.writer = KernelWriter(self.code)
+        self.writer.write()
+        self.workspaces = dict(self._workspaces())
+
+    def kernel(self) -> str:
+        parameters = [*self.tensors, *self.workspaces, *(f"{name}: tl.constexpr" for name in self.constants)]
+        head = ["@triton.jit", f"def {self.name}(", *(f"    {parameter}," for parameter in parameters), "):"]
+        return "\n".join([*head, *self.code.lines])
+
+    def launcher(self) -> str:
+        code, form = self.code, self.code.form
+        counts = [
+            str(extent) if code.is_scalar(axis) else f"triton.cdiv({extent}, {code.over(code.step(axis))})"
+            for axis, extent in ((axis, code.axes[axis].extent) for axis in form.grid)
+        ]
+        lines = [f"programs = {' * '.join([*counts, *([self.writer.parts()] if form.split else [])]) or 1}"]
+        lines += [f"{name} = {made}, device={self.tensors[0]}.device)" for name, made in self.workspaces.items()]
+        # Assertions are compiled in only with `debug`, which would otherwise check for overflow as well.
+        flags = ["debug=True", "sanitize_overflow=False"] * self.writer.asserts
+        passed = ", ".join([*self.tensors, *self.workspaces, *self.constants, *flags, "**options"])
+        head = f"def launch_{self.name}({', '.join([*self.tensors, *self.constants, '**options'])}):"
+        return "\n    ".join([head, *lines, f"{self.name}[(programs,)]({passed})"])
+
+    def call(self, configuration: Configuration) -> str:
+        values = [f"{self.code.constant(axis, role)}={value}" for axis, role, value in configuration.constants]
+        values += [f"num_warps={configuration.warps}", f"num_stages={configuration.stages}"]
+        return f"partial(launch_{self.name}, {', '.join(values)})"
+
+    def _workspaces(self) -> Iterator[tuple[str, str]]:
+        """The name of each tensor that merging needs, and the start of the call that makes it."""
+        for name in self.writer.partials:
+            held = self.writer.computer.held(name)
+            size = " * ".join(["programs", *map(self.code.width, held.dimensions)])
+            yield self.code.name(name, "parts"), f"torch.empty({size}, dtype={torch_type(held.dtype)}"
+        if self.writer.partials:
+            yield "arrivals", "torch.zeros(programs, dtype=torch.int32"
