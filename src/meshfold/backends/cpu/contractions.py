@@ -1,12 +1,13 @@
 """Products and reductions: a tile of sums stays in registers while the summed axes pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from meshfold.backends.cpu import functions, memory
 from meshfold.backends.cpu.blocks import Position, Strip, strips
 from meshfold.backends.cpu.code import BIT, Value, lanes
 from meshfold.backends.cpu.groups import Group
+from meshfold.backends.cpu.memory import View
 from meshfold.backends.cpu.numbers import convert, held, number
 from meshfold.backends.cpu.prefetch import Prefetcher
 from meshfold.backends.cpu.views import Storage
@@ -22,7 +23,8 @@ _MOST_STEPS_IN_REGISTERS = 10
 
 
 class Contraction:
-    def __init__(self, group: Group, storage: Storage) -> None:
+    def __init__(self, group: Group, storage: Storage, tensors: Callable[[str], View]) -> None:
+        self.tensors = tensors
         op = group.op.contraction
         assert op
         self.group, self.block, self.code, self.storage = group, group.block, group.code, storage
@@ -40,7 +42,8 @@ class Contraction:
         """A row of tiles shares one sliver of the broadcast operand, which stays in the nearest cache."""
         block, sweep = self.block, self.sweep
         height, width = self.storage.register_tile(sweep.rows, sweep.lanes)
-        prefetcher = Prefetcher(self.group, self.storage, _UNROLLED)
+        is_plain = len(self.operands) > 1 and not any(view.format.is_masked for view in self.operands)
+        prefetcher = Prefetcher(self.group, self.storage, self.tensors, _UNROLLED)
         for row, rows in block.pieces(sweep.rows, corner, height):
             for start, columns in block.pieces(sweep.lanes, row, width * self.lanes):
                 first = strips(start, sweep.lanes, columns, self.lanes)
@@ -48,7 +51,7 @@ class Contraction:
                 sums = [self.code.variable(self.identity) for _ in cells]
                 prefetcher.start_tile(start, rows, columns)
                 *slow, fast = sweep.summed
-                is_whole = (rows, len(first)) == (height, width)
+                is_whole = (rows, len(first)) == (height, width) and is_plain
                 with block.each(slow, start) as plane:
                     for step, depth in block.pieces(fast, plane, *([_UNROLLED] * is_whole), 1):
                         if depth == _UNROLLED:

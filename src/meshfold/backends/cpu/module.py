@@ -21,7 +21,7 @@ from meshfold.backends.cpu.indices import Indices, Table
 from meshfold.backends.cpu.memory import View
 from meshfold.backends.cpu.numbers import STORED
 from meshfold.backends.cpu.prefetch import between_passes
-from meshfold.backends.cpu.views import Format, Storage
+from meshfold.backends.cpu.views import Storage
 from meshfold.dtypes import f16
 from meshfold.errors import Error
 from meshfold.ir import flow, tile
@@ -148,17 +148,18 @@ class _Function:
                 groups.mask(op, block, self._view(op.slot.data), self.lanes)
             elif isinstance(op, flow.TensorTransferOp):
                 name = op.slot.data.buffer
-                ends = [self._tensor(name, self.storage.of_tensor(op.access.data)), self._view(op.slot.data)]
+                ends = [self._tensor(name), self._view(op.slot.data)]
                 source, target = ends if isinstance(op, flow.ReadOp) else ends[::-1]
                 copies.copy(block, source, target, self.lanes)
             else:
                 group = groups.Group(op, block, self._view, self.coming.get(op, ()))
                 if op.contraction:
-                    Contraction(group, self.storage).write()
+                    Contraction(group, self.storage, self._tensor).write()
                 else:
                     groups.compute(group, self.lanes)
 
-    def _tensor(self, name: str, form: Format) -> View:
+    def _tensor(self, name: str) -> View:
+        form = self.storage.of_tensor(self.nest.problem.accesses[name].access)
         assert form.access
         number = list(self.nest.problem.accesses).index(name) + 1
         return View(self.tensors[form.access.tensor], form, form.dtype, (self.fault, number))
@@ -167,7 +168,7 @@ class _Function:
         code, storage, name = self.code, self.storage, slot.buffer
         form = storage.formats[name]
         if form.access:
-            return self._tensor(name, form)
+            return self._tensor(name)._replace(format=form)
         if name in self.packed:
             base, place = self.packed[name], self.scalars.scalar(storage.number(name)[0])
         else:

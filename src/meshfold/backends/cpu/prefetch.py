@@ -4,19 +4,25 @@ Hardware follows long runs by itself. It cannot foresee a product's jumps: to th
 rows of the broadcast operand, and to the next packed block. And it idles while a block is worked on in the cache.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from xdsl.ir import Operation
 
 from meshfold.backends.cpu import memory
-from meshfold.backends.cpu.blocks import Position
-from meshfold.backends.cpu.code import I8, POINTER, index
+from meshfold.backends.cpu.blocks import Position, Strip
+from meshfold.backends.cpu.code import I8, I64, Value, index
 from meshfold.backends.cpu.groups import Group, Share
-from meshfold.backends.cpu.views import Storage
+from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.views import ALIGNMENT, Storage
 from meshfold.ir import flow, tile
+from meshfold.ir.access import UNIT
 from meshfold.ir.flow import Program
 from meshfold.lowering.vectorize import operands_of
 from meshfold.plan.tiling import ceil_div
 
 _SECOND_CACHE = 2
+_MOST_LINES_A_TURN = 2
 
 
 def _is_far(storage: Storage) -> bool:
@@ -39,36 +45,62 @@ def between_passes(program: Program, storage: Storage) -> dict[Operation, list[t
     return found
 
 
+class _Stream(NamedTuple):
+    """The next block of a streamed operand, as rows of `length` bytes that lie `pitch` apart."""
+
+    start: Value
+    length: int
+    pitch: int
+    cursor: Value
+
+
 class Prefetcher:
-    def __init__(self, group: Group, storage: Storage, depth: int) -> None:
-        """`depth` is the steps in one turn of the innermost loop."""
-        self.group, self.block, self.code = group, group.block, group.code
-        self.sweep = sweep = storage.vectors.sweeps[group.op]
-        caches = storage.machine.processor.caches
-        self.height, vectors = storage.register_tile(sweep.rows, sweep.lanes)
-        self.columns, self.line = vectors * storage.machine.vector.lanes, caches[0].line_bytes
-        near = caches[0].size
-        is_far = _is_far(storage)
-        target = group.target.format
-        self.wants_results = target.walks(sweep.lanes) and (is_far if target.access else target.nbytes > near)
-        self.slivers, self.streams = [], []
+    """For one product."""
+
+    def __init__(self, group: Group, storage: Storage, tensors: Callable[[str], View], depth: int) -> None:
+        """`tensors` gives an access's view of its tensor. `depth` is the steps in one turn of the innermost loop."""
         assert group.op.contraction
-        for name, side in zip(operands_of(group.op), group.op.contraction.operands, strict=True):
-            view, follows = group.sources[side], name in storage.packed_once or storage.buffers[name].slots > 1
-            pace = ceil_div(4 * depth * self.columns, ceil_div(storage.block(sweep.rows), self.height))
-            if sweep.lanes in view.format.axes:
-                if is_far and follows and pace <= self.line:
-                    self.streams.append((self.code.variable(self.code.at(view.base, view.format.nbytes, I8)), pace))
-            elif is_far and view.format.walks(sweep.summed[-1]) and (view.format.access or follows):
-                self.slivers.append(view)
+        self.group, self.block, self.code, self.storage = group, group.block, group.code, storage
+        self.sweep = sweep = storage.vectors.sweeps[group.op]
+        self.height, vectors = storage.register_tile(sweep.rows, sweep.lanes)
+        self.columns, nearest = vectors * storage.machine.vector.lanes, storage.machine.processor.caches[0]
+        self.pace = ceil_div(4 * depth * self.columns, ceil_div(storage.block(sweep.rows), self.height))
+        """The bytes a turn at which a stream ends with the product."""
+        target, is_far = group.target.format, _is_far(storage)
+        self.wants_results = target.walks(sweep.lanes) and (is_far if target.access else target.nbytes > nearest.size)
+        self.slivers: list[View] = []
+        self.streams: list[_Stream] = []
+        for name, side in zip(operands_of(group.op), group.op.contraction.operands, strict=True) if is_far else ():
+            view, is_kept = group.sources[side], name in storage.packed_once or storage.buffers[name].slots > 1
+            if sweep.lanes not in view.format.axes:
+                if view.format.walks(sweep.summed[-1]) and (view.format.access or is_kept):
+                    self.slivers.append(view)
+            elif is_kept:
+                self._follow(self.code.at(view.base, view.format.nbytes, I8), 1, 1)
+            elif storage.packs.get(name) == "always":
+                self._follow_tensor(name, tensors(name))
+
+    def _follow(self, start: Value, length: int, pitch: int) -> None:
+        if self.pace <= _MOST_LINES_A_TURN * ALIGNMENT:
+            self.streams.append(_Stream(start, length, pitch, self.code.variable(index(0))))
+
+    def _follow_tensor(self, name: str, view: View) -> None:
+        """The block that will be packed next, if it is a plain window."""
+        storage, form = self.storage, view.format
+        moving = [loop.axis for loop in storage.loops_of(name) if storage.nest.cuts[loop].trips > 1]
+        others = [axis for axis in form.axes - {form.run} if storage.block(axis) > 1]
+        if moving and len(others) == 1 and form.run != UNIT and form.offset.is_affine:
+            start = memory.address(self.block, view, Position().shifted(moving[-1], storage.block(moving[-1])))
+            length, pitch = storage.block(form.run), form.offset.coefficient(others[0])
+            self._follow(start, form.dtype.nbytes(length), form.dtype.nbytes(pitch))
 
     def start_tile(self, start: Position, rows: int, columns: int) -> None:
-        target = self.group.target
-        step = self.line * 8 // target.format.dtype.bits
         for row in range(rows * self.wants_results):
-            for column in (*range(0, columns - 1, step), columns - 1):
-                cell = start.shifted(self.sweep.rows, row).shifted(self.sweep.lanes, column)
-                self.code.prefetch(memory.address(self.block, target, cell))
+            first = start.shifted(self.sweep.rows, row)
+            memory.prefetch(self.block, self.group.target, Strip(first, self.sweep.lanes, columns, 0))
+            self.code.prefetch(
+                memory.address(self.block, self.group.target, first.shifted(self.sweep.lanes, columns - 1))
+            )
 
     def turn(self, position: Position) -> None:
         """The tiles of one row share out the next sliver's rows between them."""
@@ -80,6 +112,9 @@ class Prefetcher:
             for row in range(self.height, self.height + each):
                 ahead = position.at(sweep.rows, first).shifted(sweep.rows, row)
                 code.prefetch(memory.address(self.block, view, ahead), _SECOND_CACHE)
-        for cursor, pace in self.streams:
-            code.prefetch(pointer := code.load(cursor, typ=POINTER), _SECOND_CACHE)
-            code.store(code.at(pointer, pace, I8), cursor)
+        for stream in self.streams:
+            done = code.load(stream.cursor, typ=I64)
+            code.store(code.plus(done, self.pace), stream.cursor)
+            row = code.times(code.udiv(done, index(stream.length)), stream.pitch - stream.length)
+            for line in range(0, self.pace, ALIGNMENT):
+                code.prefetch(code.at(stream.start, code.plus(code.add(done, row), line), I8), _SECOND_CACHE)

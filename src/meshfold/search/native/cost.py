@@ -26,17 +26,24 @@ from meshfold.search.work import passes, visited_share
 _TO_JOIN_THREADS = 2500
 _TO_START_GROUP = 20
 _TO_START_ROW = 3
-_TO_START_TILE = 25
+_TO_START_TILE = 40
 _TO_FOLD_LANES = 8
 _TO_START_STREAM = 40
 """Before the prefetchers follow a run of adjacent lines."""
-_TO_MASK, _TO_TRANSPOSE, _TO_GATHER_LANE = 2.5, 2.5, 1.5
+_TO_MASK, _TO_TRANSPOSE, _TO_GATHER_LANE = 6, 2.5, 1.5
+_OF_A_PACKING_COPY = 0.3
+"""The share of masking and gathering that is left when a copy works the lanes out once for many rows."""
+_TO_REFETCH = 0.03
+"""For each element of rows that all fall on one set."""
 
-_UNHIDDEN = 0.25
+_UNHIDDEN = 0.6
 """The share of a product's misses that its arithmetic does not cover."""
 _UNPACKED = 2.5
 """How much more a miss costs when each step of a product is on another line and page."""
-_PAGE_BYTES = 4096
+_UNEVEN = 1.5
+"""How much longer a stream takes than at its cache's peak rate."""
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
+_STREAMS_FOLLOWED = 16
 _DRAM_BYTES_PER_CYCLE = 6
 """The most that one core's outstanding misses can draw."""
 
@@ -87,14 +94,22 @@ class CacheModel:
         everything = sum(tensor.dtype.nbytes(tensor.size) for tensor in problem.tensors.values()) / self.threads
         per_byte, nbytes = self._miss(everything), self.nbytes[name]
         stored = nbytes * problem.tensors[named.access.tensor].dtype.bytes_per_element / 4
-        starts = 0 if move.pack == "once" else nbytes / 4 / self._adjacent(name) * _TO_START_STREAM
+        is_linear = move.pack == "once" and name in self.vectors.streamed
+        starts = 0 if is_linear else nbytes / 4 / self._adjacent(name) * _TO_START_STREAM
         fetching = blocks * (stored * per_byte + starts * min(1, per_byte * 8))
         if move.pack != "always":
             is_covered = any(name in (*operands_of(op), op.pack.slot.data.buffer) for op in self.vectors.sweeps)
+            if move.pack == "never" and (sweep := self.vectors.streamed.get(name)):
+                # Nothing fetches ahead down a column, unless the rows are few enough to be followed as streams.
+                is_blind = self._elements(sweep.summed) > _STREAMS_FOLLOWED
+                return is_blind * fetching * _UNPACKED, fetching, 0.0
             return (0.0, fetching, 0.0) if is_covered else (fetching, 0.0, 0.0)
         run = self.vectors.runs[name]
         rows = nbytes / 4 / self.sizes[run]
-        each = ceil_div(self.sizes[run], self.lanes) * (1 + self._awkwardness(name, run, may_transpose=True))
+        awkwardness = self._awkwardness(name, run, may_transpose=True)
+        each = ceil_div(self.sizes[run], self.lanes) * (
+            1 + max(min(awkwardness, _TO_TRANSPOSE), _OF_A_PACKING_COPY * awkwardness)
+        )
         copying = rows * (each + _TO_START_ROW) + _TO_START_GROUP + nbytes * self._miss(nbytes * slots)
         loops = self.tiling.residency(named, self.machine.leaf).loops
         uses = math.prod(passes(self.tiling, loop, loop.axis in named.access.axes) for loop in loops)
@@ -178,30 +193,37 @@ class CacheModel:
         height, width = register_tile(self.machine, self.level.registers, rows, columns)
         per_row: Count = 0.5
         per_vector: Count = 0.5
+        streaming: Count = 0.0
+        stalls: Count = 0.0
         for name in operands_of(op):
             awkwardness = self._awkwardness(name, sweep.lanes) if self._stays(name) else 0
             if sweep.lanes in self.vectors.axes(name):
-                per_vector = per_vector + awkwardness + 4 * self.lanes * self._streaming(name, sweep, depth)
+                per_vector = per_vector + awkwardness
+                streaming = streaming + 4 * self.lanes * self._streaming(name, sweep, depth)
             else:
-                is_strided = self._stays(name) and not walks(self.offsets[name], sweep.summed[-1])
-                sliver = depth * (
-                    np.maximum(height * 4, self._crowding(name, sweep.summed[-1])) if is_strided else height * 4
-                )
-                per_row = per_row + awkwardness + 4 * self._miss(2 * sliver) * (4 * _UNPACKED if is_strided else 1)
+                per_row, stalls = per_row + awkwardness, stalls + self._sliver(name, sweep, height, depth)
         vectors, total = ceil_div(columns, self.lanes), 0.0
         for down, tall in ((rows // height, height), (rows % height > 0, rows % height)):
             for across, wide in ((vectors // width, width), (vectors % width > 0, vectors % width)):
                 summing = np.maximum(tall * wide / 2, self.machine.processor.latency_cycles)
-                step = (summing**8 + (tall * per_row + wide * per_vector) ** 8) ** (1 / 8)
-                total = total + down * across * (depth * step + _TO_START_TILE)
+                step = (summing**8 + (tall * per_row + wide * per_vector) ** 8 + (wide * streaming) ** 8) ** (1 / 8)
+                total = total + down * across * (depth * (step + tall * stalls) + _TO_START_TILE)
         return total * self._elements(sweep.outer)
+
+    def _sliver(self, name: str, sweep: Sweep, height: Count, depth: Count) -> Count:
+        """Cycles for each element of the broadcast operand, which shares the first cache with the passing stream."""
+        line, nearest = _LINE_BYTES, self.machine.processor.caches[0]
+        if self._stays(name) and not walks(self.offsets[name], sweep.summed[-1]):
+            return line / height * self._miss(2 * depth * self._crowding(name, sweep.summed[-1]))
+        is_crowded = self._stays(name) and self._crowding(name, sweep.rows) * nearest.ways >= nearest.size // 2
+        return 2 * self._miss(np.minimum(8 * height * depth, 2 * nearest.size)) + is_crowded * _TO_REFETCH
 
     def _streaming(self, name: str, sweep: Sweep, depth: Count) -> Count:
         """Cycles a byte, as each row of tiles reads the streamed operand again."""
         row = 4 * self.sizes[sweep.lanes]
         if self._stays(name):
-            return _UNPACKED * self._miss(depth * np.maximum(row, self._crowding(name, sweep.summed[-1])))
-        return self._miss(depth * row)
+            return _UNPACKED * self._miss(depth * np.maximum(row + _LINE_BYTES, self._crowding(name, sweep.summed[-1])))
+        return _UNEVEN * self._miss(depth * row)
 
     def _crowding(self, name: str, axis: str) -> int:
         """The bytes of cache that each step along `axis` uses up, as a power of two apart means the same sets."""

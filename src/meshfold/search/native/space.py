@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from meshfold.ir import tile
+from meshfold.ir.expr import TRUE
 from meshfold.lowering.vectorize import usual_registers
 from meshfold.plan.native import packings
 from meshfold.plan.pins import Pins, changed
@@ -51,8 +52,9 @@ class NativeSpace(Space):
         for name, named in self.problem.accesses.items():
             path, move = (*self.path, "moves", name), level.moves[name]
             is_multiplied = self.multiplies and bool(named.loops or not named.is_store)
+            is_plain = named.access.valid == TRUE and not named.access.is_gather
             for pack in self._packings(named):
-                if (pack, move.hold) != (move.pack, "") and (is_multiplied or move.pack != "never"):
+                if (pack, move.hold) != (move.pack, "") and (is_multiplied or not is_plain or move.pack != "never"):
                     yield changed(family, path, replace(move, pack=pack, hold=""))
             for order, hold in self._holds(level, named) if is_multiplied and not named.is_store else ():
                 held = changed(family, path, replace(move, pack="always", hold=hold))

@@ -1,0 +1,191 @@
+"""The target `cpu` as users meet it: calls, threads, tuning, the cache, the commands and the refusals."""
+
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from llvmlite import binding
+from support import cases, native
+from support.cases import normal
+from support.runs import as_json
+
+import meshfold as mf
+from meshfold.backends.cpu.executable import Executable, Schedule
+from meshfold.compiler import Planner
+from meshfold.library import KERNELS
+from meshfold.machine.host import lacking
+from meshfold.machine.load import load_machine
+from meshfold.search.native import launch as native_launch
+
+QUICK = {"target": "cpu", "tune": False}
+THREADED = QUICK | {"set": native.THREADS, "pin": {"fold": "m:3"}}
+
+
+def whole(*shape):
+    """Small whole numbers, whose products are exact in any order."""
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(np.float32)
+
+
+A, B = whole(50, 40), whole(40, 70)
+
+
+@pytest.fixture(scope="module")
+def product():
+    return mf.compile("matmul", A, B, no_cache=True, **THREADED)
+
+
+def test_a_cached_call_neither_traces_nor_copies(product, monkeypatch):
+    first = product(A, B)
+    monkeypatch.setattr(product, "_run", None)
+    second = product(A, -B)
+    np.testing.assert_array_equal(first, A @ B)
+    np.testing.assert_array_equal(second, A @ -B)
+
+
+def test_strides_keywords_and_misaligned_arrays(product):
+    misaligned = np.frombuffer(b"\0" + A.tobytes(), np.float32, offset=1).reshape(A.shape)
+    for a in (np.asfortranarray(A), np.repeat(A, 2, axis=1)[:, ::2], A[::-1], misaligned):
+        np.testing.assert_array_equal(product(a, B), a @ B)
+    np.testing.assert_array_equal(product(b=B, a=A), A @ B)
+
+
+def test_other_shapes_and_types_are_refused(product):
+    for a, found in ((A[:49], "49x40:f32"), (A.view(np.int32), "50x40:i32")):
+        with pytest.raises(mf.Error, match=f"a is {found}, but this was compiled for 50x40:f32"):
+            product(a, B)
+
+
+def test_torch_tensors(product):
+    torch = pytest.importorskip("torch")
+    a, b = torch.tensor(A, requires_grad=True), torch.tensor(B)
+    assert torch.equal(product(a, b), a @ b)
+    assert torch.equal(product(a, b.T.contiguous().T), a @ b)
+    assert torch.equal(
+        mf.compile("matmul", a.bfloat16(), b.bfloat16(), **QUICK)(a.bfloat16(), b.bfloat16()), (a @ b).bfloat16()
+    )
+
+
+def test_calls_from_several_threads(product):
+    with ThreadPoolExecutor(4) as callers:
+        for scale, result in enumerate(callers.map(lambda scale: product(A * scale, B), range(200))):
+            np.testing.assert_array_equal(result, A @ B * scale)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child(product):
+    product(A, B)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(product(A, B), A @ B)
+    )
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def test_a_schedule_of_launches_with_packed_weights():
+    planner, weights = Planner("cpu", tune=False, pin={"moves.b.pack": "once"}), [whole(40, 70), whole(70, 33)]
+    values = [A.copy(), np.empty((50, 70), np.float32), np.empty((50, 33), np.float32)]
+    tensors = [{"a": values[n], "b": weights[n].copy(), "c": values[n + 1]} for n in range(2)]
+    kernels = [KERNELS["matmul"].trace({"a": each["a"], "b": each["b"]}).kernel for each in tensors]
+    executables = [planner.add(kernel, constants=["b"]).executable for kernel in kernels]
+    schedule = Schedule(zip(executables, tensors, strict=True))
+    tensors[0]["b"][...] = np.nan
+    values[0] *= 2
+    schedule.run()
+    np.testing.assert_array_equal(values[2], 2 * A @ weights[0] @ weights[1])
+    with pytest.raises(mf.Error, match="writes c, which is read-only or overlaps"):
+        Schedule([(executables[1], tensors[1] | {"c": values[1].reshape(-1)[: 50 * 33]})])
+
+
+def test_tuning_is_cached_and_survives_damage(monkeypatch):
+    x = normal((64, 300), "f32")
+    tuned = mf.compile("softmax", x, target="cpu")
+    assert tuned.timing.method == "measured"
+    assert 0 < tuned.timing.bound_cycles <= tuned.timing.cycles
+    with monkeypatch.context() as patch:
+        patch.setattr(Executable, "build", None)
+        patch.setattr(native_launch, "measured_cycles", None)
+        assert mf.compile("softmax", x, target="cpu").timing == tuned.timing
+    objects = list(Path(os.environ["MESHFOLD_CACHE"]).rglob("*.object"))
+    assert objects
+    for path in objects:
+        path.write_bytes(path.read_bytes()[:-50] + bytes(50))
+    again = mf.compile("softmax", x, target="cpu")
+    np.testing.assert_allclose(again(x), cases.softmax(x.astype(float)), rtol=2**-19)
+
+
+def test_a_large_result_bypasses_the_caches(tmp_path):
+    small = {"core.processor.caches": [{"name": "only", "size": 4096, "bytes_per_cycle": 64}]}
+    x = normal((40, 264), "f32")
+    compiled = mf.compile("rms_norm", x, set=small, pin={"blocks.n": 264}, **QUICK)
+    assert "nontemporal" in compiled.emit("llvm", tmp_path)[0].read_text()
+    room, expected = np.empty(x.size + 16, np.float32), cases.REFERENCES["rms_norm"](x.astype(float))
+    for start in range(0, 16, 4):
+        compiled._launches[0].executable.run({"x": x, "y": (y := room[start : start + x.size].reshape(x.shape))})
+        np.testing.assert_allclose(y, expected, rtol=2**-19)
+
+
+@pytest.mark.parametrize("stray", [-1, 50, 2**62])
+def test_an_index_outside_its_tensor_is_reported(stray):
+    ids = np.array([3, 0, 49])
+    compiled = mf.compile("embedding", ids, A, **QUICK)
+    with pytest.raises(mf.Error, match=r"tokens.py:\d+: an index is outside table, which is 50x40:f32"):
+        compiled(np.array([3, stray, 49]), A)
+    np.testing.assert_array_equal(compiled(ids, A), A[ids])
+
+
+def test_triton_launches_under_on():
+    pytest.importorskip("triton")
+    from meshfold.sources import Source
+
+    host = Source("examples/triton_matmul.py:matmul").function
+    with mf.on("cpu", tune=False) as launches:
+        for a in (A, -A, A[:20]):
+            np.testing.assert_array_equal(host(a, B), a @ B)
+    assert launches[0] is launches[1] is not launches[2]
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"), [("cpu-avx512", r"%zmm"), ("cpu-avx2", "vfmadd"), ("cpu-neon", "fmla")]
+)
+def test_other_instruction_sets(target, instruction, tmp_path):
+    q = normal((1, 2, 40, 32), "f16")
+    compiled = mf.compile("attention", q, q, q, causal=True, target=target, tune=False)
+    source, listing = (path.read_text() for path in compiled.emit("llvm", tmp_path))
+    binding.parse_assembly(source).verify()
+    assert instruction in listing
+    assert ("%zmm" in listing) == (target == "cpu-avx512")
+    processor = load_machine(target).processor
+    if lacking(processor.triple, processor.features):
+        with pytest.raises(mf.Error, match="which this computer lacks"):
+            compiled(q, q, q)
+    else:
+        native.run_guarded(
+            compiled._launches[0].executable, {"q": q[:, :, None], "k": q, "v": q, "out": q[:, :, None].copy()}
+        )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"pin": {"fold": "k:2"}, "set": native.THREADS}, "splits the loop over k, which threads cannot do"),
+        ({"pin": {"registers": "9x9"}}, "9x9 sums and their operands exceed"),
+        ({"pin": {"moves.c.pack": "once"}}, "moves.c.pack is once, but here it must be always or never"),
+        ({"out_dtype": "fp8"}, "cpu has no fp8"),
+        ({"baseline": "ttnn"}, "cpu has no baselines"),
+        ({"target": "wormhole", "pin": {"moves.a.pack": "never"}}, "here it must be always"),
+    ],
+)
+def test_refusals(keywords, message):
+    with pytest.raises(mf.Error, match=message):
+        mf.compile("matmul", A, B, **QUICK | keywords)
+
+
+def test_the_run_command():
+    result = as_json("run", "matmul", "-t", "cpu", "-i", "a=65x33:bf16", "-i", "b=33x17:bf16", "--no-tune")
+    assert result["ok"]
+    assert result["method"] == "estimated"
