@@ -3,9 +3,10 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
 C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
+MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools test-c lint bench
+.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools test-c test-mlir lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -34,6 +35,12 @@ c-tools:
 
 test-c: $(READY) c-tools
 	$(BIN)/pytest -q -n 2 tests/c
+
+build/mlir/bin/mlir-opt:
+	micromamba create --quiet --yes --prefix $(abspath build/mlir) --channel conda-forge mlir=21.1.8
+
+test-mlir: $(READY) $(MLIR_OPT)
+	MLIR_OPT=$(MLIR_OPT) $(BIN)/pytest -q tests/mlir_opt
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -94,6 +94,8 @@ class Planner:
         tensors = dict.fromkeys(name for kernel in kernels for name in kernel.tensors)
         for name in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
             raise unknown("tensor", name, tensors, "--layout")
+        if source.ktir and EVERY_TENSOR not in self.layouts and self.machine.staged == (self.machine.leaf,):
+            self.layouts = dict.fromkeys(tensors.keys() & source.ktir.in_scratchpads(arguments), "l1") | self.layouts
         for key, value in self.pins.items():
             if not any(for_launch({key: value}, number) for number in range(len(kernels))):
                 raise Error(f"--pin {key}: there are {len(kernels)} launches, counted from 0.")

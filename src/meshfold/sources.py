@@ -1,4 +1,4 @@
-"""What a user can compile: a library kernel, a DSL kernel, or a host function that launches kernels."""
+"""What a user can compile: a library kernel, a DSL kernel, a KTIR file, or a host function that launches kernels."""
 
 import importlib.util
 import inspect
@@ -9,16 +9,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error, Fault, unknown
 from meshfold.frontends.dsl.function import KernelFunction
+from meshfold.frontends.ktir import is_ktir
 from meshfold.frontends.launching import Launcher, as_array, as_torch, is_tensor, is_torch, launching
 from meshfold.ir.tile import Kernel
 from meshfold.library import KERNELS
+
+if TYPE_CHECKING:
+    from meshfold.frontends.ktir.function import KtirFunction
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -37,7 +41,8 @@ class Source:
     """A function, with the names of its parameters."""
 
     def __init__(self, source: str | os.PathLike[str] | Callable[..., Any]) -> None:
-        self.function = _find(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+        self.ktir = _read_ktir(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+        self.function = self.ktir or (_find(os.fspath(source)) if isinstance(source, str | os.PathLike) else source)
         if _is_triton_kernel(self.function):
             from meshfold.frontends.triton.intercept import refuse_bare_kernel
 
@@ -51,15 +56,22 @@ class Source:
             for name in kwargs.keys() - parameters.keys():
                 raise unknown(f"argument of {self.name}", name, parameters)
         try:
-            return dict(self.signature.bind(*args, **kwargs).arguments)
+            bound = dict(self.signature.bind(*args, **kwargs).arguments)
         except TypeError as error:
             raise Error(f"{self.name}({', '.join(parameters)}): {error}. Give it, as in -i NAME=64x64:bf16.") from None
+        return bound | {name: tensor for name, (tensor, _) in self.omitted(bound).items()}
+
+    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
+        """Inputs that the source describes, so that they need not be given. With each, the size of what it indexes."""
+        return self.ktir.inputs(arguments) if self.ktir else {}
 
     def kernels(self, arguments: Mapping[str, Any]) -> list[Kernel]:
         """The kernels that a call launches, none of which is run."""
         if isinstance(self.function, KernelFunction):
             with _users_code():
                 return [self.function.trace(arguments).kernel]
+        if self.ktir:
+            return self.ktir.kernels(arguments)
         found: list[Kernel] = []
         copies = {id(value): _placeholder(name, value) for name, value in arguments.items()}
         placeholders = {
@@ -127,12 +139,21 @@ def _users_code() -> Iterator[None]:
         raise Error(f"{theirs[-1].filename}:{theirs[-1].lineno}: {reason}") from error
 
 
+def _read_ktir(source: str) -> "KtirFunction | None":
+    file, _, name = (source, "", "") if is_ktir(source) else source.rpartition(":")
+    if not is_ktir(file):
+        return None
+    from meshfold.frontends.ktir.function import read_ktir
+
+    return read_ktir(Path(file), name)
+
+
 def _find(source: str) -> Callable[..., Any]:
     if source in KERNELS:
         return KERNELS[source]
     file, _, name = source.rpartition(":") if not source.endswith(".py") else (source, "", "")
     if not file.endswith(".py"):
-        raise Error(f"{unknown('kernel', source, KERNELS)} Or give a function, as in file.py:function.")
+        raise Error(f"{unknown('kernel', source, KERNELS)} Or give a KTIR file, or file.py:function.")
     module = _import(Path(file))
     own = [key for key, value in vars(module).items() if _is_function(value)]
     if not name:

@@ -8,7 +8,7 @@ import inspect
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from meshfold.ir.text import to_text
 from meshfold.ir.tile import Kernel
 from meshfold.sources import Source
 
+if TYPE_CHECKING:
+    from meshfold.frontends.ktir.function import KtirFunction
+
 _REMEDY = "Emitted code only launches kernels, so do that in a kernel, or outside this function."
 
 
@@ -34,6 +37,8 @@ def find_wiring(source: Source, declared: Mapping[str, Any], kernels: Sequence[K
         for name, parameter in source.signature.parameters.items()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
+    if source.ktir:
+        return _of_ktir(source.ktir, arguments, kernels)
     if not isinstance(source.function, KernelFunction):
         return _Observer(source, arguments, kernels).observe(declared)
     traced = source.function.trace(declared)
@@ -46,6 +51,21 @@ def find_wiring(source: Source, declared: Mapping[str, Any], kernels: Sequence[K
     temporaries = {name: tensor for name, tensor in tensors.items() if not is_tensor(arguments.get(name))}
     return Wiring(
         arguments, temporaries, [{name: name for name in tensors}], views if several else next(iter(views), None)
+    )
+
+
+def _of_ktir(function: "KtirFunction", arguments: Mapping[str, Any], kernels: Sequence[Kernel]) -> Wiring:
+    tensors, given = (
+        function.tensors_for(arguments),
+        {name: value for name, value in arguments.items() if value is not None},
+    )
+    written = [View(name, tensor.shape) for name, tensor in tensors.items() if any(name in k.outputs for k in kernels)]
+    return Wiring(
+        given,
+        {name: tensor for name, tensor in tensors.items() if name not in given},
+        [{name: name for name in kernel.tensors} for kernel in kernels],
+        written if len(written) > 1 else written[0],
+        function.start_addresses(arguments),
     )
 
 

@@ -207,8 +207,8 @@ class Device:
         self.memories, self.symbols, self.running = {}, {}, {}
         self.fifos, self.signals = defaultdict(deque), Counter()
 
-    def run(self, tensors, home="ddr", **integers):
-        """Runs `global.mlir`, and fills in `tensors`. Each lies at its own address, unless the program fixes that."""
+    def run(self, tensors, home, apart=False, **integers):
+        """Runs `global.mlir`, and fills in `tensors`. With `apart`, addresses that the program fixes are overruled."""
         text = (self.folder / "global.mlir").read_text()
         ends = np.cumsum([64, *(array.nbytes + 64 - array.nbytes % 8 for array in tensors.values())])
         places = {name: int(end) // array.itemsize for (name, array), end in zip(tensors.items(), ends, strict=False)}
@@ -218,6 +218,8 @@ class Device:
         views = {}
         for number, name, kind in re.findall(r'symbol_id = (-\d+).*tensor = "(.*?)".*(memref<.*?>)', text):
             shape, element = shaped(kind)
+            if apart:
+                self.symbols[int(number)] = places[name]
             layout = "affine_map<(d0) -> (d0)>", f"<{math.prod(shape)}x{kind.split('x')[-1]}"
             views[name] = self.view(home, self.symbols[int(number)], *layout)
             views[name][...] = tensors[name].ravel().astype(element)
@@ -293,6 +295,7 @@ class Device:
 
 def execute(folder, machine, tensors, seed=0, slow=None, **integers):
     """The machine gives only the names and sizes of the memories."""
-    sizes = {level.memory.name: min(level.memory.size, 1 << 22) for level in machine.levels.values() if level.memory}
+    most = (1 << 22) + sum(array.nbytes for array in tensors.values())
+    sizes = {level.memory.name: min(level.memory.size, most) for level in machine.levels.values() if level.memory}
     sizes[machine.core.datapath.register_file] = machine.core.datapath.registers
     Device(folder, sizes, seed, slow).run(tensors, machine.memory(machine.home).name.lower(), **integers)

@@ -19,8 +19,8 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
-Source = Annotated[str, typer.Argument(help="A library kernel's name, or file.py:function.")]
-Target = Annotated[str, _option("-t", "--target", help="A preset's name, or a machine file.")]
+Source = Annotated[str, typer.Argument(help="A library kernel's name, a KTIR file, or file.py:function.")]
+Target = Annotated[str, _option("-t", "--target", help="A preset's name, a machine file, or an IBM device file.")]
 Inputs = Annotated[
     list[str] | None,
     _option(
@@ -47,6 +47,11 @@ OutDtype = Annotated[str | None, _option("--out-dtype", help="The type of a libr
 PrintIr = Annotated[str | None, _option("--print-ir", help="Print the IR after a stage, or 'all'.", metavar="STAGE")]
 Json = Annotated[bool, _option("--json", help="Print one JSON object, and nothing else.")]
 Seed = Annotated[int, _option("--seed", help="For random inputs, and the order in which engines run.")]
+_WITHOUT_EFFECT = [
+    dashes + name
+    for name in ("allow-unregistered-dialect", "verify-each", "print-ir-after-all")
+    for dashes in ("-", "--")
+]
 
 
 def _version(wanted: bool) -> None:
@@ -109,6 +114,46 @@ def targets(name: Annotated[str | None, typer.Argument(help="Print this machine'
         print(machine_text(name), end="")
     for preset in [] if name else presets():
         print(f"{preset:<15} {load_machine(preset).header.description}")
+
+
+@app.command()
+def opt(
+    source: Annotated[str, typer.Argument(help="A kernel's text, as `emit --to mlir` writes it, or - to read it in.")],
+    passes: Annotated[list[str] | None, _option("-p", "--passes", help="What to run, in order.", metavar="A,B")] = None,
+    target: Annotated[str | None, _option("-t", "--target", help="The machine, for the lowering's passes.")] = None,
+    plan: Replay = None, pin: Pin = None, set: Set = None,
+    output: Annotated[Path | None, _option("-o", "--output", help="Write here instead of printing.")] = None,
+) -> None:  # fmt: skip
+    """Run named passes on meshfold's own IR."""
+    flags = dict(locals())
+    from meshfold.cli.passes import Flags, optimise
+
+    optimise(Flags(**flags))
+
+
+def _llvm_option(name: str, help: str, metavar: str | None = None) -> Any:
+    """LLVM's tools take one dash or two."""
+    return _option(f"--{name}", f"-{name}", help=help, metavar=metavar)
+
+
+@app.command("dataflow-scheduler")
+def dataflow_scheduler(
+    source: Annotated[Path, typer.Argument(help="A KTIR file.")],
+    emit: Annotated[bool, _llvm_option("kEmitDFIR", "Lower KTIR to Dataflow IR.")] = False,
+    device: Annotated[str | None, _llvm_option("device", "By default, the one that the input names.", "FILE")] = None,
+    folder: Annotated[Path | None, _llvm_option("split-dfir-output-dir", "By default, the input's.", "DIR")] = None,
+    output: Annotated[str, _option("-o", help="Where to print the final IR.", metavar="FILE")] = "-",
+    print_before: Annotated[bool, _llvm_option("mlir-print-ir-before-all", "Print the IR before each pass.")] = False,
+    print_after: Annotated[bool, _llvm_option("mlir-print-ir-after-all", "Print the IR after each pass.")] = False,
+    debug_only: Annotated[list[str] | None, _llvm_option("debug-only", "Show what a pass changes.", "PASS")] = None,
+    inputs: Inputs = None, pin: Pin = None,
+    ignored: Annotated[bool, typer.Option(*_WITHOUT_EFFECT, hidden=True)] = False,
+) -> None:  # fmt: skip
+    """Schedule KTIR as Dataflow IR, with the flags of IBM's driver."""
+    flags = dict(locals())
+    from meshfold.cli import scheduler
+
+    scheduler.schedule(scheduler.Flags(**flags))
 
 
 def _carry_out(command: str, flags: dict[str, Any]) -> None:

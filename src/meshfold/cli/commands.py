@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Operation
 
-from meshfold.cli.inputs import RandomTensor, pairs, parse_input
+from meshfold.cli.inputs import RandomTensor, described, pairs, parse_input
 from meshfold.compiler import BACKENDS, Compiled, Planner, execute
 from meshfold.documents import parse_value
 from meshfold.dtypes import Array, as_dtype
@@ -67,7 +67,10 @@ def carry_out(command: str, flags: Flags) -> int:
     with contextlib.redirect_stdout(sys.stderr if flags.as_json else sys.stdout):
         inputs = {name: parse_input(name, text) for name, text in pairs("-i", flags.inputs).items()}
         planner = _planner(flags)
-        compiled = _compile(planner, flags, inputs)
+        source = Source(flags.source)
+        for name, (tensor, limit) in source.omitted(described(inputs)).items():
+            inputs[name] = RandomTensor.like(tensor, limit)
+        compiled = _compile(planner, source, flags, inputs)
         result = compiled.timing.as_json()
         if flags.save_plan:
             compiled.save_plan(flags.save_plan)
@@ -107,9 +110,8 @@ def _planner(flags: Flags) -> Planner:
     return planner
 
 
-def _compile(planner: Planner, flags: Flags, inputs: Mapping[str, Any]) -> Compiled:
-    source = Source(flags.source)
-    declared = {name: value.tensor if isinstance(value, RandomTensor) else value for name, value in inputs.items()}
+def _compile(planner: Planner, source: Source, flags: Flags, inputs: Mapping[str, Any]) -> Compiled:
+    declared = described(inputs)
     if flags.out_dtype:
         if "out_dtype" not in source.signature.parameters:
             raise Error(

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,15 @@ class RandomTensor:
     tensor: Tensor
     bounds: tuple[int, int] | None
 
+    @staticmethod
+    def like(tensor: Tensor, limit: int = 0) -> "RandomTensor":
+        """With a `limit`, indices below it."""
+        if limit and not tensor.dtype.is_float:
+            return RandomTensor(tensor, (0, min(limit, 1 << tensor.dtype.bits - 1) - 1))
+        return RandomTensor(
+            tensor, None if tensor.dtype.is_float else (0, 1) if tensor.dtype.numpy.kind == "b" else _INTEGERS
+        )
+
     def fill(self, name: str, seed: int) -> Array:
         generator, dtype = np.random.default_rng([seed % 2**63, zlib.crc32(name.encode())]), self.tensor.dtype
         if self.bounds:
@@ -43,6 +52,11 @@ class RandomTensor:
         else:
             values = generator.standard_normal(self.tensor.shape, np.float32)
         return dtype.round(values).astype(dtype.numpy, copy=False)
+
+
+def described(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """With each random tensor's shape and type in its place."""
+    return {name: value.tensor if isinstance(value, RandomTensor) else value for name, value in inputs.items()}
 
 
 def parse_input(name: str, text: str) -> Any:
@@ -74,9 +88,7 @@ def _random_tensor(match: re.Match[str]) -> RandomTensor:
     if len(tensor.shape) > MAX_RANK or not tensor.size:
         raise Error(f"a tensor has 1 to {MAX_RANK} dimensions, and none of them is 0.")
     if match["range"] is None:
-        return RandomTensor(
-            tensor, None if tensor.dtype.is_float else (0, 1) if tensor.dtype.numpy.kind == "b" else _INTEGERS
-        )
+        return RandomTensor.like(tensor)
     ends = re.fullmatch(r"\s*(-?\d{1,18})\s*\.\.\s*(-?\d{1,18})\s*", match["range"])
     if not ends or int(ends[1]) > int(ends[2]):
         raise Error("expected a rising range of integers, such as 0..999.")

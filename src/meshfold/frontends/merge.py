@@ -115,14 +115,18 @@ def _merge(draft: Draft, outer: str, lane: str) -> None:
 
 def _carry_single_lanes(draft: Draft, loop: tile.ForOp) -> None:
     """Along an axis of one-lane blocks, reducing changes nothing but lets a value leave its step."""
-    end = loop.block.last_op
+    end, lanes = loop.block.last_op, []
     assert end
     for position, value in enumerate(end.operands):
         if loop.axis.data in axes_of(value):
             lane = like(loop, tile.ReduceOp("max", value, [loop.axis.data], tile.dtype_of(value)))
             loop.block.insert_op_before(lane, end)
             end.operands[position] = lane.result
+            lanes.append(lane)
     draft.rewrite(lambda value: value)
+    for lane in lanes:
+        if loop.axis.data not in axes_of(lane.value):  # It had the axis only by way of another carried value.
+            Rewriter.replace_op(lane, [], [lane.value])
 
 
 def _stays_within(draft: Draft, lane: str, loop: tile.ForOp) -> bool:

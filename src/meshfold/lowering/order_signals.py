@@ -3,7 +3,8 @@
 A signal says only who sent it, so two engines must send and receive theirs in one order. Here both sides of each
 signal stand at one point of the common loop nest. The writer of a queue signals when it has pushed a block, and the
 reader when it arrives at the same point, done with the block before. A writer with a spare slot waits for that after
-it has pushed, and so works one block ahead; one without waits before it writes.
+it has pushed, and so works one block ahead; one without waits before it writes. Movers that share a
+tensor whose accesses are ordered meet before each of them.
 
 The signals from one engine to another are a queue of empty blocks. Once they are in, no other queue ever blocks.
 """
@@ -39,6 +40,7 @@ def order_signals(program: Program, nest: Nest) -> None:
     if nest.machine.header.signals != "ordered":
         return
     queues, ops = _queues(program), list(tile.find(program, flow.CountingOp))
+    ordered = nest.problem.kernel.signature.data.ordered
 
     def signal(sender: str, receiver: str) -> tuple[list[Operation], list[Operation]]:
         return _signal(program, nest.machine, sender, receiver)
@@ -58,6 +60,12 @@ def order_signals(program: Program, nest: Nest) -> None:
             pushed, seen = signal(queue.writer, queue.reader)
             arrived, awaited = signal(queue.reader, queue.writer) if queue.sets > 1 else ([], [])
             Rewriter.insert_op([*pushed, *arrived, *seen, *awaited], InsertPoint.after(op))
+    transfers = [op for op in tile.find(program, flow.TensorTransferOp) if op.access.data.tensor in ordered]
+    for transfer in transfers:
+        others = {engine_of(op) for op in transfers if op.access.data.tensor == transfer.access.data.tensor}
+        for other in sorted(others - {engine_of(transfer)}):
+            send, receive = signal(other, engine_of(transfer))
+            Rewriter.insert_op([*send, *receive], InsertPoint.before(transfer))
 
 
 def _queues(program: Program) -> dict[str, _Queue]:

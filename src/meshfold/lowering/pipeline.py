@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 from xdsl.ir import Operation
 
 from meshfold.ir.flow import Program
+from meshfold.ir.tile import Kernel, refuse
 from meshfold.lowering.assign_addresses import assign_addresses
 from meshfold.lowering.distribute import distribute
 from meshfold.lowering.insert_transfers import insert_transfers
@@ -60,8 +61,7 @@ def outline(
 def lower(problem: Problem, plan: Plan, observe: Observer | None = None, until: str = STAGES[-1]) -> Program:
     """The Program after the stage `until`. Raises Error if the plan is not legal, or does not fit."""
     nest = check_plan(problem, plan)
-    single = [axis for axis in problem.kernel.loop_axes if nest.is_single_step(axis)]
-    program = outline(problem, single, nest.split_axes(), observe).clone()
+    program = outline(problem, _single_steps(nest), nest.split_axes(), observe).clone()
     for stage, run in _PLAN_PASSES.items():
         run(program, nest)
         program.verify_()
@@ -70,3 +70,23 @@ def lower(problem: Problem, plan: Plan, observe: Observer | None = None, until: 
         if stage == until:
             break
     return program
+
+
+def run_stage(stage: str, op: Operation, nest: Nest) -> Operation:
+    """One stage alone, on what the stage before it left, which it may change."""
+    if stage == "specialize":
+        return specialize(nest.problem, _single_steps(nest), nest.split_axes())
+    if stage == "schedule-compute" and isinstance(op, Kernel):
+        return schedule_compute(op, nest.problem)
+    if stage == "schedule-compute" or not isinstance(op, Program):
+        raise refuse(op, f"{stage} cannot run on a {op.name}.")
+    if stage == "share-buffers":
+        share_buffers(op, nest.problem)
+    else:
+        _PLAN_PASSES[stage](op, nest)
+    op.verify_()
+    return op
+
+
+def _single_steps(nest: Nest) -> list[str]:
+    return [axis for axis in nest.problem.kernel.loop_axes if nest.is_single_step(axis)]

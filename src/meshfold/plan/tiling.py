@@ -123,7 +123,7 @@ class Tiling:
         return Residency(loops, moving, loops[start:])
 
     def _check_order(self, access: NamedAccess, level: str) -> None:
-        """One mover, which finishes each transfer before the next, keeps a tensor's accesses in order."""
+        """A mover finishes each transfer before the next. Where signals are ordered, several movers take turns."""
         tensor, moves, machine = access.access.tensor, self.levels[level].moves, self.problem.machine
         movers = {moves[name].mover for name, other in self.problem.accesses.items() if other.access.tensor == tensor}
         if len(machine.staged) > 1 and not machine.is_native:
@@ -132,7 +132,8 @@ class Tiling:
                 f"{tensor} is stored to and then touched again, which {machine.name}'s memories in between cannot "
                 "keep in order. Use a second tensor, or a second kernel.",
             )
-        if len(movers) > 1 or moves[access.name].hold or moves[access.name].ahead or self.stages(access, level):
+        is_in_turn = len(movers) == 1 or machine.header.signals == "ordered"
+        if not is_in_turn or moves[access.name].hold or moves[access.name].ahead or self.stages(access, level):
             raise Error(
                 f"{level}.moves.{access.name}: {tensor} is stored to and then touched again, so all its accesses "
                 "need one mover, and none can be held, shared or read ahead."

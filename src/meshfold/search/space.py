@@ -73,7 +73,8 @@ class Space:
             access.name: Move(drains[-1], depth=1) if access.is_store else Move(fills[0], fetcher=next(fetchers))  # type: ignore[arg-type]
             for access in (problem.accesses.values() if name in self.machine.staged else ())
         }
-        moves |= {key: Move(drains[-1], depth=1) for key in moves if problem.accesses[key].is_ordered}
+        for key in (key for key in moves if problem.accesses[key].is_ordered):
+            moves[key] = Move(drains[-1] if drains[-1] in fills else moves[key].mover, depth=1)
         deal: Deal = "snake" if problem.stops else "blocked"
         level = LevelPlan(dict.fromkeys(problem.axes, 1), problem.kernel.grid, deal=deal, moves=moves)
         return self._relaid(name, replace(level, datapaths=self.machine.levels[name].datapath.count), lay)

@@ -62,6 +62,9 @@ def _check(problem: Problem) -> None:
             f"Dataflow IR's memories hold rows of whole vectors, but {machine.name} has tiles of {machine.tile} and "
             f"products {machine.matrix.shape[1]} wide. Plan for spyre or for a device file."
         )
+    for op in problem.kernel.body.walk(region_first=True):
+        for table in sorted(tile.tables_in(op)):
+            raise tile.refuse(op, f"Dataflow IR cannot express the lookup in {table}. It still plans and runs.")
     for name, tensor in problem.tensors.items():
         if tensor.dtype not in ELEMENTS:
             raise tile.refuse(problem.kernel, f"Dataflow IR cannot express {name}'s type, {tensor.dtype}. Use f16.")
@@ -73,7 +76,7 @@ def _entry(
     """Its arguments are the tensors' addresses, or whatever the source computes those from."""
     addresses = {name: wiring.addresses.get(name, var(name)) for name in tensors}
     needed = frozenset().union(*(address.variables for address in addresses.values()))
-    parameters = [name for name in dict.fromkeys([*wiring.arguments, *tensors, *sorted(needed)]) if name in needed]
+    parameters = [name for name in dict.fromkeys([*wiring.addresses, *tensors, *sorted(needed)]) if name in needed]
     block = Block(arg_types=[dialects.INDEX] * len(parameters))
     code = Builder(block, {})
     for name, argument in zip(parameters, block.args, strict=True):

@@ -210,8 +210,6 @@ class ComputeWriter(UnitWriter):
             self.code.variables[_TOTAL] = self.vectors.combine(function, total, term).value
 
     def _of_position(self, value: Expr, at: Position) -> Vector:
-        if not value.variables <= {*self.span, *self.code.extents}:
-            raise Inexpressible("a mask or an index that depends on loaded data")
         lanes = {axis: self.span[axis].origin + offset for axis, offset in at.items()}
         return self.vectors.of_position(value.substitute(lanes | {self.layout[-1]: lanes[self.layout[-1]] + var(LANE)}))
 

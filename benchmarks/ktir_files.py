@@ -1,0 +1,114 @@
+"""Plans and runs IBM's public KTIR files, and executes the Dataflow IR that is emitted for them.
+
+    python benchmarks/ktir_files.py FOLDER [--only NAME ...] [--targets spyre wormhole] [--mlir-opt PATH]
+
+FOLDER holds, at any depth, the examples of torch-spyre/ktir-cpu and the inputs in the tests of
+torch-spyre/dataflow-scheduler. Results are compared with `ktir_expected`, at the tolerance that the reference
+interpreter derives. Cycles are simulated.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from ktir_expected import CASES
+
+import meshfold as mf
+from meshfold.backends.dfir.text import from_text, to_text
+from meshfold.compiler import execute as simulate
+from meshfold.ir.interpreter import interpret
+from meshfold.ir.tolerance import judge
+from meshfold.sources import Source
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.dfir import execute
+
+SCALE = {"ffn_swiglu_4core": 1 / 8}
+"""With standard normal inputs, its results overflow f16."""
+
+
+def inputs_of(path, scalars):
+    """Every tensor is filled, so that a store too many shows."""
+    function, random = Source(path).ktir, np.random.default_rng(0)
+    given = {name: mf.Tensor(value, "f16") if isinstance(value, tuple) else value for name, value in scalars.items()}
+    tensors, arrays = function.tensors_for(given), {}
+    rows = min((value[0] for value in scalars.values() if isinstance(value, tuple)), default=1 << 30)
+    for name, tensor in tensors.items():
+        if tensor.dtype.is_float:
+            values = random.standard_normal(tensor.shape, np.float32) * SCALE.get(path.stem, 1)
+        else:
+            values = random.integers(0, min(function.inputs(given)[name][1], rows), tensor.shape)
+        arrays[name] = values.astype(tensor.dtype.numpy)
+    return {name: value for name, value in scalars.items() if name not in arrays}, arrays
+
+
+def verdict(arrays, expected, tolerances):
+    for name, array in arrays.items():
+        if name not in tolerances:
+            if not np.array_equal(array, expected[name]):
+                return f"WRONG: {name} changed"
+        elif not (
+            found := judge(
+                array, expected[name], tolerances[name].reshape(array.shape), mf.Tensor((), array.dtype).dtype
+            )
+        ).ok:
+            return f"WRONG: {name} is off by {found.max_error:.3g}, tolerance {found.tolerance:.3g}"
+    return "ok"
+
+
+def check(path, target, options):
+    scalars, reference = CASES[path.stem]
+    scalars, arrays = inputs_of(path, scalars)
+    expected = {name: array.astype(np.float64) if array.dtype.kind == "f" else array for name, array in arrays.items()}
+    with np.errstate(all="ignore"):
+        reference(expected)
+    compiled, tolerances = mf.compile(path, target=target, **scalars, **arrays), {}
+
+    def run(launch, tensors):
+        for name, (_, tolerance) in interpret(launch.problem.kernel, tensors).items():
+            tolerances[name] = np.maximum(tolerances.get(name, 0), tolerance.ravel())
+        simulate(launch, tensors)
+
+    compiled._run((), results := {name: array.copy() for name, array in arrays.items()}, run)
+    line = f"{verdict(results, expected, tolerances)}, {compiled.timing.cycles:,} cycles"
+    machine = compiled._launches[0].problem.machine
+    if machine.header.signals != "ordered":
+        return line
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            files = compiled.emit("dfir", folder)
+        except mf.Error as error:
+            return f"{line}; DFIR refused: {str(error).split(': ', 1)[1]}"
+        for file in files if options.mlir_opt else ():
+            generic = to_text(from_text(file.read_text()), generic=True)
+            command = [options.mlir_opt, "--allow-unregistered-dialect"]
+            subprocess.run(command, input=generic, text=True, check=True, stdout=subprocess.DEVNULL)
+        if max(array.size for array in arrays.values()) > options.largest:
+            return f"{line}; DFIR emitted, too large to execute"
+        execute(folder, machine, arrays, apart=True)
+        return f"{line}; DFIR {verdict(arrays, expected, tolerances)}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", default=CASES, metavar="NAME")
+    parser.add_argument("--targets", nargs="+", default=["spyre", "wormhole"])
+    parser.add_argument("--mlir-opt", help="also give each emitted file's generic form to this program")
+    parser.add_argument("--largest", type=int, default=1 << 21, help="elements of a tensor, to execute DFIR on")
+    options, lines = parser.parse_args(), []
+    for path in sorted(path for path in options.folder.rglob("*.*") if path.stem in options.only):
+        for target in options.targets:
+            try:
+                lines.append(check(path, target, options))
+            except mf.Error as error:
+                lines.append(f"refused: {error}")
+            print(f"{path.stem:<50} {Path(target).stem:<9} {lines[-1]}", flush=True)
+    sys.exit(not lines or any("WRONG" in line for line in lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""`meshfold opt`: runs named passes on the text of a Kernel.
+
+Its output is the kernel, then what the lowering has made of it so far, which records the last pass and the plan.
+So it can be edited, and given to the passes that follow.
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation
+
+from meshfold.cli.inputs import pairs
+from meshfold.compiler import Planner
+from meshfold.documents import parse_value
+from meshfold.errors import Error, unknown
+from meshfold.files import read_text, write_atomically
+from meshfold.ir.simplify import infer_combines, simplify_block
+from meshfold.ir.text import from_text, to_text
+from meshfold.ir.tile import Kernel
+from meshfold.ir.verify import verify_kernel
+from meshfold.lowering.pipeline import STAGES, run_stage
+from meshfold.plan import file
+from meshfold.plan.legality import check_plan
+from meshfold.plan.problem import Problem
+
+_ON_KERNELS = {"simplify": lambda kernel: simplify_block(kernel.body.block), "infer-combines": infer_combines}
+_AFTER, _PLAN = "meshfold.after", "meshfold.plan"
+
+
+@dataclass(frozen=True)
+class Flags:
+    source: str
+    passes: list[str] | None
+    target: str | None
+    plan: Path | None
+    pin: list[str] | None
+    set: list[str] | None
+    output: Path | None
+
+
+def optimise(flags: Flags) -> None:
+    passes = [name.strip() for names in flags.passes or () for name in names.split(",")]
+    for name in passes:
+        if name not in (*_ON_KERNELS, *STAGES[1:]):
+            raise unknown("pass", name, (*_ON_KERNELS, *STAGES[1:]), "--passes")
+    text = sys.stdin.read() if flags.source == "-" else read_text(Path(flags.source))
+    ops = from_text(text, "<stdin>" if flags.source == "-" else flags.source)
+    if ops and isinstance(ops[0], Kernel):
+        verify_kernel(ops[0])
+    result = "".join(map(to_text, _run(passes, ops, flags) if passes else ops))
+    if flags.output:
+        write_atomically(flags.output, result)
+    else:
+        print(result, end="")
+
+
+def _run(passes: list[str], ops: list[Operation], flags: Flags) -> list[Operation]:
+    if not 0 < len(ops) <= 2 or not isinstance(kernel := ops[0], Kernel):
+        raise Error(
+            f"{flags.source}: passes need one tile.kernel, as `emit --to mlir` writes it, or this command's output."
+        )
+    while passes and passes[0] in _ON_KERNELS and len(ops) == 1:
+        _ON_KERNELS[passes.pop(0)](kernel)
+    if not passes:
+        return ops
+    last, done = ops[-1], _recorded(ops[-1], _AFTER) or STAGES[0]
+    expected = STAGES[STAGES.index(done) + 1 :] if done in STAGES and (len(ops) == 1) == (done == STAGES[0]) else ()
+    if tuple(passes) != expected[: len(passes)]:
+        raise Error(f"--passes: each pass needs the one before it. After {done} come: {', '.join(expected) or 'none'}.")
+    if not flags.target:
+        raise Error(f"{passes[0]} needs a machine. Add -t TARGET.")
+    recorded = _recorded(last, _PLAN)
+    planner = Planner(
+        flags.target,
+        plan=file.from_json(recorded, flags.source) if recorded else flags.plan,
+        pin={} if recorded else {key: parse_value(text) for key, text in pairs("--pin", flags.pin).items()},
+        set={key: parse_value(text) for key, text in pairs("--set", flags.set).items()},
+        tune=False,
+    )
+    plan = planner.add(kernel).plan
+    nest = check_plan(Problem.of(kernel, planner.machine, planner.options), plan)
+    for name in passes:
+        last = run_stage(name, last, nest)
+    last.attributes |= {_AFTER: StringAttr(passes[-1]), _PLAN: StringAttr(" ".join(file.to_json([plan]).split()))}
+    return [kernel, last]
+
+
+def _recorded(op: Operation, key: str) -> str:
+    held = op.attributes.get(key)
+    return held.data if isinstance(held, StringAttr) else ""

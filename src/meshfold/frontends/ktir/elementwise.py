@@ -1,0 +1,202 @@
+"""`arith`, `math` and `affine`: constants and element-wise functions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from meshfold.dtypes import DType, boolean, i64
+from meshfold.frontends.indices import on_indices, overflows
+from meshfold.frontends.ktir.lifter import Handler, Lifter
+from meshfold.frontends.ktir.syntax import Op
+from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor, dtype_of, refuse_missing, shape_of
+from meshfold.ir import tile
+from meshfold.ir.expr import Expr, expr, maximum, minimum
+from meshfold.ir.functions import FUNCTIONS
+from meshfold.ir.ranges import bounds, is_bounded
+from meshfold.ir.simplify import constant_of
+from meshfold.mlir_syntax import AffineMap, Constant, Type
+
+MAX_LISTED = 64
+_ARITH = {
+    **{f"{name}{kind}": name for name in ("add", "sub", "mul") for kind in "if"},
+    **{f"{name}i": name for name in ("and", "or", "xor")},
+    **dict.fromkeys(("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "index_cast"), "copy"),
+    **{"divf": "div", "divsi": "quotient", "remsi": "remainder", "remf": "remainder", "negf": "neg"},
+    **{"maxsi": "max", "minsi": "min", "maximumf": "max", "minimumf": "min", "maxnumf": "fmax", "minnumf": "fmin"},
+    "select": "select",
+}
+_UNSIGNED = dict.fromkeys(("extui", "uitofp", "index_castui"), "copy")
+_UNSIGNED |= {"divui": "quotient", "remui": "remainder", "maxui": "max", "minui": "min"}
+_MATHS = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil")
+_LINALG = ("add", "sub", "mul", "div", "max", "min", "abs", "select", "copy", *_MATHS)
+NAMED = {
+    **{f"arith.{name}": function for name, function in (_ARITH | _UNSIGNED).items()},
+    **{f"math.{name}": name for name in _MATHS},
+    **{"math.absf": "abs", "math.absi": "abs", "math.powf": "pow"},
+    **{f"linalg.{name}": name for name in _LINALG if name in ("add", "sub", "mul") or name not in ("exp2", "log2")},
+    **{"linalg.negf": "neg", "linalg.reciprocal": "recip", "linalg.powf": "pow"},
+}
+"""The function of `tile.map` that each operation is."""
+_ORDERS = {"eq": ("eq", 1), "ne": ("ne", 1), "lt": ("lt", 1), "le": ("le", 1), "gt": ("lt", -1), "ge": ("le", -1)}
+_PREDICATES = {
+    "arith.cmpi": {"eq": "eq", "ne": "ne"} | {sign + name: name for sign in "su" for name in ("lt", "le", "gt", "ge")},
+    "arith.cmpf": {"une": "ne"} | {f"o{name}": name for name in ("eq", "lt", "le", "gt", "ge")},
+}
+_ON_FLOATS = {"div", "pow", "recip", "fmax", "fmin", *_MATHS}
+
+
+def apply(ask: Asking, function: str, operands: Sequence[tuple[Element, DType]], dtype: DType) -> Element:
+    elements, extents = [element for element, _ in operands], ask.drafting.draft.extents
+    indices = [element for element in elements if isinstance(element, Expr)]
+    if len(indices) == len(elements):
+        found = on_indices(function, indices, dtype, extents)
+        if found is not None and not overflows(found, dtype, extents):
+            return found
+    keep, *choices = elements
+    if function == "select" and isinstance(keep, Expr):
+        if keep.is_const:
+            return choices[not keep.const]
+        fill = constant_of(choices[1]) if isinstance(choices[1], SSAValue) else None
+        if fill is not None and not keep.lookups:
+            refuse_missing(ask.site.op, keep)
+            return ask.made(tile.MaskOp(ask.as_data(choices[0], dtype), keep, fill))
+    return ask.made(tile.MapOp(function, [ask.as_data(*operand) for operand in operands], dtype))
+
+
+def mapped(
+    lifter: Lifter, op: Op, function: str, operands: Sequence[Tensor], dtype: DType, unsigned: bool = False
+) -> Tensor:
+    if len(operands) != FUNCTIONS[function].arity:
+        raise op.error(f"{op.name} takes {FUNCTIONS[function].arity} operands, not {len(operands)}.")
+    conditions, alike = (operands[:1], operands[1:]) if function == "select" else ([], operands)
+    shape = alike[0].shape
+    fits = all((x.shape, x.dtype) == (shape, alike[0].dtype) for x in alike)
+    fits &= all(x.dtype is boolean and x.shape in ((), shape) for x in conditions)
+    fits &= function == "copy" or function in _ORDERS or dtype is alike[0].dtype
+    fits &= (
+        dtype.is_float
+        if function in _ON_FLOATS
+        else not dtype.is_float or function not in ("and", "or", "xor", "quotient")
+    )
+    if not fits or (alike[0].dtype is boolean and function in ("add", "sub", "neg")):
+        raise op.error(f"{op.name} cannot make {dtype} of {' and '.join(map(str, operands))}.")
+
+    def recipe(index: Index, ask: Asking) -> Element:
+        elements = [(ask.element(x, index[: len(x.shape)]), x.dtype) for x in operands]
+        if unsigned and not all(_is_natural(*element, ask) for element in elements):
+            raise op.error(
+                f"{op.name} is supported only for values that plainly are not negative. Use its signed form."
+            )
+        return apply(ask, function, elements, dtype)
+
+    return lifter.tensor(shape, dtype, recipe)
+
+
+def _is_natural(element: Element, dtype: DType, ask: Asking) -> bool:
+    if isinstance(element, Expr) and not is_bounded(element, ask.drafting.draft.extents):
+        refuse_missing(ask.site.op, element)
+    return dtype is boolean or (isinstance(element, Expr) and bounds(element, ask.drafting.draft.extents)[0] >= 0)
+
+
+def checked(op: Op, result: Tensor, kind: Type | None = None) -> Tensor:
+    """`result`, if it has the type that the operation declares."""
+    kind = kind or op.types[-1]
+    if (shape_of(kind, op), dtype_of(kind, op)) != (result.shape, result.dtype):
+        raise op.error(f"{op.name} gives {result} here, but is declared to give {kind}.")
+    return result
+
+
+def _function(lifter: Lifter, op: Op) -> list[Tensor]:
+    operands, dtype, short = lifter.operands(op), dtype_of(op.types[0], op), op.name.partition(".")[2]
+    result = mapped(lifter, op, NAMED[op.name], operands, dtype, short in _UNSIGNED)
+    if short in ("extsi", "sitofp", "index_cast") and operands[0].dtype is boolean:
+        result = mapped(lifter, op, "neg", [result], dtype)  # As a signed number, true is -1.
+    if short == "trunci" and dtype is boolean:
+        raise op.error("arith.trunci to i1 is not supported. Compare instead.")
+    return [checked(op, result)]
+
+
+def _compare(lifter: Lifter, op: Op) -> list[Tensor]:
+    predicate, known = op.settings["predicate"], _PREDICATES[op.name]
+    if predicate not in known:
+        raise op.error(f"{op.name}'s predicate {predicate} is not supported. Use {', '.join(known)}.")
+    function, direction = _ORDERS[known[predicate]]
+    is_unsigned = op.name == "arith.cmpi" and predicate[0] == "u"
+    return [mapped(lifter, op, function, lifter.operands(op)[::direction], boolean, is_unsigned)]
+
+
+def _rounding_division(lifter: Lifter, op: Op) -> list[Tensor]:
+    lifter.operands(op, 2)
+    dividend, (divisor,) = lifter.index(op.operands[0]), lifter.numbers(op, [op.operands[1].name], "divisor")
+    if divisor <= 0 or (op.name.endswith("ui") and bounds(dividend, lifter.trace.draft.extents)[0] < 0):
+        raise op.error(f"{op.name} needs a positive divisor, and for unsigned numbers a dividend that is not negative.")
+    rounded = (dividend + (divisor - 1) * op.name.startswith("arith.ceil")) // divisor
+    return [lifter.scalar(rounded, dtype_of(op.types[0], op))]
+
+
+def _fma(lifter: Lifter, op: Op) -> list[Tensor]:
+    a, b, c = lifter.operands(op, 3)
+    return [checked(op, mapped(lifter, op, "add", [mapped(lifter, op, "mul", [a, b], c.dtype), c], c.dtype))]
+
+
+def constant(lifter: Lifter, number: float, dtype: DType) -> Tensor:
+    if dtype.is_float:
+        return lifter.tensor((), dtype, lambda index, ask: ask.made(tile.ConstantOp(float(number), dtype)))
+    half = 1 << dtype.bits - 1
+    return lifter.scalar(expr(int(number) % 2 if dtype is boolean else (int(number) + half) % (2 * half) - half), dtype)
+
+
+def _constant(lifter: Lifter, op: Op) -> list[Tensor]:
+    value = op.settings["value"]
+    if isinstance(value, int | float):
+        value = Constant(value, Type({bool: "i1", int: "i64", float: "f64"}[type(value)]))
+    if not isinstance(value, Constant):
+        raise op.error("arith.constant needs a number and its type.")
+    shape, dtype = shape_of(value.type, op), dtype_of(value.type, op)
+    if not isinstance(value.value, tuple):
+        return [constant(lifter, value.value, dtype).rearranged(shape, lambda index: ())]
+    listed = np.array(value.value, object)
+    if listed.shape != shape or listed.size > MAX_LISTED or any(isinstance(each, tuple) for each in listed.flat):
+        raise op.error(f"a constant must list all of {value.type}, and at most {MAX_LISTED} elements.")
+    choices = [(at, constant(lifter, number, dtype)) for at, number in np.ndenumerate(listed)]
+
+    def recipe(index: Index, ask: Asking) -> Element:
+        found = ask.element(choices[0][1], ())
+        for at, choice in choices[1:]:
+            is_there = expr(1)
+            for position, wanted in zip(index, at, strict=True):
+                is_there &= position.equals(wanted)
+            found = apply(ask, "select", [(is_there, boolean), (ask.element(choice, ()), dtype), (found, dtype)], dtype)
+        return found
+
+    return [lifter.tensor(shape, dtype, recipe)]
+
+
+def _bitcast(lifter: Lifter, op: Op) -> list[Tensor]:
+    (source,), dtype = lifter.operands(op, 1), dtype_of(op.types[0], op)
+    if source.dtype.is_float or source.dtype.bits != dtype.bits or not (bits := lifter.index(op.operands[0])).is_const:
+        raise op.error("arith.bitcast is supported only from a constant integer of the same width.")
+    return [constant(lifter, np.array(bits.const, source.dtype.numpy).view(dtype.numpy).item(), dtype)]
+
+
+def _affine(lifter: Lifter, op: Op) -> list[Tensor]:
+    function, operands = op.setting("map", AffineMap), lifter.operands(op)
+    is_apply = op.name == "affine.apply"
+    if len(operands) != len(function.dims + function.symbols) or not 0 < len(function.results) <= (
+        1 if is_apply else 64
+    ):
+        raise op.error(f"{op.name}'s map does not fit its operands and its one result.")
+    results = map(expr, function(*(lifter.index(use, may_be_missing=True) for use in op.operands)))
+    return [lifter.scalar((maximum if op.name == "affine.max" else minimum)(*results), i64)]
+
+
+HANDLERS: dict[str, Handler] = {
+    **{name: _function for name in NAMED if not name.startswith("linalg.")},
+    **dict.fromkeys(_PREDICATES, _compare),
+    **dict.fromkeys(("arith.floordivsi", "arith.ceildivsi", "arith.ceildivui"), _rounding_division),
+    **dict.fromkeys(("affine.apply", "affine.min", "affine.max"), _affine),
+    "arith.constant": _constant,
+    "arith.bitcast": _bitcast,
+    "math.fma": _fma,
+}

@@ -1,0 +1,119 @@
+"""A KTIR grid has a program for each core. This makes of it, and of the lanes, the axes of the tensors themselves."""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from meshfold.frontends.draft import Draft
+from meshfold.frontends.ktir.memory import steps_clear
+from meshfold.frontends.recover import Strided
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.attributes import NamesAttr
+from meshfold.ir.expr import Expr, all_of, expr, var
+from meshfold.ir.ranges import simplify
+from meshfold.ir.verify import Unordered
+
+_MOST_TESTED = 1 << 24
+
+
+def drop_idle_programs(draft: Draft) -> None:
+    """Those that store nothing, as when one member of a group writes its result, and those that repeat another."""
+    for axis in draft.grid:
+        if not any(axis in value.variables for value in draft.expressions()) and not _is_touched_twice(draft):
+            draft.extents[axis] = 1
+        tests = [
+            all_of(part for part in store.valid.conjuncts() if part.variables == {axis} and not part.lookups)
+            for store in _stores(draft)
+        ]
+        if draft.extents[axis] > _MOST_TESTED:
+            continue
+        programs = np.arange(draft.extents[axis])
+        is_busy = np.any([np.broadcast_to(test.evaluate({axis: programs}), programs.shape) for test in tests], axis=0)
+        busy = programs[is_busy]
+        if 0 < len(busy) < len(programs) and len(steps := np.unique(np.diff(busy))) <= 1:
+            draft.extents[axis] = len(busy)
+            _replace(draft, axis, var(axis) * int(steps.sum()) + int(busy[0]))
+
+
+def widen_grid(draft: Draft, arrays: Mapping[str, Strided]) -> None:
+    """Raises Unordered if blocks of the new grid could store to one element."""
+    if not any(map(tile.loops_around, tile.find(draft.body, tile.StoreOp))):
+        in_all = frozenset.intersection(*(store.index[0].variables for store in _stores(draft)))
+        draft.grid += [lane for lane in draft.lanes() if lane in in_all and not draft.reductions(lane)]
+    while True:
+        pairs = itertools.permutations(_joinable(draft), 2)
+        if (found := next(((*pair, step) for pair in pairs if (step := _step(draft, arrays, *pair))), None)) is None:
+            break
+        _join(draft, *found)
+    if not all(_lanes_stay_apart(draft, store) for store in _stores(draft)):
+        raise Unordered
+
+
+def _accesses(draft: Draft) -> list[Access]:
+    return [op.access.data for op in draft.body.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)]
+
+
+def _stores(draft: Draft) -> list[Access]:
+    return [op.access.data for op in tile.find(draft.body, tile.StoreOp)]
+
+
+def _is_touched_twice(draft: Draft) -> bool:
+    """Whether any tensor that is stored to has another access."""
+    stored = {store.tensor for store in _stores(draft)}
+    return sum(access.tensor in stored for access in _accesses(draft)) > len(stored)
+
+
+def _replace(draft: Draft, axis: str, value: Expr) -> None:
+    draft.rewrite(lambda each: simplify(each.substitute({axis: value}), draft.extents))
+
+
+def _joinable(draft: Draft) -> list[str]:
+    stops = frozenset().union(*(loop.stop.data.variables for loop in tile.find(draft.body, tile.ForOp)))
+    constants = tile.axes_of(*(op.result for op in tile.find(draft.body, tile.ConstantOp)))
+    summed = [lane for lane in draft.lanes() if draft.reductions(lane)]
+    return [axis for axis in (*draft.grid, *summed) if draft.extents[axis] > 1 and axis not in stops | constants]
+
+
+def _step(draft: Draft, arrays: Mapping[str, Strided], inner: str, outer: str) -> int:
+    """The `step` with which two axes occur only as `inner + step * outer`, in one dimension of each tensor, or 0."""
+    strides = {
+        (access.tensor, access.index[0].coefficient(inner), access.index[0].coefficient(outer))
+        for access in _accesses(draft)
+    }
+    step = min((far // near for _, near, far in strides if near), default=0)
+    if not 0 < step <= draft.extents[inner] or draft.reductions(inner) != draft.reductions(outer):
+        return 0
+    if any(near < stride <= far for tensor, near, far in strides for stride in arrays[tensor].strides):
+        return 0
+    # Where blocks overlap, they compute the same values twice. Once is enough, unless something counts them.
+    if step < draft.extents[inner] and (draft.reductions(inner) or _is_touched_twice(draft)):
+        return 0
+    shifted = {inner: var(inner) - var(outer) * step}
+    return 0 if any(outer in value.substitute(shifted).variables for value in draft.expressions()) else step
+
+
+def _join(draft: Draft, inner: str, outer: str, step: int) -> None:
+    for op in draft.reductions(outer):
+        op.over = NamesAttr(tuple(axis for axis in op.over.data if axis != outer))
+    draft.extents[inner] += step * (draft.extents[outer] - 1)
+    draft.extents[outer] = 1
+    _replace(draft, outer, expr(0))
+    if outer in draft.grid:
+        draft.grid[:] = [inner if axis == outer else axis for axis in draft.grid if axis != inner]
+    if draft.hints[inner] in ("", "lane"):
+        draft.hints[inner] = draft.hints[outer]
+
+
+def _lanes_stay_apart(draft: Draft, store: Access) -> bool:
+    """Indices that are loaded are taken on trust."""
+    (offset,), axes = store.index, sorted(store.axes)
+    if store.tables or (offset.is_affine and steps_clear(offset, {a: draft.extents[a] for a in offset.variables})):
+        return True
+    if math.prod(draft.extents[axis] for axis in axes) > _MOST_TESTED:
+        return False
+    lanes = dict(zip(axes, np.ix_(*(np.arange(draft.extents[axis]) for axis in axes)), strict=True))
+    elements, valid = np.broadcast_arrays(offset.evaluate(lanes), store.valid.evaluate(lanes))
+    return len(np.unique(written := elements[valid != 0])) == len(written)

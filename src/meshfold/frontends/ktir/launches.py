@@ -1,0 +1,107 @@
+"""From a traced function to Kernels.
+
+Stores share a launch, and so their loads and arithmetic, until a statement touches what one of them has written. The
+loops that all of a launch's stores stand in become more programs, if their steps turn out not to meet.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from xdsl.ir import Block
+
+from meshfold.frontends.draft import Draft
+from meshfold.frontends.ktir.grid import drop_idle_programs, widen_grid
+from meshfold.frontends.ktir.lifter import Store, Trace
+from meshfold.frontends.ktir.memory import at
+from meshfold.frontends.ktir.values import Drafting, Loop, Site
+from meshfold.frontends.recover import Strided, recover
+from meshfold.ir import tile
+from meshfold.ir.attributes import location
+from meshfold.ir.expr import expr
+from meshfold.ir.ranges import simplify
+from meshfold.ir.simplify import remove_dead
+from meshfold.ir.tile import Kernel
+from meshfold.ir.verify import Unordered
+
+
+class _Stale(Exception):
+    """A load would run in a later launch than a store that follows it."""
+
+
+def kernels(trace: Trace, arrays: Mapping[str, Strided]) -> list[Kernel]:
+    groups = _cut(trace)
+    try:
+        return [_kernel(trace, stores, groups[:n], arrays) for n, stores in enumerate(groups)]
+    except _Stale:
+        return [_kernel(trace, trace.stores, [], arrays)]
+
+
+def _statement(site: Site) -> Site:
+    return site.loops[0].site if site.loops else site
+
+
+def _cut(trace: Trace) -> list[list[Store]]:
+    groups: list[list[Store]] = []
+    for _, members in itertools.groupby(trace.stores, lambda store: _statement(store.site)):
+        stores = list(members)
+        written = {store.access.tensor: trace.order[store.site] for store in groups[-1]} if groups else {}
+        last = trace.order[stores[-1].site]
+        is_read = any(written.get(name, last) < trace.order[site] < last for name, site in trace.loads)
+        if not groups or is_read or any(store.access.tensor in written for store in stores):
+            groups.append([])
+        groups[-1] += stores
+    return groups
+
+
+def _kernel(trace: Trace, stores: list[Store], before: list[list[Store]], arrays: Mapping[str, Strided]) -> Kernel:
+    shared = (loops[0] for loops in zip(*(store.site.loops for store in stores), strict=False) if len(set(loops)) == 1)
+    parallel = list(itertools.takewhile(lambda loop: not loop.initial and not loop.trips.lookups, shared))
+    earlier = [store for group in before for store in group]
+    try:
+        draft = _draft(trace, stores, earlier, parallel)
+        widen_grid(draft, arrays)
+        return recover(draft, arrays)
+    except Unordered:
+        return recover(replace(_draft(trace, stores, earlier, []), in_order=True), arrays)
+
+
+def _draft(trace: Trace, stores: list[Store], earlier: list[Store], parallel: Sequence[Loop]) -> Draft:
+    drafting = trace.drafting()
+    for store in stores:
+        ask, index = trace.asking(store.site, drafting), drafting.lanes(store.value.shape, store.site)
+        ask.emit(tile.StoreOp(ask.data(store.value, index), at(store.access, index, ask)))
+    for name, site, is_moved in drafting.loads:
+        if any(each.access.tensor == name and trace.order[each.site] > trace.order[site] for each in earlier):
+            raise _Stale
+        if is_moved and any(each.access.tensor == name for each in trace.stores):
+            raise site.op.error(
+                f"a slice of this load moves with a later loop, and {name} is also stored to. Load there."
+            )
+    draft = drafting.draft
+    _assemble(drafting, trace.body, draft.body, parallel)
+    draft.grid += [loop.axis for loop in parallel]
+    draft.is_regridded = True
+    remove_dead(draft.body)
+    draft.rewrite(lambda value: simplify(value, draft.extents))
+    drop_idle_programs(draft)
+    return draft
+
+
+def _assemble(drafting: Drafting, items: Sequence[Site | Loop], block: Block, parallel: Sequence[Loop]) -> None:
+    for item in items:
+        if isinstance(item, Site):
+            block.add_ops(drafting.ops[item])
+        elif item in parallel:
+            _assemble(drafting, item.body, block, parallel)
+        else:
+            body, carried = drafting.bodies[item], drafting.carried[item].values()
+            _assemble(drafting, item.body, body, parallel)
+            body.add_op(tile.YieldOp([each.following for each in carried if each.following]))
+            # A loop that carries nothing masks its accesses, and so takes the same steps in every program.
+            stop = item.trips if item.initial else expr(drafting.draft.extents[item.axis])
+            loop = tile.ForOp(item.axis, stop, [each.initial for each in carried if each.initial], body)
+            loop.location = location(item.site.op.place.file, item.site.op.place.line)
+            block.add_op(loop)
+            for each, final in zip(carried, loop.final, strict=True):
+                each.final.replace_all_uses_with(final)

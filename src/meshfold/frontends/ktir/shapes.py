@@ -1,0 +1,185 @@
+"""`tensor`, and the parts of `linalg` that only move elements: each maps an index to an index of its operand."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from meshfold.dtypes import boolean, i64
+from meshfold.frontends.ktir.elementwise import apply, checked, constant
+from meshfold.frontends.ktir.lifter import Handler, Lifter
+from meshfold.frontends.ktir.syntax import Op
+from meshfold.frontends.ktir.values import Asking, Element, Index, Site, Tensor, dtype_of, shape_of
+from meshfold.ir.expr import FALSE, Expr, all_of, maximum, minimum
+from meshfold.ir.ranges import bounds
+
+
+def reshaped(op: Op, source: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if math.prod(shape) != math.prod(source.shape):
+        raise op.error(f"{op.name} cannot make {'x'.join(map(str, shape))} elements of {source}.")
+
+    def source_index(index: Index) -> list[Expr]:
+        offset = sum((each * math.prod(shape[d + 1 :]) for d, each in enumerate(index)), FALSE)
+        return [offset // math.prod(source.shape[d + 1 :]) % size for d, size in enumerate(source.shape)]
+
+    return source.rearranged(shape, source_index)
+
+
+def inputs_and_output(lifter: Lifter, op: Op, inputs: int | None = None) -> tuple[list[Tensor], Tensor]:
+    """Of a `linalg` operation with one result."""
+    *ins, out = operands = lifter.operands(op) or [lifter.operands(op, 1)[0]]
+    if op.settings["outs"] != len(operands) - 1 or inputs not in (None, len(ins)):
+        raise op.error(f"{op.name} has {op.settings['outs']} ins and {len(operands) - op.settings['outs']} outs here.")
+    return ins, checked(op, out) if op.types else out
+
+
+def _like(op: Op, result: Tensor, out: Tensor) -> list[Tensor]:
+    if (result.shape, result.dtype) != (out.shape, out.dtype):
+        raise op.error(f"{op.name} gives {result} here, but its outs is {out}.")
+    return [result]
+
+
+def _empty(lifter: Lifter, op: Op) -> list[Tensor]:
+    zero = constant(lifter, 0, dtype_of(op.types[0], op))
+    return [replace(zero.rearranged(shape_of(op.types[0], op), lambda index: ()), is_undefined=True)]
+
+
+def _spread(op: Op, scalar: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if scalar.shape:
+        raise op.error(f"{op.name} takes a scalar, not {scalar}.")
+    return scalar.rearranged(shape, lambda index: ())
+
+
+def _splat(lifter: Lifter, op: Op) -> list[Tensor]:
+    return [checked(op, _spread(op, lifter.operands(op, 1)[0], shape_of(op.types[0], op)))]
+
+
+def _fill(lifter: Lifter, op: Op) -> list[Tensor]:
+    (scalar,), out = inputs_and_output(lifter, op, 1)
+    return _like(op, _spread(op, scalar, out.shape), out)
+
+
+def _reshape(lifter: Lifter, op: Op) -> list[Tensor]:
+    return [checked(op, reshaped(op, lifter.operands(op, 1)[0], shape_of(op.types[0], op)))]
+
+
+def _transpose(lifter: Lifter, op: Op) -> list[Tensor]:
+    ((source,), out), order = inputs_and_output(lifter, op, 1), op.integers("permutation")
+    if sorted(order) != list(range(len(source.shape))):
+        raise op.error(f"{order} is not a permutation of the dimensions of {source}.")
+    shape = [source.shape[d] for d in order]
+    return _like(op, source.rearranged(shape, lambda index: [index[order.index(d)] for d in sorted(order)]), out)
+
+
+def _broadcast(lifter: Lifter, op: Op) -> list[Tensor]:
+    (source,), out = inputs_and_output(lifter, op, 1)
+    kept = [d for d in range(len(out.shape)) if d not in op.integers("dimensions")]
+    if tuple(out.shape[d] for d in kept) != source.shape:
+        raise op.error(f"{source} cannot be broadcast to {out} along {op.integers('dimensions')}.")
+    return _like(op, source.rearranged(out.shape, lambda index: [index[d] for d in kept]), out)
+
+
+def _window(lifter: Lifter, op: Op, whole: Tensor) -> tuple[list[Expr], tuple[int, ...], tuple[int, ...]]:
+    """The offsets, sizes and strides of a slice, or of one element."""
+    lists, rank = op.settings["lists"], len(whole.shape)
+    if len(lists) != (1 if op.name == "tensor.extract" else 3) or any(len(each) != rank for each in lists):
+        raise op.error(f"{op.name}'s lists do not fit {whole}.")
+    offsets = [lifter.affine(op, each) for each in lists[0]]
+    sizes, strides = (lifter.numbers(op, each, "sizes and strides") for each in lists[1:] or [[1] * rank] * 2)
+    for offset, size, stride, limit in zip(offsets, sizes, strides, whole.shape, strict=True):
+        low, high = bounds(offset, lifter.trace.draft.extents)
+        if min(size, stride) < 1 or (offset.is_affine and (low < 0 or high + (size - 1) * stride >= limit)):
+            raise op.error(f"{size} elements from {low} to {high} on, {stride} apart, do not fit in {whole}.")
+    return offsets, sizes, strides
+
+
+def _extract(lifter: Lifter, op: Op) -> list[Tensor]:
+    (source,) = lifter.operands(op, 1)
+    if lifter.body is None and op.name == "tensor.extract":
+        return [_extract_within_element(lifter, op, source)]
+    offsets, sizes, strides = _window(lifter, op, source)
+
+    def recipe(index: Index, ask: Asking) -> Element:
+        return ask.element(
+            source, [ask.own(at) + i * step for at, i, step in zip(offsets, index, strides, strict=True)]
+        )
+
+    part = lifter.tensor(sizes, source.dtype, recipe)
+    return [
+        reshaped(op, part, ())
+        if op.name == "tensor.extract"
+        else checked(op, reshaped(op, part, shape_of(op.types[0], op)))
+    ]
+
+
+def _extract_within_element(lifter: Lifter, op: Op, source: Tensor) -> Tensor:
+    """Its indices may follow the position of the element that is being computed."""
+    names = [name for each in op.settings["lists"] for name in each]
+    if len(names) != len(source.shape) or not all(isinstance(name, str) for name in names):
+        raise op.error(f"tensor.extract's indices do not fit {source}.")
+    indices = [lifter.get(op.operands[0]._replace(name=name), Tensor) for name in names]
+
+    def recipe(index: Index, ask: Asking) -> Element:
+        found = [None if each.shape else ask.element(each, ()) for each in indices]
+        known = [each for each in found if isinstance(each, Expr)]
+        if len(known) < len(found):
+            raise op.error("tensor.extract's indices here depend on data. Use an indirect access tile.")
+        return ask.element(source, known)
+
+    return lifter.tensor((), source.dtype, recipe)
+
+
+def _insert_slice(lifter: Lifter, op: Op) -> list[Tensor]:
+    given, whole = lifter.operands(op, 2)
+    offsets, sizes, strides = _window(lifter, op, whole)
+    part = reshaped(op, given, sizes)
+    if part.dtype is not whole.dtype:
+        raise op.error(f"{given} cannot be inserted into {whole}.")
+
+    def recipe(index: Index, ask: Asking) -> Element:
+        tests: list[Expr] = []
+        nearest = []
+        for position, offset, size, stride in zip(index, offsets, sizes, strides, strict=True):
+            step = (position - ask.own(offset)) // stride
+            tests += [step >= 0, step < size, ((position - ask.own(offset)) % stride).equals(0)]
+            nearest.append(maximum(minimum(step, size - 1), 0))
+        choices = [(ask.element(each, at), whole.dtype) for each, at in ((part, nearest), (whole, index))]
+        return apply(ask, "select", [(ask.simplify(all_of(tests)), boolean), *choices], whole.dtype)
+
+    return [checked(op, lifter.tensor(whole.shape, whole.dtype, recipe))]
+
+
+def element_of_region(lifter: Lifter, op: Op, arguments: Sequence[Tensor], result: int, ask: Asking) -> Tensor:
+    """One of the scalars that `op`'s region yields."""
+    with lifter.changed(site=ask.site):
+        yielded = lifter.run(op.regions[0], arguments, op)
+    found = yielded[result] if result < len(yielded) else None
+    if not isinstance(found, Tensor) or found.shape:
+        raise op.error(f"the region of {op.name} must yield a scalar for each result.")
+    return found
+
+
+def position(site: Site, at: Expr) -> Tensor:
+    return Tensor((), i64, site, lambda index, ask: at)
+
+
+def _generate(lifter: Lifter, op: Op) -> list[Tensor]:
+    inner, dtype = lifter.for_elements(), dtype_of(op.types[0], op)
+
+    def recipe(index: Index, ask: Asking) -> Element:
+        found = element_of_region(inner, op, [position(ask.site, at) for at in index], 0, ask)
+        return ask.element(checked(op, found, op.types[0].element), ())
+
+    return [lifter.tensor(shape_of(op.types[0], op), dtype, recipe)]
+
+
+HANDLERS: dict[str, Handler] = {
+    **dict.fromkeys(("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast"), _reshape),
+    **dict.fromkeys(("tensor.extract", "tensor.extract_slice"), _extract),
+    "tensor.empty": _empty,
+    "tensor.splat": _splat,
+    "tensor.generate": _generate,
+    "tensor.insert_slice": _insert_slice,
+    "linalg.fill": _fill,
+    "linalg.transpose": _transpose,
+    "linalg.broadcast": _broadcast,
+}

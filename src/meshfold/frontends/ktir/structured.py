@@ -1,0 +1,264 @@
+"""The operations of `linalg` that compute. Like `linalg.generic`, each is a nest of parallel and reduced loops."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from xdsl.ir import SSAValue
+
+from meshfold.dtypes import DType, boolean, f32
+from meshfold.frontends.ktir.elementwise import NAMED, apply, checked, mapped
+from meshfold.frontends.ktir.lifter import Handler, Lifter
+from meshfold.frontends.ktir.shapes import element_of_region, inputs_and_output, position
+from meshfold.frontends.ktir.syntax import Op, Region
+from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor
+from meshfold.ir import tile
+from meshfold.ir.expr import Expr, expr, var
+from meshfold.ir.functions import COMBINES, identity
+from meshfold.ir.ranges import bounds
+from meshfold.ir.simplify import constant_of
+from meshfold.mlir_syntax import AffineMap, Parametric
+
+_PRODUCTS = {
+    "linalg.dot": "k k ",
+    "linalg.matvec": "mk k m",
+    "linalg.vecmat": "k kn n",
+    "linalg.matmul": "mk kn mn",
+    "linalg.matmul_transpose_a": "km kn mn",
+    "linalg.matmul_transpose_b": "mk nk mn",
+    "linalg.batch_matmul": "bmk bkn bmn",
+    "linalg.contract": "",
+}
+Term = Callable[[Sequence[Tensor], Index, Asking], Tensor]
+"""Takes each operand's element at a point of the nest, and that point."""
+
+
+def reduced(ask: Asking, function: str, term: SSAValue, over: Sequence[str], dtype: DType) -> SSAValue:
+    """`term` combined along some axes. Narrow floats are summed in f32, and rounded once."""
+    op, wide = term.owner, f32 if dtype.is_float and function in ("add", "mul") else dtype
+    if not over:
+        return term
+    if function == "add" and isinstance(op, tile.MapOp) and op.function.data == "mul":
+        lhs, rhs = map(_before_widening, op.arguments)
+        if all(tile.axes_of(side).issuperset(over) for side in (lhs, rhs)) and tile.axes_of(lhs) != tile.axes_of(rhs):
+            return ask.made(tile.DotOp(lhs, rhs, over, dtype))
+    if function == "add" and isinstance(op, tile.DotOp) and all(tile.axes_of(x).issuperset(over) for x in op.operands):
+        total = ask.made(tile.DotOp(op.lhs, op.rhs, {*op.over.data, *over}, wide))
+    else:
+        if not tile.axes_of(term).issuperset(over):
+            everywhere = ask.made(tile.ConstantOp(1, boolean, over))
+            term = ask.made(tile.MapOp("select", [everywhere, term, term], dtype))
+        total = ask.made(tile.ReduceOp(function, term, over, wide))
+    return total if wide is dtype else ask.made(tile.MapOp("copy", [total], dtype))
+
+
+def _before_widening(value: SSAValue) -> SSAValue:
+    op = value.owner
+    if isinstance(op, tile.MapOp) and op.function.data == "copy":
+        narrow, wide = map(tile.dtype_of, (op.arguments[0], value))
+        if narrow.is_float == wide.is_float and narrow.bits < wide.bits and narrow is not boolean:
+            return op.arguments[0]
+    return value
+
+
+def combining(op: Op, region: Region, accumulator: int, result: int) -> tuple[str, Region]:
+    """The function by which a region folds a term into one of its arguments, and the region that yields that term."""
+    name = (
+        region.arguments[accumulator][0].name if -len(region.arguments) <= accumulator < len(region.arguments) else ""
+    )
+    last = next(
+        (each for each in region.ops if each.results == [use.name for use in region.yielded[result:][:1]]), None
+    )
+    terms = [use for use in last.operands[:2] if use.name != name] if last else []
+    users = [each for each in region.ops if name in each.mentions]
+    if not last or NAMED.get(last.name) not in COMBINES or "ui" in last.name or len(terms) != 1 or users != [last]:
+        raise op.error(
+            f"{op.name} must end in a sum, a product, a maximum or a minimum of its running value and a term."
+        )
+    return NAMED[last.name], replace(region, ops=[each for each in region.ops if each is not last], yielded=terms)
+
+
+@dataclass
+class _Nest:
+    lifter: Lifter
+    op: Op
+    operands: list[Tensor]
+    maps: Sequence[AffineMap]
+
+    def __post_init__(self) -> None:
+        op, maps = self.op, self.maps
+        if len(maps) != len(self.operands) or not all(
+            isinstance(each, AffineMap)
+            and not each.symbols
+            and len(each.dims) == len(maps[0].dims)
+            and len(each.results) == len(x.shape)
+            for each, x in zip(maps, self.operands, strict=True)
+        ):
+            raise op.error(f"{op.name}'s indexing maps do not fit {', '.join(map(str, self.operands))}.")
+        sizes: dict[int, set[int]] = {d: set() for d in range(len(maps[0].dims))}
+        for each, operand in zip(maps, self.operands, strict=True):
+            for result, size in zip(each.results, operand.shape, strict=True):
+                if result in each.dims:
+                    sizes[each.dims.index(str(result))].add(size)
+        self.extents = {f"d{d}": max(found, default=0) for d, found in sizes.items()}
+        spans = (
+            (bounds(expr(index), self.extents), size)
+            for each, operand in zip(maps, self.operands, strict=True)
+            for index, size in zip(each(*map(var, self.extents)), operand.shape, strict=True)
+        )
+        if any(len(found) != 1 for found in sizes.values()) or any(low < 0 or high >= n for (low, high), n in spans):
+            raise op.error(f"the sizes of {op.name}'s operands disagree: {', '.join(map(str, self.operands))}.")
+
+    def kept(self, output: int) -> list[int]:
+        own = self.maps[output]
+        if len(set(own.results).intersection(own.dims)) < len(own.results):
+            raise self.op.error(f"each index of {self.op.name}'s result must be a dimension of its own.")
+        return [own.dims.index(str(result)) for result in own.results]
+
+    def result(self, output: int, function: str, term: Term) -> Tensor:
+        """With a `function`, terms are folded into the operand `output`. Without, each is an element."""
+        out, kept, extents = self.operands[output], self.kept(output), list(self.extents.values())
+        others = [d for d in range(len(extents)) if d not in kept]
+
+        def recipe(index: Index, ask: Asking) -> Element:
+            lanes = ask.drafting.lanes([extents[d] for d in others], ask.site, ask.variables(index))
+            at = dict(zip([*kept, *others], (*index, *lanes), strict=True))
+            point = tuple(at[d] for d in range(len(extents)))
+            scalars = [
+                _element(x, [expr(i) for i in each(*point)], ask)
+                for each, x in zip(self.maps, self.operands, strict=True)
+            ]
+            if (found := term(scalars, point, ask)).dtype is not out.dtype:
+                raise self.op.error(f"{self.op.name} gives {found.dtype} here, but its outs is {out}.")
+            if not function:
+                return ask.element(found, ())
+            over = [str(lane) for lane in lanes if lane.variables]
+            total = reduced(ask, function, ask.data(found, ()), over, out.dtype)
+            start = None if out.is_undefined else ask.data(out, index)
+            if start is None or (constant_of(start) == identity(function, out.dtype) and function[0] != "f"):
+                return total
+            return apply(ask, function, [(start, out.dtype), (total, out.dtype)], out.dtype)
+
+        return self.lifter.tensor(out.shape, out.dtype, recipe)
+
+    def through_region(self, inputs: int, first_result: int = 0) -> list[Tensor]:
+        op, inner, results = self.op, self.lifter.for_elements(), []
+        for number, output in enumerate(range(inputs, len(self.operands)), first_result):
+            function, owner, result = "", op, number
+            if len(self.kept(output)) < len(self.extents):
+                function, region = combining(op, op.regions[0], output, number)
+                owner, result = replace(op, regions=[region]), 0
+
+            def term(
+                scalars: Sequence[Tensor], point: Index, ask: Asking, owner: Op = owner, result: int = result
+            ) -> Tensor:
+                with inner.changed(position=point):
+                    return element_of_region(inner, owner, scalars[: len(owner.regions[0].arguments)], result, ask)
+
+            results.append(self.result(output, function, term))
+        return results
+
+
+def _element(source: Tensor, index: Sequence[Expr], ask: Asking) -> Tensor:
+    return Tensor((), source.dtype, ask.site, lambda _, ask: ask.element(source, index))
+
+
+def _map_of(dims: Sequence[str], results: Sequence[str]) -> AffineMap:
+    return AffineMap(tuple(dims), (), tuple(results))
+
+
+def _dims(rank: int) -> list[str]:
+    return [f"d{d}" for d in range(rank)]
+
+
+def _generic(lifter: Lifter, op: Op) -> list[Tensor]:
+    operands, inputs = lifter.operands(op), op.settings["outs"]
+    if inputs == len(operands) or len(op.types) != len(operands) - inputs:
+        raise op.error("linalg.generic needs an outs and a type for each result.")
+    nest = _Nest(lifter, op, operands, op.setting("indexing_maps", tuple))
+    kinds = [
+        kind.parameters[0] if isinstance(kind, Parametric) and kind.parameters else kind
+        for kind in op.setting("iterator_types", tuple)
+    ]
+    for output in range(inputs, len(operands)):
+        if kinds != ["parallel" if d in nest.kept(output) else "reduction" for d in range(len(nest.extents))]:
+            raise op.error("linalg.generic's results must have just its parallel dimensions.")
+    return [checked(op, result, kind) for result, kind in zip(nest.through_region(inputs), op.types, strict=True)]
+
+
+def _payload(op: Op) -> str:
+    if op.settings["payload"] not in NAMED or "ui" in op.settings["payload"]:
+        raise op.error(f"{op.name} of {op.settings['payload']} is not supported.")
+    return NAMED[op.settings["payload"]]
+
+
+def _reduce(lifter: Lifter, op: Op) -> list[Tensor]:
+    (source,), out = inputs_and_output(lifter, op, 1)
+    dims = _dims(len(source.shape))
+    kept = [name for d, name in enumerate(dims) if d not in op.integers("dimensions")]
+    if len(kept) == len(dims):
+        raise op.error(f"linalg.reduce must name some of the dimensions of {source}.")
+    nest = _Nest(lifter, op, [source, out], [_map_of(dims, dims), _map_of(dims, kept)])
+    if op.regions:
+        return nest.through_region(1)
+    if (function := _payload(op)) not in COMBINES:
+        raise op.error(f"linalg.reduce combines by a sum, a product, a maximum or a minimum, not {function}.")
+    return [nest.result(1, function, lambda scalars, point, ask: scalars[0])]
+
+
+def _named(lifter: Lifter, op: Op) -> list[Tensor]:
+    ins, out = inputs_and_output(lifter, op)
+    dims = _dims(len(out.shape))
+    nest = _Nest(lifter, op, [*ins, out], op.setting("indexing_maps", tuple, (_map_of(dims, dims),) * (len(ins) + 1)))
+    if op.regions:
+        return nest.through_region(len(ins))
+    name = op.name
+    if name == "linalg.elementwise":
+        name = f"linalg.{(op.setting('kind', Parametric).parameters or [''])[0]}".removesuffix("_signed")
+        if name not in NAMED:
+            raise op.error(f"{name} is not supported.")
+    function = _payload(op) if name == "linalg.map" else NAMED[name]
+    function = "quotient" if function == "div" and not out.dtype.is_float else function
+    inner = lifter.for_elements()
+
+    def term(scalars: Sequence[Tensor], point: Index, ask: Asking) -> Tensor:
+        return replace(mapped(inner, op, function, scalars[:-1], out.dtype), site=ask.site)
+
+    if len(nest.kept(len(ins))) < len(nest.extents):
+        raise op.error(f"{op.name}'s result must have all of its dimensions.")
+    return [nest.result(len(ins), "", term)]
+
+
+def _product(lifter: Lifter, op: Op) -> list[Tensor]:
+    ins, out = inputs_and_output(lifter, op, 2)
+    spelled = _PRODUCTS[op.name].split(" ")
+    dims = sorted(set("".join(spelled)), key="bmnk".index)
+    maps = op.setting("indexing_maps", tuple, tuple(_map_of(dims, each) for each in spelled))
+    if "cast" in op.settings:
+        raise op.error(f"{op.name} with a cast of its own is not supported.")
+
+    def term(scalars: Sequence[Tensor], point: Index, ask: Asking) -> Tensor:
+        def recipe(index: Index, ask: Asking) -> Element:
+            factors = [ask.data(x, ()) for x in scalars[:2]]
+            cast = [
+                x if tile.dtype_of(x) is out.dtype else ask.made(tile.MapOp("copy", [x], out.dtype)) for x in factors
+            ]
+            return ask.made(tile.MapOp("mul", cast, out.dtype))
+
+        return Tensor((), out.dtype, ask.site, recipe)
+
+    return [_Nest(lifter, op, [*ins, out], maps).result(2, "add", term)]
+
+
+def _index(lifter: Lifter, op: Op) -> list[Tensor]:
+    if not 0 <= op.settings["dimension"] < len(lifter.position):
+        raise op.error(f"there is no dimension {op.settings['dimension']} of a linalg.generic here.")
+    return [position(lifter.site, lifter.position[op.settings["dimension"]])]
+
+
+HANDLERS: dict[str, Handler] = {
+    **{name: _named for name in (*NAMED, "linalg.map", "linalg.elementwise") if name.startswith("linalg.")},
+    **dict.fromkeys(_PRODUCTS, _product),
+    "linalg.generic": _generic,
+    "linalg.reduce": _reduce,
+    "linalg.index": _index,
+}
