@@ -142,3 +142,15 @@ def exchange(x):
 
 def overrun(x):
     axpy_kernel[(1,)](x, x, np.empty_like(x), 1.0, x.size + 1, BLOCK=256)
+
+
+@triton.jit
+def histogram_kernel(ids_ptr, counts_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(counts_ptr + tl.load(ids_ptr + at, mask=at < n, other=0), 1.0, mask=at < n)
+
+
+def histogram(ids, bins):
+    counts = np.zeros(bins, np.float32)
+    histogram_kernel[(triton.cdiv(ids.size, 128),)](ids, counts, ids.size, BLOCK=128)
+    return counts

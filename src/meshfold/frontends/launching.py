@@ -32,7 +32,7 @@ def current_launcher() -> Launcher | None:
 
 
 def is_torch(value: object) -> bool:
-    return _is_torch_type(type(value))
+    return _is_torch_type(type(value))  # type: ignore[arg-type]
 
 
 @cache

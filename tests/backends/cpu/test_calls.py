@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import re
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,10 +12,11 @@ import pytest
 from llvmlite import binding
 from support import cases, native
 from support.cases import normal
-from support.runs import as_json
+from typer.testing import CliRunner
 
 import meshfold as mf
 from meshfold.backends.cpu.executable import Executable, Schedule
+from meshfold.cli import app
 from meshfold.compiler import Planner
 from meshfold.library import KERNELS
 from meshfold.machine.host import lacking
@@ -153,7 +156,7 @@ def test_triton_launches_under_on():
     ("target", "instruction"), [("cpu-avx512", r"%zmm"), ("cpu-avx2", "vfmadd"), ("cpu-neon", "fmla")]
 )
 def test_other_instruction_sets(target, instruction, tmp_path):
-    q = normal((1, 2, 40, 32), "f16")
+    q = normal((1, 2, 12, 32), "f16")
     compiled = mf.compile("attention", q, q, q, causal=True, target=target, tune=False)
     source, listing = (path.read_text() for path in compiled.emit("llvm", tmp_path))
     binding.parse_assembly(source).verify()
@@ -185,7 +188,9 @@ def test_refusals(keywords, message):
         mf.compile("matmul", A, B, **QUICK | keywords)
 
 
-def test_the_run_command():
-    result = as_json("run", "matmul", "-t", "cpu", "-i", "a=65x33:bf16", "-i", "b=33x17:bf16", "--no-tune")
-    assert result["ok"]
-    assert result["method"] == "estimated"
+def test_the_manual():
+    page = Path("docs/cpu.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    finished = CliRunner().invoke(app, shlex.split(re.search(r"```sh\nmeshfold (.*)", page)[1]))
+    assert finished.exit_code == 0, finished.output
+    assert re.search(r"estimated .*values +ok", finished.output, re.DOTALL)

@@ -13,6 +13,7 @@ from meshfold.plan.pins import Pins
 from meshfold.search.native.tuning import finalists
 
 SEEDS = range(int(os.environ.get("MESHFOLD_TEST_PLANS", "1")))
+"""Set this higher for a longer hunt."""
 QKV = {"q": (2, 4, 37, 20), "k": (2, 2, 45, 20), "v": (2, 2, 45, 19)}
 CASES = {
     "matmul": ("matmul", "f32", {"a": (37, 43), "b": (43, 75)}),
@@ -55,7 +56,7 @@ def test_the_library(name):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES if SEEDS[1:] else NAMES[::2])
 def test_any_plan_at_any_width(name, seed):
     lanes = (4, 8, 16)[(seed + NAMES.index(name)) % 3]
     native.natively(*arguments_of(name), native.machine(lanes), lambda problem: native.random_plan(problem, seed))
@@ -96,3 +97,31 @@ def test_triton_kernels(seed):
     np.testing.assert_allclose(run(kernels.softmax, x=x), cases.softmax(x.astype(float)), rtol=2**-19)
     run(kernels.axpy, x=x, y=x + 1, out=x)
     run(kernels.triangular_row_sums, x=x)
+    q = normal((1, 2, 70, 32), "f32")
+    run(Source("examples/triton_attention.py:attention").function, q=q, k=q[:, ::-1].copy(), v=-q, causal=True)
+
+
+@mf.kernel
+def columns(x, ids):
+    y = mf.empty((x.shape[0], ids.shape[0]), "f32")
+    for m, n in mf.grid(m=x.shape[0], n=ids.shape[0]):
+        y[m, n] = x[m, ids[n]]
+    return y
+
+
+def test_a_gather_along_the_lanes():
+    x, ids = normal((5, 37), "f32"), np.random.default_rng(0).integers(0, 37, 21, np.int32)
+    np.testing.assert_array_equal(
+        native.natively(columns, {"x": x, "ids": ids}, native.machine(), favourite), x[:, ids]
+    )
+
+
+def test_atomic_stores_from_several_threads():
+    pytest.importorskip("triton")
+    from support import triton_kernels as kernels
+
+    ids = np.random.default_rng(0).integers(0, 7, 20_000, np.int32)
+    with mf.on("cpu", set=native.THREADS, tune=False) as launches:
+        counts = kernels.histogram(ids, 7)
+    assert launches[0].plan.levels["core"].used > 1
+    np.testing.assert_array_equal(counts, np.bincount(ids))

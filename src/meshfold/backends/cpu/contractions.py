@@ -107,7 +107,10 @@ class Contraction:
                     loaded[key] = convert(code, memory.load(self.block, view, cell), held(self.dtype))
                 terms.append(loaded[key])
             before = self._read(total)
-            after = functions.multiply_add(code, *terms, before) if terms[1:] else self._merged([before, *terms])
+            if len(terms) == 2:
+                after = functions.multiply_add(code, terms[0], terms[1], before)
+            else:
+                after = self._merged([before, *terms])
             if self.sweep.sums_lanes and cell.count < cell.width:
                 after = code.select(lanes([lane < cell.count for lane in range(cell.width)], BIT), after, before)
             code.store(after, total)

@@ -8,12 +8,13 @@ from meshfold.backends.cpu.blocks import Block, Position, Strip, strips
 from meshfold.backends.cpu.code import index
 from meshfold.backends.cpu.groups import cover
 from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.numbers import STORED
 from meshfold.backends.cpu.views import Format
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Call, Expr, var
 
 _ROWS_AHEAD, _BYTES_AHEAD = 2, 4096
-_STRIPS_TOGETHER = 2
+_STRIPS_TOGETHER, _PIECES_AHEAD = 2, 2
 
 
 class Period(NamedTuple):
@@ -49,9 +50,11 @@ def _copy_periodic(block: Block, source: View, target: View, lanes: int, period:
             size = block.sizes[axis].value
             with code.loop(1 if length == 1 else code.intrinsic("smin", size, index(length)), "phase") as phase:
                 row = strips(column.at(axis, phase), run, count, lanes)
+                ahead = memory.address(block, source, row[0].start.shifted(run, _PIECES_AHEAD * count))
                 readers = [memory.reader(block, source, strip) for strip in row]
                 with code.loop(code.udiv(code.sub(code.plus(size, length - 1), phase), index(length)), axis) as repeat:
                     start = column.at(axis, code.add(phase, code.times(repeat, length)))
+                    code.prefetch(code.at(ahead, code.times(repeat, leap), STORED[source.format.dtype]))
                     for read, strip in zip(readers, strips(start, run, count, lanes), strict=True):
                         memory.store(block, target, strip, read(code.times(repeat, leap)), is_rounded=True)
 

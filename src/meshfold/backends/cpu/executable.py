@@ -57,7 +57,7 @@ class Executable:
 
     def run(self, tensors: Mapping[str, Array]) -> None:
         """Runs once on arrays of any strides. Those that are not dense are copied."""
-        dense = {name: np.require(array, requirements="CA") for name, array in tensors.items()}
+        dense = {name: np.require(array, requirements=["C", "A"]) for name, array in tensors.items()}
         Schedule([(self, dense)]).run()
         for name in self.outputs:
             if dense[name] is not tensors[name]:

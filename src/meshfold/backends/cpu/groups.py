@@ -41,7 +41,8 @@ class Group:
         self.coming = [(views(Slot(name)), share) for name, share in coming]
         self.op, self.block, self.code = op, block, block.code
         self.target = views(op.pack.slot.data)
-        self.sources = {step.result: views(step.slot.data) for step in tile.find(op, flow.UnpackOp)}
+        unpacks = tile.find(op, flow.UnpackOp)
+        self.sources: dict[SSAValue, View] = {step.result: views(step.slot.data) for step in unpacks}
 
     def prefetch(self, start: Position, axis: str, count: int) -> None:
         """Called for each piece of a row, and keeps pace with them."""

@@ -39,7 +39,7 @@ class Format:
 
     @property
     def nbytes(self) -> int:
-        return round_up(self.dtype.nbytes(self.elements), ALIGNMENT)
+        return int(round_up(self.dtype.nbytes(self.elements), ALIGNMENT))
 
     @property
     def valid(self) -> Expr:

@@ -60,7 +60,8 @@ class CacheModel:
         self.nbytes = {name: 4.0 * self._elements(buffer.axes) for name, buffer in self.vectors.buffers.items()}
         self.offsets = {name: flat_offset(problem, named.access) for name, named in problem.accesses.items()}
         self.threads = tiling.levels[machine.leaf].used
-        self.spill = self._miss(sum(self.nbytes.values()))
+        passed_on = [nbytes for name, nbytes in self.nbytes.items() if name not in self.vectors.streamed]
+        self.spill = self._miss(sum(passed_on))
         """Cycles a byte, for what one group leaves to the next."""
 
     def __call__(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Cost:
@@ -121,7 +122,8 @@ class CacheModel:
 
     def _adjacent(self, name: str) -> Count:
         """How many of a block's elements lie one after another in its tensor."""
-        offset, length = self.offsets[name], np.float64(1)
+        offset = self.offsets[name]
+        length: Count = 1
         for axis in sorted(offset.variables, key=lambda axis: abs(offset.coefficient(axis)) or math.inf):
             length = np.where(length == offset.coefficient(axis), length * self.sizes[axis], length)
         return np.maximum(length, 1 if offset.is_affine else 4 * self.lanes)
@@ -172,8 +174,8 @@ class CacheModel:
         prices, sources = self.machine.vector.cycles, {step.slot.data.buffer for step in tile.find(op, flow.UnpackOp)}
         each = sum(prices.get(step.function.data, prices["default"]) for step in tile.find(op, tile.MapOp))
         direct = sources.difference(operands_of(op) if op.contraction else ())
-        each += sum(self._awkwardness(name, run, not op.contraction) for name in direct if self._stays(name))
-        spilling = sum(self.nbytes[name] for name in {*sources, target}) * self.spill
+        each += sum(self._awkwardness(name, run, not op.contraction) for name in sorted(direct) if self._stays(name))
+        spilling = sum(self.nbytes[name] for name in sorted({*sources, target})) * self.spill
         if not op.contraction:
             return vectors * max(each, 1) + rows * _TO_START_ROW + spilling
         sweep, each = self.vectors.sweeps[op], each + 1 + (op.pack.accumulate.data != FALSE)
