@@ -21,6 +21,11 @@ def enclosed(text: str) -> str:
     return text
 
 
+def _continues(call: Call, operand: Expr) -> bool:
+    """Whether an operand is more of one chain of `and` or of `or`."""
+    return call.op in ("and", "or") and operand.call is not None and operand.call.op == call.op
+
+
 class Code(ABC):
     """What every language shares. A subclass supplies the words."""
 
@@ -91,11 +96,7 @@ class Code(ABC):
 
     def _operand(self, value: Expr) -> str:
         text = self.text(value)
-        return (
-            text
-            if (value.call and (value.call.table or self._function(value.call))) or " " not in text
-            else f"({text})"
-        )
+        return enclosed(text) if " " in text else text
 
     def _function(self, call: Call) -> str | None:
         least = [bounds(arg, self.extents)[0] for arg in call.args]
@@ -111,7 +112,7 @@ class Code(ABC):
             return self._comparison(first, "<" if call.op == "neg" else "==")
         if function := self._function(call):
             return f"{function}({', '.join(map(self.text, call.args))})"
-        operands = list(map(self._operand, call.args))
+        operands = [self.text(arg) if _continues(call, arg) else self._operand(arg) for arg in call.args]
         if call.op == "select":
             return "{} ? {} : {}".format(*operands)
         return f" {self.OPERATORS.get(call.op, call.op)} ".join(operands)

@@ -5,7 +5,18 @@ from collections.abc import Collection, Mapping
 from xdsl.ir import SSAValue
 
 from meshfold.backends.code import enclosed
-from meshfold.backends.gpu.values import TYPES, Value, aligned, apply, constant, converted, permuted, typed, working
+from meshfold.backends.gpu.values import (
+    TYPES,
+    Value,
+    aligned,
+    apply,
+    as_operand,
+    constant,
+    converted,
+    permuted,
+    typed,
+    working,
+)
 from meshfold.backends.gpu.writer import PREDICATES, Dimensions, Writer
 from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i32
 from meshfold.ir import flow, tile
@@ -96,9 +107,8 @@ class Computer:
         held = converted(self.held(name), dtype)
         if inside == TRUE or (not fill and name in self.zero_padded):
             return held
-        masked = (
-            f"tl.where({self.code.over(inside, held.dimensions)}, {held.text}, {typed(constant(fill, dtype)).text})"
-        )
+        other = as_operand(constant(fill, dtype))
+        masked = f"tl.where({self.code.over(inside, held.dimensions)}, {held.text}, {other.text})"
         return held._replace(text=masked)
 
     def _reduce(self, op: tile.ReduceOp) -> Value:

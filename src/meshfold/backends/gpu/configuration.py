@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from meshfold.errors import Error
 from meshfold.ir import tile
+from meshfold.ir.layout import Layouts
 from meshfold.ir.tile import axes_of, dtype_of
 from meshfold.lowering.holding import power_of_two_above
-from meshfold.plan.plan import Plan
+from meshfold.plan.plan import LevelPlan, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import Loop, Tiling, ceil_div
 
@@ -35,6 +36,8 @@ class Form:
     axes: tuple[Axis, ...]
     grid: tuple[str, ...]
     """The axes whose blocks go to programs, the slowest first."""
+    spread: tuple[str, ...]
+    """The last of those, if there are several along which programs share loads."""
     single: tuple[str, ...]
     """The loops of one step."""
     split: str
@@ -58,7 +61,7 @@ def configure(problem: Problem, plan: Plan) -> Configuration:
     tiling, level = Tiling(problem, plan.levels), plan.levels[machine.leaf]
     split = next(iter(tiling.split_axes()), "")
     single = tuple(axis for axis in kernel.loop_axes if axis != split and tiling.is_single_step(axis))
-    grid = tuple(axis for axis in level.order if extents[axis] > 1)
+    grid, spread = _grid(problem, tiling)
     widths = _widths(problem, tiling)
     axes, constants = [], []
     for name, width in widths.items():
@@ -68,13 +71,26 @@ def configure(problem: Problem, plan: Plan) -> Configuration:
         is_ragged = step < width or bool(extent % step or share % step)
         axes.append(Axis(name, extent, 0 if is_chosen else width, step * (step < min(width, extent)), is_ragged))
         constants += [(name, "BLOCK", width)] * is_chosen + [(name, "SHARE", share)] * (name == split)
-        if name in grid and len(grid) > 1:
+        if name in spread:
             at_once = level.spread(name) * tiling.block(name, machine.leaf) / step
             constants.append((name, "SPREAD", _nearest_divisor(ceil_div(extent, step), at_once)))
-    depths = [move.depth for name, move in level.moves.items() if problem.accesses[name].loops]
-    stages = 1 if kernel.signature.data.ordered else max(depths, default=1)  # A pipeline would load ahead of stores.
-    form = Form(tuple(axes), grid, single, split)
-    return Configuration(form, tuple(sorted(constants, key=lambda each: each[1])), _warps(problem, widths), stages)
+    form = Form(tuple(axes), grid, spread, single, split)
+    return Configuration(
+        form,
+        tuple(sorted(constants, key=lambda each: each[1])),
+        _warps(problem, widths),
+        _stages(problem, level, single),
+    )
+
+
+def _grid(problem: Problem, tiling: Tiling) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """A fold says which blocks run together, which on a GPU matters only where they have a load in common."""
+    leaf, grid = problem.machine.leaf, [axis for axis in problem.kernel.grid if problem.extents[axis] > 1]
+    loads = [named.access.axes for named in problem.accesses.values() if not named.is_store]
+    sharing = [axis for axis in grid if any(axis not in axes for axes in loads)]
+    if sum(tiling.cuts[Loop(axis, leaf)].trips > 1 for axis in sharing) > 1:
+        sharing.sort(key=tiling.levels[leaf].order.index)
+    return (*(axis for axis in grid if axis not in sharing), *sharing), tuple(sharing) if len(sharing) > 1 else ()
 
 
 def _widths(problem: Problem, tiling: Tiling) -> dict[str, int]:
@@ -84,10 +100,10 @@ def _widths(problem: Problem, tiling: Tiling) -> dict[str, int]:
         for axis, extent in problem.extents.items()
         if extent > 1
     }
-    dots = list(tile.find(kernel, tile.DotOp))
+    dots, layouts = list(tile.find(kernel, tile.DotOp)), Layouts(kernel)
     for dot in dots:
-        # Only a plain product reaches Hopper's fastest instructions, so each of a batch gets a program.
-        batch = (axes_of(dot.lhs) & axes_of(dot.rhs)).intersection(kernel.grid, widths)
+        # Only a plain product reaches Hopper's fastest instructions, so each matrix on its right gets a program.
+        batch = axes_of(dot.rhs).intersection(kernel.grid, widths) - {layouts.dot_axes(dot)[2]}
         widths |= {axis: 1 for axis in batch if not kernel.axes[axis].block}
     for dot in dots:
         if summed := [axis for axis in dot.over.data if axis in widths]:
@@ -105,3 +121,11 @@ def _warps(problem: Problem, widths: dict[str, int]) -> int:
     values = list(tile.find(problem.kernel, tile.ValueOp))
     lanes = max(math.prod(widths.get(axis, 1) for axis in axes_of(op.result)) for op in values)
     return max(4, min(lanes // _LANES_TO_A_WARP, 8 if any(isinstance(op, tile.DotOp) for op in values) else 16))
+
+
+def _stages(problem: Problem, level: LevelPlan, single: tuple[str, ...]) -> int:
+    """Triton pipelines only loops with a dot, and would load ahead of the stores to an ordered tensor."""
+    if problem.kernel.signature.data.ordered or not any(tile.find(problem.kernel, tile.DotOp)):
+        return 1
+    looped = [named for named in problem.accesses.values() if not named.is_store and set(named.loops) - set(single)]
+    return max((level.moves[named.name].depth for named in looped), default=1)

@@ -5,24 +5,15 @@ from contextlib import nullcontext
 
 from xdsl.ir import Operation
 
-from meshfold.backends.code import enclosed
-from meshfold.backends.coverage import checked_indices
+from meshfold.backends.gpu.accesses import Accessor, is_wide
 from meshfold.backends.gpu.compute import Computer
 from meshfold.backends.gpu.values import constant
 from meshfold.backends.gpu.writer import Dimensions, Writer, spread_to
-from meshfold.backends.names import plain
-from meshfold.dtypes import bf16, f16, f32, i32, i64
 from meshfold.ir import flow, tile
-from meshfold.ir.attributes import ExprAttr
-from meshfold.ir.expr import FALSE, TRUE, Call, Expr, expr, linear, minimum, var
-from meshfold.ir.ranges import bounds, greatest
+from meshfold.ir.expr import FALSE, TRUE, Expr, ceil_div, expr, minimum, var
+from meshfold.ir.ranges import greatest
 from meshfold.lowering import symbols
 from meshfold.lowering.pipeline import outline
-from meshfold.plan.native import flat_offset
-from meshfold.plan.problem import Problem
-
-_BARRIER = "tl.debug_barrier()  # Other threads of this program touch the same elements."
-_ATOMIC = {"add": (f32, f16, bf16, i32, i64), "max": (f32, i32, i64), "min": (f32, i32, i64)}
 
 
 class KernelWriter:
@@ -32,11 +23,10 @@ class KernelWriter:
         loads = {op.subject.data: op.access.data for op in tile.find(self.program, flow.LoadOp)}
         zero_padded = {name for name, access in loads.items() if access.valid == TRUE or access.fill == 0}
         self.computer = Computer(code, self.program.buffers, zero_padded)
-        self.loaded = {access.tensor for access in loads.values()}
+        self.accessor = Accessor(self.computer)
         self.partials = [name for op in tile.find(self.program, flow.MergeOp) for name in op.partial.data]
-        self.widening = ".to(tl.int64)" if _is_wide(self.problem) else ""
-        self.ordered, self.is_merged = self.problem.kernel.signature.data.ordered, not self.form.split
-        self.asserts = False
+        self.widening = ".to(tl.int64)" if is_wide(self.problem) else ""
+        self.is_merged = not self.form.split
 
     def write(self) -> None:
         code, form = self.code, self.form
@@ -51,28 +41,39 @@ class KernelWriter:
                 self._enter(axis, expr(0))
         self._statements(self.program.statements)
 
+    def blocks(self, axis: str) -> str:
+        """How many programs share a grid axis."""
+        extent, step = self.problem.extents[axis], self.code.step(axis)
+        return str(ceil_div(extent, step)) if step.is_const else f"triton.cdiv({extent}, {self.code.over(step)})"
+
     def parts(self) -> str:
         """How many programs share the split loop."""
         return f"triton.cdiv({self.problem.extents[self.form.split]}, {self.code.constant(self.form.split, 'SHARE')})"
 
     def _place(self) -> None:
+        """Takes the program's number apart, from its fastest digit on."""
         code, form = self.code, self.form
         if form.grid or form.split:
             code.line(f"program = tl.program_id(0){self.widening}")
         if form.split:
             code.line(f"PARTS: tl.constexpr = {self.parts()}", "program, part = program // PARTS, program % PARTS")
+            code.line("team = program.to(tl.int64)")
         blocks = {axis: code.name(axis if code.is_scalar(axis) else f"{axis}.block") for axis in form.grid}
-        if len(blocks) > 1:
-            at_once = " * ".join(code.constant(axis, "SPREAD") for axis in form.grid)
-            code.line(f"wave, rank = program // ({at_once}), program % ({at_once})")
+        number = "program"
+        if form.spread:
+            code.line(f"AT_ONCE: tl.constexpr = {' * '.join(code.constant(axis, 'SPREAD') for axis in form.spread)}")
+            code.line("wave, rank = program // AT_ONCE, program % AT_ONCE")
+            number = "wave"
         for axis, block in reversed(blocks.items()):
-            sizes = f"{code.axes[axis].extent}, {code.over(code.step(axis))}"
-            spread = code.constant(axis, "SPREAD")
-            code.line(
-                f"{block}, wave, rank = place(wave, rank, {sizes}, {spread})"
-                if len(blocks) > 1
-                else f"{block} = program"
-            )
+            count = self.blocks(axis)
+            if axis in form.spread:
+                code.line(f"{block}, wave, rank = place(wave, rank, {count}, {code.constant(axis, 'SPREAD')})")
+            elif axis == form.grid[0]:
+                code.line(f"{block} = {number}")
+            else:
+                code.line(f"{number}, {block} = {number} // {count}, {number} % {count}")
+            if any(stop.coefficient(axis) > 0 for stop in self.problem.stops.values()):
+                code.line(f"{block} = {count} - 1 - {block}  # The longest loops start first.")
         for axis in form.grid:
             if code.is_scalar(axis):
                 code.origins[axis] = var(axis)
@@ -99,9 +100,10 @@ class KernelWriter:
                     with self.code.block(f"if {self.code.over(self.code.bound(op.condition.data))}"):
                         self._statements(op.block.ops)
                 case flow.LoadOp():
-                    self._load(op)
+                    self.accessor.load(op)
                 case flow.StoreOp():
-                    self._store(op)
+                    with nullcontext() if self.is_merged else self.code.block("if part == 0"):
+                        self.accessor.store(op)
                 case flow.MergeOp():
                     self._merge(op)
                 case flow.ComputeOp():
@@ -142,49 +144,12 @@ class KernelWriter:
         masked = lanes if inside == TRUE else f"tl.where({code.over(inside, dimensions)}, {lanes}, 0)"
         return f"tl.minimum(tl.max({masked}), {extent})"
 
-    def _address(self, op: flow.SiteOp) -> tuple[str, str]:
-        """The pointers of an access, and the argument for its mask if it needs one."""
-        code, access = self.code, op.access.data
-        dimensions, offset = self.computer.held(op.subject.data).dimensions, flat_offset(self.problem, access)
-        pointers = f"{code.pointer(access.tensor)} + {enclosed(code.over(offset, dimensions))}"
-        if not offset.variables.issuperset(dimensions):
-            pointers += f" + tl.zeros({code.shape(dimensions)}, tl.int32)"
-        mask = code.known(access.valid & code.inside(dimensions))
-        for index, size in checked_indices(self.problem, access):
-            within, message = (index >= 0) & (index < size), f"an index into {access.tensor} is outside 0 to {size - 1}"
-            code.line(f'require({code.over(within | ~mask, dimensions)}, "{plain(message)}")')
-            mask, self.asserts = mask & within, True
-        return pointers, "" if mask == TRUE else f", mask={'False' if mask == FALSE else code.over(mask, dimensions)}"
-
-    def _load(self, op: flow.LoadOp) -> None:
-        access, target = op.access.data, self.computer.held(op.subject.data)
-        pointers, mask = self._address(op)
-        fill = constant(access.fill if access.valid != TRUE else 0, target.dtype).text
-        if access.tensor in self.ordered:
-            self.code.line(_BARRIER)
-        self.code.line(f"{target.text} = tl.load({pointers}{mask and f'{mask}, other={fill}'})")
-
-    def _store(self, op: flow.StoreOp) -> None:
-        code, access, value = self.code, op.access.data, self.computer.held(op.subject.data)
-        pointers, mask = self._address(op)
-        if access.tensor in self.loaded or access.tensor in self.ordered:
-            code.line(_BARRIER)
-        call = f"tl.store({pointers}, {value.text}{mask})"
-        if access.combine:
-            if value.dtype not in _ATOMIC[access.combine]:
-                raise tile.refuse(
-                    op, f"Triton has no atomic {access.combine} of {value.dtype}. Make {access.tensor} f32 or i32."
-                )
-            call = f'tl.atomic_{access.combine}({pointers}, {value.text}{mask}, sem="relaxed")'
-        with nullcontext() if self.is_merged else code.block("if part == 0"):
-            code.line(call)
-
     def _merge(self, op: flow.MergeOp) -> None:
         code = self.code
 
         def address(name: str, part: str) -> str:
             dimensions = self.computer.held(name).dimensions
-            return f"{code.name(name, 'parts')} + {self._flat(f'program.to(tl.int64) * PARTS{part}', dimensions)}"
+            return f"{code.name(name, 'parts')} + {self._flat(f'team * PARTS{part}', dimensions)}"
 
         def load(names: Iterable[str], part: str) -> None:
             for name, partial in zip(names, op.partial.data, strict=True):
@@ -193,7 +158,7 @@ class KernelWriter:
         code.line("# Each part leaves its result in memory. The last to arrive merges them all, in order, and goes on.")
         code.line(*(f"tl.store({address(name, ' + part')}, {code.variable(name)})" for name in op.partial.data))
         code.line("tl.debug_barrier()")
-        with code.block('if tl.atomic_add(arrivals + program, 1, sem="acq_rel") < PARTS - 1'):
+        with code.block('if tl.atomic_add(arrivals + team, 1, sem="acq_rel") < PARTS - 1'):
             code.line("return")
         code.line("tl.debug_barrier()")
         load(op.partial.data, "")
@@ -208,25 +173,3 @@ class KernelWriter:
             width = self.code.width(axis)
             slot = f"({slot}) * {width} + tl.arange(0, {width}){spread_to((axis,), dimensions)}"
         return f"({slot})"
-
-
-def _is_wide(problem: Problem) -> bool:
-    """Whether 32 bits are too few for some index."""
-    held = [each.data for op in problem.kernel.walk() for each in op.properties.values() if isinstance(each, ExprAttr)]
-    for op in problem.kernel.accesses:
-        held += [flat_offset(problem, op.access.data), op.access.data.valid]
-    # Lanes past an axis count up to a block further.
-    plain_values = [part for value in (*held, *map(var, problem.extents)) for part in _without_lookups(value)]
-    return any(_reach(value, problem) >= 2**31 - 2**20 for value in plain_values)
-
-
-def _without_lookups(value: Expr) -> list[Expr]:
-    """The parts that may be computed in 32 bits. A lookup has 64."""
-    return [whole.with_lookups(lambda table, offset: expr(1)) for whole in (value, *(c.args[0] for c in value.lookups))]
-
-
-def _reach(value: Expr, problem: Problem) -> int:
-    """The greatest magnitude on the way to a value."""
-    terms = sum(max(map(abs, bounds(linear([term]), problem.extents))) for term in value.terms)
-    inner = (_reach(arg, problem) for atom, _ in value.terms if isinstance(atom, Call) for arg in atom.args)
-    return max(terms + abs(value.const), *inner, 0)

@@ -1,21 +1,27 @@
 """A launch's `kernel.py`: the helpers that it uses, a kernel and a launcher for each form, and the configurations."""
 
 import ast
-import re
+import textwrap
 from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 
 from meshfold.backends.gpu.configuration import Configuration, Form, configure
 from meshfold.backends.gpu.kernel import KernelWriter
+from meshfold.backends.gpu.wrapping import WIDTH, wrap
 from meshfold.backends.gpu.writer import Writer
-from meshfold.backends.names import identifiers, names_in, plain
+from meshfold.backends.names import identifiers, plain
 from meshfold.backends.request import Item
 from meshfold.dtypes import DType
 from meshfold.plan.problem import Problem
 
-_IMPORTS = ("from functools import partial", "import torch", "import triton", "import triton.language as tl")
-_IMPORTS_FOR_HELPERS = ("from triton.language.extra import libdevice",)
+_IMPORTS = {
+    "partial": "from functools import partial\n",
+    "torch": "import torch",
+    "triton": "import triton",
+    "tl": "import triton.language as tl",
+    "libdevice": "from triton.language.extra import libdevice",
+}
 
 
 def support(name: str) -> str:
@@ -41,11 +47,15 @@ def kernel_source(item: Item) -> str:
         rows.append(f"    {forms[configuration.form].call(configuration)},  # {microseconds:.4g} us, simulated")
     parts = [text for function in forms.values() for text in (function.kernel(), function.launcher())]
     parts.append("\n".join(["# The first is the one in use.", "CONFIGS = [", *rows, "]"]))
-    parts = [*_helpers_for("\n".join(parts)), *parts]
-    body = "\n\n\n".join(parts)
-    imports = [line for line in (*_IMPORTS, *_IMPORTS_FOR_HELPERS) if re.search(rf"\b{line.split()[-1]}[.(]", body)]
-    heading = plain(item.versions[0].description.partition("\n")[0])
-    return f'"""{heading}. Written by meshfold."""\n\n' + "\n".join(imports) + f"\n\n{body}\n"
+    own = "\n".join(wrapped for line in "\n\n\n".join(parts).split("\n") for wrapped in wrap(line))
+    body = "\n\n\n".join([*_helpers_for(own), own])
+    imports = "\n".join(line for name, line in _IMPORTS.items() if name in _names(body))
+    heading = textwrap.fill(plain(item.versions[0].description.partition("\n")[0]), WIDTH)
+    return f'"""Written by meshfold.\n\n{heading}\n"""\n\n{imports}\n\n\n{body}\n'
+
+
+def _names(source: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
 
 
 @cache
@@ -61,18 +71,17 @@ def _helpers() -> dict[str, str]:
 
 def _helpers_for(text: str) -> list[str]:
     """Those that `text` names, and those that they name. Each is defined before its users."""
-    needed: list[str] = []
+    needed, named = list[str](), _names(text)
     for name, source in reversed(_helpers().items()):
-        if any(
-            isinstance(node, ast.Name) and node.id == name for node in ast.walk(ast.parse("\n".join([text, *needed])))
-        ):
+        if name in named:
             needed.insert(0, source)
+            named |= _names(source)
     return needed
 
 
 class _Function:
     def __init__(self, problem: Problem, configuration: Configuration, name: str) -> None:
-        taken = [*names_in(support("helpers.py")), name, "torch", "PARTS", "arrivals", "other"]
+        taken = [*_helpers(), *(_IMPORTS.keys() - {"partial"}), name]
         self.name, self.code = name, Writer(problem, configuration.form, taken)
         self.tensors = [self.code.pointer(tensor) for tensor in problem.tensors]
         self.constants = [self.code.constant(axis, role) for axis, role, _ in configuration.constants]
@@ -82,19 +91,15 @@ class _Function:
 
     def kernel(self) -> str:
         parameters = [*self.tensors, *self.workspaces, *(f"{name}: tl.constexpr" for name in self.constants)]
-        head = ["@triton.jit", f"def {self.name}(", *(f"    {parameter}," for parameter in parameters), "):"]
-        return "\n".join([*head, *self.code.lines])
+        return "\n".join(["@triton.jit", f"def {self.name}({', '.join(parameters)}):", *self.code.lines])
 
     def launcher(self) -> str:
-        code, form = self.code, self.code.form
-        counts = [
-            str(extent) if code.is_scalar(axis) else f"triton.cdiv({extent}, {code.over(code.step(axis))})"
-            for axis, extent in ((axis, code.axes[axis].extent) for axis in form.grid)
-        ]
-        lines = [f"programs = {' * '.join([*counts, *([self.writer.parts()] if form.split else [])]) or 1}"]
+        form = self.code.form
+        counts = [*map(self.writer.blocks, form.grid), *([self.writer.parts()] if form.split else [])]
+        lines = [f"programs = {' * '.join(counts) or 1}"]
         lines += [f"{name} = {made}, device={self.tensors[0]}.device)" for name, made in self.workspaces.items()]
         # Assertions are compiled in only with `debug`, which would otherwise check for overflow as well.
-        flags = ["debug=True", "sanitize_overflow=False"] * self.writer.asserts
+        flags = ["enable_fp_fusion=True"] + ["debug=True", "sanitize_overflow=False"] * self.writer.accessor.asserts
         passed = ", ".join([*self.tensors, *self.workspaces, *self.constants, *flags, "**options"])
         head = f"def launch_{self.name}({', '.join([*self.tensors, *self.constants, '**options'])}):"
         return "\n    ".join([head, *lines, f"{self.name}[(programs,)]({passed})"])

@@ -112,7 +112,7 @@ def apply(op: Operation, function: str, arguments: Sequence[Value], dtype: DType
     kind = boolean if set(dtypes) == {boolean} and function in (*_LOGIC, "select") else working(*dtypes)
     operands = [converted(operand, kind) for operand in operands]
     needs_types = function == "pow" or all(operand.number is not None for operand in operands)
-    texts = [(typed(each) if needs_types or not _is_plain(each) else each).text for each in (*tests, *operands)]
+    texts = [(typed(each) if needs_types else as_operand(each)).text for each in (*tests, *operands)]
     forms = (_ON_FLOATS | (_FAST if is_fast else {})) if kind.is_float else _ON_INTEGERS
     if (form := "tl.where({}, {}, {})" if tests else forms.get(function)) is None:
         raise tile.refuse(op, f"the Triton back end has no {function} of {dtypes[1]}. Convert its operands first.")
@@ -120,8 +120,7 @@ def apply(op: Operation, function: str, arguments: Sequence[Value], dtype: DType
     return converted(Value(text, boolean if function in _COMPARISONS else kind, dimensions), dtype)
 
 
-def _is_plain(value: Value) -> bool:
-    """Whether Triton gives a literal its type. It would take a subnormal number as f64, and a large one as unsigned."""
-    if value.number is None:
-        return True
-    return value.dtype is i32 or (value.dtype is f32 and not 0 < abs(value.number) < f32.range[0])
+def as_operand(value: Value) -> Value:
+    """A literal stays one if Triton would give it its type. It takes a subnormal number as f64."""
+    is_plain = value.dtype is i32 or (value.dtype is f32 and not 0 < abs(value.number or 0) < f32.range[0])
+    return value if is_plain else typed(value)

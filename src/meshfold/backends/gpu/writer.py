@@ -18,7 +18,7 @@ Dimensions = tuple[str, ...]
 
 PREDICATES = ("neg", "zero", "and", "or")
 _ANY_SIZE = 1 << 40
-_OWN_NAMES = ("program", "wave", "rank", "part", "programs", "options", "_")
+_OWN_NAMES = ("program", "programs", "wave", "rank", "part", "team", "other", "arrivals", "options", "PARTS", "AT_ONCE")
 
 
 def spread_to(own: Dimensions, wanted: Dimensions) -> str:

@@ -8,9 +8,8 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def place(wave, rank, EXTENT: tl.constexpr, BLOCK: tl.constexpr, SPREAD: tl.constexpr):
+def place(wave, rank, BLOCKS: tl.constexpr, SPREAD: tl.constexpr):
     """A program's block along one axis. SPREAD adjacent blocks run at a time, and share their loads through L2."""
-    BLOCKS: tl.constexpr = triton.cdiv(EXTENT, BLOCK)
     WAVES: tl.constexpr = BLOCKS // SPREAD
     tl.static_assert(BLOCKS % SPREAD == 0, "SPREAD must divide the number of blocks")
     return wave % WAVES * SPREAD + rank % SPREAD, wave // WAVES, rank // SPREAD
