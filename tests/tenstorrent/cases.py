@@ -10,7 +10,7 @@ from support import device_kernels
 
 import meshfold as mf
 
-TRITON_MATMUL = f"{Path(__file__).parents[2]}/examples/triton_matmul.py:matmul"
+EXAMPLES, LIGER = Path(__file__).parents[2] / "examples", Path(__file__).parents[1] / "support/liger_hosts.py"
 
 # HiFi2 drops the last of one operand's 8 bits, which costs a product up to 2**-7 of itself, and a result is
 # rounded to bf16, by up to 2**-8. A reduction's result is cut to 8 bits. Errors are root mean squares.
@@ -33,6 +33,8 @@ class Case:
     """Kernels that use the vector unit compile only on the legacy release."""
     spelled: tuple[str, ...] = ()
     """What the emitted kernels must contain, for the case to show what it is named for."""
+    needs: str = "meshfold"
+    """The module without which it is skipped."""
 
     def compile(self, chip):
         parts = {name: text.split(":") for name, text in self.tensors.items()}
@@ -50,6 +52,10 @@ def attend(q, k, v, causal=False):
     k, v = (np.repeat(each, q.shape[1] // k.shape[1], axis=1) for each in (k, v))
     scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])
     return softmax(np.where(np.tri(*scores.shape[-2:], dtype=bool) | (not causal), scores, -np.inf)) @ v
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
 
 
 def gelu(x):
@@ -110,11 +116,40 @@ def full_row(cores):
 
 MULTICAST, SEND = ("noc_async_write_multicast",), ("noc_async_write(",)
 AHEAD = {"moves.a.ahead": True, "moves.b.ahead": True, "moves.a.depth": 3, "moves.b.depth": 2}
+FOUR_CORES = ("grid=(2, 2)",)
 ONE_TILE = {"blocks.m": 32, "blocks.n": 32}
 HEADS = {"q": "1x2x64x32:bf16", "k": "1x2x64x32:bf16", "v": "1x2x64x32:bf16"}
 
 CASES = {
-    "triton": matmul(64, 64, 64, {"fold": "i:2 j:2"}, source=TRITON_MATMUL),
+    "triton": matmul(64, 64, 64, {}, source=f"{EXAMPLES}/triton_matmul.py:matmul", spelled=FOUR_CORES, needs="triton"),
+    "triton-attention": Case(
+        f"{EXAMPLES}/triton_attention.py:attention",
+        dict.fromkeys("qkv", "1x2x50x32:bf16"),
+        lambda q, k, v: attend(q, k, v, causal=True),
+        options={"causal": True},
+        error=ATTENDED,
+        release="legacy",
+        spelled=FOUR_CORES,
+        needs="triton",
+    ),
+    "liger-rms-norm": Case(
+        f"{LIGER}:rms_norm",
+        {"x": "100x50:bf16", "weight": "50:bf16"},
+        rms_norm,
+        error=NORMALISED + PRODUCT,
+        release="legacy",
+        spelled=FOUR_CORES,
+        needs="liger_kernel",
+    ),
+    "liger-swiglu": Case(
+        f"{LIGER}:swiglu",
+        dict.fromkeys(("gate", "up"), "2x32x50:bf16"),
+        lambda gate, up: gate / (1 + np.exp(-gate)) * up,
+        error=NORMALISED,
+        release="legacy",
+        spelled=FOUR_CORES,
+        needs="liger_kernel",
+    ),
     "ragged-relu": ragged("relu", lambda x: np.maximum(x, 0)),
     "ragged-gelu": ragged("gelu", gelu),
     "multicast-2d": matmul(64, 96, 64, shared("multicast", "multicast"), spelled=MULTICAST),
@@ -228,7 +263,7 @@ CASES = {
     "rms-norm": Case(
         "rms_norm",
         {"x": "100x50:bf16", "weight": "50:bf16"},
-        lambda x, weight: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight,
+        rms_norm,
         {"fold": "m:4", "blocks.n": 32},
         error=NORMALISED + PRODUCT,
         release="legacy",

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from cases import TRITON_MATMUL
 from stack.session import run_on_stack
 
 
@@ -18,8 +17,7 @@ def relative_error(case, folder):
 
 
 def check(case, chip, folder):
-    if case.source == TRITON_MATMUL:
-        pytest.importorskip("triton")
+    pytest.importorskip(case.needs)
     files = case.compile(chip).emit("metalium", folder)
     kernels = "".join(path.read_text() for path in files if path.suffix == ".cpp" or path.name == "op.py")
     assert [text for text in case.spelled if text not in kernels] == []

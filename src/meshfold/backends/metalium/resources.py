@@ -34,8 +34,19 @@ def check_problem(problem: Problem) -> None:
     machine = problem.machine
     if len(machine.names) != 2 or machine.tile != (EDGE, EDGE) or problem.options.fidelity not in FIDELITIES:
         raise Error(f"{machine.name} is not a chip of Tensix cores, which Metalium needs. Use wormhole or blackhole.")
+    for op in reversed(list(problem.kernel.walk())):
+        if tables := tile.tables_in(op):
+            raise tile.refuse(
+                op,
+                f"this looks up {tile.names(tables)}, and the Metalium back end has no gathers or bounds that depend "
+                "on data. Do that step with ttnn, and emit the rest.",
+            )
     for op in problem.kernel.accesses:
         name = op.access.data.tensor
+        if op.access.data.combine or op.access.data.repeats:
+            raise tile.refuse(
+                op, f"the Metalium back end has no atomic or repeated store, as to {name}. Store each element once."
+            )
         if (dtype := problem.tensors[name].dtype) not in TTNN_TYPES:
             lack = "ttnn's tensors lack" if dtype.is_float else "the Metalium back end does not compute with"
             raise tile.refuse(op, f"{name} is {dtype}, which {lack}. Pass bf16, or one of f32, bfp8 and bfp4.")
