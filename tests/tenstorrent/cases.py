@@ -121,7 +121,7 @@ ONE_TILE = {"blocks.m": 32, "blocks.n": 32}
 HEADS = {"q": "1x2x64x32:bf16", "k": "1x2x64x32:bf16", "v": "1x2x64x32:bf16"}
 
 CASES = {
-    "triton": matmul(64, 64, 64, {}, source=f"{EXAMPLES}/triton_matmul.py:matmul", spelled=FOUR_CORES, needs="triton"),
+    "triton": matmul(64, 32, 64, {}, source=f"{EXAMPLES}/triton_matmul.py:matmul", spelled=FOUR_CORES, needs="triton"),
     "triton-attention": Case(
         f"{EXAMPLES}/triton_attention.py:attention",
         dict.fromkeys("qkv", "1x2x50x32:bf16"),
@@ -181,6 +181,9 @@ CASES = {
     "f32": matmul(64, 64, 64, shared("multicast", "separate"), ("f32", "f32"), error=2**-9),
     "bfp8-weights": matmul(64, 64, 64, shared("separate", "multicast"), ("bf16", "bfp8")),
     "bfp8": matmul(64, 50, 64, shared("multicast", "forward"), ("bfp8", "bfp8"), error=PRODUCT + 2**-6),
+    "ragged-bfp8": Case(
+        "softmax", {"x": "32x40:bf16"}, softmax, {}, {"out_dtype": "bfp8"}, NORMALISED + 2**-6, release="legacy"
+    ),
     "bf16-accumulation": matmul(
         64, 64, 64, shared("forward", "forward"), options={"accumulate": "bf16"}, error=PRODUCT + 4 * 2**-8
     ),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import DType
+from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, DType
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT, layout_of
 from meshfold.ir.attributes import like
@@ -55,7 +55,7 @@ class _Scheduler:
                 case tile.StoreOp():
                     access = op.access.data
                     name = self._queue(_access_name(op), access.layout, self.problem.tensors[access.tensor].dtype)
-                    self._compute(op.value, Slot(name, "back"))
+                    self._output(op.value, Slot(name, "back"))
                     self._await_loads_before(op)
                     self._emit(flow.StoreOp(name, access))
                 case tile.ForOp():
@@ -78,6 +78,18 @@ class _Scheduler:
             self._compute(addend, target)
         self._compute(op.result, target, TRUE if addend else FALSE)
         self.slots[op.result] = target
+
+    def _output(self, value: SSAValue, target: Slot) -> None:
+        """Padding is cleared first where it would share an exponent with the result."""
+        buffer = self.buffers[target.buffer]
+        columns = buffer.layout[-1]
+        shares = isinstance(buffer.dtype, BlockFloat) and self.problem.machine.tile[1] > 1 and columns != UNIT
+        if shares and self.problem.extents[columns] % EXPONENT_GROUP:
+            source = self._laid(value, buffer.layout)
+            self._emit(flow.PadOp(source, columns, 0.0, symbols.span(buffer.layout)))
+            self._copy(source, target)
+        else:
+            self._compute(value, target)
 
     def _mask(self, op: tile.MaskOp) -> None:
         self.slots[op.result] = target = self._scratch(op.result)

@@ -142,14 +142,13 @@ class ComputeWriter(EngineWriter):
             raise tile.refuse(op, f"Metalium packs only into the next slot of a queue, unlike {target.name}.")
         if accumulate != FALSE and isinstance(target.dtype, BlockFloat):
             raise tile.refuse(op, f"the packer cannot accumulate in {target.dtype}. Accumulate in f32 or bf16.")
+        if isinstance(target.dtype, BlockFloat) and target.layout[-1] == UNIT:
+            raise tile.refuse(op, f"a single column of {target.dtype} would share exponents with padding. Use bf16.")
         code.line(plain(f"// {target.name}, from {PureWindowsPath(place_of(op)).name}"))
         self.prepare_to_pack(target.name, {each.slot.data.buffer for each in tile.find(op, flow.UnpackOp)}, accumulate)
         self.configuration.before_loop([self._unit(step, tree) for step in tree.steps])
         with self.configuration.perhaps(), code.block():
             self._rounds(tree)
-        if isinstance(op.contraction, tile.ReduceOp):
-            code.line("reduce_uninit();")
-            self.configuration.forget("unit")
 
     def _rounds(self, tree: Tree) -> None:
         op, code, target = tree.op, self.code, tree.target
@@ -192,6 +191,7 @@ class ComputeWriter(EngineWriter):
                     place = each_tile(inner, step.covers_subblock)
                     depth = {axis: inner.enter_context(code.loop(f"{axis}.at", counts[axis])) for axis in step.over}
                     code.line(step.call(Place({**place.position, **depth}, place.register)).format(**spelled))
+                code.line(*filter(None, [step.uninit]))
             code.line("tile_regs_commit();", "tile_regs_wait();")
             with ExitStack() as inner:
                 place = each_tile(inner)
@@ -232,9 +232,7 @@ class ComputeWriter(EngineWriter):
         rows, columns = tile_shape(tree.target)[-2:]
         varies = step.covers_subblock and (rows % height or columns % width)
         init = step.init.format(height=height, width=width)
-        # `reduce_uninit` undoes a part of the init, so that cannot leave a group.
-        once = varies or step.init.startswith("reduce_init")
-        return settings | {"unit": Setting("" if once else init, init)}
+        return settings | {"unit": Setting("" if varies or step.uninit else init, init)}
 
     def _format(self, name: str) -> str:
         self.cb(name)

@@ -43,6 +43,8 @@ class Step:
     """The axes along which it repeats, accumulating."""
     covers_subblock: bool = False
     """Whether one call does a whole subblock, rather than one tile."""
+    uninit: str = ""
+    """Undoes a part of `init` that later steps would not."""
 
 
 class Tree:
@@ -201,6 +203,7 @@ class Tree:
                 lambda at: f"reduce_tile{kind}({named}, {self._tile(slot, at)}, SCALER_TILE, {at.register(bank)});",
                 cbs[::-1] if (pool, dimension) == ("SUM", "ROW") else cbs,
                 over,
+                uninit="reduce_uninit();",
             )
         )
 
