@@ -14,7 +14,7 @@ from meshfold.machine.load import load_machine
 from meshfold.plan.plan import LevelPlan, Move, Plan
 from meshfold.plan.problem import Problem
 
-EDGES = [0, 1, 0.5, 3.9, 4.3, 9.1, 88.7, 88.8, 1e-30, 1e30, np.inf, np.nan]
+EDGES = [0, 1, 0.5, 3.9, 4.3, 9.1, 88.7, 88.8, 1e-42, 1e-30, 1e30, np.inf, np.nan]
 SAMPLES = np.concatenate([EDGES, np.linspace(0, 12, 20_000), np.geomspace(1e-6, 200, 5_000)])
 FLOATS = np.concatenate([SAMPLES, -SAMPLES]).astype(np.float32)
 INTEGERS = np.tile([0, 1, -1, 2, -3, 7, 100, -100, 2**31 - 1, -(2**31)], 30).astype(np.int32)
@@ -52,9 +52,11 @@ def test_on_floats(name):
     np.testing.assert_allclose(apply(name, f32, *arguments), expected, rtol=function.ulps * 2.0**-23, atol=TINY)
 
 
-@pytest.mark.parametrize("name", [*BITWISE, "abs", "sub", "mul", "quotient", "remainder", "max", "lt"])
+@pytest.mark.parametrize("name", [*BITWISE, "abs", "sub", "mul", "quotient", "remainder", "max", "lt", "pow"])
 def test_on_integers(name):
     arguments = operands(INTEGERS, FUNCTIONS[name].arity)
+    if name == "pow":
+        arguments[1] &= 2**31 - 1
     with np.errstate(all="ignore"):
         expected = FUNCTIONS[name].evaluate(*(each.astype(np.int64) for each in arguments)).astype(np.int32)
     np.testing.assert_array_equal(apply(name, as_dtype("i32"), *arguments), expected)

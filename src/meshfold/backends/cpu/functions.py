@@ -1,6 +1,6 @@
 """The element-wise functions, on vectors.
 
-The coefficients are minimax fits of relative error. `tests/backends/cpu` holds each function to its bound.
+The tables of coefficients are minimax fits of relative error. `tests/backends/cpu` holds each function to its bound.
 """
 
 import math
@@ -28,6 +28,8 @@ _LOG2_HIGH = 0.693359375
 """log 2 to so few bits that its product with an exponent is exact."""
 _ROUNDER = 1.5 * 2**23 + 126
 """Adding this leaves the nearest integer, biased as the exponent of half its power of two, in the lowest bits."""
+_ROOT_OF_HALF = 0x3F3504F3
+"""Its bits as an f32."""
 _RELATIONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
@@ -65,6 +67,22 @@ def _exponential(code: Code, x: Value, base: float) -> Value:
     bits = code.bitcast(shifted, shaped(I32, x))
     half_power = code.bitcast(code.shl(bits, constant(bits.type, 23)), kind)
     return code.fmul(_polynomial(code, rest, [2 * each for each in _EXP]), half_power)
+
+
+def _logarithm(code: Code, x: Value, base: float) -> Value:
+    """As n log 2 plus 2 atanh((m - 1) / (m + 1)), for x = 2**n m with m within a factor of root 2 of 1."""
+    kind, integers = x.type, shaped(I32, x)
+    is_tiny = code.fcmp_ordered("<", x, constant(kind, 2.0**-126))
+    bits = code.bitcast(code.select(is_tiny, code.fmul(x, constant(kind, 2.0**24)), x), integers)
+    octaves = code.ashr(code.sub(bits, constant(integers, _ROOT_OF_HALF)), constant(integers, 23))
+    mantissa = code.bitcast(code.sub(bits, code.shl(octaves, constant(integers, 23))), kind)
+    whole = code.sitofp(code.select(is_tiny, code.plus(octaves, -24), octaves), kind)
+    ratio = code.fdiv(code.fsub(mantissa, constant(kind, 1)), code.fadd(mantissa, constant(kind, 1)))
+    series = _polynomial(code, code.fmul(ratio, ratio), [2 / n / math.log(base) for n in range(1, 11, 2)])
+    result = multiply_add(code, ratio, series, code.fmul(whole, constant(kind, math.log(2, base))))
+    for relation, edge, value in ((">=", math.inf, math.inf), ("==", 0, -math.inf)):
+        result = code.select(code.fcmp_ordered(relation, x, constant(kind, edge)), constant(kind, value), result)
+    return code.select(code.fcmp_unordered("<", x, constant(kind, 0)), constant(kind, math.nan), result)
 
 
 def _odd_ratio(code: Code, x: Value, above: Sequence[float], below: Sequence[float], reach: float) -> Value:
@@ -112,13 +130,15 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 _ON_FLOATS: dict[str, Callable[..., Value]] = {
-    **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt", "log", "log2", "sin", "cos", "pow")},
+    **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt", "sin", "cos", "pow")},
     "neg": Code.fneg,
     "abs": _intrinsic("fabs"),
     "rsqrt": lambda code, x: _reciprocal(code, code.intrinsic("sqrt", x)),
     "recip": _reciprocal,
     "exp": lambda code, x: _exponential(code, x, math.e),
     "exp2": lambda code, x: _exponential(code, x, 2),
+    "log": lambda code, x: _logarithm(code, x, math.e),
+    "log2": lambda code, x: _logarithm(code, x, 2),
     "tanh": lambda code, x: _odd_ratio(code, x, *_TANH),
     "erf": lambda code, x: _odd_ratio(code, x, *_ERF),
     "sigmoid": _sigmoid,
