@@ -1,10 +1,12 @@
 """Small Triton kernels with random index arithmetic and masks, against Triton's own interpreter."""
 
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from support.runs import examples
 
@@ -61,17 +63,30 @@ KERNELS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=examples(25), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(KERNELS)
-def test_random_kernels(tmp_path, parts):
-    from triton.runtime.interpreter import InterpretedFunction
+@pytest.fixture(scope="module")
+def interpreter():
+    pytest.importorskip("torch")
+    command = [sys.executable, "tests/support/triton_interpreter.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield process
 
+
+@settings(
+    phases=[Phase.generate],
+    max_examples=examples(25),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(KERNELS)
+def test_random_kernels(tmp_path, interpreter, parts):
     (path := tmp_path / f"kernel{abs(hash(str(parts)))}.py").write_text(SOURCE.format(size=SIZE, **parts))
     kernel, random = runpy.run_path(path)["kernel"], np.random.default_rng(0)
     x, ids = random.integers(-50, 50, (8, 12)).astype(np.float32), random.integers(0, 20, 12).astype(np.int32)
-    ours, theirs = np.full((2, 12, 16), 7, np.float32)
+    ours = np.full((12, 16), 7, np.float32)
+    np.savez(f"{path}.npz", x=x, ids=ids, y=ours)
+    print(path, 3, 2, file=interpreter.stdin, flush=True)
     with mf.on("wormhole", set={"chip.array.shape": [2, 1]}):
         kernel[(3, 2)](x, ids, ours)
-    torch = pytest.importorskip("torch")
-    InterpretedFunction(kernel.fn)[(3, 2)](*map(torch.from_numpy, (x, ids, theirs)))
-    np.testing.assert_array_equal(ours, theirs)
+    assert interpreter.stdout.readline() == "done\n"
+    np.testing.assert_array_equal(ours, np.load(f"{path}.npz")["y"])

@@ -53,12 +53,13 @@ class Strided:
         )
 
     def views(self) -> Iterator["Strided"]:
-        """Itself, then with more and more leading dimensions joined, then with its last two joined."""
+        """Itself, then with more and more leading dimensions joined, then those with their last two joined."""
         yield self
-        for kept in range(len(self.shape) - 2, 0, -1) if self.is_dense else ():
-            yield self.with_shape((math.prod(self.shape[:-kept]), *self.shape[-kept:]))
-        if self.is_dense and len(self.shape) > 2:
-            yield self.with_shape((*self.shape[:-2], math.prod(self.shape[-2:])))
+        if self.is_dense:
+            kept = range(len(self.shape) - 2, 0, -1)
+            shapes = [self.shape, *((math.prod(self.shape[:-n]), *self.shape[-n:]) for n in kept)]
+            shapes += [(*shape[:-2], math.prod(shape[-2:])) for shape in shapes if len(shape) > 2]
+            yield from map(self.with_shape, shapes[1:])
 
     def view(self, array: Array, shape: tuple[int, ...]) -> Array:
         strides = [stride * array.itemsize for stride in self.with_shape(shape).strides]

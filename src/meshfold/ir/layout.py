@@ -83,4 +83,5 @@ class Layouts:
                 for side in (-1, -2):
                     if plane[side] == UNIT and hint[side] in open_axes and hint[side] not in plane:
                         plane[side] = hint[side]
-        return layout_of(axes, *plane)
+        spare = sorted(axes.intersection(hint[-1] for hint in self._accessed) - placed - set(plane))
+        return layout_of(axes, spare[0] if spare and plane[0] == UNIT else plane[0], plane[1])
