@@ -1,36 +1,13 @@
 """Windows that slide over images of batch x channels x height x width, each of whose planes is seen as one row."""
 
 import math
-from typing import NamedTuple
 
 from meshfold.frontends import dsl as mf
-from meshfold.frontends.dsl.values import Index, TensorRef
+from meshfold.frontends.dsl.values import TensorRef
 from meshfold.library.common import require_floats, result_type
+from meshfold.library.sliding import Sliding
 
 Pair = int | tuple[int, int] | list[int]
-
-
-class Sliding(NamedTuple):
-    """Each field is for the rows, then the columns. `before` is the padding that comes first."""
-
-    image: tuple[int, ...]
-    window: tuple[int, ...]
-    stride: tuple[int, ...]
-    before: tuple[int, ...]
-    dilation: tuple[int, ...]
-    result: tuple[int, ...]
-
-    def pixel(self, position: Index, tap: Index) -> tuple[Index, Index]:
-        """For a pixel of the result and an element of its window: the image's pixel, and whether there is one."""
-        width, offsets, inside = self.image[1], [], position >= 0
-        places = (position // self.result[1], position % self.result[1])
-        for side, element in enumerate((tap // self.window[1], tap % self.window[1])):
-            offsets.append(element * self.dilation[side] - self.before[side])
-            at = places[side] * self.stride[side] + offsets[side]
-            inside &= (at >= 0) & (at < self.image[side])
-        # Written so that it is a plain shift of the position wherever it can be.
-        skipped = self.stride[0] * width - self.stride[1] * self.result[1]
-        return position * self.stride[1] + places[0] * skipped + offsets[0] * width + offsets[1], inside
 
 
 def _pair(name: str, value: Pair, least: int) -> tuple[int, ...]:
@@ -42,11 +19,10 @@ def _pair(name: str, value: Pair, least: int) -> tuple[int, ...]:
 
 def _sliding(x: TensorRef, window: Pair, stride: Pair, padding: Pair, dilation: Pair = 1) -> Sliding:
     mf.require(x.ndim == 4, f"x is {x}, but it must be batch x channels x height x width.")
-    fields = (_pair("the window", window, 1), _pair("stride", stride, 1), _pair("padding", padding, 0))
-    sides = (x.shape[2:], *fields, _pair("dilation", dilation, 1))
-    result = tuple((n + 2 * pad - (k - 1) * gap - 1) // step + 1 for n, k, step, pad, gap in zip(*sides, strict=True))
-    mf.require(min(result) > 0, f"x is {x}, which is smaller than a window of {window}. Add padding.")
-    return Sliding(*sides, result)
+    sizes, pads = _pair("the window", window, 1), _pair("padding", padding, 0)
+    sliding = Sliding(x.shape[2:], sizes, _pair("stride", stride, 1), pads, pads, _pair("dilation", dilation, 1))
+    mf.require(min(sliding.result) > 0, f"x is {x}, which is smaller than a window of {window}. Add padding.")
+    return sliding
 
 
 @mf.kernel

@@ -1,0 +1,1 @@
+"""From ONNX and from PyTorch to the graph."""

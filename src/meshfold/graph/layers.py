@@ -1,0 +1,169 @@
+"""The layers of neural networks, made of the graph's nodes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshfold.dtypes import boolean, f32
+from meshfold.errors import Error
+from meshfold.graph.graph import Graph, axis_of, broadcast_shape, own
+from meshfold.graph.nodes import Attention, Map, Node, Product, Reshape
+from meshfold.ir.functions import identity
+from meshfold.library.sliding import Sliding
+
+
+def matmul(g: Graph, a: Node, b: Node) -> Node:
+    """As `numpy.matmul`. The product with a softmax becomes one node, which never holds the weights."""
+    left, right = g.reshape(a, (1, -1)) if a.rank == 1 else a, g.reshape(b, (-1, 1)) if b.rank == 1 else b
+    if min(a.rank, b.rank) < 1 or left.shape[-1] != right.shape[-2]:
+        raise Error(f"tensors of shapes {a.shape} and {b.shape} cannot be multiplied")
+    batch, (rows, depth), columns = broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
+    shape = (*batch, *(rows,) * (a.rank > 1), *(columns,) * (b.rank > 1))
+    if depth == 0:
+        return g.broadcast(g.constant(0, a.dtype), shape)
+    scores = _scores_of(g, left) if g.fuses else None
+    if scores and scores.shape[-2:] == (rows, depth) and scores.size == math.prod(batch) * rows * depth:
+        values = g.reshape(g.broadcast(right, (*batch, depth, columns)), (*scores.shape[:-2], depth, columns))
+        return g.reshape(g.add(Attention((*scores.shape[:-1], columns), a.dtype, (scores, values))), shape)
+    if math.prod(right.shape[:-2]) == 1:
+        return g.reshape(_product(g, g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns))), shape)
+    return g.reshape(_product(g, left, right), shape)
+
+
+def _product(g: Graph, a: Node, b: Node) -> Node:
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+    operands = g.broadcast(a, (*batch, *a.shape[-2:])), g.broadcast(b, (*batch, *b.shape[-2:]))
+    return g.add(Product((*batch, a.shape[-2], b.shape[-1]), a.dtype, operands))
+
+
+def _scores_of(g: Graph, weights: Node) -> Node | None:
+    while isinstance(weights, Reshape) or (isinstance(weights, Map) and weights.function == "copy" and weights.dtype.is_float):
+        weights = weights.operands[0]
+    scores: Node | None = g.remarks.get(("softmax", weights))
+    return scores
+
+
+def softmax(g: Graph, x: Node, axis: int, log: bool = False) -> Node:
+    shifted = g.map("sub", wide := g.cast(x, f32), g.reduce("max", wide, [axis], keep=True))
+    total = g.reduce("add", weights := g.map("exp", shifted), [axis], keep=True)
+    if log:
+        return g.cast(g.map("sub", shifted, g.map("log", total)), x.dtype)
+    result = g.map("mul", weights, g.map("recip", total))
+    if axis_of(x, axis) == x.rank - 1:
+        g.remarks["softmax", result] = x
+    return g.cast(result, x.dtype)
+
+
+def attention(
+    g: Graph, q: Node, k: Node, v: Node, mask: Node | None = None, causal: bool = False, scale: float | None = None
+) -> Node:
+    """PyTorch's scaled dot product attention. `q` may have a multiple of the others' heads."""
+    if q.rank > 2 and 1 < k.shape[-3] < q.shape[-3]:
+        index = own(q.shape)
+        index[-3] //= q.shape[-3] // k.shape[-3]
+        k, v = (g.reindex(x, (*x.shape[:-3], q.shape[-3], *x.shape[-2:]), index) for x in (k, v))
+    turned = g.transpose(k, [*range(k.rank - 2), -1, -2])
+    scores = g.map("mul", _product(g, q, turned), q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask:
+        scores = g.map("select", mask, scores, -math.inf) if mask.dtype is boolean else g.map("add", scores, mask)
+    values = g.broadcast(v, (*scores.shape[:-2], *v.shape[-2:]))
+    return g.add(Attention((*scores.shape[:-1], v.shape[-1]), q.dtype, (scores, values), causal, safe=True))
+
+
+def mean(g: Graph, x: Node, axes: Sequence[int], keep: bool = True) -> Node:
+    total = g.reduce("add", g.cast(x, f32) if x.dtype.is_float else x, axes, keep)
+    return g.cast(g.map("div" if x.dtype.is_float else "quotient", total, x.size // max(total.size, 1)), x.dtype)
+
+
+def affine(g: Graph, x: Node, weight: Node | None, bias: Node | None) -> Node:
+    scaled = g.map("mul", x, g.cast(weight, x.dtype)) if weight else x
+    return g.map("add", scaled, g.cast(bias, x.dtype)) if bias else scaled
+
+
+def normalise(g: Graph, x: Node, first_axis: int, eps: float, centred: bool = True) -> tuple[Node, Node, Node]:
+    """Over the dimensions from `first_axis` on, in f32: the result, the mean, and one over the deviation."""
+    wide, axes = g.cast(x, f32), range(axis_of(x, first_axis), x.rank)
+    centre = mean(g, wide, axes)
+    offsets = g.map("sub", wide, centre) if centred else wide
+    scale = g.map("rsqrt", g.map("add", mean(g, g.map("mul", offsets, offsets), axes), eps))
+    return g.map("mul", offsets, scale), centre, scale
+
+
+def gelu(g: Graph, x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        cubic = g.map("mul", x, g.map("add", g.map("mul", g.map("mul", x, x), 0.044715), 1))
+        return g.map("mul", x, g.map("sigmoid", g.map("mul", cubic, 2 * math.sqrt(2 / math.pi))))
+    return g.map("mul", x, g.map("add", g.map("mul", g.map("erf", g.map("mul", x, math.sqrt(0.5))), 0.5), 0.5))
+
+
+def clip(g: Graph, x: Node, low: Node | float | None, high: Node | float | None) -> Node:
+    raised = x if low is None else g.map("max", x, low)
+    return raised if high is None else g.map("min", raised, high)
+
+
+def running_sum(g: Graph, x: Node, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
+    axis = axis_of(x, axis)
+    *index, other = own(shape := (*x.shape, x.shape[axis]))
+    margin = (other - index[axis]) * (-1 if reverse else 1)
+    terms = g.reindex(x, shape, [*index[:axis], other, *index[axis + 1 :]], margin < (not exclusive))
+    return g.reduce("add", terms, [-1])
+
+
+def convolution(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
+    """The product of the filters with the image's windows, which are never written out."""
+    (batch, channels, *_), (filters, depth, *_), taps = x.shape, w.shape, math.prod(sliding.window)
+    if depth * groups != channels or filters % groups or min(sliding.result) < 1:
+        raise Error(f"filters of shape {w.shape} in {groups} groups do not fit an image of shape {x.shape}")
+    b, group, k, position = own(shape := (batch, groups, depth * taps, math.prod(sliding.result)))
+    pixel, inside = sliding.pixel(position, k % taps)
+    planes = g.reshape(x, (batch * channels, -1))
+    windows = g.reindex(planes, shape, [b * channels + group * depth + k // taps, pixel], inside)
+    y = _product(g, g.reshape(w, (groups, filters // groups, -1)), windows)
+    y = g.map("add", y, g.reshape(bias, (groups, -1, 1))) if bias else y
+    result = g.reshape(y, (batch, filters, *sliding.result))
+    g.remarks["convolution", result] = x, w, bias, sliding, groups
+    return result
+
+
+def batch_norm(g: Graph, x: Node, weight: Node | None, bias: Node | None, centre: Node, variance: Node, eps: float) -> Node:
+    """After a convolution with constant filters, it is folded into them."""
+    scale = affine(g, g.map("rsqrt", g.map("add", g.cast(variance, f32), eps)), weight, None)
+    shift = affine(g, g.map("neg", scale), centre, bias)
+    image, w, own_bias, *rest = g.remarks.get(("convolution", x), (x, x, None))
+    if rest and w.is_constant and scale.is_constant:
+        scaled = g.cast(g.map("mul", g.cast(w, f32), g.reshape(scale, (-1, *(1,) * (w.rank - 1)))), w.dtype)
+        return convolution(g, image, scaled, g.cast(affine(g, scale, own_bias, shift) if own_bias else shift, w.dtype), *rest)
+    return affine(g, x, *(g.reshape(each, (-1, *(1,) * (x.rank - 2))) for each in (scale, shift)))
+
+
+def pool(g: Graph, x: Node, combine: str, sliding: Sliding, ceil: bool = False, counts_padding: bool = True) -> Node:
+    """Each window's maximum, or with `add` its mean. With `ceil`, a last window may hang over the end."""
+    padded = sliding
+    if ceil:
+        ends = zip(sliding.image, sliding.window, sliding.stride, sliding.before, sliding.after, sliding.dilation, strict=True)
+        sliding = sliding._replace(after=tuple(_padding_to_ceiling(*end) for end in ends))
+    if min(sliding.result) < 1:
+        raise Error(f"a window of {sliding.window} does not fit an image of shape {x.shape}")
+
+    def pooled(planes: Node, over: Sliding) -> Node:
+        plane, position, tap = own(shape := (planes.shape[0], math.prod(over.result), math.prod(over.window)))
+        pixel, inside = over.pixel(position, tap)
+        return g.reduce(combine, g.reindex(planes, shape, [plane, pixel], inside, identity(combine, x.dtype)), [-1])
+
+    result = pooled(g.reshape(x, (-1, math.prod(sliding.image))), sliding)
+    if combine == "add":
+        counted = sliding
+        if counts_padding:
+            whole = tuple(map(sum, zip(padded.image, padded.before, padded.after, strict=True)))
+            beyond = tuple(now - given for now, given in zip(sliding.after, padded.after, strict=True))
+            counted = sliding._replace(image=whole, before=(0,) * len(whole), after=beyond)
+        result = g.map("div", result, pooled(g.constant(np.ones((1, math.prod(counted.image))), x.dtype), counted))
+    return g.reshape(result, (*x.shape[: -len(sliding.image)], *sliding.result))
+
+
+def _padding_to_ceiling(size: int, window: int, stride: int, before: int, after: int, dilation: int) -> int:
+    """No window may start in the padding after the image."""
+    span = (window - 1) * dilation + 1
+    last = -(-(size + before + after - span) // stride) * stride
+    return max(after, last + span - size - before) if last < size + before else last - stride + span - size - before

@@ -1,0 +1,72 @@
+"""A graph as a sequence of kernels, with a place for each tensor that passes between them."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from meshfold.dtypes import DType
+from meshfold.graph.arena import Arena, Life
+from meshfold.graph.fusion import fuse, stored
+from meshfold.graph.graph import Graph
+from meshfold.graph.kernels import write_body
+from meshfold.graph.nodes import Input, Node, Shape
+from meshfold.graph.tensors import choose_shapes, finished
+from meshfold.ir.flow import Options
+from meshfold.ir.tile import Kernel
+from meshfold.machine.machine import Machine
+from meshfold.plan.problem import Problem
+
+_RESIDENT_SHARE = 0.4
+"""The most of each scratchpad that tensors between kernels may take from the kernels' own buffers."""
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    nodes: dict[str, Node]
+    """By the kernel's names for its tensors."""
+    labels: list[str]
+    """The source's operators that it carries out, its own first."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    steps: list[Step]
+    shapes: dict[Node, Shape]
+    arena: Arena[Node]
+    """Of every tensor that a kernel writes."""
+    resident: Arena[Node]
+    """Of those that stay in the scratchpads, by each core's share."""
+
+
+def to_steps(graph: Graph, machine: Machine, accumulator: DType) -> Steps:
+    groups = fuse(graph, machine)
+    bodies = [write_body(group, -accumulator.range[1]) for group in groups]
+    shapes, steps = choose_shapes(bodies), []
+    order = {node: number for number, node in enumerate(graph.labels)}
+    for group, body in zip(groups, bodies, strict=True):
+        members = [group.anchor or group.root, *sorted(group.members, key=order.__getitem__)]
+        labels = list(dict.fromkeys(graph.labels[node] for node in members))
+        kernel = finished(body, shapes, labels[0])
+        steps.append(Step(kernel, {name: node for node, name in body.tensors.items() if name in kernel.tensors}, labels))
+    outputs, lives = {stored(node) for node in graph.outputs}, dict[Node, Life]()
+    for number, step in enumerate(steps):
+        for node in (node for node in step.nodes.values() if not node.is_constant and not isinstance(node, Input)):
+            first = lives[node].first if node in lives else number
+            lives[node] = Life(node.nbytes, first, len(steps) if node in outputs else number)
+    can_stay = graph.fuses and len(machine.staged) == 1 and not machine.is_native and machine.network(machine.leaf, 0).peers
+    shares = {}
+    for step in steps if can_stay else ():
+        if (node := step.nodes["y"]) not in outputs:
+            problem = Problem(step.kernel, machine, Options())
+            placement = replace(problem.default_placement("y"), memory=machine.memory(machine.leaf).name)
+            shares[node] = lives[node]._replace(nbytes=problem.bytes_per_bank("y", placement))
+    return Steps(steps, shapes, Arena(lives), _fitting(shares, machine.memory(machine.leaf).usable * _RESIDENT_SHARE))
+
+
+def _fitting(lives: dict[Node, Life], room: float) -> Arena[Node]:
+    """Those that hold the most room for longest give way first."""
+    kept = {node: life for node, life in lives.items() if life.nbytes <= room}
+    while (arena := Arena(kept)).nbytes > room:
+        beyond = [life for node, life in kept.items() if arena.offsets[node] + life.nbytes > room]
+        crowd = [node for node, life in kept.items() if life.first <= beyond[0].last and beyond[0].first <= life.last]
+        del kept[max(crowd, key=lambda node: kept[node].nbytes * (kept[node].last - kept[node].first))]
+    return arena

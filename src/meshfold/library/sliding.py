@@ -1,0 +1,35 @@
+"""The index arithmetic of a window that slides over an image of any rank, whose pixels are numbered in one row."""
+
+import math
+from typing import Any, NamedTuple
+
+
+class Sliding(NamedTuple):
+    """Each field has a number for each of the image's dimensions. `before` and `after` are its padding."""
+
+    image: tuple[int, ...]
+    window: tuple[int, ...]
+    stride: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return tuple((n + first + last - (k - 1) * gap - 1) // step + 1 for n, k, step, first, last, gap in zip(*self, strict=True))
+
+    def pixel(self, position: Any, tap: Any) -> tuple[Any, Any]:
+        """For a pixel of the result and an element of its window: the image's pixel, and whether there is one.
+
+        Both are the DSL's indices, or both are expressions.
+        """
+        pixel, inside, result = position * 0, position >= 0, self.result
+        for side, size in enumerate(self.image):
+            line, pitch = position // math.prod(result[side + 1 :]), math.prod(self.image[side + 1 :])
+            shift = tap // math.prod(self.window[side + 1 :]) % self.window[side] * self.dilation[side] - self.before[side]
+            at = line % result[side] * self.stride[side] + shift
+            inside &= (at >= 0) & (at < size)
+            # Without the remainder, the lines cancel wherever this is a plain shift of the position.
+            place = line - position // math.prod(result[side:]) * result[side] if side else line
+            pixel += (place * self.stride[side] + shift) * pitch
+        return pixel, inside
