@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from meshfold.errors import Error
 
 if TYPE_CHECKING:
-    from meshfold.compiler import Compiled, compile, on
+    from meshfold.api import compile, on
+    from meshfold.compiler import Compiled
     from meshfold.dtypes import Tensor
     from meshfold.frontends.dsl import *  # noqa: F403
 
@@ -14,7 +15,8 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `meshfold --help` loads nothing heavy.
 _HOMES = {
-    "meshfold.compiler": ("Compiled", "compile", "on"),
+    "meshfold.api": ("compile", "on"),
+    "meshfold.compiler": ("Compiled",),
     "meshfold.dtypes": ("Tensor",),
     "meshfold.frontends.dsl": (
         *("kernel", "grid", "loop", "axis", "empty", "full", "zeros", "where", "maximum", "minimum", "require"),

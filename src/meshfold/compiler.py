@@ -1,20 +1,22 @@
 """A source and a target in, a Compiled out."""
 
 import os
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from meshfold.backends.output import write_files
-from meshfold.backends.request import Item, Request, Version
+from meshfold.backends.request import Item, Request, Version, Wiring
 from meshfold.dtypes import Array, BlockFloat, Tensor
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
 from meshfold.frontends.dsl.function import KernelFunction
-from meshfold.frontends.launching import describe, is_tensor
+from meshfold.frontends.launching import as_array, describe, is_tensor
 from meshfold.ir.flow import Options
 from meshfold.ir.text import to_text
 from meshfold.ir.tile import Kernel
@@ -26,13 +28,14 @@ from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
 from meshfold.report import progress, words
 from meshfold.search.cache import Ranked
-from meshfold.search.launch import Launch, Steering, Timing, plan_launch, total_timing
+from meshfold.search.launch import Launch, Steering, Timing, plan_launch, total_timing, with_integers
 from meshfold.search.placements import EVERY_TENSOR, Boundary
 from meshfold.simulator.values.run import run_values
-from meshfold.sources import Source, intercepting
+from meshfold.sources import Source
 from meshfold.wiring import find_wiring
 
 PathLike = str | os.PathLike[str]
+Execute = Callable[[Launch, Mapping[str, Array]], None]
 BACKENDS = {
     "metalium": "meshfold.backends.metalium",
     "c": "meshfold.backends.c",
@@ -75,41 +78,62 @@ class Planner:
         self.progress: progress.Progress = progress.silent
         self._known: dict[str, Launch] = {}
 
-    def add(self, kernel: Kernel, constants: Collection[str] = ()) -> Launch:
-        """`constants` names the tensors that never change, which a processor may pack ahead of time."""
+    def add(
+        self,
+        kernel: Kernel,
+        constants: Collection[str] = (),
+        tensors: Mapping[str, Array] | None = None,
+        resident: Collection[str] = (),
+        taken: int = 0,
+    ) -> Launch:
+        """Plans the next launch.
+
+        `constants` never change, so a processor may pack them ahead of time. The integers among `tensors` are what
+        lookups are timed on. `resident` tensors lie in the scratchpads, of which those of other launches take `taken`.
+        """
         number = len(self.launches)
         if self.replay is not None and number >= len(self.replay):
             raise Error(f"the plan file has {len(self.replay)} launches, and this source makes more. Plan it again.")
         replay = self.replay[number] if self.replay else None
-        pins, boundary = for_launch(self.pins, number), Boundary(self.layouts)
+        local = {f"tensors.{name}.memory": self.machine.memory(self.machine.leaf).name for name in resident}
+        pins, boundary = local | for_launch(self.pins, number), Boundary(self.layouts)
         steering = Steering(pins, boundary, replay, self.baseline, self.use_cache, self.tune, tuple(sorted(constants)))
-        if (key := _text_of(kernel) + repr(steering)) not in self._known:
+        if (key := _text_of(kernel) + repr((steering, taken))) not in self._known:
             with self.progress(f"planning {kernel.title.data}") as advance:
-                self._known[key] = plan_launch(Problem.of(kernel, self.machine, self.options), steering, advance)
-        self.launches.append(self._known[key])
-        return self._known[key]
+                problem = replace(Problem.of(kernel, self.machine, self.options), taken=taken)
+                self._known[key] = plan_launch(problem, steering, advance)
+        self.launches.append(with_integers(self._known[key], tensors or {}))
+        return self.launches[-1]
 
-    def compile(self, source: Source, arguments: Mapping[str, Any]) -> "Compiled":
-        kernels = source.kernels(arguments)
-        tensors = dict.fromkeys(name for kernel in kernels for name in kernel.tensors)
-        for name in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
-            raise unknown("tensor", name, tensors, "--layout")
-        if source.ktir and EVERY_TENSOR not in self.layouts and self.machine.staged == (self.machine.leaf,):
-            self.layouts = dict.fromkeys(tensors.keys() & source.ktir.in_scratchpads(arguments), "l1") | self.layouts
+    def check_steering(self, name: str, kernels: Sequence[Kernel]) -> None:
+        """Refuses layouts, pins and plans that are for other launches than these."""
+        tensors = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.tensors)
+        for tensor in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
+            raise unknown("tensor", tensor, tensors, "--layout")
         for key, value in self.pins.items():
             if not any(for_launch({key: value}, number) for number in range(len(kernels))):
                 raise Error(f"--pin {key}: there are {len(kernels)} launches, counted from 0.")
         if self.replay is not None and len(self.replay) != len(kernels):
-            raise Error(f"the plan file has {len(self.replay)} launches, and {source.name} makes {len(kernels)}.")
+            raise Error(f"the plan file has {len(self.replay)} launches, and {name} makes {len(kernels)}.")
+
+    def compile(self, source: Source, arguments: Mapping[str, Any]) -> "Compiled":
+        kernels = source.kernels(arguments)
+        self.check_steering(source.name, kernels)
         declared = {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
-        return Compiled(source, declared, [self.add(kernel) for kernel in kernels])
+        # Only a DSL kernel's tensors are sure to be its arguments, as they are now.
+        arrays = {name: as_array(x) for name, x in arguments.items() if is_tensor(x) and not isinstance(x, Tensor)}
+        known = arrays if isinstance(source.function, KernelFunction) else {}
+        return CompiledFunction(source, declared, [self.add(kernel, tensors=known) for kernel in kernels])
 
 
-class Compiled:
+class Compiled(ABC):
     """A source planned for one machine and one set of shapes. Call it to run it, natively or on the simulator."""
 
-    def __init__(self, source: Source, declared: Mapping[str, Any], launches: Sequence[Launch]) -> None:
-        self._source, self._declared, self._launches = source, declared, tuple(launches)
+    def __init__(self, name: str, declared: Mapping[str, Any], launches: Sequence[Launch]) -> None:
+        self._name, self._declared, self._launches = name, declared, tuple(launches)
+
+    @abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     @property
     def plan(self) -> Plan | tuple[Plan, ...]:
@@ -126,26 +150,6 @@ class Compiled:
         if len(parts) > 1:
             parts.append(f"{len(parts)} launches: {self.timing.cycles:,} cycles, {words.duration(self.timing.seconds)}")
         return "\n\n".join(parts)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (quick := self._quick) and (result := quick(args)) is not None:
-            return result
-        return self._run(args, kwargs, execute)
-
-    @cached_property
-    def _quick(self) -> Callable[[Sequence[Any]], Any] | None:
-        """A DSL kernel's native code, without tracing it again."""
-        launch = self._launches[0]
-        if not launch.executable or not isinstance(self._source.function, KernelFunction):
-            return None
-        from meshfold.backends.cpu.calls import QuickCall
-
-        tensors = [name for name, value in self._declared.items() if isinstance(value, Tensor)]
-        with suppress(Error):
-            return QuickCall.of(
-                launch.executable, find_wiring(self._source, self._declared, [launch.problem.kernel]), tensors
-            )
-        return None
 
     def save_plan(self, path: PathLike) -> None:
         write_atomically(Path(path), file.to_json([launch.plan for launch in self._launches]))
@@ -165,13 +169,46 @@ class Compiled:
             lowered += [(plan, lower(launch.problem, plan), cycles) for plan, cycles, _ in others[: top - 1]]
             versions = [Version(*each, words.describe_plan(launch.problem, *each[:2])) for each in lowered]
             items.append(Item(launch.problem, versions))
-        kernels = [launch.problem.kernel for launch in self._launches]
-        request = Request(self._source.name, items, lambda: find_wiring(self._source, self._declared, kernels))
-        return write_files(Path(folder), backend.emit(request))
+        return write_files(Path(folder), backend.emit(Request(self._name, items, self._wiring)) | self._data_files())
 
-    def _run(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Callable[[Launch, Mapping[str, Array]], None]
-    ) -> Any:
+    @abstractmethod
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute) -> Any:
+        """A call in which `execute` carries out each launch."""
+
+    @abstractmethod
+    def _wiring(self) -> Wiring: ...
+
+    def _data_files(self) -> dict[str, bytes]:
+        return {}
+
+
+class CompiledFunction(Compiled):
+    def __init__(self, source: Source, declared: Mapping[str, Any], launches: Sequence[Launch]) -> None:
+        super().__init__(source.name, declared, launches)
+        self._source = source
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (quick := self._quick) and (result := quick(args)) is not None:
+            return result
+        return self._run(args, kwargs, execute)
+
+    @cached_property
+    def _quick(self) -> Callable[[Sequence[Any]], Any] | None:
+        """A DSL kernel's native code, without tracing it again."""
+        launch = self._launches[0]
+        if not launch.executable or not isinstance(self._source.function, KernelFunction):
+            return None
+        from meshfold.backends.cpu.calls import QuickCall
+
+        tensors = [name for name, value in self._declared.items() if isinstance(value, Tensor)]
+        with suppress(Error):
+            return QuickCall.of(launch.executable, self._wiring(), tensors)
+        return None
+
+    def _wiring(self) -> Wiring:
+        return find_wiring(self._source, self._declared, [launch.problem.kernel for launch in self._launches])
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute) -> Any:
         positional = dict(zip(self._source.signature.parameters, args, strict=False))
         scalars = {
             name: value for name, value in self._declared.items() if not is_tensor(value) and name not in positional
@@ -179,7 +216,7 @@ class Compiled:
         arguments = self._source.bind(args, scalars | dict(kwargs))
         for name in dict.fromkeys([*self._declared, *arguments]):
             default = self._source.signature.parameters[name].default
-            _check_argument(name, arguments.get(name, default), self._declared.get(name, default))
+            check_argument(name, arguments.get(name, default), self._declared.get(name, default))
         by_text = {_text_of(launch.problem.kernel): launch for launch in self._launches}
 
         def launcher(kernel: Kernel, tensors: Mapping[str, Array]) -> None:
@@ -217,7 +254,7 @@ def _distinct(launch: Launch, distinction: Callable[[Problem, Plan], Hashable]) 
     return [ranked for ranked in firsts.values() if ranked]
 
 
-def _check_argument(name: str, given: Any, declared: Any) -> None:
+def check_argument(name: str, given: Any, declared: Any) -> None:
     if isinstance(given, Tensor):
         raise Error(f"{name} is an mf.Tensor, which has no data. Pass an array.")
     if is_tensor(given):
@@ -226,24 +263,3 @@ def _check_argument(name: str, given: Any, declared: Any) -> None:
             given = Tensor(given.shape, declared.dtype)
     if given != declared:
         raise Error(f"{name} is {given}, but this was compiled for {declared}. Compile it again.")
-
-
-def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLike, **keywords: Any) -> Compiled:
-    """Plans `source(*args, **kwargs)` for a machine. Tensors may be arrays, torch tensors or `mf.Tensor`.
-
-    The keywords `pin`, `set`, `plan`, `baseline`, `layout`, `no_cache`, `tune`, `fidelity`, `accumulate` and `exp`
-    steer as the flags of the same names do. Any others are the source's own arguments.
-    """
-    steering = {name: keywords.pop(name) for name in Planner.__init__.__kwdefaults__ or () if name in keywords}
-    planner, found = Planner(target, **steering), Source(source)
-    return planner.compile(found, found.bind(args, keywords))
-
-
-@contextmanager
-def on(target: PathLike, **steering: Any) -> Iterator[list[Launch]]:
-    """Plans and runs every kernel that is launched within. Gives the list of those launches."""
-    for name in steering.keys() - (known := Planner.__init__.__kwdefaults__ or {}).keys():
-        raise unknown("keyword", name, known, "mf.on")
-    planner = Planner(target, **steering)
-    with intercepting(lambda kernel, tensors: execute(planner.add(kernel), tensors)):
-        yield planner.launches

@@ -1,6 +1,7 @@
-"""The two ways in which meshfold stops: refused input, and a Program that breaks the rules."""
+"""The ways in which meshfold stops: refused input, and a Program that breaks the rules."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,19 @@ class Error(Exception):
 
 class Fault(Exception):
     """A Program deadlocked or misused memory. For a Program that meshfold made, this is our bug."""
+
+
+class NoRule(Error):
+    """A baseline says nothing about this kernel."""
+
+
+@contextmanager
+def missing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turns a failed import of an optional package into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Error(f"{purpose} needs {error.name}. In meshfold's folder, run: pip install '.[{extra}]'") from None
 
 
 def unknown(what: str, name: str, valid: Iterable[str], place: str = "") -> Error:

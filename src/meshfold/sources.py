@@ -135,7 +135,7 @@ def _users_code() -> Iterator[None]:
             raise
         reason = f"{type(error).__name__}: {error}" if str(error) else f"{type(error).__name__} at `{theirs[-1].line}`"
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-            reason += ". Install it with: pip install 'meshfold[triton]'"
+            reason += ". In meshfold's folder, run: pip install '.[triton]'"
         raise Error(f"{theirs[-1].filename}:{theirs[-1].lineno}: {reason}") from error
 
 

@@ -12,17 +12,20 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Operation
 
+from meshfold.api import compile_source, open_source
 from meshfold.cli.inputs import RandomTensor, described, pairs, parse_input
 from meshfold.compiler import BACKENDS, Compiled, Planner, execute
 from meshfold.documents import parse_value
 from meshfold.dtypes import Array, as_dtype
 from meshfold.errors import Error, unknown
 from meshfold.files import write_atomically
+from meshfold.frontends.dsl.function import KernelFunction
 from meshfold.frontends.launching import as_array, is_tensor
 from meshfold.ir.interpreter import interpret
 from meshfold.ir.text import to_text
 from meshfold.ir.tolerance import Verdict, judge, overall
 from meshfold.lowering.pipeline import STAGES, lower
+from meshfold.models import OnnxFile
 from meshfold.report.progress import on_terminal
 from meshfold.search.launch import Launch
 from meshfold.search.placements import EVERY_TENSOR
@@ -67,7 +70,7 @@ def carry_out(command: str, flags: Flags) -> int:
     with contextlib.redirect_stdout(sys.stderr if flags.as_json else sys.stdout):
         inputs = {name: parse_input(name, text) for name, text in pairs("-i", flags.inputs).items()}
         planner = _planner(flags)
-        source = Source(flags.source)
+        source = open_source(flags.source)
         for name, (tensor, limit) in source.omitted(described(inputs)).items():
             inputs[name] = RandomTensor.like(tensor, limit)
         compiled = _compile(planner, source, flags, inputs)
@@ -110,15 +113,23 @@ def _planner(flags: Flags) -> Planner:
     return planner
 
 
-def _compile(planner: Planner, source: Source, flags: Flags, inputs: Mapping[str, Any]) -> Compiled:
+def _compile(planner: Planner, source: Source | OnnxFile, flags: Flags, inputs: Mapping[str, Any]) -> Compiled:
     declared = described(inputs)
+    if isinstance(source, Source) and isinstance(source.function, KernelFunction):
+        # Loops and addresses that look up integers are timed on the very ones that `run` uses.
+        drawn = {
+            name: x
+            for name, x in inputs.items()
+            if isinstance(x, RandomTensor) and x.bounds and x.tensor.size <= 1 << 20
+        }
+        declared |= {name: x.fill(name, flags.seed) for name, x in drawn.items() if x.tensor.dtype.bits >= 32}
     if flags.out_dtype:
-        if "out_dtype" not in source.signature.parameters:
+        if isinstance(source, OnnxFile) or "out_dtype" not in source.signature.parameters:
             raise Error(
                 f"--out-dtype: {source.name} has no argument out_dtype, so its own code sets its result's type."
             )
         declared["out_dtype"] = as_dtype(flags.out_dtype)
-    return planner.compile(source, source.bind((), declared))
+    return compile_source(planner, source, source.bind((), declared))
 
 
 def _print_ir(launches: list[Launch], wanted: str) -> None:

@@ -19,7 +19,9 @@ class Arena(Generic[Key]):
     """The largest first, each in the tightest gap: Pisarchyk and Lee's greedy by size (2020)."""
 
     def __init__(self, lives: Mapping[Key, Life]) -> None:
-        self.lives = {key: life._replace(nbytes=-(-life.nbytes // ALIGNMENT) * ALIGNMENT) for key, life in lives.items()}
+        self.lives = {
+            key: life._replace(nbytes=-(-life.nbytes // ALIGNMENT) * ALIGNMENT) for key, life in lives.items()
+        }
         self.offsets: dict[Key, int] = {}
         for key, life in sorted(self.lives.items(), key=lambda pair: -pair[1].nbytes):
             beside = ((at, self.lives[other]) for other, at in self.offsets.items())

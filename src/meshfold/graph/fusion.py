@@ -11,7 +11,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from meshfold.graph.graph import Graph, own
-from meshfold.graph.nodes import Attention, Input, Map, Node, Product, Reduce, Reindex, Reshape, View, in_order, is_folded
+from meshfold.graph.nodes import (
+    Attention,
+    Input,
+    Map,
+    Node,
+    Product,
+    Reduce,
+    Reindex,
+    Reshape,
+    View,
+    in_order,
+    is_folded,
+)
 from meshfold.graph.positions import Position
 from meshfold.ir.expr import Expr, var
 from meshfold.machine.machine import Machine
@@ -83,7 +95,9 @@ class _Fusion:
                 self._anchor(node)
         needs_rows = set[Node]()
         for node in (node for node in self.order if node not in self.homes):
-            if isinstance(node, Reduce) or any(each in needs_rows and each not in self.forced for each in node.operands):
+            if isinstance(node, Reduce) or any(
+                each in needs_rows and each not in self.forced for each in node.operands
+            ):
                 needs_rows.add(node)
         for node in reversed(self.order):
             if node not in self.homes:
@@ -118,7 +132,9 @@ class _Fusion:
             (node,) = self.users[node]
             if node in self.homes or not (isinstance(node, Reshape) or (isinstance(node, Reindex) and node.order)):
                 return
-            offset = stored_at(views := [*views, node], Position(anchor.shape, tuple(own(anchor.shape))), extents).offset(extents)
+            offset = stored_at(
+                views := [*views, node], Position(anchor.shape, tuple(own(anchor.shape))), extents
+            ).offset(extents)
             if isinstance(node, Reindex) and offset.is_affine and offset.coefficient(f"d{anchor.rank - 1}") == 1:
                 group.root, group.views = node, views
 
@@ -129,7 +145,11 @@ class _Fusion:
             if node not in self.place or node in self.homes or node in self.forced or len(self.users[node]) > 1:
                 return []
             if isinstance(node, Product):
-                return [node] if node.operands[0].shape[-1] <= LONGEST_WHOLE and node.shape[-2:] == scores.shape[-2:] else []
+                return (
+                    [node]
+                    if node.operands[0].shape[-1] <= LONGEST_WHOLE and node.shape[-2:] == scores.shape[-2:]
+                    else []
+                )
             found = (chain(operand) for operand in node.operands if isinstance(node, Map | Reshape))
             return next(([node, *rest] for rest in found if rest), [])
 
@@ -165,12 +185,16 @@ class _Fusion:
             across = 1 if isinstance(user, Attention) and side == 0 else user.shape[-1 - side]
             cores = self.machine.instances(self.machine.leaf)
             return node.size * max(1, min(across / 32, max(math.sqrt(cores), across / _BLOCK)))
-        return self.times[user] * node.size / user.size if isinstance(user, Reduce) or _spreads(user) else self.times[user]
+        return (
+            self.times[user] * node.size / user.size if isinstance(user, Reduce) or _spreads(user) else self.times[user]
+        )
 
     def _is_cheaper_inline(self, node: Node, times: float) -> bool:
         machine, vector = self.machine, self.machine.vector
         assert isinstance(node, Map)
-        each = vector.cycles.get(node.function, vector.cycles["default"]) / vector.lanes / machine.instances(machine.leaf)
+        each = (
+            vector.cycles.get(node.function, vector.cycles["default"]) / vector.lanes / machine.instances(machine.leaf)
+        )
         moving = node.dtype.bytes_per_element / machine.peak_bandwidth
         more_loads = sum(not _spreads(operand) for operand in node.operands) - 1
         return (times - node.size) * (each + more_loads * moving) < 2 * node.size * moving + _LAUNCH_CYCLES

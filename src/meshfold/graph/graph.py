@@ -126,7 +126,11 @@ class Graph:
             at = {f"d{d}": each for d, each in enumerate(index)}
             x, index = x.operands[0], [each.substitute(at) for each in x.index]
         index, valid = [each if each.is_affine else simplify(each, extents) for each in index], simplify(valid, extents)
-        if valid == TRUE and math.prod(shape) == x.size and flat(index, x.shape, extents) == flat(own(shape), shape, extents):
+        if (
+            valid == TRUE
+            and math.prod(shape) == x.size
+            and flat(index, x.shape, extents) == flat(own(shape), shape, extents)
+        ):
             return self.reshape(x, shape)
         return self.add(Reindex(tuple(shape), x.dtype, (x, *by), tuple(index), valid, fill))
 
@@ -183,7 +187,9 @@ class Graph:
             if len(steps := set(np.diff(places).tolist()) or {0}) == 1:
                 place = flat(lanes[axis : axis + ids.rank], ids.shape) * steps.pop() + int(places[0])
                 return self.reindex(x, shape, [*lanes[:axis], place, *lanes[axis + ids.rank :]])
-        spread = self.reindex(self.cast(ids, i64) if ids.dtype is boolean else ids, shape, lanes[axis : axis + ids.rank])
+        spread = self.reindex(
+            self.cast(ids, i64) if ids.dtype is boolean else ids, shape, lanes[axis : axis + ids.rank]
+        )
         return self.gather_along(x, spread, [*lanes[:axis], None, *lanes[axis + ids.rank :]], wraps)
 
     def gather_along(self, x: Node, ids: Node, index: Sequence[Expr | None], wraps: bool = True) -> Node:

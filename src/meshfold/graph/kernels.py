@@ -61,7 +61,9 @@ def _shape_of_rows(reduction: Reduce) -> Shape:
     """The dimensions that were joined to make a reduction's rows."""
     matrix = reduction.operands[0]
     shape = matrix.operands[0].shape if isinstance(matrix, Reshape) else matrix.shape
-    return next((shape[:d] for d in range(len(shape), 0, -1) if math.prod(shape[:d]) == reduction.size), reduction.shape)
+    return next(
+        (shape[:d] for d in range(len(shape), 0, -1) if math.prod(shape[:d]) == reduction.size), reduction.shape
+    )
 
 
 def _awkwardness(body: Body) -> int:
@@ -136,7 +138,9 @@ class _Writer:
         self.scopes = [*self.scopes, _Scope(axis, block := Block(arg_types=[value.type for value in initial]))]
         block.add_op(tile.YieldOp(step(*block.args)))
         self.scopes = self.scopes[:-1]
-        self.scopes[-1].block.add_op(loop := tile.ForOp(axis, expr(self.extents[axis]) if stop is None else stop, initial, block))
+        self.scopes[-1].block.add_op(
+            loop := tile.ForOp(axis, expr(self.extents[axis]) if stop is None else stop, initial, block)
+        )
         return loop.final
 
     def _access(self, tensor: str, position: Position, fill: float = 0.0) -> Access:
@@ -199,7 +203,9 @@ class _Writer:
             part = self._emit(tile.ReduceOp(node.combine, self._along(matrix, at, lanes), [name], dtype))
             return [self._apply(node.combine, total, part)]
 
-        start = self._emit(tile.ConstantOp(identity(node.combine, dtype), dtype, position.offset(self.extents).variables))
+        start = self._emit(
+            tile.ConstantOp(identity(node.combine, dtype), dtype, position.offset(self.extents).variables)
+        )
         return self._loop(name, [start], step)[0]
 
     def _product(self, node: Product, position: Position) -> SSAValue:
@@ -212,11 +218,15 @@ class _Writer:
             right = self._along(rhs, position.at(rhs.shape, (*batch, k, n)), k)
             if k.is_const:
                 return [self._emit(tile.MapOp("mul", [left, right], dtype))]
-            return [self._emit(tile.DotOp(self._narrow(left, lhs), self._narrow(right, rhs), k.variables, dtype, total))]
+            return [
+                self._emit(tile.DotOp(self._narrow(left, lhs), self._narrow(right, rhs), k.variables, dtype, total))
+            ]
 
         if not is_anchor or k.is_const:
             return step()[0]
-        return self._loop("k", [self._emit(tile.ConstantOp(0, dtype, position.offset(self.extents).variables))], step)[0]
+        return self._loop("k", [self._emit(tile.ConstantOp(0, dtype, position.offset(self.extents).variables))], step)[
+            0
+        ]
 
     def _narrow(self, value: SSAValue, node: Node) -> SSAValue:
         """An operand of a product, in the type that the model gives it."""
@@ -228,7 +238,9 @@ class _Writer:
         self.extents["n"], n = scores.shape[-1], var("n")
 
         def step(top: SSAValue, total: SSAValue, mixed: SSAValue) -> list[SSAValue]:
-            s = self._emit(tile.MapOp("copy", [self._value(scores, position.at(scores.shape, (*batch, m, n)))], f32, "n"))
+            s = self._emit(
+                tile.MapOp("copy", [self._value(scores, position.at(scores.shape, (*batch, m, n)))], f32, "n")
+            )
             s = self._emit(tile.MaskOp(s, n <= m, -math.inf)) if node.causal else s
             new_top = f("max", top, self._emit(tile.ReduceOp("max", s, "n", f32)))
             weights, fade = self._narrow(f("exp", f("sub", s, new_top)), values), f("exp", f("sub", top, new_top))

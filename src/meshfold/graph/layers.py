@@ -38,7 +38,9 @@ def _product(g: Graph, a: Node, b: Node) -> Node:
 
 
 def _scores_of(g: Graph, weights: Node) -> Node | None:
-    while isinstance(weights, Reshape) or (isinstance(weights, Map) and weights.function == "copy" and weights.dtype.is_float):
+    while isinstance(weights, Reshape) or (
+        isinstance(weights, Map) and weights.function == "copy" and weights.dtype.is_float
+    ):
         weights = weights.operands[0]
     scores: Node | None = g.remarks.get(("softmax", weights))
     return scores
@@ -126,14 +128,18 @@ def convolution(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding,
     return result
 
 
-def batch_norm(g: Graph, x: Node, weight: Node | None, bias: Node | None, centre: Node, variance: Node, eps: float) -> Node:
+def batch_norm(
+    g: Graph, x: Node, weight: Node | None, bias: Node | None, centre: Node, variance: Node, eps: float
+) -> Node:
     """After a convolution with constant filters, it is folded into them."""
     scale = affine(g, g.map("rsqrt", g.map("add", g.cast(variance, f32), eps)), weight, None)
     shift = affine(g, g.map("neg", scale), centre, bias)
     image, w, own_bias, *rest = g.remarks.get(("convolution", x), (x, x, None))
     if rest and w.is_constant and scale.is_constant:
         scaled = g.cast(g.map("mul", g.cast(w, f32), g.reshape(scale, (-1, *(1,) * (w.rank - 1)))), w.dtype)
-        return convolution(g, image, scaled, g.cast(affine(g, scale, own_bias, shift) if own_bias else shift, w.dtype), *rest)
+        return convolution(
+            g, image, scaled, g.cast(affine(g, scale, own_bias, shift) if own_bias else shift, w.dtype), *rest
+        )
     return affine(g, x, *(g.reshape(each, (-1, *(1,) * (x.rank - 2))) for each in (scale, shift)))
 
 
@@ -141,7 +147,9 @@ def pool(g: Graph, x: Node, combine: str, sliding: Sliding, ceil: bool = False, 
     """Each window's maximum, or with `add` its mean. With `ceil`, a last window may hang over the end."""
     padded = sliding
     if ceil:
-        ends = zip(sliding.image, sliding.window, sliding.stride, sliding.before, sliding.after, sliding.dilation, strict=True)
+        ends = zip(
+            sliding.image, sliding.window, sliding.stride, sliding.before, sliding.after, sliding.dilation, strict=True
+        )
         sliding = sliding._replace(after=tuple(_padding_to_ceiling(*end) for end in ends))
     if min(sliding.result) < 1:
         raise Error(f"a window of {sliding.window} does not fit an image of shape {x.shape}")

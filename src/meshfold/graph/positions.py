@@ -31,7 +31,9 @@ class Position(NamedTuple):
             offset = rejoined(flat(self.index[mine:stop], self.shape[mine:stop]))
             for d in range(start, end):
                 digit = offset // math.prod(shape[d + 1 : end])
-                found.append(simplify(digit % shape[d] if math.prod(shape[start:d]) > 1 else digit, extents) * (shape[d] > 1))
+                found.append(
+                    simplify(digit % shape[d] if math.prod(shape[start:d]) > 1 else digit, extents) * (shape[d] > 1)
+                )
             mine = stop
         return found
 
@@ -39,7 +41,10 @@ class Position(NamedTuple):
         """The position in the node's operand, and the node's own predicate."""
         at = {f"d{d}": each for d, each in enumerate(self.within(node.shape, extents))}
         at[GATHERED] = expr(0) if gathered is None else gathered
-        index, keep = (simplify(each.substitute(at), extents) for each in node.index), simplify(node.valid.substitute(at), extents)
+        index, keep = (
+            (simplify(each.substitute(at), extents) for each in node.index),
+            simplify(node.valid.substitute(at), extents),
+        )
         return Position(node.operands[0].shape, tuple(index), self.valid & keep), keep
 
     def facts(self) -> Expr:

@@ -46,13 +46,17 @@ def to_steps(graph: Graph, machine: Machine, accumulator: DType) -> Steps:
         members = [group.anchor or group.root, *sorted(group.members, key=order.__getitem__)]
         labels = list(dict.fromkeys(graph.labels[node] for node in members))
         kernel = finished(body, shapes, labels[0])
-        steps.append(Step(kernel, {name: node for node, name in body.tensors.items() if name in kernel.tensors}, labels))
+        steps.append(
+            Step(kernel, {name: node for node, name in body.tensors.items() if name in kernel.tensors}, labels)
+        )
     outputs, lives = {stored(node) for node in graph.outputs}, dict[Node, Life]()
     for number, step in enumerate(steps):
         for node in (node for node in step.nodes.values() if not node.is_constant and not isinstance(node, Input)):
             first = lives[node].first if node in lives else number
             lives[node] = Life(node.nbytes, first, len(steps) if node in outputs else number)
-    can_stay = graph.fuses and len(machine.staged) == 1 and not machine.is_native and machine.network(machine.leaf, 0).peers
+    can_stay = (
+        graph.fuses and len(machine.staged) == 1 and not machine.is_native and machine.network(machine.leaf, 0).peers
+    )
     shares = {}
     for step in steps if can_stay else ():
         if (node := step.nodes["y"]) not in outputs:

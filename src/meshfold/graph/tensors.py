@@ -33,7 +33,7 @@ def choose_shapes(bodies: Sequence[Body]) -> dict[Node, Shape]:
         seen = [(body, op.access.data, _position(body, op.access.data)) for body, op in found]
         views = [node.shape, *(position.shape for _, _, position in seen)]
         widths = dict.fromkeys(math.prod(view[d:]) for view in views for d in reversed(range(len(view))))
-        width = min([*widths, 1], key=lambda width: sum(_trouble(*each, width) for each in seen))  # noqa: B023
+        width = min([*widths, 1], key=lambda width: sum(_trouble(*each, width) for each in seen))
         shapes[node] = node.size // width, width
         for (body, op), (_, access, position) in zip(found, seen, strict=True):
             op.access = AccessAttr(replace(access, index=_index(access.index[0], position, width, body.extents)))
@@ -68,7 +68,9 @@ def _trouble(body: Body, access: Access, position: Position, width: int) -> floa
 
 
 def finished(body: Body, shapes: dict[Node, Shape], place: str) -> Kernel:
-    used = tile.tables_in(body.block) | {op.access.data.tensor for op in body.block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)}
+    used = tile.tables_in(body.block) | {
+        op.access.data.tensor for op in body.block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)
+    }
     parameters = tuple(Parameter(name, shapes[node], node.dtype) for node, name in body.tensors.items() if name in used)
     axes = tuple(Axis(name, extent) for name, extent in body.extents.items())
     kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid)), body.block)

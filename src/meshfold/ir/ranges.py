@@ -94,6 +94,17 @@ def _simplify_call(call: Call, extents: Extents) -> Expr:
     return apply(call.op, *args)
 
 
+def rejoined(offset: Expr) -> Expr:
+    """`x // d * d + x % d` is `x`."""
+    for atom, factor in offset.terms:
+        if isinstance(atom, Call) and atom.op == "%" and atom.args[1].is_const:
+            whole, divisor = atom.args
+            quotient = whole // divisor * divisor * factor
+            if quotient.terms and set(quotient.terms) <= set(offset.terms):
+                return rejoined(offset - quotient - linear([(atom, factor)]) + whole * factor)
+    return offset
+
+
 def greatest(value: Expr, box: Box) -> Expr | None:
     """An upper bound on `value` over the box, or None if it is not monotonic there."""
     total = expr(value.const)

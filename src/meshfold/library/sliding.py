@@ -16,7 +16,10 @@ class Sliding(NamedTuple):
 
     @property
     def result(self) -> tuple[int, ...]:
-        return tuple((n + first + last - (k - 1) * gap - 1) // step + 1 for n, k, step, first, last, gap in zip(*self, strict=True))
+        return tuple(
+            (n + first + last - (k - 1) * gap - 1) // step + 1
+            for n, k, step, first, last, gap in zip(*self, strict=True)
+        )
 
     def pixel(self, position: Any, tap: Any) -> tuple[Any, Any]:
         """For a pixel of the result and an element of its window: the image's pixel, and whether there is one.
@@ -26,7 +29,9 @@ class Sliding(NamedTuple):
         pixel, inside, result = position * 0, position >= 0, self.result
         for side, size in enumerate(self.image):
             line, pitch = position // math.prod(result[side + 1 :]), math.prod(self.image[side + 1 :])
-            shift = tap // math.prod(self.window[side + 1 :]) % self.window[side] * self.dilation[side] - self.before[side]
+            shift = (
+                tap // math.prod(self.window[side + 1 :]) % self.window[side] * self.dilation[side] - self.before[side]
+            )
             at = line % result[side] * self.stride[side] + shift
             inside &= (at >= 0) & (at < size)
             # Without the remainder, the lines cancel wherever this is a plain shift of the position.

@@ -19,6 +19,8 @@ def assign_addresses(program: Program, nest: Nest) -> None:
             for name, placement in nest.plan.tensors.items()
             if placement.memory == memory.name
         }
+        if nest.problem.taken and level == nest.machine.leaf:
+            sizes["other launches' tensors"] = nest.problem.taken
         end = memory.reserved + sum(round_up(size, memory.alignment) for size in sizes.values())
         for buffer in buffers:
             address = round_up(end, memory.alignment)

@@ -2,8 +2,8 @@
 
 from meshfold.errors import Error
 from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE, Call, Expr, expr, linear
-from meshfold.ir.ranges import bounds_where, simplify
+from meshfold.ir.expr import TRUE, Expr, expr
+from meshfold.ir.ranges import bounds_where, rejoined, simplify
 from meshfold.machine.machine import Machine
 from meshfold.plan.plan import LevelPlan, Pack
 from meshfold.plan.problem import NamedAccess, Problem
@@ -18,18 +18,7 @@ def flat_offset(problem: Problem, access: Access) -> Expr:
     offset = expr(0)
     for index, size in zip(access.index, problem.tensors[access.tensor].shape, strict=True):
         offset = offset * size + index
-    return _rejoined(simplify(offset, problem.extents))
-
-
-def _rejoined(offset: Expr) -> Expr:
-    """`x // d * d + x % d` is `x`."""
-    for atom, factor in offset.terms:
-        if isinstance(atom, Call) and atom.op == "%" and atom.args[1].is_const:
-            whole, divisor = atom.args
-            quotient = whole // divisor * divisor * factor
-            if quotient.terms and set(quotient.terms) <= set(offset.terms):
-                return _rejoined(offset - quotient - linear([(atom, factor)]) + whole * factor)
-    return offset
+    return rejoined(simplify(offset, problem.extents))
 
 
 def unproved_bounds(problem: Problem, access: Access) -> list[tuple[Expr, int]]:

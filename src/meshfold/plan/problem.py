@@ -41,6 +41,8 @@ class Problem:
     options: Options
     integers: Mapping[str, Array] = field(default_factory=dict)
     """The kernel's tables, if they are known. Without them, times are for the worst case."""
+    taken: int = 0
+    """The bytes of each core's scratchpad that hold the tensors of other launches."""
 
     @staticmethod
     def of(kernel: Kernel, machine: Machine, options: Options | None = None) -> "Problem":

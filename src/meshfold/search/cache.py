@@ -29,7 +29,14 @@ class Ranked(NamedTuple):
 
 
 def entry_for(problem: Problem, *steering: object, kind: str = "json") -> Path:
-    parts = (_source_digest(), to_text(problem.kernel), problem.machine.fingerprint(), problem.options, *steering)
+    parts = (
+        _source_digest(),
+        to_text(problem.kernel),
+        problem.machine.fingerprint(),
+        problem.options,
+        problem.taken,
+        *steering,
+    )
     folder = os.environ.get("MESHFOLD_CACHE") or platformdirs.user_cache_dir("meshfold")
     return Path(folder) / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.{kind}"
 

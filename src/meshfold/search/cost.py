@@ -193,6 +193,7 @@ def _bytes_needed(
     sizes = [flow.buffer_bytes for flow in flows]
     sizes += [problem.bytes_per_bank(name, at) for name, at in placements.items() if at and at.memory == memory.name]
     if level == problem.machine.leaf:
+        sizes.append(problem.taken)
         others = [buffer for buffer in work.program.buffers.values() if buffer.name not in problem.accesses]
         sizes += [math.prod(tiling.shape(buffer.layout, level)) * buffer.dtype.bytes_per_element for buffer in others]
     return sum(round_up(size, memory.alignment) for size in sizes)

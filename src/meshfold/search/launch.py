@@ -127,6 +127,8 @@ def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> Lau
 
 def total_timing(launches: Sequence[Launch]) -> Timing:
     parts = tuple(launch.timing for launch in launches)
+    if not parts:
+        return Timing(0, 0.0, 0, 0, 0.0, 0, 0, "latency", file.to_document([]))
     if len(parts) == 1:
         return parts[0]
     cycles = sum(part.cycles for part in parts)

@@ -29,7 +29,9 @@ class Run:
 
 def trace(module: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """The module in core ATen operators, without mutation, for these very shapes."""
-    table = {op: rule for op, rule in core_aten_decompositions().items() if _name(op) not in OPERATORS or _name(op) in _RULED}
+    table = {
+        op: rule for op, rule in core_aten_decompositions().items() if _name(op) not in OPERATORS or _name(op) in _RULED
+    }
     tensors = [number for number, value in enumerate(arguments) if torch.is_tensor(value)]
 
     def of_tensors(*given: Any) -> Any:
@@ -50,7 +52,9 @@ def _name(target: Any) -> str:
     return str(target.overloadpacket.__name__ if is_aten else target)
 
 
-def partition(traced: Any, constants: Mapping[Any, Any], make_graph: Callable[[], Graph]) -> tuple[list[Any], list[str]]:
+def partition(
+    traced: Any, constants: Mapping[Any, Any], make_graph: Callable[[], Graph]
+) -> tuple[list[Any], list[str]]:
     """Runs and PyTorch's own nodes, in order; and what was left to PyTorch. `constants` are tensors, by their nodes."""
     parts: list[Any] = []
     left: dict[str, None] = {}

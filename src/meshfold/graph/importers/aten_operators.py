@@ -47,7 +47,13 @@ def _sum(function: str, call: Call, a: Operand, b: Operand, alpha: float = 1) ->
 
 def _compare(function: str, order: int, call: Call, *operands: Operand) -> Node:
     floats = [x.dtype for x in operands if isinstance(x, Node) and x.dtype.is_float]
-    kind = max(floats, key=lambda dtype: dtype.bits) if floats else f32 if any(isinstance(x, float) for x in operands) else i64
+    kind = (
+        max(floats, key=lambda dtype: dtype.bits)
+        if floats
+        else f32
+        if any(isinstance(x, float) for x in operands)
+        else i64
+    )
     return call.graph.map(function, *call.typed(*operands[::order], dtype=f32 if len(set(floats)) > 1 else kind))
 
 
@@ -152,10 +158,14 @@ def _average_pool(
     call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
     ceil_mode: bool = False, count_include_pad: bool = True,
 ) -> Node:  # fmt: skip
-    return layers.pool(call.graph, x, "add", _sliding(x, 2, window, stride, padding, (1,)), ceil_mode, count_include_pad)
+    return layers.pool(
+        call.graph, x, "add", _sliding(x, 2, window, stride, padding, (1,)), ceil_mode, count_include_pad
+    )
 
 
-def _batch_norm(call: Call, x: Node, weight: Node, bias: Node, mean: Node, variance: Node, _: float, eps: float) -> list[Node]:
+def _batch_norm(
+    call: Call, x: Node, weight: Node, bias: Node, mean: Node, variance: Node, _: float, eps: float
+) -> list[Node]:
     return [layers.batch_norm(call.graph, x, weight, bias, mean, variance, eps)]
 
 
@@ -164,10 +174,14 @@ def _layer_norm(call: Call, x: Node, shape: Shape, weight: Node | None, bias: No
     return call.typed(layers.affine(call.graph, y, weight, bias))
 
 
-def _reduce(combine: str, call: Call, x: Node, dim: int | Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Node:
+def _reduce(
+    combine: str, call: Call, x: Node, dim: int | Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
+) -> Node:
     axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
     (typed,) = call.typed(x)
-    reduced = layers.mean(call.graph, typed, axes) if combine == "mean" else call.graph.reduce(combine, typed, axes[: x.rank])
+    reduced = (
+        layers.mean(call.graph, typed, axes) if combine == "mean" else call.graph.reduce(combine, typed, axes[: x.rank])
+    )
     return _reshape(call, reduced)
 
 
@@ -184,7 +198,23 @@ def _softmax(log: bool, call: Call, x: Node, dim: int, half_to_float: bool) -> N
     return layers.softmax(call.graph, *call.typed(x), dim, log) if x.rank else _filled(call, not log)  # type: ignore[call-arg]
 
 
-_FUNCTIONS = ("mul", "neg", "abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "erf", "tanh", "sigmoid", "sin", "cos", "pow")
+_FUNCTIONS = (
+    "mul",
+    "neg",
+    "abs",
+    "sqrt",
+    "rsqrt",
+    "exp",
+    "exp2",
+    "log",
+    "log2",
+    "erf",
+    "tanh",
+    "sigmoid",
+    "sin",
+    "cos",
+    "pow",
+)
 OPERATORS: dict[str, Handler] = {
     **{name: _mapped(name) for name in _FUNCTIONS},
     **{f"{kind}_{name}": _mapped(name) for kind in ("logical", "bitwise") for name in ("and", "or", "xor")},
@@ -204,8 +234,12 @@ OPERATORS: dict[str, Handler] = {
     "isnan": lambda call, x: call.graph.map("ne", x, x),
     "isinf": lambda call, x: _compare("eq", 1, call, call.graph.map("abs", x), math.inf),
     "relu": lambda call, x: call.map("max", x, 0),
-    "leaky_relu": lambda call, x, slope=0.01: call.graph.map("select", call.graph.map("lt", x, 0), call.map("mul", x, slope), x),
-    "gelu": lambda call, x, approximate="none": call.typed(layers.gelu(call.graph, call.graph.cast(x, f32), approximate))[0],
+    "leaky_relu": lambda call, x, slope=0.01: call.graph.map(
+        "select", call.graph.map("lt", x, 0), call.map("mul", x, slope), x
+    ),
+    "gelu": lambda call, x, approximate="none": call.typed(
+        layers.gelu(call.graph, call.graph.cast(x, f32), approximate)
+    )[0],
     "clamp": lambda call, x, min=None, max=None: layers.clip(call.graph, *call.typed(x), min, max),
     "hardtanh": lambda call, x, low=-1, high=1: layers.clip(call.graph, x, low, high),
     "where": lambda call, condition, a, b: call.graph.map("select", condition, *call.typed(a, b)),

@@ -18,7 +18,6 @@ from meshfold.graph.importers.onnx_operators import OPERATORS, Operator
 from meshfold.graph.nodes import Node
 
 
-
 def load(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load(path, format="protobuf")
@@ -49,7 +48,10 @@ def declare(model: onnx.ModelProto, given: Mapping[str, Any], place: str) -> dic
     found = {}
     for name in sorted(inputs, key=lambda name: name not in given):
         dims, dtype = inputs[name].shape.dim, _element(inputs[name].elem_type, f"{place}: {name}")
-        wanted = [sizes.get(dim.dim_param, dim.dim_param or "?") if not dim.HasField("dim_value") else dim.dim_value for dim in dims]
+        wanted = [
+            sizes.get(dim.dim_param, dim.dim_param or "?") if not dim.HasField("dim_value") else dim.dim_value
+            for dim in dims
+        ]
         shown = f"{'x'.join(map(str, wanted))}:{dtype}"
         if name not in given:
             if not all(isinstance(size, int) for size in wanted):
@@ -71,7 +73,9 @@ def _element(number: int, place: str) -> DType:
     try:
         return type_of(helper.tensor_dtype_to_np_dtype(number))
     except (Unsupported, KeyError):
-        raise Error(f"{place} is not a tensor of {f32}, {f16}, {bf16}, i8, i32, i64 or bool, so it is not supported.") from None
+        raise Error(
+            f"{place} is not a tensor of {f32}, {f16}, {bf16}, i8, i32, i64 or bool, so it is not supported."
+        ) from None
 
 
 def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
@@ -81,7 +85,12 @@ def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor
     for name, tensor in declared.items():
         value = given.get(name)
         is_known = value is not None and not isinstance(value, Tensor)
-        values[name] = graph.input(name, tensor.shape, tensor.dtype, as_array(value).astype(tensor.dtype.numpy, copy=False) if is_known else None)
+        values[name] = graph.input(
+            name,
+            tensor.shape,
+            tensor.dtype,
+            as_array(value).astype(tensor.dtype.numpy, copy=False) if is_known else None,
+        )
     weights, refused = {tensor.name: tensor for tensor in model.graph.initializer}, dict[str, list[str]]()
     for number, node in enumerate(model.graph.node):
         graph.label = node.name or f"{node.op_type}_{number}"
@@ -91,7 +100,9 @@ def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor
             for name in weights.keys() & set(node.input) - values.keys():
                 values[name] = graph.constant(numpy_helper.to_array(weights[name]))
             if all(name in values for name in node.input):
-                values |= _results(Operator(graph, opset, len(node.output)), node, [values[name] for name in node.input])
+                values |= _results(
+                    Operator(graph, opset, len(node.output)), node, [values[name] for name in node.input]
+                )
             elif not refused:
                 raise Error("one of its inputs is the output of no earlier node")
         except Unsupported as reason:
@@ -100,9 +111,15 @@ def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor
             raise Error(f"{graph.name}: node {graph.label} ({node.op_type}): {str(error).rstrip('.')}.") from None
     if refused:
         lines = (f"  {kind}: {', '.join(names)}" for kind, names in refused.items())
-        raise Error("\n".join([f"{graph.name} has nodes that are not supported. docs/models.md lists what is.", *lines]))
+        raise Error(
+            "\n".join([f"{graph.name} has nodes that are not supported. docs/models.md lists what is.", *lines])
+        )
     for output in model.graph.output:
-        result = graph.constant(numpy_helper.to_array(weights[output.name])) if output.name in weights else values.get(output.name)
+        result = (
+            graph.constant(numpy_helper.to_array(weights[output.name]))
+            if output.name in weights
+            else values.get(output.name)
+        )
         if result is None:
             raise Error(f"{graph.name}: no node gives the output {output.name}.")
         graph.outputs.append(result)

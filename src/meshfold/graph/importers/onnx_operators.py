@@ -25,7 +25,9 @@ class Operator(NamedTuple):
     outputs: int
 
     def integers(self, given: Integers, role: str) -> list[int]:
-        return [int(each) for each in (self.graph.known(given, role).ravel() if isinstance(given, Node) else given or ())]
+        return [
+            int(each) for each in (self.graph.known(given, role).ravel() if isinstance(given, Node) else given or ())
+        ]
 
 
 Handler = Callable[..., Node | Sequence[Node]]
@@ -42,7 +44,11 @@ def _folded(function: str) -> Handler:
 def _mod(op: Operator, a: Node, b: Node, fmod: int = 0) -> Node:
     f = op.graph.map
     rest = f("remainder", a, b)
-    return rest if fmod else f("select", f("and", f("ne", rest, 0), f("ne", f("lt", rest, 0), f("lt", b, 0))), f("add", rest, b), rest)
+    return (
+        rest
+        if fmod
+        else f("select", f("and", f("ne", rest, 0), f("ne", f("lt", rest, 0), f("lt", b, 0))), f("add", rest, b), rest)
+    )
 
 
 def _power(op: Operator, x: Node, y: Node) -> Node:
@@ -115,7 +121,9 @@ def _unsqueeze(op: Operator, x: Node, axes: Integers) -> Node:
     return op.graph.reshape(x, shape)
 
 
-def _slice(op: Operator, x: Node, starts: Integers, ends: Integers, axes: Integers = None, steps: Integers = None) -> Node:
+def _slice(
+    op: Operator, x: Node, starts: Integers, ends: Integers, axes: Integers = None, steps: Integers = None
+) -> Node:
     firsts, lasts = op.integers(starts, "start"), op.integers(ends, "end")
     along, strides = op.integers(axes, "axes") or range(len(firsts)), op.integers(steps, "step") or [1] * len(firsts)
     for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
@@ -129,7 +137,12 @@ def _split(op: Operator, x: Node, split: Integers = None, axis: int = 0, num_out
 
 
 def _pad(
-    op: Operator, x: Node, pads: Integers, value: Node | float | None = None, axes: Integers = None, mode: str = "constant"
+    op: Operator,
+    x: Node,
+    pads: Integers,
+    value: Node | float | None = None,
+    axes: Integers = None,
+    mode: str = "constant",
 ) -> Node:
     amounts, before, after = op.integers(pads, "padding"), [0] * x.rank, [0] * x.rank
     along = op.integers(axes, "axes") or range(x.rank)
@@ -141,10 +154,16 @@ def _pad(
 
     def source(at: Expr, size: int) -> Expr:
         turned = at % max(2 * size - 2, 1)
-        return {"edge": maximum(minimum(at, size - 1), 0), "wrap": at % size, "reflect": minimum(turned, 2 * size - 2 - turned)}[mode]
+        return {
+            "edge": maximum(minimum(at, size - 1), 0),
+            "wrap": at % size,
+            "reflect": minimum(turned, 2 * size - 2 - turned),
+        }[mode]
 
     shape = [sum(sizes) for sizes in zip(x.shape, before, after, strict=True)]
-    return op.graph.reindex(x, shape, [source(at - first, n) for at, first, n in zip(own(shape), before, x.shape, strict=True)])
+    return op.graph.reindex(
+        x, shape, [source(at - first, n) for at, first, n in zip(own(shape), before, x.shape, strict=True)]
+    )
 
 
 def _tile(op: Operator, x: Node, repeats: Node) -> Node:
@@ -163,16 +182,27 @@ def _gather_elements(op: Operator, x: Node, ids: Node, axis: int = 0) -> Node:
 
 
 def _gemm(
-    op: Operator, a: Node, b: Node, c: Node | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+    op: Operator,
+    a: Node,
+    b: Node,
+    c: Node | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Node:
     g = op.graph
-    product = g.map("mul", layers.matmul(g, *(g.transpose(x, (1, 0)) if turn else x for x, turn in ((a, transA), (b, transB)))), alpha)
+    product = g.map(
+        "mul",
+        layers.matmul(g, *(g.transpose(x, (1, 0)) if turn else x for x, turn in ((a, transA), (b, transB)))),
+        alpha,
+    )
     return g.map("add", product, g.map("mul", c, beta)) if c else product
 
 
 def _sliding(
-    x: Node, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", pads: Sequence[int] = (), strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
+    x: Node, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", pads: Sequence[int] = (),
+    strides: Sequence[int] = (), dilations: Sequence[int] = (),
 ) -> Sliding:  # fmt: skip
     image, rank = x.shape[2:], x.rank - 2
     steps, gaps, amounts = tuple(strides or [1] * rank), tuple(dilations or [1] * rank), tuple(pads or [0] * 2 * rank)
@@ -188,12 +218,22 @@ def _convolution(op: Operator, x: Node, w: Node, bias: Node | None = None, group
     return layers.convolution(op.graph, x, w, bias, _sliding(x, **window | {"kernel_shape": w.shape[2:]}), group)
 
 
-def _pool(combine: str, op: Operator, x: Node, ceil_mode: int = 0, count_include_pad: int = 0, storage_order: int = 0, **window: Any) -> Node:
+def _pool(
+    combine: str,
+    op: Operator,
+    x: Node,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    storage_order: int = 0,
+    **window: Any,
+) -> Node:
     ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") == "NOTSET"
     return layers.pool(op.graph, x, combine, _sliding(x, **window), ceil, bool(count_include_pad))
 
 
-def _batch_norm(op: Operator, x: Node, *rest: Node, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0) -> Node:
+def _batch_norm(
+    op: Operator, x: Node, *rest: Node, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0
+) -> Node:
     if training_mode:
         raise Unsupported("it is training")
     weight, bias, centre, variance = rest
@@ -214,7 +254,9 @@ def _softmax(log: bool, op: Operator, x: Node, axis: int | None = None) -> Node:
     return op.graph.reshape(layers.softmax(op.graph, _flatten(op, x, 1 if axis is None else axis), -1, log), x.shape)
 
 
-def _reduce(combine: str, op: Operator, x: Node, axes: Integers = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Node:
+def _reduce(
+    combine: str, op: Operator, x: Node, axes: Integers = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Node:
     along = op.integers(axes, "axes") or range(0 if noop_with_empty_axes else x.rank)
     if combine == "mean":
         return layers.mean(op.graph, x, along, bool(keepdims))
@@ -225,7 +267,23 @@ def _running_sum(op: Operator, x: Node, axis: Node, exclusive: int = 0, reverse:
     return layers.running_sum(op.graph, x, op.integers(axis, "axis")[0], bool(exclusive), bool(reverse))
 
 
-_FUNCTIONS = ("Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Tanh", "Sigmoid", "Floor", "Ceil", "Sin", "Cos")
+_FUNCTIONS = (
+    "Add",
+    "Sub",
+    "Mul",
+    "Neg",
+    "Abs",
+    "Sqrt",
+    "Exp",
+    "Log",
+    "Erf",
+    "Tanh",
+    "Sigmoid",
+    "Floor",
+    "Ceil",
+    "Sin",
+    "Cos",
+)
 OPERATORS: dict[str, Handler] = {
     **{name: _mapped(name.lower()) for name in (*_FUNCTIONS, "And", "Or", "Xor")},
     **{name: _mapped(function) for name, function in (("Equal", "eq"), ("Less", "lt"), ("LessOrEqual", "le"))},
@@ -285,6 +343,9 @@ OPERATORS: dict[str, Handler] = {
     "RMSNormalization": partial(_norm, False),
     "Softmax": partial(_softmax, False),
     "LogSoftmax": partial(_softmax, True),
-    **{f"Reduce{name}": partial(_reduce, combine) for name, combine in (("Sum", "add"), ("Prod", "mul"), ("Mean", "mean"))},
+    **{
+        f"Reduce{name}": partial(_reduce, combine)
+        for name, combine in (("Sum", "add"), ("Prod", "mul"), ("Mean", "mean"))
+    },
     **{f"Reduce{name}": partial(_reduce, name.lower()) for name in ("Max", "Min")},
 }

@@ -1,6 +1,6 @@
 """TTNN's programs, as of tenstorrent/tt-metal 2f3626c410b0, chosen by the structure of the kernel."""
 
-from meshfold.errors import Error
+from meshfold.errors import Error, NoRule
 from meshfold.ir import tile
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
@@ -21,4 +21,6 @@ def ttnn(problem: Problem, boundary: Boundary) -> Plan:
         return default_matmul_plan(problem)
     if len(dots) == 2 and dots[1].over.data == problem.kernel.loop_axes:
         return attention_plan(problem)
-    raise Error(f"TTNN has rules for matmul, attention and decode, and {problem.kernel.title.data} is none. Try naive.")
+    raise NoRule(
+        f"TTNN has rules for matmul, attention and decode, and {problem.kernel.title.data} is none. Try naive."
+    )

@@ -1,0 +1,73 @@
+"""Runs ONNX's own node tests, for every operator that meshfold claims.
+
+    python benchmarks/onnx_nodes.py [TARGET] [PART OF A NAME ...]
+
+A test whose types meshfold lacks (f64, unsigned, strings, sequences) is left out. Exits 1 if any is wrong.
+"""
+
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+
+import meshfold as mf
+from meshfold.graph.importers.onnx_operators import OPERATORS
+
+TYPES = {"float32", "float16", "bfloat16", "int8", "int32", "int64", "bool"}
+
+
+def claimed_cases() -> list:
+    with warnings.catch_warnings(action="ignore"):
+        cases = collect_testcases(None)
+    single = (
+        case for case in cases if len(case.model.graph.node) == 1 and case.model.graph.node[0].op_type in OPERATORS
+    )
+    return [
+        case
+        for case in single
+        if all(
+            getattr(as_array(x), "dtype", np.dtype(object)).name in TYPES for side in case.data_sets[0] for x in side
+        )
+    ]
+
+
+def as_array(value: object) -> object:
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def outcome(case, folder: Path, **steering: object) -> str:
+    inputs, expected = ([np.asarray(as_array(x)) for x in side] for side in case.data_sets[0])
+    onnx.save(case.model, path := folder / f"{case.name}.onnx")
+    try:
+        results = mf.compile(path, *inputs, **steering)(*inputs)
+    except mf.Error as error:
+        return f"refused: {str(error).splitlines()[-1].strip()}"
+    for got, wanted in zip(results if isinstance(results, tuple) else [results], expected, strict=True):
+        alike = (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if not alike or not np.allclose(got.astype(float), wanted.astype(float), case.rtol, case.atol, equal_nan=True):
+            return "WRONG"
+    return "passed"
+
+
+def main() -> None:
+    target, *parts = sys.argv[1:] or ["cpu"]
+    counts, operators = Counter(), set()
+    with tempfile.TemporaryDirectory() as folder:
+        for case in claimed_cases():
+            if not parts or any(part in case.name for part in parts):
+                result = outcome(case, Path(folder), target=target, tune=False)
+                counts[result.partition(":")[0]] += 1
+                operators.add(case.model.graph.node[0].op_type)
+                if result != "passed":
+                    print(f"{case.name}: {result}", flush=True)
+    print(f"ONNX {onnx.__version__}, {len(operators)} operators, on {target}: {dict(counts)}")
+    sys.exit(bool(counts["WRONG"]))
+
+
+if __name__ == "__main__":
+    main()
