@@ -155,7 +155,7 @@ def main():
     torch.set_grad_enabled(False)
     threadpoolctl.threadpool_limits(flags.threads)
     blas = [each for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
-    peak = multiply_adds_per_second() * flags.threads
+    peak = max(multiply_adds_per_second.__wrapped__() for _ in range(50)) * flags.threads
     print(f"{load_machine('cpu').header.description}; {flags.threads} in use; peak {2 * peak / 1e9:.0f} GFLOPS")
     print(", ".join(f"{each['internal_api']} {each['version']} {each.get('architecture')}" for each in blas))
     print(f"{'':<40}{'meshfold':>10}{'PyTorch':>10}{'NumPy':>10}  ratio  of peak  (measured; microseconds)")

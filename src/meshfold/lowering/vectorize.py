@@ -69,7 +69,12 @@ class Vectors:
         assert op.contraction
         target, operands = op.pack.slot.data.buffer, operands_of(op)
         over, kept = op.contraction.over.data, self.axes(target)
-        summed = tuple(axis for axis in self.axes(operands[0]) if axis in over) or (UNIT,)
+        order = self.axes(operands[0])
+        # An operand may repeat along a summed axis that its buffer lacks.
+        summed = (
+            *(axis for axis in self._long(over) if axis not in order),
+            *(axis for axis in order if axis in over),
+        ) or (UNIT,)
         runs, lanes = {self.runs[name] for name in operands}, self.runs[target]
         # Only axes that one operand lacks let a loaded value serve several sums.
         reusing = [axis for axis in kept if sum(axis in self.axes(name) for name in operands) == 1]

@@ -12,7 +12,6 @@ from meshfold.backends.cpu.numbers import convert, held, number
 from meshfold.backends.cpu.prefetch import Prefetcher
 from meshfold.backends.cpu.views import Storage
 from meshfold.ir import tile
-from meshfold.ir.access import UNIT
 from meshfold.ir.functions import identity
 from meshfold.lowering.vectorize import ROWS_OF_SUMS
 
@@ -24,7 +23,6 @@ _MOST_STEPS_IN_REGISTERS = 10
 
 class Contraction:
     def __init__(self, group: Group, storage: Storage, tensors: Callable[[str], View]) -> None:
-        self.tensors = tensors
         op = group.op.contraction
         assert op
         self.group, self.block, self.code, self.storage = group, group.block, group.code, storage
@@ -33,6 +31,7 @@ class Contraction:
         self.combine = op.combine.data if isinstance(op, tile.ReduceOp) else "add"
         self.dtype = tile.dtype_of(op.result)
         self.identity = number(identity(self.combine, self.dtype), self.dtype, self.lanes)
+        self.prefetcher = Prefetcher(group, storage, tensors, _UNROLLED)
 
     def write(self) -> None:
         with self.block.each(self.sweep.outer, Position()) as corner:
@@ -43,29 +42,34 @@ class Contraction:
         block, sweep = self.block, self.sweep
         height, width = self.storage.register_tile(sweep.rows, sweep.lanes)
         is_plain = len(self.operands) > 1 and not any(view.format.is_masked for view in self.operands)
-        prefetcher = Prefetcher(self.group, self.storage, self.tensors, _UNROLLED)
         for row, rows in block.pieces(sweep.rows, corner, height):
             for start, columns in block.pieces(sweep.lanes, row, width * self.lanes):
                 first = strips(start, sweep.lanes, columns, self.lanes)
-                cells = [strip.shifted(sweep.rows, n) for n in range(rows) for strip in first]
-                sums = [self.code.variable(self.identity) for _ in cells]
-                prefetcher.start_tile(start, rows, columns)
-                *slow, fast = sweep.summed
-                is_whole = (rows, len(first)) == (height, width) and is_plain
-                with block.each(slow, start) as plane:
-                    for step, depth in block.pieces(fast, plane, *([_UNROLLED] * is_whole), 1):
-                        if depth == _UNROLLED:
-                            prefetcher.turn(step)
-                        for shift in range(depth):
-                            moved = [replace(each, start=Position(step.counters, each.start.shifts)) for each in cells]
-                            self._accumulate(sums, [each.shifted(fast, shift) for each in moved])
-                self._finish(first, rows, [self._read(each) for each in sums])
+                self._finish(
+                    first, rows, self._tile(start, rows, columns, is_plain and (rows, len(first)) == (height, width))
+                )
+
+    def _tile(self, start: Position, rows: int, columns: int, is_unrolled: bool) -> list[Value]:
+        """The micro-kernel. Gives the sums row by row."""
+        sweep, (*slow, fast) = self.sweep, self.sweep.summed
+        sums = [self.code.variable(self.identity) for _ in range(rows * -(-columns // self.lanes))]
+        self.prefetcher.start_tile(start, rows, columns)
+        with self.block.each(slow, start) as plane:
+            for step, depth in self.block.pieces(fast, plane, *([_UNROLLED, 1] if is_unrolled else [1])):
+                if depth == _UNROLLED:
+                    self.prefetcher.turn(step)
+                for shift in range(depth):
+                    first = strips(step.shifted(fast, shift), sweep.lanes, columns, self.lanes)
+                    self._accumulate(sums, self._rows(first, rows))
+        return [self._read(each) for each in sums]
+
+    def _rows(self, first: Sequence[Strip], rows: int) -> list[Strip]:
+        return [strip.shifted(self.sweep.rows, n) for n in range(rows) for strip in first]
 
     def _finish(self, first: Sequence[Strip], rows: int, totals: Sequence[Value]) -> None:
         code, axis = self.code, self.sweep.rows
         if rows == 1 or len(self.group.op.body.ops) + self._costly_steps() <= _MOST_STEPS_IN_REGISTERS:
-            cells = [strip.shifted(axis, n) for n in range(rows) for strip in first]
-            self.group.finish(cells, "", totals)
+            self.group.finish(self._rows(first, rows), contracted=totals)
             return
         kind = self.identity.type
         spilled = code.local(kind, len(totals))
@@ -74,7 +78,7 @@ class Contraction:
         with code.loop(rows, axis) as n:
             line, row = code.at(spilled, code.times(n, len(first)), kind), code.add(first[0].start.counters[axis], n)
             cells = [replace(strip, start=strip.start.at(axis, row)) for strip in first]
-            self.group.finish(cells, "", [self._read(code.at(line, place, kind)) for place in range(len(first))])
+            self.group.finish(cells, contracted=[self._read(code.at(line, place, kind)) for place in range(len(first))])
 
     def _costly_steps(self) -> int:
         cycles = self.storage.machine.vector.cycles
@@ -92,10 +96,9 @@ class Contraction:
                     for n in range(rows):
                         self.group.prefetch(step.shifted(sweep.rows, n), sweep.lanes, count)
                     first = strips(step, sweep.lanes, count, self.lanes)
-                    cells = [strip.shifted(sweep.rows, n) for n in range(rows) for strip in first]
-                    self._accumulate([each for row in sums for each in row[: len(first)]], cells)
+                    self._accumulate([each for row in sums for each in row[: len(first)]], self._rows(first, rows))
             totals = self._folded([self._merged([self._read(each) for each in row]) for row in sums])
-            self.group.finish([Strip(start, sweep.rows, rows, self.lanes, is_aligned=False)], UNIT, [totals])
+            self.group.finish([Strip(start, sweep.rows, rows, self.lanes, is_aligned=False)], contracted=[totals])
 
     def _accumulate(self, sums: Sequence[Value], cells: Sequence[Strip]) -> None:
         code, loaded = self.code, dict[object, Value]()
@@ -117,16 +120,13 @@ class Contraction:
 
     def _folded(self, rows: list[Value]) -> Value:
         """A vector whose first lanes are the totals of the rows' lanes. Each round halves what is left of each."""
-        code, width, together = self.code, self.lanes, 1
-        while together < width:
+        width, run = self.lanes, 1
+        while run < width:
+            # Runs of lanes, from each of a pair in turn. Their neighbouring runs are the other halves.
+            picks = [n + (width - run) * (n // run % 2) for n in range(width)]
             pairs = [rows[n : n + 2] for n in range(0, len(rows), 2)]
-            picks = [
-                (n // together % 2) * width + n // (2 * together) * 2 * together + n % together for n in range(width)
-            ]
-            rows = [
-                self._merged([code.shuffle(pair, [p + by for p in picks]) for by in (0, together)]) for pair in pairs
-            ]
-            together *= 2
+            halves = ([self.code.shuffle(pair, [pick + by for pick in picks]) for by in (0, run)] for pair in pairs)
+            rows, run = list(map(self._merged, halves)), 2 * run
         return rows[0]
 
     def _merged(self, values: list[Value]) -> Value:

@@ -1,10 +1,9 @@
 """Transfers: the copies that pack a block from its tensor, and that write one back."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshfold.backends.cpu import memory
-from meshfold.backends.cpu.blocks import Block, Position, Strip, strips
+from meshfold.backends.cpu.blocks import Block, Position, strips
 from meshfold.backends.cpu.code import index
 from meshfold.backends.cpu.groups import cover
 from meshfold.backends.cpu.memory import View
@@ -13,7 +12,6 @@ from meshfold.backends.cpu.views import Format
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Call, Expr, var
 
-_ROWS_AHEAD, _BYTES_AHEAD = 2, 4096
 _STRIPS_TOGETHER, _PIECES_AHEAD = 2, 2
 
 
@@ -36,7 +34,7 @@ def copy(block: Block, source: View, target: View, lanes: int) -> None:
             _copy_periodic(block, source, target, lanes, max(periods, key=lambda p: block.largest(p.axis) / p.length))
             return
     for rows, axis in cover(block, target, [source], lanes, source.dtype.is_float):
-        _prefetch(block, source, rows)
+        memory.prefetch_rows(block, source if form.access else target, rows[0])
         for strip, value in zip(rows, memory.load_rows(block, source, rows, axis), strict=True):
             memory.store(block, target, strip, value, is_rounded=True)
 
@@ -75,13 +73,3 @@ def _divisors(value: Expr, axis: str) -> list[int]:
     calls = [atom for atom, _ in value.terms if isinstance(atom, Call) and axis in atom.args[0].variables]
     own = [call.args[1].const for call in calls if call.op in ("//", "%") and call.args[1].const > 0]
     return own + [found for call in calls for found in _divisors(call.args[0], axis)]
-
-
-def _prefetch(block: Block, source: View, rows: Sequence[Strip]) -> None:
-    """A block's rows are too short for the hardware to run ahead in them."""
-    form, first = source.format, rows[0]
-    others = [axis for axis in sorted(form.axes - {first.axis}) if block.largest(axis) > 1 and form.stride(axis)]
-    if form.access and form.walks(first.axis) and others:
-        down = min(others, key=lambda axis: abs(form.stride(axis) or 0))
-        ahead = max(_ROWS_AHEAD, _BYTES_AHEAD // form.dtype.nbytes(block.largest(first.axis)))
-        memory.prefetch(block, source, first.shifted(down, ahead))

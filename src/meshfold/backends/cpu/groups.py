@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -38,11 +39,13 @@ class Group:
     """A compute group, with the place of each of its slots."""
 
     def __init__(self, op: flow.ComputeOp, block: Block, views: Views, coming: Sequence[tuple[str, Share]]) -> None:
+        views = cache(views)
         self.coming = [(views(Slot(name)), share) for name, share in coming]
         self.op, self.block, self.code = op, block, block.code
         self.target = views(op.pack.slot.data)
-        unpacks = tile.find(op, flow.UnpackOp)
-        self.sources: dict[SSAValue, View] = {step.result: views(step.slot.data) for step in unpacks}
+        self.sources: dict[SSAValue, View] = {
+            step.result: views(step.slot.data) for step in tile.find(op, flow.UnpackOp)
+        }
 
     def prefetch(self, start: Position, axis: str, count: int) -> None:
         """Called for each piece of a row, and keeps pace with them."""
@@ -53,8 +56,8 @@ class Group:
                 ahead = start.at(axis, place).shifted(share.axis, share.ahead)
                 memory.prefetch(self.block, view, Strip(ahead, axis, -(-count // share.parts), 0))
 
-    def finish(self, rows: Sequence[Strip], axis: str = UNIT, contracted: Sequence[Value] = ()) -> None:
-        """Computes and stores strips that follow each other along `axis`, given their product or reduction."""
+    def finish(self, rows: Sequence[Strip], axis: str = "", contracted: Sequence[Value] = ()) -> None:
+        """Computes and stores strips, given their product or reduction. They may follow each other along `axis`."""
         code, block, adding = self.code, self.block, self.op.pack.accumulate.data
         known: dict[SSAValue, list[Value]] = {}
         if self.op.contraction:
@@ -114,6 +117,8 @@ def _compute(group: Group, lanes: int) -> None:
     is_plain = all(tile.dtype_of(value).is_float for step in group.op.body.ops for value in step.results)
     for rows, axis in cover(group.block, group.target, list(group.sources.values()), lanes, is_plain):
         group.prefetch(rows[0].start, rows[0].axis, rows[0].count)
+        for view in () if group.coming else dict.fromkeys([group.target, *group.sources.values()]):
+            memory.prefetch_rows(group.block, view, rows[0])
         group.finish(rows, axis)
 
 

@@ -8,22 +8,13 @@ from llvmlite import ir
 
 from meshfold.backends.cpu import functions
 from meshfold.backends.cpu.blocks import Block, Position, Strip
-from meshfold.backends.cpu.code import (
-    BIT,
-    I32,
-    POINTER,
-    VOID,
-    Value,
-    constant,
-    index,
-    lanes,
-    vector,
-)
+from meshfold.backends.cpu.code import BIT, I32, POINTER, VOID, Value, constant, index, lanes, vector
 from meshfold.backends.cpu.numbers import STORED, decode, encode, number, rounded
 from meshfold.backends.cpu.views import ALIGNMENT, Format
 from meshfold.dtypes import DType
 from meshfold.ir.expr import TRUE
 
+_ROWS_AHEAD, _BYTES_AHEAD = 2, 4096
 _SPARSEST = 2
 """Lanes that are at most this far apart are loaded together, and then picked out."""
 
@@ -52,10 +43,19 @@ def prefetch(block: Block, view: View, strip: Strip) -> None:
             block.code.prefetch(address(block, view, strip.start.shifted(strip.axis, column)))
 
 
+def prefetch_rows(block: Block, view: View, strip: Strip) -> None:
+    """Asks for the same strip some rows on, as a block's rows are too short for the hardware to run ahead in them."""
+    form = view.format
+    others = [axis for axis in sorted(form.axes - {strip.axis}) if block.largest(axis) > 1 and form.stride(axis)]
+    if form.is_far and others and not form.bypasses_caches:
+        down = min(others, key=lambda axis: abs(form.stride(axis) or 0))
+        ahead = max(_ROWS_AHEAD, _BYTES_AHEAD // form.dtype.nbytes(block.largest(strip.axis)))
+        prefetch(block, view, strip.shifted(down, ahead))
+
+
 def load(block: Block, view: View, strip: Strip) -> Value:
     code, form = block.code, view.format
-    element = STORED[form.dtype]
-    alignment = form.dtype.bits // 8
+    element, alignment = STORED[form.dtype], form.dtype.bits // 8
     if strip.axis not in form.axes and not form.is_masked:
         scalar = code.load(address(block, view, strip.start), typ=element, align=alignment)
         return code.splat(decode(code, scalar, form.dtype), strip.width)
@@ -150,10 +150,8 @@ def store(block: Block, view: View, strip: Strip, value: Value, is_rounded: bool
     if form.walks(strip.axis):
         name, place = "masked.store", address(block, view, strip.start)
     else:
-        name, place = (
-            "masked.scatter",
-            code.pointers(view.base, _offsets(block, view, strip, mask), STORED[form.dtype]),
-        )
+        offsets = _offsets(block, view, strip, mask)
+        name, place = "masked.scatter", code.pointers(view.base, offsets, STORED[form.dtype])
     code.intrinsic(name, value, place, constant(I32, alignment), mask, returns=VOID, overloads=[value.type, place.type])
 
 
@@ -168,9 +166,8 @@ def _combine(block: Block, view: View, strip: Strip, values: Value) -> None:
             before = code.load_atomic(place, "monotonic", dtype.bits // 8, typ=bits)
             terms = [decode(code, code.bitcast(before, STORED[dtype]), dtype), code.extract_element(values, lane)]
             combined = encode(code, functions.apply(code, view.format.access.combine, terms, dtype), dtype)
-            with code.when(
-                code.extract_value(code.cmpxchg(place, before, code.bitcast(combined, bits), "monotonic"), 1)
-            ):
+            exchange = code.cmpxchg(place, before, code.bitcast(combined, bits), "monotonic")
+            with code.when(code.extract_value(exchange, 1)):
                 code.branch(after)
 
 

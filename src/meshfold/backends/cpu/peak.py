@@ -13,7 +13,7 @@ from meshfold.machine.host import own_instruction_set
 
 _CHAINS = 12
 _STEPS = 50_000
-_TRIES = 20
+_TRIES = 100
 
 
 @cache

@@ -25,17 +25,11 @@ _SECOND_CACHE = 2
 _MOST_LINES_A_TURN = 2
 
 
-def _is_far(storage: Storage) -> bool:
-    """Whether the tensors are too large for the second cache."""
-    nbytes = sum(tensor.dtype.nbytes(tensor.size) for tensor in storage.nest.problem.tensors.values())
-    return nbytes > storage.machine.processor.caches[:2][-1].size
-
-
 def between_passes(program: Program, storage: Storage) -> dict[Operation, list[tuple[str, Share]]]:
     """Where a block takes several passes, each asks for a share of the next block of some accesses."""
     nest, found = storage.nest, dict[Operation, list[tuple[str, Share]]]()
     waves = [loop.axis for loop in nest.waves() if nest.cuts[loop].trips > 1]
-    if not waves or not _is_far(storage) or any(tile.find(program, tile.DotOp)):
+    if not waves or not storage.is_far or any(tile.find(program, tile.DotOp)):
         return found
     for name, form in storage.formats.items():
         if form.access and waves[-1] in form.axes and not form.bypasses_caches:
@@ -66,7 +60,7 @@ class Prefetcher:
         self.columns, nearest = vectors * storage.machine.vector.lanes, storage.machine.processor.caches[0]
         self.pace = ceil_div(4 * depth * self.columns, ceil_div(storage.block(sweep.rows), self.height))
         """The bytes a turn at which a stream ends with the product."""
-        target, is_far = group.target.format, _is_far(storage)
+        target, is_far = group.target.format, storage.is_far and not sweep.sums_lanes
         self.wants_results = target.walks(sweep.lanes) and (is_far if target.access else target.nbytes > nearest.size)
         self.slivers: list[View] = []
         self.streams: list[_Stream] = []

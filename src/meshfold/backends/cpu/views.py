@@ -34,6 +34,8 @@ class Format:
     panel: int = 0
     """The elements along `run` that are adjacent, if not all."""
     elements: int = 0
+    is_far: bool = False
+    """Whether it is likely to lie beyond the second cache."""
     bypasses_caches: int = 0
     """If stores go straight to memory, which spares reading their lines: the alignment that this needs."""
 
@@ -69,6 +71,9 @@ class Storage:
         self.nest, self.machine, self.level = nest, nest.machine, nest.levels[nest.machine.leaf]
         self.vectors, self.buffers = Vectors(program, nest.problem), program.buffers
         self.packs = {name: move.pack for name, move in self.level.moves.items() if name in self.buffers}
+        self.tensor_bytes = sum(tensor.dtype.nbytes(tensor.size) for tensor in nest.problem.tensors.values())
+        self.near_bytes = self.machine.processor.caches[:2][-1].size
+        self.is_far = self.tensor_bytes > self.near_bytes
         self.formats = {name: self._format(name) for name in self.buffers}
         for name in self._streamed_out(program):
             form, lanes = self.formats[name], self.machine.vector.lanes
@@ -96,7 +101,7 @@ class Storage:
         inside = all_of((index >= 0) & (index < size) for index, size in unproved_bounds(problem, access))
         run = next((axis for axis in reversed(access.layout) if walks(offset, axis)), UNIT)
         tensor = problem.tensors[access.tensor]
-        return Format(tensor.dtype, offset, run, access, inside, elements=tensor.size)
+        return Format(tensor.dtype, offset, run, access, inside, elements=tensor.size, is_far=self.is_far)
 
     def loops_of(self, name: str) -> list[Loop]:
         """The loops that move an access on to another block, outermost first."""
@@ -115,8 +120,7 @@ class Storage:
 
     def _streamed_out(self, program: Program) -> Iterator[str]:
         """The results that one pass writes in order, and that the last cache could not keep beside their inputs."""
-        tensors = self.nest.problem.tensors.values()
-        if sum(tensor.dtype.nbytes(tensor.size) for tensor in tensors) > 0.75 * self.machine.processor.caches[-1].size:
+        if self.tensor_bytes > 0.75 * self.machine.processor.caches[-1].size:
             touches = Counter(slot.buffer for op in program.walk() for slot in flow.slots_of(op))
             for op in tile.find(program, flow.ComputeOp):
                 name = op.pack.slot.data.buffer
@@ -144,7 +148,7 @@ class Storage:
         if panel:
             size = self._unaliased(size, dtype)
             offset, size = offset + var(run) // panel * size, size * ceil_div(length, panel)
-        return Format(dtype, offset, run, panel=panel, elements=size)
+        return Format(dtype, offset, run, panel=panel, elements=size, is_far=dtype.nbytes(size) > self.near_bytes // 2)
 
     def _unaliased(self, pitch: int, dtype: DType) -> int:
         """Rows a large power of two apart would fall on a few of the nearest cache's sets."""

@@ -90,35 +90,35 @@ class CacheModel:
 
     def _access(self, name: str) -> tuple[Count, Count, Count]:
         """Cycles that stop the thread, cycles that its products may cover, and the bytes that are held."""
-        problem, named, move = self.problem, self.problem.accesses[name], self.level.moves[name]
+        named, pack, nbytes = self.problem.accesses[name], self.level.moves[name].pack, self.nbytes[name]
         _, blocks, slots = repeats(self.tiling, named, self.machine.leaf)
-        everything = sum(tensor.dtype.nbytes(tensor.size) for tensor in problem.tensors.values()) / self.threads
-        per_byte, nbytes = self._miss(everything), self.nbytes[name]
-        stored = nbytes * problem.tensors[named.access.tensor].dtype.bytes_per_element / 4
-        is_linear = move.pack == "once" and name in self.vectors.streamed
-        starts = 0 if is_linear else nbytes / 4 / self._adjacent(name) * _TO_START_STREAM
-        fetching = blocks * (stored * per_byte + starts * min(1, per_byte * 8))
-        if move.pack != "always":
-            is_covered = any(name in (*operands_of(op), op.pack.slot.data.buffer) for op in self.vectors.sweeps)
-            if move.pack == "never" and (sweep := self.vectors.streamed.get(name)):
-                # Nothing fetches ahead down a column, unless the rows are few enough to be followed as streams.
-                is_blind = self._elements(sweep.summed) > _STREAMS_FOLLOWED
-                return is_blind * fetching * _UNPACKED, fetching, 0.0
-            return (0.0, fetching, 0.0) if is_covered else (fetching, 0.0, 0.0)
-        run = self.vectors.runs[name]
-        rows = nbytes / 4 / self.sizes[run]
+        fetching, sweep = blocks * self._fetch(name, pack), self.vectors.streamed.get(name)
+        if pack == "always":
+            loops = self.tiling.residency(named, self.machine.leaf).loops
+            uses = math.prod(passes(self.tiling, loop, loop.axis in named.access.axes) for loop in loops)
+            rereading = (slots > 1) * uses * nbytes * self._miss(nbytes * slots)
+            return fetching + blocks * self._copy(name, slots), rereading, nbytes * (slots - 1)
+        if pack == "never" and sweep:
+            # Nothing fetches ahead down a column, unless the rows are few enough to be followed as streams.
+            return (self._elements(sweep.summed) > _STREAMS_FOLLOWED) * fetching * _UNPACKED, fetching, 0.0
+        is_covered = any(name in (*operands_of(op), op.pack.slot.data.buffer) for op in self.vectors.sweeps)
+        return (0.0, fetching, 0.0) if is_covered else (fetching, 0.0, 0.0)
+
+    def _fetch(self, name: str, pack: str) -> Count:
+        """Cycles to bring one block from wherever the tensors fit."""
+        tensors, elements = self.problem.tensors, self.nbytes[name] / 4
+        per_byte = self._miss(sum(tensor.dtype.nbytes(tensor.size) for tensor in tensors.values()) / self.threads)
+        runs = 0 if pack == "once" and name in self.vectors.streamed else elements / self._adjacent(name)
+        nbytes = elements * tensors[self.problem.accesses[name].access.tensor].dtype.bytes_per_element
+        return nbytes * per_byte + runs * _TO_START_STREAM * min(1, per_byte * 8)
+
+    def _copy(self, name: str, slots: Count) -> Count:
+        """Cycles to pack one block, which shares the caches with its source."""
+        run, nbytes = self.vectors.runs[name], self.nbytes[name]
         awkwardness = self._awkwardness(name, run, may_transpose=True)
-        each = ceil_div(self.sizes[run], self.lanes) * (
-            1 + max(min(awkwardness, _TO_TRANSPOSE), _OF_A_PACKING_COPY * awkwardness)
-        )
-        copying = rows * (each + _TO_START_ROW) + _TO_START_GROUP + nbytes * self._miss(nbytes * slots)
-        loops = self.tiling.residency(named, self.machine.leaf).loops
-        uses = math.prod(passes(self.tiling, loop, loop.axis in named.access.axes) for loop in loops)
-        return (
-            fetching + blocks * copying,
-            (slots > 1) * uses * nbytes * self._miss(nbytes * slots),
-            nbytes * (slots - 1),
-        )
+        each = 1 + max(min(awkwardness, _TO_TRANSPOSE), _OF_A_PACKING_COPY * awkwardness)
+        row = ceil_div(self.sizes[run], self.lanes) * each + _TO_START_ROW
+        return nbytes / 4 / self.sizes[run] * row + _TO_START_GROUP + nbytes * self._miss(nbytes * (slots + 1.5))
 
     def _adjacent(self, name: str) -> Count:
         """How many of a block's elements lie one after another in its tensor."""
