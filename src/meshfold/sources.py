@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -93,9 +94,13 @@ class Source:
             with intercepting(launcher):
                 return self.function(*bound.args, **bound.kwargs)
 
-    def _as_host_likes(self, value: Any) -> Any:
+    @cached_property
+    def _imports_torch(self) -> bool:
         names = getattr(inspect.unwrap(self.function), "__globals__", {}).values()
-        if any(isinstance(name, ModuleType) and name.__name__.partition(".")[0] == "torch" for name in names):
+        return any(isinstance(name, ModuleType) and name.__name__.partition(".")[0] == "torch" for name in names)
+
+    def _as_host_likes(self, value: Any) -> Any:
+        if self._imports_torch:
             return as_torch(value) if isinstance(value, np.ndarray) else value
         return as_array(value) if is_torch(value) else value
 

@@ -41,7 +41,7 @@ def _is_torch_type(own: type) -> bool:
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray | Tensor) or is_torch(value)
+    return isinstance(value, (np.ndarray, Tensor)) or is_torch(value)
 
 
 def describe(value: Any) -> Tensor:

@@ -1,6 +1,5 @@
 """Calls of a compiled DSL kernel that take microseconds: check the arguments, note their addresses, and run."""
 
-import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -10,14 +9,12 @@ import numpy as np
 
 from meshfold.backends.coverage import is_overwritten
 from meshfold.backends.cpu.executable import Executable, Schedule
+from meshfold.backends.cpu.pool import address_of
 from meshfold.backends.cpu.views import ALIGNMENT
 from meshfold.backends.request import View, Wiring
 from meshfold.dtypes import Array, Tensor
 
 _WORTH_ALIGNING = 1 << 17
-_DATA = object.__basicsize__
-"""In NumPy's ABI, an array's address follows the object's header. `array.ctypes.data` takes ten times as long."""
-_word_at = ctypes.c_size_t.from_address
 
 
 class QuickCall:
@@ -58,7 +55,7 @@ class QuickCall:
                 if type(value) is np.ndarray:
                     if value.shape != shape or value.dtype != dtype or not value.flags.c_contiguous:
                         return None
-                    address = _word_at(id(value) + _DATA).value
+                    address = address_of(value)
                 elif (torch := sys.modules.get("torch")) and _is_dense(torch, value, shape, dtype):
                     address = value.data_ptr()
                 else:
@@ -69,7 +66,7 @@ class QuickCall:
                     table[place] = address
             for place, make in self.results:
                 results.append(result := make())
-                table[place] = _word_at(id(result) + _DATA).value
+                table[place] = address_of(result)
             self.schedule.run_locked()
         if torch:
             results = [_as_torch(torch, result) for result in results]
@@ -86,7 +83,7 @@ def _maker(tensor: Tensor, is_overwritten: bool) -> Callable[[], Array]:
 
     def aligned() -> Array:
         room = make(nbytes + ALIGNMENT, np.uint8)
-        return np.ndarray(tensor.shape, dtype, room, -_word_at(id(room) + _DATA).value % ALIGNMENT)
+        return np.ndarray(tensor.shape, dtype, room, -address_of(room) % ALIGNMENT)
 
     return aligned if nbytes >= _WORTH_ALIGNING else partial(make, tensor.shape, dtype)
 

@@ -11,13 +11,17 @@ import numpy as np
 
 from meshfold.backends.cpu import jit
 from meshfold.backends.cpu.module import Needs, build_module
-from meshfold.backends.cpu.pool import aligned_bytes, shared_pool
+from meshfold.backends.cpu.pool import address_of, aligned_bytes, shared_pool
 from meshfold.dtypes import Array
 from meshfold.errors import Error
 from meshfold.ir import tile
 from meshfold.machine.host import lacking
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
+
+
+def _is_dense(array: Array) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned
 
 
 class Executable:
@@ -57,7 +61,7 @@ class Executable:
 
     def run(self, tensors: Mapping[str, Array]) -> None:
         """Runs once on arrays of any strides. Those that are not dense are copied."""
-        dense = {name: np.require(array, requirements=["C", "A"]) for name, array in tensors.items()}
+        dense = {name: array if _is_dense(array) else array.copy() for name, array in tensors.items()}
         Schedule([(self, dense)]).run()
         for name in self.outputs:
             if dense[name] is not tensors[name]:
@@ -71,7 +75,7 @@ class Executable:
                 raise Error(
                     f"{title} was compiled for {name} as {tensor}, and is given {array.shape} of {array.dtype}."
                 )
-            if not (array.flags.c_contiguous and array.flags.aligned):
+            if not _is_dense(array):
                 raise Error(f"{title}: {name} has the strides {array.strides}. Pass a contiguous copy.")
         for name in self.outputs:
             shared = (other for other in self.problem.tensors if np.may_share_memory(tensors[other], tensors[name]))
@@ -104,16 +108,17 @@ class Schedule:
                 *map(aligned_bytes, executable.needs.packed),
             ]
             self.executables.append(executable)
-            self.tables.append((ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays)))
+            self.tables.append((ctypes.c_void_p * len(arrays))(*map(address_of, arrays)))
             self._arrays += arrays
         self.pool = shared_pool()
         self._threads = max((each.needs.instances for each in self.executables), default=1)
         self._workspace_bytes = max((each.needs.workspace_bytes for each in self.executables), default=0)
-        self._kernels, self._packs = self._steps("kernel"), self._steps("pack")
+        self._kernels = self._steps("kernel")
         self._address = ctypes.addressof(self._kernels)
         if any(each.needs.packed for each in self.executables):
+            packs = self._steps("pack")
             with self.pool.lock:
-                self.pool.run(ctypes.addressof(self._packs), len(self.executables), self._threads, 0)
+                self.pool.run(ctypes.addressof(packs), len(self.executables), self._threads, 0)
 
     def _steps(self, function: str) -> "ctypes.Array[ctypes.c_uint64]":
         steps = zip(self.executables, self.tables, strict=True)

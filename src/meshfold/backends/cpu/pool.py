@@ -27,6 +27,13 @@ _TICKETS, _STEP, _UNFINISHED, _BUSY, _FAULT, _WORKSPACES, _PITCH, _WORDS = 0, 1,
 _SPINS_BEFORE_YIELDING = 256
 _SPINS_BEFORE_SLEEPING = 4096
 _HUGE_PAGE = 2 << 20
+_DATA = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: Array) -> int:
+    """In NumPy's ABI this follows the object's header. `array.ctypes.data` takes five times as long."""
+    return _word_at(id(array) + _DATA).value
 
 
 def aligned_bytes(size: int) -> Array:

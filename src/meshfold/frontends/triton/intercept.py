@@ -1,24 +1,34 @@
 """Takes over Triton's launches, and turns each into a Kernel with its tensors."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from meshfold.dtypes import Array, as_dtype
+from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
 from meshfold.frontends.launching import as_array, current_launcher, is_tensor
 from meshfold.frontends.recover import Strided, recover
 from meshfold.frontends.triton.lift import lift
-from meshfold.frontends.triton.ttir import runtime_arguments, specialisation, trace
+from meshfold.frontends.triton.ttir import runtime_arguments, signature_of, specialisation, trace
 from meshfold.ir.tile import Kernel
 
 MAX_PROGRAMS = 1 << 24
-_KERNELS_KEPT = 256
-_kernels: dict[object, Kernel] = {}
+_LAUNCHES_KEPT = 256
+
+
+class _Lifted(NamedTuple):
+    kernel: Kernel
+    strided: dict[str, Strided]
+    tensors: dict[str, Tensor]
+    outputs: list[str]
+
+
+_recent: dict[object, _Lifted] = {}
 """Tracing a launch takes far longer than running it natively, so each is traced once."""
 
 
@@ -63,31 +73,29 @@ def _launch_tuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
 def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
     code = function.fn.__code__
     place = f"{code.co_filename}:{code.co_firstlineno}"
-    try:
-        bound = function.signature.bind(*args, **{key: kwargs[key] for key in kwargs if key in function.arg_names})
-    except TypeError as error:
-        raise Error(f"{place}: {function.__name__} is launched wrongly: {error}.") from None
-    bound.apply_defaults()
-    arguments = dict(bound.arguments)
+    arguments = _bound(function, args, kwargs, place)
     if warmup:
         return
     counts = tuple(map(int, grid(arguments) if callable(grid) else grid))
-    if not 1 <= len(counts) <= 3 or min(counts) < 0 or np.prod(counts, dtype=float) > MAX_PROGRAMS:
+    if not 1 <= len(counts) <= 3 or min(counts) < 0 or math.prod(counts) > MAX_PROGRAMS:
         raise Error(f"{place}: the grid is {counts}; it takes 1 to 3 counts, and at most {MAX_PROGRAMS:,} programs.")
     if 0 in counts:
         return
-    values, arrays = _tensors(runtime_arguments(function, arguments), place)
-    strided = {name: Strided.of(array, as_dtype(array.dtype)) for name, array in arrays.items()}
+    signature = signature_of(function, arguments)
+    values, arrays = _tensors(runtime_arguments(signature, arguments), place)
     shapes = [(array.shape, array.strides, array.dtype) for array in arrays.values()]
-    key = specialisation(function, arguments), repr(values), *shapes, counts
-    if (kernel := _kernels.get(key)) is None:
-        kernel = recover(lift(trace(function, arguments), values, arrays, counts), strided)
-        if len(_kernels) >= _KERNELS_KEPT:
-            _kernels.clear()
+    key = specialisation(function, signature, arguments), repr(values), *shapes, counts
+    if not (known := _recent.get(key)):
+        strided = {name: Strided.of(array, as_dtype(array.dtype)) for name, array in arrays.items()}
+        kernel = recover(lift(trace(function, signature, arguments), values, arrays, counts), strided)
+        known = _Lifted(kernel, strided, kernel.tensors, kernel.outputs)
+        if len(_recent) >= _LAUNCHES_KEPT:
+            _recent.clear()
         if all(each.dtype.is_float for each in strided.values()):  # A loop's extent may come from the integers.
-            _kernels[key] = kernel
-    views = {name: strided[name].view(arrays[name], tensor.shape) for name, tensor in kernel.tensors.items()}
-    for name in kernel.outputs:
+            _recent[key] = known
+    kernel, strided, tensors, outputs = known
+    views = {name: _view(arrays[name], strided[name], tensor) for name, tensor in tensors.items()}
+    for name in outputs:
         if not views[name].flags.writeable:
             raise Error(f"{place}: {name} is written by the kernel, but its array is read-only. Pass a copy.")
         for other in views.keys() - {name}:
@@ -96,6 +104,24 @@ def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
     launcher = current_launcher()
     assert launcher
     launcher(kernel, views)
+
+
+def _bound(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: str) -> dict[str, Any]:
+    names = function.arg_names
+    given = {key: value for key, value in kwargs.items() if key in names}
+    if given.keys() == set(names[len(args) :]) and len(args) <= len(names):
+        return dict(zip(names, args, strict=False)) | given
+    try:
+        bound = function.signature.bind(*args, **given)
+    except TypeError as error:
+        raise Error(f"{place}: {function.__name__} is launched wrongly: {error}.") from None
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _view(array: Array, strided: Strided, tensor: Tensor) -> Array:
+    is_whole = array.flags.c_contiguous and array.size == tensor.size
+    return array.reshape(tensor.shape) if is_whole else strided.view(array, tensor.shape)
 
 
 def _tensors(passed: Sequence[tuple[str, Any]], place: str) -> tuple[list[Any], dict[str, Array]]:
@@ -109,7 +135,7 @@ def _tensors(passed: Sequence[tuple[str, Any]], place: str) -> tuple[list[Any], 
         array = as_array(value)
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             raise Error(f"{place}: {argument} has the strides {array.strides}. Pass a contiguous copy.")
-        same = [name for name, other in arrays.items() if _identity(other) == _identity(array)]
+        same = [name for name, other in arrays.items() if _is_same(other, array)]
         short = argument.removesuffix("_ptr")
         name = argument if short in dict(passed) or not short else short
         values.append(same[0] if same else f"{name}{len(arrays)}" if name in arrays else name)
@@ -117,5 +143,6 @@ def _tensors(passed: Sequence[tuple[str, Any]], place: str) -> tuple[list[Any], 
     return values, arrays
 
 
-def _identity(array: Array) -> object:
-    return array.ctypes.data, array.shape, array.strides, array.dtype
+def _is_same(one: Array, other: Array) -> bool:
+    is_alike = (one.shape, one.strides, one.dtype) == (other.shape, other.strides, other.dtype)
+    return is_alike and (not one.size or np.may_share_memory(one, other)) and one.ctypes.data == other.ctypes.data

@@ -29,9 +29,9 @@ _TRITON = str(Path(triton.__file__).parent)
 _POINTEES = {"f32": "fp32", "f16": "fp16", "fp8": "fp8e4nv", "bool": "u1"}
 
 
-def trace(function: Any, arguments: Mapping[str, Any]) -> Operation:
+def trace(function: Any, signature: dict[str, Any], arguments: Mapping[str, Any]) -> Operation:
     """The `tt.func` of a launch. Its arguments are those of `runtime_arguments`."""
-    signature, constants = _signature(function, arguments)
+    constants = _constants(signature, arguments)
     try:
         with warnings.catch_warnings(action="ignore"):
             text = _compile(function, signature, constants)
@@ -44,22 +44,25 @@ def trace(function: Any, arguments: Mapping[str, Any]) -> Operation:
     return traced
 
 
-def runtime_arguments(function: Any, arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    signature, constants = _signature(function, arguments)
-    return [(name, part) for name in signature if name not in constants for part in _parts(arguments[name])]
+def signature_of(function: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Each parameter's type, as Triton spells it."""
+    return {p.name: _type_of(function, p, arguments[p.name]) for p in function.params}
 
 
-def specialisation(function: Any, arguments: Mapping[str, Any]) -> tuple[object, ...]:
+def runtime_arguments(signature: Mapping[str, Any], arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, part) for name, kind in signature.items() if kind != "constexpr" for part in _parts(arguments[name])]
+
+
+def specialisation(function: Any, signature: Mapping[str, Any], arguments: Mapping[str, Any]) -> tuple[object, ...]:
     """All that `trace` depends on, the globals that the kernel reads included."""
-    signature, constants = _signature(function, arguments)
+    constants = _constants(signature, arguments)
     sources = [each.cache_key for each in (function, *constants.values()) if isinstance(each, JITFunction)]
     used = [scope.get(name) for (name, _), (_, scope) in function.used_global_vals.items()]
-    return function.fn.__code__, *sources, repr((signature, constants, used))
+    return function.fn.__code__, *sources, *signature.values(), repr((constants, used))
 
 
-def _signature(function: Any, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    signature = {p.name: _type_of(function, p, arguments[p.name]) for p in function.params}
-    return signature, {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
+def _constants(signature: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
 
 
 def _parts(value: Any) -> list[Any]:
@@ -69,7 +72,15 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _type_of(function: Any, parameter: Any, value: Any) -> Any:
-    if parameter.is_constexpr or value is None or isinstance(value, str | dtype | JITFunction):
+    if parameter.is_constexpr:
+        return "constexpr"
+    if isinstance(value, (bool, np.bool_)):
+        return "u1"
+    if isinstance(value, (int, np.integer)):
+        return str(parameter.annotation_type or ("i32" if -(2**31) <= value < 2**31 else "i64"))
+    if isinstance(value, float | np.floating):
+        return "fp32"
+    if value is None or isinstance(value, str | dtype | JITFunction):
         return "constexpr"
     if isinstance(value, tuple):
         return tuple(_type_of(function, parameter, item) for item in value)
@@ -78,12 +89,6 @@ def _type_of(function: Any, parameter: Any, value: Any) -> Any:
     if is_tensor(value):
         name = as_dtype(value.dtype).name
         return "*" + _POINTEES.get(name, name)
-    if isinstance(value, bool | np.bool_):
-        return "u1"
-    if isinstance(value, int | np.integer):
-        return str(parameter.annotation_type or ("i32" if -(2**31) <= value < 2**31 else "i64"))
-    if isinstance(value, float | np.floating):
-        return "fp32"
     raise Error(f"{function.__name__}: {parameter.name} is a {type(value).__name__}. Pass a tensor or a number.")
 
 
