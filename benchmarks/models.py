@@ -72,7 +72,8 @@ def resnet18() -> Subject:
     stages = zip((64, 64, 128, 256), (64, 128, 256, 512), strict=True)
     model = nn.Sequential()
     for name, part in {
-        "conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64), "act": nn.ReLU(), "pool": nn.MaxPool2d(3, 2, 1),
+        "conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64), "act": nn.ReLU(),
+        "pool": nn.MaxPool2d(3, 2, 1),
         **{f"layer{n}": nn.Sequential(Residual(a, b), Residual(b, b)) for n, (a, b) in enumerate(stages, 1)},
         "mean": nn.AdaptiveAvgPool2d(1), "flat": nn.Flatten(), "fc": nn.Linear(512, 1000),
     }.items():  # fmt: skip

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from meshfold.frontends.launching import as_array, as_torch, is_tensor, is_torch
 from meshfold.graph.folding import value_of
 from meshfold.graph.fusion import stored
 from meshfold.graph.graph import Graph
-from meshfold.graph.nodes import Input, Node
+from meshfold.graph.nodes import Node
 from meshfold.graph.steps import Step, to_steps
 from meshfold.plan.tiling import round_up
 from meshfold.report.layers import describe_layers
@@ -26,7 +27,7 @@ from meshfold.search.launch import Launch
 
 
 class Model(Compiled):
-    """Calls take turns, as they share the arena. Results are copied out of it."""
+    """Calls take turns, as they share the arena."""
 
     def __init__(self, graph: Graph, planner: Planner) -> None:
         self._graph, self._machine, self._lock = graph, planner.machine, threading.Lock()
@@ -81,26 +82,29 @@ class Model(Compiled):
 
     def compute(self, inputs: Sequence[Array], check: Execute | None = None) -> list[Array]:
         """For inputs that are known to fit. `check` carries out each launch, if it is given."""
+        own = {
+            node: np.require(x, node.dtype.numpy, ["C", "A"])
+            for node, x in zip(self._graph.inputs, inputs, strict=True)
+        }
+        own |= {node: np.empty(node.shape, node.dtype.numpy) for node in self._results}
         with self._lock:
-            arrays = self._arrays
-            for node, value in zip(self._graph.inputs, inputs, strict=True):
-                arrays[node][...] = value
             if self._machine.is_native and not check:
+                for table, slot, node in self._changing:
+                    table[slot] = own[node].ctypes.data
                 self._schedule.run()
             else:
-                for launch, tensors in self._bound:
+                for launch, tensors in self._bound(own):
                     (check or execute)(launch, tensors)
-            return [arrays[stored(node)].reshape(node.shape).copy() for node in self._graph.outputs]
+        results, fresh = [], set(self._results)
+        for node in self._graph.outputs:
+            array = own[source] if (source := stored(node)) in own else self._arrays[source]
+            results.append((array if source in fresh else array.copy()).reshape(node.shape))
+            fresh.discard(source)
+        return results
 
     @cached_property
-    def _arrays(self) -> dict[Node, Array]:
-        from meshfold.backends.cpu.pool import aligned_bytes
-
-        arena = self._steps.arena
-        memory = aligned_bytes(max(arena.nbytes, 1))
-        arrays = {node: memory[at : at + node.nbytes].view(node.dtype.numpy) for node, at in arena.offsets.items()}
-        arrays |= {node: np.empty(node.shape, node.dtype.numpy) for node in self._graph.inputs}
-        return arrays | {node: np.ascontiguousarray(value_of(node)) for node in self._weights}
+    def _results(self) -> list[Node]:
+        return [step.nodes["y"] for step in self._steps.steps if step.nodes["y"] not in self._steps.arena.lives]
 
     @cached_property
     def _weights(self) -> list[Node]:
@@ -108,14 +112,23 @@ class Model(Compiled):
             *(node for step in self._steps.steps for node in step.nodes.values()),
             *map(stored, self._graph.outputs),
         ]
-        return [
-            node for node in dict.fromkeys(used) if node not in self._steps.arena.lives and not isinstance(node, Input)
-        ]
+        others = {*self._steps.arena.lives, *self._results, *self._graph.inputs}
+        return [node for node in dict.fromkeys(used) if node not in others]
 
     @cached_property
-    def _bound(self) -> list[tuple[Launch, dict[str, Array]]]:
+    def _arrays(self) -> dict[Node, Array]:
+        """What stays from call to call: the arena's tensors, and the weights."""
+        from meshfold.backends.cpu.pool import aligned_bytes
+
+        arena = self._steps.arena
+        memory = aligned_bytes(max(arena.nbytes, 1))
+        arrays = {node: memory[at : at + node.nbytes].view(node.dtype.numpy) for node, at in arena.offsets.items()}
+        return arrays | {node: np.require(value_of(node), requirements=["C", "A"]) for node in self._weights}
+
+    def _bound(self, own: Mapping[Node, Array]) -> list[tuple[Launch, dict[str, Array]]]:
+        arrays, shapes = {**self._arrays, **own}, self._steps.shapes
         return [
-            (launch, {name: self._arrays[node].reshape(self._steps.shapes[node]) for name, node in step.nodes.items()})
+            (launch, {name: arrays[node].reshape(shapes[node]) for name, node in step.nodes.items()})
             for launch, step in zip(self._launches, self._steps.steps, strict=True)
         ]
 
@@ -123,21 +136,26 @@ class Model(Compiled):
     def _schedule(self) -> Any:
         from meshfold.backends.cpu.executable import Schedule
 
-        return Schedule((launch.executable, tensors) for launch, tensors in self._bound if launch.executable)
+        unset = {node: np.empty(node.shape, node.dtype.numpy) for node in (*self._graph.inputs, *self._results)}
+        return Schedule((launch.executable, tensors) for launch, tensors in self._bound(unset) if launch.executable)
+
+    @cached_property
+    def _changing(self) -> list[tuple[Any, int, Node]]:
+        """Where the schedule holds the address of an input or of a result."""
+        return [
+            (table, slot, step.nodes[name])
+            for table, step in zip(self._schedule.tables, self._steps.steps, strict=True)
+            for slot, name in enumerate(step.kernel.tensors)
+            if step.nodes[name] not in self._arrays
+        ]
 
     @cached_property
     def _names(self) -> dict[Node, str]:
-        prefix = "_" * max(
-            (
-                len(name) - len(name.lstrip("_")) + 1
-                for name in self._declared
-                if name.lstrip("_").startswith(("weight", "layer"))
-            ),
-            default=0,
-        )
         names: dict[Node, str] = {node: node.name for node in self._graph.inputs}
-        names |= {node: f"{prefix}weight{number}" for number, node in enumerate(self._weights)}
-        return names | {node: f"{prefix}layer{number}" for number, node in enumerate(self._steps.arena.lives)}
+        for kind, nodes in (("weight", self._weights), ("layer", [step.nodes["y"] for step in self._steps.steps])):
+            free = (name for number in count() if (name := f"{kind}{number}") not in self._declared)
+            names |= zip(nodes, free, strict=False)
+        return names
 
     def _wiring(self) -> Wiring:
         """The emitted function takes the model's inputs, then the weights that `weights.npz` holds."""
@@ -150,7 +168,7 @@ class Model(Compiled):
         results = [View(names[stored(node)], node.shape) for node in self._graph.outputs]
         arguments, temporaries = (
             {**self._declared, **described(self._weights)},
-            described(list(self._steps.arena.lives)),
+            described([*self._steps.arena.lives, *self._results]),
         )
         return Wiring(arguments, temporaries, launches, results[0] if len(results) == 1 else results)
 

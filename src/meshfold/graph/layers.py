@@ -48,13 +48,21 @@ def _scores_of(g: Graph, weights: Node) -> Node | None:
 
 def softmax(g: Graph, x: Node, axis: int, log: bool = False) -> Node:
     shifted = g.map("sub", wide := g.cast(x, f32), g.reduce("max", wide, [axis], keep=True))
-    total = g.reduce("add", weights := g.map("exp", shifted), [axis], keep=True)
+    weights = g.map("exp", shifted)
     if log:
-        return g.cast(g.map("sub", shifted, g.map("log", total)), x.dtype)
-    result = g.map("mul", weights, g.map("recip", total))
+        return g.cast(g.map("sub", shifted, _log_of_sum(g, weights, axis)), x.dtype)
+    result = g.map("mul", weights, g.map("recip", g.reduce("add", weights, [axis], keep=True)))
     if axis_of(x, axis) == x.rank - 1:
         g.remarks["softmax", result] = x
     return g.cast(result, x.dtype)
+
+
+def _log_of_sum(g: Graph, weights: Node, axis: int) -> Node:
+    """The largest weight is 1, which would swamp small ones, so whole ones are summed apart."""
+    ones = g.map("floor", weights)
+    whole, parts = (g.reduce("add", each, [axis], keep=True) for each in (ones, g.map("sub", weights, ones)))
+    total = g.map("add", whole, parts)
+    return g.map("add", g.map("log", total), g.map("div", g.map("sub", parts, g.map("sub", total, whole)), total))
 
 
 def attention(

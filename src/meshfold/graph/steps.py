@@ -8,7 +8,7 @@ from meshfold.graph.arena import Arena, Life
 from meshfold.graph.fusion import fuse, stored
 from meshfold.graph.graph import Graph
 from meshfold.graph.kernels import write_body
-from meshfold.graph.nodes import Input, Node, Shape
+from meshfold.graph.nodes import Node, Shape
 from meshfold.graph.tensors import choose_shapes, finished
 from meshfold.ir.flow import Options
 from meshfold.ir.tile import Kernel
@@ -32,7 +32,7 @@ class Steps:
     steps: list[Step]
     shapes: dict[Node, Shape]
     arena: Arena[Node]
-    """Of every tensor that a kernel writes."""
+    """Of every tensor that a kernel writes, but for the results."""
     resident: Arena[Node]
     """Of those that stay in the scratchpads, by each core's share."""
 
@@ -50,10 +50,10 @@ def to_steps(graph: Graph, machine: Machine, accumulator: DType) -> Steps:
             Step(kernel, {name: node for node, name in body.tensors.items() if name in kernel.tensors}, labels)
         )
     outputs, lives = {stored(node) for node in graph.outputs}, dict[Node, Life]()
+    written = {group.root for group in groups}
     for number, step in enumerate(steps):
-        for node in (node for node in step.nodes.values() if not node.is_constant and not isinstance(node, Input)):
-            first = lives[node].first if node in lives else number
-            lives[node] = Life(node.nbytes, first, len(steps) if node in outputs else number)
+        for node in (node for node in step.nodes.values() if node in written and node not in outputs):
+            lives[node] = Life(node.nbytes, lives[node].first if node in lives else number, number)
     can_stay = (
         graph.fuses and len(machine.staged) == 1 and not machine.is_native and machine.network(machine.leaf, 0).peers
     )

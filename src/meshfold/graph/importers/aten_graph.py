@@ -40,7 +40,9 @@ def trace(module: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
     with torch.no_grad():
         traced = make_fx(torch.func.functionalize(of_tensors), table, "fake", _allow_non_fake_inputs=True)
-        return traced(*(arguments[number].detach() for number in tensors))
+        found = traced(*(arguments[number].detach() for number in tensors))
+    found.graph.eliminate_dead_code()
+    return found
 
 
 _RULED = ("arange", "sum")

@@ -169,6 +169,13 @@ def _batch_norm(
     return [layers.batch_norm(call.graph, x, weight, bias, mean, variance, eps)]
 
 
+def _batch_norm_in_mode(call: Call, *operands: Any) -> list[Node]:
+    *tensors, training, momentum, eps = operands
+    if training:
+        raise Unsupported("it is training")
+    return _batch_norm(call, *tensors, momentum, eps)  # type: ignore[call-arg]
+
+
 def _layer_norm(call: Call, x: Node, shape: Shape, weight: Node | None, bias: Node | None, eps: float) -> list[Node]:
     y = layers.normalise(call.graph, x, x.rank - len(shape), eps)[0]
     return call.typed(layers.affine(call.graph, y, weight, bias))
@@ -266,6 +273,7 @@ OPERATORS: dict[str, Handler] = {
     "max_pool2d_with_indices": _max_pool,
     "avg_pool2d": _average_pool,
     "_native_batch_norm_legit_no_training": _batch_norm,
+    "native_batch_norm": _batch_norm_in_mode,
     "native_layer_norm": _layer_norm,
     "_softmax": partial(_softmax, False),
     "_log_softmax": partial(_softmax, True),

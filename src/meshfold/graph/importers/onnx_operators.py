@@ -53,9 +53,9 @@ def _mod(op: Operator, a: Node, b: Node, fmod: int = 0) -> Node:
 
 def _power(op: Operator, x: Node, y: Node) -> Node:
     g, working = op.graph, x.dtype if x.dtype.is_float or not y.dtype.is_float else f32
-    if not x.dtype.is_float and y.dtype.is_float:
-        raise Unsupported("it raises integers to a float power")
-    return g.cast(g.map("pow", g.cast(x, working), g.cast(y, working)), x.dtype)
+    power = g.map("pow", g.cast(x, working), g.cast(y, working))
+    # A whole power must not be cut to the integer below for an error in its last place.
+    return power if working is x.dtype else g.cast(g.map("mul", power, 1 + 2**-21), x.dtype)
 
 
 def _hard_sigmoid(op: Operator, x: Node, alpha: float = 0.2, beta: float = 0.5) -> Node:
@@ -72,7 +72,7 @@ def _softplus(op: Operator, x: Node) -> Node:
 
 
 def _dropout(op: Operator, x: Node, ratio: Any = None, training: Node | None = None, seed: int = 0) -> list[Node]:
-    if training and op.graph.known(training, "mode"):
+    if training and op.graph.known(training, "mode") and (ratio is None or op.graph.known(ratio, "ratio")):
         raise Unsupported("it is training")
     return [x, op.graph.broadcast(op.graph.constant(True), x.shape)]
 
@@ -151,6 +151,9 @@ def _pad(
     if mode == "constant":
         fill = op.graph.known(value, "value").item() if isinstance(value, Node) else value
         return op.graph.pad(x, before, after, fill or 0.0)
+
+    x = op.graph.pad(x, *([min(amount, 0) for amount in side] for side in (before, after)))
+    before, after = ([max(amount, 0) for amount in side] for side in (before, after))
 
     def source(at: Expr, size: int) -> Expr:
         turned = at % max(2 * size - 2, 1)
