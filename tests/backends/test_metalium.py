@@ -48,24 +48,29 @@ def test_the_command_writes_readable_kernels_whose_size_does_not_grow(tmp_path):
     assert lengths[1] < 1.3 * lengths[0]
 
 
-def test_the_reference_agrees_with_numpy_and_catches_a_missing_mask(tmp_path, monkeypatch):
+def expected(folder, monkeypatch, *inputs):
+    check = load("check", folder, monkeypatch)
+    with np.errstate(all="ignore"):
+        return check.expect(check.reference, inputs)[0][0]
+
+
+def test_the_reference_agrees_with_numpy_and_catches_small_faults(tmp_path, monkeypatch):
     shape = (1, 2, 70, 32)
     mf.compile("attention", *[bf16(*shape)] * 3, causal=True, **SMALL).emit("metalium", tmp_path)
-    check = load("check", tmp_path, monkeypatch)
-    inputs = [normal(shape, seed=seed).astype(float) for seed in range(3)]
-    with np.errstate(all="ignore"):
-        [result], _ = check.reference(*(check.Value(each, np.zeros(shape)) for each in inputs))
-    np.testing.assert_allclose(result.exact, numpy_attention(*inputs, causal=True), atol=1e-7)
-    assert check._worst(numpy_attention(*inputs), result) > 1
+    q, k, v = (normal(shape, seed=seed).astype(float) for seed in range(3))
+    result = expected(tmp_path, monkeypatch, q, k, v)
+    np.testing.assert_allclose(result.values, numpy_attention(q, k, v, causal=True), atol=1e-7)
+    assert result.worst(numpy_attention(q, k[:, :, :64], v[:, :, :64], causal=True)) > 1
+    assert result.worst(result.values * 1.25) > 1
 
 
-def test_a_dropped_step_of_a_long_sum_is_a_mismatch(tmp_path, monkeypatch):
-    mf.compile("matmul", bf16(64, 4096), bf16(4096, 64), **SMALL).emit("metalium", tmp_path)
-    check = load("check", tmp_path, monkeypatch)
+@pytest.mark.parametrize("accumulate", ["f32", "bf16"])
+def test_a_dropped_step_of_a_long_sum_is_a_mismatch(accumulate, tmp_path, monkeypatch):
+    mf.compile("matmul", bf16(64, 4096), bf16(4096, 64), accumulate=accumulate, **SMALL).emit("metalium", tmp_path)
     a, b = normal((64, 4096)).astype(float), normal((4096, 64)).astype(float)
-    [result], _ = check.reference(*(check.Value(each, np.zeros(each.shape)) for each in (a, b)))
-    assert check._worst(a @ b, result) < 1e-6
-    assert check._worst(a[:, 32:] @ b[32:], result) > 1
+    result = expected(tmp_path, monkeypatch, a, b)
+    assert result.worst(a @ b) < 1e-6
+    assert result.worst(a[:, 32:] @ b[32:]) > 1
 
 
 def test_op_py_refuses_other_shapes_and_frees_its_temporaries(tmp_path, monkeypatch):

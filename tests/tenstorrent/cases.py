@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ class Case:
     expected: Callable
     """Takes the tensors by name."""
     pin: dict = field(default_factory=dict)
+    """In a fold, `{0}` is the first axis of the grid, whatever a front end calls it."""
     options: dict = field(default_factory=dict)
     error: float = PRODUCT
     cores: str = "2x2"
@@ -40,7 +42,11 @@ class Case:
         parts = {name: text.split(":") for name, text in self.tensors.items()}
         tensors = {name: mf.Tensor(shape.split("x"), dtype) for name, (shape, dtype) in parts.items()}
         changes = {"chip.array.shape": self.cores} if self.cores else {}
-        return mf.compile(self.source, target=chip, pin=self.pin, set=changes, **tensors, **self.options)
+        compile = partial(mf.compile, self.source, target=chip, set=changes, **tensors, **self.options)
+        if "{" not in self.pin.get("fold", ""):
+            return compile(pin=self.pin)
+        axes = compile()._launches[0].problem.kernel.grid
+        return compile(pin=self.pin | {"fold": self.pin["fold"].format(*axes)})
 
 
 def softmax(x):
@@ -116,38 +122,37 @@ def full_row(cores):
 
 MULTICAST, SEND = ("noc_async_write_multicast",), ("noc_async_write(",)
 AHEAD = {"moves.a.ahead": True, "moves.b.ahead": True, "moves.a.depth": 3, "moves.b.depth": 2}
-FOUR_CORES = ("grid=(2, 2)",)
 ONE_TILE = {"blocks.m": 32, "blocks.n": 32}
 HEADS = {"q": "1x2x64x32:bf16", "k": "1x2x64x32:bf16", "v": "1x2x64x32:bf16"}
 
 CASES = {
-    "triton": matmul(64, 32, 64, {}, source=f"{EXAMPLES}/triton_matmul.py:matmul", spelled=FOUR_CORES, needs="triton"),
+    "triton": matmul(64, 64, 64, {"fold": "{0}:2 {1}:2"}, source=f"{EXAMPLES}/triton_matmul.py:matmul", needs="triton"),
     "triton-attention": Case(
         f"{EXAMPLES}/triton_attention.py:attention",
         dict.fromkeys("qkv", "1x2x50x32:bf16"),
         lambda q, k, v: attend(q, k, v, causal=True),
-        options={"causal": True},
-        error=ATTENDED,
+        {"fold": "{0}:2 {1}:2"},
+        {"causal": True},
+        ATTENDED,
         release="legacy",
-        spelled=FOUR_CORES,
         needs="triton",
     ),
     "liger-rms-norm": Case(
         f"{LIGER}:rms_norm",
         {"x": "100x50:bf16", "weight": "50:bf16"},
         rms_norm,
+        {"fold": "{0}:4"},
         error=NORMALISED + PRODUCT,
         release="legacy",
-        spelled=FOUR_CORES,
         needs="liger_kernel",
     ),
     "liger-swiglu": Case(
         f"{LIGER}:swiglu",
         dict.fromkeys(("gate", "up"), "2x32x50:bf16"),
         lambda gate, up: gate / (1 + np.exp(-gate)) * up,
+        {"fold": "{0}:2 {1}:2"},
         error=NORMALISED,
         release="legacy",
-        spelled=FOUR_CORES,
         needs="liger_kernel",
     ),
     "ragged-relu": ragged("relu", lambda x: np.maximum(x, 0)),

@@ -1,5 +1,7 @@
 """Emits a case, executes it on the stack, and compares what it saved with NumPy."""
 
+import re
+
 import numpy as np
 import pytest
 from stack.session import run_on_stack
@@ -24,5 +26,5 @@ def check(case, chip, folder):
     finished = execute(case, chip, folder)
     assert finished.status == 0, finished.output
     error = relative_error(case, folder)
-    print(f"error {error:.4f} of {case.error:.4f} on {case.release}")
+    print(f"error {error:.4f} of {case.error:.4f} on {case.release};", *re.findall(r"matches, (.*);", finished.output))
     assert error < case.error

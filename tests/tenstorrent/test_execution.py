@@ -15,6 +15,9 @@ QUICK = {
     ("forward", "wormhole"),
     ("split-k-tree", "blackhole"),
     ("waves", "wormhole"),
+    ("read-ahead-in-turn", "blackhole"),
+    ("swapped-networks", "wormhole"),
+    ("bfp8", "blackhole"),
     ("rms-norm", "blackhole"),
     ("causal-attention", "wormhole"),
 }
@@ -68,7 +71,7 @@ def test_a_second_call_uses_its_own_tensors(tmp_path):
         "import check, op, ttnn\n"
         "device = ttnn.open_device(device_id=0)\n"
         "for seed in (0, 1):\n"
-        "    assert check._check(op, check.reference, device, seed)[0] < 1\n"
+        "    assert check.check(op, check.reference, device, seed)[0] < 1\n"
         "    taken = op._zeros('taken', (64, 1024), ttnn.bfloat16, device)\n"
     )
     finished = run_on_stack("current", "wormhole", script)

@@ -107,7 +107,7 @@ def install_release(release):
     interpreter, version = RELEASES[release]
     if not python(release).exists():
         run(find_interpreter(interpreter), "-m", "venv", ROOT / release)
-    run(python(release), "-m", "pip", "install", "--quiet", f"ttnn=={version}", "wolfpine==2.2")
+    run(python(release), "-m", "pip", "install", "--quiet", "--no-compile", f"ttnn=={version}", "wolfpine==2.2")
 
 
 def adapt_current():

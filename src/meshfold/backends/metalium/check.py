@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from meshfold.backends.metalium.resources import TTNN_TYPES
 from meshfold.backends.names import identifiers, literal
@@ -14,17 +14,19 @@ from meshfold.ir.expr import Atom, Expr
 
 _LARGEST_BLOCK = 1 << 22
 _EXACT = {
-    **{name: f"np.{name}" for name in ("abs", "floor", "ceil", "add", "fmax", "fmin")},
-    **{"neg": "np.negative", "sub": "np.subtract", "max": "np.maximum", "min": "np.minimum", "copy": "np.positive"},
-    **{"lt": "np.less", "le": "np.less_equal", "eq": "np.equal", "ne": "np.not_equal", "xor": "np.not_equal"},
-    **{"and": "np.minimum", "or": "np.maximum", "select": "lambda c, x, y: np.where(c > 0.5, x, y)"},
+    **{name: f"np.{name}({{}})" for name in ("abs", "floor", "ceil")},
+    **{name: f"np.{name}({{}}, {{}})" for name in ("fmax", "fmin")},
+    **{"neg": "-{}", "copy": "{}", "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}"},
+    **{"max": "np.maximum({}, {})", "min": "np.minimum({}, {})", "select": "np.where({}, {}, {})"},
+    **{"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"},
+    **{name: f"np.logical_{name}({{}}, {{}})" for name in ("and", "or", "xor")},
 }
 _APPROXIMATE = {
-    **{name: f"np.{name}" for name in ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh")},
-    **{"div": "np.divide", "pow": "np.power", "recip": "np.reciprocal", "erf": "erf"},
-    **{"rsqrt": "lambda x: x**-0.5", "sigmoid": "lambda x: 1 / (1 + np.exp(-x))"},
+    **{name: f"np.{name}({{}})" for name in ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh")},
+    **{"div": "{} / {}", "pow": "{} ** {}", "recip": "1 / {}", "erf": "erf({})"},
+    **{"rsqrt": "{} ** -0.5", "sigmoid": "1 / (1 + np.exp(-{}))"},
 }
-_CROSS_ZERO = ("sin", "cos", "log", "log2")
+_JUMPS = {"floor", "ceil", "lt", "le", "eq", "ne"}
 _INDEX_FORMS = {
     **{sign: f"({{}}) {sign} ({{}})" for sign in ("*", "//", "%", "<<")},
     **{"min": "np.minimum({}, {})", "max": "np.maximum({}, {})", "select": "np.where({}, {}, {})"},
@@ -37,6 +39,8 @@ def check_source(request: Request, wiring: Wiring, fixed: str) -> str:
     for key, value in wiring.arguments.items():
         given = f"Input({value.shape}, ttnn.{TTNN_TYPES[value.dtype]})" if isinstance(value, Tensor) else literal(value)
         lines.append(f"ARGUMENTS[{key!a}] = {given}")
+    maps = [op for item in request.items for op in tile.find(item.problem.kernel, tile.MapOp)]
+    lines.append(f"JUMPS += {sorted(_JUMPS.intersection(op.function.data for op in maps))}")
     for number, item in enumerate(request.items):
         lines += ["", "", *_Reference(item).function(f"launch{number}")]
     lines += ["", "", *_whole(request, wiring), "", "", "def main(op):", "    return run(op, reference)"]
@@ -46,17 +50,17 @@ def check_source(request: Request, wiring: Wiring, fixed: str) -> str:
 def _whole(request: Request, wiring: Wiring) -> Iterator[str]:
     inputs = [key for key, value in wiring.arguments.items() if isinstance(value, Tensor)]
     names = {key: f"{name}_tensor" for key, name in identifiers([*inputs, *wiring.temporaries]).items()}
-    yield f"def reference({', '.join(names[key] for key in inputs)}):"
+    yield f"def reference(device, {', '.join(names[key] for key in inputs)}):"
     yield '    """What the entry point returns, and the arguments that it writes."""'
     for key, tensor in wiring.temporaries.items():
-        yield f"    {names[key]} = blank({tensor.shape})"
+        yield f"    {names[key]} = np.zeros({tensor.shape})"
     written: dict[str, str] = {}
     for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
         kernel = item.problem.kernel
-        views = (f"viewed({names[bound[own]]}, {tensor.shape})" for own, tensor in kernel.tensors.items())
-        yield f"    launch{number}({', '.join(views)})"
+        views = (f"{names[bound[own]]}.reshape({tensor.shape})" for own, tensor in kernel.tensors.items())
+        yield f"    launch{number}(device, {', '.join(views)})"
         written |= {bound[own]: names[bound[own]] for own in kernel.outputs if bound[own] in inputs}
-    results = ", ".join(f"viewed({names[view.name]}, {view.shape})" for view in wiring.results)
+    results = ", ".join(f"{names[view.name]}.reshape({view.shape})" for view in wiring.results)
     yield f"    return [{results}], {{{', '.join(f'{key!a}: {name}' for key, name in written.items())}}}"
 
 
@@ -81,8 +85,8 @@ class _Reference:
                     self.sizes[axis] = -(-self.sizes[axis] // 2)
 
     def function(self, name: str) -> Iterator[str]:
-        yield f"def {name}({', '.join(self.tensors.values())}):"
-        yield f"    product, function = PRODUCT_ERRORS[{self.options.fidelity!r}], FUNCTION_ERRORS['accurate']"
+        yield f"def {name}(device, {', '.join(self.tensors.values())}):"
+        yield f"    product = PRODUCT_ERRORS[{self.options.fidelity!r}]"
         for axis, extent in self.kernel.extents.items():
             if axis not in self.kernel.grid:
                 yield f"    [{self.axes[axis]}] = {self._blocks(axis, extent)}"
@@ -101,7 +105,7 @@ class _Reference:
                 yield from self._loop(op)
             elif isinstance(op, tile.StoreOp):
                 dtype = self.kernel.tensors[op.access.data.tensor].dtype.name
-                yield f"store({self._place(op)}, {self._name(op.value)}, {dtype!r})"
+                yield f"{self._place(op)} = device.stored({self._name(op.value)}, {dtype!r})"
             elif isinstance(op, tile.ValueOp):
                 yield f"{self._name(op.result)} = {self._value(op)}"
 
@@ -118,62 +122,52 @@ class _Reference:
         if carried:
             yield f"    {carried} = {', '.join(map(self._name, tile.yielded(loop.block)))}"
 
-    def _value(self, op: Operation) -> str:
-        operands = list(map(self._name, op.operands))
+    def _value(self, op: tile.ValueOp) -> str:
+        operands, dtype = list(map(self._name, op.operands)), tile.dtype_of(op.result)
+        narrow = self.options.accumulate != "f32"
         match op:
             case tile.LoadOp():
-                whole = tile.dtype_of(op.result) is not f32
-                return f"load({self._place(op)})" if whole else f"rounded(load({self._place(op)}), {self._held(op)})"
+                value = self._place(op)
+                if dtype is not f32:
+                    return value
             case tile.ConstantOp():
-                return f"rounded(Value(np.float64('{op.value.data!r}')), {self._held(op)})"
+                return f"np.float64('{op.value.data!r}')"
             case tile.IndexOp():
-                value = f"Value(np.asarray({self._index(op.index.data)}, float))"
+                value = self._index(op.index.data)
             case tile.MaskOp():
-                return f"masked({operands[0]}, {self._index(op.keep.data)}, float('{op.fill.data!r}'))"
+                return f"np.where({self._index(op.keep.data)}, {operands[0]}, float('{op.fill.data!r}'))"
             case tile.DotOp():
-                value = f"dot({', '.join(map(self._spread, op.operands[:2]))}, {self._over(op)}, product)"
-                value = f"mapped(np.add, {value}, {operands[2]})" if op.addend else value
-                if op.addend and self.options.accumulate == "f32" and tile.dtype_of(op.result) is f32:
-                    return value  # The packer adds at full precision.
-            case tile.ReduceOp() if op.combine.data == "add":
-                value = f"summed(rounded({self._spread(op.value)}, product + CUT_ERROR), {self._over(op)})"
+                sides, held = ", ".join(map(self._spread, op.operands[:2])), self.options.accumulate
+                value = f"device.dot({sides}, {self._over(op)}, product, ROUNDING_ERRORS[{held!r}])"
+                if op.addend:  # The packer adds, and rounds to the nearest.
+                    return f"device.round({value} + {operands[2]}, ROUNDING_ERRORS[{held!r}])"
             case tile.ReduceOp():
-                value = f"rounded(largest({self._spread(op.value)}, {self._over(op)}), CUT_ERROR)"
+                lanes = self._spread(op.value)
+                reduced = f"device.cut({lanes}, product).sum" if op.combine.data == "add" else f"{lanes}.max"
+                value = f"device.cut({reduced}({self._over(op)}, keepdims=True), CUT_ERROR)"
             case tile.MapOp() if op.function.data in _EXACT:
-                value = f"mapped({_EXACT[op.function.data]}, {', '.join(operands)})"
-            case tile.MapOp() if op.function.data == "mul":
-                value = f"rounded(mapped(np.multiply, {', '.join(operands)}), product)"
+                value = _EXACT[op.function.data].format(*operands)
+                value = f"device.cut({value}, product)" if op.function.data == "mul" else value
             case tile.MapOp() if op.function.data in _APPROXIMATE:
-                error = (
-                    "FUNCTION_ERRORS['fast']" if (op.function.data, self.options.exp) == ("exp", "fast") else "function"
-                )
-                value = f"rounded(mapped({_APPROXIMATE[op.function.data]}, {', '.join(operands)}), {error})"
-                value = f"blurred({value})" if op.function.data in _CROSS_ZERO else value
+                kind = self.options.exp if op.function.data == "exp" else "accurate"
+                value = f"device.round({_APPROXIMATE[op.function.data].format(*operands)}, FUNCTION_ERRORS[{kind!r}])"
             case _:
                 raise tile.refuse(op, f"op.py has no reference for this {op.name}. Write it with other operations.")
-        return f"rounded({value}, {self._held(op)})"
-
-    def _held(self, op: Operation) -> str:
-        """The relative error of keeping a value in L1 and reading it back."""
-        dtype = tile.dtype_of(op.results[0])
         if not dtype.is_float:
-            return "0"
-        narrow = self.options.accumulate != "f32" or dtype.significand < 11
-        return "CUT_ERROR" if narrow else "SOURCE_ERROR"
+            return f"1.0 * ({value})"
+        return f"device.cut({value}, {'CUT_ERROR' if narrow or dtype.significand < 11 else 'SOURCE_ERROR'})"
 
     def _spread(self, value: SSAValue) -> str:
         """A constant has the axes of its type only once it is spread along them."""
-        if isinstance(value.owner, tile.LoadOp):
-            return self._name(value)
         zeros = " + ".join(f"0 * {self.axes[axis]}" for axis in sorted(tile.axes_of(value)))
-        return f"Value({self._name(value)}.exact + ({zeros}), {self._name(value)}.error)"
+        return self._name(value) if isinstance(value.owner, tile.LoadOp) else f"({self._name(value)} + ({zeros}))"
 
     def _over(self, op: tile.DotOp | tile.ReduceOp) -> tuple[int, ...]:
         return tuple(map(list(self.axes).index, op.over.data))
 
     def _place(self, op: tile.LoadOp | tile.StoreOp) -> str:
         access = op.access.data
-        return f"{self.tensors[access.tensor]}, ({''.join(f'{self._index(each)}, ' for each in access.index).rstrip()})"
+        return f"{self.tensors[access.tensor]}[{', '.join(map(self._index, access.index)) or '()'}]"
 
     def _index(self, index: Expr) -> str:
         terms = [self._atom(atom) + (f" * {k}" if k != 1 else "") for atom, k in index.terms]

@@ -44,18 +44,19 @@ sfpi_inline vFloat log(vFloat x) {
 }
 }  // namespace stand_in
 
-#define LANES(tile) vFloat(dst_reg[(tile) * 32])
-#define SET_LANES(out, value)                    \
+// The result's register is never above an operand's.
+#define LANES(tile) vFloat(dst_reg[((tile) - out) * 32])
+#define SET_LANES(value)                         \
     _llk_math_eltwise_unary_sfpu_params_<false>( \
         [=] {                                    \
             using namespace sfpi;                \
             for (int row = 0; row < 8; ++row) {  \
                 vFloat result = value;           \
-                dst_reg[(out) * 32] = result;    \
+                dst_reg[0] = result;             \
                 dst_reg++;                       \
             }                                    \
         },                                       \
-        0,                                       \
+        out,                                     \
         (int)VectorMode::RC)
 #define EITHER(condition, chosen, otherwise)                    \
     ({                                                          \
@@ -70,13 +71,13 @@ sfpi_inline vFloat log(vFloat x) {
 
 #define FUNCTION(name, value)                                \
     template <bool fast = false>                             \
-    ALWI void name##_standing_in(uint32_t tile, uint32_t scale = 0) { SET_LANES(tile, value); }
-FUNCTION(exp, stand_in::exp(LANES(tile)))
-FUNCTION(exp2, stand_in::exp(LANES(tile) * 0.69314718f))
-FUNCTION(sigmoid, stand_in::sigmoid(LANES(tile)))
-FUNCTION(tanh, stand_in::tanh(LANES(tile)))
-FUNCTION(log, stand_in::log(LANES(tile)))
-FUNCTION(log_with_base, stand_in::log(LANES(tile)) * reinterpret<vFloat>(vUInt(scale)))
+    ALWI void name##_standing_in(uint32_t out, uint32_t scale = 0) { SET_LANES(value); }
+FUNCTION(exp, stand_in::exp(LANES(out)))
+FUNCTION(exp2, stand_in::exp(LANES(out) * 0.69314718f))
+FUNCTION(sigmoid, stand_in::sigmoid(LANES(out)))
+FUNCTION(tanh, stand_in::tanh(LANES(out)))
+FUNCTION(log, stand_in::log(LANES(out)))
+FUNCTION(log_with_base, stand_in::log(LANES(out)) * reinterpret<vFloat>(vUInt(scale)))
 #define exp_tile exp_standing_in
 #define exp2_tile exp2_standing_in
 #define sigmoid_tile sigmoid_standing_in
@@ -86,13 +87,13 @@ FUNCTION(log_with_base, stand_in::log(LANES(tile)) * reinterpret<vFloat>(vUInt(s
 
 // Of a positive base.
 ALWI void power_binary_tile(uint32_t base, uint32_t exponent, uint32_t out) {
-    SET_LANES(out, stand_in::exp(stand_in::log(LANES(base)) * LANES(exponent)));
+    SET_LANES(stand_in::exp(stand_in::log(LANES(base)) * LANES(exponent)));
 }
 
 #define COMPARISON(name, sign)                                                  \
     ALWI void name##_binary_tile_init() { abs_tile_init(); }                    \
     ALWI void name##_binary_tile(uint32_t left, uint32_t right, uint32_t out) { \
-        SET_LANES(out, EITHER(LANES(left) sign LANES(right), 1.0f, 0.0f));        \
+        SET_LANES(EITHER(LANES(left) sign LANES(right), 1.0f, 0.0f));        \
     }
 COMPARISON(lt, <)
 COMPARISON(le, <=)
@@ -103,5 +104,5 @@ COMPARISON(ne, !=)
 ALWI void where_tile_init() { abs_tile_init(); }
 template <DataFormat>
 ALWI void where_tile(uint32_t condition, uint32_t chosen, uint32_t otherwise, uint32_t out) {
-    SET_LANES(out, EITHER(LANES(condition) != 0.0f, LANES(chosen), LANES(otherwise)));
+    SET_LANES(EITHER(LANES(condition) != 0.0f, LANES(chosen), LANES(otherwise)));
 }

@@ -1,7 +1,7 @@
 """Checks and times op.py, which runs this when it is run. Written by meshfold.
 
-The reference, at the end of this file, is the source kernel in float64. Each value carries an estimate
-of how far the device's arithmetic may move it, and that is the tolerance.
+The reference, at the end of this file, is the source kernel in float64. It is run again with each value
+disturbed as much as the device's arithmetic may, and the tolerance is a few times what that changes.
 """
 
 import argparse
@@ -23,10 +23,15 @@ PRODUCT_ERRORS = {"LoFi": 2.0**-4 + 2.0**-6, "HiFi2": 2.0**-6 + 2.0**-9, "HiFi3"
 ROUNDING_ERRORS = {"f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-8, "bfp8": 2.0**-6, "bfp4": 2.0**-2}
 FUNCTION_ERRORS = {"accurate": 2.0**-7, "fast": 2.0**-4}
 """What the vector unit's functions are allowed: a unit in the last place of bf16, or 4 bits."""
-DEVIATIONS = 3
+MARGIN = 4
+JUMPED = 0.02
+"""Of the results of a kernel that compares or rounds, this part may fall on the other side of a jump."""
 
 ARGUMENTS: dict[str, Any] = {}
 """For each of the entry point's arguments, an `Input` or a value."""
+JUMPS: list[str] = []
+"""The kernels' functions that are not continuous."""
+_EXPECTED: dict[int, tuple[list["Expected"], list[str]]] = {}
 
 
 class Input(NamedTuple):
@@ -34,11 +39,40 @@ class Input(NamedTuple):
     dtype: Any
 
 
-class Value(NamedTuple):
-    """A block has one dimension for each axis of its kernel, of size 1 where it lacks the axis."""
+class Exact:
+    """Arithmetic on blocks, which have one dimension for each axis of their kernel: 1 long where they lack it."""
 
-    exact: Any
-    error: Any = 0.0
+    def cut(self, values: Any, relative: float) -> Any:
+        return values
+
+    def round(self, values: Any, relative: float) -> Any:
+        return values
+
+    def dot(self, left: Any, right: Any, over: tuple[int, ...], product: float, held: float) -> Any:
+        shape = np.broadcast_shapes(left.shape, right.shape)
+        sides = [[d for d in range(len(shape)) if side.shape[d] > 1] for side in (left, right)]
+        kept = [d for d in range(len(shape)) if shape[d] > 1 and d not in over]
+        total = np.einsum(self.cut(left, product).squeeze(), sides[0], right.squeeze(), sides[1], kept, optimize=True)
+        additions = math.prod(shape[d] for d in over) / 16
+        return self.round(total.reshape([n if d in kept else 1 for d, n in enumerate(shape)]), held * additions**0.5)
+
+    def stored(self, values: Any, dtype: str) -> Any:
+        # In bfp8 and bfp4, neighbours share the exponent of the largest.
+        size = np.max(np.abs(values)) if dtype.startswith("bfp") else 0.0
+        return self.round(values + size, ROUNDING_ERRORS[dtype]) - size
+
+
+class Disturbed(Exact):
+    """The device cuts values towards zero. Those errors may add up, or cancel, so some runs turn them at random."""
+
+    def __init__(self, seed: int) -> None:
+        self.random, self.turns = np.random.default_rng(seed), (-1,) if seed == 0 else (-1, 1)
+
+    def cut(self, values: Any, relative: float) -> Any:
+        return values * (1 + relative * self.random.choice(self.turns) * self.random.random(np.shape(values)))
+
+    def round(self, values: Any, relative: float) -> Any:
+        return values * (1 + relative * self.random.uniform(-1, 1, np.shape(values)))
 
 
 def blocks(extent: int, size: int, dimension: int, rank: int) -> list[Any]:
@@ -46,83 +80,37 @@ def blocks(extent: int, size: int, dimension: int, rank: int) -> list[Any]:
     return [np.arange(start, min(start + size, extent)).reshape(shape) for start in range(0, extent, size)]
 
 
-def blank(shape: tuple[int, ...]) -> Value:
-    return Value(np.zeros(shape), np.zeros(shape))
-
-
-def viewed(tensor: Value, shape: tuple[int, ...]) -> Value:
-    return Value(tensor.exact.reshape(shape), tensor.error.reshape(shape))
-
-
-def load(tensor: Value, index: tuple[Any, ...]) -> Value:
-    return Value(tensor.exact[index], tensor.error[index])
-
-
-def store(tensor: Value, index: tuple[Any, ...], value: Value, dtype: str) -> None:
-    size = np.abs(value.exact) + value.error
-    if dtype.startswith("bfp"):  # Neighbours share an exponent.
-        size = np.max(size)
-    tensor.exact[index] = value.exact
-    tensor.error[index] = value.error + size * ROUNDING_ERRORS[dtype]
-
-
-def rounded(value: Value, relative: float) -> Value:
-    return Value(value.exact, value.error + _finite(np.abs(value.exact)) * relative)
-
-
-def blurred(value: Value) -> Value:
-    """Near a zero away from the origin, a function's error does not shrink with its value."""
-    return Value(value.exact, value.error + SOURCE_ERROR)
-
-
-def masked(value: Value, keep: Any, fill: float) -> Value:
-    return Value(np.where(keep, value.exact, fill), np.where(keep, value.error, 0.0))
-
-
-def mapped(function: Callable[..., Any], *operands: Value) -> Value:
-    """The operands' errors are carried through by moving each, both ways."""
-    exact = [operand.exact for operand in operands]
-    result = np.asarray(function(*exact), np.float64)
-    error = np.zeros_like(result)
-    for position, (value, reach) in enumerate(operands):
-        if np.any(reach):
-            moved = (function(*exact[:position], value + way * reach, *exact[position + 1 :]) for way in (-1, 1))
-            error = error + np.maximum(*(_finite(np.abs(each - result)) for each in moved))
-    return Value(result, error)
-
-
-def largest(value: Value, over: tuple[int, ...]) -> Value:
-    top = np.max(value.exact, over, keepdims=True)
-    return Value(top, _finite(np.max(value.exact + value.error, over, keepdims=True) - top))
-
-
-def dot(left: Value, right: Value, over: tuple[int, ...], relative: float) -> Value:
-    """Terms are cut towards zero, so their errors add up with their signs. What is left is a random walk."""
-
-    def contract(one: Any, other: Any) -> Any:
-        shape = np.broadcast_shapes(one.shape, other.shape)
-        sides = [[d for d in range(len(shape)) if side.shape[d] > 1] for side in (one, other)]
-        kept = [d for d in range(len(shape)) if shape[d] > 1 and d not in over]
-        total = np.einsum(one.squeeze(), sides[0], other.squeeze(), sides[1], kept, optimize=True)
-        return total.reshape([size if d in kept else 1 for d, size in enumerate(shape)])
-
-    (a, a_error), (b, b_error) = np.broadcast_arrays(*left), np.broadcast_arrays(*right)
-    exact = contract(a, b)
-    error = relative * (np.abs(exact) + DEVIATIONS * np.sqrt(contract(a * a, b * b)))
-    if np.any(a_error):
-        error += np.abs(contract(np.sign(a) * a_error, b)) + DEVIATIONS * np.sqrt(contract(a_error**2, b * b))
-    if np.any(b_error):
-        error += np.abs(contract(a, np.sign(b) * b_error)) + DEVIATIONS * np.sqrt(contract(a * a, b_error**2))
-    return Value(exact, error)
-
-
-def summed(value: Value, over: tuple[int, ...]) -> Value:
-    exact, error = np.broadcast_arrays(*value)
-    return Value(exact.sum(over, keepdims=True), error.sum(over, keepdims=True))
-
-
 def erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[float])(x)
+
+
+class Expected(NamedTuple):
+    values: Any
+    tolerance: Any
+
+    @staticmethod
+    def of(exact: Any, *disturbed: Any) -> "Expected":
+        """A few runs may leave an element unmoved by chance, so it is also allowed what its row and its size are."""
+        sizes = _finite(np.abs(exact))
+        moved = np.max([_finite(np.abs(each - exact)) for each in disturbed], axis=0)
+        in_row = np.sqrt(np.mean(np.atleast_1d(moved) ** 2, -1, keepdims=True))
+        for_size = sizes * np.median(_finite(moved / sizes))
+        return Expected(exact, MARGIN * np.maximum(moved, np.maximum(in_row, for_size)) + 2.0**-126)
+
+    def worst(self, computed: Any, excused: float = 0.0) -> float:
+        """The largest error, as a part of its tolerance."""
+        same = (computed == self.values) | (np.isnan(computed) & np.isnan(self.values))
+        shares = np.where(same, 0.0, np.abs(computed - self.values) / self.tolerance)
+        return float(np.quantile(np.where(np.isnan(shares), np.inf, shares), 1 - excused, method="higher"))
+
+
+def expect(reference: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Expected], list[str]]:
+    """What is returned and then what is written in place, and the names of those arguments."""
+    runs = []
+    for arithmetic in (Exact(), Disturbed(0), Disturbed(1), Disturbed(2)):
+        returned, written = reference(arithmetic, *(each.copy() for each in inputs))
+        runs.append([*returned, *written.values()])
+    return [Expected.of(*versions) for versions in zip(*runs, strict=True)], list(written)
 
 
 def _finite(values: Any) -> Any:
@@ -141,14 +129,7 @@ def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
     return {name: noise(name, *value) if isinstance(value, Input) else value for name, value in ARGUMENTS.items()}
 
 
-def _worst(computed: Any, expected: Value) -> float:
-    """The largest error, as a part of its tolerance."""
-    same = (computed == expected.exact) | (np.isnan(computed) & np.isnan(expected.exact))
-    share = np.where(same, 0.0, np.abs(computed - expected.exact) / (expected.error + 2.0**-126))
-    return float(np.max(np.where(np.isnan(share), np.inf, share)))
-
-
-def _check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
+def check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
     """The worst error, the tensors by name, and the seconds that a first call took."""
     arguments = _upload(op, device, np.random.default_rng(seed))
     inputs = {name: _download(arguments[name]) for name, value in ARGUMENTS.items() if isinstance(value, Input)}
@@ -158,9 +139,12 @@ def _check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tu
     seconds = time.perf_counter() - start
     results = [] if returned is None else list(returned) if isinstance(returned, tuple) else [returned]
     with np.errstate(all="ignore"):
-        expected, written = reference(*(Value(array.copy(), np.zeros(array.shape)) for array in inputs.values()))
+        if seed not in _EXPECTED:
+            _EXPECTED[seed] = expect(reference, list(inputs.values()))
+        expected, written = _EXPECTED[seed]
         computed = [_download(tensor) for tensor in (*results, *(arguments[name] for name in written))]
-        worst = max(_worst(*pair) for pair in zip(computed, [*expected, *written.values()], strict=True))
+        excused = JUMPED if JUMPS else 0.0
+        worst = max(wanted.worst(array, excused) for wanted, array in zip(expected, computed, strict=True))
     return worst, inputs | {f"out{number}": array for number, array in enumerate(computed)}, seconds
 
 
@@ -186,7 +170,7 @@ def run(op: Any, reference: Callable[..., Any], arguments: Sequence[str] | None 
             times = {}
             for plan in sorted(plans, key=lambda plan: plan.simulated_cycles):
                 plans.insert(0, plans.pop(plans.index(plan)))
-                worst, arrays, seconds = _check(op, reference, device, options.seed)
+                worst, arrays, seconds = check(op, reference, device, options.seed)
                 seconds = _time(op, device, options.repeats) if options.repeats else seconds
                 verdict = "matches" if worst <= 1 else "MISMATCH"
                 print(f"{plan.folder}: {verdict}, at {worst:.3g} of the tolerance; measured {seconds * 1e6:,.1f} us")
