@@ -6,7 +6,7 @@ C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools test-c test-mlir lint bench
+.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools test-c test-gpu test-mlir lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -35,6 +35,11 @@ c-tools:
 
 test-c: $(READY) c-tools
 	$(BIN)/pytest -q -n 2 tests/c
+
+# It needs no GPU.
+test-gpu: $(READY)
+	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pytest -q -n 2 tests/gpu
 
 build/mlir/bin/mlir-opt:
 	micromamba create --quiet --yes --prefix $(abspath build/mlir) --channel conda-forge mlir=21.1.8

@@ -1,6 +1,5 @@
 """Emitted C builds without a warning and gives NumPy's values. `make test-c` installs what this needs."""
 
-import os
 import re
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from support import machines
 from support.device_kernels import two_layers
 from support.emitted import EXAMPLES, QKV, converted, doubled_in_place, library
 from support.plans import draw_plan
+from support.runs import examples
 
 import meshfold as mf
 from meshfold.dtypes import as_dtype
@@ -80,12 +80,13 @@ def test_the_device_code_is_freestanding(folder):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_kernels(name, folder):
     example = EXAMPLES[name]()
-    assert example.verdict(folder.build(example.compile(**MESH)).run(*example.arrays)).ok
+    compiled = example.compile("softhier", set={"chip.array.shape": "2x2"})
+    assert example.verdict(folder.build(compiled).run(*example.arrays)).ok
 
 
 @pytest.mark.parametrize("name", machines.TEXTS)
 @settings(
-    max_examples=int(os.environ.get("MESHFOLD_EXAMPLES", 2)),
+    max_examples=examples(2),
     derandomize=True,
     deadline=None,
     suppress_health_check=list(HealthCheck),
@@ -101,6 +102,26 @@ def test_any_legal_plan(name, folder, tmp_path, data):
         reject()
     how = data.draw(st.sampled_from(["threads", "addresses"]))
     assert example.verdict(folder.build(compiled, how).run(*example.arrays)).ok
+
+
+def test_atomics_and_stores_that_are_loaded_again(folder):
+    stateful = pytest.importorskip("support.stateful", reason="Triton is not installed")
+    arguments, expected = stateful.tallied()
+    raw = folder.build(mf.compile(stateful.tally, **arguments, **MESH), "threads").run(*arguments.values())
+    assert raw == b"".join(values.tobytes() for values in expected.values())
+
+
+def test_an_index_outside_its_tensor_is_reported(folder):
+    example = EXAMPLES["embedding"]()
+    folder.build(example.compile(**MESH))
+    for outside in (-1, 50, 2**62):
+        example.arguments["ids"][2, 5] = outside
+        assert b"an index into table is outside 0 to 49" in folder.attempt(*example.arrays).stderr
+
+
+def test_a_spyre_plan_with_its_ordered_signals(folder):
+    example = library("matmul", "f16", a=(64, 256), b=(256, 128))
+    assert example.verdict(folder.build(example.compile("spyre"), "threads").run(*example.arrays)).ok
 
 
 def test_a_wormhole_plan_with_bf16_sums(folder):

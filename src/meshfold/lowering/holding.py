@@ -33,7 +33,7 @@ def limited_parts(tiling: Tiling, program: flow.Program, slots: Mapping[str, Cou
         for step in tile.find(program, flow.UnpackOp)
         if not all(isinstance(use.operation, tile.DotOp) for use in step.result.uses)
     }
-    loaded = working = 0
+    loaded = working = 0.0
     padded = power_of_two_above if machine.core.datapath.blocks == "powers-of-two" else lambda size: size
     for name, buffer in program.buffers.items():
         if buffer.level not in ("", machine.leaf):

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 from meshfold.backends.c import compute, scalars, transfers
 from meshfold.backends.c.writer import Writer
 from meshfold.ir import flow, tile
-from meshfold.ir.expr import TRUE
+from meshfold.ir.expr import TRUE, expr
 
 
 def engine_function(code: Writer, engine: flow.EngineOp, head: str) -> list[str]:
@@ -62,5 +62,5 @@ def _call(code: Writer, op: Operation, *arguments: str) -> None:
 
 
 def _peers(code: Writer, peers: flow.Peers) -> str:
-    fields = (peers.x, peers.y, peers.columns, peers.rows, peers.x_step, peers.y_step)
+    fields = (peers.x, peers.y, *map(expr, (peers.columns, peers.rows, peers.x_step, peers.y_step)))
     return f"(mf_peers){{{code.name(peers.level, 'level')}, {', '.join(map(code.text, fields))}}}"

@@ -83,11 +83,12 @@ def _table(code: Writer, symbol: str, engines: dict[str, flow.EngineOp]) -> list
         stack = sum(accumulator_bytes(code, each) for each in tile.find(op, flow.ComputeOp))
         kinds.append(f"{{{level[engine.level]}, {symbol}_{stem}, {stem}_network, {stem}_roles, {stack}}},")
     lines += _array("mf_kind kinds", kinds)
-    counts = {"level": arrays, "tensor": homes, "buffer": code.buffers, "semaphore": code.program.semaphores}
+    counts = {"level": len(arrays), "tensor": len(homes), "buffer": len(code.buffers), "kind": len(kinds)}
+    counts["semaphore"] = len(code.program.semaphores)
     return [
         *lines,
         f"const mf_program {symbol} = {{",
-        *(f"    .{what}_count = {len(items)}," for what, items in (*counts.items(), ("kind", kinds))),
+        *(f"    .{what}_count = {count}," for what, count in counts.items()),
         *(f"    .{table} = {table}," for table in ("levels", "homes", "buffers", "kinds")),
         "};",
     ]

@@ -31,7 +31,7 @@ _ON_INTEGERS = {
     **{name: f"mf_{name}({{}}, {{}})" for name in ("add", "sub", "mul", "quotient", "remainder")},
     **{"max": "most({}, {})", "min": "least({}, {})", "fmax": "most({}, {})", "fmin": "least({}, {})"},
     **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "neg": "mf_sub(0, {})", "abs": "mf_magnitude({})"},
-    **{"floor": "{}", "ceil": "{}"},
+    **{"floor": "{}", "ceil": "{}", "pow": "mf_power({}, {})"},
     **_COMPARISONS,
 }
 

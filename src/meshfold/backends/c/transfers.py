@@ -122,7 +122,7 @@ class _Mover:
 
     def _start(self, firsts: Mapping[str, Expr], counts: Mapping[str, Expr]) -> None:
         code, size = self.code, self.buffer.dtype.nbytes(1)
-        pitches = [side.coefficient(self.across) * size for side in (self.near, self.far)]
+        pitches = [expr(side.coefficient(self.across) * size) for side in (self.near, self.far)]
         rows = [counts.get(self.across, TRUE), counts.get(self.along, TRUE) * size, *pitches]
         start = f"&{code.pointer(self.slot)}[{code.text(self.near.substitute(firsts))}]"
         offset = enclosed(code.text(self.far.substitute(firsts))) + f" * {size}" * (size > 1)

@@ -5,7 +5,7 @@ from meshfold.backends.coverage import checked_indices
 from meshfold.backends.gpu.compute import Computer
 from meshfold.backends.gpu.values import constant
 from meshfold.backends.names import plain
-from meshfold.dtypes import bf16, f16, f32, i32, i64
+from meshfold.dtypes import f16, f32, i32, i64
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import ExprAttr
 from meshfold.ir.expr import FALSE, TRUE, Call, Expr, expr, linear, var
@@ -14,7 +14,7 @@ from meshfold.plan.native import flat_offset
 from meshfold.plan.problem import Problem
 
 _BARRIER = "tl.debug_barrier()  # Other threads of this program touch the same elements."
-_ATOMIC = {"add": (f32, f16, bf16, i32, i64), "max": (f32, i32, i64), "min": (f32, i32, i64)}
+_ATOMIC = {"add": (f32, f16, i32, i64), "max": (f32, i32, i64), "min": (f32, i32, i64)}
 
 
 class Accessor:

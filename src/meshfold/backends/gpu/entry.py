@@ -20,7 +20,7 @@ def op_source(request: Request, modules: Sequence[str]) -> str:
 
 
 def _entry(name: str, request: Request, wiring: Wiring) -> Iterator[str]:
-    names = identifiers([*wiring.arguments, *wiring.temporaries], ["torch", "device"])
+    names = identifiers([*wiring.arguments, *wiring.temporaries], ["torch"])
     yield f"def {name}({wiring.parameters(names)}):"
     yield '    """Takes and returns contiguous torch tensors on one GPU."""'
     given = [names[key] for key, value in wiring.arguments.items() if isinstance(value, Tensor)]
@@ -29,11 +29,11 @@ def _entry(name: str, request: Request, wiring: Wiring) -> Iterator[str]:
             yield f"    _expect_tensor({key!a}, {names[key]}, {value.shape}, {torch_type(value.dtype)})"
         else:
             yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
-    yield f"    device = _device_of({', '.join(given)})"
+    yield f"    _device = _device_of({', '.join(given)})"
     cleared = needs_zeros(request, wiring)
     for key, tensor in wiring.temporaries.items():
         make = "zeros" if key in cleared else "empty"
-        yield f"    {names[key]} = torch.{make}({tensor.shape}, dtype={torch_type(tensor.dtype)}, device=device)"
+        yield f"    {names[key]} = torch.{make}({tensor.shape}, dtype={torch_type(tensor.dtype)}, device=_device)"
     for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
         yield f"    _launch({number}, {', '.join(names[bound[own]] for own in item.problem.tensors)})"
     results = [

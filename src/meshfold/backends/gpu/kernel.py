@@ -36,9 +36,9 @@ class KernelWriter:
                 code.line(*(f"tl.static_assert({each} % {code.width(axis.name)} == 0)" for each in lengths))
         self._place()
         looped = {op.variable.data for op in tile.find(self.program, flow.ForOp)}
-        for axis in code.axes:
-            if axis not in form.grid and axis not in looped:
-                self._enter(axis, expr(0))
+        for name in code.axes:
+            if name not in form.grid and name not in looped:
+                self._enter(name, expr(0))
         self._statements(self.program.statements)
 
     def blocks(self, axis: str) -> str:

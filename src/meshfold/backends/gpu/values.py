@@ -25,6 +25,7 @@ _ON_NUMBERS = {
 }
 _ON_INTEGERS = {
     **{"max": "tl.maximum({}, {})", "min": "tl.minimum({}, {})", "quotient": "{} // {}", "floor": "{}", "ceil": "{}"},
+    "pow": "whole_power({}, {})",
     **_ON_NUMBERS,
     **_LOGIC,
 }

@@ -80,7 +80,7 @@ class Writer(Code):
 
     def bound(self, value: Expr) -> Expr:
         """`value` with the current blocks in place of the outline's symbols."""
-        blocks = {}
+        blocks: dict[str, Expr] = {}
         for axis, origin in self.origins.items():
             is_ragged = axis in self.axes and self.axes[axis].is_ragged
             size = minimum(self.step(axis), self.ends[axis] - origin) if is_ragged else self.step(axis)

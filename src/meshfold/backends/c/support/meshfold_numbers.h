@@ -25,6 +25,12 @@ static inline int64_t mf_magnitude(int64_t a) { return a < 0 ? mf_sub(0, a) : a;
 static inline int64_t mf_quotient(int64_t a, int64_t b) { return b == -1 ? mf_sub(0, a) : b ? a / b : 0; }
 static inline int64_t mf_remainder(int64_t a, int64_t b) { return b == -1 || !b ? 0 : a % b; }
 
+static inline int64_t mf_power(int64_t base, int64_t exponent) {
+    int64_t power = 1;
+    for (; exponent > 0; exponent >>= 1, base = mf_mul(base, base)) power = exponent & 1 ? mf_mul(power, base) : power;
+    return power;
+}
+
 // Rounds towards zero. NaN gives 0.
 static inline int64_t mf_truncate(float x) {
     return x >= 0x1p63f ? INT64_MAX : x >= -0x1p63f ? (int64_t)x : x < 0 ? INT64_MIN : 0;

@@ -101,6 +101,16 @@ def power(x, y):
 
 
 @triton.jit
+def whole_power(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)
+    result = base * 0 + 1
+    for _ in range(base.dtype.primitive_bitwidth - 1):
+        result = tl.where((exponent > 0) & (exponent % 2 == 1), result * base, result)
+        base, exponent = base * base, exponent >> 1
+    return result
+
+
+@triton.jit
 def multiply(a, b):
     return a * b
 
