@@ -13,10 +13,12 @@ from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr, var
 from meshfold.ir.flow import Program
 from meshfold.machine.machine import Machine
-from meshfold.plan.native import vector_registers
+from meshfold.plan.native import flat_offset, vector_registers
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import Count
 
+SPARSEST = 2
+"""Lanes that are at most this far apart are loaded together, and then picked out."""
 _MOST_ROWS = 14
 _MOST_VECTORS = 8
 ROWS_OF_SUMS = 4
@@ -46,7 +48,7 @@ def walks(offset: Expr, axis: str) -> bool:
 class Vectors:
     def __init__(self, program: Program, problem: Problem) -> None:
         self.buffers, self.extents = program.buffers, problem.extents
-        self.runs = {name: (UNIT, *self.axes(name))[-1] for name in self.buffers}
+        self.runs = self._runs(problem)
         """For each buffer, the axis along which elements are adjacent."""
         self.sweeps = {op: self._sweep(op) for op in tile.find(program, flow.ComputeOp) if op.contraction}
         self.streamed = {
@@ -62,6 +64,18 @@ class Vectors:
     def axes(self, buffer: str) -> tuple[str, ...]:
         return self._long(self.buffers[buffer].axes)
 
+    def _runs(self, problem: Problem) -> dict[str, str]:
+        """A tensor's own, where it has one. Another buffer takes its last axis along which some tensor runs."""
+        own = {}
+        for name, named in problem.accesses.items():
+            paces = {axis: pace for axis, pace in flat_offset(problem, named.access).terms if 0 < pace <= SPARSEST}
+            if name in self.buffers and (near := [axis for axis in self.axes(name) if axis in paces]):
+                own[name] = min(reversed(near), key=paces.__getitem__)
+        return {
+            name: own.get(name) or (UNIT, *self.axes(name), *(a for a in self.axes(name) if a in own.values()))[-1]
+            for name in self.buffers
+        }
+
     def _long(self, axes: Iterable[str]) -> tuple[str, ...]:
         return tuple(axis for axis in axes if self.extents[axis] > 1)
 
@@ -69,7 +83,7 @@ class Vectors:
         assert op.contraction
         target, operands = op.pack.slot.data.buffer, operands_of(op)
         over, kept = op.contraction.over.data, self.axes(target)
-        order = self.axes(operands[0])
+        order = sorted(self.axes(operands[0]), key=lambda axis: axis == self.runs[operands[0]])
         # An operand may repeat along a summed axis that its buffer lacks.
         summed = (
             *(axis for axis in self._long(over) if axis not in order),

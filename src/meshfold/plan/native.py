@@ -1,8 +1,11 @@
 """The decisions that only a processor has (packing and registers), and those that it lacks."""
 
+from functools import lru_cache
+
 from meshfold.errors import Error
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, expr
+from meshfold.ir.periods import stays_within
 from meshfold.ir.ranges import bounds_where, rejoined, simplify
 from meshfold.machine.machine import Machine
 from meshfold.plan.plan import LevelPlan, Pack
@@ -23,9 +26,17 @@ def flat_offset(problem: Problem, access: Access) -> Expr:
 
 def unproved_bounds(problem: Problem, access: Access) -> list[tuple[Expr, int]]:
     """The indices that may leave their dimensions for all that is known before the run, and those sizes."""
-    dimensions = zip(access.index, problem.tensors[access.tensor].shape, strict=True)
-    spans = ((index, size, bounds_where(index, access.valid, problem.extents)) for index, size in dimensions)
-    return [(index, size) for index, size, (low, high) in spans if low < 0 or high >= size]
+    dimensions, extents = (
+        zip(access.index, problem.tensors[access.tensor].shape, strict=True),
+        tuple(problem.extents.items()),
+    )
+    return [(index, size) for index, size in dimensions if not _is_inside(index, access.valid, size, extents)]
+
+
+@lru_cache(maxsize=1024)
+def _is_inside(index: Expr, valid: Expr, size: int, extents: tuple[tuple[str, int], ...]) -> bool:
+    low, high = bounds_where(index, valid, dict(extents))
+    return (low >= 0 and high < size) or stays_within(index, valid, size, dict(extents))
 
 
 def packings(problem: Problem, named: NamedAccess) -> tuple[Pack, ...]:

@@ -10,7 +10,7 @@ from meshfold.backends.cpu.memory import View
 from meshfold.backends.cpu.numbers import STORED
 from meshfold.backends.cpu.views import Format
 from meshfold.ir.access import UNIT
-from meshfold.ir.expr import Call, Expr, var
+from meshfold.ir.periods import periods
 
 _STRIPS_TOGETHER, _PIECES_AHEAD = 2, 2
 
@@ -25,14 +25,12 @@ class Period(NamedTuple):
 
 def copy(block: Block, source: View, target: View, lanes: int) -> None:
     form, run = source.format, target.format.run
-    is_transposed = form.run != UNIT and not form.walks(run)
-    if form.access and run in form.axes and (form.is_masked or not form.walks(run)) and not is_transposed:
-        periods = [
-            period for axis in block.sizes if axis != run for period in _periods(form, axis, block.largest(axis))
-        ]
-        if periods:
-            _copy_periodic(block, source, target, lanes, max(periods, key=lambda p: block.largest(p.axis) / p.length))
-            return
+    is_awkward = form.is_masked if form.walks(run) else form.run == UNIT and run in form.axes
+    others = [axis for axis in block.sizes if axis != run] if form.access and is_awkward else []
+    if found := [each for axis in others for each in _periods(form, axis, block.largest(axis))]:
+        period = max(found, key=lambda each: block.largest(each.axis) / each.length)
+        _copy_periodic(block, source, target, lanes, period)
+        return
     for rows, axis in cover(block, target, [source], lanes, source.dtype.is_float):
         memory.prefetch_rows(block, source if form.access else target, rows[0])
         for strip, value in zip(rows, memory.load_rows(block, source, rows, axis), strict=True):
@@ -58,18 +56,6 @@ def _copy_periodic(block: Block, source: View, target: View, lanes: int, period:
 
 
 def _periods(form: Format, axis: str, size: int) -> list[Period]:
-    found = []
-    for length in sorted({1, *_divisors(form.offset, axis)}):
-        moved = {axis: var(axis) + length}
-        leap, masks = form.offset.substitute(moved) - form.offset, (form.valid, form.inside)
-        repeats = leap.is_const and all(mask.substitute(moved) == mask for mask in masks)
-        # Masked lanes leap too, from the tensor's first element, and must stay within it.
-        if repeats and length < size and 0 <= (size - 1) // length * leap.const < form.elements:
-            found.append(Period(axis, length, leap.const))
-    return found
-
-
-def _divisors(value: Expr, axis: str) -> list[int]:
-    calls = [atom for atom, _ in value.terms if isinstance(atom, Call) and axis in atom.args[0].variables]
-    own = [call.args[1].const for call in calls if call.op in ("//", "%") and call.args[1].const > 0]
-    return own + [found for call in calls for found in _divisors(call.args[0], axis)]
+    """Masked lanes leap too, from the tensor's first element, and must stay within it."""
+    found = (Period(axis, *period) for period in periods(form.offset, (form.valid, form.inside), axis))
+    return [each for each in found if each.length < size and 0 <= (size - 1) // each.length * each.leap < form.elements]

@@ -13,10 +13,9 @@ from meshfold.backends.cpu.numbers import STORED, decode, encode, number, rounde
 from meshfold.backends.cpu.views import ALIGNMENT, Format
 from meshfold.dtypes import DType
 from meshfold.ir.expr import TRUE
+from meshfold.lowering.vectorize import SPARSEST
 
 _ROWS_AHEAD, _BYTES_AHEAD = 2, 4096
-_SPARSEST = 2
-"""Lanes that are at most this far apart are loaded together, and then picked out."""
 
 
 class View(NamedTuple):
@@ -74,7 +73,7 @@ def reader(block: Block, view: View, strip: Strip) -> Callable[[Value | int], Va
     element, alignment = STORED[form.dtype], form.dtype.bits // 8
     fill = number(form.access.fill if form.access else 0, form.dtype, strip.width)
     pace, first = form.offset.coefficient(strip.axis), address(block, view, strip.start)
-    is_dense, is_even = 0 < pace <= _SPARSEST, form.stride(strip.axis) is not None
+    is_dense, is_even = 0 < pace <= SPARSEST, form.stride(strip.axis) is not None
     offsets = _offsets(block, view, strip, mask)
     # A window that slides over an image keeps its pace, except where a strip runs on into the next row.
     start = block.indices(strip.start, bool(form.access)).scalar(form.offset)

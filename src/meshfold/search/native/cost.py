@@ -24,8 +24,9 @@ from meshfold.search.work import passes, visited_share
 
 # In cycles.
 _TO_JOIN_THREADS = 2500
-_TO_START_GROUP = 20
+_TO_START_GROUP = 50
 _TO_START_ROW = 3
+_TO_STEP = 0.15
 _TO_START_TILE = 40
 _TO_FOLD_LANES = 8
 _TO_START_STREAM = 40
@@ -61,7 +62,7 @@ class CacheModel:
         self.offsets = {name: flat_offset(problem, named.access) for name, named in problem.accesses.items()}
         self.threads = tiling.levels[machine.leaf].used
         passed_on = [nbytes for name, nbytes in self.nbytes.items() if name not in self.vectors.streamed]
-        self.spill = self._miss(sum(passed_on))
+        self.spill = _UNHIDDEN * self._miss(sum(passed_on))
         """Cycles a byte, for what one group leaves to the next."""
 
     def __call__(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Cost:
@@ -181,7 +182,7 @@ class CacheModel:
         sweep, each = self.vectors.sweeps[op], each + 1 + (op.pack.accumulate.data != FALSE)
         if sweep.sums_lanes:
             return vectors * each + self._sum_lanes(op, sweep) + spilling
-        return vectors * each + self._sum_vectors(op, sweep) + _UNHIDDEN * self.nbytes[target] * self.spill
+        return vectors * each + self._sum_vectors(op, sweep) + self.nbytes[target] * self.spill
 
     def _sum_lanes(self, op: flow.ComputeOp, sweep: Sweep) -> Count:
         rows, length = self._elements((*sweep.outer, sweep.rows)), self.sizes[sweep.lanes]
@@ -209,7 +210,7 @@ class CacheModel:
             for across, wide in ((vectors // width, width), (vectors % width > 0, vectors % width)):
                 summing = np.maximum(tall * wide / 2, self.machine.processor.latency_cycles)
                 step = (summing**8 + (tall * per_row + wide * per_vector) ** 8 + (wide * streaming) ** 8) ** (1 / 8)
-                total = total + down * across * (depth * (step + tall * stalls) + _TO_START_TILE)
+                total = total + down * across * (depth * (step + _TO_STEP + tall * stalls) + _TO_START_TILE)
         return total * self._elements(sweep.outer)
 
     def _sliver(self, name: str, sweep: Sweep, height: Count, depth: Count) -> Count:
