@@ -28,6 +28,7 @@ from support.dfir import execute
 
 SCALE = {"ffn_swiglu_4core": 1 / 8}
 """With standard normal inputs, its results overflow f16."""
+LOOSE = 0.02
 
 
 def inputs_of(path, scalars):
@@ -56,7 +57,10 @@ def verdict(arrays, expected, tolerances):
             )
         ).ok:
             return f"WRONG: {name} is off by {found.max_error:.3g}, tolerance {found.tolerance:.3g}"
-    return "ok"
+    largest = max(
+        np.nanmedian(tolerances[name] / np.sqrt(np.nanmean(expected[name] ** 2.0) + 1e-30)) for name in tolerances
+    )
+    return "ok" if largest < LOOSE else f"ok, but the tolerance is {largest:.0%} of a typical value"
 
 
 def check(path, target, options):

@@ -119,6 +119,8 @@ class Planner:
     def compile(self, source: Source, arguments: Mapping[str, Any]) -> "Compiled":
         kernels = source.kernels(arguments)
         self.check_steering(source.name, kernels)
+        if source.ktir and EVERY_TENSOR not in self.layouts and self.machine.staged == (self.machine.leaf,):
+            self.layouts = dict.fromkeys(source.ktir.in_scratchpads(arguments), "l1") | self.layouts
         declared = {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
         # Only a DSL kernel's tensors are sure to be its arguments, as they are now.
         arrays = {name: as_array(x) for name, x in arguments.items() if is_tensor(x) and not isinstance(x, Tensor)}

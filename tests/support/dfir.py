@@ -208,26 +208,28 @@ class Device:
         self.fifos, self.signals = defaultdict(deque), Counter()
 
     def run(self, tensors, home, apart=False, **integers):
-        """Runs `global.mlir`, and fills in `tensors`. With `apart`, addresses that the program fixes are overruled."""
+        """Fills in `tensors`, and returns their addresses. `apart` overrules those that `global.mlir` fixes."""
         text = (self.folder / "global.mlir").read_text()
         ends = np.cumsum([64, *(array.nbytes + 64 - array.nbytes % 8 for array in tensors.values())])
         places = {name: int(end) // array.itemsize for (name, array), end in zip(tensors.items(), ends, strict=False)}
         arguments = [(places | integers)[name] for name in re.findall(r'meshfold.name = "(.*?)"', text)]
         calls = []
         self._function(text, calls.append)(*arguments)
-        views = {}
+        views, starts = {}, {}
         for number, name, kind in re.findall(r'symbol_id = (-\d+).*tensor = "(.*?)".*(memref<.*?>)', text):
             shape, element = shaped(kind)
             if apart:
                 self.symbols[int(number)] = places[name]
             layout = "affine_map<(d0) -> (d0)>", f"<{math.prod(shape)}x{kind.split('x')[-1]}"
             views[name] = self.view(home, self.symbols[int(number)], *layout)
+            starts[name] = self.symbols[int(number)]
             views[name][...] = tensors[name].ravel().astype(element)
         for name in calls:
             self._function((self.folder / f"{name}.mlir").read_text())()
             self._finish()
         for name, view in views.items():
             tensors[name][...] = view.reshape(tensors[name].shape)
+        return starts
 
     def _function(self, text, call=None):
         names = ("view", "start", "send", "receive", "sync_send", "sync_recv", "symbols")
@@ -298,4 +300,4 @@ def execute(folder, machine, tensors, seed=0, slow=None, **integers):
     most = (1 << 22) + sum(array.nbytes for array in tensors.values())
     sizes = {level.memory.name: min(level.memory.size, most) for level in machine.levels.values() if level.memory}
     sizes[machine.core.datapath.register_file] = machine.core.datapath.registers
-    Device(folder, sizes, seed, slow).run(tensors, machine.memory(machine.home).name.lower(), **integers)
+    return Device(folder, sizes, seed, slow).run(tensors, machine.memory(machine.home).name.lower(), **integers)

@@ -146,7 +146,7 @@ def dataflow_scheduler(
     print_before: Annotated[bool, _llvm_option("mlir-print-ir-before-all", "Print the IR before each pass.")] = False,
     print_after: Annotated[bool, _llvm_option("mlir-print-ir-after-all", "Print the IR after each pass.")] = False,
     debug_only: Annotated[list[str] | None, _llvm_option("debug-only", "Show what a pass changes.", "PASS")] = None,
-    inputs: Inputs = None, pin: Pin = None,
+    inputs: Inputs = None, pin: Pin = None, layout: Layout = None,
     ignored: Annotated[bool, typer.Option(*_WITHOUT_EFFECT, hidden=True)] = False,
 ) -> None:  # fmt: skip
     """Schedule KTIR as Dataflow IR, with the flags of IBM's driver."""

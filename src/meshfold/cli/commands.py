@@ -13,9 +13,8 @@ import numpy as np
 from xdsl.ir import Operation
 
 from meshfold.api import compile_source, open_source
-from meshfold.cli.inputs import RandomTensor, described, pairs, parse_input
+from meshfold.cli.inputs import RandomTensor, described, layouts, pairs, parse_input, settings
 from meshfold.compiler import BACKENDS, Compiled, Planner, execute
-from meshfold.documents import parse_value
 from meshfold.dtypes import Array, as_dtype
 from meshfold.errors import Error, unknown
 from meshfold.files import write_atomically
@@ -28,7 +27,6 @@ from meshfold.lowering.pipeline import STAGES, lower
 from meshfold.models import OnnxFile
 from meshfold.report.progress import on_terminal
 from meshfold.search.launch import Launch
-from meshfold.search.placements import EVERY_TENSOR
 from meshfold.sources import Source
 
 MAX_RUN_ELEMENTS = 1 << 29
@@ -95,14 +93,13 @@ def carry_out(command: str, flags: Flags) -> int:
 
 
 def _planner(flags: Flags) -> Planner:
-    layouts = [text if "=" in text else f"{EVERY_TENSOR}={text}" for text in flags.layout or ()]
     planner = Planner(
         flags.target,
-        pin={key: parse_value(text) for key, text in pairs("--pin", flags.pin).items()},
-        set={key: parse_value(text) for key, text in pairs("--set", flags.set).items()},
+        pin=settings("--pin", flags.pin),
+        set=settings("--set", flags.set),
         plan=flags.plan,
         baseline=flags.baseline,
-        layout=pairs("--layout", layouts),
+        layout=layouts(flags.layout),
         no_cache=flags.no_cache,
         tune=not flags.no_tune,
         fidelity=flags.fidelity,

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from meshfold.documents import parse_value
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
+from meshfold.search.placements import EVERY_TENSOR
 
 MAX_RANK = 8
 _TENSOR = re.compile(r"(?P<shape>\d[\d_]*(?:\s*[x×]\s*\d[\d_]*)*)\s*(?::(?P<dtype>[^:]+)(?::(?P<range>.*))?)?")  # noqa: RUF001
@@ -27,6 +29,15 @@ def pairs(flag: str, texts: Iterable[str] | None) -> dict[str, str]:
         if found.setdefault(name, value) != value:
             raise Error(f"{flag} gives {name} twice, as {found[name]} and as {value}. Keep one.")
     return found
+
+
+def settings(flag: str, texts: Iterable[str] | None) -> dict[str, Any]:
+    """Dotted keys of a plan or of a machine, with their values."""
+    return {key: parse_value(text) for key, text in pairs(flag, texts).items()}
+
+
+def layouts(texts: Iterable[str] | None) -> dict[str, str]:
+    return pairs("--layout", [text if "=" in text else f"{EVERY_TENSOR}={text}" for text in texts or ()])
 
 
 @dataclass(frozen=True)

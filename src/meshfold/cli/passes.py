@@ -11,9 +11,8 @@ from pathlib import Path
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 
-from meshfold.cli.inputs import pairs
+from meshfold.cli.inputs import settings
 from meshfold.compiler import Planner
-from meshfold.documents import parse_value
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
 from meshfold.ir.simplify import infer_combines, simplify_block
@@ -75,8 +74,8 @@ def _run(passes: list[str], ops: list[Operation], flags: Flags) -> list[Operatio
     planner = Planner(
         flags.target,
         plan=file.from_json(recorded, flags.source) if recorded else flags.plan,
-        pin={} if recorded else {key: parse_value(text) for key, text in pairs("--pin", flags.pin).items()},
-        set={key: parse_value(text) for key, text in pairs("--set", flags.set).items()},
+        pin={} if recorded else settings("--pin", flags.pin),
+        set=settings("--set", flags.set),
         tune=False,
     )
     plan = planner.add(kernel).plan

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshfold.cli.inputs import described, pairs, parse_input
+from meshfold.cli.inputs import described, layouts, pairs, parse_input, settings
 from meshfold.compiler import Planner
-from meshfold.documents import parse_value
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
 from meshfold.frontends.ktir import is_ktir
@@ -48,6 +47,7 @@ class Flags:
     debug_only: list[str] | None
     inputs: list[str] | None
     pin: list[str] | None
+    layout: list[str] | None
     ignored: bool
 
 
@@ -65,8 +65,7 @@ def schedule(flags: Flags) -> None:
         raise Error(f"{flags.source} names no device. Add --device=FILE, or --device=spyre.")
     assert source.ktir
     source.ktir.may_shift = True
-    pins = {key: parse_value(value) for key, value in pairs("--pin", flags.pin).items()}
-    planner = Planner(flags.device or flags.source, pin=pins)
+    planner = Planner(flags.device or flags.source, pin=settings("--pin", flags.pin), layout=layouts(flags.layout))
     given = {name: parse_input(name, value) for name, value in pairs("-i", flags.inputs).items()}
     compiled = planner.compile(source, source.bind((), described(given)))
 

@@ -217,9 +217,10 @@ def _delinearised(access: Access, array: Strided, extents: Extents) -> tuple[Exp
     rest, index = access.index[0], list[Expr]()
     for size, stride in zip(array.shape, array.strides, strict=True):
         whole, rest = (expr(0), rest) if size == 1 else rest.divided(stride)
-        # What is left must not reach the next stride; if it does, its constant may be a step back.
+        # What is left must not reach the next stride; if it does, its constant may be some steps back.
         if size > 1 and bounds_where(rest, access.valid, extents)[1] >= stride:
-            whole, rest = whole + 1, rest - stride
+            steps = max(1, bounds_where(rest, access.valid, extents)[0] // stride)
+            whole, rest = whole + steps, rest - steps * stride
         is_outermost = all(extent == 1 for extent in array.shape[: len(index)])
         low, high = bounds_where(whole, access.valid, extents)
         if not is_outermost and (low < 0 or high >= size):

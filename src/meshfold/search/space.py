@@ -68,7 +68,9 @@ class Space:
 
     def _level(self, name: str, lay: Lay) -> LevelPlan:
         problem, fills, drains = self.problem, self.machine.movers(name, True), self.machine.movers(name, False)
-        fetchers = itertools.cycle(("diagonal", "antidiagonal"))
+        # Where blocks must be forwarded, chains that all start at one corner flow together.
+        can_multicast = self.machine.network(name, 0).multicast != "none"
+        fetchers = itertools.cycle(("diagonal", "antidiagonal") if can_multicast else ("first",))
         moves = {
             access.name: Move(drains[-1], depth=1) if access.is_store else Move(fills[0], fetcher=next(fetchers))  # type: ignore[arg-type]
             for access in (problem.accesses.values() if name in self.machine.staged else ())

@@ -106,7 +106,9 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
             passing, spreading = passing + each, spreading + each
         else:
             each = send + handshake + hops * network.hop_cycles / 2
-            passing, spreading = passing + each * min(size - 1, 2), spreading + each * (size - 1)
+            # Blocks follow each other down a chain only while its head stays put.
+            in_flight = size - 1 if move.fetcher == "turn" else min(size - 1, 2)
+            passing, spreading = passing + each * in_flight, spreading + each * (size - 1)
     return Traffic(
         access=access,
         move=move,

@@ -96,6 +96,13 @@ def _entry(
 
 
 def _schedule(name: str, machine: Machine, version: Version, symbols: Mapping[str, int]) -> str:
+    for home in version.program.homes.values():
+        if home.level != machine.home:
+            raise tile.refuse(
+                version.program,
+                f"{home.name} is sharded over the scratchpads, and a symbol of Dataflow IR holds only one address. "
+                f"It still plans and runs. To emit it, add --layout {home.name}=dram.",
+            )
     block, programs = Block(), []
     schedule = Schedule(version.program, machine, Units(machine, block), symbols)
     for op in version.program.engines:

@@ -453,7 +453,7 @@ class BitstreamOp(PureOp):
         return cls(attributes=parser.parse_optional_attr_dict(), result_types=_parse_types(parser))
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(f" {{value = [{', '.join(hex(bits.value.data) for bits in self.value)}]}}")
+        printer.print_string(f" {{value = [{', '.join(hex(bits.value.data % 2**64) for bits in self.value)}]}}")
         _print_types(printer, self.result)
 
 

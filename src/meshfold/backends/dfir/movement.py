@@ -82,8 +82,6 @@ class MoverWriter(UnitWriter):
 
     def _in_tensor(self, name: str, index: list[Expr]) -> Element:
         home = self.schedule.program.homes[name]
-        if home.level != self.machine.home:
-            raise Inexpressible(f"{name}, a tensor that is sharded over scratchpads (use --layout {name}=dram)")
         symbol = {"SymbolId": IntegerAttr(self.schedule.symbols[name], 64)}
         start = self.code.pure(dialects.CreateSymbolOp(attributes=symbol, result_types=[dialects.INDEX]))
         holder, dtype = self.own(lambda unit: self.units.memory(home.level, unit)), in_memory(home.dtype)

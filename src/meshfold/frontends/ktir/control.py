@@ -78,10 +78,11 @@ def _for(lifter: Lifter, op: Op) -> list[Tensor]:
 
 def _repeats_itself(lifter: Lifter, op: Op) -> bool:
     """Whether a loop that ignores its counter reads nothing that an earlier step stored, so that one step is enough."""
-    trace = lifter.trace
-    trial = replace(trace, stores=[], loads=[], order={}, draft=trace.drafting().draft, memories=dict(trace.memories))
-    replace(lifter, trace=trial, body=[], latest={}).run(op.regions[0], [lifter.scalar(FALSE, i64)], op)
-    return {name for name, _ in trial.loads}.isdisjoint(store.access.tensor for store in trial.stores)
+    if op not in (trace := lifter.trace).repeating:
+        trial = replace(trace, stores=[], loads=[], order={}, draft=trace.drafting().draft)
+        replace(lifter, trace=trial, body=[], latest={}).run(op.regions[0], [lifter.scalar(FALSE, i64)], op)
+        trace.repeating[op] = {name for name, _ in trial.loads}.isdisjoint(each.access.tensor for each in trial.stores)
+    return trace.repeating[op]
 
 
 def _carried(loop: Loop, number: int, site: Site, is_final: bool) -> Tensor:

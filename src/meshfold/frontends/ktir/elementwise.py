@@ -1,6 +1,6 @@
 """`arith`, `math` and `affine`: constants and element-wise functions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -11,7 +11,7 @@ from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.syntax import Op
 from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor, dtype_of, refuse_missing, shape_of
 from meshfold.ir import tile
-from meshfold.ir.expr import Expr, expr, maximum, minimum
+from meshfold.ir.expr import Expr, ceil_div, expr, maximum, minimum
 from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.ranges import bounds, is_bounded
 from meshfold.ir.simplify import constant_of
@@ -29,15 +29,16 @@ _ARITH = {
 _UNSIGNED = dict.fromkeys(("extui", "uitofp", "index_castui"), "copy")
 _UNSIGNED |= {"divui": "quotient", "remui": "remainder", "maxui": "max", "minui": "min"}
 _MATHS = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil")
-_LINALG = ("add", "sub", "mul", "div", "max", "min", "abs", "select", "copy", *_MATHS)
+_LINALG = ("add", "sub", "mul", "div", "max", "min", "abs", "select", "copy", *(x for x in _MATHS if x[-1] != "2"))
 NAMED = {
     **{f"arith.{name}": function for name, function in (_ARITH | _UNSIGNED).items()},
     **{f"math.{name}": name for name in _MATHS},
     **{"math.absf": "abs", "math.absi": "abs", "math.powf": "pow"},
-    **{f"linalg.{name}": name for name in _LINALG if name in ("add", "sub", "mul") or name not in ("exp2", "log2")},
+    **{f"linalg.{name}": name for name in _LINALG},
     **{"linalg.negf": "neg", "linalg.reciprocal": "recip", "linalg.powf": "pow"},
 }
 """The function of `tile.map` that each operation is."""
+ON_UNSIGNED = {f"arith.{name}" for name in _UNSIGNED}
 _ORDERS = {"eq": ("eq", 1), "ne": ("ne", 1), "lt": ("lt", 1), "le": ("le", 1), "gt": ("lt", -1), "ge": ("le", -1)}
 _PREDICATES = {
     "arith.cmpi": {"eq": "eq", "ne": "ne"} | {sign + name: name for sign in "su" for name in ("lt", "le", "gt", "ge")},
@@ -109,7 +110,7 @@ def checked(op: Op, result: Tensor, kind: Type | None = None) -> Tensor:
 
 def _function(lifter: Lifter, op: Op) -> list[Tensor]:
     operands, dtype, short = lifter.operands(op), dtype_of(op.types[0], op), op.name.partition(".")[2]
-    result = mapped(lifter, op, NAMED[op.name], operands, dtype, short in _UNSIGNED)
+    result = mapped(lifter, op, NAMED[op.name], operands, dtype, op.name in ON_UNSIGNED)
     if short in ("extsi", "sitofp", "index_cast") and operands[0].dtype is boolean:
         result = mapped(lifter, op, "neg", [result], dtype)  # As a signed number, true is -1.
     if short == "trunci" and dtype is boolean:
@@ -126,13 +127,21 @@ def _compare(lifter: Lifter, op: Op) -> list[Tensor]:
     return [mapped(lifter, op, function, lifter.operands(op)[::direction], boolean, is_unsigned)]
 
 
+def _of_indices(lifter: Lifter, op: Op, dtype: DType, function: Callable[..., Expr]) -> Tensor:
+    """A scalar that only index arithmetic can compute."""
+    operands = lifter.operands(op)
+    return lifter.tensor((), dtype, lambda index, ask: function(*map(ask.index, operands, op.operands)))
+
+
 def _rounding_division(lifter: Lifter, op: Op) -> list[Tensor]:
+    def divide(dividend: Expr, divisor: Expr) -> Expr:
+        refuse_missing(op, divisor)
+        if not divisor.is_const or divisor.const <= 0:
+            raise op.error(f"{op.name}'s divisor must be a positive constant, not {divisor}.")
+        return dividend // divisor if op.name == "arith.floordivsi" else ceil_div(dividend, divisor)
+
     lifter.operands(op, 2)
-    dividend, (divisor,) = lifter.index(op.operands[0]), lifter.numbers(op, [op.operands[1].name], "divisor")
-    if divisor <= 0 or (op.name.endswith("ui") and bounds(dividend, lifter.trace.draft.extents)[0] < 0):
-        raise op.error(f"{op.name} needs a positive divisor, and for unsigned numbers a dividend that is not negative.")
-    rounded = (dividend + (divisor - 1) * op.name.startswith("arith.ceil")) // divisor
-    return [lifter.scalar(rounded, dtype_of(op.types[0], op))]
+    return [_of_indices(lifter, op, dtype_of(op.types[0], op), divide)]
 
 
 def _fma(lifter: Lifter, op: Op) -> list[Tensor]:
@@ -181,14 +190,11 @@ def _bitcast(lifter: Lifter, op: Op) -> list[Tensor]:
 
 
 def _affine(lifter: Lifter, op: Op) -> list[Tensor]:
-    function, operands = op.setting("map", AffineMap), lifter.operands(op)
-    is_apply = op.name == "affine.apply"
-    if len(operands) != len(function.dims + function.symbols) or not 0 < len(function.results) <= (
-        1 if is_apply else 64
-    ):
-        raise op.error(f"{op.name}'s map does not fit its operands and its one result.")
-    results = map(expr, function(*(lifter.index(use, may_be_missing=True) for use in op.operands)))
-    return [lifter.scalar((maximum if op.name == "affine.max" else minimum)(*results), i64)]
+    function, extreme = op.setting("map", AffineMap), maximum if op.name == "affine.max" else minimum
+    lifter.operands(op, len(function.dims + function.symbols))
+    if not function.results or (op.name == "affine.apply" and function.results[1:]):
+        raise op.error(f"{op.name}'s map has {len(function.results)} results.")
+    return [_of_indices(lifter, op, i64, lambda *operands: extreme(*function(*operands)))]
 
 
 HANDLERS: dict[str, Handler] = {

@@ -32,6 +32,7 @@ from meshfold.mlir_syntax import Constant, Type
 
 MAX_PROGRAMS = 1 << 24
 _DEEPEST_RECURSION = 20_000
+_SUMS = ("arith.addi", "arith.index_cast", "arith.index_castui")
 _HANDLERS = {
     name: handler
     for module in (control, elementwise, memory, programs, shapes, structured)
@@ -194,13 +195,10 @@ class KtirFunction:
                 raise missing(self.op, name)
 
             return lifter.tensor((), dtype, refuse) if dtype.is_float else lifter.scalar(var(ARGUMENT + name), dtype)
-        is_number = isinstance(given, int | np.integer) or (dtype.is_float and isinstance(given, float | np.floating))
-        if not is_number or abs(given) >= (
-            math.inf if isinstance(given, float | np.floating) else 1 << max(dtype.bits, 32 * dtype.is_float) - 1
-        ):
-            raise self.op.error(
-                f"{name} is {describe(given) if is_tensor(given) else repr(given)}, which is no {kind}."
-            )
+        fits = isinstance(given, int | np.integer) and abs(int(given)) < 1 << (64 if dtype.is_float else dtype.bits) - 1
+        if not fits and not (dtype.is_float and isinstance(given, float | np.floating)):
+            shown = describe(given) if is_tensor(given) else repr(given)
+            raise self.op.error(f"{name} is {shown}, which is no {kind}.")
         return elementwise.constant(lifter, given, dtype)
 
     def _array(self, name: str, given: Any, tensor: dtypes.Tensor) -> Array:
@@ -222,21 +220,25 @@ class KtirFunction:
 
     def _base(self, view: Op) -> tuple[str, int]:
         """The tensor that a view lies in: the argument, else the constant, that its address is a sum with."""
-        made = {name: op for op in self.function.body.walk() if op.place < view.place for name in op.results}
-        arguments = [use.name for use, _ in self.function.body.arguments]
-        leaves, pending = dict[str, None](), [view.operands[0].name]
+        ops = list(self.function.body.walk())
+        made = {name: op for op in ops if op.place < view.place for name in op.results}
+        terms, pending = dict[str, None](), [view.operands[0].name]
         while pending:
-            if (value := pending.pop()) not in leaves:
-                leaves[value] = None
-                is_sum = value in made and made[value].name in ("arith.addi", "arith.index_cast", "arith.index_castui")
-                pending += [use.name for use in reversed(made[value].operands)] if is_sum else []
-        for value in (value for value in leaves if value in arguments and value not in made):
+            if (value := pending.pop()) not in terms:
+                terms[value] = None
+                if value in made and made[value].name in _SUMS:
+                    pending += [use.name for use in reversed(made[value].operands)]
+        counted = {name for op in ops if not op.regions and op.name not in (*_SUMS, view.name) for name in op.mentions}
+        pointers = {use.name for use, _ in self.function.body.arguments} - counted
+        for value in (value for value in terms if value in pointers and value not in made):
             return self._name(value), 0
-        for value in leaves:
+        for value in terms:
             number = made[value].settings.get("value") if value in made else None
             if isinstance(number, Constant) and type(number.value) is int:
                 return self._constant_base(view, value, number.value), number.value
-        raise view.error("a view's address must be an argument or a constant, or one of those plus an offset.")
+        raise view.error(
+            "a view's address must be a constant or an argument that serves for nothing else, perhaps plus an offset."
+        )
 
     def _constant_base(self, view: Op, value: str, address: int) -> str:
         """Each memory has addresses of its own."""

@@ -71,15 +71,16 @@ def _draft(trace: Trace, stores: list[Store], earlier: list[Store], parallel: Se
     for store in stores:
         ask, index = trace.asking(store.site, drafting), drafting.lanes(store.value.shape, store.site)
         ask.emit(tile.StoreOp(ask.data(store.value, index), at(store.access, index, ask)))
-    for name, site, is_moved in drafting.loads:
+    draft = drafting.draft
+    _assemble(drafting, trace.body, draft.body, parallel)
+    tables = tile.tables_in(draft.body)
+    for name, site, is_moved in (*drafting.loads, *((*load, False) for load in trace.loads if load[0] in tables)):
         if any(each.access.tensor == name and trace.order[each.site] > trace.order[site] for each in earlier):
             raise _Stale
         if is_moved and any(each.access.tensor == name for each in trace.stores):
             raise site.op.error(
                 f"a slice of this load moves with a later loop, and {name} is also stored to. Load there."
             )
-    draft = drafting.draft
-    _assemble(drafting, trace.body, draft.body, parallel)
     draft.grid += [loop.axis for loop in parallel]
     draft.is_regridded = True
     remove_dead(draft.body)

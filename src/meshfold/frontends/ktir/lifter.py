@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block
 
 from meshfold.dtypes import DType
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.indices import as_index
 from meshfold.frontends.ktir.syntax import Op, Region, Use
 from meshfold.frontends.ktir.values import Asking, Drafting, Element, Index, Loop, Site, Tensor, refuse_missing
 from meshfold.ir.access import Access
@@ -65,6 +64,8 @@ class Trace:
     loads: list[tuple[str, Site]] = field(default_factory=list)
     """Those that no store has handed its value to."""
     order: dict[Site, int] = field(default_factory=dict)
+    repeating: dict[Op, bool] = field(default_factory=dict)
+    """For loops that have been tried, whether each step only repeats the first."""
 
     def asking(self, site: Site, drafting: Drafting | None = None) -> Asking:
         counters = self.draft.extents.keys() - set(self.draft.grid)
@@ -151,16 +152,8 @@ class Lifter:
         return self.tensor((), dtype, lambda index, ask: ask.own(value))
 
     def index(self, use: Use, may_be_missing: bool = False) -> Expr:
-        """A scalar integer, as an expression of program ids, loop counters and lookups."""
-        scalar, ask = self.get(use, Tensor), self.trace.asking(self.site)
-        found = None if scalar.shape or scalar.dtype.is_float else ask.element(scalar, ())
-        if isinstance(found, SSAValue):
-            found = as_index(found, {}, ask.drafting.draft.extents)
-        if found is None:
-            raise Error(
-                f"{use.place}: {use.name} must be an integer that is computed from constants, arguments, tile ids, "
-                "loop counters and loaded integers alone, with no reduction and no carried value."
-            )
+        """Nothing is written to any launch's draft for this."""
+        found = self.trace.asking(self.site).index(self.get(use, Tensor), use)
         if not may_be_missing:
             refuse_missing(self.site.op, found)
         return found

@@ -206,8 +206,9 @@ def _tile(lifter: Lifter, op: Op, view: View, shape: tuple[int, ...], index: Seq
         if not shift.is_affine or memory.shift not in (None, shift) or (shift.variables and len(view.parts) > 1):
             refuse_missing(op, shift, memory.shift or FALSE)
         memory.shift = shift
-        # An index that is loaded is never masked, so one that leaves its tensor is reported.
-        tests = [test for test in part.valid.conjuncts() if not test.lookups or len(view.parts) > 1]
+        # A table's indices are not masked, so that one which leaves the tensor is reported.
+        is_masked = op.name == "ktdp.construct_access_tile" or len(view.parts) > 1
+        tests = [test for test in part.valid.conjuncts() if is_masked or not test.lookups]
         # A tile that only a missing argument moves is taken to stay within its view.
         refuse_missing(
             op, *(test for test in tests if lifter.simplify(_without_missing(test), lanes_of(shape)) != TRUE)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from xdsl.ir import SSAValue
 
 from meshfold.dtypes import DType, boolean, f32
-from meshfold.frontends.ktir.elementwise import NAMED, apply, checked, mapped
+from meshfold.frontends.ktir.elementwise import NAMED, ON_UNSIGNED, apply, checked, mapped
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.shapes import element_of_region, inputs_and_output, position
 from meshfold.frontends.ktir.syntax import Op, Region
@@ -62,19 +62,15 @@ def _before_widening(value: SSAValue) -> SSAValue:
 
 def combining(op: Op, region: Region, accumulator: int, result: int) -> tuple[str, Region]:
     """The function by which a region folds a term into one of its arguments, and the region that yields that term."""
-    name = (
-        region.arguments[accumulator][0].name if -len(region.arguments) <= accumulator < len(region.arguments) else ""
-    )
-    last = next(
-        (each for each in region.ops if each.results == [use.name for use in region.yielded[result:][:1]]), None
-    )
-    terms = [use for use in last.operands[:2] if use.name != name] if last else []
-    users = [each for each in region.ops if name in each.mentions]
-    if not last or NAMED.get(last.name) not in COMBINES or "ui" in last.name or len(terms) != 1 or users != [last]:
-        raise op.error(
-            f"{op.name} must end in a sum, a product, a maximum or a minimum of its running value and a term."
-        )
-    return NAMED[last.name], replace(region, ops=[each for each in region.ops if each is not last], yielded=terms)
+    if accumulator < len(region.arguments) and result < len(region.yielded):
+        running, following = region.arguments[accumulator][0].name, region.yielded[result].name
+        users = [each for each in region.ops if each.mentions & {running, following}]
+        if len(users) == 1 and (last := users[0]).results == [following] and last.name not in ON_UNSIGNED:
+            terms = [use for use in last.operands[:2] if use.name != running]
+            if NAMED.get(last.name) in COMBINES and len(terms) == 1:
+                rest = [each for each in region.ops if each is not last]
+                return NAMED[last.name], replace(region, ops=rest, yielded=terms)
+    raise op.error(f"{op.name} must end in a sum, a product, a maximum or a minimum of its running value and a term.")
 
 
 @dataclass
@@ -140,9 +136,9 @@ class _Nest:
 
         return self.lifter.tensor(out.shape, out.dtype, recipe)
 
-    def through_region(self, inputs: int, first_result: int = 0) -> list[Tensor]:
+    def through_region(self, inputs: int) -> list[Tensor]:
         op, inner, results = self.op, self.lifter.for_elements(), []
-        for number, output in enumerate(range(inputs, len(self.operands)), first_result):
+        for number, output in enumerate(range(inputs, len(self.operands))):
             function, owner, result = "", op, number
             if len(self.kept(output)) < len(self.extents):
                 function, region = combining(op, op.regions[0], output, number)
@@ -186,7 +182,7 @@ def _generic(lifter: Lifter, op: Op) -> list[Tensor]:
 
 
 def _payload(op: Op) -> str:
-    if op.settings["payload"] not in NAMED or "ui" in op.settings["payload"]:
+    if op.settings["payload"] not in NAMED or op.settings["payload"] in ON_UNSIGNED:
         raise op.error(f"{op.name} of {op.settings['payload']} is not supported.")
     return NAMED[op.settings["payload"]]
 

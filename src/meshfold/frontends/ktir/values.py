@@ -12,8 +12,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from meshfold.dtypes import DTYPES, DType, boolean, fp8, i64
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.indices import as_data
-from meshfold.frontends.ktir.syntax import Op
+from meshfold.frontends.indices import as_data, as_index
+from meshfold.frontends.ktir.syntax import Op, Use
 from meshfold.ir import tile
 from meshfold.ir.attributes import location
 from meshfold.ir.expr import Expr, expr, var
@@ -157,6 +157,18 @@ class Asking:
 
     def data(self, tensor: Tensor, index: Sequence[Expr]) -> SSAValue:
         return self.as_data(self.element(tensor, index), tensor.dtype)
+
+    def index(self, scalar: Tensor, use: Use) -> Expr:
+        """As an expression of program ids, loop counters and lookups."""
+        found = None if scalar.shape or scalar.dtype.is_float else self.element(scalar, ())
+        if isinstance(found, SSAValue):
+            found = as_index(found, {}, self.drafting.draft.extents)
+        if found is None:
+            raise Error(
+                f"{use.place}: {use.name} must be an integer that is computed from constants, arguments, tile ids, "
+                "loop counters and loaded integers alone, with no reduction and no carried value."
+            )
+        return found
 
     def as_data(self, element: Element, dtype: DType) -> SSAValue:
         if isinstance(element, SSAValue):
