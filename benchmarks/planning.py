@@ -1,8 +1,10 @@
 """Measures the CPU time and memory of whole meshfold processes, beside ZigZag's in the same run.
 
-Numba's cache is warm and the plan cache is off. Each figure is the median of three runs.
+Numba's cache is warm, the bytecode is compiled as an install leaves it, and the plan cache is off.
+ Each figure is the median of three runs.
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -20,6 +22,7 @@ COMMANDS = {
     "plan 4096 cubed, wormhole": f"plan matmul -t wormhole {cubed(4096)}",
     "run the Triton example, 4096 cubed": f"run examples/triton_matmul.py:matmul -t wormhole {cubed(4096)}",
     "plan 8192 cubed, softhier": f"plan matmul -t softhier {cubed(8192, 'fp8')} --layout free",
+    "simulate TTNN's 16384 cubed, wormhole": f"plan matmul -t wormhole {cubed(16384)} --baseline ttnn",
 }
 
 
@@ -36,6 +39,7 @@ def measure(arguments: list[str], repeats: int = 3) -> tuple[float, float]:
 
 
 def main() -> None:
+    compileall.compile_dir(ROOT / "src", quiet=2)
     measure(["-m", "meshfold", *f"plan matmul -t wormhole {cubed(64)} --no-cache".split()], repeats=1)
     yardstick, memory = measure([str(ROOT / "benchmarks" / "yardstick.py")])
     print("| Measured | CPU seconds | Over ZigZag | Peak MB |\n|---|---|---|---|")

@@ -7,7 +7,7 @@ from support.library import CASES, check
 
 import meshfold as mf
 
-SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}}
+SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}, "tune": False}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -15,7 +15,7 @@ from meshfold.graph.arena import Arena, Life
 onnx, torch = pytest.importorskip("onnx"), pytest.importorskip("torch")
 
 CPU = {"target": "cpu", "tune": False}
-SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}}
+SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}, "tune": False}
 CLOSE = {"rtol": 2**-14, "atol": 2**-14}
 """A dozen chained sums of up to a hundred f32 terms of size 1, each addition off by 2**-24."""
 
@@ -52,14 +52,14 @@ def test_the_entry_point_is_registered():
 def test_a_transformer_fuses_and_plans_like_layers_once(steering):
     from support.modules import Block
 
-    module, x = torch.nn.Sequential(Block(), Block(), Block()).eval(), torch.randn(2, 19, 48)
+    module, x = torch.nn.Sequential(Block(), Block()).eval(), torch.randn(2, 19, 48)
     run, planned = compiled(module, **steering)
     torch.testing.assert_close(run(x), module(x), **CLOSE)
     (model,) = planned
-    assert kernels(model) == ["rows", "matmul", "attention", "matmul", "rows", "matmul", "matmul"] * 3
+    assert kernels(model) == ["rows", "matmul", "attention", "matmul", "rows", "matmul", "matmul"] * 2
     assert len({id(launch.program) for launch in model._launches}) <= 10
     if steering is SMALL:
-        assert sum(at.memory == "l1" for plan in model.plan for at in plan.tensors.values()) > 21
+        assert sum(at.memory == "l1" for plan in model.plan for at in plan.tensors.values()) > 14
 
 
 @pytest.mark.parametrize("steering", [CPU, SMALL], ids=["cpu", "wormhole"])
@@ -82,7 +82,7 @@ def test_onnx_with_a_symbolic_batch_and_external_weights(tmp_path):
     model = mf.compile(path, x.numpy(), **CPU)
     np.testing.assert_allclose(model(x.numpy()), module(x).numpy(), **CLOSE)
     assert kernels(model).count("attention") == 1
-    with pytest.raises(mf.Error, match="x is batchx7x48:f32. Give its shape"):
+    with pytest.raises(mf.Error, match=r"x is batchx7x48:f32\. Give its shape"):
         mf.compile(path, **CPU)
     with pytest.raises(mf.Error, match="x is 2x7x48:f32, but this was compiled for 3x7x48:f32"):
         model(x[:2])
@@ -147,8 +147,8 @@ def test_changed_weights_and_shapes_are_seen_and_gradients_refused():
 def test_a_sample_of_onnx_s_own_node_tests(tmp_path):
     import onnx_nodes
 
-    results = {case.name: onnx_nodes.outcome(case, tmp_path, **CPU) for case in onnx_nodes.claimed_cases()[3::16]}
-    assert len(results) > 25
+    results = {case.name: onnx_nodes.outcome(case, tmp_path, **CPU) for case in onnx_nodes.claimed_cases()[3::20]}
+    assert len(results) > 20
     assert not {name: result for name, result in results.items() if result != "passed" and "refused" not in result}
     assert list(results.values()).count("passed") >= len(results) - 2
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,13 +23,18 @@ EXPONENT_GROUP = 16
 class DType:
     name: str
     bits: int
-    numpy: np.dtype[Any]
-    """The type of arrays that hold such values outside the simulator."""
+    numpy_name: str
     significand: int = 0
     """Bits of precision, the leading one included; 0 for exact types."""
 
     def __repr__(self) -> str:
         return self.name
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """The type of arrays that hold such values outside the simulator."""
+        # Planning alone never needs ml_dtypes, which is slow to import.
+        return np.dtype(getattr(np, self.numpy_name, None) or getattr(import_module("ml_dtypes"), self.numpy_name))
 
     @property
     def is_float(self) -> bool:
@@ -44,7 +50,7 @@ class DType:
     @property
     def range(self) -> tuple[float, float]:
         """A float type's smallest normal and largest finite magnitudes."""
-        limits = ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
+        limits = import_module("ml_dtypes").finfo(self.numpy)
         return float(limits.smallest_normal), float(limits.max)
 
     @property
@@ -129,20 +135,20 @@ class BlockFloat(DType):
         return np.where(exponents == 255, np.nan, 2.0 ** (exponents - 126.0 - self.significand))
 
 
-f32 = DType("f32", 32, np.dtype(np.float32), 24)
-f16 = DType("f16", 16, np.dtype(np.float16), 11)
-bf16 = DType("bf16", 16, np.dtype(ml_dtypes.bfloat16), 8)
-fp8 = DType("fp8", 8, np.dtype(ml_dtypes.float8_e4m3fn), 4)
-bfp8 = BlockFloat("bfp8", 8, np.dtype(np.float32), 7)
-bfp4 = BlockFloat("bfp4", 4, np.dtype(np.float32), 3)
-i8 = DType("i8", 8, np.dtype(np.int8))
-i32 = DType("i32", 32, np.dtype(np.int32))
-i64 = DType("i64", 64, np.dtype(np.int64))
-boolean = DType("bool", 8, np.dtype(np.bool_))
+f32 = DType("f32", 32, "float32", 24)
+f16 = DType("f16", 16, "float16", 11)
+bf16 = DType("bf16", 16, "bfloat16", 8)
+fp8 = DType("fp8", 8, "float8_e4m3fn", 4)
+bfp8 = BlockFloat("bfp8", 8, "float32", 7)
+bfp4 = BlockFloat("bfp4", 4, "float32", 3)
+i8 = DType("i8", 8, "int8")
+i32 = DType("i32", 32, "int32")
+i64 = DType("i64", 64, "int64")
+boolean = DType("bool", 8, "bool")
 
 DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, fp8, bfp8, bfp4, i8, i32, i64, boolean)}
 _BY_NUMPY = {d.numpy: d for d in DTYPES.values() if not isinstance(d, BlockFloat)}
-_ALIASES = {d.numpy.name: d for d in _BY_NUMPY.values()} | {
+_ALIASES = {d.numpy_name: d for d in _BY_NUMPY.values()} | {
     "fp32": f32,
     "fp16": f16,
     "e4m3": fp8,

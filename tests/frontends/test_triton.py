@@ -14,7 +14,7 @@ from support import triton_kernels as kernels
 from meshfold.sources import Source
 
 EXAMPLE = "examples/triton_matmul.py:matmul"
-SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}}
+SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}, "tune": False}
 F32_SUM = 1e-5
 """For sums of up to a few hundred f32 terms of size 1, each addition off by 2**-24 of the total."""
 

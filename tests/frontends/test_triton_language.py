@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}}
+SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}, "tune": False}
 equal = np.testing.assert_array_equal
 
 

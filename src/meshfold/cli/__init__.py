@@ -39,7 +39,7 @@ Layout = Annotated[
     _option("--layout", help="Place one tensor, or all if NAME= is left out.", metavar="NAME=dram|l1|free"),
 ]
 NoCache = Annotated[bool, _option("--no-cache", help="Neither read nor write cached plans.")]
-NoTune = Annotated[bool, _option("--no-tune", help="On a CPU, take the model's best plan, and time none.")]
+NoTune = Annotated[bool, _option("--no-tune", help="Take the model's best plan, and try no others.")]
 Fidelity = Annotated[str | None, _option("--fidelity", help="The matrix unit's passes, such as HiFi2.")]
 Accumulate = Annotated[str, _option("--accumulate", help="The type of intermediate values.", metavar="f32|bf16")]
 Exp = Annotated[str, _option("--exp", help="Which exponential to use.", metavar="accurate|fast")]

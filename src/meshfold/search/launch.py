@@ -66,7 +66,7 @@ class Steering:
     baseline: str
     use_cache: bool
     tune: bool = True
-    """Whether a processor's best plans are timed."""
+    """Whether the best few plans are timed or simulated, to choose between them."""
     constants: tuple[str, ...] = ()
     """The tensors that a processor may pack ahead of time."""
 
@@ -84,13 +84,15 @@ def plan_launch(problem: Problem, steering: Steering, advance: Callable[[float],
             raise unknown("baseline", steering.baseline, BASELINES)
         plan = BASELINES[steering.baseline](problem, steering.boundary)
         return _launch(problem, try_plan(problem, pins.impose(plan)), [])
-    entry = cache.entry_for(problem, sorted(pins.values.items()), sorted(steering.boundary.layouts.items()))
+    entry = cache.entry_for(
+        problem, sorted(pins.values.items()), sorted(steering.boundary.layouts.items()), steering.tune
+    )
     if steering.use_cache and (known := cache.load(entry)):
         try:
             return _launch(problem, try_plan(problem, known[0].plan), known[1:])
         except Error:
             pass  # A damaged entry, which the search replaces.
-    trials = search(problem, pins, steering.boundary, advance)
+    trials = search(problem, pins, steering.boundary, advance, steering.tune)
     ranked = [Ranked(trial.plan, trial.trace.cycles, trial.trace.bottleneck) for trial in trials]
     if steering.use_cache:
         cache.save(entry, ranked)

@@ -39,6 +39,8 @@ class Candidate:
     family: Plan
     choices: list[tuple[float, dict[str, int]]]
     """The model's cycles and the cores' blocks, best first."""
+    even: tuple[float, dict[str, int]] | None = None
+    """The best of the choices that cut every axis evenly."""
 
     @property
     def cycles(self) -> float:
@@ -90,18 +92,22 @@ class Ranking:
                 replace(level, blocks={axis: self.problem.granules[axis] for axis in self.problem.axes}),
             )
         placements, choices = self._placements(family), []
+        even: list[tuple[float, dict[str, int]]] = []
         for blocks, estimator in self._batches_of(family):
             cost = estimator(Tiling(self.problem, self._levels(family, blocks)), placements)
             cycles, fullness = np.broadcast_arrays(*map(np.atleast_1d, cost))
             cycles = np.where(fullness <= 1, cycles, np.inf)
             for pick in np.argsort(cycles, kind="stable")[: self.blocks_kept]:
                 choices.append((float(cycles[pick]), {axis: int(sizes[pick]) for axis, sizes in blocks.items()}))
+            is_ragged = sum(self.problem.extents[axis] % sizes for axis, sizes in blocks.items())
+            if np.isfinite(best := (uncut := np.where(is_ragged, np.inf, cycles))[pick := uncut.argmin()]):
+                even.append((float(best), {axis: int(sizes[pick]) for axis, sizes in blocks.items()}))
             if (least := float(fullness.min())) > 1 and (not self.tightest or least < self.tightest[0]):
                 smallest = {axis: int(sizes[fullness.argmin()]) for axis, sizes in blocks.items()}
                 self.tightest = least, self.plan(family, smallest)
         fitting = sorted((choice for choice in choices if math.isfinite(choice[0])), key=lambda choice: choice[0])
         check_plan(self.problem, replace(family, levels=self._levels(family, (fitting or choices)[0][1])))
-        return Candidate(family, fitting) if fitting else None
+        return Candidate(family, fitting, min(even, key=lambda choice: choice[0], default=None)) if fitting else None
 
     def _batches_of(self, family: Plan) -> list[Batch]:
         in_step = [

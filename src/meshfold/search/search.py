@@ -39,6 +39,7 @@ _EFFORT_TO_LOWER = 150_000
 _LONG_RUN_BYTES = 600e6
 """A run is long if the banks could deliver this much even in the least time that it can take."""
 _KEPT_FOR_REFINING = 0.55
+_NEAR_ENOUGH = 1.02
 _WORTH_A_TRY = 1.15
 """How much slower than the model's favourite a plan may look and still be simulated."""
 
@@ -66,9 +67,16 @@ def try_plan(problem: Problem, plan: Plan, may_sample: bool = False) -> Trial:
 
 
 def search(
-    problem: Problem, pins: Pins, boundary: Boundary, advance: Callable[[float], None] = lambda fraction: None
+    problem: Problem,
+    pins: Pins,
+    boundary: Boundary,
+    advance: Callable[[float], None] = lambda fraction: None,
+    tune: bool = True,
 ) -> list[Trial]:
-    """The plans that were simulated, fastest first. Raises Error if none is legal and fits."""
+    """The plans that were simulated, fastest first. Raises Error if none is legal and fits.
+
+    Without `tune`, only the model's favourite is.
+    """
     default = {name: problem.default_placement(name) for name in problem.tensors}
     space = Space(problem, pins, lower_bound(problem, default))
     ranking = Ranking(space, pins, boundary)
@@ -86,7 +94,9 @@ def search(
     finalists = itertools.chain(*itertools.zip_longest(climbed, _plainest(ranked)))
     for candidate in filter(None, finalists):
         if contest.effort_left() > _KEPT_FOR_REFINING or len(contest.trials) < _FEWEST_TRIALS:
-            contest.enter(candidate.family, candidate.choices[0][1])
+            contest.enter(candidate.family, candidate.choices[0][1], may_sample=tune)
+        if contest.trials and not tune:
+            return list(contest.trials.values())
     if not contest.trials:
         raise contest.refusal or why_none(problem, ranking)
     contest.refine(space)
@@ -134,18 +144,21 @@ class _Contest:
         self.leader: tuple[float, Plan] | None = None
 
     def effort_left(self) -> float:
-        """The share that would remain after one more simulation."""
+        """The share that would remain after one more simulation. None does once a plan is near the bound."""
+        if self.leader and self.leader[0] < self.ranking.space.bound.cycles * _NEAR_ENOUGH:
+            return -1
         efforts = [trial.trace.events + _EFFORT_TO_LOWER for trial in self.trials.values()]
         cores = self.problem.machine.instances(self.problem.machine.leaf)
         return 1 - (sum(efforts) + max(efforts, default=0)) / (_EFFORT * math.pow(max(1, cores / 64), 0.4))
 
-    def enter(self, family: Plan, blocks: dict[str, int]) -> bool:
+    def enter(self, family: Plan, blocks: dict[str, int], may_sample: bool = True) -> bool:
         """Returns whether the plan took the lead."""
-        plan = self.ranking.plan(family, blocks)
-        if repr(plan) in self.trials or (self.effort_left() < 0 and len(self.trials) >= _FEWEST_TRIALS):
+        if self.effort_left() < 0 and len(self.trials) >= _FEWEST_TRIALS:
+            return False
+        if repr(plan := self.ranking.plan(family, blocks)) in self.trials:
             return False
         try:
-            self.trials[repr(plan)] = trial = try_plan(self.problem, plan, may_sample=self.is_long)
+            self.trials[repr(plan)] = trial = try_plan(self.problem, plan, may_sample=may_sample and self.is_long)
         except Error as error:
             self.refusal = self.refusal or error
             return False
@@ -165,6 +178,15 @@ class _Contest:
                 (cycles, family, other) for each in near if each.family == family for cycles, other in each.choices[1:3]
             ]
             options.sort(key=lambda option: option[0])
-            worthwhile = (option for option in options if option[0] <= options[0][0] * _WORTH_A_TRY)
+            # The model is at its worst on ragged blocks, so the best that have none go first.
+            options[1:1] = [
+                (each.even[0], family, each.even[1]) for each in near if each.family == family and each.even
+            ]
+            # Where the model sees no difference at all, there is seldom any.
+            distinct = {round(option[0], 3): option for option in reversed(options)}
+            best = options[0][0]
+            worthwhile = (
+                each for each in options if distinct[round(each[0], 3)] is each and each[0] <= best * _WORTH_A_TRY
+            )
             if not any(self.enter(other, sizes) for _, other, sizes in worthwhile):
                 return

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -57,7 +58,23 @@ def visited_share(tiling: Tiling, axis: str) -> Count:
         else:
             middle = (extent + lead) / 2
         ends[other] = np.minimum(middle + block / 2, extent).astype(np.int64) - 1
-    return np.clip(stop.evaluate(ends) / problem.extents[axis], 0, 1)
+    # A last block runs to its own end, which lies past the stop unless the blocks line up.
+    step = tiling.block(axis, leaf)
+    return np.clip((stop.evaluate(ends) + (step - _common_step(tiling, axis)) / 2) / problem.extents[axis], 0, 1)
+
+
+def _common_step(tiling: Tiling, axis: str) -> Count:
+    leaf = tiling.problem.machine.leaf
+    return reduce(np.gcd, (tiling.block(each, leaf) for each in (axis, *sorted(tiling.problem.stops[axis].variables))))
+
+
+def _masked_steps(tiling: Tiling, axis: str) -> Count:
+    """How many blocks of a loop the edge of a mask crosses, for each block of the axes outside it."""
+    stop, leaf = tiling.problem.stops.get(axis), tiling.problem.machine.leaf
+    if stop is None or not stop.is_affine:
+        return 1.5
+    rise = sum(abs(stop.coefficient(other)) * tiling.block(other, leaf) for other in sorted(stop.variables))
+    return 1 + (rise - _common_step(tiling, axis)) / tiling.block(axis, leaf)
 
 
 def estimate_work(tiling: Tiling) -> Work:
@@ -90,8 +107,8 @@ class _Estimator:
                 axis = op.variable.data
                 self._visit(op.block, (*loops, axis), share * visited_share(tiling, axis))
             elif isinstance(op, flow.IfOp):
-                # A mask's edge crosses about one block of the innermost loop for each of the others.
-                self._visit(op.block, loops, np.minimum(share, 1.5 / tiling.trips(tiling.steps(loops[-1:]))))
+                masked = _masked_steps(tiling, "".join(loops[-1:]))
+                self._visit(op.block, loops, np.minimum(share, masked / tiling.trips(tiling.steps(loops[-1:]))))
             elif isinstance(op, flow.MergeOp):
                 self.merge = sum(self._price(each) for each in op.walk() if isinstance(each, flow.ComputeOp))
             elif isinstance(op, flow.PadOp):

@@ -197,7 +197,9 @@ def _gemm(
     g = op.graph
     product = g.map(
         "mul",
-        layers.matmul(g, *(g.transpose(x, (1, 0)) if turn else x for x, turn in ((a, transA), (b, transB)))),
+        layers.matmul(
+            g, *(g.transpose(x, (*range(x.rank - 2), -1, -2)) if turn else x for x, turn in ((a, transA), (b, transB)))
+        ),
         alpha,
     )
     return g.map("add", product, g.map("mul", c, beta)) if c else product

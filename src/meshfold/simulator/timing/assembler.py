@@ -51,6 +51,8 @@ class Assembler:
         self.cursors: list[tuple[str, str]] = []
         """The queue and end of each cursor of the engine that was assembled last."""
         self._scopes: list[_Scope] = []
+        sides = ((name, zip("xy", machine.array(name).shape, strict=True)) for name in machine.names[1:])
+        self._ranges = {f"{name}.{side}": count for name, pairs in sides for side, count in pairs}
 
     def assemble(self, op: flow.EngineOp) -> list[Instruction]:
         self.cursors, self._scopes, self._level = [], [_Scope(set())], op.engine.data.level
@@ -73,7 +75,7 @@ class Assembler:
                 self._statement(op)
 
     def _at_worst(self, value: Expr) -> Expr:
-        return value if value.tables <= self.first_integer.keys() else expr(bounds(value, {})[1])
+        return value if value.tables <= self.first_integer.keys() else expr(bounds(value, self._ranges)[1])
 
     def _statement(self, op: Operation) -> None:
         match op:
@@ -120,7 +122,7 @@ class Assembler:
 
     def _access(self, kind: Op, access: Access, span: flow.Span, dtype: DType) -> None:
         home = self.homes[access.tensor]
-        found = windows(access, home, span, is_known=access.tables <= self.first_integer.keys())
+        found = windows(access, home, span, self._ranges, is_known=access.tables <= self.first_integer.keys())
         with self._loops(found.loops):
             self._window(
                 kind,
@@ -195,6 +197,7 @@ class Assembler:
         counter, limit, more = self.register(variable), self._value(count), self.register((variable, "more"))
         zero = self._value(0)
         self._scopes.append(_Scope({variable}))
+        self._ranges[variable] = max(bounds(count, self._ranges)[1], 1)
         yield
         body = [*self._scopes.pop().code, (Op.ADD, counter, counter, self._value(1))]
         self._scopes[-1].code += [

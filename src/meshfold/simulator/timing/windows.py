@@ -10,7 +10,7 @@ from typing import NamedTuple
 from meshfold.ir.access import Access
 from meshfold.ir.expr import Expr, expr, maximum, minimum, var
 from meshfold.ir.flow import Home, Span
-from meshfold.ir.ranges import bounds
+from meshfold.ir.ranges import Extents, bounds
 
 _SCATTER = 7919
 """A prime by which to spread addresses that are not known."""
@@ -31,14 +31,14 @@ def table_access(table: Home, offset: Expr) -> Access:
     return Access(table.name, (*leading, column)[: len(table.shape)])
 
 
-def windows(access: Access, home: Home, span: Span, is_known: bool) -> Windows:
+def windows(access: Access, home: Home, span: Span, ranges: Extents, is_known: bool) -> Windows:
     """`is_known` says whether the tables that the access looks up are."""
     *stack, rows, columns = shape = (1, 1, *home.shape)
     *_, down, across = (None, None, *access.runs)
     span = tuple(extent for extent in span if extent.axis in access.axes)
     sizes = {None: expr(1)} | {axis: size for axis, _, size in span}
     width, picked = sizes[across], expr(0)
-    largest = {axis: max(bounds(size, {})[1], 2) for axis, _, size in span}
+    largest = {axis: max(bounds(size, ranges)[1], 2) for axis, _, size in span}
     if access.is_gather and (pace := access.pace(largest)):
         across = access.layout[-1]
         width, picked = sizes[across] * pace, sizes[across] * sizes[down]
