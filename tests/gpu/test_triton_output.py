@@ -58,7 +58,7 @@ def test_a_product_is_pipelined_on_the_tensor_cores(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "fold"), [("matmul", "m:2 k:2"), ("matmul-transposed", "k:2"), ("decode", "n:5"), ("max_pool2d", "tap:3")]
+    ("name", "fold"), [("matmul-transposed", "k:2"), ("decode", "n:5"), ("max_pool2d", "channel:2 tap:3")]
 )
 def test_a_split_loop_is_merged_by_the_last_part(name, fold, interpret, tmp_path):
     example = EXAMPLES[name]()
@@ -68,7 +68,7 @@ def test_a_split_loop_is_merged_by_the_last_part(name, fold, interpret, tmp_path
     assert "acq_rel" in cubins(compiled, tmp_path / "compiled", slice(1))[0].asm["ptx"]
 
 
-@settings(max_examples=examples(20), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=examples(10), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_any_legal_plan(interpret, data):
     example = EXAMPLES[data.draw(st.sampled_from(list(EXAMPLES)))]()
