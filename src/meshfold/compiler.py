@@ -1,5 +1,6 @@
 """A source and a target in, a Compiled out."""
 
+import html
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -155,6 +156,28 @@ class Compiled(ABC):
 
     def save_plan(self, path: PathLike) -> None:
         write_atomically(Path(path), file.to_json([launch.plan for launch in self._launches]))
+
+    def report(self, path: PathLike) -> None:
+        """Writes a page that shows the plan, the chip and where the time goes. It needs no network."""
+        write_atomically(Path(path), self._page())
+
+    def trace(self, path: PathLike) -> None:
+        """Writes each engine's timeline as JSON, for Perfetto."""
+        from meshfold.report.perfetto import trace_json
+
+        write_atomically(Path(path), trace_json(self._launches, self._labels))
+
+    def _repr_html_(self) -> str:
+        return f'<iframe style="width:100%;height:900px;border:0" sandbox="allow-scripts" srcdoc="{html.escape(self._page())}"></iframe>'
+
+    def _page(self) -> str:
+        from meshfold.report.page import render
+
+        return render(self._name, self._launches, self._labels)
+
+    @property
+    def _labels(self) -> list[str]:
+        return [launch.plan.kernel for launch in self._launches]
 
     def emit(self, to: str, folder: PathLike, top: int | None = None) -> list[Path]:
         """Writes each launch's best `top` plans (by default 1; 3 in Triton) in a back end's language."""

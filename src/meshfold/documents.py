@@ -52,8 +52,15 @@ def flatten(document: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def assign(document: dict[str, Any], dotted: str, value: Any) -> None:
+    """A `*` in the key stands for every table at that place."""
     *tables, last = dotted.strip().split(".")
     for depth, key in enumerate(tables):
+        if key == "*":
+            if not (inner := [table for table in document.values() if isinstance(table, dict)]):
+                raise Error(f"cannot set {dotted}: there is no table where the * stands.")
+            for table in inner:
+                assign(table, ".".join([*tables[depth + 1 :], last]), value)
+            return
         document = document.setdefault(key, {})
         if not isinstance(document, dict):
             raise Error(f"cannot set {dotted}: {'.'.join(tables[: depth + 1])} is a value, not a table.")

@@ -147,8 +147,7 @@ i64 = DType("i64", 64, "int64")
 boolean = DType("bool", 8, "bool")
 
 DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, fp8, bfp8, bfp4, i8, i32, i64, boolean)}
-_BY_NUMPY = {d.numpy: d for d in DTYPES.values() if not isinstance(d, BlockFloat)}
-_ALIASES = {d.numpy_name: d for d in _BY_NUMPY.values()} | {
+_ALIASES = {d.numpy_name: d for d in DTYPES.values() if not isinstance(d, BlockFloat)} | {
     "fp32": f32,
     "fp16": f16,
     "e4m3": fp8,
@@ -161,8 +160,8 @@ def as_dtype(spelling: object) -> DType:
     """The type meant by a name in any common spelling, or by a NumPy or torch type."""
     if isinstance(spelling, DType):
         return spelling
-    if isinstance(spelling, np.dtype) and spelling in _BY_NUMPY:
-        return _BY_NUMPY[spelling]
+    if isinstance(spelling, np.dtype) and spelling.isnative and spelling.type.__name__ in _ALIASES:
+        return _ALIASES[spelling.type.__name__]
     text = np.dtype(spelling).name if isinstance(spelling, type | np.dtype) else str(spelling)
     name = text.strip().lower().removeprefix("torch.")
     if found := DTYPES.get(name) or _ALIASES.get(name):

@@ -45,6 +45,8 @@ Accumulate = Annotated[str, _option("--accumulate", help="The type of intermedia
 Exp = Annotated[str, _option("--exp", help="Which exponential to use.", metavar="accurate|fast")]
 OutDtype = Annotated[str | None, _option("--out-dtype", help="The type of a library kernel's result.")]
 PrintIr = Annotated[str | None, _option("--print-ir", help="Print the IR after a stage, or 'all'.", metavar="STAGE")]
+Report = Annotated[Path | None, _option("--report", help="Write a page that shows the plan.", metavar="FILE.html")]
+Trace = Annotated[Path | None, _option("--trace", help="Write a timeline for Perfetto.", metavar="FILE.json")]
 Json = Annotated[bool, _option("--json", help="Print one JSON object, and nothing else.")]
 Seed = Annotated[int, _option("--seed", help="For random inputs, and the order in which engines run.")]
 _WITHOUT_EFFECT = [
@@ -73,6 +75,7 @@ def plan(
     save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
     fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
     print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
+    report: Report = None, trace: Trace = None,
 ) -> None:  # fmt: skip
     """Search for the best plan, simulate or measure its time, and describe it."""
     _carry_out("plan", locals())
@@ -84,6 +87,7 @@ def run(
     save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
     fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
     print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
+    report: Report = None, trace: Trace = None,
     save: Annotated[Path | None, _option("--save", help="Write the inputs and results to an .npz file.")] = None,
 ) -> None:  # fmt: skip
     """Plan, then compute the values and check them."""
@@ -100,9 +104,23 @@ def emit(
     save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
     fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
     print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
+    report: Report = None, trace: Trace = None,
 ) -> None:  # fmt: skip
     """Plan, then write the program in a back end's language."""
     _carry_out("emit", locals())
+
+
+@app.command()
+def explore(
+    sweep: Annotated[Path, typer.Argument(help="A sweep file: a machine, the fields to vary, and workloads.")],
+    output: Annotated[Path, _option("-o", "--output", help="The folder to write to, and to resume from.")],
+    workers: Annotated[int | None, _option("--workers", help="Local processes; one a CPU.", metavar="N")] = None,
+    scheduler: Annotated[str | None, _option("--scheduler", help="Run on a Dask cluster.", metavar="ADDRESS")] = None,
+) -> None:
+    """Plan workloads afresh on many machines, and compare them."""
+    from meshfold.explore.sweep import explore
+
+    print(explore(sweep, output, workers, scheduler))
 
 
 @app.command()

@@ -13,13 +13,13 @@ import numpy as np
 from xdsl.ir import Operation
 
 from meshfold.api import compile_source, open_source
-from meshfold.cli.inputs import RandomTensor, described, layouts, pairs, parse_input, settings
 from meshfold.compiler import BACKENDS, Compiled, Planner, execute
 from meshfold.dtypes import Array, as_dtype
 from meshfold.errors import Error, unknown
 from meshfold.files import write_atomically
 from meshfold.frontends.dsl.function import KernelFunction
 from meshfold.frontends.launching import as_array, is_tensor
+from meshfold.inputs import RandomTensor, described, layouts, pairs, parse_input, settings
 from meshfold.ir.interpreter import interpret
 from meshfold.ir.text import to_text
 from meshfold.ir.tolerance import Verdict, judge, overall
@@ -45,6 +45,8 @@ class Flags:
     layout: list[str] | None
     no_cache: bool
     no_tune: bool
+    report: Path | None
+    trace: Path | None
     fidelity: str | None
     accumulate: str
     exp: str
@@ -75,6 +77,10 @@ def carry_out(command: str, flags: Flags) -> int:
         result = compiled.timing.as_json()
         if flags.save_plan:
             compiled.save_plan(flags.save_plan)
+        if flags.report:
+            compiled.report(flags.report)
+        if flags.trace:
+            compiled.trace(flags.trace)
         if flags.print_ir:
             _print_ir(planner.launches, flags.print_ir)
         if not flags.as_json:

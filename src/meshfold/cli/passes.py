@@ -11,10 +11,10 @@ from pathlib import Path
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 
-from meshfold.cli.inputs import settings
 from meshfold.compiler import Planner
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
+from meshfold.inputs import settings
 from meshfold.ir.simplify import infer_combines, simplify_block
 from meshfold.ir.text import from_text, to_text
 from meshfold.ir.tile import Kernel

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshfold.cli.inputs import described, layouts, pairs, parse_input, settings
 from meshfold.compiler import Planner
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
 from meshfold.frontends.ktir import is_ktir
+from meshfold.inputs import described, layouts, pairs, parse_input, settings
 from meshfold.ir.text import to_text
 from meshfold.lowering.pipeline import STAGES, lower
 from meshfold.report.words import describe_launch

@@ -10,7 +10,7 @@ from meshfold.errors import Error, unknown
 from meshfold.files import read_text
 from meshfold.machine import host
 from meshfold.machine.machine import COMPUTE, Machine
-from meshfold.machine.schema import Header, Level
+from meshfold.machine.schema import Array, Header, Level
 
 FORMAT = 1
 MAX_CORES = 1 << 16
@@ -55,6 +55,7 @@ def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None
     document = documents.parse_toml(text, file)
     documents.check_format(document, FORMAT, file)
     document.setdefault("name", Path(file).stem)
+    document = _on_base(document, file, text)
     for key, value in (changes or {}).items():
         documents.assign(document, key, value)
         if isinstance(assumed := document.get("assumed"), list) and key in assumed:
@@ -65,11 +66,38 @@ def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None
     header = documents.validate(Header, document, file, text)
     for name in tables.keys() - header.levels:
         raise unknown("level", name, header.levels, documents.locate(file, text, [name]))
+    for name in header.levels:
+        _place_banks(tables.get(name, {}), file, text, name)
     levels = {name: documents.validate(Level, tables.get(name, {}), file, text, [name]) for name in header.levels}
     machine = Machine(header, levels)
     for key, problem in _structural_problems(machine):
         raise Error(f"{documents.locate(file, text, key.split('.'))}: {key} {problem}.")
     return machine
+
+
+def _on_base(document: dict[str, Any], file: str, text: str) -> dict[str, Any]:
+    """A file may give only its differences from a preset."""
+    if "base" not in document:
+        return document
+    if (name := str(document.pop("base"))) not in presets():
+        raise unknown("preset", name, presets(), documents.locate(file, text, ["base"]))
+    base = documents.parse_toml(machine_text(name), name)
+    merged = _on_base(base, name, "") | {"description": "", "calibrated": []}
+    for key, value in documents.flatten(document):
+        documents.assign(merged, key, value)
+    return merged
+
+
+def _place_banks(level: dict[str, Any], file: str, text: str, name: str) -> None:
+    """Banks that are given by a word follow the array's shape: one at each instance, or at each along some edges."""
+    if not isinstance(memory := level.get("memory"), dict) or not isinstance(words := memory.get("banks"), str):
+        return
+    columns, rows = documents.validate(Array, level.get("array", {}), file, text, [name, "array"]).positions
+    lines = {"each": (columns, rows), "west": (columns[:1], rows), "east": (columns[-1:], rows)}
+    lines |= {"north": (columns, rows[:1]), "south": (columns, rows[-1:])}
+    for word in set(words.lower().split()) - lines.keys():
+        raise unknown("place for banks", word, lines, documents.locate(file, text, [name, "memory", "banks"]))
+    memory["banks"] = [(x, y) for word in words.lower().split() for y in lines[word][1] for x in lines[word][0]]
 
 
 def _structural_problems(machine: Machine) -> Iterator[tuple[str, str]]:

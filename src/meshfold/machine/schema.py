@@ -13,7 +13,7 @@ _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 MAX_SIDE = 1024
 
 
-def _parse_size(value: Any) -> Any:
+def parse_size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     parts = re.fullmatch(r"\s*(\d[\d_]*\.?\d*)\s*([a-z]*)\s*", value.lower())
@@ -39,10 +39,11 @@ def _keyed_by_type(table: dict[str, Any]) -> dict[str, Any]:
 
 
 Entry = TypeVar("Entry")
-Bytes = Annotated[int, BeforeValidator(_parse_size), Field(ge=0, le=2**50)]
+Bytes = Annotated[int, BeforeValidator(parse_size), Field(ge=0, le=2**50)]
 Count = Annotated[int, Field(gt=0, le=2**30)]
 Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
 Cycles = Annotated[float, Field(ge=0, le=1e9)]
+Energy = Annotated[float, Field(ge=0, le=1e9)]
 Coordinate = Annotated[int, Field(ge=0, lt=2 * MAX_SIDE)]
 Position = tuple[Coordinate, Coordinate]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
@@ -69,6 +70,7 @@ class Memory(Table):
     latency_cycles: Cycles = 0
     banks: Annotated[tuple[Position, ...], Field(min_length=1)] = ((0, 0),)
     page_bytes: Count = 512
+    picojoules_per_byte: Energy = 0
     alignment: Count = 32
     transfer_bytes: Count = 1
     max_buffers: Count = 1024
@@ -138,6 +140,7 @@ class Network(Table):
     acknowledge_cycles: Cycles = 0
     multicast_movers: Count = 1024
     reduction: bool = False
+    picojoules_per_byte: Energy = 0
     peers: bool = True
     banks: tuple[Position, ...] = ()
 
@@ -176,6 +179,7 @@ class Matrix(Table):
     shape: Annotated[tuple[Count, Count, Count], BeforeValidator(_parse_shape)]
     cycles: ByType[Rate]
     overhead_cycles: Cycles = 0
+    picojoules_per_product: Energy = 0
     operand_bytes_per_cycle: Rate | None = None
     fidelities: dict[str, Count] = {}
     default_fidelity: ByType[str] = {"default": ""}
@@ -194,6 +198,7 @@ class Matrix(Table):
 
 class Vector(Table):
     lanes: Count
+    picojoules_per_lane: Energy = 0
     cycles: Annotated[dict[str, Cycles], AfterValidator(_has_default)] = {"default": 1}
 
 

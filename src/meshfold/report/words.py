@@ -83,7 +83,7 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]
     if level.registers:
         yield "registers", "{} rows by {} vectors of sums".format(*level.registers)
     for access in level.moves:
-        yield access, _move(nest, name, nest.problem.accesses[access])
+        yield access, describe_move(nest, name, nest.problem.accesses[access])
     if name in nest.machine.staged and not nest.machine.is_native:
         memory, buffers = nest.machine.memory(name), [b for b in program.buffers.values() if b.level == name]
         used = max(buffer.address + buffer.nbytes for buffer in buffers) - memory.reserved
@@ -93,7 +93,7 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]
         yield "scratchpad", f"{amount(used)} of {amount(memory.usable)} of {memory.name}: {', '.join(parts)}"
 
 
-def _move(nest: Nest, level: str, access: NamedAccess) -> str:
+def describe_move(nest: Nest, level: str, access: NamedAccess) -> str:
     move, grid, machine = nest.levels[level].moves[access.name], nest.grids[level], nest.machine
     held = f"; kept across {move.hold}" if move.hold else ""
     if machine.is_native:
@@ -114,12 +114,14 @@ def _move(nest: Nest, level: str, access: NamedAccess) -> str:
     return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{'; read ahead' * move.ahead}"
 
 
-def _notes(launch: Launch) -> Iterator[str]:
+def notes(launch: Launch) -> Iterator[str]:
     problem = launch.problem
     for named in problem.accesses.values():
         if named.access.is_gather and not problem.machine.is_native:
             verb = "scatters" if named.is_store else "gathers"
             yield f"{place_of(named.sites[0])} {verb} {named.access.tensor} element by element, which is slow"
+    if launch.trace.events_in_full:
+        yield "the run is very long, so its figures are extrapolated from its first two waves"
     if problem.kernel.tables and not problem.integers and launch.timing.method == "simulated":
         yield f"timed for the worst case of the integers in {', '.join(sorted(problem.kernel.tables))}"
 
@@ -135,19 +137,22 @@ def describe_launch(launch: Launch) -> str:
         f"  bottleneck  {timing.bottleneck} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
         f"  traffic     {'at least ' * machine.is_native}{timing.dram_bytes / 1e6:,.1f} MB to and from {home}",
     ]
-    lines += [f"  note        {note}" for note in _notes(launch)]
+    lines += [f"  note        {note}" for note in notes(launch)]
     if not machine.is_native and (unchecked := uncalibrated(launch)):
         lines.append(f"  caution     not calibrated against silicon: {', '.join(unchecked)}")
     if machine.header.assumed:
         lines.append(f"  assumed     {', '.join(machine.header.assumed)} (see meshfold targets; --set changes them)")
-    winner = dotted_keys(launch.plan)
-    for number, (plan, cycles, bottleneck) in enumerate(launch.runners_up[:_RUNNERS_UP]):
-        leaf = f"levels.{machine.leaf}."
+    for number, text in enumerate(runners_up(launch, _RUNNERS_UP)):
+        lines.append(f"  {'' if number else 'runners-up':<11} {text}")
+    return "\n".join(lines)
+
+
+def runners_up(launch: Launch, most: int) -> Iterator[str]:
+    winner, leaf = dotted_keys(launch.plan), f"levels.{launch.problem.machine.leaf}."
+    for plan, cycles, bottleneck in launch.runners_up[:most]:
         changes = [
             f"{key.removeprefix(leaf)}={value}" for key, value in dotted_keys(plan).items() if winner[key] != value
         ]
         shown = ", ".join(changes[:4]) + (f" and {len(changes) - 4} more" if len(changes) > 4 else "")
-        label, limit = "" if number else "runners-up", _LIMITS.get(bottleneck, bottleneck)
-        why = f", held back by {limit}" if limit else ""
-        lines.append(f"  {label:<11} {max(cycles / launch.trace.cycles - 1, 0):.1%} slower{why}: {shown}")
-    return "\n".join(lines)
+        why = f", held back by {limit}" if (limit := _LIMITS.get(bottleneck, bottleneck)) else ""
+        yield f"{max(cycles / launch.trace.cycles - 1, 0):.1%} slower{why}: {shown}"

@@ -20,6 +20,8 @@ class Bound(NamedTuple):
     dram_cycles: float
     dram_bytes: int
     """Each element that is read or written, once."""
+    products: float
+    """The multiply-adds that the result needs."""
 
     @property
     def cycles(self) -> float:
@@ -28,11 +30,12 @@ class Bound(NamedTuple):
 
 def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
     machine = problem.machine
-    pricing, matrix_cycles = Pricing(machine, problem.options, {}), 0.0
+    pricing, matrix_cycles, products = Pricing(machine, problem.options, {}), 0.0, 0.0
     for dot in tile.find(problem.kernel, tile.DotOp):
         axes = tile.axes_of(dot.lhs, dot.rhs)
         needed = math.prod(_visited_share(problem, loop) for loop in tile.loops_around(dot) if loop.axis.data in axes)
         steps = math.prod(problem.extents[axis] for axis in axes) * needed / math.prod(machine.matrix.shape)
+        products += steps * math.prod(machine.matrix.shape)
         matrix_cycles += steps * pricing.product_cycles(tile.dtype_of(dot.lhs), tile.dtype_of(dot.rhs))
     touched: dict[tuple[str, bool], int] = {}
     for named in problem.accesses.values():
@@ -42,7 +45,7 @@ def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
             touched[tensor, named.is_store] = max(touched.get((tensor, named.is_store), 0), nbytes)
     nbytes = sum(touched.values())
     units = machine.instances(machine.leaf) * machine.core.datapath.count
-    return Bound(matrix_cycles / units, nbytes / machine.peak_bandwidth, nbytes)
+    return Bound(matrix_cycles / units, nbytes / machine.peak_bandwidth, nbytes, products)
 
 
 def _stops(problem: Problem, loop: tile.ForOp) -> np.ndarray:

@@ -30,7 +30,7 @@ class Ranked(NamedTuple):
 
 def entry_for(problem: Problem, *steering: object, kind: str = "json") -> Path:
     parts = (
-        _source_digest(),
+        source_digest(),
         to_text(problem.kernel),
         problem.machine.fingerprint(),
         problem.options,
@@ -60,7 +60,7 @@ def save(entry: Path, ranked: Sequence[Ranked]) -> None:
 
 
 @cache
-def _source_digest() -> str:
+def source_digest() -> str:
     """Stands for meshfold's version, and changes with every edit of a checkout too."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):

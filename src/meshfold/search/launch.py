@@ -17,7 +17,7 @@ from meshfold.search.baselines import BASELINES
 from meshfold.search.bound import lower_bound
 from meshfold.search.cache import Ranked
 from meshfold.search.placements import Boundary
-from meshfold.search.search import Trial, search, try_plan
+from meshfold.search.search import Trial, search, time_plan
 from meshfold.simulator.timing.run import Trace, run_timing
 
 if TYPE_CHECKING:
@@ -78,18 +78,18 @@ def plan_launch(problem: Problem, steering: Steering, advance: Callable[[float],
 
         return plan_natively(problem, pins, steering, advance)
     if steering.replay:
-        return _launch(problem, try_plan(problem, pins.impose(steering.replay)), [])
+        return _launch(problem, time_plan(problem, pins.impose(steering.replay)), [])
     if steering.baseline:
         if steering.baseline not in BASELINES:
             raise unknown("baseline", steering.baseline, BASELINES)
         plan = BASELINES[steering.baseline](problem, steering.boundary)
-        return _launch(problem, try_plan(problem, pins.impose(plan)), [])
+        return _launch(problem, time_plan(problem, pins.impose(plan)), [])
     entry = cache.entry_for(
         problem, sorted(pins.values.items()), sorted(steering.boundary.layouts.items()), steering.tune
     )
     if steering.use_cache and (known := cache.load(entry)):
         try:
-            return _launch(problem, try_plan(problem, known[0].plan), known[1:])
+            return _launch(problem, time_plan(problem, known[0].plan), known[1:])
         except Error:
             pass  # A damaged entry, which the search replaces.
     trials = search(problem, pins, steering.boundary, advance, steering.tune)
@@ -106,7 +106,7 @@ def with_integers(launch: Launch, tensors: Mapping[str, Array]) -> Launch:
         return launch
     problem = replace(problem, integers={name: tensors[name].copy() for name in tables})
     trace = run_timing(launch.program, problem.machine, problem.integers)
-    return _launch(problem, Trial(launch.plan, launch.program, trace, launch.timing.model_cycles, False), [])
+    return _launch(problem, Trial(launch.plan, launch.program, trace, launch.timing.model_cycles), [])
 
 
 def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> Launch:

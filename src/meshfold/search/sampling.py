@@ -1,7 +1,5 @@
 """Compares plans that are too long to simulate many of, by simulating their first waves alone."""
 
-from dataclasses import replace
-
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import ExprAttr
 from meshfold.ir.expr import expr
@@ -22,7 +20,27 @@ def sampled_trace(tiling: Tiling, program: flow.Program) -> Trace | None:
     for loop in loops:
         waves *= tiling.cuts[loop].share / tiling.cuts[loop].block
     waves = (waves + tiling.trips(loops)) / 2  # A ragged wave computes less, but waits as long.
-    return replace(two, cycles=one.cycles + (waves - 1) * (two.cycles - one.cycles), events=one.events + two.events)
+
+    def grown(first: float, second: float) -> float:
+        return first + (waves - 1) * (second - first)
+
+    cycles = grown(one.cycles, two.cycles)
+    return Trace(
+        cycles=cycles,
+        math_cycles=grown(one.math_cycles, two.math_cycles),
+        dram_bytes=round(grown(one.dram_bytes, two.dram_bytes)),
+        loads={
+            name: min(grown(one.loads[name] * one.cycles, load * two.cycles) / cycles, 1)
+            for name, load in two.loads.items()
+        },
+        spent={
+            kind: {cause: grown(one.spent[kind][cause], n) for cause, n in times.items()}
+            for kind, times in two.spent.items()
+        },
+        events=one.events + two.events,
+        joules=grown(one.joules, two.joules),
+        events_in_full=round(grown(one.events, two.events)),
+    )
 
 
 def _alike_waves(tiling: Tiling) -> list[Loop]:

@@ -12,7 +12,7 @@ Effort is limited by counts, never by the clock, so the same inputs always give 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshfold.errors import Error
 from meshfold.ir.flow import Program
@@ -30,6 +30,7 @@ from meshfold.search.space import Space
 from meshfold.search.work import estimate_work
 from meshfold.simulator.timing.run import Trace, run_timing
 
+MOST_EVENTS = 40_000_000
 _FOLDS_EXPLORED = 6
 _CLIMBERS = 2
 _FEWEST_TRIALS = 3
@@ -50,7 +51,6 @@ class Trial:
     program: Program
     trace: Trace
     model_cycles: float
-    is_sampled: bool
 
 
 def model_cycles(problem: Problem, plan: Plan) -> float:
@@ -61,9 +61,23 @@ def model_cycles(problem: Problem, plan: Plan) -> float:
 def try_plan(problem: Problem, plan: Plan, may_sample: bool = False) -> Trial:
     program = lower(problem, plan)
     sample = sampled_trace(Tiling(problem, plan.levels), program) if may_sample else None
-    return Trial(
-        plan, program, sample or run_timing(program, problem.machine), model_cycles(problem, plan), bool(sample)
-    )
+    return Trial(plan, program, sample or run_timing(program, problem.machine), model_cycles(problem, plan))
+
+
+def is_long(problem: Problem) -> bool:
+    default = {name: problem.default_placement(name) for name in problem.tensors}
+    return lower_bound(problem, default).cycles * problem.machine.peak_bandwidth > _LONG_RUN_BYTES
+
+
+def in_full(problem: Problem, trial: Trial) -> Trial:
+    """A sampled trial run to its end, unless that would take minutes."""
+    if not 0 < trial.trace.events_in_full <= MOST_EVENTS:
+        return trial
+    return replace(trial, trace=run_timing(trial.program, problem.machine))
+
+
+def time_plan(problem: Problem, plan: Plan) -> Trial:
+    return in_full(problem, try_plan(problem, plan, may_sample=is_long(problem)))
 
 
 def search(
@@ -94,14 +108,14 @@ def search(
     finalists = itertools.chain(*itertools.zip_longest(climbed, _plainest(ranked)))
     for candidate in filter(None, finalists):
         if contest.effort_left() > _KEPT_FOR_REFINING or len(contest.trials) < _FEWEST_TRIALS:
-            contest.enter(candidate.family, candidate.choices[0][1], may_sample=tune)
+            contest.enter(candidate.family, candidate.choices[0][1])
         if contest.trials and not tune:
-            return list(contest.trials.values())
+            return [in_full(problem, trial) for trial in contest.trials.values()]
     if not contest.trials:
         raise contest.refusal or why_none(problem, ranking)
     contest.refine(space)
     winner, *others = sorted(contest.trials.values(), key=lambda trial: trial.trace.cycles)
-    return [try_plan(problem, winner.plan) if winner.is_sampled else winner, *others]
+    return [in_full(problem, winner), *others]
 
 
 def _plainest(ranked: list[Candidate]) -> list[Candidate]:
@@ -138,8 +152,6 @@ class _Contest:
     def __init__(self, problem: Problem, ranking: Ranking, advance: Callable[[float], None]) -> None:
         self.problem, self.ranking, self.advance = problem, ranking, advance
         self.trials: dict[str, Trial] = {}
-        machine = problem.machine
-        self.is_long = ranking.space.bound.cycles * machine.peak_bandwidth > _LONG_RUN_BYTES
         self.refusal: Error | None = None
         self.leader: tuple[float, Plan] | None = None
 
@@ -151,14 +163,14 @@ class _Contest:
         cores = self.problem.machine.instances(self.problem.machine.leaf)
         return 1 - (sum(efforts) + max(efforts, default=0)) / (_EFFORT * math.pow(max(1, cores / 64), 0.4))
 
-    def enter(self, family: Plan, blocks: dict[str, int], may_sample: bool = True) -> bool:
+    def enter(self, family: Plan, blocks: dict[str, int]) -> bool:
         """Returns whether the plan took the lead."""
         if self.effort_left() < 0 and len(self.trials) >= _FEWEST_TRIALS:
             return False
         if repr(plan := self.ranking.plan(family, blocks)) in self.trials:
             return False
         try:
-            self.trials[repr(plan)] = trial = try_plan(self.problem, plan, may_sample=may_sample and self.is_long)
+            self.trials[repr(plan)] = trial = try_plan(self.problem, plan, may_sample=is_long(self.problem))
         except Error as error:
             self.refusal = self.refusal or error
             return False

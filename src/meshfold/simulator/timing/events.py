@@ -29,7 +29,7 @@ WHAT, ENGINE, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
 # NumPy's integers, as Numba would compile `_schedule` once for each of Python's.
 RESUME, PACKET, SIGNAL, MULTICAST = np.arange(4)
 # The counters of a run.
-QUEUED, ISSUED, BANK_BYTES = range(3)
+QUEUED, ISSUED, BANK_BYTES, SPANS = range(4)
 
 
 class State(NamedTuple):
@@ -54,6 +54,7 @@ class State(NamedTuple):
     times: Table
     events: Table
     counters: Table
+    spans: Table
 
 
 # State is passed by value, so a call that is not inlined copies every table's header.
@@ -110,6 +111,24 @@ def _remove_first(s: State) -> None:
 @compiled
 def _resume_at(s: State, time: float, engine: int) -> None:
     _schedule(s, time, RESUME, engine, 0, 0, 0, 0, 0)
+
+
+@compiled
+def _spend(s: State, engine: int, cause: Any, start: float, end: float) -> None:
+    e = s.engines[engine]
+    if end <= start:
+        return
+    e.spent[cause] += end - start
+    if e.span < 0:
+        return
+    last = s.spans[e.span]
+    if last.engine == engine and last.cause == cause and last.end >= start:
+        last.end = end
+    elif s.counters[SPANS] < len(s.spans):
+        e.span = s.counters[SPANS]
+        s.counters[SPANS] += 1
+        span = s.spans[e.span]
+        span.engine, span.cause, span.start, span.end = engine, cause, start, end
 
 
 @compiled
@@ -192,7 +211,7 @@ def _finish(s: State, engine: int, kind: int, time: float) -> None:
 def _wake(s: State, engine: int, time: float) -> None:
     e = s.engines[engine]
     time = max(time, e.blocked_at)
-    e.spent[e.waiting] += time - e.blocked_at
+    _spend(s, engine, e.waiting, e.blocked_at, time)
     e.waiting = -1
     _resume_at(s, time, engine)
 
@@ -267,7 +286,7 @@ def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nb
     if left > 0:
         _schedule(s, turn + slowest, MULTICAST, engine, row, corner, min(left, network.packet_bytes), 0, kind)
     else:
-        e.spent[Cause.TRANSFER.value] += turn + slowest - e.blocked_at
+        _spend(s, engine, Cause.TRANSFER.value, e.blocked_at, turn + slowest)
         e.landed[kind] = max(e.landed[kind], turn + slowest + (0.0 if kind == Kind.SENDS.value else farthest))
         acknowledged = turn + slowest + farthest + _route(s, corner, e.endpoint, e.network)[1]
         e.landed[Kind.WRITES.value] = max(e.landed[Kind.WRITES.value], acknowledged)
@@ -414,8 +433,8 @@ def _run_engine(s: State, now: float, engine: int) -> None:
         elif i.op == Op.JUMP_UNLESS.value:
             e.pc += 0 if r[i.b] else i.a - 1
         elif i.op == Op.BUSY.value:
+            _spend(s, engine, i.a, time, time + r[i.b] / TICKS)
             time += r[i.b] / TICKS
-            e.spent[i.a] += r[i.b] / TICKS
             e.last_work = time if r[i.b] else e.last_work
         elif i.op == Op.LOOKUP.value:
             r[i.a] = s.integers[r[i.b]]
@@ -440,7 +459,7 @@ def _run_engine(s: State, now: float, engine: int) -> None:
                 if e.pending[i.a]:
                     blocked = Cause.TRANSFER.value
                 else:
-                    e.spent[Cause.TRANSFER.value] += max(0.0, e.landed[i.a] - now)
+                    _spend(s, engine, Cause.TRANSFER.value, now, e.landed[i.a])
                     time = max(time, e.landed[i.a])
             elif i.op >= Op.READ.value:
                 kind = Kind.READS.value if i.op == Op.READ.value else Kind.WRITES.value
@@ -454,7 +473,7 @@ def _run_engine(s: State, now: float, engine: int) -> None:
                 e.pc += 1
                 return
             if i.op != Op.AWAIT.value:
-                e.spent[Cause.ISSUE.value] += time - now
+                _spend(s, engine, Cause.ISSUE.value, now, time)
             if e.page:
                 _resume_at(s, time, engine)
                 return

@@ -17,6 +17,9 @@ class Fabric:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.resources = 0
+        self.link_resources: dict[tuple[str, int], slice] = {}
+        """By the level whose instances a network joins, and its place in the machine file."""
+        self.port_resources: dict[str, slice] = {}
         self.levels = np.zeros(len(machine.names), LEVEL)
         self.levels[0]["instances"] = 1
         networks, positions = self._lay_links()
@@ -44,8 +47,9 @@ class Fabric:
                 *(len(positions), len(positions) + len(columns), *array.gateway),
             )
             positions += columns + rows
-            for network in joining:
+            for index, network in enumerate(joining):
                 first = self._take(machine.instances(outer) * width * height * LINKS_PER_ROUTER)
+                self.link_resources[name, index] = slice(first, self.resources)
                 routing = (network.topology == "torus", direction_of(network), network.order == "yx")
                 timing: tuple[float, ...] = (network.hop_cycles, network.entry_cycles, network.multicast_setup_cycles)
                 timing += (network.acknowledge_cycles, network.contention_loss)
@@ -65,6 +69,7 @@ class Fabric:
         networks = len(self.machine.levels[self.machine.parent(name)].networks)
         ports = numbers * networks + np.arange(self._width) % networks
         table["port_in"], table["port_out"] = (self._take(count * networks) + ports for _ in range(2))
+        self.port_resources[name] = slice(self.resources - 2 * count * networks, self.resources)
 
     def _add_banks(self, name: str) -> None:
         """A bank does one thing at a time, whichever network asks."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from meshfold.machine.machine import COMPUTE, Machine
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing import events
 from meshfold.simulator.timing.assembler import Assembler, Instruction
+from meshfold.simulator.timing.energy import estimate_energy
 from meshfold.simulator.timing.fabric import Fabric, fabric_of
-from meshfold.simulator.timing.tables import CURSOR, ENGINE, INSTRUCTION, TRANSFER, Cause
+from meshfold.simulator.timing.tables import CURSOR, ENGINE, INSTRUCTION, SPAN, TRANSFER, Cause
 
-_EVENTS_BETWEEN_INTERRUPTS = 1 << 20
+MOST_SPANS = 400_000
+_EVENTS_BETWEEN_INTERRUPTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Trace:
     spent: dict[str, dict[str, float]]
     """For each kind of engine, the mean cycles that went to each cause."""
     events: int
+    joules: float = 0.0
+    """An estimate, from the machine file's costs. It is 0 if that gives none."""
+    events_in_full: int = 0
+    """If the figures are extrapolated from the first waves, the events that the whole run would take."""
 
     @property
     def bottleneck(self) -> str:
@@ -42,16 +49,56 @@ class Trace:
         return busiest if loads[busiest] >= 0.5 else "latency"
 
 
+class Recording(NamedTuple):
+    """A run in full, for reports."""
+
+    engines: dict[str, Array]
+    """For each kind of engine, its rows of `tables.ENGINE`."""
+    spans: dict[tuple[str, int], Array]
+    """For some engines, by kind and instance, their rows of `tables.SPAN`."""
+    is_complete: bool
+    """Whether the spans reach the end of the run."""
+    busy: Array
+    """The cycles for which each of the fabric's resources was in use."""
+
+
 def run_timing(program: flow.Program, machine: Machine, integers: Mapping[str, Array] | None = None) -> Trace:
     """Without `integers`, loops whose ends are looked up run in full, and such addresses are scattered."""
-    fabric = fabric_of(machine)
-    state, kinds = _initial_state(program, machine, fabric, integers or {})
+    state, kinds = _initial_state(program, machine, fabric_of(machine), integers or {})
+    return _trace(_run(state), kinds, machine)
+
+
+def record_timing(
+    program: flow.Program, machine: Machine, integers: Mapping[str, Array], most_instances: int
+) -> Recording:
+    """Spans are kept for the engines of so many instances of each level, spread evenly."""
+    state, kinds = _initial_state(program, machine, fabric_of(machine), integers)
+    for members in kinds.values():
+        picks = np.linspace(members.start, members.stop - 1, min(most_instances, members.stop - members.start))
+        state.engines["span"][picks.round().astype(int)] = 0
+    state = _run(state._replace(spans=np.zeros(MOST_SPANS, SPAN)))
+    kept = state.spans[1 : state.counters[events.SPANS]]
+    spans = {
+        (kind, int(state.engines[number]["instance"])): kept[kept["engine"] == number]
+        for kind, members in kinds.items()
+        for number in members.start + np.flatnonzero(state.engines["span"][members] >= 0)
+    }
+    engines = {kind: state.engines[members] for kind, members in kinds.items()}
+    return Recording(engines, spans, len(kept) + 1 < MOST_SPANS, state.busy)
+
+
+def _run(state: events.State) -> events.State:
     headroom = len(state.engines) + 2 * events.BURST
     while state.counters[events.QUEUED]:
         if state.counters[events.QUEUED] > len(state.times) - headroom:
             times, queued = (np.concatenate([table, table]) for table in (state.times, state.events))
             state = state._replace(times=times, events=queued)
         events.advance(state, _EVENTS_BETWEEN_INTERRUPTS, headroom)
+    return state
+
+
+def _trace(state: events.State, kinds: dict[str, slice], machine: Machine) -> Trace:
+    fabric = fabric_of(machine)
     engines = state.engines
     for name, members in kinds.items():
         for engine in engines[members][engines[members]["finished"] < 0][:1]:
@@ -76,6 +123,7 @@ def run_timing(program: flow.Program, machine: Machine, integers: Mapping[str, A
             for name, members in kinds.items()
         },
         events=int(state.counters[events.ISSUED]),
+        joules=estimate_energy(machine, fabric, state.busy, cores["spent"].sum(axis=0)),
     )
 
 
@@ -93,7 +141,7 @@ def _initial_state(
         table["endpoint"] = fabric.first_instance[engine.level] + numbers
         table["network"] = engine.network.evaluate(instances.coordinates(engine.level, numbers))
         table["semaphores"] = table["endpoint"] * semaphores.shape[1]
-        table["waiting"] = table["finished"] = -1
+        table["waiting"] = table["finished"] = table["span"] = -1
         if mover := machine.levels[engine.level].movers.get(engine.name):
             table["read_issue"], table["write_issue"] = mover.read_cycles, mover.write_cycles
             table["addressing"], table["sync"] = mover.address_cycles, mover.sync_cycles
@@ -134,7 +182,8 @@ def _initial_state(
         path_rates=np.zeros(longest_path),
         times=np.zeros(len(queued)),
         events=queued,
-        counters=np.array([count, count, 0], np.int64),
+        counters=np.array([count, count, 0, 1], np.int64),
+        spans=np.zeros(1, SPAN),
     )
     return state, kinds
 

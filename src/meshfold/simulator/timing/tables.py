@@ -77,12 +77,15 @@ TRANSFER = _rows(
 )
 
 ENGINE = _rows(
-    "level instance endpoint network pc page cursors semaphores waiting",
+    "level instance endpoint network pc page cursors semaphores waiting span",
     "read_issue write_issue addressing sync blocked_at finished last_work",
     pending=(np.int64, len(Kind)),
     landed=(np.float64, len(Kind)),
     spent=(np.float64, len(Cause)),
 )
+
+SPAN = _rows("engine cause", "start end")
+"""A stretch of a recorded engine's time. The engine's `span` is its latest, or -1 if it is not recorded."""
 
 CURSOR = _rows("engine place slots first_other others")
 """An engine's place at one end of a queue. `others` are the cursors at the opposite end."""

@@ -1,0 +1,1 @@
+"""Sweeps: the same workloads, planned afresh on many variations of a machine."""

@@ -1,0 +1,152 @@
+"""A sweep file, the points that it stands for, and what planning one of them gives."""
+
+import hashlib
+import itertools
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from meshfold import documents
+from meshfold.api import compile_source, open_source
+from meshfold.compiler import Planner
+from meshfold.errors import Error
+from meshfold.files import read_text
+from meshfold.inputs import described, parse_input
+from meshfold.machine.load import load_machine, machine_text, presets
+from meshfold.machine.schema import Table
+from meshfold.search.cache import source_digest
+
+FORMAT = 1
+MAX_POINTS = 1_000_000
+_open = lru_cache(maxsize=16)(open_source)
+
+
+class Workload(Table):
+    source: str
+    inputs: dict[str, str | bool | int | float] = {}
+    pin: dict[str, Any] = {}
+    layout: str | dict[str, str] | None = None
+    baseline: str | None = None
+    fidelity: str | None = None
+    accumulate: str = "f32"
+    exp: str = "accurate"
+
+
+class Sweep(Table):
+    format: int = FORMAT
+    machine: str
+    tune: bool = False
+    set: dict[str, Any] = {}
+    vary: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], Field(min_length=1)]
+    workloads: Annotated[dict[str, Workload], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    workload: Workload
+    machine: str
+    fields: dict[str, Any]
+    fixed: dict[str, Any]
+    tune: bool
+    version: str
+    """Changes with meshfold, and with any file that the point reads."""
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    fields: dict[str, Any]
+    reason: str = ""
+    """Why there are no figures, if there are none."""
+    cycles: int = 0
+    seconds: float = 0.0
+    bound_cycles: int = 0
+    utilization: float = 0.0
+    dram_bytes: int = 0
+    scratchpad_bytes: int = 0
+    estimated_joules: float = 0.0
+    bottleneck: str = ""
+
+
+def read_sweep(path: Path) -> tuple[Sweep, list[Point]]:
+    """Refuses what would fail at every point, before any is planned. Files are named from the sweep's own folder."""
+    text, file = read_text(path), str(path)
+    document = documents.parse_toml(text, file)
+    documents.check_format(document, FORMAT, file)
+    for table in ("set", "vary"):
+        if isinstance(document.get(table), dict):
+            document[table] = dict(documents.flatten(document[table]))
+    sweep = documents.validate(Sweep, document, file, text)
+    if (count := math.prod(map(len, sweep.vary.values())) * len(sweep.workloads)) > MAX_POINTS:
+        raise Error(f"{file} has {count:,} points, and the limit is {MAX_POINTS:,}. Vary fewer values.")
+    is_preset = sweep.machine.strip().lower() in presets() or not Path(sweep.machine).suffix
+    machine = sweep.machine if is_preset else str(path.resolve().parent / sweep.machine)
+    combinations = [dict(zip(sweep.vary, values, strict=True)) for values in itertools.product(*sweep.vary.values())]
+    _check_some_machine(machine, [sweep.set | fields for fields in combinations], file)
+    points = []
+    for name, given in sweep.workloads.items():
+        workload, read = _located(given, path.resolve().parent)
+        try:
+            source = _open(workload.source)
+            source.bind((), _inputs(workload))
+        except Error as error:
+            raise Error(f"{documents.locate(file, text, ['workloads', name])}: {error}") from None
+        version = repr(
+            [source_digest(), machine_text(machine), *((x.stat().st_size, x.stat().st_mtime_ns) for x in read)]
+        )
+        digest = hashlib.sha256(version.encode()).hexdigest()
+        points += [Point(name, workload, machine, fields, sweep.set, sweep.tune, digest) for fields in combinations]
+    return sweep, points
+
+
+def _check_some_machine(machine: str, changes: list[dict[str, Any]], file: str) -> None:
+    errors = []
+    for each in changes[:: len(changes) // 64 + 1]:
+        try:
+            if load_machine(machine, each).is_native:
+                raise Error("a processor is timed, not simulated, so it cannot be varied.")
+            return
+        except Error as error:
+            errors.append(error)
+    raise Error(f"{file}: {errors[0]}")
+
+
+def _located(workload: Workload, folder: Path) -> tuple[Workload, list[Path]]:
+    read: list[Path] = []
+
+    def located(text: Any) -> Any:
+        file, colon, function = text.rpartition(":") if isinstance(text, str) and ".py:" in text else (text, "", "")
+        if not isinstance(file, str) or Path(file).suffix.lower() not in (".py", ".npy", ".onnx", ".mlir", ".ktir"):
+            return text
+        read.append(folder / file)
+        return f"{read[-1]}{colon}{function}"
+
+    inputs = {name: located(value) for name, value in workload.inputs.items()}
+    pins = dict(documents.flatten(workload.pin))
+    return workload.model_copy(update={"source": located(workload.source), "inputs": inputs, "pin": pins}), read
+
+
+def _inputs(workload: Workload) -> dict[str, Any]:
+    return described({name: parse_input(name, x) if isinstance(x, str) else x for name, x in workload.inputs.items()})
+
+
+def plan_point(point: Point) -> Row:
+    steering = point.workload.model_dump(exclude={"source", "inputs"})
+    try:
+        planner = Planner(point.machine, set=point.fixed | point.fields, no_cache=True, tune=point.tune, **steering)
+        source = _open(point.workload.source)
+        timing = compile_source(planner, source, source.bind((), _inputs(point.workload))).timing
+    except Error as error:
+        return Row(point.name, point.fields, str(error))
+    kept = ("cycles", "seconds", "bound_cycles", "utilization", "dram_bytes", "scratchpad_bytes", "bottleneck")
+    joules = sum(launch.trace.joules for launch in planner.launches)
+    return Row(point.name, point.fields, estimated_joules=joules, **{name: getattr(timing, name) for name in kept})
