@@ -168,7 +168,8 @@ class Compiled(ABC):
         write_atomically(Path(path), trace_json(self._launches, self._labels))
 
     def _repr_html_(self) -> str:
-        return f'<iframe style="width:100%;height:900px;border:0" sandbox="allow-scripts" srcdoc="{html.escape(self._page())}"></iframe>'
+        page = html.escape(self._page())
+        return f'<iframe style="width:100%;height:900px;border:0" sandbox="allow-scripts" srcdoc="{page}"></iframe>'
 
     def _page(self) -> str:
         from meshfold.report.page import render

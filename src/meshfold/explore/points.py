@@ -27,8 +27,8 @@ _open = lru_cache(maxsize=16)(open_source)
 
 class Workload(Table):
     source: str
-    inputs: dict[str, str | bool | int | float] = {}
-    pin: dict[str, Any] = {}
+    inputs: dict[str, str | bool | int | float] = Field(default_factory=dict)
+    pin: dict[str, Any] = Field(default_factory=dict)
     layout: str | dict[str, str] | None = None
     baseline: str | None = None
     fidelity: str | None = None
@@ -40,7 +40,7 @@ class Sweep(Table):
     format: int = FORMAT
     machine: str
     tune: bool = False
-    set: dict[str, Any] = {}
+    set: dict[str, Any] = Field(default_factory=dict)
     vary: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], Field(min_length=1)]
     workloads: Annotated[dict[str, Workload], Field(min_length=1)]
 

@@ -60,7 +60,7 @@ def visited_share(tiling: Tiling, axis: str) -> Count:
         ends[other] = np.minimum(middle + block / 2, extent).astype(np.int64) - 1
     # A last block runs to its own end, which lies past the stop unless the blocks line up.
     step = tiling.block(axis, leaf)
-    return np.clip((stop.evaluate(ends) + (step - _common_step(tiling, axis)) / 2) / problem.extents[axis], 0, 1)
+    return np.clip((stop.evaluate(ends) + (step - _common_step(tiling, axis)) / 2) / problem.extents[axis], 1e-6, 1)
 
 
 def _common_step(tiling: Tiling, axis: str) -> Count:
