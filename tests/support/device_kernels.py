@@ -56,6 +56,15 @@ def by_position(x):
     return y
 
 
+@mf.kernel
+def chosen(keep, x):
+    y = mf.empty(x.shape, x.dtype, "y")
+    for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
+        positive = mf.maximum(x[m, n], 0).to("bool")
+        y[m, n] = mf.where(keep[m, n] & positive, x[m, n], 1) + 2 * positive.to("f32")
+    return y
+
+
 def two_layers(x, w1, w2):
     hidden = matmul(x, w1)
     return matmul(hidden.reshape(-1, hidden.shape[-1]), w2)

@@ -181,10 +181,11 @@ CASES = {
         shared("multicast", "multicast", order="m n", **ONE_TILE, **{"moves.a.hold": "n", "moves.a.depth": 1}),
         spelled=("cb_pop_front(a_cb, 2)",),
     ),
-    "sharded-owners": replace(fetched("owner", "owner"), options={"layout": "l1"}, spelled=("'c': Shards",)),
+    "sharded-owners": replace(fetched("owner", "owner"), options={"layout": "l1"}, spelled=("'a': Shards((32, 64)",)),
     "uneven-subblocks": matmul(32, 32, 224, {"fold": "m:1", "blocks.n": 224}, spelled=("_now",)),
     "f32": matmul(64, 64, 64, shared("multicast", "separate"), ("f32", "f32"), error=2**-9),
     "bfp8-weights": matmul(64, 64, 64, shared("separate", "multicast"), ("bf16", "bfp8")),
+    "bfp4-weights": matmul(64, 32, 64, shared("separate", "multicast"), ("bf16", "bfp4")),
     "bfp8": matmul(64, 50, 64, shared("multicast", "forward"), ("bfp8", "bfp8"), error=PRODUCT + 2**-6),
     "ragged-bfp8": Case(
         "softmax", {"x": "32x40:bf16"}, softmax, {}, {"out_dtype": "bfp8"}, NORMALISED + 2**-6, release="legacy"
@@ -229,6 +230,13 @@ CASES = {
         {"fold": "m:2 n:2"},
         release="legacy",
         spelled=("draw_line",),
+    ),
+    "truth-values": Case(
+        device_kernels.chosen,
+        {"keep": "32x40:bool", "x": "32x40:bf16"},
+        lambda keep, x: np.where((keep != 0) & (x > 0), x, 1) + 2 * (x > 0),
+        release="legacy",
+        spelled=("bfloat4_b",),
     ),
     "exact-functions": functions(
         neg=lambda x, y: -x,

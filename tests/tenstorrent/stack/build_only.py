@@ -9,5 +9,4 @@ import check
 import op
 
 device = ttnn.open_device(device_id=0)
-given = check.ARGUMENTS.items()
-op.ENTRY(*(op._empty(name, *value, device) if isinstance(value, check.Input) else value for name, value in given))
+op.ENTRY(*(check.ARGUMENTS | {name: op._empty(name, *kind, device) for name, kind in op.TENSORS.items()}).values())

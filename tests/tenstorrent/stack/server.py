@@ -11,7 +11,7 @@ if __name__ == "__main__":
     chip = os.environ["SIMULATED_CHIP"]
     amendments.multicast_only_to_other_cores(chip)
     amendments.accumulate_in_l1()
-    block_floats.add_bfp8()
+    block_floats.add_block_floats()
     if sys.argv[1] == "legacy":
         import_module("legacy.protocol").adapt(chip)
     sys.exit(

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from xdsl.ir import Block, SSAValue
 
-from meshfold.backends.metalium.resources import TTNN_TYPES
 from meshfold.backends.names import identifiers, literal
 from meshfold.backends.request import Item, Request, Wiring
-from meshfold.dtypes import Tensor, f32
+from meshfold.dtypes import Tensor, boolean, f32
 from meshfold.ir import tile
 from meshfold.ir.expr import Atom, Expr
 
@@ -37,7 +36,8 @@ _INDEX_FORMS = {
 def check_source(request: Request, wiring: Wiring, fixed: str) -> str:
     lines = [""]
     for key, value in wiring.arguments.items():
-        given = f"Input({value.shape}, ttnn.{TTNN_TYPES[value.dtype]})" if isinstance(value, Tensor) else literal(value)
+        is_tensor = isinstance(value, Tensor)
+        given = f"Input({value.shape}, is_truth={value.dtype is boolean})" if is_tensor else literal(value)
         lines.append(f"ARGUMENTS[{key!a}] = {given}")
     maps = [op for item in request.items for op in tile.find(item.problem.kernel, tile.MapOp)]
     lines.append(f"JUMPS += {sorted(_JUMPS.intersection(op.function.data for op in maps))}")
@@ -154,7 +154,7 @@ class _Reference:
             case _:
                 raise tile.refuse(op, f"op.py has no reference for this {op.name}. Write it with other operations.")
         if not dtype.is_float:
-            return f"1.0 * ({value})"
+            return f"1.0 * (({value}) != 0)" if dtype is boolean else f"1.0 * ({value})"
         return f"device.cut({value}, {'CUT_ERROR' if narrow or dtype.significand < 11 else 'SOURCE_ERROR'})"
 
     def _spread(self, value: SSAValue) -> str:

@@ -142,7 +142,7 @@ class ComputeWriter(EngineWriter):
             raise tile.refuse(op, f"Metalium packs only into the next slot of a queue, unlike {target.name}.")
         if accumulate != FALSE and isinstance(target.dtype, BlockFloat):
             raise tile.refuse(op, f"the packer cannot accumulate in {target.dtype}. Accumulate in f32 or bf16.")
-        if isinstance(target.dtype, BlockFloat) and target.layout[-1] == UNIT:
+        if isinstance(self.resources.program.buffers[target.name].dtype, BlockFloat) and target.layout[-1] == UNIT:
             raise tile.refuse(op, f"a single column of {target.dtype} would share exponents with padding. Use bf16.")
         code.line(plain(f"// {target.name}, from {PureWindowsPath(place_of(op)).name}"))
         self.prepare_to_pack(target.name, {each.slot.data.buffer for each in tile.find(op, flow.UnpackOp)}, accumulate)

@@ -37,7 +37,7 @@ class EngineWriter:
         if bounds(active := self.engine.engine.data.active, code.extents)[0] < 1:
             opening.append(f"if (!({code.text(active)})) return;")
         heading = [
-            f"The {self.engine.engine.data.name} of this plan, written by meshfold.",
+            f"The {self.engine.engine.data.name} kernel of this plan, written by meshfold.",
             "",
             *description.split("\n"),
         ]

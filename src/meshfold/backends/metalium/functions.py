@@ -27,6 +27,7 @@ def _call(header: str, name: str, template: str = "", init: str = "") -> Call:
 _GENERAL = "compute_kernel_api"
 
 FILL = Call("eltwise_unary/fill.h", "fill_tile_bitcast", "fill_tile_init")
+TO_TRUTH = _call("eltwise_unary/comp", "nez")
 FAST_EXP = _call("eltwise_unary/exp", "exp", "<true>")
 
 UNARY = {

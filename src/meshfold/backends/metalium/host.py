@@ -30,13 +30,21 @@ class Emitted(NamedTuple):
 
 def op_source(request: Request, wiring: Wiring, launches: Sequence[Sequence[Emitted]], fixed: str) -> str:
     name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY", "main"})[request.name]
-    lines = ["", "LAUNCHES += ["]
+    lines = ["", *_tensors(wiring), "LAUNCHES += ["]
     for plans, bound in zip(launches, wiring.launches, strict=True):
         lines += ["    [", *(f"        {line}" for plan in plans for line in _plan(plan, bound)), "    ],"]
     lines += ["]", "recall_fastest()", "", "", *_entry(name, request, wiring, launches), "", ""]
     lines += [f"ENTRY = {name}", "", 'if __name__ == "__main__":', "    from check import main", ""]
     lines += ["    sys.exit(main(sys.modules[__name__]))"]
     return fixed + "\n" + "\n".join(lines) + "\n"
+
+
+def _tensors(wiring: Wiring) -> Iterator[str]:
+    for key, value in wiring.arguments.items():
+        if isinstance(value, Tensor):
+            if value.dtype not in TTNN_TYPES:
+                raise Error(f"{key} is {value.dtype}, which the Metalium back end does not take. Pass bf16.")
+            yield f"TENSORS[{key!a}] = {value.shape}, ttnn.{TTNN_TYPES[value.dtype]}"
 
 
 def _plan(plan: Emitted, bound: Mapping[str, str]) -> Iterator[str]:
@@ -74,12 +82,8 @@ def _entry(name: str, request: Request, wiring: Wiring, launches: Sequence[Seque
     yield f"def {name}({wiring.parameters(names)}):"
     yield '    """Takes and returns tiled tensors on one device. `memory_config` says where each is best kept."""'
     for key, value in wiring.arguments.items():
-        if key not in tensors:
-            yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
-        elif value.dtype in TTNN_TYPES:
-            yield f"    _expect_tensor({key!a}, {names[key]}, {value.shape}, ttnn.{TTNN_TYPES[value.dtype]})"
-        else:
-            raise Error(f"{key} is {value.dtype}, which the Metalium back end does not take. Pass bf16.")
+        planned = "" if key in tensors else f", {literal(value)}"
+        yield f"    _expect_{'tensor' if key in tensors else 'value'}({key!a}, {names[key]}{planned})"
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
     yield from (f"    {line}" for line in _launches(request, wiring, launches, names, shapes))
 

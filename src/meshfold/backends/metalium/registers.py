@@ -217,6 +217,9 @@ class Tree:
             return
         if function == "copy" and tile.dtype_of(op.result).is_float:
             self._evaluate(operands[0], bank)
+        elif function == "copy" and tile.dtype_of(op.result) is boolean:
+            self._evaluate(operands[0], bank)
+            self._on_vector_unit(functions.TO_TRUTH, [bank])
         elif function in functions.UNARY:
             fast = function == "exp" and self.writer.options.exp == "fast"
             self._evaluate(operands[0], bank)
@@ -228,8 +231,7 @@ class Tree:
             self._binary(function, *operands, bank=bank)
         else:
             known = ", ".join(sorted({*functions.UNARY, *functions.BINARY, "select"} - {"rsub"}))
-            name = f"conversion to {tile.dtype_of(op.result)}" if function == "copy" else function
-            raise tile.refuse(op, f"the Metalium back end has no {name}. Write it with these: {known}.")
+            raise tile.refuse(op, f"the Metalium back end has no {function}. Write it with these: {known}.")
 
     def _binary(self, function: str, left: SSAValue, right: SSAValue, *, bank: int) -> None:
         if function in ("add", "sub", "mul"):

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from meshfold.dtypes import DType, bf16, bfp4, bfp8, f32
+from meshfold.dtypes import DType, bf16, bfp4, bfp8, boolean, f32
 from meshfold.errors import Error
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -15,7 +16,7 @@ from meshfold.plan.problem import Problem
 
 EDGE = 32
 """Of a tile."""
-TTNN_TYPES = {bf16: "bfloat16", f32: "float32", bfp8: "bfloat8_b", bfp4: "bfloat4_b"}
+TTNN_TYPES = {bf16: "bfloat16", f32: "float32", bfp8: "bfloat8_b", bfp4: "bfloat4_b", boolean: "bfloat4_b"}
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 CONSTANTS, FENCE, ONE = "tile constants", "pack fence", "always one"
 """What the headers in `support/` need beside the Program's own. The machine files keep room for them."""
@@ -52,8 +53,13 @@ def check_problem(problem: Problem) -> None:
             raise tile.refuse(op, f"{name} is {dtype}, which {lack}. Pass bf16, or one of f32, bfp8 and bfp4.")
 
 
+def on_device(dtype: DType) -> DType:
+    """Truth values are 0 and 1 in the smallest float, which takes less room than the Program gives them."""
+    return bfp4 if dtype is boolean else dtype
+
+
 def tile_bytes(dtype: DType) -> int:
-    return dtype.nbytes(EDGE * EDGE)
+    return on_device(dtype).nbytes(EDGE * EDGE)
 
 
 def slot_tiles(buffer: Buffer) -> int:
@@ -83,7 +89,8 @@ def tile_count(buffer: Buffer, axis: str, span: flow.Span) -> Expr:
 
 class Resources:
     def __init__(self, program: Program, machine: Machine) -> None:
-        self.program, self.machine, self.buffers = program, machine, program.buffers
+        self.program, self.machine = program, machine
+        self.buffers = {name: replace(each, dtype=on_device(each.dtype)) for name, each in program.buffers.items()}
         self.tensors = list(program.homes)
         self.circular: dict[str, CircularBuffer] = {}
         for name, buffer in self.buffers.items():

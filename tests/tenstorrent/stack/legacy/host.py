@@ -12,12 +12,13 @@ def worker_position(x, y):
     return x + (1 if x < 7 else 3), y + 2
 
 
-class InterleavedInDram:
+class Interleaved:
     def __init__(self, tensor):
-        pass
+        assert not tensor.is_sharded()
+        self.in_dram = tensor.memory_config().buffer_type.name == "DRAM"
 
     def get_compile_time_args(self):
-        return [2]
+        return [2 * self.in_dram]
 
 
 def tensor_class(ttnn):
@@ -27,7 +28,6 @@ def tensor_class(ttnn):
         """The legacy constructor takes only four dimensions of whole tiles. Padding is NaN, to expose its misuse."""
 
         def __init__(self, values, shape, dtype, layout, device, memory=ttnn.DRAM_MEMORY_CONFIG):
-            assert memory == ttnn.DRAM_MEMORY_CONFIG
             self.shape = tuple(shape)
             *stack, self.rows, self.columns = (1, 1, *shape)
             padding = [(0, 0), (0, -self.rows % 32), (0, -self.columns % 32)]
@@ -35,7 +35,7 @@ def tensor_class(ttnn):
             whole = np.pad(
                 np.reshape(values, (math.prod(stack), self.rows, self.columns)), padding, constant_values=filler
             )
-            self.native = native(whole.ravel().tolist(), [1, *whole.shape], dtype, layout, device)
+            self.native = native(whole.ravel().tolist(), [1, *whole.shape], dtype, layout, device, memory)
 
         def __getattr__(self, name):
             return getattr(self.native, name)
@@ -66,7 +66,7 @@ def modernise(ttnn):
 
     ttnn.KernelDescriptor = kernel_without_arguments
     ttnn.SemaphoreDescriptor = lambda id, **fields: semaphore(**fields)
-    ttnn.TensorAccessorArgs = InterleavedInDram
+    ttnn.TensorAccessorArgs = Interleaved
     ttnn.MeshDevice.worker_core_from_logical_core = lambda _, core: ttnn.CoreCoord(*worker_position(core.x, core.y))
     ttnn.allocate_tensor_on_device, ttnn.zeros = filled_with(math.nan), filled_with(0.0)
     ttnn.reshape = lambda old, shape: tensor(old.to_list(), shape, old.dtype, old.layout, old.device())

@@ -20,7 +20,7 @@ CUT_ERROR = 2.0**-7
 """Values in a 16-bit DST, and the results of reductions, are cut to 8 bits."""
 PRODUCT_ERRORS = {"LoFi": 2.0**-4 + 2.0**-6, "HiFi2": 2.0**-6 + 2.0**-9, "HiFi3": 2.0**-8, "HiFi4": 2.0**-9}
 """A first pass multiplies 5 bits of one side by 7 of the other. Later passes take 5 more, and 4 more."""
-ROUNDING_ERRORS = {"f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-8, "bfp8": 2.0**-6, "bfp4": 2.0**-2}
+ROUNDING_ERRORS = {"f32": 2.0**-23, "bf16": 2.0**-8, "bfp8": 2.0**-6, "bfp4": 2.0**-2, "bool": 0}
 FUNCTION_ERRORS = {"accurate": 2.0**-7, "fast": 2.0**-4}
 """What the vector unit's functions are allowed: a unit in the last place of bf16, or 4 bits."""
 MARGIN = 4
@@ -36,7 +36,7 @@ _EXPECTED: dict[int, tuple[list["Expected"], list[str]]] = {}
 
 class Input(NamedTuple):
     shape: tuple[int, ...]
-    dtype: Any
+    is_truth: bool
 
 
 class Exact:
@@ -122,11 +122,13 @@ def _download(tensor: Any) -> Any:
 
 
 def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
-    def noise(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
-        values = random.standard_normal(math.prod(shape)).tolist()
-        return ttnn.Tensor(values, list(shape), dtype, ttnn.TILE_LAYOUT, device, op.memory_config(name))
-
-    return {name: noise(name, *value) if isinstance(value, Input) else value for name, value in ARGUMENTS.items()}
+    """A model's own weights, and noise for every other tensor."""
+    arguments = ARGUMENTS | op.load_weights(device)
+    for name, value in arguments.items():
+        if isinstance(value, Input):
+            noise = random.standard_normal(value.shape)
+            arguments[name] = op.upload(name, noise > 0 if value.is_truth else noise, device)
+    return arguments
 
 
 def check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
@@ -173,7 +175,8 @@ def run(op: Any, reference: Callable[..., Any], arguments: Sequence[str] | None 
                 worst, arrays, seconds = check(op, reference, device, options.seed)
                 seconds = _time(op, device, options.repeats) if options.repeats else seconds
                 verdict = "matches" if worst <= 1 else "MISMATCH"
-                print(f"{plan.folder}: {verdict}, at {worst:.3g} of the tolerance; measured {seconds * 1e6:,.1f} us")
+                label = plan.folder if len(plans) > 1 else op.ENTRY.__name__
+                print(f"{label}: {verdict}, at {worst:.3g} of the tolerance; measured {seconds * 1e6:,.1f} us")
                 failed |= worst > 1
                 times[plan.folder] = seconds if worst <= 1 else math.inf
             plans.sort(key=lambda plan: times[plan.folder])

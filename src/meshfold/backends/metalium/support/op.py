@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import ttnn
 
 HERE = Path(__file__).resolve().parent
-FASTEST = HERE / "fastest.json"
+FASTEST, WEIGHTS = HERE / "fastest.json", HERE / "weights.npz"
 
 
 class Kernel(NamedTuple):
@@ -47,6 +47,8 @@ class Plan(NamedTuple):
     """The tensors that are not interleaved in DRAM, but lie in L1."""
 
 
+TENSORS: dict[str, tuple[tuple[int, ...], Any]] = {}
+"""The shape and the type of each tensor argument."""
 LAUNCHES: list[list[Plan]] = []
 """The plans of each launch. The first is the one in use."""
 
@@ -69,11 +71,30 @@ def memory_config(name: str) -> Any:
     shards = next((plans[0].shards[name] for plans in LAUNCHES if name in plans[0].shards), None)
     if not shards:
         return ttnn.DRAM_MEMORY_CONFIG
+    if shards.shape == (32, 32):
+        return ttnn.L1_MEMORY_CONFIG
     cores = _cores([(0, 0, shards.grid[0] - 1, shards.grid[1] - 1)])
     return ttnn.MemoryConfig(ttnn.BufferType.L1, ttnn.NdShardSpec(ttnn.Shape(shards.shape), cores))
 
 
-def _expect_tensor(name: str, tensor: Any, shape: tuple[int, ...], dtype: Any) -> None:
+def upload(name: str, values: Any, device: Any) -> Any:
+    """A NumPy array as one of the tensor arguments."""
+    flat, dtype = values.astype("float32").ravel().tolist(), TENSORS[name][1]
+    return ttnn.Tensor(flat, list(values.shape), dtype, ttnn.TILE_LAYOUT, device, memory_config(name))
+
+
+def load_weights(device: Any) -> dict[str, Any]:
+    """The arguments that are a model's weights, by name."""
+    if not WEIGHTS.exists():
+        return {}
+    import numpy as np
+
+    with np.load(WEIGHTS) as weights:
+        return {name: upload(name, weights[name], device) for name in weights if name in TENSORS}
+
+
+def _expect_tensor(name: str, tensor: Any) -> None:
+    shape, dtype = TENSORS[name]
     if tuple(tensor.shape) != shape or tensor.dtype != dtype:
         raise ValueError(f"{name} is {tuple(tensor.shape)} {tensor.dtype}, but this was planned for {shape} {dtype}.")
     if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [32, 32] or not tensor.device():
