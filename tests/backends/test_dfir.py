@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
-from support import machines
-from support.cases import case, normal
+from support import library, machines
+from support.cases import Case, case, normal
 from support.devices import EXTRA_LEVEL, TWO_CORES, device
 from support.dfir import Broken, execute
 from support.dfir_cases import emitted, executed
@@ -18,6 +18,7 @@ from support.runs import best
 import meshfold as mf
 from meshfold.backends.dfir.text import from_text, to_text
 from meshfold.errors import Error
+from meshfold.library import KERNELS
 from meshfold.lowering.pipeline import lower
 from meshfold.machine.load import parse_machine
 from meshfold.plan.problem import Problem
@@ -100,6 +101,14 @@ def test_each_engine_has_one_program(attention):
     units = [re.findall(r"%C\d_(\w+)", members) for members in re.findall(r"program_unit .*\((.*)\)", text)]
     corelets = [[f"{unit}_CL0", f"{unit}_CL1"] * 2 for unit in ("L1LU", "SFU", "L1SU")]
     assert units == [["MNILU"] * 2, ["MNISU"] * 2, *corelets]
+
+
+@pytest.mark.parametrize("name", ["rope", "max_pool2d"])
+def test_windows_with_halos_and_masks(name, tmp_path):
+    kernel, arguments, expected = library.CASES[name]()
+    example = Case(KERNELS[kernel].trace(arguments), arguments, expected)
+    problem, trial = best(example, device(TWO_CORES))
+    assert executed(example, problem.machine, emitted(problem, trial.plan, trial.program, tmp_path)).ok
 
 
 @mf.kernel

@@ -25,7 +25,7 @@ def recover_coordinates(draft: Draft) -> None:
         _map_parts(value, ids, lambda part: parts.setdefault(part, part))
     for axis in draft.grid:
         draft.hints[axis] = draft.scalars.get(var(axis)) or draft.hints[axis]
-    if all(part.is_affine for part in parts):
+    if all(part.is_affine for part in parts) or math.prod(map(draft.extents.__getitem__, ids)) > draft.most_programs:
         return
     shape = [draft.extents[axis] for axis in draft.grid]
     points = dict(zip(draft.grid, np.indices(shape).reshape(len(shape), -1), strict=True))

@@ -1,6 +1,7 @@
 """A kernel as a front end first finds it: flat tensors, fixed blocks, and axes still being told apart."""
 
 import keyword
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -44,6 +45,8 @@ class Draft:
     """Axes that have turned out to be others."""
     in_order: bool = False
     """Whether each program's accesses must keep their order, and its lanes stay together."""
+    most_programs: float = math.inf
+    """The largest grid in which swizzled ids are looked for."""
     is_regridded: bool = False
     """Whether the steps of a loop have become programs, which loses their order."""
 

@@ -103,7 +103,7 @@ class _Translation:
 
     def _find_routes(self) -> list[_Route]:
         computing = set(self.computing)
-        inward, routes = shortest_paths(self.home, lambda node: node not in computing), []
+        inward, routes = shortest_paths(self.home, lambda node: node not in computing), list[_Route]()
         for unit in self.computing:
             outward = shortest_paths(unit, lambda node: node not in computing and node is not self.home)
             for paths, start, end in ((inward, self.home, unit), (outward, unit, self.home)):

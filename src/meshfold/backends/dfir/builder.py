@@ -72,7 +72,7 @@ class Builder:
     def test(self, condition: Expr) -> SSAValue:
         call = condition.call
         if call and call.op in _ON_TESTS:
-            return self.pure(_ON_TESTS[call.op](*map(self.test, call.args)))
+            return self.pure(_ON_TESTS[call.op](self.test(call.args[0]), self.test(call.args[1])))
         tested, predicate = condition, "ne"
         if call and call.op in _COMPARISONS:
             tested, predicate = call.args[0], _COMPARISONS[call.op]
@@ -105,13 +105,14 @@ class Builder:
         if count == TRUE:
             yield FALSE
             return
-        limits, initial = map(self.index, (0, count, 1)), [self.variables[each] for each in carrying]
+        start, stop, step = self.constant(0), self.index(count), self.constant(1)
+        initial = [self.variables[each] for each in carrying]
         block = Block(arg_types=[INDEX, *(value.type for value in initial)])
         for each, argument in zip((name, *carrying), block.args, strict=True):
             self.variables[each], argument.name_hint = argument, name_hint(each)
         with self._inside(block, carrying):
             yield var(name)
-        self._close(scf.ForOp(*limits, initial, block), carrying)
+        self._close(scf.ForOp(start, stop, step, initial, block), carrying)
 
     @contextmanager
     def when(self, condition: Expr, carrying: Sequence[str] = ()) -> Iterator[None]:

@@ -1,19 +1,15 @@
-"""The compute engine, as three units: one streams operands from memory, one computes, and one stores the results.
+"""Compute operations as loops over vectors. A core's corelets divide each block, and meet before the next."""
 
-All three run the same loops, and each keeps its own part of the work in them. A machine may give two or all of the
-parts to one unit. A core's corelets divide each block, and all meet before the next operation.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from xdsl.ir import Operation, SSAValue
 
-from meshfold.backends.dfir import dialects, memory
-from meshfold.backends.dfir.engine import Schedule, UnitWriter
+from meshfold.backends.dfir import memory
+from meshfold.backends.dfir.engine import Schedule
 from meshfold.backends.dfir.memory import Element
-from meshfold.backends.dfir.units import Unit
-from meshfold.backends.dfir.vectors import LANE, Inexpressible, Vector, accumulator, in_memory, vector_type
+from meshfold.backends.dfir.streams import Position, StreamWriter
+from meshfold.backends.dfir.vectors import LANE, Inexpressible, Vector, accumulator
 from meshfold.dtypes import DType
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -22,27 +18,19 @@ from meshfold.ir.flow import Slot
 from meshfold.ir.functions import identity
 from meshfold.lowering.subblocks import divided_dimension, edges_of
 
-Position = Mapping[str, Expr]
-"""Where a vector starts along each axis, counted from the start of the block."""
 Part = list[tuple[Expr, Expr]]
 """The start and the size, along each dimension of a result, of what one corelet computes."""
 _CORELET, _TOTAL = "corelet.number", "running.total"
 
 
-class ComputeWriter(UnitWriter):
+class ComputeWriter(StreamWriter):
     def __init__(self, schedule: Schedule, op: flow.EngineOp, type: str) -> None:
         super().__init__(schedule, op, type)
-        self.loader, self.computer, self.storer = self.machine.core.datapath.units
-        self.loads, self.computes, self.stores = (type == unit for unit in self.machine.core.datapath.units)
         self.bind(_CORELET, [unit.corelet or 0 for unit in self.members])
         self.code.extents[LANE] = self.lanes
         self.span: dict[str, flow.Extent] = {}
         self.layout: tuple[str, ...] = ()
         """The current operation's span, and its result's layout. Vectors run along the last axis of that."""
-
-    @property
-    def uses_memory(self) -> bool:
-        return self.loads or self.stores
 
     def statement(self, op: Operation) -> None:
         if not isinstance(op, flow.ComputeOp | flow.MaskOp | flow.PadOp):
@@ -55,12 +43,12 @@ class ComputeWriter(UnitWriter):
                 self._group(op)
             else:
                 self._fill(op)
-            self._signal_from(self.storer, self.loader, every_corelet=True)
+            self.finish_stores()
         return None
 
     def _group(self, op: flow.ComputeOp) -> None:
         if not any(tile.find(op, flow.UnpackOp)):
-            self._signal_from(self.loader, self.storer)  # No operand holds the stores back.
+            self.hold_stores()
         if isinstance(op.contraction, tile.DotOp):
             self._product(op, op.contraction)
             return
@@ -71,8 +59,8 @@ class ComputeWriter(UnitWriter):
         """Evaluates a group's tree for one vector, given the value of its dot or reduction."""
         values: dict[SSAValue, Vector | None] = {}
         for step in op.body.ops:
-            if step is op.contraction:
-                values[step.results[0]] = contracted and self.vectors.cast(contracted, tile.dtype_of(step.results[0]))
+            if isinstance(step, tile.DotOp | tile.ReduceOp):
+                values[step.result] = contracted and self.vectors.cast(contracted, tile.dtype_of(step.result))
             elif isinstance(step, flow.UnpackOp):
                 if not (op.contraction and step.result in op.contraction.operands):
                     values[step.result] = self._operand(step.slot.data, at)
@@ -85,7 +73,7 @@ class ComputeWriter(UnitWriter):
             with self.code.when(op.pack.accumulate.data, carried):
                 self._gather("add", dtype, self._operand(target, at))
             result = self._total(dtype)
-        self._result(result, target, at)
+        self.store(result, target, at)
 
     def _value(self, op: Operation, operands: Sequence[Vector | None], at: Position) -> Vector:
         dtype = tile.dtype_of(op.results[0])
@@ -113,40 +101,38 @@ class ComputeWriter(UnitWriter):
         """A sub-block of sums stays in the registers while both operands stream past."""
         code, dtype, part = self.code, accumulator(tile.dtype_of(dot.result)), self._own_part(op)
         height, width = (count * edge for count, edge in zip(op.subblock.data, self.machine.matrix.shape, strict=False))
-        rows, columns = self.layout[-2:]
+        (rows, columns), (left, right) = self.layout[-2:], map(_slot_of, (dot.lhs, dot.rhs))
+        sums = self._registers(height, width, dtype)
         with self._each_vector(part, height, width) as corner:
-            (top, down), (left, across) = part[-2:]
-            down, across = minimum(height, top + down - corner[rows]), minimum(width, left + across - corner[columns])
-            if UNIT in (rows, columns):
-                down, across = (TRUE if axis == UNIT else size for axis, size in ((rows, down), (columns, across)))
+            down = minimum(height, sum(part[-2], FALSE) - corner[rows])
+            across = ceil_div(minimum(width, sum(part[-1], FALSE) - corner[columns]), self.lanes)
 
-            def sums(row: Expr, vector: Expr) -> Element:
-                file = self.own(lambda unit: unit._replace(type=self.machine.core.datapath.register_file.lower()))
-                view = memory.view(code, file, code.constant(0), (height, width), dtype, "sums")
-                return Element(view, dtype, (row, vector * self.lanes))
+            def place(row: Expr, vector: Expr) -> tuple[Position, Element]:
+                at = {**corner, rows: corner[rows] + row, columns: corner[columns] + vector * self.lanes}
+                return at, Element(sums, dtype, (row, vector * self.lanes))
 
-            def place(row: Expr, vector: Expr) -> Position:
-                return {**corner, rows: corner[rows] + row, columns: corner[columns] + vector * self.lanes}
-
-            vectors = ceil_div(across, self.lanes)
             if self.computes:
-                with code.loop("sum.row", down) as row, code.loop("sum.vector", vectors) as vector:
-                    memory.store(code, self.vectors.constant(0, dtype).value, sums(row, vector), self.lanes)
-            # The right operand has no rows, so each of its vectors serves the whole sub-block.
-            has_rows = rows in self.buffers[_slot_of(dot.rhs).buffer].axes
-            with self._each_term(dot.over.data) as term, code.loop("sum.vector", vectors) as vector:
-                rhs = None if has_rows else self._operand(_slot_of(dot.rhs), {**place(FALSE, vector), **term})
+                with code.loop("sum.row", down) as row, code.loop("sum.vector", across) as vector:
+                    memory.store(code, self.vectors.constant(0, dtype).value, place(row, vector)[1], self.lanes)
+            is_shared = rows not in self.buffers[right.buffer].axes
+            with self._each_term(dot.over.data) as term, code.loop("sum.vector", across) as vector:
+                rhs = self._operand(right, {**place(FALSE, vector)[0], **term}) if is_shared else None
                 with code.loop("sum.row", down) as row:
-                    at = {**place(row, vector), **term}
-                    rhs = self._operand(_slot_of(dot.rhs), at) if has_rows else rhs
-                    if (lhs := self._operand(_slot_of(dot.lhs), at)) and rhs:
-                        total = Vector(memory.load(code, sums(row, vector), self.lanes), dtype)
-                        memory.store(
-                            code, self.vectors.multiply_add(lhs, rhs, total).value, sums(row, vector), self.lanes
-                        )
-            with code.loop("sum.row", down) as row, code.loop("sum.vector", vectors) as vector:
-                result = Vector(memory.load(code, sums(row, vector), self.lanes), dtype) if self.computes else None
-                self._finish(op, place(row, vector), result)
+                    at, held = place(row, vector)
+                    rhs = rhs if is_shared else self._operand(right, {**at, **term})
+                    if (lhs := self._operand(left, {**at, **term})) and rhs:
+                        total = self.vectors.multiply_add(lhs, rhs, Vector(memory.load(code, held, self.lanes), dtype))
+                        memory.store(code, total.value, held, self.lanes)
+            with code.loop("sum.row", down) as row, code.loop("sum.vector", across) as vector:
+                at, held = place(row, vector)
+                self._finish(op, at, Vector(memory.load(code, held, self.lanes), dtype) if self.computes else None)
+
+    def _registers(self, height: int, width: int, dtype: DType) -> SSAValue:
+        datapath = self.machine.core.datapath
+        if dtype.nbytes(height * width) > datapath.registers:
+            raise Inexpressible(f"{height}x{width} sums of {dtype} in {datapath.registers:,} bytes of registers")
+        file = self.own(lambda unit: unit._replace(type=datapath.register_file.lower()))
+        return memory.view(self.code, file, self.code.constant(0), (height, width), dtype, "sums")
 
     def _fill(self, op: flow.MaskOp | flow.PadOp) -> None:
         columns, part = self.span[self.layout[-1]], self._own_part(op)
@@ -161,7 +147,7 @@ class ComputeWriter(UnitWriter):
             if old := self._operand(op.slot.data, at):
                 fill = self.vectors.constant(op.fill.data, old.dtype)
                 old = self.vectors.apply("select", [self._of_position(keep, at), old, fill], old.dtype)
-            self._result(old, op.slot.data, at)
+            self.store(old, op.slot.data, at)
 
     def _own_part(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp) -> Part:
         part = [(FALSE, self.span[axis].size) for axis in self.layout]
@@ -214,75 +200,7 @@ class ComputeWriter(UnitWriter):
         return self.vectors.of_position(value.substitute(lanes | {self.layout[-1]: lanes[self.layout[-1]] + var(LANE)}))
 
     def _operand(self, slot: Slot, at: Position, along: str = "") -> Vector | None:
-        """A vector from memory, for the unit that computes. Along an axis that it lacks, one element is repeated."""
-        buffer, along = self.buffers[slot.buffer], along or self.layout[-1]
-        dtype, value = in_memory(buffer.dtype), None
-        if self.loads:
-            value = self._load(slot, at, along)
-        value = self._pass_on(value, dtype, self.loader, self.computer)
-        return self.vectors.cast(Vector(value, dtype), buffer.dtype) if value and self.computes else None
-
-    def _load(self, slot: Slot, at: Position, along: str) -> SSAValue:
-        buffer = self.buffers[slot.buffer]
-        first = self.element(slot, [at[axis] for axis in buffer.layout])
-        if along not in buffer.axes:
-            return self.vectors.shuffle(memory.load(self.code, first, 1), first.dtype, [0], self.lanes)
-        dimension = buffer.layout.index(along)
-        whole, rest = divmod(buffer.shape[dimension], self.lanes)
-        if not rest:
-            return memory.load(self.code, first, self.lanes, dimension + 1)
-        # Only a buffer's rows are padded, so the last vector down any other dimension is short.
-        self.code.variables["loaded"] = self.vectors.constant(0, first.dtype).value
-        for count, fits in ((self.lanes, at[along] < whole * self.lanes), (rest, at[along] >= whole * self.lanes)):
-            with self.code.when(fits, ["loaded"]):
-                loaded = memory.load(self.code, first, count, dimension + 1)
-                picks = [min(lane, count - 1) for lane in range(self.lanes)]
-                self.code.variables["loaded"] = (
-                    self.vectors.shuffle(loaded, first.dtype, picks, 1) if count == rest else loaded
-                )
-        return self.code.variables["loaded"]
-
-    def _result(self, result: Vector | None, slot: Slot, at: Position) -> None:
-        buffer = self.buffers[slot.buffer]
-        dtype = in_memory(buffer.dtype)
-        value = (
-            result.value
-            if (result := result and self.vectors.cast(self.vectors.cast(result, buffer.dtype), dtype))
-            else None
-        )
-        value = self._pass_on(value, dtype, self.computer, self.storer)
-        if value and self.stores:
-            memory.store(self.code, value, self.element(slot, [at[axis] for axis in buffer.layout]), self.lanes)
-
-    def _pass_on(self, value: SSAValue | None, dtype: DType, sender: str, receiver: str) -> SSAValue | None:
-        own_type = self.members[0].type
-        if sender != receiver and own_type == sender:
-            self.code.add(dialects.SendOp(operands=[self._partner(receiver), value]))
-        if sender != receiver and own_type == receiver:
-            receive = dialects.ReceiveOp(
-                operands=[self._partner(sender)], result_types=[vector_type(dtype, self.lanes)]
-            )
-            return self.code.add(receive).vector
-        return value
-
-    def _signal_from(self, sender: str, receiver: str, every_corelet: bool = False) -> None:
-        if sender == receiver and not (every_corelet and self.engine.datapaths > 1):
-            return
-        own_type = self.members[0].type
-        for own, other, exchange in ((sender, receiver, self.send_signal), (receiver, sender, self.receive_signal)):
-            if own == own_type:
-                for shift in range(sender == receiver, self.engine.datapaths if every_corelet else 1):
-                    exchange(self._partner(other, shift))
-
-    def _partner(self, type: str, shift: int = 0) -> SSAValue:
-        """A unit of the running one's corelet, or of the corelet `shift` places on."""
-
-        def partner(unit: Unit) -> Unit:
-            return Unit(
-                type, unit.path, None if unit.corelet is None else (unit.corelet + shift) % self.engine.datapaths
-            )
-
-        return self.own(partner)
+        return self.operand(slot, at, along or self.layout[-1])
 
 
 def _slot_of(operand: SSAValue) -> Slot:

@@ -1,7 +1,7 @@
 """The operations of IBM's Dataflow IR that meshfold emits, as dataflow-scheduler-mlir-dialects defines them."""
 
 from collections.abc import Sequence
-from enum import StrEnum, auto
+from enum import auto
 from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import (
@@ -41,6 +41,7 @@ from xdsl.irdl import (
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure
+from xdsl.utils.str_enum import StrEnum
 
 INDEX = IndexType()
 

@@ -31,6 +31,8 @@ class Schedule:
 class UnitWriter:
     """Writes the program that all units of one type run for one engine."""
 
+    uses_memory = True
+
     def __init__(self, schedule: Schedule, op: flow.EngineOp, type: str) -> None:
         self.schedule, self.machine, self.units = schedule, schedule.machine, schedule.units
         self.op, self.engine, self.buffers = op, op.engine.data, schedule.program.buffers
@@ -146,10 +148,6 @@ class UnitWriter:
                 if self.uses_memory
             }
         )
-
-    @property
-    def uses_memory(self) -> bool:
-        return True
 
     def _slots_of(self, place: str) -> int:
         return self.buffers[place.rpartition(".")[0]].slots

@@ -13,7 +13,7 @@ from meshfold.backends.dfir.builder import Builder, name_hint
 from meshfold.backends.dfir.dialects import identity_map
 from meshfold.backends.dfir.vectors import element_type, vector_type
 from meshfold.dtypes import DType
-from meshfold.ir.expr import FALSE, Expr, ExprLike
+from meshfold.ir.expr import FALSE, Expr, ExprLike, expr
 
 _ZERO = AffineExpr.constant(0)
 
@@ -21,11 +21,11 @@ _ZERO = AffineExpr.constant(0)
 class Element(NamedTuple):
     view: SSAValue
     dtype: DType
-    index: tuple[Expr, ...]
+    place: tuple[Expr, ...]
 
     def moved(self, by: ExprLike) -> "Element":
         """Along its row."""
-        return self._replace(index=(*self.index[:-1], self.index[-1] + by))
+        return self._replace(place=(*self.place[:-1], self.place[-1] + by))
 
 
 def view(code: Builder, unit: SSAValue, start: SSAValue, shape: Sequence[int], dtype: DType, name: str) -> SSAValue:
@@ -41,9 +41,9 @@ def view(code: Builder, unit: SSAValue, start: SSAValue, shape: Sequence[int], d
 
 def load(code: Builder, first: Element, count: int, dimension: int = -1) -> SSAValue:
     """`count` elements along one dimension."""
-    rank = len(first.index)
+    rank = len(first.place)
     op = dialects.VectorLoadOp(
-        operands=[first.view, list(map(code.index, first.index)), None],
+        operands=[first.view, list(map(code.index, first.place)), None],
         attributes={"affine_map": identity_map(rank), **_lanes("load", rank, count, dimension)},
         result_types=[vector_type(first.dtype, count)],
     )
@@ -51,10 +51,10 @@ def load(code: Builder, first: Element, count: int, dimension: int = -1) -> SSAV
 
 
 def store(code: Builder, vector: SSAValue, first: Element, count: int) -> None:
-    rank = len(first.index)
+    rank = len(first.place)
     attributes = {"affine_map": identity_map(rank), **_lanes("store", rank, count)}
     code.add(
-        dialects.VectorStoreOp(operands=[vector, first.view, list(map(code.index, first.index))], attributes=attributes)
+        dialects.VectorStoreOp(operands=[vector, first.view, list(map(code.index, first.place))], attributes=attributes)
     )
 
 
@@ -63,10 +63,9 @@ def copy_row(code: Builder, source: Element, target: Element, count: ExprLike, l
 
     A transfer's steps advance both of its ends by one stride, so it never goes on to another row.
     """
-    rest = code.simplify(FALSE + count) % lanes
-    vectors, rest = code.simplify((FALSE + count) // lanes), code.simplify(rest)
+    vectors, rest = (code.simplify(part) for part in (expr(count) // lanes, expr(count) % lanes))
     _transfer(code, source, target, vectors, lanes)
-    steps, width = (FALSE + min(rest.const, 1), rest.const) if rest.is_const else (rest, 1)
+    steps, width = (expr(min(rest.const, 1)), rest.const) if rest.is_const else (rest, 1)
     _transfer(code, source.moved(vectors * lanes), target.moved(vectors * lanes), steps, width)
 
 
@@ -81,11 +80,11 @@ def _transfer(code: Builder, source: Element, target: Element, steps: Expr, lane
         "time_order": identity_map(1),
     }
     for verb, end, element in (("load", "src", source), ("store", "dst", target)):
-        rank = len(element.index)
+        rank = len(element.place)
         attributes |= {f"{end}_map": identity_map(rank), **_lanes(verb, rank, lanes)}
         attributes[f"{verb}_time_addr_map"] = AffineMapAttr(AffineMap(1, 0, (*[_ZERO] * (rank - 1), time * lanes)))
     with code.when(steps > 0):
-        indices = [list(map(code.index, element.index)) for element in (source, target)]
+        indices = [list(map(code.index, element.place)) for element in (source, target)]
         body = Region(Block([dialects.YieldOp()], arg_types=[vector_type(source.dtype, lanes)]))
         operands = [source.view, target.view, *indices, symbols, None]
         code.add(dialects.TransferOp(operands=operands, attributes=attributes, regions=[body]))

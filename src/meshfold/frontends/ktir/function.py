@@ -31,6 +31,7 @@ from meshfold.ir.tile import Kernel
 from meshfold.mlir_syntax import Constant, Type
 
 MAX_PROGRAMS = 1 << 24
+_MOST_SWIZZLED = 1 << 12
 _DEEPEST_RECURSION = 20_000
 _SUMS = ("arith.addi", "arith.index_cast", "arith.index_castui")
 _HANDLERS = {
@@ -155,7 +156,7 @@ class KtirFunction:
 
     def _lift(self, arguments: Mapping[str, Any]) -> Trace:
         function, place = self.function, self.function.place
-        draft = Draft(function.name, Block(), location(place.file, place.line))
+        draft = Draft(function.name, Block(), location(place.file, place.line), most_programs=_MOST_SWIZZLED)
         draft.grid += [draft.new_axis("", count) for count in self._grid()]
         trace, start = Trace(draft, self.bases), Site(self.op, ())
         trace.body.append(start)

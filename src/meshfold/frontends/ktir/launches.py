@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from xdsl.ir import Block
 
+from meshfold.frontends.coordinates import recover_coordinates
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir.grid import drop_idle_programs, widen_grid
 from meshfold.frontends.ktir.lifter import Store, Trace
@@ -55,11 +56,12 @@ def _cut(trace: Trace) -> list[list[Store]]:
 
 
 def _kernel(trace: Trace, stores: list[Store], before: list[list[Store]], arrays: Mapping[str, Strided]) -> Kernel:
-    shared = (loops[0] for loops in zip(*(store.site.loops for store in stores), strict=False) if len(set(loops)) == 1)
+    shared = (loop for loop in stores[0].site.loops if all(loop in store.site.loops for store in stores))
     parallel = list(itertools.takewhile(lambda loop: not loop.initial and not loop.trips.lookups, shared))
     earlier = [store for group in before for store in group]
     try:
         draft = _draft(trace, stores, earlier, parallel)
+        recover_coordinates(draft)
         widen_grid(draft, arrays)
         return recover(draft, arrays)
     except Unordered:

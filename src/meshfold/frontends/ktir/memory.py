@@ -249,7 +249,7 @@ def _indirect_tile(lifter: Lifter, op: Op) -> list[Tile]:
 
 
 def _subscript(lifter: Lifter, op: Op, subscript: Subscript, bound: Mapping[str, Expr], size: int) -> Expr:
-    index = [lifter.affine(op, each, bound) for each in subscript.index]
+    index = [lifter.affine(op, each, bound) for each in subscript.indices]
     if subscript.table is None:
         return index[0]
     table = lifter.get(subscript.table, View)
@@ -283,7 +283,7 @@ def _load(lifter: Lifter, op: Op) -> list[Tensor]:
         for number, part in enumerate(at(part, index, ask) for part in parts):
             ask.drafting.loads.append((part.tensor, site, ask.site is not site))
             loaded = ask.made(tile.LoadOp(part, found.dtype))
-            choices = [(part.valid, boolean), (loaded, found.dtype), (total, found.dtype)]
+            choices: list[tuple[Element, DType]] = [(part.valid, boolean), (loaded, found.dtype), (total, found.dtype)]
             total = apply(ask, "select", choices, found.dtype) if number else loaded
         return total
 

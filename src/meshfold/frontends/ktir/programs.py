@@ -55,7 +55,7 @@ def _members(lifter: Lifter, op: Op, key: str, groups: Array) -> Array:
     inside = membership(op, op.setting(key, AffineSet), [var("program")], [var("group")])
     programs = np.arange(_program_count(lifter, op))
     found = inside.evaluate({"program": programs.astype(object), "group": groups[:, None].astype(object)})
-    return np.broadcast_to(found, (len(groups), len(programs))) != 0
+    return np.broadcast_to(found, (len(groups), len(programs))).astype(bool)
 
 
 def _program_count(lifter: Lifter, op: Op) -> int:

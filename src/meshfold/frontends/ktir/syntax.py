@@ -20,10 +20,10 @@ class Use(NamedTuple):
 
 
 class Subscript(NamedTuple):
-    """One index of an indirect access tile: `index[0]`, or else the element of `table` at `index`."""
+    """One index of an indirect access tile: `indices[0]`, or else the element of `table` at `indices`."""
 
     table: Use | None
-    index: list[AffineExpr]
+    indices: list[AffineExpr]
 
 
 @dataclass
@@ -231,7 +231,7 @@ class _KtirReader(Reader):
             return self.type()
         self.accept("!ktdp.tile_future")
         self.expect("<")
-        parameters = []
+        parameters: list[Attribute] = []
         with self.nested():
             while not parameters or self.accept(","):
                 parameters.append(tuple(self.bracketed("(", self.type)) if self.at("(") else self._parameter())
