@@ -74,13 +74,13 @@ def wrapped(x):
     M, N = x.shape
     y = mf.empty((N, M), x.dtype)
     for m, n in mf.grid(m=M, n=N):
-        y[n, m] = x[(m - 5) % M, (n - 3) // 4 + 1] + mf.where(m < n, 1.0, 0.0) * (m - n)
+        y[n, m] = x[(5 - m) % M, (3 - n) // 4 + 9] + mf.where(m < n, 1.0, 0.0) * (m - n)
     return y
 
 
 def numpy_wrapped(x):
     m, n = np.ogrid[: x.shape[0], : x.shape[1]]
-    return (x[(m - 5) % len(x), (n - 3) // 4 + 1] + (m < n) * (m - n)).T
+    return (x[(5 - m) % len(x), (3 - n) // 4 + 9] + (m < n) * (m - n)).T
 
 
 @mf.kernel

@@ -1,5 +1,8 @@
-"""Whether a kernel leaves any of a tensor's earlier contents, or looks at them."""
+"""What a kernel's accesses cover: whether they leave any of a tensor's earlier contents, or may reach past it."""
 
+from typing import NamedTuple
+
+from meshfold.backends.names import plain
 from meshfold.backends.request import Request, Wiring
 from meshfold.ir import tile
 from meshfold.ir.access import Access
@@ -18,9 +21,19 @@ def needs_zeros(request: Request, wiring: Wiring) -> list[str]:
     return [key for key in wiring.temporaries if not first_uses.get(key)]
 
 
-def checked_indices(problem: Problem, access: Access) -> list[tuple[Expr, int]]:
-    """The indices that data could send out of their dimensions, and those dimensions' sizes."""
-    return [(index, size) for index, size in unproved_bounds(problem, access) if index.lookups or access.valid.lookups]
+class Check(NamedTuple):
+    position: Expr
+    size: int
+    complaint: str
+
+
+def checked_indices(problem: Problem, access: Access) -> list[Check]:
+    """The indices that data could send out of their dimensions."""
+    return [
+        Check(index, size, plain(f"an index into {access.tensor} is outside 0 to {size - 1}"))
+        for index, size in unproved_bounds(problem, access)
+        if index.lookups or access.valid.lookups
+    ]
 
 
 def is_overwritten(kernel: Kernel, tensor: str) -> bool:

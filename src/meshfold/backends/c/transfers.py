@@ -7,8 +7,7 @@ from typing import NamedTuple
 from meshfold.backends.c import scalars
 from meshfold.backends.c.writer import Window, Writer, offset_in
 from meshfold.backends.code import enclosed
-from meshfold.backends.coverage import checked_indices
-from meshfold.backends.names import plain
+from meshfold.backends.coverage import Check, checked_indices
 from meshfold.ir import flow
 from meshfold.ir.expr import TRUE, Expr, all_of, ceil_div, expr, maximum, minimum, var
 from meshfold.ir.ranges import holds_throughout, simplify
@@ -22,18 +21,14 @@ class Far(NamedTuple):
     call: Callable[[str, str, str], str]
     """The statement, from the near address, the offset in bytes, and the rows."""
     valid: Expr = TRUE
-    checked: Sequence[tuple[Expr, int, str]] = ()
-    """Indices that must stay below a size, and what to say if one does not."""
+    checked: Sequence[Check] = ()
 
 
 def tensor_transfer(code: Writer, op: flow.TensorTransferOp) -> None:
     slot, access = op.slot.data, op.access.data
     tensor, function = code.name(access.tensor, "tensor"), f", MF_{access.combine.upper()}" if access.combine else ""
     name = "mf_read" if isinstance(op, flow.ReadOp) else "mf_combine" if function else "mf_write"
-    checked = [
-        (index, size, plain(f"an index into {access.tensor} is outside 0 to {size - 1}"))
-        for index, size in checked_indices(code.problem, access)
-    ]
+    checked = checked_indices(code.problem, access)
 
     def call(near: str, offset: str, rows: str) -> str:
         return f"{name}(self, {near}, {tensor}, {offset}, {rows}{function});"
@@ -84,7 +79,7 @@ class _Mover:
         self.sizes = {f"{axis}.lane": window.sizes[axis] for axis in self.buffer.axes if window.sizes[axis] != TRUE}
         self.near, self.far = offset_in(self.buffer, lanes), far.offset.substitute(at)
         self.tests = far.valid.substitute(at).conjuncts()
-        self.checked = [(index.substitute(at), size, message) for index, size, message in far.checked]
+        self.checked = [check._replace(position=check.position.substitute(at)) for check in far.checked]
         inward = list(reversed(self.sizes))
         adjacent = (lane for lane in inward if self.near.coefficient(lane) == self.far.coefficient(lane) == 1)
         self.along = next((lane for lane in adjacent if self._is_straight(lane)), "")
@@ -110,7 +105,7 @@ class _Mover:
     def _is_straight(self, lane: str, beside: str = "") -> bool:
         """Whether the valid lanes are one run, evenly spaced at the far end, wherever the lane `beside` is."""
         own = [test for test in self.tests if lane in test.variables]
-        steady = all(_stride(value, lane) is not None for value in (self.far, *(each[0] for each in self.checked)))
+        steady = all(_stride(value, lane) is not None for value in (self.far, *(each.position for each in self.checked)))
         return steady and all(_limit(test, lane) and beside not in test.variables for test in own)
 
     def _check(self, firsts: Mapping[str, Expr], counts: Mapping[str, Expr]) -> None:

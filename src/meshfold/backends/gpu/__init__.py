@@ -10,7 +10,9 @@ from meshfold.backends.gpu.module import kernel_source
 from meshfold.backends.request import Request
 
 TOP = 3
+"""The plans to emit, unless the user says."""
 distinction = configure
+"""Plans that differ only in what Triton decides for itself count as one."""
 
 
 def emit(request: Request) -> dict[str, str]:

@@ -4,7 +4,6 @@ from meshfold.backends.code import enclosed
 from meshfold.backends.coverage import checked_indices
 from meshfold.backends.gpu.compute import Computer
 from meshfold.backends.gpu.values import constant
-from meshfold.backends.names import plain
 from meshfold.dtypes import f16, f32, i32, i64
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import ExprAttr
@@ -32,9 +31,9 @@ class Accessor:
         if not offset.variables.issuperset(dimensions):
             pointers += f" + tl.zeros({code.shape(dimensions)}, tl.int32)"
         mask = code.known(access.valid & code.inside(dimensions))
-        for index, size in checked_indices(self.problem, access):
-            within, message = (index >= 0) & (index < size), f"an index into {access.tensor} is outside 0 to {size - 1}"
-            code.line(f'require({code.over(within | ~mask, dimensions)}, "{plain(message)}")')
+        for index, size, complaint in checked_indices(self.problem, access):
+            within = (index >= 0) & (index < size)
+            code.line(f'require({code.over(within | ~mask, dimensions)}, "{complaint}")')
             mask, self.asserts = mask & within, True
         return pointers, "" if mask == TRUE else f", mask={'False' if mask == FALSE else code.over(mask, dimensions)}"
 
@@ -55,7 +54,7 @@ class Accessor:
         if access.combine:
             if value.dtype not in _ATOMIC[access.combine]:
                 raise tile.refuse(
-                    op, f"Triton has no atomic {access.combine} of {value.dtype}. Make {access.tensor} f32 or i32."
+                    op, f"the Triton back end has no atomic {access.combine} of {value.dtype}. Make {access.tensor} f32 or i32."
                 )
             call = f'tl.atomic_{access.combine}({pointers}, {value.text}{mask}, sem="relaxed")'
         code.line(call)

@@ -24,13 +24,12 @@ from meshfold.ir.expr import FALSE, TRUE, Expr
 from meshfold.ir.functions import identity
 
 _REDUCTIONS = {
-    **{
-        "add": "tl.sum({}, {})",
-        "mul": "tl.reduce({}, {}, multiply)",
-        "fmax": "tl.max({}, {})",
-        "fmin": "tl.min({}, {})",
-    },
-    **{"max": "reduce_max({}, {})", "min": "reduce_min({}, {})"},
+    "add": "tl.sum({}, {})",
+    "mul": "tl.reduce({}, {}, multiply)",
+    "max": "reduce_max({}, {})",
+    "min": "reduce_min({}, {})",
+    "fmax": "tl.max({}, {})",
+    "fmin": "tl.min({}, {})",
 }
 
 
@@ -115,8 +114,9 @@ class Computer:
         dtype, combine = tile.dtype_of(op.result), op.combine.data
         kind = working(dtype, tile.dtype_of(op.value))
         operand = self._operand(op.value, op.over.data, kind, identity(combine, kind))
-        is_exact = not kind.is_float and combine in ("max", "min")
-        return converted(_reduced(operand, f"f{combine}" if is_exact else combine, op.over.data), dtype)
+        if not kind.is_float and combine in ("max", "min"):
+            combine = f"f{combine}"  # There is no NaN to pass on.
+        return converted(_reduced(operand, combine, op.over.data), dtype)
 
     def _dot(self, op: tile.DotOp, dimensions: Dimensions, addend: Value | None = None) -> Value:
         dtype, over = tile.dtype_of(op.result), op.over.data

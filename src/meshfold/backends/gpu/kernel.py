@@ -117,7 +117,7 @@ class KernelWriter:
 
     def _loop(self, op: flow.ForOp) -> None:
         code, axis = self.code, op.variable.data
-        for update in op.block.ops:
+        for update in op.block.ops:  # The outline skips the first step's addition, which Triton's `dot` cannot.
             if isinstance(update, flow.ComputeOp) and not update.pack.accumulate.data.is_const:
                 name = update.pack.slot.data.buffer
                 self.computer.assign(name, constant(0, self.program.buffers[name].dtype))
@@ -128,10 +128,9 @@ class KernelWriter:
             stop = code.name(f"{axis}.end")
             code.line(f"{stop} = tl.minimum({start} + {code.constant(axis, 'SHARE')}, {end})")
             end = code.natural(f"{axis}.end")
-        with code.block(
-            f"for {code.name(symbols.origin(axis))} in range({start}, {stop}, {code.over(code.step(axis))})"
-        ):
-            self._enter(axis, code.natural(symbols.origin(axis)), end)
+        origin, step = code.natural(symbols.origin(axis)), code.step(axis)
+        with code.block(f"for {code.over(origin)} in range({start}, {stop}, {code.over(step)})"):
+            self._enter(axis, origin, end)
             self._statements(op.block.ops)
 
     def _stop(self, stop: Expr, extent: int) -> str:

@@ -34,15 +34,14 @@ def torch_type(dtype: DType) -> str:
 
 def kernel_source(item: Item) -> str:
     problem, title = item.problem, item.problem.kernel.title.data
-    stem = identifiers([title])[title]
+    stem = identifiers([title])[title].removesuffix("_kernel")
     forms: dict[Form, _Function] = {}
     rows = []
     for version in item.versions:
         configuration = configure(problem, version.plan)
         if configuration.form not in forms:
-            forms[configuration.form] = _Function(
-                problem, configuration, f"{stem}_kernel{len(forms) + 1 if forms else ''}"
-            )
+            name = f"{stem}_kernel{len(forms) + 1 if forms else ''}"
+            forms[configuration.form] = _Function(problem, configuration, name)
         microseconds = problem.machine.seconds(version.cycles) * 1e6
         rows.append(f"    {forms[configuration.form].call(configuration)},  # {microseconds:.4g} us, simulated")
     parts = [text for function in forms.values() for text in (function.kernel(), function.launcher())]

@@ -28,7 +28,11 @@ def spread_to(own: Dimensions, wanted: Dimensions) -> str:
 
 class Writer(Code):
     FUNCTIONS: ClassVar[Mapping[str, str]] = {
-        **{"min": "tl.minimum", "max": "tl.maximum", "select": "tl.where", "//": "floor_div", "%": "floor_mod"}
+        "min": "tl.minimum",
+        "max": "tl.maximum",
+        "select": "tl.where",
+        "//": "floor_div",
+        "%": "floor_mod",
     }
     OPERATORS: ClassVar[Mapping[str, str]] = {"and": "&", "or": "|"}
 
@@ -113,15 +117,15 @@ class Writer(Code):
 
     def _preferred(self, name: str, suffix: str) -> str:
         wanted = re.sub(r"[^A-Za-z0-9]+", "_", f"{name}_{suffix}").strip("_")
-        return (
-            wanted.upper() if name in ("BLOCK", "SPREAD", "SHARE") else wanted if wanted[:1].isalpha() else f"v{wanted}"
-        )
+        if name in ("BLOCK", "SPREAD", "SHARE"):
+            return wanted.upper()
+        return wanted if wanted[:1].isalpha() else f"v{wanted}"
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Call):
             # Triton's truth values have one bit, which sums would overflow.
             return f"tl.where({self.text(linear([(atom, 1)]))}, 1, 0)" if atom.op in PREDICATES else super()._atom(atom)
         role, _, axis = atom.partition(".")
-        if role in ("BLOCK", "SHARE") and axis in self.axes:
+        if role == "BLOCK" and axis in self.axes:
             return self.constant(axis, role)
         return self.name(atom) + spread_to(self.dimensions([atom]), self._view)

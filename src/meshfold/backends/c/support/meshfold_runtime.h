@@ -97,7 +97,8 @@ typedef enum { MF_COPY, MF_ADD, MF_MAX, MF_MIN } mf_function;
 // From and to a tensor. `offset` counts bytes in its row-major order.
 void mf_read(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows);
 void mf_write(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows);
-// A write that combines each element with the tensor's, atomically. Its rows may coincide. MF_MAX and MF_MIN pass NaN on.
+// A write that combines each element with the tensor's, atomically. Its rows may coincide.
+// MF_MAX and MF_MIN pass NaN on.
 void mf_combine(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows, mf_function function);
 // From and to the memory of an enclosing level. They count as reads and as writes.
 void mf_copy_in(mf_engine *self, void *near, void *far, mf_rows rows);

@@ -160,8 +160,14 @@ static void follow(ring *queue, const place *others, int64_t passed) {
 }
 
 void *mf_scratch(mf_engine *self, int buffer) { return slot(self, buffer, 0); }
-void *mf_back(mf_engine *self, int queue, int64_t offset) { return slot(self, queue, self->backs[queue].passed + offset); }
-void *mf_front(mf_engine *self, int queue, int64_t offset) { return slot(self, queue, self->fronts[queue].passed + offset); }
+
+void *mf_back(mf_engine *self, int queue, int64_t offset) {
+    return slot(self, queue, self->backs[queue].passed + offset);
+}
+
+void *mf_front(mf_engine *self, int queue, int64_t offset) {
+    return slot(self, queue, self->fronts[queue].passed + offset);
+}
 
 void mf_reserve(mf_engine *self, int queue, int64_t count) {
     ring *own = ring_of(self, queue);
@@ -221,7 +227,8 @@ void mf_write(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows r
 void mf_combine(mf_engine *self, void *near, int tensor, int64_t offset, mf_rows rows, mf_function function) {
     char *far = within(self, tensor, offset, rows);
     const mf_type type = self->run->tensors[tensor].type;
-    start(self, MF_WRITES, (transfer){far, near, rows.count, rows.bytes, rows.far_pitch, rows.near_pitch, function, type});
+    const transfer item = {far, near, rows.count, rows.bytes, rows.far_pitch, rows.near_pitch, function, type};
+    start(self, MF_WRITES, item);
 }
 
 static float on_floats(mf_function function, float a, float b) {
@@ -291,7 +298,8 @@ void mf_trap(mf_engine *self, const char *message) {
 // One point of a lattice, or NULL if it is this engine's own.
 static instance *peer(const mf_engine *self, mf_peers peers, int64_t number) {
     const mf_level array = self->run->program->levels[peers.level];
-    const int64_t x = peers.x + number % peers.columns * peers.x_step, y = peers.y + number / peers.columns * peers.y_step;
+    const int64_t x = peers.x + number % peers.columns * peers.x_step;
+    const int64_t y = peers.y + number / peers.columns * peers.y_step;
     if (x == self->at.x[peers.level] && y == self->at.y[peers.level]) return NULL;
     require(0 <= x && x < array.columns && 0 <= y && y < array.rows, "a peer lies outside its array");
     mf_position at = self->at;
@@ -315,9 +323,10 @@ static char *counterpart(const mf_engine *self, const void *own, const instance 
 }
 
 void mf_send(mf_engine *self, void *source, void *target, size_t bytes, mf_peers peers) {
+    const mf_rows whole = {1, (int64_t)bytes, 0, 0};
     for (int64_t number = 0; number < peers.columns * peers.rows; ++number) {
         const instance *other = peer(self, peers, number);
-        if (other) start_copy(self, MF_SENDS, source, counterpart(self, target, other), (mf_rows){1, (int64_t)bytes, 0, 0});
+        if (other) start_copy(self, MF_SENDS, source, counterpart(self, target, other), whole);
     }
 }
 
@@ -326,7 +335,8 @@ void mf_collect(mf_engine *self, void *source, void *target, size_t bytes, mf_ty
     for (int64_t number = 0; number < peers.columns * peers.rows; ++number) {
         const instance *other = peer(self, peers, number);
         if (!other) continue;
-        start(self, MF_READS, (transfer){target, counterpart(self, source, other), 1, (int64_t)bytes, 0, 0, function, type});
+        const transfer item = {target, counterpart(self, source, other), 1, (int64_t)bytes, 0, 0, function, type};
+        start(self, MF_READS, item);
         function = MF_ADD;
     }
 }
