@@ -153,6 +153,15 @@ def test_two_launches_and_their_other_plans(folder):
     assert folder.run(x, w1, w2) == (x @ w1 @ w2).tobytes()
 
 
+def test_a_model(folder, tmp_path):
+    pytest.importorskip("onnx")
+    models = pytest.importorskip("support.exported", reason="PyTorch is not installed")
+    path, x, expected = models.exported("Block", tmp_path)
+    folder.build(mf.compile(path, x, **MESH, tune=False))
+    result = np.frombuffer(folder.run(x, *models.weights_in(folder.path).values()), np.float32)
+    np.testing.assert_allclose(result, expected.ravel(), **models.CLOSE)
+
+
 def test_an_argument_is_written_in_place_and_must_be_as_planned(folder):
     x = np.arange(35, dtype=np.float32).reshape(5, 7)
     assert folder.build(mf.compile(doubled_in_place, x, **MESH)).run(x) == (2 * x).tobytes()

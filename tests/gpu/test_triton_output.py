@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support import gpu
 from support.device_kernels import centre_columns, two_layers
 from support.emitted import EXAMPLES, converted
+from support.exported import CLOSE, exported, weights_in
 from support.plans import draw_plan
 from support.runs import examples
 from support.stateful import tallied, tally
@@ -120,6 +121,16 @@ def test_two_launches(interpret, tmp_path):
     for result in interpret(mf.compile(two_layers, **arguments, **SMALL), arguments):
         np.testing.assert_array_equal(result, np.linalg.multi_dot(list(arguments.values())))
     assert (tmp_path / "emitted/launch1/kernel.py").exists()
+
+
+@pytest.mark.parametrize("name", ["Block", "Convolutions"])
+def test_a_model(name, interpreter, tmp_path):
+    path, x, expected = exported(name, tmp_path)
+    model = mf.compile(path, x, **SMALL, tune=False)
+    model.emit("triton", tmp_path, top=1)
+    (result,) = interpreter(gpu.interpret, tmp_path, {"x": x, **weights_in(tmp_path)})
+    np.testing.assert_allclose(result, expected, **CLOSE)
+    assert {placement.memory for plan in model.plan for placement in plan.tensors.values()} == {"dram"}
 
 
 def test_offsets_past_32_bits(tmp_path):

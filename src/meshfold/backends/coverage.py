@@ -12,13 +12,29 @@ from meshfold.plan.native import unproved_bounds
 from meshfold.plan.problem import Problem
 
 
-def needs_zeros(request: Request, wiring: Wiring) -> list[str]:
-    """The temporaries that the first launch to touch them does not overwrite."""
-    first_uses: dict[str, bool] = {}
-    for item, bound in zip(request.items, wiring.launches, strict=True):
-        for own, key in bound.items():
-            first_uses.setdefault(key, is_overwritten(item.problem.kernel, own))
-    return [key for key in wiring.temporaries if not first_uses.get(key)]
+class Turn(NamedTuple):
+    """One launch, and the temporaries whose lives begin and end with it."""
+
+    tensors: list[str]
+    """In the order of the kernel's own."""
+    made: list[str]
+    cleared: list[str]
+    """Those of `made` that it does not overwrite."""
+    dropped: list[str]
+
+
+def turns(request: Request, wiring: Wiring) -> list[Turn]:
+    last = {key: number for number, bound in enumerate(wiring.launches) for key in bound.values()}
+    returned, unmade, found = {view.name for view in wiring.results}, set(wiring.temporaries), []
+    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
+        kernel = item.problem.kernel
+        tensors = [bound[own] for own in kernel.tensors]
+        own = [key for key in dict.fromkeys(tensors) if key in wiring.temporaries]
+        made = [key for key in own if key in unmade]
+        cleared = [key for key in made if any(bound[n] == key and not is_overwritten(kernel, n) for n in bound)]
+        found.append(Turn(tensors, made, cleared, [key for key in own if last[key] == number and key not in returned]))
+        unmade.difference_update(made)
+    return found
 
 
 class Check(NamedTuple):

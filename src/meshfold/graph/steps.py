@@ -58,7 +58,7 @@ def to_steps(graph: Graph, machine: Machine, accumulator: DType) -> Steps:
         graph.fuses and len(machine.staged) == 1 and not machine.is_native and machine.network(machine.leaf, 0).peers
     )
     shares = {}
-    for step in steps if can_stay else ():
+    for step in steps if can_stay and machine.memory(machine.leaf).keeps_tensors else ():
         if (node := step.nodes["y"]) not in outputs:
             problem = Problem(step.kernel, machine, Options())
             placement = replace(problem.default_placement("y"), memory=machine.memory(machine.leaf).name)

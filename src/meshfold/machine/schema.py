@@ -75,6 +75,7 @@ class Memory(Table):
     transfer_bytes: Count = 1
     max_buffers: Count = 1024
     max_semaphores: Count = 1024
+    keeps_tensors: bool = True
     max_loaded_bytes: Bytes = 0
     max_working_bytes: Bytes = 0
 

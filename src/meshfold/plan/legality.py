@@ -44,6 +44,8 @@ def _check_placement(problem: Problem, tensor: str, placement: Placement) -> Non
     if any(side % edge for side, edge in zip(placement.page, machine.tile, strict=True)):
         height, width = machine.tile
         raise Error(f"tensors.{tensor}.page must be whole tiles of {height}x{width}; it is {placement.page}.")
+    if not machine.memory(problem.level_of(placement)).keeps_tensors:
+        raise Error(f"tensors.{tensor}.memory: {placement.memory} keeps nothing between launches. Use --layout dram.")
     if problem.level_of(placement) == machine.leaf and len(machine.staged) > 1:
         raise Error(
             f"tensors.{tensor}.memory: blocks reach {placement.memory} through "

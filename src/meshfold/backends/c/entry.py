@@ -2,7 +2,7 @@
 
 from meshfold.backends.c import scalars
 from meshfold.backends.code import CCode
-from meshfold.backends.coverage import needs_zeros
+from meshfold.backends.coverage import Turn, turns
 from meshfold.backends.names import identifiers, literal, plain
 from meshfold.backends.request import Request
 from meshfold.dtypes import Tensor
@@ -16,6 +16,7 @@ class Entry:
         self.request, self.wiring = request, request.wiring()
         self.symbol = f"meshfold_{identifiers([request.name])[request.name]}"
         self.code = CCode()
+        self._live: list[str] = []
         wiring = self.wiring
         results = {view.name: Tensor(view.shape, wiring.tensors[view.name].dtype) for view in wiring.results}
         self.parameters = {key: value for key, value in wiring.arguments.items() if isinstance(value, Tensor)}
@@ -42,7 +43,7 @@ class Entry:
         ]
         lines = [
             *(f"#ifndef {self.symbol}_h", f"#define {self.symbol}_h", "", '#include "meshfold_runtime.h"', ""),
-            "// Written by meshfold. Returns NULL, or says why it did nothing. The tensors must not overlap.",
+            "// Written by meshfold. Returns NULL, or says why it stopped. The tensors must not overlap.",
             *(f"//   {plain(note)}." for note in notes),
             *(f"{self._head()};", "", "#endif"),
         ]
@@ -54,19 +55,9 @@ class Entry:
             refusal = plain(f"{key} must be {tensor}, as it was planned")
             planned = f"(mf_tensor){_described('NULL', tensor)}"
             code.line(f'if (!mf_matches({self._name(key)}, {planned})) return "{refusal}";')
-        for key, tensor in self.temporaries.items():
-            data = f"mf_allocate({tensor.dtype.nbytes(tensor.size)})"
-            code.line(f"const mf_tensor {self._name(key)} = {_described(data, tensor)};")
-        if self.temporaries:
-            allocated = [f"{self._name(key)}.data" for key in self.temporaries]
-            code.line(f"const bool fits = {' && '.join(allocated)};")
-            with code.block("if (fits)"):
-                self._launches()
-            code.line(*(f"mf_release({data});" for data in allocated))
-            code.line('return fits ? NULL : "there is no room for the tensors between launches";')
-        else:
-            self._launches()
-            code.line("return NULL;")
+        for launch, turn in enumerate(turns(self.request, self.wiring)):
+            self._launch(launch, turn)
+        code.line("return NULL;")
         lines = ["// Written by meshfold.", '#include "entry.h"', ""]
         for launch, item in enumerate(self.request.items):
             plans = [self.program_symbol(launch, rank) for rank in range(1, len(item.versions) + 1)]
@@ -85,14 +76,27 @@ class Entry:
         lines += [f"    read_arguments(given, {len(rows)});", f"    check({self.symbol}({passed}));"]
         return "\n".join([*lines, f"    write_results(given, {len(rows)});", "}"]) + "\n"
 
-    def _launches(self) -> None:
-        for key in needs_zeros(self.request, self.wiring):
-            self.code.line(f"mf_clear({self._name(key)}.data, mf_bytes_of({self._name(key)}));")
-        for launch, (item, bound) in enumerate(zip(self.request.items, self.wiring.launches, strict=True)):
-            tensors = item.problem.kernel.tensors
-            views = [_described(f"{self._name(bound[name])}.data", tensor) for name, tensor in tensors.items()]
-            self.code.line(f"const mf_tensor tensors{launch}[] = {{", *(f"    {view}," for view in views), "};")
-            self.code.line(f"mf_barrier(mf_launch(&LAUNCH{launch}, tensors{launch}));")
+    def _launch(self, launch: int, turn: Turn) -> None:
+        code, shapes = self.code, self.request.items[launch].problem.tensors.values()
+        for key in (key for key in turn.made if key in self.temporaries):
+            code.line(f"void *const {self._name(key)} = mf_allocate({self._bytes(key)});")
+            with code.block(f"if (!{self._name(key)})"):
+                code.line(*(f"mf_release({self._name(other)});" for other in self._live))
+                code.line('return "there is no room for the tensors between launches";')
+            self._live.append(key)
+        code.line(*(f"mf_clear({self._data(key)}, {self._bytes(key)});" for key in turn.cleared))
+        views = [_described(self._data(key), tensor) for key, tensor in zip(turn.tensors, shapes, strict=True)]
+        code.line(f"const mf_tensor tensors{launch}[] = {{", *(f"    {view}," for view in views), "};")
+        code.line(f"mf_barrier(mf_launch(&LAUNCH{launch}, tensors{launch}));")
+        for key in turn.dropped:
+            code.line(f"mf_release({self._name(key)});")
+            self._live.remove(key)
+
+    def _data(self, key: str) -> str:
+        return self._name(key) + ".data" * (key in self.parameters)
+
+    def _bytes(self, key: str) -> int:
+        return self.wiring.tensors[key].dtype.nbytes(self.wiring.tensors[key].size)
 
     def _head(self) -> str:
         return f"const char *{self.symbol}({', '.join(f'mf_tensor {self._name(key)}' for key in self.parameters)})"

@@ -105,7 +105,9 @@ class _Mover:
     def _is_straight(self, lane: str, beside: str = "") -> bool:
         """Whether the valid lanes are one run, evenly spaced at the far end, wherever the lane `beside` is."""
         own = [test for test in self.tests if lane in test.variables]
-        steady = all(_stride(value, lane) is not None for value in (self.far, *(each.position for each in self.checked)))
+        steady = all(
+            _stride(value, lane) is not None for value in (self.far, *(each.position for each in self.checked))
+        )
         return steady and all(_limit(test, lane) and beside not in test.variables for test in own)
 
     def _check(self, firsts: Mapping[str, Expr], counts: Mapping[str, Expr]) -> None:

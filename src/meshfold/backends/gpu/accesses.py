@@ -53,9 +53,8 @@ class Accessor:
         call = f"tl.store({pointers}, {value.text}{mask})"
         if access.combine:
             if value.dtype not in _ATOMIC[access.combine]:
-                raise tile.refuse(
-                    op, f"the Triton back end has no atomic {access.combine} of {value.dtype}. Make {access.tensor} f32 or i32."
-                )
+                lack = f"the Triton back end has no atomic {access.combine} of {value.dtype}"
+                raise tile.refuse(op, f"{lack}. Make {access.tensor} f32 or i32.")
             call = f'tl.atomic_{access.combine}({pointers}, {value.text}{mask}, sem="relaxed")'
         code.line(call)
 

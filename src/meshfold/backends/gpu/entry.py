@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Iterator, Sequence
 
-from meshfold.backends.coverage import needs_zeros
+from meshfold.backends.coverage import turns
 from meshfold.backends.gpu.module import support, torch_type
 from meshfold.backends.names import identifiers, literal, names_in
 from meshfold.backends.request import Request, View, Wiring
@@ -14,7 +14,7 @@ def op_source(request: Request, modules: Sequence[str]) -> str:
     """`modules` has the path of each launch's kernel."""
     fixed = support("op.py")
     name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY"})[request.name]
-    lines = ["", f"LAUNCHES += [{', '.join(f'_configs({path!r})' for path in modules)}]", "", ""]
+    lines = ["", "LAUNCHES += [", *(f"    _configs({path!r})," for path in modules), "]", "", ""]
     lines += [*_entry(name, request, request.wiring()), "", "", f"ENTRY = {name}"]
     return fixed + "\n" + "\n".join(lines) + "\n"
 
@@ -30,12 +30,12 @@ def _entry(name: str, request: Request, wiring: Wiring) -> Iterator[str]:
         else:
             yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
     yield f"    _device = _device_of({', '.join(given)})"
-    cleared = needs_zeros(request, wiring)
-    for key, tensor in wiring.temporaries.items():
-        make = "zeros" if key in cleared else "empty"
-        yield f"    {names[key]} = torch.{make}({tensor.shape}, dtype={torch_type(tensor.dtype)}, device=_device)"
-    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
-        yield f"    _launch({number}, {', '.join(names[bound[own]] for own in item.problem.tensors)})"
+    for number, turn in enumerate(turns(request, wiring)):
+        for key in turn.made:
+            tensor, make = wiring.temporaries[key], "zeros" if key in turn.cleared else "empty"
+            yield f"    {names[key]} = torch.{make}({tensor.shape}, dtype={torch_type(tensor.dtype)}, device=_device)"
+        yield f"    _launch({number}, {', '.join(names[key] for key in turn.tensors)})"
+        yield from (f"    del {names[key]}" for key in turn.dropped)
     results = [
         names[view.name] + ("" if wiring.tensors[view.name].shape == view.shape else f".view({view.shape})")
         for view in wiring.results

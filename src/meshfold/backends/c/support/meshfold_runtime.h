@@ -57,7 +57,6 @@ typedef struct { void *data; mf_type type; int rank; const int64_t *shape; } mf_
 
 // Room for a tensor between two launches, or NULL.
 void *mf_allocate(size_t bytes);
-// Does nothing with NULL.
 void mf_release(void *data);
 void mf_clear(void *data, size_t bytes);
 
