@@ -6,7 +6,7 @@ C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools test-c test-gpu test-mlir lint bench
+.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools model-tools test-c test-gpu test-mlir lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,12 +33,14 @@ c-tools:
 	command -v riscv64-linux-gnu-gcc >/dev/null && command -v qemu-riscv64 >/dev/null || \
 	{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends $(C_TOOLS); }
 
-test-c: $(READY) c-tools
+model-tools: $(READY)
+	$(BIN)/python -c 'import onnx, torch' 2>/dev/null || $(BIN)/pip install --quiet onnx torch==2.13.0
+
+test-c: c-tools model-tools
 	$(BIN)/pytest -q -n 2 tests/c
 
 # It needs no GPU.
-test-gpu: $(READY)
-	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install --quiet torch==2.13.0
+test-gpu: model-tools
 	$(BIN)/pytest -q -n 2 tests/gpu
 
 build/mlir/bin/mlir-opt:
