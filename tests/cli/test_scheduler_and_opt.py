@@ -90,6 +90,8 @@ def test_passes_in_two_runs_give_the_program_of_one(tmp_path):
     assert program.rstrip() in second
     with pytest.raises(mf.Error, match=f"After {STAGES[4]} come: {STAGES[5]}"):
         meshfold("opt", "-", "-t", DEVICE, "-p", STAGES[-1], given=first)
+    with pytest.raises(mf.Error, match=r"<stdin>:1:13: this string has a bad escape, or does not end"):
+        meshfold("opt", "-", given='tile.kernel "' + "x" * 100)
 
 
 @pytest.mark.parametrize("command", re.findall(r"^meshfold (.* -.*)", Path("docs/spyre.md").read_text(), re.MULTILINE))

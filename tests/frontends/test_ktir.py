@@ -101,6 +101,17 @@ def test_views_on_one_base_are_one_tensor_and_scratchpad_views_stay_there(saved)
     assert mf.compile(path, layout={"base": "dram"}, **SPYRE).plan.tensors["base"].memory == "DDR"
 
 
+def test_each_program_has_a_scratchpad_of_its_own(saved):
+    text = Text("x y", grid=(3,)).add("%own = arith.constant 0 : index\n%id = ktdp.get_compute_tile_id : index")
+    text.view("x", (6, 8)).view("y", (3, 8)).view("own", (2, 8), space="ct_local")
+    text.load("t", "x", "%id * 2, 0", (2, 8)).store("t", "own", "0, 0", (2, 8))
+    path = saved(text.load("u", "own", "1, 0", (1, 8)).store("u", "y", "%id, 0", (1, 8)))
+    y, own = mf.compile(path, x := normal((6, 8), "f32"), own=mf.Tensor((3, 2, 8), "f32"), **SPYRE)(
+        x, own=np.zeros((3, 2, 8), np.float32)
+    )
+    np.testing.assert_equal((y, own), (x[1::2], x.reshape(3, 2, 8)))
+
+
 def test_every_program_gets_a_reduced_value(saved, tmp_path):
     """torch-spyre issue 2868: RMSNorm of one row on four cores, whose sum stayed on one of them."""
     text = Text("x y", grid=(4,), element="f16").view("x", (1, 1, 4096)).view("y", (1, 1, 4096))

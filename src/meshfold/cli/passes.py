@@ -5,6 +5,8 @@ So it can be edited, and given to the passes that follow.
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from meshfold.ir.text import from_text, to_text
 from meshfold.ir.tile import Kernel
 from meshfold.ir.verify import verify_kernel
 from meshfold.lowering.pipeline import STAGES, run_stage
+from meshfold.mlir_syntax import Reader
 from meshfold.plan import file
 from meshfold.plan.legality import check_plan
 from meshfold.plan.problem import Problem
@@ -45,14 +48,31 @@ def optimise(flags: Flags) -> None:
         if name not in (*_ON_KERNELS, *STAGES[1:]):
             raise unknown("pass", name, (*_ON_KERNELS, *STAGES[1:]), "--passes")
     text = sys.stdin.read() if flags.source == "-" else read_text(Path(flags.source))
-    ops = from_text(text, "<stdin>" if flags.source == "-" else flags.source)
-    if ops and isinstance(ops[0], Kernel):
-        verify_kernel(ops[0])
-    result = "".join(map(to_text, _run(passes, ops, flags) if passes else ops))
+    name = "<stdin>" if flags.source == "-" else flags.source
+    # xDSL's lexer takes exponential time over an unclosed string, so ours looks first.
+    reader = Reader(text, name)
+    while reader.advance().kind != "end":
+        pass
+    with _written_by_hand(name):
+        ops = from_text(text, name)
+        if ops and isinstance(ops[0], Kernel):
+            verify_kernel(ops[0])
+        result = "".join(map(to_text, _run(passes, ops, flags) if passes else ops))
     if flags.output:
         write_atomically(flags.output, result)
     else:
         print(result, end="")
+
+
+@contextmanager
+def _written_by_hand(name: str) -> Iterator[None]:
+    """The passes trust what a front end or an earlier pass gives them. Edited text may break that trust."""
+    try:
+        yield
+    except (AssertionError, LookupError, ValueError, TypeError, RecursionError) as error:
+        raise Error(
+            f"{name}: this IR breaks a rule that the passes rely on ({error!r}). Undo the last edit."
+        ) from error
 
 
 def _run(passes: list[str], ops: list[Operation], flags: Flags) -> list[Operation]:

@@ -14,8 +14,8 @@ from meshfold.frontends.coordinates import recover_coordinates
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir.grid import drop_idle_programs, widen_grid
 from meshfold.frontends.ktir.lifter import Store, Trace
-from meshfold.frontends.ktir.memory import at
 from meshfold.frontends.ktir.values import Drafting, Loop, Site
+from meshfold.frontends.ktir.views import at
 from meshfold.frontends.recover import Strided, recover
 from meshfold.ir import tile
 from meshfold.ir.attributes import location

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,13 +12,14 @@ from typing import Any, TypeVar
 
 from xdsl.ir import Block
 
+from meshfold import dtypes
 from meshfold.dtypes import DType
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir.syntax import Op, Region, Use
 from meshfold.frontends.ktir.values import Asking, Drafting, Element, Index, Loop, Site, Tensor, refuse_missing
 from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE, Expr, expr
+from meshfold.ir.expr import TRUE, Expr, expr, linear
 from meshfold.ir.ranges import simplify
 from meshfold.mlir_syntax import AffineExpr, evaluate
 
@@ -29,7 +32,7 @@ class Memory:
     """What the views on one base say of it."""
 
     dtype: DType
-    strides: tuple[int, ...]
+    strides: list[int]
     """Of the first view, falling."""
     reach: int = 0
     """How many elements the views span."""
@@ -41,13 +44,21 @@ class Memory:
     shift: Expr | None = None
     """What arguments without a value add to its address."""
 
+    @property
+    def tensor(self) -> dtypes.Tensor:
+        """Its dimensions are in the order of memory, if the strides nest. Else it is flat."""
+        pairs = list(itertools.pairwise(self.strides))
+        if self.strides[-1:] != [1] or any(outer % inner for outer, inner in pairs):
+            return dtypes.Tensor((self.reach,), self.dtype)
+        return dtypes.Tensor((-(-self.reach // self.strides[0]), *(a // b for a, b in pairs)), self.dtype)
+
 
 @dataclass(eq=False)
 class Store:
     site: Site
     value: Tensor
     access: Access
-    """Of a flat tensor, in terms of the lanes `memory.lane`."""
+    """Of a flat tensor, in terms of the lanes `views.lane`."""
 
 
 @dataclass
@@ -57,7 +68,6 @@ class Trace:
     draft: Draft
     """Has only the axes of program ids and of loops."""
     bases: Mapping[Op, tuple[str, int]]
-    """For each memory view, its tensor and the value of that tensor's address."""
     body: list[Site | Loop] = field(default_factory=list)
     memories: dict[str, Memory] = field(default_factory=dict)
     stores: list[Store] = field(default_factory=list)
@@ -92,6 +102,20 @@ class Lifter:
     """For each tensor, a store that is known to be the last."""
     position: Index = ()
     """In the `linalg.generic` whose element is being computed."""
+
+    @property
+    def strides(self) -> dict[str, int]:
+        """Of each grid axis in the flat program id, in which the first varies fastest."""
+        draft = self.trace.draft
+        return {axis: math.prod(draft.extents[other] for other in draft.grid[:d]) for d, axis in enumerate(draft.grid)}
+
+    @property
+    def program(self) -> Expr:
+        return self.simplify(linear(self.strides.items()))
+
+    @property
+    def programs(self) -> int:
+        return math.prod(self.trace.draft.extents[axis] for axis in self.trace.draft.grid)
 
     def run(self, region: Region, arguments: Sequence[object], owner: Op) -> list[object]:
         """Returns what the region yields."""

@@ -4,7 +4,6 @@ A group's reduction becomes an ordinary one, over the group's members, of the va
 Which cores then share that work is the plan's choice.
 """
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,12 +11,12 @@ import numpy as np
 from meshfold.dtypes import Array, i64
 from meshfold.frontends.ktir.elementwise import checked
 from meshfold.frontends.ktir.lifter import Handler, Lifter
-from meshfold.frontends.ktir.memory import membership
 from meshfold.frontends.ktir.shapes import reshaped
 from meshfold.frontends.ktir.structured import combining, reduced
 from meshfold.frontends.ktir.syntax import Op
 from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor, shape_of
-from meshfold.ir.expr import Expr, expr, linear, var
+from meshfold.frontends.ktir.views import membership
+from meshfold.ir.expr import Expr, expr, var
 from meshfold.mlir_syntax import AffineSet, Pair
 
 MAX_COOPERATING = 1024
@@ -31,20 +30,10 @@ class Future:
     partials: list[Tensor]
 
 
-def _strides(lifter: Lifter) -> dict[str, int]:
-    """Of the flat id, in which the first dimension of the grid varies fastest."""
-    draft = lifter.trace.draft
-    return {axis: math.prod(draft.extents[other] for other in draft.grid[:d]) for d, axis in enumerate(draft.grid)}
-
-
-def _flat_id(lifter: Lifter) -> Expr:
-    return lifter.simplify(linear(_strides(lifter).items()))
-
-
 def _ids(lifter: Lifter, op: Op) -> list[Tensor]:
     grid, count = lifter.trace.draft.grid, len(op.types)
     if count == 1:
-        return [lifter.scalar(_flat_id(lifter), i64)]
+        return [lifter.scalar(lifter.program, i64)]
     if any(lifter.trace.draft.extents[axis] > 1 for axis in grid[count:]):
         raise op.error(f"this gives {count} ids, but the function's grid has {len(grid)} dimensions.")
     return [lifter.scalar(var(grid[d]) if d < len(grid) else expr(0), i64) for d in range(count)]
@@ -59,8 +48,7 @@ def _members(lifter: Lifter, op: Op, key: str, groups: Array) -> Array:
 
 
 def _program_count(lifter: Lifter, op: Op) -> int:
-    draft = lifter.trace.draft
-    if (count := math.prod(draft.extents[axis] for axis in draft.grid)) > MAX_COOPERATING:
+    if (count := lifter.programs) > MAX_COOPERATING:
         raise op.error(f"the grid has {count:,} programs, and at most {MAX_COOPERATING:,} can reduce together.")
     return count
 
@@ -68,7 +56,7 @@ def _program_count(lifter: Lifter, op: Op) -> int:
 def _group_of(lifter: Lifter, op: Op, members: Array) -> Expr:
     """Each member's group, by its place among the groups, as an expression of the program's ids."""
     groups, programs = np.nonzero(members)
-    flat, count = _flat_id(lifter), len(members)
+    flat, count = lifter.program, len(members)
     for run in range(1, members.shape[1] + 1):
         if np.array_equal(programs // run % count, groups):
             return lifter.simplify(flat // run % count)
@@ -113,7 +101,7 @@ def _reduce(lifter: Lifter, op: Op) -> list[Tensor]:
     apart, step = (int(line[min(1, len(line) - 1)]) - first for line in (producers[:, 0], producers[0]))
     if not np.array_equal(producers, first + np.add.outer(np.arange(len(producers)) * apart, np.arange(size) * step)):
         raise op.error("the groups' producers must be evenly spaced.")
-    strides, extents = _strides(lifter), lifter.trace.draft.extents
+    strides, extents = lifter.strides, lifter.trace.draft.extents
 
     def result(number: int) -> Tensor:
         partial, (function, rest) = future.partials[number], combining(op, region, number, number)
