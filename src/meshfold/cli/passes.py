@@ -96,7 +96,6 @@ def _run(passes: list[str], ops: list[Operation], flags: Flags) -> list[Operatio
         plan=file.from_json(recorded, flags.source) if recorded else flags.plan,
         pin={} if recorded else settings("--pin", flags.pin),
         set=settings("--set", flags.set),
-        tune=False,
     )
     plan = planner.add(kernel).plan
     nest = check_plan(Problem.of(kernel, planner.machine, planner.options), plan)
