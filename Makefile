@@ -3,15 +3,17 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
 C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
+TORCH := torch==2.13.0
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools model-tools test-c test-gpu test-mlir lint bench
+.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools test-c test-gpu test-mlir test-pages test-cluster lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --editable '.[triton]' || echo "Triton has no wheel here, so its tests are skipped."
+	$(BIN)/pip install --quiet --editable '.[onnx,dask]' $(TORCH) || echo "No wheel of PyTorch or ONNX: their tests are skipped."
 	touch $@
 
 demo: $(READY)
@@ -33,14 +35,11 @@ c-tools:
 	command -v riscv64-linux-gnu-gcc >/dev/null && command -v qemu-riscv64 >/dev/null || \
 	{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends $(C_TOOLS); }
 
-model-tools: $(READY)
-	$(BIN)/python -c 'import onnx, torch' 2>/dev/null || $(BIN)/pip install --quiet onnx torch==2.13.0
-
-test-c: c-tools model-tools
+test-c: $(READY) c-tools
 	$(BIN)/pytest -q -n 2 tests/c
 
 # It needs no GPU.
-test-gpu: model-tools
+test-gpu: $(READY)
 	$(BIN)/pytest -q -n 2 tests/gpu
 
 build/mlir/bin/mlir-opt:
@@ -48,6 +47,15 @@ build/mlir/bin/mlir-opt:
 
 test-mlir: $(READY) $(MLIR_OPT)
 	MLIR_OPT=$(MLIR_OPT) $(BIN)/pytest -q tests/mlir_opt
+
+test-pages: $(READY)
+	command -v chromium >/dev/null || \
+	{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends chromium; }
+	$(BIN)/pip install --quiet playwright
+	$(BIN)/pytest -q tests/pages
+
+test-cluster: $(READY)
+	$(BIN)/pytest -q tests/cluster
 
 lint: $(READY)
 	$(BIN)/ruff check .

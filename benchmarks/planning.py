@@ -23,6 +23,7 @@ COMMANDS = {
     "run the Triton example, 4096 cubed": f"run examples/triton_matmul.py:matmul -t wormhole {cubed(4096)}",
     "plan 8192 cubed, softhier": f"plan matmul -t softhier {cubed(8192, 'fp8')} --layout free",
     "simulate TTNN's 16384 cubed, wormhole": f"plan matmul -t wormhole {cubed(16384)} --baseline ttnn",
+    "plan 32768 cubed, 128x128 mesh": f"plan matmul -t examples/large_mesh.toml {cubed(32768, 'fp8')} --layout free",
 }
 
 

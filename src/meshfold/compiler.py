@@ -17,7 +17,7 @@ from meshfold.dtypes import Array, BlockFloat, Tensor
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
 from meshfold.frontends.dsl.function import KernelFunction
-from meshfold.frontends.launching import as_array, describe, is_tensor
+from meshfold.frontends.launching import VARIANTS, as_array, describe, is_tensor
 from meshfold.ir.flow import Options
 from meshfold.ir.text import to_text
 from meshfold.ir.tile import Kernel
@@ -101,10 +101,23 @@ class Planner:
         steering = Steering(pins, boundary, replay, self.baseline, self.use_cache, self.tune, tuple(sorted(constants)))
         if (key := _text_of(kernel) + repr((steering, taken))) not in self._known:
             with self.progress(f"planning {kernel.title.data}") as advance:
-                problem = replace(Problem.of(kernel, self.machine, self.options), taken=taken)
-                self._known[key] = plan_launch(problem, steering, advance)
+                self._known[key] = self._fastest(_variants(kernel, steering), steering, taken, advance)
         self.launches.append(with_integers(self._known[key], tensors or {}))
         return self.launches[-1]
+
+    def _fastest(
+        self, kernels: Sequence[Kernel], steering: Steering, taken: int, advance: Callable[[float], None]
+    ) -> Launch:
+        launches, refusals = [], []
+        for kernel in kernels:
+            try:
+                problem = replace(Problem.of(kernel, self.machine, self.options), taken=taken)
+                launches.append(plan_launch(problem, steering, lambda share: advance(share / len(kernels))))
+            except Error as refusal:
+                refusals.append(refusal)
+        if not launches:
+            raise refusals[0]
+        return min(launches, key=lambda launch: launch.timing.cycles)
 
     def check_steering(self, name: str, kernels: Sequence[Kernel]) -> None:
         """Refuses layouts, pins and plans that are for other launches than these."""
@@ -126,7 +139,7 @@ class Planner:
         # Only a DSL kernel's tensors are sure to be its arguments, as they are now.
         arrays = {name: as_array(x) for name, x in arguments.items() if is_tensor(x) and not isinstance(x, Tensor)}
         known = arrays if isinstance(source.function, KernelFunction) else {}
-        return CompiledFunction(source, declared, [self.add(kernel, tensors=known) for kernel in kernels])
+        return CompiledFunction(source, declared, kernels, [self.add(kernel, tensors=known) for kernel in kernels])
 
 
 class Compiled(ABC):
@@ -209,9 +222,12 @@ class Compiled(ABC):
 
 
 class CompiledFunction(Compiled):
-    def __init__(self, source: Source, declared: Mapping[str, Any], launches: Sequence[Launch]) -> None:
+    def __init__(
+        self, source: Source, declared: Mapping[str, Any], kernels: Sequence[Kernel], launches: Sequence[Launch]
+    ) -> None:
+        """`kernels` are as the source launches them. A launch may be of a variant."""
         super().__init__(source.name, declared, launches)
-        self._source = source
+        self._source, self._kernels = source, kernels
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and (quick := self._quick) and (result := quick(args)) is not None:
@@ -232,7 +248,7 @@ class CompiledFunction(Compiled):
         return None
 
     def _wiring(self) -> Wiring:
-        return find_wiring(self._source, self._declared, [launch.problem.kernel for launch in self._launches])
+        return find_wiring(self._source, self._declared, self._kernels)
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute) -> Any:
         positional = dict(zip(self._source.signature.parameters, args, strict=False))
@@ -243,7 +259,7 @@ class CompiledFunction(Compiled):
         for name in dict.fromkeys([*self._declared, *arguments]):
             default = self._source.signature.parameters[name].default
             check_argument(name, arguments.get(name, default), self._declared.get(name, default))
-        by_text = {_text_of(launch.problem.kernel): launch for launch in self._launches}
+        by_text = dict(zip(map(_text_of, self._kernels), self._launches, strict=True))
 
         def launcher(kernel: Kernel, tensors: Mapping[str, Array]) -> None:
             if (launch := by_text.get(_text_of(kernel))) is None:
@@ -254,6 +270,14 @@ class CompiledFunction(Compiled):
             execute(launch, tensors)
 
         return self._source.call(arguments, self._declared, launcher)
+
+
+def _variants(kernel: Kernel, steering: Steering) -> list[Kernel]:
+    """A plan names its variant. Pins and baselines are for the kernel as it was first traced."""
+    variants = VARIANTS.get(kernel, [])
+    if steering.replay:
+        return [next((each for each in variants if each.title.data == steering.replay.kernel), kernel)]
+    return [kernel] if steering.pins or steering.baseline else [kernel, *variants]
 
 
 def execute(

@@ -227,3 +227,35 @@ def test_libdevice():
     exact = x.astype(float)
     expected = [np.log1p(abs(exact)), np.expm1(exact), np.sinh(exact), np.rint(x) + np.trunc(x) * 10 + np.sign(x) * 200]
     np.testing.assert_allclose(y, expected, rtol=16 * 2.0**-24)  # Up to four functions of four ulps.
+
+
+def test_a_block_that_must_stay_is_chosen_among_the_tuned_ones():
+    @triton.autotune([triton.Config({"BLOCK": size}) for size in (2, 64)], [])
+    @triton.jit
+    def kernel(x, y, BLOCK: tl.constexpr):
+        row, total = x + tl.program_id(0) * 128, 0.0
+        for start in range(0, 128, BLOCK):
+            total -= tl.sum(tl.load(row + start + tl.arange(0, BLOCK)))
+        tl.store(y + tl.program_id(0), total)
+
+    def host(x):
+        kernel[(len(x),)](x, y := np.zeros(len(x), np.float32))
+        return y
+
+    compiled = mf.compile(host, x := whole(5, 128), **SMALL)
+    assert compiled.plan.kernel == "kernel_64"
+    equal(compiled(x), -x.sum(1))
+    assert mf.compile(host, x, plan=compiled.plan, **SMALL).timing.cycles == compiled.timing.cycles
+
+
+def test_row_offsets_widened_to_64_bits():
+    @triton.jit
+    def kernel(x, y, rows, columns):
+        row, column = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, 128)[None, :]
+        at, inside = row.to(tl.int64) * columns + column, (row < rows) & (column < columns)
+        tl.store(y + at, tl.load(x + at, inside), inside)
+
+    x, y = whole(33, 65, dtype=np.float16), np.zeros((33, 65), np.float16)
+    planned = launch(kernel, (3,), x, y, 33, 65)
+    equal(y, x)
+    assert sorted(planned.problem.extents.values()) == [33, 65]

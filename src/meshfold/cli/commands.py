@@ -73,6 +73,8 @@ def carry_out(command: str, flags: Flags) -> int:
         source = open_source(flags.source)
         for name, (tensor, limit) in source.omitted(described(inputs)).items():
             inputs[name] = RandomTensor.like(tensor, limit)
+        if command == "run":
+            _check_size(sum(value.tensor.size for value in inputs.values() if isinstance(value, RandomTensor)))
         compiled = _compile(planner, source, flags, inputs)
         result = compiled.timing.as_json()
         if flags.save_plan:
@@ -144,12 +146,15 @@ def _print_ir(launches: list[Launch], wanted: str) -> None:
         lower(launch.problem, launch.plan, show)
 
 
-def _run(compiled: Compiled, launches: list[Launch], inputs: Mapping[str, Any], flags: Flags) -> Verdict:
-    elements = max(sum(tensor.size for tensor in launch.problem.tensors.values()) for launch in launches)
+def _check_size(elements: int) -> None:
     if elements > MAX_RUN_ELEMENTS:
         raise Error(
             f"run would hold {elements:,} elements, and its limit is {MAX_RUN_ELEMENTS:,}. Use plan, or smaller shapes."
         )
+
+
+def _run(compiled: Compiled, launches: list[Launch], inputs: Mapping[str, Any], flags: Flags) -> Verdict:
+    _check_size(max((sum(x.size for x in launch.problem.tensors.values()) for launch in launches), default=0))
     arguments = {
         name: value.fill(name, flags.seed) if isinstance(value, RandomTensor) else value
         for name, value in inputs.items()

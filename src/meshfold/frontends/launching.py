@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from meshfold.ir.tile import Kernel
 
 Launcher = Callable[[Kernel, Mapping[str, Array]], None]
 """Takes a kernel and its tensors by name, and fills those that the kernel writes."""
+
+VARIANTS: WeakKeyDictionary[Kernel, list[Kernel]] = WeakKeyDictionary()
+"""For a kernel whose blocks are fixed, others with other titles that the source says give the same result."""
 
 _launcher: ContextVar[Launcher | None] = ContextVar("launcher", default=None)
 

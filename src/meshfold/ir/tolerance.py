@@ -178,4 +178,4 @@ def judge(computed: Array, exact: Array, tolerance: Array, dtype: DType) -> Verd
 
 
 def overall(verdicts: Sequence[Verdict]) -> Verdict:
-    return max(verdicts, key=lambda verdict: (not verdict.ok, verdict.max_error))
+    return max(verdicts, key=lambda verdict: (not verdict.ok, verdict.max_error), default=Verdict(True, 0, 0))

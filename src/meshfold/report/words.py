@@ -129,12 +129,13 @@ def notes(launch: Launch) -> Iterator[str]:
 def describe_launch(launch: Launch) -> str:
     timing, loads, machine = launch.timing, launch.trace.loads, launch.problem.machine
     home = machine.memory(machine.home).name
+    limit = f"noc, at {launch.trace.busiest_link}" if timing.bottleneck == "noc" else timing.bottleneck
     lines = [
         describe_plan(launch.problem, launch.plan, launch.program),
         "",
         f"  {timing.method:<11} {timing.cycles:,} cycles, {duration(timing.seconds)}",
         f"  lower bound {timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of that",
-        f"  bottleneck  {timing.bottleneck} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
+        f"  bottleneck  {limit} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
         f"  traffic     {'at least ' * machine.is_native}{timing.dram_bytes / 1e6:,.1f} MB to and from {home}",
     ]
     lines += [f"  note        {note}" for note in notes(launch)]

@@ -38,6 +38,7 @@ def sampled_trace(tiling: Tiling, program: flow.Program) -> Trace | None:
             for kind, times in two.spent.items()
         },
         events=one.events + two.events,
+        busiest_link=two.busiest_link,
         joules=grown(one.joules, two.joules),
         events_in_full=round(grown(one.events, two.events)),
     )

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
+from xdsl.dialects.builtin import StringAttr
 
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
-from meshfold.frontends.launching import as_array, current_launcher, is_tensor
+from meshfold.frontends.launching import VARIANTS, as_array, current_launcher, is_tensor, launching
 from meshfold.frontends.recover import Strided, recover
 from meshfold.frontends.triton.lift import lift
 from meshfold.frontends.triton.ttir import runtime_arguments, signature_of, specialisation, trace
@@ -19,6 +20,7 @@ from meshfold.ir.tile import Kernel
 
 MAX_PROGRAMS = 1 << 24
 _LAUNCHES_KEPT = 256
+_MOST_VARIANTS = 5
 
 
 class _Lifted(NamedTuple):
@@ -61,13 +63,35 @@ def refuse_bare_kernel(function: Any) -> Error:
 
 
 def _launch_tuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
-    """Any configuration must give the right result, and the search chooses the blocks, so take the first."""
+    """Any configuration must give the right result. The first will do, unless it fixes a block."""
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    config = tuner.best_config = tuner.prune_configs(kwargs)[0]
+    config, *others = tuner.prune_configs(kwargs)
+    tuner.best_config = config
     if config.pre_hook:
         config.pre_hook(tuner.nargs | kwargs | config.all_kwargs())
     tuner.nargs = None
-    tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+    launcher = current_launcher()
+    assert launcher
+
+    def retraced(other: Any) -> list[Kernel]:
+        found: list[Kernel] = []
+        with suppress(Error), launching(lambda kernel, tensors: found.append(kernel.clone())):
+            tuner.fn.run(*args, **kwargs, **other.all_kwargs())
+        for kernel in found:
+            kernel.title = StringAttr("_".join([kernel.title.data, *map(str, other.kwargs.values())]))
+        return found
+
+    def launch(kernel: Kernel, tensors: Mapping[str, Array]) -> None:
+        if kernel not in VARIANTS and any(axis.block for axis in kernel.axes.values()):
+            distinct = {
+                repr(each.kwargs): each for each in others if not each.pre_hook and each.kwargs != config.kwargs
+            }
+            variants = (each for other in list(distinct.values())[:_MOST_VARIANTS] for each in retraced(other))
+            VARIANTS[kernel] = [each for each in variants if each.tensors == kernel.tensors]
+        launcher(kernel, tensors)
+
+    with launching(launch):
+        tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
 
 def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:

@@ -34,6 +34,8 @@ class Trace:
     spent: dict[str, dict[str, float]]
     """For each kind of engine, the mean cycles that went to each cause."""
     events: int
+    busiest_link: str = ""
+    """The network, or the memory's ports, that the load on the `noc` is of."""
     joules: float = 0.0
     """An estimate, from the machine file's costs. It is 0 if that gives none."""
     events_in_full: int = 0
@@ -107,6 +109,12 @@ def _trace(state: events.State, kinds: dict[str, slice], machine: Machine) -> Tr
     cycles, cores = float(engines["finished"].max()), engines[kinds[f"{machine.leaf}.{COMPUTE}"]]
     banks = fabric.bank_resources[machine.home]
     busiest = cores["spent"][cores["spent"][:, : Cause.ISSUE].sum(axis=1).argmax()]
+    parts = {f"{machine.memory(level).name}'s ports": part for level, part in fabric.port_resources.items()}
+    parts |= {
+        f"{machine.memory(level).name}'s banks": part for level, part in fabric.bank_resources.items() if part != banks
+    }
+    for (level, index), part in fabric.link_resources.items():
+        parts[f"{machine.parent(level)}'s {list(machine.levels[machine.parent(level)].networks)[index]}"] = part
     busy = {
         "matrix": busiest[Cause.MATRIX],
         "vector": busiest[Cause.VECTOR],
@@ -123,6 +131,7 @@ def _trace(state: events.State, kinds: dict[str, slice], machine: Machine) -> Tr
             for name, members in kinds.items()
         },
         events=int(state.counters[events.ISSUED]),
+        busiest_link=max(parts, key=lambda name: state.busy[parts[name]].max()),
         joules=estimate_energy(machine, fabric, state.busy, cores["spent"].sum(axis=0)),
     )
 

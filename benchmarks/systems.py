@@ -1,0 +1,71 @@
+"""Sweeps and systems of chips.
+
+    python benchmarks/systems.py [sweep] [chips]
+
+sweep: the measured cost of a point, and whether more hardware is ever slower. chips: simulated scaling.
+"""
+
+import csv
+import itertools
+import sys
+import tempfile
+from pathlib import Path
+
+from planning import ROOT, measure
+
+import meshfold as mf
+
+FIELDS = {
+    "core.memory.size": [384 << 10, 512 << 10, 768 << 10, 1 << 20, 3 << 19, 2 << 20, 3 << 20, 4 << 20],
+    "chip.networks.*.bytes_per_cycle": [8, 16, 32, 64, 128],
+    "chip.memory.bytes_per_cycle": [6, 12, 24, 48, 96],
+}
+SWEEP = """machine = "wormhole"
+[vary]
+{}
+[workloads.matmul]
+source = "matmul"
+inputs = {{ a = "4096x4096:bf16", b = "4096x4096:bf16" }}
+"""
+
+
+def sweep() -> None:
+    yardstick, _ = measure([str(ROOT / "benchmarks" / "yardstick.py")], repeats=1)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "sweep.toml")
+        path.write_text(SWEEP.format("\n".join(f'"{key}" = {values}' for key, values in FIELDS.items())))
+        seconds, _ = measure(["-m", "meshfold", "explore", str(path), "-o", folder, "--workers", "1"], repeats=1)
+        rows = list(csv.DictReader(Path(folder, "results.csv").read_text().splitlines()))
+    each = seconds / len(rows)
+    print(f"{len(rows)} machines: {each:.2f} CPU seconds a point, 1/{yardstick / each:.1f} of ZigZag's.")
+    cycles = {tuple(int(row[key]) for key in FIELDS): int(row["cycles"]) for row in rows}
+    losses = {
+        more: max(cycles[more] / cycles[less] - 1 for less in cycles if all(map(int.__le__, less, more)))
+        for more in cycles
+    }
+    holes = sorted((pair for pair in losses.items() if pair[1] > 0.03), key=lambda pair: -pair[1])
+    print(f"{len(holes)} are over 3% slower than some lesser machine; the worst by {max(losses.values()):.1%}.")
+    for machine, loss in itertools.islice(holes, 12):
+        print(f"  {machine}: {loss:.1%}")
+
+
+def chips() -> None:
+    a, first = mf.Tensor((16384, 16384), "bf16"), None
+    print("| Chips | ms | Speed over one | Fold over chips | Limit |\n|---|---|---|---|---|")
+    for shape in (None, (2, 1), (2, 2), (4, 2), (4, 4), (8, 4)):
+        machine = (
+            {"target": "wormhole-galaxy", "set": {"system.array.shape": shape}} if shape else {"target": "wormhole"}
+        )
+        compiled = mf.compile("matmul", a, a, accumulate="bf16", **machine)
+        timing, trace = compiled.timing, compiled._launches[0].trace
+        first = first or timing.seconds
+        fold = " ".join(map(str, compiled.plan.levels["chip"].fold)) if shape else ""
+        loads = f"matrix units {trace.loads['matrix']:.0%} busy, {trace.busiest_link} {trace.loads['noc']:.0%}"
+        count = shape[0] * shape[1] if shape else 1
+        print(f"| {count} | {timing.seconds * 1e3:.2f} | {first / timing.seconds:.2f} | {fold} | {loads} |", flush=True)
+        print(*[compiled] * ("--plans" in sys.argv), end="")
+
+
+if __name__ == "__main__":
+    for part in [part for part in (sweep, chips) if part.__name__ in sys.argv] or (sweep, chips):
+        part()

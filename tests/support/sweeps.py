@@ -1,0 +1,29 @@
+"""A small sweep, with a machine too small to fit and a name that must stay text."""
+
+import csv
+
+NAME = "=<img src=x onerror=alert(1)>"
+SWEEP = f"""
+machine = "wormhole"
+
+[set]
+chip.array.shape = [2, 2]
+
+[vary]
+"core.memory.size" = ["130 KiB", "256 KiB", "1 MiB"]
+"chip.networks.*.bytes_per_cycle" = [4, 32]
+
+[workloads."{NAME}"]
+source = "matmul"
+inputs = {{ a = "512x512:bf16", b = "512x512:bf16" }}
+"""
+
+
+def written(folder, text=SWEEP):
+    (path := folder / "my sweep.toml").write_text(text)
+    return path
+
+
+def rows_of(folder):
+    with (folder / "results.csv").open() as file:
+        return list(csv.DictReader(file))

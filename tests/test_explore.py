@@ -1,0 +1,71 @@
+import shutil
+
+import pytest
+from support.runs import meshfold
+from support.sweeps import NAME, SWEEP, rows_of, written
+
+import meshfold as mf
+from meshfold.explore.points import Row
+from meshfold.explore.results import pareto_front
+from meshfold.explore.sweep import explore
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    explore(written(folder), folder / "out", processes=1)
+    return folder
+
+
+def test_each_row_is_what_planning_that_machine_gives(done):
+    rows, a = rows_of(done / "out"), mf.Tensor((512, 512), "bf16")
+    changes = {"chip.array.shape": [2, 2], "core.memory.size": "256 KiB"}
+    changes |= {f"chip.networks.noc{number}.bytes_per_cycle": 4 for number in (0, 1)}
+    assert (
+        int(rows[2]["cycles"]) == mf.compile("matmul", a, a, target="wormhole", set=changes, tune=False).timing.cycles
+    )
+    assert int(rows[3]["cycles"]) < int(rows[2]["cycles"])
+    assert float(rows[2]["estimated_joules"]) > int(rows[2]["dram_bytes"]) * 60e-12
+
+
+def test_a_point_that_cannot_fit_is_a_row_with_its_reason(done):
+    first = rows_of(done / "out")[0]
+    assert (first["cycles"], "no plan fits" in first["reason"]) == ("", True)
+
+
+def test_names_stay_text(done):
+    assert rows_of(done / "out")[0]["workload"] == f"'{NAME}"
+    assert "<img" not in (done / "out" / "index.html").read_text()
+
+
+def test_a_sweep_resumes_with_any_number_of_workers(done, tmp_path):
+    shutil.copytree(done / "out" / "points", tmp_path / "points")
+    lost, damaged, *_ = sorted((tmp_path / "points").iterdir())
+    lost.unlink()
+    damaged.write_text('{"workload": ')
+    finished = meshfold("explore", done / "my sweep.toml", "-o", tmp_path, "--workers", 2)
+    assert "6 points: 4 were done already" in finished.stdout, finished.stderr
+    assert rows_of(tmp_path) == rows_of(done / "out")
+
+
+def test_the_front():
+    figures = [("1 MiB", 2, 5.0), ("2 MiB", 2, 4.0), ("2 MiB", 1, 4.0), ("4 MiB", 2, 4.5), ("512 KiB", 1, 9.0)]
+    rows = [Row("w", {"size": size, "hop_cycles": hops}, seconds=seconds) for size, hops, seconds in figures]
+    assert pareto_front(rows, "w") == [rows[1], rows[0], rows[4]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("memory.size", "memory.sise", "Did you mean 'size'"),
+        ("source =", "sauce =", "Did you mean 'source'"),
+        ('"matmul"', '"matmal"', "Did you mean 'matmul'"),
+        ("machine =", "format = 2\nmachine =", "format 2 is not one"),
+        ("[4, 32]", "[]", "at least 1 item"),
+        ('a = "512x512:bf16"', 'a = "512x512"', "give the type too"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_planning(tmp_path, old, new, message):
+    with pytest.raises(mf.Error, match=message):
+        explore(written(tmp_path, SWEEP.replace(old, new)), tmp_path / "out")
+    assert not (tmp_path / "out").exists()

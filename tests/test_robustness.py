@@ -1,0 +1,169 @@
+"""Input as people really give it, the limits, and a cache and a terminal that misbehave."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import cases, machines
+from support.cases import normal
+from support.runs import meshfold
+
+import meshfold as mf
+from meshfold.inputs import parse_input
+from meshfold.machine.load import load_machine
+
+SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}, "tune": False}
+A = mf.Tensor((96, 96), "bf16")
+SAVED = {
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_files_as_windows_saves_them(tmp_path, form):
+    machine, plan = tmp_path / "ma puce é.toml", tmp_path / "mon plan é.json"
+    machine.write_text(text := machines.TEXTS["ring"])
+    clean = mf.compile("matmul", A, A, target=machine, tune=False)
+    clean.save_plan(plan)
+    machine.write_bytes(SAVED[form](text))
+    plan.write_bytes(SAVED[form](plan.read_text()))
+    assert mf.compile("matmul", A, A, target=machine, plan=plan).timing == clean.timing
+
+
+@pytest.mark.parametrize("text", ["4096X4096:BF16", "4096 x 4096 : bfloat16", "4_096x4096:torch.bfloat16"])
+def test_tensors_as_people_type_them(text):
+    assert parse_input("a", text) == parse_input("a", "4096x4096:bf16")
+
+
+def test_a_machine_may_build_on_a_preset(tmp_path):
+    (path := tmp_path / "mine.toml").write_text('base = "wormhole"\n[core.memory]\nsize = "1.5 MiB"')
+    mine, base = load_machine(path), load_machine("wormhole")
+    assert (mine.memory("core").size, mine.matrix, mine.header.calibrated) == (3 << 19, base.matrix, ())
+
+
+@pytest.mark.parametrize(
+    ("source", "tensors", "target"),
+    [("softmax", [A], "wormhole"), ("matmul", [A, A], "softhier"), ("matmul", [A, A], "wormhole-n300")],
+)
+def test_a_plan_that_is_not_legal_elsewhere_is_refused(source, tensors, target):
+    plan = mf.compile("matmul", A, A, **SMALL, pin={"blocks.m": 32, "moves.a.mover": "reader"}).plan
+    with pytest.raises(mf.Error, match=r"unknown|must|Use"):
+        mf.compile(source, *tensors, target=target, plan=plan)
+
+
+def test_a_plan_for_another_shape_is_right_or_refused():
+    large = mf.Tensor((4096, 4096), "bf16")
+    plan = mf.compile("matmul", large, large, target="wormhole", tune=False, accumulate="bf16").plan
+    with pytest.raises(mf.Error, match=r"short|pitch"):
+        mf.compile("matmul", *[mf.Tensor((8192, 8192), "f32")] * 2, target="wormhole", plan=plan)
+
+
+@pytest.mark.parametrize("steering", [SMALL, {"target": "cpu", "tune": False}], ids=["wormhole", "cpu"])
+def test_special_values_and_arrays_behave_as_in_numpy(steering):
+    x = normal((40, 140), "f32")[::-1, ::2]
+    x[1, 3], x[2, 5], x[3, 7], x[4] = np.nan, np.inf, -np.inf, -np.inf
+    x.flags.writeable = False
+    with np.errstate(all="ignore"):
+        expected = cases.softmax(x.astype(float)), x.astype(float) @ x.T
+    np.testing.assert_allclose(mf.compile("softmax", x, **steering)(x), expected[0], rtol=2**-17)
+    np.testing.assert_allclose(mf.compile("matmul", x, x.T, **steering)(x, x.T), expected[1], atol=2**-13)
+    one = np.full((1, 1), 3, np.float32)
+    assert mf.compile("matmul", one, one, **steering)(one, one) == 9
+    with pytest.raises(mf.Error, match="1 or more"):
+        mf.compile("softmax", np.zeros((0, 4), np.float32), **steering)
+
+
+def capped():
+    resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+
+
+def test_past_each_limit_comes_a_quick_refusal(tmp_path):
+    (tmp_path / "large.toml").write_bytes(b"#" * (17 << 20))
+    (tmp_path / "deep.toml").write_text("a = " + "[" * 100_000)
+    (tmp_path / "deep.json").write_text("[" * 100_000)
+    attempts = {
+        "plan softmax -t softhier -i x=8x8:f32 --set chip.array.shape=1024x1024": "the limit is 65,536",
+        "plan softmax -t wormhole -i x=1x1x1x1x1x1x1x1x1:f32": "1 to 8 dimensions",
+        "plan softmax -t wormhole -i x=9999999999999x8:f32": "1 to 2,147,483,648",
+        "plan softmax -t large.toml -i x=8x8:f32": "over the limit",
+        "plan softmax -t deep.toml -i x=8x8:f32": "not valid TOML",
+        "plan softmax -t wormhole -i x=8x8:f32 --plan deep.json": "not valid JSON",
+        "run matmul -t softhier -i a=65536x65536:fp8 -i b=65536x65536:fp8": "its limit is",
+    }
+    script = (
+        "import sys\nfrom meshfold.cli import main\nfor line in sys.stdin:\n    sys.argv[1:] = line.split()\n"
+        "    try: main()\n    except SystemExit as stop: print('status', stop.code, file=sys.stderr)"
+    )
+    finished = subprocess.run(
+        [sys.executable, "-c", script], input="\n".join(attempts), text=True, capture_output=True, cwd=tmp_path,
+        preexec_fn=capped, check=True,
+    )  # fmt: skip
+    for message, printed in zip(attempts.values(), finished.stderr.split("status 2\n")[:-1], strict=True):
+        assert message in printed
+
+
+def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
+    first = mf.compile("matmul", A, A, **SMALL).timing
+    (entry,) = Path(os.environ["MESHFOLD_CACHE"]).glob("plans/*")
+    whole = entry.read_text()
+    for damaged in (whole[: len(whole) // 2], "", "[]", whole.replace('"depth": ', '"depth": 99'), '{"plans": 1}'):
+        entry.write_text(damaged)
+        assert mf.compile("matmul", A, A, **SMALL).timing == first
+    monkeypatch.setenv("MESHFOLD_CACHE", str(entry / "below a file"))
+    assert mf.compile("matmul", A, A, **SMALL).timing == first
+
+
+def test_writers_that_race_or_are_killed_leave_a_whole_file(tmp_path):
+    script = (
+        "import sys, pathlib\nfrom meshfold.files import write_atomically\n"
+        "while True: write_atomically(pathlib.Path(sys.argv[1]), '[' + (sys.argv[2] + ',') * 200_000 + '0]')"
+    )
+    path = tmp_path / "entry.json"
+    writers = [subprocess.Popen([sys.executable, "-c", script, path, digit]) for digit in "12"]
+    try:
+        while not path.exists():
+            time.sleep(0.01)
+        seen = [set(json.loads(path.read_text())) for _ in range(20)]
+    finally:
+        for writer in writers:
+            writer.kill()
+            writer.wait()
+    assert all(values in ({0, 1}, {0, 2}) for values in [*seen, set(json.loads(path.read_text()))])
+
+
+def test_ctrl_c_ends_a_search():
+    script = "import sys\nimport meshfold.cli.commands\nfrom meshfold.cli import main\nprint(flush=True)\nmain()"
+    arguments = "plan matmul -t softhier -i a=16384x16384:fp8 -i b=16384x16384:fp8".split()  # noqa: SIM905
+    with subprocess.Popen(
+        [sys.executable, "-c", script, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:  # fmt: skip
+        process.stdout.readline()
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        printed, complaint = process.communicate()
+    assert (process.returncode, printed, "Traceback" in complaint) == (130, "", False)
+
+
+def test_help_loads_no_heavy_library():
+    loaded = meshfold("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "typer" in loaded
+    assert not [name for name in ("numpy", "numba", "xdsl", "pydantic") if f" {name}" in loaded]
+
+
+def test_a_missing_extra_names_its_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.delitem(sys.modules, "meshfold.graph.importers.onnx_model", raising=False)
+    monkeypatch.delattr("meshfold.graph.importers.onnx_model", raising=False)
+    with pytest.raises(mf.Error, match=r"pip install '\.\[onnx\]'"):
+        mf.compile("model.onnx", target="wormhole")
