@@ -38,7 +38,13 @@ def operator_classes(row: Row) -> list[str]:
     if row["operator"] == "attention":
         rows = [each for each in read_table(DATA / "operators.csv") if preset_of(each) == preset_of(row)]
         return ["attention, in the fit" if row in operators.fitted_rows(rows) else "attention, left out"]
-    return ["softmax" if row["operator"] == "softmax" else f"element-wise, {row['memory']}"]
+    if row["operator"] == "softmax":
+        return ["softmax"]
+    streams = "through DRAM" if "dram" in (row["memory"], row["other_memory"]) else "within L1"
+    return [
+        "element-wise, all",
+        f"element-wise, {streams if row['other_shape'] in ('', row['shape']) else 'broadcast'}",
+    ]
 
 
 def network_gap(points: Points) -> None:

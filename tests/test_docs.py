@@ -9,15 +9,26 @@ import pytest
 from support.runs import meshfold
 
 import meshfold as mf
+from meshfold.explore.points import read_sweep
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", Path("docs", page).read_text(), re.DOTALL)
 
 
-def test_the_dsl_guide(tmp_path):
-    (script := tmp_path / "guide.py").write_text("\n".join(blocks("dsl.md", "python")))
-    assert runpy.run_path(script)["y"].shape == (100, 50)
+@pytest.mark.parametrize("page", ["dsl.md", "models.md"])
+def test_python_examples_pass_their_own_assertions(page, tmp_path, monkeypatch):
+    if page == "models.md":
+        pytest.importorskip("torch")
+    (script := tmp_path / "guide.py").write_text("\n".join(blocks(page, "python")))
+    monkeypatch.chdir(tmp_path)
+    assert "assert" in script.read_text()
+    runpy.run_path(script)
+
+
+def test_the_sweep(tmp_path):
+    (path := tmp_path / "sweep.toml").write_text(blocks("exploring.md", "toml")[0])
+    assert len(read_sweep(path)[1]) == 4
 
 
 def test_a_new_mesh_takes_under_40_lines(tmp_path):
@@ -28,10 +39,21 @@ def test_a_new_mesh_takes_under_40_lines(tmp_path):
     assert mf.compile("matmul", a, a, target=path).plan.levels["core"].used == 16
 
 
-@pytest.mark.parametrize("page", ["plans.md", "triton.md"])
-def test_commands(page):
+@pytest.mark.parametrize("page", ["plans.md", "triton.md", "exploring.md"])
+def test_commands(page, tmp_path):
     if page == "triton.md":
         pytest.importorskip("triton")
     for command in blocks(page, "sh"):
-        finished = meshfold(*shlex.split(command)[1:])
+        finished = meshfold(*shlex.split(command.replace(" plan.", f" {tmp_path}/plan."))[1:])
         assert finished.returncode == 0, finished.stderr
+
+
+def test_links_lead_somewhere():
+    for page in [*Path().glob("*.md"), *Path("docs").glob("*.md")]:
+        for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (found := page.parent / (target or page.name)).exists(), (page, target)
+            titles = re.findall(r"^#+ (.*)", found.read_text(), re.MULTILINE) if heading else [""]
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
+                page,
+                target,
+            )

@@ -1,33 +1,66 @@
-"""A row of `operators.csv` as a Program: TTNN's split for attention, and for the rest a plan with no reuse."""
+"""A row of `operators.csv` as a Program: TTNN's own for attention and element-wise work, and no reuse for softmax."""
 
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
 import meshfold as mf
 from meshfold.ir.flow import Options
 from meshfold.library import attention, softmax
 from meshfold.lowering.pipeline import lower
+from meshfold.plan.plan import Digit, LevelPlan, Move, Plan
 from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import ceil_div
 from meshfold.search.baselines.naive import naive
 from meshfold.search.baselines.ttnn_attention import attention_plan, prefill_plan
-from meshfold.search.placements import Boundary
+from meshfold.search.placements import Boundary, sharded
 from silicon.measurements import Experiment, Row, machine_for, preset_of
 from silicon.transfers import p100
 
 FUNCTIONS = {
     **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv},
     **{"relu": lambda x: mf.maximum(x, 0), "recip": lambda x: 1 / x, "neg": operator.neg, "exp": mf.exp, "erf": mf.erf},
+    "add_one": lambda x: x + 1,
 }
+MEMORIES = {"x": "memory", "other": "other_memory", "y": "out_memory"}
+TILE = 32
 
 
 @mf.kernel
-def elementwise(function, x, other=None):
+def elementwise(functions, x, other=None):
     y = mf.empty(x.shape, x.dtype, "y")
-    for indices in mf.grid(**dict(zip("bmn", x.shape, strict=True))):
-        operands = [t[*(i if n > 1 else 0 for i, n in zip(indices, t.shape, strict=True))] for t in (x, other) if t]
-        y[indices] = FUNCTIONS[function](*operands)
+    for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
+        values = [t[m if t.shape[0] > 1 else 0, n] for t in (x, other) if t]
+        for function in functions.split():
+            values = [FUNCTIONS[function](*values)]
+        y[m, n] = values[0]
     return y
+
+
+def as_tiles(shape: tuple[int, ...], dtype: str) -> mf.Tensor:
+    """TTNN walks an element-wise operator's tiles in the order of their pages, so they are one column here."""
+    return mf.Tensor(
+        (math.prod(shape[:-2]) * ceil_div(shape[-2], TILE) * ceil_div(shape[-1], TILE) * TILE, TILE), dtype
+    )
+
+
+def tile_by_tile(problem: Problem, row: Row) -> Plan:
+    """Each core takes an equal run of tiles, one at a time, through queues of two."""
+    array, tiles = problem.machine.array("core"), problem.extents["m"] // TILE
+    cores = ceil_div(tiles, ceil_div(tiles, math.prod(array.shape)))
+    moves = {name: Move("writer" if name == "y" else "reader", 2) for name in problem.accesses}
+    level = LevelPlan(
+        {"m": TILE, "n": TILE}, ("m", "n"), (Digit("m", cores),), width=min(array.shape[0], cores), moves=moves
+    )
+    tensors = {}
+    for name in problem.tensors:
+        memory, paged = row[MEMORIES[name]], problem.default_placement(name)
+        is_sharded = memory == "l1"
+        tensors[name] = (
+            sharded(problem, name, {"m": cores}) if is_sharded else replace(paged, memory=memory.partition("_")[0])
+        )
+    return Plan("elementwise", {"core": level}, tensors)
 
 
 def fitted_rows(rows: Sequence[Row]) -> list[Row]:
@@ -46,18 +79,20 @@ def experiment(row: Row, target: str = "") -> Experiment:
     if row["operator"] == "attention":
         q, k = (mf.Tensor(shape, row["dtype"]) for shape in shapes)
         traced = attention.trace({"q": q, "k": k, "v": k, "causal": row["causal"] == "1"})
+    elif row["operator"] == "softmax":
+        traced = softmax.trace({"x": mf.Tensor(shapes[0], row["dtype"])})
     else:
-        tensors = [mf.Tensor((math.prod(shape[:-2]), *shape[-2:]), row["dtype"]) for shape in shapes]
-        arguments = dict(zip(("x", "other"), tensors, strict=False))
-        traced = (
-            softmax.trace(arguments)
-            if row["operator"] == "softmax"
-            else elementwise.trace({"function": row["operator"], **arguments})
-        )
+        tensors = {"x": as_tiles(shapes[0], row["dtype"])}
+        if shapes[1:]:
+            other = row["other_dtype"]
+            tensors["other"] = as_tiles(shapes[1], other) if shapes[0] == shapes[1] else mf.Tensor((1, TILE), other)
+        traced = elementwise.trace({"functions": row["operator"], **tensors})
     exp = "fast" if row["operator"] == "attention" else "accurate"
     problem = Problem.of(traced.kernel, machine, Options(row["fidelity"], row["accumulate"], exp))
-    if row["operator"] != "attention":
-        plan = naive(problem, Boundary({"*": row["memory"], "y": row["out_memory"]}))
+    if row["operator"] == "softmax":
+        plan = naive(problem, Boundary())
+    elif row["operator"] != "attention":
+        plan = tile_by_tile(problem, row)
     elif row["q_chunk"]:
         plan = prefill_plan(problem, int(row["q_chunk"]), int(row["k_chunk"]))
     else:

@@ -34,7 +34,10 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         """The type of arrays that hold such values outside the simulator."""
         # Planning alone never needs ml_dtypes, which is slow to import.
-        return np.dtype(getattr(np, self.numpy_name, None) or getattr(import_module("ml_dtypes"), self.numpy_name))
+        scalar: type[np.generic] = getattr(
+            np if hasattr(np, self.numpy_name) else import_module("ml_dtypes"), self.numpy_name
+        )
+        return np.dtype(scalar)
 
     @property
     def is_float(self) -> bool:

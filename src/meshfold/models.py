@@ -82,7 +82,7 @@ class Model(Compiled):
 
     def compute(self, inputs: Sequence[Array], check: Execute | None = None) -> list[Array]:
         """For inputs that are known to fit. `check` carries out each launch, if it is given."""
-        own = {
+        own: dict[Node, Array] = {
             node: np.require(x, node.dtype.numpy, ["C", "A"])
             for node, x in zip(self._graph.inputs, inputs, strict=True)
         }

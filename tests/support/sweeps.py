@@ -10,7 +10,7 @@ machine = "wormhole"
 chip.array.shape = [2, 2]
 
 [vary]
-"core.memory.size" = ["130 KiB", "256 KiB", "1 MiB"]
+"core.memory.size" = ["112 KiB", "256 KiB", "1 MiB"]
 "chip.networks.*.bytes_per_cycle" = [4, 32]
 
 [workloads."{NAME}"]

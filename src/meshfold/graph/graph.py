@@ -124,7 +124,7 @@ class Graph:
         extents = {f"d{d}": max(size, 1) for d, size in enumerate(shape)}
         if isinstance(x, Reindex) and x.valid == TRUE and len(x.operands) == 1:
             at = {f"d{d}": each for d, each in enumerate(index)}
-            x, index = x.operands[0], [each.substitute(at) for each in x.index]
+            index, x = [each.substitute(at) for each in x.index], x.operands[0]
         index, valid = [each if each.is_affine else simplify(each, extents) for each in index], simplify(valid, extents)
         if (
             valid == TRUE

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from meshfold.graph.graph import flat
 from meshfold.graph.nodes import GATHERED, Reindex, Shape
@@ -10,7 +10,8 @@ from meshfold.ir.expr import TRUE, Expr, all_of, expr
 from meshfold.ir.ranges import Extents, rejoined, simplify
 
 
-class Position(NamedTuple):
+@dataclass(frozen=True)
+class Position:
     """An index into any shape with the node's number of elements, so that a reshape changes nothing."""
 
     shape: Shape

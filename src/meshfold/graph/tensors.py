@@ -28,7 +28,7 @@ def choose_shapes(bodies: Sequence[Body]) -> dict[Node, Shape]:
         for op in body.block.walk():
             if isinstance(op, tile.LoadOp | tile.StoreOp):
                 sites[nodes[op.access.data.tensor]].append((body, op))
-    shapes = {node: (1, node.size) for body in bodies for node in body.tensors}
+    shapes: dict[Node, Shape] = {node: (1, node.size) for body in bodies for node in body.tensors}
     for node, found in sites.items():
         seen = [(body, op.access.data, _position(body, op.access.data)) for body, op in found]
         views = [node.shape, *(position.shape for _, _, position in seen)]

@@ -22,7 +22,7 @@ def sampled_trace(tiling: Tiling, program: flow.Program) -> Trace | None:
     waves = (waves + tiling.trips(loops)) / 2  # A ragged wave computes less, but waits as long.
 
     def grown(first: float, second: float) -> float:
-        return first + (waves - 1) * (second - first)
+        return float(first + (waves - 1) * (second - first))
 
     cycles = grown(one.cycles, two.cycles)
     return Trace(

@@ -218,7 +218,7 @@ def _most(lifter: Lifter, trips: Expr) -> int:
     """A loop's greatest count. One that is loaded is given room for the longest dimension, if the data allows."""
     if is_bounded(trips, lifter.draft.extents):
         return bounds(trips, lifter.draft.extents)[1]
-    longest = max(size for array in lifter.arrays.values() for size in array.shape or (1,))
+    longest: int = max(size for array in lifter.arrays.values() for size in array.shape or (1,))
     divisors = [atom.args[1].const for atom in _calls(trips) if atom.op == "//" and atom.args[1].const > 0]
     room, value = -(-longest // max(divisors, default=1)), lifter.draft.resolved(trips)
     if not _is_unmarked(value):

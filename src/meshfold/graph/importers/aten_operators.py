@@ -202,7 +202,7 @@ def _attention(
 
 
 def _softmax(log: bool, call: Call, x: Node, dim: int, half_to_float: bool) -> Node:
-    return layers.softmax(call.graph, *call.typed(x), dim, log) if x.rank else _filled(call, not log)  # type: ignore[call-arg]
+    return layers.softmax(call.graph, call.typed(x)[0], dim, log) if x.rank else _filled(call, not log)
 
 
 _FUNCTIONS = (
@@ -247,7 +247,7 @@ OPERATORS: dict[str, Handler] = {
     "gelu": lambda call, x, approximate="none": call.typed(
         layers.gelu(call.graph, call.graph.cast(x, f32), approximate)
     )[0],
-    "clamp": lambda call, x, min=None, max=None: layers.clip(call.graph, *call.typed(x), min, max),
+    "clamp": lambda call, x, min=None, max=None: layers.clip(call.graph, call.typed(x)[0], min, max),
     "hardtanh": lambda call, x, low=-1, high=1: layers.clip(call.graph, x, low, high),
     "where": lambda call, condition, a, b: call.graph.map("select", condition, *call.typed(a, b)),
     "full": lambda call, _, value, **settings: _filled(call, value),
@@ -266,7 +266,7 @@ OPERATORS: dict[str, Handler] = {
     "index_select": lambda call, x, dim, ids: _reshape(call, call.graph.gather(x, ids, dim, wraps=False)),
     "index": _index,
     "gather": _gather,
-    "cumsum": lambda call, x, dim, dtype=None: layers.running_sum(call.graph, *call.typed(x), dim),
+    "cumsum": lambda call, x, dim, dtype=None: layers.running_sum(call.graph, call.typed(x)[0], dim),
     **dict.fromkeys(("mm", "bmm"), lambda call, a, b: layers.matmul(call.graph, a, b)),
     "addmm": _addmm,
     "convolution": _convolution,

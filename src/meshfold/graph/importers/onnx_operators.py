@@ -152,7 +152,7 @@ def _pad(
         fill = op.graph.known(value, "value").item() if isinstance(value, Node) else value
         return op.graph.pad(x, before, after, fill or 0.0)
 
-    x = op.graph.pad(x, *([min(amount, 0) for amount in side] for side in (before, after)))
+    x = op.graph.pad(x, [min(amount, 0) for amount in before], [min(amount, 0) for amount in after])
     before, after = ([max(amount, 0) for amount in side] for side in (before, after))
 
     def source(at: Expr, size: int) -> Expr:
@@ -220,7 +220,8 @@ def _sliding(
 
 
 def _convolution(op: Operator, x: Node, w: Node, bias: Node | None = None, group: int = 1, **window: Any) -> Node:
-    return layers.convolution(op.graph, x, w, bias, _sliding(x, **window | {"kernel_shape": w.shape[2:]}), group)
+    window["kernel_shape"] = w.shape[2:]
+    return layers.convolution(op.graph, x, w, bias, _sliding(x, **window), group)
 
 
 def _pool(
