@@ -1,7 +1,7 @@
 """Measures the CPU time and memory of whole meshfold processes, beside ZigZag's in the same run.
 
 Numba's cache is warm, the bytecode is compiled as an install leaves it, and the plan cache is off.
- Each figure is the median of three runs.
+Each figure is the median of as many runs as the argument says; by default, three.
 """
 
 import compileall
@@ -27,7 +27,7 @@ COMMANDS = {
 }
 
 
-def measure(arguments: list[str], repeats: int = 3) -> tuple[float, float]:
+def measure(arguments: list[str], repeats: int) -> tuple[float, float]:
     """CPU seconds, and peak megabytes."""
     usages = []
     for _ in range(repeats):
@@ -39,16 +39,16 @@ def measure(arguments: list[str], repeats: int = 3) -> tuple[float, float]:
     return statistics.median(u.ru_utime + u.ru_stime for u in usages), max(u.ru_maxrss for u in usages) / 1e3
 
 
-def main() -> None:
+def main(repeats: int = 3) -> None:
     compileall.compile_dir(ROOT / "src", quiet=2)
     measure(["-m", "meshfold", *f"plan matmul -t wormhole {cubed(64)} --no-cache".split()], repeats=1)
-    yardstick, memory = measure([str(ROOT / "benchmarks" / "yardstick.py")])
+    yardstick, memory = measure([str(ROOT / "benchmarks" / "yardstick.py")], repeats)
     print("| Measured | CPU seconds | Over ZigZag | Peak MB |\n|---|---|---|---|")
     print(f"| ZigZag, 4096 cubed | {yardstick:.1f} | 1.00 | {memory:.0f} |")
     for label, command in COMMANDS.items():
-        seconds, memory = measure(["-m", "meshfold", *command.split(), "--no-cache"])
+        seconds, memory = measure(["-m", "meshfold", *command.split(), "--no-cache"], repeats)
         print(f"| {label} | {seconds:.1f} | {seconds / yardstick:.2f} | {memory:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -23,7 +23,7 @@ def test_python_examples_pass_their_own_assertions(page, tmp_path, monkeypatch):
     (script := tmp_path / "guide.py").write_text("\n".join(blocks(page, "python")))
     monkeypatch.chdir(tmp_path)
     assert "assert" in script.read_text()
-    runpy.run_path(script)
+    runpy.run_path(str(script))
 
 
 def test_the_sweep(tmp_path):
@@ -51,7 +51,8 @@ def test_commands(page, tmp_path):
 def test_links_lead_somewhere():
     for page in [*Path().glob("*.md"), *Path("docs").glob("*.md")]:
         for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (found := page.parent / (target or page.name)).exists(), (page, target)
+            found = page.parent / (target or page.name)
+            assert found.exists(), (page, target)
             titles = re.findall(r"^#+ (.*)", found.read_text(), re.MULTILINE) if heading else [""]
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
                 page,
