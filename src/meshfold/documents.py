@@ -39,8 +39,10 @@ def check_format(document: Any, newest: int, file: str) -> None:
     if not isinstance(document, dict):
         raise Error(f"{file}: expected a table of keys at the top of the file.")
     number = document.get("format", newest)
-    if type(number) is not int or not 1 <= number <= newest:
-        raise Error(f"{file}: format {number!r} is not one that this meshfold reads (1 to {newest}). Upgrade it.")
+    if type(number) is not int or number < 1:
+        raise Error(f"{file}: format is {number!r}, but it must be a whole number, such as {newest}.")
+    if number > newest:
+        raise Error(f"{file}: format {number} is not one that this meshfold reads (1 to {newest}). Upgrade it.")
 
 
 def flatten(document: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
