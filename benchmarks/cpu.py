@@ -2,7 +2,7 @@
 
     python benchmarks/cpu.py [--threads 1] [WORD ...]     only the cases whose names hold one of the words
 
-Each contender has three turns, taken in rotation once the others' threads have gone quiet. Its time is the
+Each contender has up to nine turns, taken in rotation once the others' threads have gone quiet. Its time is the
 median call of its best turn. Every result is first checked against PyTorch's. Exits with 1 if a target is missed.
 """
 
@@ -45,7 +45,7 @@ TARGETS = {  # For the geometric mean of each group.
     **{"softmax": 1.2, "layer_norm": 1.2, "rms_norm": 1.2, "conv2d": 0.9},
 }
 SLOWEST_PRODUCT = 0.7
-TURNS, SECONDS_A_TURN = 3, 0.03
+FEWEST_TURNS, MOST_TURNS, SECONDS_A_TURN, SECONDS_A_CASE = 3, 9, 0.03, 1.5
 
 
 class Case(NamedTuple):
@@ -116,8 +116,10 @@ def wait_for_quiet():
 
 
 def best_times(contenders, clock):
-    best = [math.inf] * len(contenders)
-    for _ in range(TURNS):
+    best, deadline = [math.inf] * len(contenders), time.perf_counter() + SECONDS_A_CASE
+    for turn in range(MOST_TURNS):
+        if turn >= FEWEST_TURNS and time.perf_counter() > deadline:
+            break
         for number, (function, arguments) in enumerate(contenders):
             wait_for_quiet()
             times, end = [], time.perf_counter() + SECONDS_A_TURN

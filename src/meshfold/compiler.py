@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshfold.backends.output import write_files
 from meshfold.backends.request import Item, Request, Version, Wiring
@@ -34,6 +34,9 @@ from meshfold.search.placements import EVERY_TENSOR, Boundary
 from meshfold.simulator.values.run import run_values
 from meshfold.sources import Source
 from meshfold.wiring import find_wiring
+
+if TYPE_CHECKING:
+    from meshfold.backends.cpu.calls import QuickCall
 
 PathLike = str | os.PathLike[str]
 Execute = Callable[[Launch, Mapping[str, Array]], None]
@@ -230,21 +233,20 @@ class CompiledFunction(Compiled):
         self._source, self._kernels = source, kernels
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (quick := self._quick) and (result := quick(args)) is not None:
+        if (quick := self._quick) and (result := quick.run(args, kwargs)) is not None:
             return result
         return self._run(args, kwargs, execute)
 
     @cached_property
-    def _quick(self) -> Callable[[Sequence[Any]], Any] | None:
+    def _quick(self) -> "QuickCall | None":
         """A DSL kernel's native code, without tracing it again."""
         launch = self._launches[0]
         if not launch.executable or not isinstance(self._source.function, KernelFunction):
             return None
         from meshfold.backends.cpu.calls import QuickCall
 
-        tensors = [name for name, value in self._declared.items() if isinstance(value, Tensor)]
         with suppress(Error):
-            return QuickCall.of(launch.executable, self._wiring(), tensors)
+            return QuickCall.of(launch.executable, self._wiring())
         return None
 
     def _wiring(self) -> Wiring:

@@ -16,7 +16,7 @@ import numpy as np
 
 from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error, Fault, unknown
-from meshfold.frontends.dsl.function import KernelFunction
+from meshfold.frontends.dsl.function import KernelFunction, Traced
 from meshfold.frontends.ktir import is_ktir
 from meshfold.frontends.launching import Launcher, as_array, as_torch, is_tensor, is_torch, launching
 from meshfold.ir.tile import Kernel
@@ -50,6 +50,7 @@ class Source:
             raise refuse_bare_kernel(self.function)
         self.name: str = getattr(self.function, "__name__", "the function")
         self.signature = inspect.signature(self.function)
+        self._traced: tuple[Mapping[str, Any], Traced] | None = None
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         parameters = self.signature.parameters
@@ -88,7 +89,9 @@ class Source:
         """`declared` has the arguments as they were compiled, which may be of types that NumPy lacks."""
         with _users_code():
             if isinstance(self.function, KernelFunction):
-                return self.function.trace(declared).call(arguments, launcher)
+                if not self._traced or self._traced[0] is not declared:
+                    self._traced = declared, self.function.trace(declared)
+                return self._traced[1].call(arguments, launcher)
             given = {name: self._as_host_likes(value) for name, value in arguments.items()}
             bound = inspect.BoundArguments(self.signature, given)
             with intercepting(launcher):

@@ -1,5 +1,6 @@
 """The target `cpu` as users meet it: calls, threads, tuning, the cache, the commands and the refusals."""
 
+import ctypes
 import multiprocessing
 import os
 import re
@@ -16,6 +17,7 @@ from typer.testing import CliRunner
 
 import meshfold as mf
 from meshfold.backends.cpu.executable import Executable, Schedule
+from meshfold.backends.cpu.pool import aligned_bytes
 from meshfold.cli import app
 from meshfold.compiler import Planner
 from meshfold.library import KERNELS
@@ -43,7 +45,7 @@ def product():
 def test_a_cached_call_neither_traces_nor_copies(product, monkeypatch):
     first = product(A, B)
     monkeypatch.setattr(product, "_run", None)
-    second = product(A, -B)
+    second = product(A, b=-B, activation="none")
     np.testing.assert_array_equal(first, A @ B)
     np.testing.assert_array_equal(second, A @ -B)
 
@@ -56,6 +58,9 @@ def test_strides_keywords_and_misaligned_arrays(product):
 
 
 def test_other_shapes_and_types_are_refused(product):
+    for keywords, message in (({"activation": "relu"}, "activation is relu"), ({"a": A}, "multiple values")):
+        with pytest.raises(mf.Error, match=message):
+            product(A, B, **keywords)
     for a, found in ((A[:49], "49x40:f32"), (A.view(np.int32), "50x40:i32")):
         with pytest.raises(mf.Error, match=f"a is {found}, but this was compiled for 50x40:f32"):
             product(a, B)
@@ -170,6 +175,22 @@ def test_other_instruction_sets(target, instruction, tmp_path):
         native.run_guarded(
             compiled._launches[0].executable, {"q": q[:, :, None], "k": q, "v": q, "out": q[:, :, None].copy()}
         )
+
+
+def test_emitted_code_runs_as_documented(product, tmp_path):
+    text = product.emit("llvm", tmp_path)[0].read_text()
+    instances, nbytes = map(int, re.search(r"instances: (\d+), each with (\d+) bytes", text).groups())
+    host = binding.Target.from_default_triple().create_target_machine(
+        features=binding.get_host_cpu_features().flatten()
+    )
+    with binding.create_mcjit_compiler(binding.parse_assembly(text), host) as engine:
+        engine.finalize_object()
+        kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(engine.get_function_address("kernel"))
+        c, workspace, fault = np.empty((50, 70), np.float32), aligned_bytes(nbytes), np.zeros(1, np.int64)
+        tensors = np.array([each.ctypes.data for each in (A, B, c)])
+        for instance in range(instances):
+            kernel(tensors.ctypes.data, workspace.ctypes.data, instance, fault.ctypes.data)
+    np.testing.assert_array_equal(c, A @ B)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Calls of a compiled DSL kernel that take microseconds: check the arguments, note their addresses, and run."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -18,9 +18,13 @@ _WORTH_ALIGNING = 1 << 17
 
 
 class QuickCall:
-    """Serves the usual call, with dense tensors given by position. For any other it returns None."""
+    """Serves the usual call, with dense tensors. For any other it returns None."""
 
-    def __init__(self, executable: Executable, wiring: Wiring, names: Sequence[str]) -> None:
+    def __init__(self, executable: Executable, wiring: Wiring) -> None:
+        self.arguments = wiring.arguments
+        self.names = names = [name for name, value in self.arguments.items() if isinstance(value, Tensor)]
+        self.leading = len(names) if list(self.arguments)[: len(names)] == names else -1
+        """How many arguments a call has that gives just the tensors, by position."""
         problem, places = executable.problem, {name: n for n, name in enumerate(executable.problem.tensors)}
         given: list[Tensor] = [wiring.arguments[name] for name in names]
         self.inputs = [
@@ -38,20 +42,35 @@ class QuickCall:
         self.table, self.pool = self.schedule.tables[0], self.schedule.pool
 
     @staticmethod
-    def of(executable: Executable, wiring: Wiring, names: Sequence[str]) -> Callable[[Sequence[Any]], Any] | None:
-        """None unless the tensors come first, and the kernel writes only those that it makes and returns."""
+    def of(executable: Executable, wiring: Wiring) -> "QuickCall | None":
+        """None unless the kernel writes only the tensors that it makes and returns."""
         made = sorted(name for name, _ in _returned(wiring))
-        leading = list(wiring.arguments)[: len(names)] == list(names)
-        if leading and made == sorted(executable.outputs) == sorted(wiring.temporaries) and not executable.needs.packed:
-            return QuickCall(executable, wiring, names).run
+        if made == sorted(executable.outputs) == sorted(wiring.temporaries) and not executable.needs.packed:
+            return QuickCall(executable, wiring)
         return None
 
-    def run(self, args: Sequence[Any]) -> Any:
-        if len(args) != len(self.inputs):
+    def _tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+        """The tensors in order, if all else that is given is as it was compiled."""
+        given = dict(zip(self.arguments, args, strict=False)) | dict(kwargs)
+        if len(given) != len(args) + len(kwargs):
+            return None
+        tensors = [given.pop(name, None) for name in self.names]
+        for name, value in given.items():
+            if (
+                name not in self.arguments
+                or type(value) is not type(self.arguments[name])
+                or value != self.arguments[name]
+            ):
+                return None
+        return tensors
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        tensors = self._tensors(args, kwargs) if kwargs or len(args) != self.leading else args
+        if tensors is None:
             return None
         table, torch, results = self.table, None, []
         with self.pool.lock:
-            for value, (place, shape, dtype, itemsize) in zip(args, self.inputs):  # noqa: B905 (a keyword is slow)
+            for value, (place, shape, dtype, itemsize) in zip(tensors, self.inputs):  # noqa: B905 (a keyword is slow)
                 if type(value) is np.ndarray:
                     if value.shape != shape or value.dtype != dtype or not value.flags.c_contiguous:
                         return None

@@ -15,13 +15,16 @@ def _initialise() -> None:
     binding.initialize_all_asmprinters()
 
 
-def _target_machine(triple: str, model: str, features: str) -> Any:
+def _target_machine(triple: str, model: str, features: str, is_linked: bool = False) -> Any:
+    """Code that is loaded here, not linked, may land any distance from its constants."""
     _initialise()
     try:
         target = binding.Target.from_triple(triple)
     except RuntimeError:
         raise Error(f"LLVM knows no processor {triple}. Use a triple such as x86_64-unknown-linux-gnu.") from None
-    return target.create_target_machine(model, features, opt=2, reloc="pic", codemodel="small", jit=True)
+    if is_linked:
+        return target.create_target_machine(model, features, reloc="pic", codemodel="small")
+    return target.create_target_machine(model, features, reloc="static" if "x86" in triple else "default", jit=True)
 
 
 _compiler = cache(_target_machine)
@@ -45,7 +48,7 @@ def object_code(text: str, triple: str, model: str, features: str) -> bytes:
 
 
 def assembly(text: str, triple: str, model: str, features: str) -> str:
-    listing: str = _compiler(triple, model, features).emit_assembly(optimised(text, triple, model, features))
+    listing: str = _compiler(triple, model, features, True).emit_assembly(optimised(text, triple, model, features))
     return listing
 
 
