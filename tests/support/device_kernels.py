@@ -20,6 +20,16 @@ def centre_columns(x):
 
 
 @mf.kernel
+def reduced_twice(x):
+    """A ragged block is padded for the maximum, and then otherwise for the sum."""
+    y = mf.empty(x.shape, x.dtype, "y")
+    m = mf.axis(m=x.shape[0])
+    for n in mf.grid(n=x.shape[1]):
+        y[m, n] = x[m, n] - x[m, n].max(m) + x[m, n].sum(m)
+    return y
+
+
+@mf.kernel
 def shifted(x):
     y = mf.empty((x.shape[0], x.shape[1] - 1), x.dtype, "y")
     for m, n in mf.grid(m=y.shape[0], n=y.shape[1]):

@@ -208,12 +208,12 @@ CASES = {
         error=2 * PRODUCT,
     ),
     "columns": Case(
-        device_kernels.centre_columns,
+        device_kernels.reduced_twice,
         {"x": "40x128:bf16"},
-        lambda x: x - x.max(0),
+        lambda x: x - x.max(0) + x.sum(0),
         {"fold": "n:4"},
         release="legacy",
-        spelled=("REDUCE_COL",),
+        spelled=("REDUCE_COL", "hold_packer"),
     ),
     "masks": Case(
         device_kernels.masked,

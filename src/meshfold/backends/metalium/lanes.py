@@ -68,8 +68,9 @@ def _write_lanes(op: flow.MaskOp | flow.PadOp, writer: "ComputeWriter") -> None:
     buffer = writer.buffers[slot.buffer]
     raw, (rows, columns) = _encoded_fill(op, buffer), buffer.layout[-2:]
     fill = f"0x{int.from_bytes(raw, 'little'):x}"
-    # An input that the packer never touches needs no fence.
-    fence = writer.cb(FENCE) if slot.end != "front" else ""
+    # An input needs no fence, unless the unpacker may still be reading other padding from it.
+    fills = {each.fill.data for each in tile.find(writer.engine, flow.PadOp) if each.slot.data.buffer == slot.buffer}
+    fence = writer.cb(FENCE) if slot.end != "front" or len(fills) > 1 else ""
     if fence:
         code.line(f"hold_packer({fence});")
     with code.block("if constexpr (IS_UNPACKER)"), ExitStack() as loops:
