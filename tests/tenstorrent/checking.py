@@ -22,9 +22,10 @@ def check(case, chip, folder):
     pytest.importorskip(case.needs)
     files = case.compile(chip).emit("metalium", folder)
     kernels = "".join(path.read_text() for path in files if path.suffix == ".cpp" or path.name == "op.py")
-    assert [text for text in case.spelled if text not in kernels] == []
+    for text in case.spelled:
+        assert text in kernels, f"the emitted code lacks {text}"
     finished = execute(case, chip, folder)
     assert finished.status == 0, finished.output
     error = relative_error(case, folder)
     print(f"error {error:.4f} of {case.error:.4f} on {case.release};", *re.findall(r"matches, (.*);", finished.output))
-    assert error < case.error
+    assert error < case.error, error

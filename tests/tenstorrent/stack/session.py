@@ -24,7 +24,8 @@ def environment(release, chip, execute):
     variables = {
         "SIMULATED_CHIP": chip,
         "STACK_SOURCE": HERE,
-        "TT_METAL_CACHE": ROOT / f"built-{release}",
+        # Opening a device builds its firmware there, so two workers cannot share one.
+        "TT_METAL_CACHE": ROOT / f"built-{release}{os.environ.get('PYTEST_XDIST_WORKER', '')}",
         "TT_METAL_SLOW_DISPATCH_MODE": 1,
         "TT_METAL_INSPECTOR": 0,
         "TT_SIM_NO_HOST_STOP": 1,
