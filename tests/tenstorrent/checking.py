@@ -7,8 +7,8 @@ import pytest
 from stack.session import run_on_stack
 
 
-def execute(case, chip, folder):
-    return run_on_stack(case.release, chip, folder / "op.py", "--repeats", 0, "--save", folder / "run.npz")
+def execute(case, chip, folder, repeats=0):
+    return run_on_stack(case.release, chip, folder / "op.py", "--repeats", repeats, "--save", folder / "run.npz")
 
 
 def relative_error(case, folder):

@@ -56,7 +56,7 @@ def test_a_broken_kernel_fails(tmp_path):
 def test_the_runner_checks_each_plan_and_keeps_the_fastest(tmp_path):
     case = CASES["multicast-2d"]
     case.compile("wormhole").emit("metalium", tmp_path, top=2)
-    finished = execute(case, "wormhole", tmp_path)
+    finished = execute(case, "wormhole", tmp_path, repeats=1)
     assert finished.status == 0, finished.output
     lines = [line for line in finished.output.splitlines() if ": matches" in line]
     times = {line.split(":")[0]: float(line.split()[-2].replace(",", "")) for line in lines}

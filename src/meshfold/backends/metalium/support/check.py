@@ -123,7 +123,7 @@ def _download(tensor: Any) -> Any:
 
 def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
     """A model's own weights, and noise for every other tensor."""
-    arguments = ARGUMENTS | op.load_weights(device)
+    arguments = {**ARGUMENTS, **op.load_weights(device)}
     for name, value in arguments.items():
         if isinstance(value, Input):
             noise = random.standard_normal(value.shape)
