@@ -44,6 +44,6 @@ layer (
 }}
 """
 
-for name, batch, tokens in (("prefill", 1, 2048), ("decode", 32, 1)):
+for name, batch, tokens in (("prefill", 1, 2048), ("decode", 8, 1)):
     model = onnx.parser.parse_model(LAYER.format(batch=batch, tokens=tokens, rows=batch * tokens))
     onnx.save(model, Path(__file__).with_name(f"{name}.onnx"))

@@ -74,3 +74,9 @@ def test_options_change_time_and_types():
     assert high.timing.bound_cycles == 4 * low.timing.bound_cycles and high.timing.cycles > low.timing.cycles
     x = example.arguments["x"]
     assert mf.compile("softmax", x, out_dtype="f32", target="wormhole")(x).dtype == "float32"
+
+
+def test_reading_ahead_with_one_slot_under_a_hold_that_adds_none():
+    pins = {"fold": "", "order": "m n", "blocks.m": 32, "blocks.n": 32, "blocks.k": 32}
+    pins |= {"moves.a.hold": "n", "moves.a.depth": 1, "moves.a.ahead": True}
+    assert checked(case("matmul", a=(64, 32), b=(32, 64)), "wormhole", pins).plan.levels["core"].moves["a"].ahead

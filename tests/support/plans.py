@@ -43,7 +43,9 @@ def _draw_level(draw, problem, name):
             fetcher=draw(FETCHERS),
         )
         if not access.is_store and name == machine.staged[0] and draw(st.booleans()):
-            moves[access.name] = replace(moves[access.name], ahead=True, depth=draw(st.integers(2, 3)))
+            moves[access.name] = replace(
+                moves[access.name], ahead=True, depth=draw(st.integers(1 if moves[access.name].hold else 2, 3))
+            )
     combines = ["tree", "chain", "network"] if machine.network(name, 0).reduction else ["tree", "chain"]
     return LevelPlan(
         blocks=blocks,

@@ -98,7 +98,13 @@ class _Router:
         phases, fetches = share_block(self.program, nest, level, access, queue, moving)
         phases[Phase.LANDED] = when(fetches, flow.AwaitOp("reads"))
         like(access.sites[0], read)
-        if move.ahead and isinstance(read, flow.ReadOp) and (loops := self._unbroken(access, user, moving, held)):
+        has_room = held or move.depth > 1  # Holding a block that is hoisted anyway adds no slot.
+        if (
+            move.ahead
+            and has_room
+            and isinstance(read, flow.ReadOp)
+            and (loops := self._unbroken(access, user, moving, held))
+        ):
             read_ahead(phases, nest, read, fetches, loops)
         else:
             phases[Phase.READ] = when(fetches, read)

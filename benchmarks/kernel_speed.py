@@ -3,6 +3,8 @@
 All figures are simulated, on wormhole, in bf16.
 """
 
+import sys
+
 import numpy as np
 import torch
 import triton
@@ -115,6 +117,6 @@ def chunk_scan(length: int = 4096, heads: int = 32, dim: int = 64, state: int = 
 
 
 if __name__ == "__main__":
-    triton_beside_library()
-    rows()
-    chunk_scan()
+    parts = triton_beside_library, rows, chunk_scan
+    for part in [part for part in parts if part.__name__ in sys.argv] or parts:
+        part()
