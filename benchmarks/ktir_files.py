@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=CASES, metavar="NAME")
     parser.add_argument("--targets", nargs="+", default=["spyre", "wormhole"])
     parser.add_argument("--mlir-opt", help="also give each emitted file's generic form to this program")
-    parser.add_argument("--largest", type=int, default=1 << 21, help="elements of a tensor, to execute DFIR on")
+    parser.add_argument("--largest", type=int, default=10**7, help="elements of a tensor, to execute DFIR on")
     options, lines = parser.parse_args(), []
     for path in sorted(path for path in options.folder.rglob("*.*") if path.stem in options.only):
         for target in options.targets:

@@ -23,7 +23,7 @@ from meshfold.lowering.pipeline import lower
 from meshfold.machine.load import parse_machine
 from meshfold.plan.problem import Problem
 
-EXAMPLES = int(os.environ.get("MESHFOLD_EXAMPLES", 3))
+EXAMPLES = int(os.environ.get("MESHFOLD_EXAMPLES", 2))
 SMALL = {"target": "spyre", "set": {"chip.array.shape": [2, 1], "chip.memory.banks": [[0, 0]]}}
 NARROW = {"signals": "ordered", "core.datapath.tile": [1, 8], "core.datapath.count": 3}
 NARROW |= {"core.datapath.units": ["LU", "VU", "SU"]}

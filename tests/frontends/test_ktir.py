@@ -15,7 +15,7 @@ import meshfold as mf
 from meshfold.compiler import Planner
 from meshfold.sources import Source
 
-SPYRE = {"target": "spyre", "set": {"chip.array.shape": [2, 1], "chip.memory.banks": [[0, 0]]}}
+SPYRE = {"target": "spyre", "set": {"chip.array.shape": [2, 1], "chip.memory.banks": [[0, 0]]}, "tune": False}
 MACHINE = Planner(**SPYRE).machine
 SOFTMAX = "examples/spyre/softmax.mlir"
 
@@ -217,8 +217,8 @@ def test_wrong_arguments(given, message):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_damaged_files_are_read_or_refused_with_their_place(name, saved, count=12):
-    for mutant in mutants(str(KERNELS[name]()[0]), count):
+def test_damaged_files_are_read_or_refused_with_their_place(name, saved):
+    for mutant in mutants(str(KERNELS[name]()[0]), 12):
         try:
             kernels_of(path := saved(mutant))
         except mf.Error as error:
