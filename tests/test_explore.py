@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -5,8 +6,8 @@ from support.runs import meshfold
 from support.sweeps import NAME, SWEEP, rows_of, written
 
 import meshfold as mf
+from meshfold.explore.front import beaten, pareto_front
 from meshfold.explore.points import Row
-from meshfold.explore.results import pareto_front
 from meshfold.explore.sweep import explore
 
 
@@ -52,6 +53,17 @@ def test_the_front():
     figures = [("1 MiB", 2, 5.0), ("2 MiB", 2, 4.0), ("2 MiB", 1, 4.0), ("4 MiB", 2, 4.5), ("512 KiB", 1, 9.0)]
     rows = [Row("w", {"size": size, "hop_cycles": hops}, seconds=seconds) for size, hops, seconds in figures]
     assert pareto_front(rows, "w") == [rows[1], rows[0], rows[4]]
+    assert list(beaten(rows, "w")) == [(3, rows[1])]
+
+
+def test_a_machine_borrows_the_better_plan_of_a_lesser_one(done, tmp_path):
+    shutil.copytree(done / "out" / "points", tmp_path / "points")
+    for path in (tmp_path / "points").iterdir():
+        if list((row := json.loads(path.read_text()))["fields"].values()) == ["1 MiB", 32]:
+            path.write_text(json.dumps(row | {"cycles": 10**9, "seconds": 1.0}))
+    explore(done / "my sweep.toml", tmp_path, processes=1)
+    *others, greatest = (int(row["cycles"]) for row in rows_of(tmp_path)[2:])
+    assert greatest <= min(others)
 
 
 @pytest.mark.parametrize(

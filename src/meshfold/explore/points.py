@@ -18,6 +18,7 @@ from meshfold.files import read_text
 from meshfold.inputs import described, parse_input
 from meshfold.machine.load import load_machine, machine_text, presets
 from meshfold.machine.schema import Table
+from meshfold.plan import file as plan_file
 from meshfold.search.cache import source_digest
 
 FORMAT = 1
@@ -55,6 +56,8 @@ class Point:
     tune: bool
     version: str
     """Changes with meshfold, and with any file that the point reads."""
+    plan: str = ""
+    """A plan file's text, to be replayed in place of a search."""
 
     @property
     def key(self) -> str:
@@ -75,6 +78,7 @@ class Row:
     scratchpad_bytes: int = 0
     estimated_joules: float = 0.0
     bottleneck: str = ""
+    plan: str = ""
 
 
 def read_sweep(path: Path) -> tuple[Sweep, list[Point]]:
@@ -142,6 +146,7 @@ def _inputs(workload: Workload) -> dict[str, Any]:
 def plan_point(point: Point) -> Row:
     steering = point.workload.model_dump(exclude={"source", "inputs"})
     try:
+        steering["plan"] = plan_file.from_json(point.plan, point.name) if point.plan else None
         planner = Planner(point.machine, set=point.fixed | point.fields, no_cache=True, tune=point.tune, **steering)
         source = _open(point.workload.source)
         timing = compile_source(planner, source, source.bind((), _inputs(point.workload))).timing
@@ -149,4 +154,6 @@ def plan_point(point: Point) -> Row:
         return Row(point.name, point.fields, str(error))
     kept = ("cycles", "seconds", "bound_cycles", "utilization", "dram_bytes", "scratchpad_bytes", "bottleneck")
     joules = sum(launch.trace.joules for launch in planner.launches)
-    return Row(point.name, point.fields, estimated_joules=joules, **{name: getattr(timing, name) for name in kept})
+    figures = {name: getattr(timing, name) for name in kept}
+    plan = plan_file.to_json([launch.plan for launch in planner.launches])
+    return Row(point.name, point.fields, estimated_joules=joules, plan=plan, **figures)

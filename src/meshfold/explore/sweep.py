@@ -9,6 +9,7 @@ from pathlib import Path
 from meshfold.backends.output import write_files
 from meshfold.errors import Error
 from meshfold.explore import results, workers
+from meshfold.explore.front import beaten
 from meshfold.explore.points import Point, Row, read_sweep
 from meshfold.files import read_text, write_atomically
 from meshfold.report.progress import on_terminal
@@ -19,22 +20,36 @@ def explore(path: Path, folder: Path, processes: int | None = None, scheduler: s
     if processes is not None and (processes < 1 or scheduler):
         raise Error("--workers takes a count of 1 or more, and is for local processes, not for --scheduler.")
     sweep, points = read_sweep(path)
-    rows = {point.key: row for point in points if (row := _recalled(folder, point))}
-    missing = list({point.key: point for point in points if point.key not in rows}.values())
-    planned = (
-        workers.on_cluster(missing, scheduler) if scheduler else workers.on_processes(missing, processes or _cpus())
-    )
-    with on_terminal(f"planning {len(missing):,} points") as advance, closing(planned):
-        for point, row in planned:
-            rows[point.key] = row
-            write_atomically(_file_of(folder, point), json.dumps(asdict(row), default=str))
-            advance(1 / len(missing))
-    ordered = [rows[point.key] for point in points]
+
+    def rows_of(points: list[Point], doing: str, kept_in: Path) -> tuple[list[Row], int]:
+        """Also counts those that were done already."""
+        rows = {point.key: row for point in points if (row := _recalled(kept_in, point))}
+        missing = list({point.key: point for point in points if point.key not in rows}.values())
+        planned = (
+            workers.on_cluster(missing, scheduler)
+            if scheduler and missing
+            else workers.on_processes(missing, processes or _cpus())
+        )
+        with on_terminal(f"{doing} {len(missing):,} points") as advance, closing(planned):
+            for point, row in planned:
+                rows[point.key] = row
+                write_atomically(kept_in / f"{point.key}.json", json.dumps(asdict(row), default=str))
+                advance(1 / len(missing))
+        return [rows[point.key] for point in points], len(points) - len(missing)
+
+    ordered, recalled = rows_of(points, "planning", folder / "points")
+    # The search can miss a plan that it found on a lesser machine, which would make more hardware look harmful.
+    searched = [name for name, workload in sweep.workloads.items() if not workload.baseline]
+    lenders = dict(pair for name in searched for pair in beaten(ordered, name))
+    loans = [replace(points[number], plan=lender.plan) for number, lender in lenders.items()]
+    for number, row in zip(lenders, rows_of(loans, "replaying plans on", folder / "replays")[0], strict=True):
+        if not row.reason and row.seconds < ordered[number].seconds:
+            ordered[number] = row
     written = write_files(
         folder, {"results.csv": results.to_csv(ordered), "index.html": results.to_page(path.stem, sweep, ordered)}
     )
     refused = sum(bool(row.reason) for row in ordered)
-    counts = f"{len(points):,} points: {len(points) - len(missing):,} were done already, and {refused:,} do not fit."
+    counts = f"{len(points):,} points: {recalled:,} were done already, and {refused:,} do not fit."
     return f"{counts} Wrote {' and '.join(map(str, written))}."
 
 
@@ -42,13 +57,9 @@ def _cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _file_of(folder: Path, point: Point) -> Path:
-    return folder / "points" / f"{point.key}.json"
-
-
 def _recalled(folder: Path, point: Point) -> Row | None:
     with suppress(Error, ValueError, TypeError):
-        row = Row(**json.loads(read_text(_file_of(folder, point))))
+        row = Row(**json.loads(read_text(folder / f"{point.key}.json")))
         if all(type(value) is type(getattr(Row("", {}), name)) for name, value in asdict(row).items()):
             return replace(row, fields=point.fields)
     return None
