@@ -123,7 +123,7 @@ def error(subject: Subject, run: Callable) -> float:
 def runtime(subject: Subject, threads: int, folder: str) -> Callable:
     path = subject.onnx or str(Path(folder, "model.onnx"))
     if not subject.onnx:
-        torch.onnx.export(subject.module, subject.inputs, path, dynamo=False, opset_version=20)
+        torch.onnx.export(subject.module.eval(), subject.inputs, path, verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
