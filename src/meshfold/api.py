@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from meshfold.compiler import Compiled, PathLike, Planner, execute
+from meshfold.compiler import Compiled, compile_function, execute
 from meshfold.errors import unknown
 from meshfold.models import OnnxFile
+from meshfold.planner import PathLike, Planner
 from meshfold.search.launch import Launch
 from meshfold.sources import Source, intercepting
 
@@ -18,7 +19,9 @@ def open_source(source: PathLike | Callable[..., Any]) -> Source | OnnxFile:
 
 
 def compile_source(planner: Planner, source: Source | OnnxFile, arguments: Mapping[str, Any]) -> Compiled:
-    return source.compile(planner, arguments) if isinstance(source, OnnxFile) else planner.compile(source, arguments)
+    if isinstance(source, OnnxFile):
+        return source.compile(planner, arguments)
+    return compile_function(planner, source, arguments)
 
 
 def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLike, **keywords: Any) -> Compiled:

@@ -1,12 +1,10 @@
-"""A source and a target in, a Compiled out."""
+"""A Compiled: what can be done with a source once it is planned."""
 
 import html
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,22 +13,19 @@ from meshfold.backends.output import write_files
 from meshfold.backends.request import Item, Request, Version, Wiring
 from meshfold.dtypes import Array, BlockFloat, Tensor
 from meshfold.errors import Error, unknown
-from meshfold.files import read_text, write_atomically
+from meshfold.files import write_atomically
 from meshfold.frontends.dsl.function import KernelFunction
-from meshfold.frontends.launching import VARIANTS, as_array, describe, is_tensor
-from meshfold.ir.flow import Options
-from meshfold.ir.text import to_text
+from meshfold.frontends.launching import as_array, describe, is_tensor
 from meshfold.ir.tile import Kernel
 from meshfold.lowering.pipeline import lower
-from meshfold.machine.load import load_machine
 from meshfold.plan import file
-from meshfold.plan.pins import for_launch
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
-from meshfold.report import progress, words
+from meshfold.planner import PathLike, Planner, text_of
+from meshfold.report import words
 from meshfold.search.cache import Ranked
-from meshfold.search.launch import Launch, Steering, Timing, plan_launch, total_timing, with_integers
-from meshfold.search.placements import EVERY_TENSOR, Boundary
+from meshfold.search.launch import Launch, Timing, total_timing
+from meshfold.search.placements import EVERY_TENSOR
 from meshfold.simulator.values.run import run_values
 from meshfold.sources import Source
 from meshfold.wiring import find_wiring
@@ -38,7 +33,6 @@ from meshfold.wiring import find_wiring
 if TYPE_CHECKING:
     from meshfold.backends.cpu.calls import QuickCall
 
-PathLike = str | os.PathLike[str]
 Execute = Callable[[Launch, Mapping[str, Array]], None]
 BACKENDS = {
     "metalium": "meshfold.backends.metalium",
@@ -48,101 +42,6 @@ BACKENDS = {
     "triton": "meshfold.backends.gpu",
     "mlir": "meshfold.backends.mlir",
 }
-
-
-class Planner:
-    """Plans the launches of one compilation, in order. Its keywords are those of `compile` and `on`."""
-
-    def __init__(
-        self,
-        target: PathLike,
-        *,
-        pin: Mapping[str, Any] | None = None,
-        set: Mapping[str, Any] | None = None,
-        plan: PathLike | Plan | Sequence[Plan] | None = None,
-        baseline: str | None = None,
-        layout: str | Mapping[str, str] | None = None,
-        no_cache: bool = False,
-        tune: bool = True,
-        fidelity: str | None = None,
-        accumulate: str = "f32",
-        exp: str = "accurate",
-    ) -> None:
-        if plan is not None and baseline:
-            raise Error("a plan to replay and a baseline each decide everything. Give one of them.")
-        self.machine = load_machine(target, set)
-        self.options = Options(fidelity or "", accumulate, exp.lower())
-        self.pins, self.baseline, self.use_cache = pin or {}, baseline or "", not no_cache
-        self.layouts = {EVERY_TENSOR: layout} if isinstance(layout, str) else dict(layout or {})
-        if isinstance(plan, str | os.PathLike):
-            plan = file.from_json(read_text(Path(plan)), os.fspath(plan))
-        self.replay = [plan] if isinstance(plan, Plan) else plan
-        self.tune = tune
-        self.launches: list[Launch] = []
-        self.progress: progress.Progress = progress.silent
-        self._known: dict[str, Launch] = {}
-
-    def add(
-        self,
-        kernel: Kernel,
-        constants: Collection[str] = (),
-        tensors: Mapping[str, Array] | None = None,
-        resident: Collection[str] = (),
-        taken: int = 0,
-    ) -> Launch:
-        """Plans the next launch.
-
-        `constants` never change, so a processor may pack them ahead of time. The integers among `tensors` are what
-        lookups are timed on. `resident` tensors lie in the scratchpads, of which those of other launches take `taken`.
-        """
-        number = len(self.launches)
-        if self.replay is not None and number >= len(self.replay):
-            raise Error(f"the plan file has {len(self.replay)} launches, and this source makes more. Plan it again.")
-        replay = self.replay[number] if self.replay else None
-        local = {f"tensors.{name}.memory": self.machine.memory(self.machine.leaf).name for name in resident}
-        pins, boundary = local | for_launch(self.pins, number), Boundary(self.layouts)
-        steering = Steering(pins, boundary, replay, self.baseline, self.use_cache, self.tune, tuple(sorted(constants)))
-        if (key := _text_of(kernel) + repr((steering, taken))) not in self._known:
-            with self.progress(f"planning {kernel.title.data}") as advance:
-                self._known[key] = self._fastest(_variants(kernel, steering), steering, taken, advance)
-        self.launches.append(with_integers(self._known[key], tensors or {}))
-        return self.launches[-1]
-
-    def _fastest(
-        self, kernels: Sequence[Kernel], steering: Steering, taken: int, advance: Callable[[float], None]
-    ) -> Launch:
-        launches, refusals = [], []
-        for kernel in kernels:
-            try:
-                problem = replace(Problem.of(kernel, self.machine, self.options), taken=taken)
-                launches.append(plan_launch(problem, steering, lambda share: advance(share / len(kernels))))
-            except Error as refusal:
-                refusals.append(refusal)
-        if not launches:
-            raise refusals[0]
-        return min(launches, key=lambda launch: launch.timing.cycles)
-
-    def check_steering(self, name: str, kernels: Sequence[Kernel]) -> None:
-        """Refuses layouts, pins and plans that are for other launches than these."""
-        tensors = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.tensors)
-        for tensor in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
-            raise unknown("tensor", tensor, tensors, "--layout")
-        for key, value in self.pins.items():
-            if not any(for_launch({key: value}, number) for number in range(len(kernels))):
-                raise Error(f"--pin {key}: there are {len(kernels)} launches, counted from 0.")
-        if self.replay is not None and len(self.replay) != len(kernels):
-            raise Error(f"the plan file has {len(self.replay)} launches, and {name} makes {len(kernels)}.")
-
-    def compile(self, source: Source, arguments: Mapping[str, Any]) -> "Compiled":
-        kernels = source.kernels(arguments)
-        self.check_steering(source.name, kernels)
-        if source.ktir and EVERY_TENSOR not in self.layouts and self.machine.staged == (self.machine.leaf,):
-            self.layouts = dict.fromkeys(source.ktir.in_scratchpads(arguments), "l1") | self.layouts
-        declared = {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
-        # Only a DSL kernel's tensors are sure to be its arguments, as they are now.
-        arrays = {name: as_array(x) for name, x in arguments.items() if is_tensor(x) and not isinstance(x, Tensor)}
-        known = arrays if isinstance(source.function, KernelFunction) else {}
-        return CompiledFunction(source, declared, kernels, [self.add(kernel, tensors=known) for kernel in kernels])
 
 
 class Compiled(ABC):
@@ -261,10 +160,10 @@ class CompiledFunction(Compiled):
         for name in dict.fromkeys([*self._declared, *arguments]):
             default = self._source.signature.parameters[name].default
             check_argument(name, arguments.get(name, default), self._declared.get(name, default))
-        by_text = dict(zip(map(_text_of, self._kernels), self._launches, strict=True))
+        by_text = dict(zip(map(text_of, self._kernels), self._launches, strict=True))
 
         def launcher(kernel: Kernel, tensors: Mapping[str, Array]) -> None:
-            if (launch := by_text.get(_text_of(kernel))) is None:
+            if (launch := by_text.get(text_of(kernel))) is None:
                 raise Error(
                     f"{kernel.title.data} is launched with other shapes, strides or scalars than it was compiled for. "
                     "Compile it with these tensors, or use mf.on if its launches depend on data."
@@ -274,12 +173,16 @@ class CompiledFunction(Compiled):
         return self._source.call(arguments, self._declared, launcher)
 
 
-def _variants(kernel: Kernel, steering: Steering) -> list[Kernel]:
-    """A plan names its variant. Pins and baselines are for the kernel as it was first traced."""
-    variants = VARIANTS.get(kernel, [])
-    if steering.replay:
-        return [next((each for each in variants if each.title.data == steering.replay.kernel), kernel)]
-    return [kernel] if steering.pins or steering.baseline else [kernel, *variants]
+def compile_function(planner: Planner, source: Source, arguments: Mapping[str, Any]) -> Compiled:
+    kernels = source.kernels(arguments)
+    planner.check_steering(source.name, kernels)
+    if source.ktir and EVERY_TENSOR not in planner.layouts and planner.machine.staged == (planner.machine.leaf,):
+        planner.layouts = dict.fromkeys(source.ktir.in_scratchpads(arguments), "l1") | planner.layouts
+    declared = {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
+    # Only a DSL kernel's tensors are sure to be its arguments, as they are now.
+    arrays = {name: as_array(x) for name, x in arguments.items() if is_tensor(x) and not isinstance(x, Tensor)}
+    known = arrays if isinstance(source.function, KernelFunction) else {}
+    return CompiledFunction(source, declared, kernels, [planner.add(kernel, tensors=known) for kernel in kernels])
 
 
 def execute(
@@ -290,12 +193,6 @@ def execute(
         launch.executable.run(tensors)
     else:
         run_values(launch.program, launch.problem.machine, tensors, seed, advance)
-
-
-@lru_cache(maxsize=256)
-def _text_of(kernel: Kernel) -> str:
-    """Front ends hand over the same Kernel again for a launch that they have seen."""
-    return to_text(kernel)
 
 
 def _distinct(launch: Launch, distinction: Callable[[Problem, Plan], Hashable]) -> list[Ranked]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from meshfold.backends.request import View, Wiring
-from meshfold.compiler import Compiled, Execute, PathLike, Planner, check_argument, execute
+from meshfold.compiler import Compiled, Execute, check_argument, execute
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error, NoRule, missing_extra
 from meshfold.frontends.launching import as_array, as_torch, is_tensor, is_torch
@@ -22,6 +22,7 @@ from meshfold.graph.graph import Graph
 from meshfold.graph.nodes import Node
 from meshfold.graph.steps import Step, to_steps
 from meshfold.plan.tiling import round_up
+from meshfold.planner import PathLike, Planner
 from meshfold.report.layers import describe_layers
 from meshfold.search.launch import Launch
 

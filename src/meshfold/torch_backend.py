@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from meshfold.compiler import Planner
 from meshfold.errors import Error, unknown
 from meshfold.frontends.launching import as_array, as_torch
 from meshfold.graph.graph import Graph
 from meshfold.graph.importers.aten_graph import Run, partition, trace
 from meshfold.models import Model
+from meshfold.planner import Planner
 
 _MOST_SHAPES = 16
 

@@ -12,7 +12,7 @@ from support.ktir_kernels import KERNELS
 from support.mutations import mutants
 
 import meshfold as mf
-from meshfold.compiler import Planner
+from meshfold.planner import Planner
 from meshfold.sources import Source
 
 SPYRE = {"target": "spyre", "set": {"chip.array.shape": [2, 1], "chip.memory.banks": [[0, 0]]}, "tune": False}

@@ -13,7 +13,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from meshfold.api import compile_source, open_source
-from meshfold.compiler import BACKENDS, Compiled, Planner, execute
+from meshfold.compiler import BACKENDS, Compiled, execute
 from meshfold.dtypes import Array, as_dtype
 from meshfold.errors import Error, unknown
 from meshfold.files import write_atomically
@@ -25,6 +25,7 @@ from meshfold.ir.text import to_text
 from meshfold.ir.tolerance import Verdict, judge, overall
 from meshfold.lowering.pipeline import STAGES, lower
 from meshfold.models import OnnxFile
+from meshfold.planner import Planner
 from meshfold.report.progress import on_terminal
 from meshfold.search.launch import Launch
 from meshfold.sources import Source

@@ -13,7 +13,6 @@ from pathlib import Path
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 
-from meshfold.compiler import Planner
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
 from meshfold.inputs import settings
@@ -26,6 +25,7 @@ from meshfold.mlir_syntax import Reader
 from meshfold.plan import file
 from meshfold.plan.legality import check_plan
 from meshfold.plan.problem import Problem
+from meshfold.planner import Planner
 
 _ON_KERNELS = {"simplify": lambda kernel: simplify_block(kernel.body.block), "infer-combines": infer_combines}
 _AFTER, _PLAN = "meshfold.after", "meshfold.plan"

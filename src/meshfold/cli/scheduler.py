@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshfold.compiler import Planner
+from meshfold.compiler import compile_function
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text, write_atomically
 from meshfold.frontends.ktir import is_ktir
 from meshfold.inputs import described, layouts, pairs, parse_input, settings
 from meshfold.ir.text import to_text
 from meshfold.lowering.pipeline import STAGES, lower
+from meshfold.planner import Planner
 from meshfold.report.words import describe_launch
 from meshfold.search.launch import Launch
 from meshfold.sources import Source
@@ -67,7 +68,7 @@ def schedule(flags: Flags) -> None:
     source.ktir.may_shift = True
     planner = Planner(flags.device or flags.source, pin=settings("--pin", flags.pin), layout=layouts(flags.layout))
     given = {name: parse_input(name, value) for name, value in pairs("-i", flags.inputs).items()}
-    compiled = planner.compile(source, source.bind((), described(given)))
+    compiled = compile_function(planner, source, source.bind((), described(given)))
 
     dumps = _Dumps(flags, {_PASSES[name] for name in traced})
     if flags.print_before or flags.print_after or traced:

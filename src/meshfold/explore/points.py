@@ -12,13 +12,13 @@ from pydantic import Field
 
 from meshfold import documents
 from meshfold.api import compile_source, open_source
-from meshfold.compiler import Planner
 from meshfold.errors import Error
 from meshfold.files import read_text
 from meshfold.inputs import described, parse_input
 from meshfold.machine.load import load_machine, machine_text, presets
 from meshfold.machine.schema import Table
 from meshfold.plan import file as plan_file
+from meshfold.planner import Planner
 from meshfold.search.cache import source_digest
 
 FORMAT = 1

@@ -19,10 +19,10 @@ import meshfold as mf
 from meshfold.backends.cpu.executable import Executable, Schedule
 from meshfold.backends.cpu.pool import aligned_bytes
 from meshfold.cli import app
-from meshfold.compiler import Planner
 from meshfold.library import KERNELS
 from meshfold.machine.host import lacking
 from meshfold.machine.load import load_machine
+from meshfold.planner import Planner
 from meshfold.search.native import launch as native_launch
 
 QUICK = {"target": "cpu", "tune": False}
