@@ -147,11 +147,14 @@ def _exposed(flow: Traffic, same_mover: list[Traffic], work: Work) -> Count:
     """The time, between the first block and the last, for which the cores wait on this transfer."""
     again = np.maximum(flow.blocks / flow.slots - 1, 0)
     if not flow.access.is_store:
-        return (
-            again * (flow.alone + flow.spreading)
-            if flow.move.depth == 1 + (flow.move.ahead and not flow.move.hold)
-            else 0.0
-        )
+        is_single = flow.move.depth == 1 + (flow.move.ahead and not flow.move.hold)
+        waits = again * (flow.alone + flow.spreading) if is_single else 0.0
+        if not flow.move.hold:
+            return waits
+        # Held blocks all arrive in the first pass over them, which may be too short for that.
+        each = np.maximum(flow.alone, flow.passing) if flow.move.ahead else flow.alone + flow.passing
+        late = np.maximum((flow.blocks if is_single else flow.slots) - flow.first_wave, 0)
+        return np.maximum(waits, late * (each - work.cycles / (flow.blocks * flow.passes)))
     # A mover cannot fetch the next wave's blocks while it waits to write this one's.
     blocked = [other for other in same_mover if not other.access.is_store]
     if blocked:
@@ -168,11 +171,9 @@ def _exposed(flow: Traffic, same_mover: list[Traffic], work: Work) -> Count:
 
 def _merging(tiling: Tiling, work: Work) -> Count:
     machine, total = tiling.problem.machine, 0.0
-    partials = [
-        buffer
-        for buffer in work.program.buffers.values()
-        if buffer.queue and buffer.name not in tiling.problem.accesses
-    ]
+    if not tiling.split_axes():
+        return total
+    partials = [buffer for buffer in work.own_buffers if buffer.queue]
     nbytes = sum(math.prod(tiling.shape(b.layout, machine.leaf)) * b.dtype.bytes_per_element for b in partials) / 2
     mover = next(iter(machine.core.movers.values()))
     for axis in tiling.split_axes():
@@ -194,6 +195,5 @@ def _bytes_needed(
     sizes += [problem.bytes_per_bank(name, at) for name, at in placements.items() if at and at.memory == memory.name]
     if level == problem.machine.leaf:
         sizes.append(problem.taken)
-        others = [buffer for buffer in work.program.buffers.values() if buffer.name not in problem.accesses]
-        sizes += [math.prod(tiling.shape(buffer.layout, level)) * buffer.dtype.bytes_per_element for buffer in others]
+        sizes += [math.prod(tiling.shape(b.layout, level)) * b.dtype.bytes_per_element for b in work.own_buffers]
     return sum(round_up(size, memory.alignment) for size in sizes)

@@ -11,7 +11,8 @@ from meshfold.dtypes import Array
 from meshfold.errors import Error
 from meshfold.plan.legality import check_block, check_level, check_plan
 from meshfold.plan.pins import Pins
-from meshfold.plan.plan import LevelPlan, Placement, Plan
+from meshfold.plan.plan import LevelPlan, Move, Placement, Plan
+from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Tiling, round_up
 from meshfold.search.blocks import block_choices
 from meshfold.search.cost import Cost, estimate
@@ -82,6 +83,9 @@ class Ranking:
         }
         tiling, pinned = Tiling(self.problem, levels), self.pins.impose
         tensors = {name: at or suited(tiling, name) for name, at in self._placements(family).items()}
+        for name, level in levels.items():
+            moves = {key: _trimmed(tiling, self.problem.accesses[key], name) for key in level.moves}
+            levels[name] = replace(level, moves=moves)
         return pinned(Plan(family.kernel, levels, tensors))
 
     def _judge(self, family: Plan) -> Candidate | None:
@@ -159,3 +163,11 @@ class Ranking:
             if given:
                 placements[tensor] = replace(placements[tensor] or family.tensors[tensor], **given)
         return placements
+
+
+def _trimmed(tiling: Tiling, access: NamedAccess, level: str) -> Move:
+    """Without what can have no effect, so that plans that run alike are equal."""
+    move = tiling.levels[level].moves[access.name]
+    most = int(tiling.trips(tiling.residency(access, level).loops)) * len(access.sites)
+    fetcher = "first" if move.share == ("separate",) else move.fetcher
+    return replace(move, depth=min(move.depth, most), ahead=move.ahead and most > 1, fetcher=fetcher)

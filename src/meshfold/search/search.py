@@ -99,9 +99,8 @@ def search(
     if not ranked:
         raise why_none(problem, ranking)
     explored = _sorted(climb(ranking, each, space.large_steps) for each in ranked[:_FOLDS_EXPLORED])
-    climbed = _sorted(
-        [*(climb(ranking, each, space.neighbours) for each in explored[:_CLIMBERS]), *explored[_CLIMBERS:]]
-    )
+    climbers = _unlike(explored)[:_CLIMBERS]
+    climbed = _sorted(climb(ranking, each, space.neighbours) if each in climbers else each for each in explored)
     advance(0.3)
     contest = _Contest(problem, ranking, advance)
     # The model's favourites are where its errors gather, so plainer plans compete too.
@@ -116,6 +115,15 @@ def search(
     contest.refine(space)
     winner, *others = sorted(contest.trials.values(), key=lambda trial: trial.trace.cycles)
     return [in_full(problem, winner), *others]
+
+
+def _unlike(ranked: list[Candidate]) -> list[Candidate]:
+    """Without those that only mirror a better one's grid."""
+    firsts: dict[str, Candidate] = {}
+    for each in ranked:
+        counts = [sorted(map(level.spread, level.blocks)) for level in each.family.levels.values()]
+        firsts.setdefault(repr(counts), each)
+    return list(firsts.values())
 
 
 def _plainest(ranked: list[Candidate]) -> list[Candidate]:

@@ -104,6 +104,7 @@ class Space:
             yield from _others(family, ("levels", name, "deal"), level.deal, deals)
             if name == self.machine.staged[0]:
                 yield from self._read_aheads(family, name)
+                yield self._shared_alike(family, name, "separate")
                 yield from _others(family, ("levels", name, "swap_from"), level.swap_from, self._swaps(name, level))
             for access in self.problem.accesses.values():
                 path, move = ("levels", name, "moves", access.name), level.moves[access.name]
@@ -170,12 +171,13 @@ class Space:
                 yield changed(plan, ("levels", name), self._relaid(name, level, lay))
             for key in level.moves:
                 yield from self._sharings(plan, name, self.problem.accesses[key])
-            loads = [key for key in level.moves if not self.problem.accesses[key].is_store]
-            for mode in get_args(Mode):
-                alike = {
-                    key: replace(level.moves[key], share=(mode,)) for key in loads if self.problem.accesses[key].loops
-                }
-                yield changed(plan, ("levels", name, "moves"), level.moves | alike)
+            yield from (self._shared_alike(plan, name, mode) for mode in get_args(Mode))
+
+    def _shared_alike(self, plan: Plan, name: str, mode: Mode) -> Plan:
+        moves, accesses = plan.levels[name].moves, self.problem.accesses
+        loads = [key for key in moves if accesses[key].loops and not accesses[key].is_store]
+        alike = {key: replace(moves[key], share=(mode,)) for key in loads}
+        return changed(plan, ("levels", name, "moves"), moves | alike)
 
     def _swaps(self, name: str, level: LevelPlan) -> list[tuple[int, int] | None]:
         """Moving a few rows or columns to the other network relieves the links that most traffic takes."""

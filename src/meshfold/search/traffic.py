@@ -33,6 +33,8 @@ class Traffic:
     """The same in whole blocks, as ragged ones are smaller."""
     first_wave: Count
     """Those of them that the first wave needs."""
+    passes: Count
+    """Over the blocks that are held together. All but the first find them there."""
     latency: Count
     at_port: Count
     """For the fetching instance to ask for a block and take it in, if nothing else were moving."""
@@ -66,6 +68,7 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     dtype, shape = problem.tensors[access.access.tensor].dtype, tiling.shape(access.access.layout, level)
     nbytes = math.prod(shape) * dtype.bytes_per_element
     count, blocks, slots = repeats(tiling, access, level)
+    residency = tiling.residency(access, level)
 
     is_first = level == machine.staged[0]
     source = machine.staged[machine.staged.index(level) - 1]
@@ -120,6 +123,7 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
         first_wave=math.prod(
             passes(tiling, loop, True) for loop in tiling.steps(access.loops) if loop.axis in access.access.axes
         ),
+        passes=tiling.trips([loop for loop in residency.held if loop not in residency.moving]),
         latency=memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles,
         at_port=np.maximum(issuing, wire / rate),
         at_banks=nbytes * fetchers * arrays / (reached * memory.rate),

@@ -22,6 +22,8 @@ _PRICES: WeakKeyDictionary[Operation, Expr] = WeakKeyDictionary()
 @dataclass(frozen=True)
 class Work:
     program: flow.Program
+    own_buffers: list[flow.Buffer]
+    """Those that no access has."""
     cycles: Count
     """The busiest core's, in all."""
     last_step: Count
@@ -98,7 +100,8 @@ class _Estimator:
 
     def work(self) -> Work:
         self._visit(self.program.block, (), 1.0)
-        return Work(self.program, self.cycles, self.last_step, self.merge, frozenset(self.in_place))
+        own = [buffer for name, buffer in self.buffers.items() if name not in self.problem.accesses]
+        return Work(self.program, own, self.cycles, self.last_step, self.merge, frozenset(self.in_place))
 
     def _visit(self, block: Block, loops: tuple[str, ...], share: Count) -> None:
         tiling = self.tiling
