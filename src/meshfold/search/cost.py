@@ -124,7 +124,9 @@ def _reading(loads: list[Traffic]) -> Count:
     )
     latency = _largest(load.count * load.latency for load in loads)
     reading = np.maximum(on_one_core(load.blocks * load.at_port for load in loads) + latency, at_banks)
-    passing = sum(load.blocks * load.passing for load in loads)
+    # Groups that cross and start at different places keep each other in step, so a chain holds one block at a time.
+    in_step = len(fetchers) > 1 and set(fetchers) not in ({"first"}, {"last"})
+    passing = sum(load.blocks * (load.spreading if in_step else load.passing) for load in loads)
     if not all(load.move.ahead for load in loads):
         return np.maximum(reading, on_links) + passing
     # Even when read ahead, a block shares links with the one that is being passed on.
