@@ -159,6 +159,35 @@ def test_reshapes_joins_and_a_value_along_two_dimensions():
     assert any(named.access.is_gather for named in planned.problem.accesses.values())
 
 
+def test_a_value_meets_its_own_reductions_along_other_dimensions():
+    @triton.jit
+    def kernel(x, sums, products):
+        lanes = tl.arange(0, 16)
+        at = lanes[:, None] * 16 + lanes[None, :]
+        square, row = tl.load(x + at), tl.load(x + lanes)
+        tl.store(sums + lanes, tl.sum(square, 0) + tl.sum(square, 1) + (row + tl.cumsum(row)))
+        tl.store(products + at, square + tl.dot(square, square.T) - tl.max(square, 1)[None, :])
+
+    x, sums, products = whole(16, 16), np.zeros(16, np.float32), np.zeros((16, 16), np.float32)
+    with mf.on("cpu", tune=False):
+        kernel[(1,)](x, sums, products)
+    equal(sums, x.sum(0) + x.sum(1) + x[0] + x[0].cumsum())
+    equal(products, x + x @ x.T - x.max(1))
+
+
+def test_a_persistent_program_keeps_its_own_totals_beside_an_empty_tensor():
+    @triton.jit
+    def kernel(x, totals, nothing, none):
+        lanes = tl.arange(0, 16)
+        for row in range(tl.program_id(0), 9, tl.num_programs(0)):
+            own = totals + tl.program_id(0) * 16 + lanes
+            tl.store(own, tl.load(own) + tl.load(x + row * 16 + lanes) + tl.load(nothing + lanes, lanes < none, 1.0))
+
+    x, totals = whole(9, 16), np.zeros((3, 16), np.float32)
+    launch(kernel, (3,), x, totals, whole(0), 0)
+    equal(totals, (x + 1).reshape(3, 3, 16).sum(0))
+
+
 def test_descriptors_made_in_the_kernel_and_on_the_host():
     @triton.jit
     def kernel(source, y, rows, columns):

@@ -79,7 +79,8 @@ def _for(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
 
     hint, program = body.args[0].name_hint or "i", next((i for i in lifter.ids if start == var(i)), None)
     trips = lifter.simple(maximum(ceil_div(end - start, stride), 0))
-    if program and not (trips.is_const and trips.const <= 1) and _strides_over_grid(lifter, op, program, end, stride):
+    repeats = not (trips.is_const and trips.const <= 1)
+    if program and repeats and _strides_over_grid(lifter, op, program, end, stride):
         return step(lifter.draft.extend_grid(program, hint, end.const), initial)
     return _counted(lifter, op, hint, trips, initial, lambda number, state: step(start + number * stride, state))
 
@@ -89,7 +90,14 @@ def _strides_over_grid(lifter: Lifter, op: Operation, program: str, end: Expr, s
     writes = ("tt.store", "tt.atomic_rmw")
     stores = [sum(name_of(each) in writes for each in root.walk()) for root in (op, lifter.function)]
     is_whole_kernel = op.parent_op() is lifter.function and not op.results and stores[0] == stores[1]
-    return is_whole_kernel and end.is_const and end.const > 0 and stride == expr(lifter.draft.extents[program])
+    if not (is_whole_kernel and end.is_const and end.const > 0 and stride == expr(lifter.draft.extents[program])):
+        return False
+    # What a program stores in a place of its own, it stores again in each step, so their order matters.
+    body, counter = op.regions[0].block, var(lifter.draft.new_axis("", end.const))
+    with lifter.on_trial() as block:
+        lifter.run(body, Symbolic(counter, (), lifter.dtype(body.args[0])))
+    accesses = (store.access.data for store in tile.find(block, tile.StoreOp))
+    return all(access.combine or counter.variables <= access.index[0].variables for access in accesses)
 
 
 def _while(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
@@ -103,7 +111,7 @@ def _while(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
 
     state, number = list(operands), var("while.step")
     advances = _advances(lifter, state, step, set())
-    with lifter.within(Block()), lifter.draft.on_trial():
+    with lifter.on_trial():
         marked = [
             _advanced(each, advances[n] * number) if n in advances else _marked(each, n) for n, each in enumerate(state)
         ]
@@ -165,15 +173,10 @@ def _advances(lifter: Lifter, initial: list[Known], step: Step, counters: set[st
     marks = {n: each for n, each in enumerate(marked) if isinstance(each, Symbolic)}
     if not marks:
         return {}
-    varying, advances, stores = (
-        counters.union(*(mark.expr.variables for mark in marks.values())),
-        {},
-        len(lifter.stores),
-    )
-    with lifter.within(Block()), lifter.draft.on_trial():
+    varying, advances = counters.union(*(mark.expr.variables for mark in marks.values())), {}
+    with lifter.on_trial():
         results = step(marked)
         following = {n: lifter.try_index(results[n]) for n in marks}
-    del lifter.stores[stores:]
     for n, mark in marks.items():
         value, tensor = following[n], getattr(results[n], "tensor", "")
         if value is not None and tensor == mark.tensor and varying.isdisjoint((value - mark.expr).variables):

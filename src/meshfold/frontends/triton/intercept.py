@@ -105,6 +105,7 @@ def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
         raise Error(f"{place}: the grid is {counts}; it takes 1 to 3 counts, and at most {MAX_PROGRAMS:,} programs.")
     if 0 in counts:
         return
+    _check_types(arguments, place)
     signature = signature_of(function, arguments)
     values, arrays = _tensors(runtime_arguments(signature, arguments), place)
     shapes = [(array.shape, array.strides, array.dtype) for array in arrays.values()]
@@ -128,6 +129,15 @@ def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
     launcher = current_launcher()
     assert launcher
     launcher(kernel, views)
+
+
+def _check_types(arguments: Mapping[str, Any], place: str) -> None:
+    for name, value in arguments.items():
+        try:
+            if is_tensor(value):
+                as_dtype(value.dtype)
+        except Error as error:
+            raise Error(f"{place}: {name}: {error}") from None
 
 
 def _bound(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: str) -> dict[str, Any]:
@@ -157,6 +167,7 @@ def _tensors(passed: Sequence[tuple[str, Any]], place: str) -> tuple[list[Any], 
             values.append(value)
             continue
         array = as_array(value)
+        array = array if array.size else np.zeros(1, array.dtype)  # Every access to it is masked.
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             raise Error(f"{place}: {argument} has the strides {array.strides}. Pass a contiguous copy.")
         same = [name for name, other in arrays.items() if _is_same(other, array)]
@@ -169,4 +180,4 @@ def _tensors(passed: Sequence[tuple[str, Any]], place: str) -> tuple[list[Any], 
 
 def _is_same(one: Array, other: Array) -> bool:
     is_alike = (one.shape, one.strides, one.dtype) == (other.shape, other.strides, other.dtype)
-    return is_alike and (not one.size or np.may_share_memory(one, other)) and one.ctypes.data == other.ctypes.data
+    return is_alike and np.may_share_memory(one, other) and one.ctypes.data == other.ctypes.data

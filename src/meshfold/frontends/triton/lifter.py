@@ -7,7 +7,7 @@ lines two dimensions up makes their axes one. Tensors are still flat, and blocks
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -41,6 +41,10 @@ def setting(op: Operation, key: str) -> Any:
     if isinstance(held, DenseArrayBase):
         return held.get_values()
     return held.value.data if isinstance(held, IntegerAttr) else held.data if isinstance(held, StringAttr) else held
+
+
+def _in_place(dims: Sequence[str]) -> dict[int, Expr]:
+    return {d: var(dim) for d, dim in enumerate(dims) if dim}
 
 
 class Lifter:
@@ -87,13 +91,30 @@ class Lifter:
         yield
         self.block = outer
 
+    @contextmanager
+    def on_trial(self) -> Iterator[Block]:
+        """Records into a block that is thrown away, and forgets what is learnt there."""
+        stores = len(self.stores)
+        with self.within(block := Block()), self.draft.on_trial():
+            yield block
+        del self.stores[stores:]
+
     def emit(self, op: Op) -> Op:
         self.block.add_op(like(self.source, op))
+        # The axes of one operation must never become one, even where a reduction hides some from what follows.
+        for inner in op.walk():
+            if isinstance(inner, tile.ValueOp):
+                self._keep_apart(tile.axes_of(*inner.operands, inner.result))
         if isinstance(op, tile.LoadOp):
             self.stores_before[op] = len(self.stores)
         elif isinstance(op, tile.StoreOp):
             self.stores.append(op.access.data.tensor)
         return op
+
+    def _keep_apart(self, axes: Iterable[str]) -> None:
+        roots = tuple(sorted({self.root(axis) for axis in axes if axis}))
+        if len(roots) > 1 and all(roots != known for known, _ in self.draft.distinct):
+            self.draft.distinct.append((roots, self.source))
 
     def refuse(self, message: str) -> Error:
         return tile.refuse(self.source, message)
@@ -213,7 +234,7 @@ class Lifter:
     def afresh(self, data: Data) -> Data:
         """The same values along axes of their own."""
         dims = tuple(dim and self.draft.new_axis("lane", size) for dim, size in zip(data.dims, data.shape, strict=True))
-        return Data(self.recomputed(data, {d: var(dim) for d, dim in enumerate(dims) if dim}), data.shape, dims)
+        return Data(self.recomputed(data, _in_place(dims)), data.shape, dims)
 
     def _by_axis(self, data: Data, positions: Mapping[int, Expr]) -> dict[str, Expr]:
         by_root = {self.root(data.dims[d]): at for d, at in positions.items()}
@@ -240,24 +261,31 @@ class Lifter:
         data = [self.data(each) for each in operands]
         places = places or [range(len(each.dims)) for each in data]
 
-        def columns(without: Sequence[int] = ()) -> list[list[str]]:
+        def columns(fresh: Sequence[int]) -> tuple[list[Data], list[list[str]]]:
+            lined = [self.afresh(each) if number in fresh else each for number, each in enumerate(data)]
             found = [[dim] if dim else [] for dim in fixed or ("",) * len(shape)]
-            for number, (each, place) in enumerate(zip(data, places, strict=True)):
+            for each, place in zip(lined, places, strict=True):
                 for dim, d in zip(each.dims, place, strict=True):
-                    found[d] += [dim] if dim and number not in without else []
-            return found
+                    found[d] += [dim] if dim else []
+            return lined, found
+
+        def will_do(fresh: Sequence[int]) -> bool:
+            if not fresh:
+                return not self._clashes(columns(())[1])
+            if not all(self._can_recompute(data[n], _in_place(data[n].dims)) for n in fresh):
+                return False
+            with self.on_trial():
+                return not self._clashes(columns(fresh)[1])
 
         numbers = range(len(data))[::-1]
         for fresh in (each for count in range(len(data) + 1) for each in itertools.combinations(numbers, count)):
-            movable = (
-                self._can_recompute(data[n], {d: var(x) for d, x in enumerate(data[n].dims) if x}) for n in fresh
-            )
-            if not self._clashes(columns(fresh)) and all(movable):
-                data = [self.afresh(each) if number in fresh else each for number, each in enumerate(data)]
-                dims = tuple(map(self.draft.unite, columns()))
-                self.draft.distinct += [(dims, self.source)] * (sum(map(bool, dims)) > 1)
-                return data, dims
-        raise self.refuse("one dimension of a carried value is used along two dimensions of another value.")
+            if will_do(fresh):
+                lined, found = columns(fresh)
+                self._keep_apart(dims := tuple(map(self.draft.unite, found)))
+                return lined, dims
+        raise self.refuse(
+            "one dimension of a value is used along two dimensions of another. Load it twice, if it is loaded."
+        )
 
     def _clashes(self, columns: list[list[str]]) -> bool:
         """Whether making each column one axis would join two dimensions of some value."""
