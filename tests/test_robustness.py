@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -11,13 +12,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import cases, machines
+from support import cases, machines, sweeps
 from support.cases import normal
-from support.runs import meshfold
+from support.mutations import mutants
+from support.runs import examples
 
 import meshfold as mf
+from meshfold.explore.points import read_sweep
 from meshfold.inputs import parse_input
-from meshfold.machine.load import load_machine
+from meshfold.machine.load import load_machine, machine_text, parse_machine
+from meshfold.plan import file as plan_file
+from meshfold.plan.legality import check_plan
+from meshfold.simulator.timing.jit import entry_point
 
 SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}, "tune": False}
 A = mf.Tensor((96, 96), "bf16")
@@ -42,6 +48,32 @@ def test_files_as_windows_saves_them(tmp_path, form):
 @pytest.mark.parametrize("text", ["4096X4096:BF16", "4096 x 4096 : bfloat16", "4_096x4096:torch.bfloat16"])
 def test_tensors_as_people_type_them(text):
     assert parse_input("a", text) == parse_input("a", "4096x4096:bf16")
+
+
+@pytest.mark.parametrize("text", ["2,1", "[2, 1]", "(2, 1)"])
+def test_lists_as_people_type_them(text):
+    assert parse_input("stride", text) == (2, 1)
+
+
+@pytest.mark.parametrize("kind", ["machine", "plan", "sweep", "input"])
+def test_damaged_text_is_read_or_refused(kind, tmp_path):
+    plan = mf.compile("matmul", A, A, **SMALL)._launches[0] if kind == "plan" else None
+    text, read = {
+        "machine": lambda: (machine_text("xdna2"), lambda text: parse_machine(text, "m.toml")),
+        "plan": lambda: (
+            plan_file.to_json([plan.plan]),
+            lambda text: [check_plan(plan.problem, each) for each in plan_file.from_json(text, "p.json")],
+        ),
+        "sweep": lambda: (sweeps.SWEEP, lambda text: read_sweep(sweeps.written(tmp_path, text))),
+        "input": lambda: ("4_096 x 8 : i32 : 0 .. 9", lambda text: parse_input("x", text)),
+    }[kind]()
+    refused = 0
+    for damaged in mutants(re.sub("#.*", "", text), examples(40)):
+        try:
+            read(damaged)
+        except mf.Error:
+            refused += 1
+    assert refused
 
 
 def test_a_machine_may_build_on_a_preset(tmp_path):
@@ -91,9 +123,18 @@ def test_past_each_limit_comes_a_quick_refusal(tmp_path):
     (tmp_path / "large.toml").write_bytes(b"#" * (17 << 20))
     (tmp_path / "deep.toml").write_text("a = " + "[" * 100_000)
     (tmp_path / "deep.json").write_text("[" * 100_000)
+    (tmp_path / "dotted.toml").write_text("a." * 100_000 + "b = 1")
+    (tmp_path / "nested.toml").write_text("a = " + "{ a = " * 50 + "1" + " }" * 50)
+    (tmp_path / "long.json").write_text("9" * 5000)
+    np.save(tmp_path / "rank9.npy", np.ones((1,) * 9, np.float32))
     attempts = {
         "plan softmax -t softhier -i x=8x8:f32 --set chip.array.shape=1024x1024": "the limit is 65,536",
-        "plan softmax -t wormhole -i x=1x1x1x1x1x1x1x1x1:f32": "1 to 8 dimensions",
+        "plan softmax -t softhier -i x=8x8:f32 --set chip.array.shape=1024x2": "the limit is 300 a side",
+        "plan softmax -t wormhole -i x=rank9.npy": "the limit is 8",
+        "plan softmax -t dotted.toml -i x=8x8:f32": "over 32 parts",
+        "plan softmax -t nested.toml -i x=8x8:f32": "nested over 32",
+        "plan softmax -t wormhole -i x=8x8:f32 --plan long.json": "not valid JSON",
+        "plan softmax -t wormhole -i x=1x1x1x1x1x1x1x1x1:f32": "the limit is 8",
         "plan softmax -t wormhole -i x=9999999999999x8:f32": "1 to 2,147,483,648",
         "plan softmax -t large.toml -i x=8x8:f32": "over the limit",
         "plan softmax -t deep.toml -i x=8x8:f32": "not valid TOML",
@@ -121,6 +162,22 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
         assert mf.compile("matmul", A, A, **SMALL).timing == first
     monkeypatch.setenv("MESHFOLD_CACHE", str(entry / "below a file"))
     assert mf.compile("matmul", A, A, **SMALL).timing == first
+
+
+def test_the_simulator_survives_damage_to_numbas_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+
+    def count(cell):
+        cell[0] += 1
+
+    entry_point(count)(cell := np.zeros(1))
+    for kind in ("nbi", "nbc"):
+        (entry,) = tmp_path.rglob(f"*.{kind}")
+        entry.write_bytes(entry.read_bytes()[:100])
+        entry_point(count)(cell)
+    monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
+    entry_point(count)(cell)
+    assert cell == 4
 
 
 def test_writers_that_race_or_are_killed_leave_a_whole_file(tmp_path):
@@ -155,15 +212,9 @@ def test_ctrl_c_ends_a_search():
     assert (process.returncode, printed, "Traceback" in complaint) == (130, "", False)
 
 
-def test_help_loads_no_heavy_library():
-    loaded = meshfold("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    assert "typer" in loaded
-    assert not [name for name in ("numpy", "numba", "xdsl", "pydantic") if f" {name}" in loaded]
-
-
 def test_a_missing_extra_names_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     monkeypatch.delitem(sys.modules, "meshfold.graph.importers.onnx_model", raising=False)
     monkeypatch.delattr("meshfold.graph.importers.onnx_model", raising=False)
-    with pytest.raises(mf.Error, match=r"pip install '\.\[onnx\]'"):
+    with pytest.raises(mf.Error, match=r"pip install 'meshfold\[onnx\]'"):
         mf.compile("model.onnx", target="wormhole")

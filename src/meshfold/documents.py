@@ -3,36 +3,55 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import pydantic
 
 from meshfold.errors import Error, unknown
 
 Model = TypeVar("Model")
+MAX_DEPTH = 32
 
 
 def parse_toml(text: str, file: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise Error(f"{file}: this is not valid TOML: {error}.") from None
+    # tomllib takes quadratic memory over a dotted key.
+    if deep := re.search(rf"(?m)^[ \t\[]*+(?:[\w*\"' \t-]++\.){{{MAX_DEPTH}}}", text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise Error(f"{file}:{line}: this key has over {MAX_DEPTH} parts.")
+    document: dict[str, Any] = _parse(tomllib.loads, "TOML", text, file)
+    return document
 
 
 def parse_json(text: str, file: str) -> Any:
+    return _parse(json.loads, "JSON", text, file)
+
+
+def _parse(loads: Callable[[str], Any], language: str, text: str, file: str) -> Any:
     try:
-        return json.loads(text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise Error(f"{file}: this is not valid JSON: {error}.") from None
+        inner = [document := loads(text)]
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{file}: this is not valid {language}: {error}.") from None
+    for _ in range(MAX_DEPTH):
+        holders = (x.values() if isinstance(x, dict) else x for x in inner if isinstance(x, dict | list))
+        inner = [value for holder in holders for value in holder]
+    if inner:
+        raise Error(f"{file}: its tables and lists are nested over {MAX_DEPTH} deep.")
+    return document
 
 
 def parse_value(text: str) -> Any:
     """A value typed on the command line: TOML if it reads as such, else the text itself."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+        return parse_toml(f"value = {text}", "")["value"]
+    except Error:
         return text.strip()
+
+
+def parse_sides(value: Any) -> Any:
+    """`8x4` as a list."""
+    return re.split("[xX×]", value) if isinstance(value, str) else value  # noqa: RUF001
 
 
 def check_format(document: Any, newest: int, file: str) -> None:
@@ -69,10 +88,15 @@ def assign(document: dict[str, Any], dotted: str, value: Any) -> None:
     document[last] = value
 
 
+@cache
+def adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind)
+
+
 def validate(kind: type[Model], data: Any, file: str, text: str = "", within: Sequence[str] = ()) -> Model:
     """`data` as a `kind`. `text`, if given, is searched for the line of a bad key."""
     try:
-        return pydantic.TypeAdapter(kind).validate_python(data)
+        return cast(Model, adapter(cast(Any, kind)).validate_python(data))
     except pydantic.ValidationError as error:
         # A misspelt key is also a missing one, and the misspelling is the better news.
         problem = min(error.errors(), key=lambda e: e["type"] not in _UNKNOWN_KEY)
@@ -83,12 +107,15 @@ def validate(kind: type[Model], data: Any, file: str, text: str = "", within: Se
         raise unknown(f"key of {table}", path[-1], _keys_at(kind, problem["loc"][:-1]), place)
     if problem["type"] == "missing":
         raise Error(f"{place}: {key} is missing. Add it.")
-    reason = problem["msg"].removeprefix("Value error, ")
+    reason = _PLAINER.get(problem["type"], problem["msg"].removeprefix("Value error, "))
     given = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}"
     raise Error(f"{place}: {key}{given}: {reason[0].lower()}{reason[1:]}.")
 
 
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_PLAINER = dict.fromkeys(("tuple_type", "list_type"), "expected a list, in square brackets")
+_PLAINER |= dict.fromkeys(("model_type", "dataclass_type", "dict_type"), "expected a table of keys")
+_PLAINER |= dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "expected a whole number")
 
 
 def locate(file: str, text: str, path: Sequence[str]) -> str:

@@ -23,14 +23,20 @@ def missing_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise Error(f"{purpose} needs {error.name}. In meshfold's folder, run: pip install '.[{extra}]'") from None
+        raise Error(f"{purpose} needs {error.name}. {install_hint(extra)}") from None
+
+
+def install_hint(extra: str) -> str:
+    """pip reads the extra from the meshfold that is installed, wherever that came from."""
+    return f"Run: pip install 'meshfold[{extra}]'"
 
 
 def unknown(what: str, name: str, valid: Iterable[str], place: str = "") -> Error:
     """The error for a name that is not among `valid`, suggesting the nearest."""
     choices = list(valid)
-    nearest = get_close_matches(name, choices, n=1)
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = get_close_matches(name.lower(), by_lowercase, n=1)
     message = f"{place}: unknown {what} '{name}'." if place else f"unknown {what} '{name}'."
     if nearest:
-        message += f" Did you mean '{nearest[0]}'?"
+        message += f" Did you mean '{by_lowercase[nearest[0]]}'?"
     return Error(f"{message} Choices: {', '.join(choices) or 'none'}.")

@@ -11,9 +11,10 @@ MAX_TEXT_BYTES = 16 << 20
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise Error(f"{path}: {path.stat().st_size:,} bytes is over the limit of {MAX_TEXT_BYTES:,}.")
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MAX_TEXT_BYTES + 1)
+        if len(raw) > MAX_TEXT_BYTES:
+            raise Error(f"{path} is over the limit of {MAX_TEXT_BYTES:,} bytes.")
         encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
@@ -23,6 +24,8 @@ def read_text(path: Path) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):  # Renaming would replace a device or a pipe.
+        raise Error(f"cannot write {path}: it is not a plain file. Give a file's name.")
     draft = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from meshfold.documents import parse_value
+from meshfold.documents import parse_sides, parse_value
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
 from meshfold.search.placements import EVERY_TENSOR
 
-MAX_RANK = 8
-_TENSOR = re.compile(r"(?P<shape>\d[\d_]*(?:\s*[x×]\s*\d[\d_]*)*)\s*(?::(?P<dtype>[^:]+)(?::(?P<range>.*))?)?")  # noqa: RUF001
+_TENSOR = re.compile(
+    r"(?P<shape>\d[\d_]{0,30}(?:\s*[x×]\s*\d[\d_]{0,30})*)\s*(?::(?P<dtype>[^:]+)(?::(?P<range>.*))?)?"  # noqa: RUF001
+)
 _WORDS = {"true": True, "false": False, "none": None}
 _INTEGERS = (-8, 7)
 
@@ -71,7 +72,7 @@ def described(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_input(name: str, text: str) -> Any:
-    """A RandomTensor, an array from a file, or a scalar."""
+    """A RandomTensor, an array from a file, a scalar, or a list of numbers."""
     try:
         if text.lower().endswith(".npy"):
             return _load(Path(text))
@@ -85,8 +86,11 @@ def parse_input(name: str, text: str) -> Any:
                 return number(text)
             except ValueError:
                 continue
+        numbers = parse_value(f"[{text.strip('[]()')}]")
+        if numbers and isinstance(numbers, list) and all(type(each) in (int, float) for each in numbers):
+            return tuple(numbers)
         if not text.isidentifier():
-            raise Error("expected a tensor such as 64x64:bf16, an .npy file, a number, or a word.")
+            raise Error("expected a tensor such as 64x64:bf16, an .npy file, a number, a word, or a list of numbers.")
     except Error as error:
         raise Error(f"-i {name}={text}: {error}") from None
     return text
@@ -95,9 +99,9 @@ def parse_input(name: str, text: str) -> Any:
 def _random_tensor(match: re.Match[str]) -> RandomTensor:
     if not match["dtype"]:
         raise Error(f"give the type too, as in {match['shape']}:bf16.")
-    tensor = Tensor([int(extent) for extent in re.findall(r"[\d_]+", match["shape"])], match["dtype"])
-    if len(tensor.shape) > MAX_RANK or not tensor.size:
-        raise Error(f"a tensor has 1 to {MAX_RANK} dimensions, and none of them is 0.")
+    tensor = Tensor([int(extent) for extent in parse_sides(match["shape"].replace("_", ""))], match["dtype"])
+    if not tensor.size:
+        raise Error("this tensor is empty. Make each size 1 or more.")
     if match["range"] is None:
         return RandomTensor.like(tensor)
     ends = re.fullmatch(r"\s*(-?\d{1,18})\s*\.\.\s*(-?\d{1,18})\s*", match["range"])
@@ -113,7 +117,10 @@ def _load(path: Path) -> Array:
     try:
         array = np.load(path, mmap_mode="c", allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
-        raise Error(f"cannot read it as a NumPy array: {getattr(error, 'strerror', None) or error}.") from None
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise Error(f"cannot read it as a NumPy array: {reason}.") from None
     if not isinstance(array, np.ndarray):
         raise Error("this is an archive of arrays. Save one with numpy.save.")
+    if array.dtype.kind == "V":
+        raise Error("the file does not say what type its elements are, as happens to bf16 and fp8. Save it as float32.")
     return np.asarray(array, as_dtype(array.dtype).numpy)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from meshfold.dtypes import BlockFloat, Tensor
-from meshfold.errors import Error, Fault, unknown
+from meshfold.errors import Error, Fault, install_hint, unknown
 from meshfold.frontends.dsl.function import KernelFunction, Traced
 from meshfold.frontends.ktir import is_ktir
 from meshfold.frontends.launching import Launcher, as_array, as_torch, is_tensor, is_torch, launching
@@ -25,6 +25,7 @@ from meshfold.library import KERNELS
 if TYPE_CHECKING:
     from meshfold.frontends.ktir.function import KtirFunction
 
+MAX_RANK = 8
 _PACKAGE = str(Path(__file__).parent)
 
 
@@ -60,7 +61,11 @@ class Source:
         try:
             bound = dict(self.signature.bind(*args, **kwargs).arguments)
         except TypeError as error:
-            raise Error(f"{self.name}({', '.join(parameters)}): {error}. Give it, as in -i NAME=64x64:bf16.") from None
+            remedy = " Give it, as in -i NAME=64x64:bf16." * str(error).startswith("missing")
+            raise Error(f"{self.name}({', '.join(parameters)}): {error}.{remedy}") from None
+        for name, value in bound.items():
+            if is_tensor(value) and len(value.shape) > MAX_RANK:
+                raise Error(f"{name} has {len(value.shape)} dimensions, and the limit is {MAX_RANK}. Merge some.")
         return bound | {name: tensor for name, (tensor, _) in self.omitted(bound).items()}
 
     def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
@@ -142,8 +147,8 @@ def _users_code() -> Iterator[None]:
         if not theirs:
             raise
         reason = f"{type(error).__name__}: {error}" if str(error) else f"{type(error).__name__} at `{theirs[-1].line}`"
-        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-            reason += ". In meshfold's folder, run: pip install '.[triton]'"
+        if isinstance(error, ModuleNotFoundError) and error.name in ("triton", "torch", "onnx"):
+            reason += f". {install_hint(error.name)}"
         raise Error(f"{theirs[-1].filename}:{theirs[-1].lineno}: {reason}") from error
 
 

@@ -121,6 +121,10 @@ def test_targets_prints_a_file_that_works(call, tmp_path):
     [
         (["-t", "wormhol"], "unknown target 'wormhol'. Did you mean 'wormhole'?"),
         (["--set", "core.memory.sise=1"], "Did you mean 'size'?"),
+        (["--set", "chip.networks.noc.hop_cycles=1"], "unknown network 'noc'. Did you mean 'noc"),
+        (["--set", "core.vector.cycles.expp=1"], "Did you mean 'exp'?"),
+        (["--set", "format=2"], "format 2 is not one"),
+        (["--baseline", "TTNN"], "Did you mean 'ttnn'?"),
         (["--pin", "core.block.m=32"], "Did you mean 'core.blocks.m'?"),
         (["--pin", "blocks.m=33"], "multiples of 32"),
         (["--pin", "moves.a.share=broadcast"], "'separate', 'multicast' or 'forward'"),

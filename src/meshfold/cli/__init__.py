@@ -97,7 +97,7 @@ def run(
 @app.command()
 def emit(
     source: Source, target: Target,
-    to: Annotated[str, _option("--to", help="The back end, such as mlir.")],
+    to: Annotated[str, _option("--to", help="The back end: metalium, dfir, c, llvm, triton or mlir.")],
     output: Annotated[Path, _option("-o", "--output", help="The folder to write to.")],
     top: Annotated[int | None, _option("--top", help="Emit the best K plans: 1, or 3 in Triton.", metavar="K")] = None,
     inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
@@ -185,6 +185,8 @@ def main() -> None:
     try:
         app(prog_name="meshfold")
     except Exception as error:
+        if isinstance(error, MemoryError):
+            error = Error("this computer ran out of memory. Use smaller tensors or a smaller machine.")
         refused = isinstance(error, Error)
         if "--json" in sys.argv:
             print(json.dumps({"error": str(error)}))

@@ -1,21 +1,25 @@
 """Which machines of a sweep are worth their hardware, and which a lesser one beats."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from meshfold.documents import parse_sides
 from meshfold.explore.points import Row
 from meshfold.machine.schema import parse_size
 
 _NOTICEABLE = 1.01
+_DRAWBACKS = {"cycles", "reserved", "header", "loss", "picojoules"}
+"""Words in the keys of which more is less hardware."""
 
 
 def amount(value: Any) -> float | None:
     """How much of something a field's value is: a number, a size, or the count of a shape. Else None."""
-    parts = value if isinstance(value, list) else value.lower().split("x") if isinstance(value, str) else [value]
+    parts = parse_sides(value) if isinstance(value, list | str) else [value]
     with suppress(TypeError, ValueError):
         return float(math.prod(float(parse_size(part)) for part in parts))
     return None
@@ -24,7 +28,7 @@ def amount(value: Any) -> float | None:
 def pareto_front(rows: Sequence[Row], workload: str) -> list[Row]:
     """Fastest first, the machines that no other matches in time with no more of any field.
 
-    More of a latency is less hardware. Machines that differ in a field that is no amount are not compared.
+    Machines that differ in a field that is no amount are not compared.
     """
     fitting = [row for row in rows if row.workload == workload and not row.reason]
     costs = [_costs(row.fields) for row in fitting]
@@ -43,9 +47,7 @@ def pareto_front(rows: Sequence[Row], workload: str) -> list[Row]:
 def _costs(fields: Mapping[str, Any]) -> tuple[tuple[str, ...], list[float]]:
     amounts = {key: amount(value) for key, value in fields.items()}
     kind = tuple(str(fields[key]) for key, amount in amounts.items() if amount is None)
-    return kind, [
-        -x if "cycles" in key.replace("_", ".").split(".") else x for key, x in amounts.items() if x is not None
-    ]
+    return kind, [-x if _DRAWBACKS & set(re.split("[._]", key)) else x for key, x in amounts.items() if x is not None]
 
 
 def beaten(rows: Sequence[Row], workload: str) -> Iterator[tuple[int, Row]]:

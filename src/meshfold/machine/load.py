@@ -14,6 +14,8 @@ from meshfold.machine.schema import Array, Header, Level
 
 FORMAT = 1
 MAX_CORES = 1 << 16
+MAX_ROUTERS_A_SIDE = 300
+"""The table in `routes` grows as the cube of this."""
 _PRESETS = Path(__file__).parent / "presets"
 
 
@@ -57,11 +59,13 @@ def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None
     document.setdefault("name", Path(file).stem)
     document = _on_base(document, file, text)
     for key, value in (changes or {}).items():
+        _check_names_a_part(document, key)
         documents.assign(document, key, value)
         if isinstance(assumed := document.get("assumed"), list) and key in assumed:
             assumed.remove(key)
     if changes:
         file, text = f"{file} with --set", ""
+        documents.check_format(document, FORMAT, file)
     tables = {key: document.pop(key) for key in list(document) if isinstance(document[key], dict)}
     header = documents.validate(Header, document, file, text)
     for name in tables.keys() - header.levels:
@@ -79,13 +83,22 @@ def _on_base(document: dict[str, Any], file: str, text: str) -> dict[str, Any]:
     """A file may give only its differences from a preset."""
     if "base" not in document:
         return document
-    if (name := str(document.pop("base"))) not in presets():
+    if (name := str(document.pop("base")).lower()) not in presets():
         raise unknown("preset", name, presets(), documents.locate(file, text, ["base"]))
     base = documents.parse_toml(machine_text(name), name)
     merged = _on_base(base, name, "") | {"description": "", "calibrated": []}
     for key, value in documents.flatten(document):
         documents.assign(merged, key, value)
     return merged
+
+
+def _check_names_a_part(document: dict[str, Any], key: str) -> None:
+    """A misspelt network or mover would otherwise be added beside the one that was meant."""
+    match key.strip().split("."):
+        case [level, "networks" | "movers" as parts, name, _, *_] if name != "*":
+            known = table.get(parts) if isinstance(table := document.get(level), dict) else None
+            if isinstance(known, dict) and name not in known:
+                raise unknown(parts.removesuffix("s"), name, known, f"--set {key}")
 
 
 def _place_banks(level: dict[str, Any], file: str, text: str, name: str) -> None:
@@ -152,6 +165,8 @@ def _mover_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:
 def _position_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:
     outer = machine.parent(name)
     width, height = machine.routers(name)
+    if max(width, height) > MAX_ROUTERS_A_SIDE and not machine.is_native:
+        yield f"{outer}.array", f"spans {width}x{height} routers; the limit is {MAX_ROUTERS_A_SIDE} a side"
     for x, y in machine.occupied(name):
         if x >= width or y >= height:
             yield f"{outer}.array.routers", f"is {width}x{height}, which does not reach position ({x}, {y})"

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from meshfold.documents import parse_sides
 from meshfold.dtypes import DTYPES, DType
 from meshfold.errors import unknown
 
@@ -16,14 +17,10 @@ MAX_SIDE = 1024
 def parse_size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    parts = re.fullmatch(r"\s*(\d[\d_]*\.?\d*)\s*([a-z]*)\s*", value.lower())
+    parts = re.fullmatch(r"\s*(\d[\d_]{0,30}(?:\.\d*)?)\s*([a-z]*)\s*", value.lower())
     if not parts or parts[2] not in _UNITS:
         raise ValueError("expected a size in bytes, such as 4096 or '1.5 MiB'")
-    return round(float(parts[1]) * _UNITS[parts[2]])
-
-
-def _parse_shape(value: Any) -> Any:
-    return value.lower().split("x") if isinstance(value, str) else value
+    return round(float(parts[1].replace("_", "")) * _UNITS[parts[2]])
 
 
 def _has_default(table: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +44,7 @@ Energy = Annotated[float, Field(ge=0, le=1e9)]
 Coordinate = Annotated[int, Field(ge=0, lt=2 * MAX_SIDE)]
 Position = tuple[Coordinate, Coordinate]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
-Shape = Annotated[tuple[Side, Side], BeforeValidator(_parse_shape)]
+Shape = Annotated[tuple[Side, Side], BeforeValidator(parse_sides)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Mechanism = Literal["dram", "unicast", "multicast", "reduction", "matrix", "f32-accumulation", "vector"]
 ByType = Annotated[dict[str, Entry], AfterValidator(_keyed_by_type)]
@@ -177,7 +174,7 @@ class Datapath(Table):
 
 
 class Matrix(Table):
-    shape: Annotated[tuple[Count, Count, Count], BeforeValidator(_parse_shape)]
+    shape: Annotated[tuple[Count, Count, Count], BeforeValidator(parse_sides)]
     cycles: ByType[Rate]
     overhead_cycles: Cycles = 0
     picojoules_per_product: Energy = 0

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, with_config
+from pydantic import ConfigDict, with_config
 
 from meshfold import documents
 from meshfold.plan.plan import Plan
@@ -21,17 +20,16 @@ class _PlanFile:
     format: int = FORMAT
 
 
-@cache
-def _adapter() -> TypeAdapter[Plan]:
-    return TypeAdapter(Plan)
+def _as_table(plan: Plan) -> Any:
+    return documents.adapter(Plan).dump_python(plan, mode="json")
 
 
 def dotted_keys(plan: Plan) -> dict[str, Any]:
-    return dict(documents.flatten(_adapter().dump_python(plan, mode="json")))
+    return dict(documents.flatten(_as_table(plan)))
 
 
 def to_document(plans: Sequence[Plan]) -> dict[str, Any]:
-    return {"format": FORMAT, "launches": [_adapter().dump_python(plan, mode="json") for plan in plans]}
+    return {"format": FORMAT, "launches": [_as_table(plan) for plan in plans]}
 
 
 def from_document(document: Any, file: str) -> tuple[Plan, ...]:

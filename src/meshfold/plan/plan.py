@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, with_config
 
+from meshfold.documents import parse_sides
+
 
 class Digit(NamedTuple):
     """One dimension of a logical grid of instances, and the axis that is spread along it."""
@@ -32,10 +34,6 @@ def _digits(value: Any) -> Any:
     return [(axis, int(size)) for axis, size in digits]
 
 
-def _sides(value: Any) -> Any:
-    return value.lower().split("x") if isinstance(value, str) else value
-
-
 def _none_if_blank(value: Any) -> Any:
     return None if str(value).lower() in ("", "none", "null") else value
 
@@ -50,8 +48,8 @@ Mode = Literal["separate", "multicast", "forward"]
 Share = Annotated[tuple[Mode, ...], BeforeValidator(_words), Field(min_length=1), _spaced]
 Natural = Annotated[int, Field(ge=0, le=2**31)]
 _crossed = PlainSerializer(lambda sides: f"{sides[0]}x{sides[1]}")
-Corner = Annotated[tuple[Natural, Natural], BeforeValidator(_sides), _crossed]
-Sides = Annotated[tuple[Positive, Positive], BeforeValidator(_sides), _crossed]
+Corner = Annotated[tuple[Natural, Natural], BeforeValidator(parse_sides), _crossed]
+Sides = Annotated[tuple[Positive, Positive], BeforeValidator(parse_sides), _crossed]
 Fetcher = Literal["first", "last", "diagonal", "antidiagonal", "turn", "owner"]
 Pack = Literal["always", "never", "once"]
 Deal = Literal["blocked", "cyclic", "snake"]

@@ -11,6 +11,7 @@ from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Options
+from meshfold.ir.functions import COMBINES, FUNCTIONS
 from meshfold.ir.layout import Layouts
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
@@ -48,6 +49,7 @@ class Problem:
     def of(kernel: Kernel, machine: Machine, options: Options | None = None) -> "Problem":
         """Checks the options against the machine, and fills in its default fidelity."""
         options, matrix = options or Options(), machine.matrix
+        _check_functions(machine)
         by_lowercase = {name.lower(): name for name in matrix.fidelities}
         if options.fidelity and options.fidelity.lower() not in by_lowercase:
             raise unknown("fidelity", options.fidelity, matrix.fidelities, machine.name)
@@ -190,3 +192,14 @@ class Problem:
         pages = (stack * -(-rows // height) - 1) * placement.pitch + across
         page_bytes = self.tensors[tensor].dtype.nbytes(height * width)
         return -(-pages // self.machine.banks(self.level_of(placement))) * page_bytes
+
+
+def _check_functions(machine: Machine) -> None:
+    """A machine file's costs are by function, and one that is misspelt would silently cost the default."""
+    for key, given, known in (
+        ("vector.cycles", machine.vector.cycles, (*FUNCTIONS, "default", "exp_fast", "fill", "index")),
+        ("matrix.elementwise", machine.matrix.elementwise, FUNCTIONS),
+        ("matrix.reductions", machine.matrix.reductions, COMBINES),
+    ):
+        for name in sorted(given.keys() - known):
+            raise unknown("function", name, known, f"{machine.name}: {machine.leaf}.{key}")

@@ -6,23 +6,17 @@ through free links at once, and the latency of its hops is added when it arrives
 whole tree together, as a network that reserves the path first does.
 """
 
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from meshfold.machine.routes import step_and_hops
 from meshfold.simulator.pricing import TICKS
 from meshfold.simulator.timing.fabric import LINKS_PER_ROUTER
+from meshfold.simulator.timing.jit import compiled, entry_point
 from meshfold.simulator.timing.tables import Cause, Kind, Op
 
 Table = Any
-Function = TypeVar("Function")
-
-
-class Decorator(Protocol):
-    def __call__(self, function: Function) -> Function: ...
-
 
 # An event is a time and these integers.
 WHAT, ENGINE, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
@@ -57,11 +51,6 @@ class State(NamedTuple):
     spans: Table
 
 
-# State is passed by value, so a call that is not inlined copies every table's header.
-compiled: Decorator = njit(
-    error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
-entry_point: Decorator = njit(error_model="numpy", _nrt=False, cache=True)
 _step_and_hops = compiled(step_and_hops)
 
 
