@@ -7,7 +7,7 @@ from support.sweeps import NAME, SWEEP, rows_of, written
 
 import meshfold as mf
 from meshfold.explore.front import beaten, pareto_front
-from meshfold.explore.points import Row
+from meshfold.explore.points import Row, plan_point, read_sweep
 from meshfold.explore.sweep import explore
 
 
@@ -54,6 +54,8 @@ def test_the_front():
     rows = [Row("w", {"size": size, "hop_cycles": hops}, seconds=seconds) for size, hops, seconds in figures]
     assert pareto_front(rows, "w") == [rows[1], rows[0], rows[4]]
     assert list(beaten(rows, "w")) == [(3, rows[1])]
+    roomy, cramped = (Row("w", {"core.memory.reserved": size}, seconds=1.0) for size in (0, 4096))
+    assert pareto_front([roomy, cramped], "w") == [cramped]
 
 
 def test_a_machine_borrows_the_better_plan_of_a_lesser_one(done, tmp_path):
@@ -81,3 +83,10 @@ def test_a_mistake_is_refused_before_any_planning(tmp_path, old, new, message):
     with pytest.raises(mf.Error, match=message):
         explore(written(tmp_path, SWEEP.replace(old, new)), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_worker_sees_that_a_source_has_changed(tmp_path):
+    text = 'machine = "wormhole"\n[vary]\nclock_ghz = [1]\n[workloads.w]\nsource = "k.py:f"\ninputs.x = "32x32:bf16"'
+    for reason in ("old", "newer"):
+        (tmp_path / "k.py").write_text(f"def f(x): raise ValueError('{reason}')")
+        assert plan_point(*read_sweep(written(tmp_path, text))[1]).reason.endswith(reason)

@@ -50,7 +50,7 @@ def test_the_chip_is_drawn_as_it_is(compiled):
 def test_the_page_has_its_parts(compiled, tmp_path):
     compiled.report(tmp_path / "plan.html")
     page = (tmp_path / "plan.html").read_text()
-    assert all(part in page for part in ("load on noc1", "Roofline", "ttnn baseline", "core (0, 0) reader"))
+    assert all(part in page for part in ("load on noc1", "Roofline", "ttnn baseline", "core (0, 0)", "who reads a"))
     assert "http" not in page.replace("http-equiv", "")
 
 

@@ -17,7 +17,7 @@ _DRAWBACKS = {"cycles", "reserved", "header", "loss", "picojoules"}
 """Words in the keys of which more is less hardware."""
 
 
-def amount(value: Any) -> float | None:
+def quantity(value: Any) -> float | None:
     """How much of something a field's value is: a number, a size, or the count of a shape. Else None."""
     parts = parse_sides(value) if isinstance(value, list | str) else [value]
     with suppress(TypeError, ValueError):
@@ -45,7 +45,7 @@ def pareto_front(rows: Sequence[Row], workload: str) -> list[Row]:
 
 
 def _costs(fields: Mapping[str, Any]) -> tuple[tuple[str, ...], list[float]]:
-    amounts = {key: amount(value) for key, value in fields.items()}
+    amounts = {key: quantity(value) for key, value in fields.items()}
     kind = tuple(str(fields[key]) for key, amount in amounts.items() if amount is None)
     return kind, [-x if _DRAWBACKS & set(re.split("[._]", key)) else x for key, x in amounts.items() if x is not None]
 

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -17,13 +18,15 @@ from meshfold.files import read_text
 from meshfold.inputs import described, parse_input
 from meshfold.machine.load import load_machine, machine_text, presets
 from meshfold.machine.schema import Table
+from meshfold.models import OnnxFile
 from meshfold.plan import file as plan_file
 from meshfold.planner import Planner
 from meshfold.search.cache import source_digest
+from meshfold.sources import Source
 
 FORMAT = 1
 MAX_POINTS = 1_000_000
-_open = lru_cache(maxsize=16)(open_source)
+_FILE = re.compile(r"(?i)(.*\.(?:py|npy|onnx|mlir|ktir))(:[^:/]*)?")
 
 
 class Workload(Table):
@@ -100,8 +103,7 @@ def read_sweep(path: Path) -> tuple[Sweep, list[Point]]:
     for name, given in sweep.workloads.items():
         workload, read = _located(given, path.resolve().parent)
         try:
-            source = _open(workload.source)
-            source.bind((), _inputs(workload))
+            open_source(workload.source).bind((), _inputs(workload))
         except Error as error:
             raise Error(f"{documents.locate(file, text, ['workloads', name])}: {error}") from None
         version = repr(
@@ -128,11 +130,10 @@ def _located(workload: Workload, folder: Path) -> tuple[Workload, list[Path]]:
     read: list[Path] = []
 
     def located(text: Any) -> Any:
-        file, colon, function = text.rpartition(":") if isinstance(text, str) and ".py:" in text else (text, "", "")
-        if not isinstance(file, str) or Path(file).suffix.lower() not in (".py", ".npy", ".onnx", ".mlir", ".ktir"):
+        if not isinstance(text, str) or not (named := _FILE.fullmatch(text)):
             return text
-        read.append(folder / file)
-        return f"{read[-1]}{colon}{function}"
+        read.append(folder / named[1])
+        return f"{read[-1]}{named[2] or ''}"
 
     inputs = {name: located(value) for name, value in workload.inputs.items()}
     pins = dict(documents.flatten(workload.pin))
@@ -143,12 +144,18 @@ def _inputs(workload: Workload) -> dict[str, Any]:
     return described({name: parse_input(name, x) if isinstance(x, str) else x for name, x in workload.inputs.items()})
 
 
+@lru_cache(maxsize=16)
+def _opened(source: str, version: str) -> Source | OnnxFile:
+    """A cluster's worker outlives a sweep, and so the version of the file that it read."""
+    return open_source(source)
+
+
 def plan_point(point: Point) -> Row:
     steering = point.workload.model_dump(exclude={"source", "inputs"})
     try:
         steering["plan"] = plan_file.from_json(point.plan, point.name) if point.plan else None
         planner = Planner(point.machine, set=point.fixed | point.fields, no_cache=True, tune=point.tune, **steering)
-        source = _open(point.workload.source)
+        source = _opened(point.workload.source, point.version)
         timing = compile_source(planner, source, source.bind((), _inputs(point.workload))).timing
     except Error as error:
         return Row(point.name, point.fields, str(error))

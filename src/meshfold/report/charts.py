@@ -38,15 +38,15 @@ class Scale:
         return found[:: len(found) // 7 + 1]
 
 
-def short(value: float) -> str:
+def short(value: float, unit: str = "") -> str:
     """With a metric prefix."""
     power = min(max(math.floor(math.log10(abs(value)) / 3), -4), 5) if value else 0
-    return f"{value / 1000.0**power:.3g}{'pnµm kMGTP'[power + 4].strip()}"
+    return f"{value / 1000.0**power:.3g}{' ' * bool(unit)}{'pnµm kMGTP'[power + 4].strip()}{unit}"
 
 
 class Lane(NamedTuple):
     label: str
-    paths: dict[int, str]
+    paths: dict[str, str]
     """For each cause, in a box that is COLUMNS wide and 1 high."""
 
 
@@ -66,6 +66,8 @@ def lane(label: str, spans: Array, cycles: float) -> Lane:
         upper, lower = (np.round(side, 2).tolist() for side in (top, floor))
         starts = [at for at in range(COLUMNS) if not at or (upper[at], lower[at]) != (upper[at - 1], lower[at - 1])]
         runs = zip(starts, [*starts[1:], COLUMNS], strict=True)
-        paths[int(cause)] = "".join(f"M{a} {upper[a]:g}H{b}V{lower[a]:g}H{a}" for a, b in runs if lower[a] > upper[a])
+        paths[cause.name.lower()] = "".join(
+            f"M{a} {upper[a]:g}H{b}V{lower[a]:g}H{a}" for a, b in runs if lower[a] > upper[a]
+        )
         floor = top
     return Lane(label, paths)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from meshfold.machine.machine import COMPUTE
 from meshfold.plan.nest import Nest
 from meshfold.report.words import describe_move
 from meshfold.search.launch import Launch
+from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing.fabric import LINKS_PER_ROUTER, fabric_of
 from meshfold.simulator.timing.run import Recording
 from meshfold.simulator.timing.tables import Cause
@@ -19,6 +21,9 @@ SHADES = 10
 _STEPS = ((1, 0), (-1, 0), (0, 1), (0, -1))
 """A router's links, in the fabric's order."""
 _MOST_TIPS = 1024
+_SCALES = (0.1, 0.25, 0.5)
+_HEADROOM = 0.7
+"""Light loads are shown on a finer scale, but never in the colours of a full link."""
 
 
 class Cell(NamedTuple):
@@ -31,6 +36,7 @@ class Cell(NamedTuple):
 
 class Sharing(NamedTuple):
     name: str
+    is_store: bool
     words: str
     groups: list[list[tuple[int, int]]]
     """Where the members of each group are, in a few colours."""
@@ -49,43 +55,48 @@ class Drawing:
     links: dict[str, dict[int, str]]
     """For each network and shade, a path."""
     busiest: dict[str, float]
+    hottest: float
+    """The load that has the last shade, among links and banks."""
     sharings: list[Sharing]
+
+    @cached_property
+    def places(self) -> set[tuple[int, int]]:
+        return {(cell.x, cell.y) for cell in self.cells}
 
 
 def draw(launch: Launch, recording: Recording, level: str) -> Drawing:
     """Where there are several arrays of the level, this is the first."""
-    machine, cycles = launch.problem.machine, max(launch.trace.cycles, 1)
-    nest, fabric, outer = Nest(launch.problem, launch.plan), fabric_of(machine), machine.parent(level)
-    array, (width, height) = machine.array(level), machine.routers(level)
-    cores, within = (
-        recording.engines[f"{machine.leaf}.{COMPUTE}"],
-        machine.instances(machine.leaf) // machine.instances(level),
-    )
-    owners = cores["instance"] // within
-    work = (
-        np.bincount(owners, cores["spent"][:, [Cause.MATRIX, Cause.VECTOR]].sum(axis=1), array.count) / within / cycles
-    )
+    machine, nest = launch.problem.machine, Nest(launch.problem, launch.plan)
+    fabric, outer, (width, height) = fabric_of(machine), machine.parent(level), machine.routers(level)
+    busy, networks = recording.busy / max(launch.trace.cycles, 1), {}
+    for index, name in enumerate(machine.levels[outer].networks):
+        networks[name] = busy[fabric.link_resources[level, index]].reshape(-1, height, width, LINKS_PER_ROUTER)[0]
+    places = machine.bank_positions(outer, 0) if outer in fabric.bank_resources else ()
+    bank_loads = busy[fabric.bank_resources[outer]][: len(places)].tolist() if places else []
+    busiest = {name: float(loads.max()) for name, loads in networks.items()}
+    hottest = next((scale for scale in _SCALES if max([*busiest.values(), *bank_loads]) <= scale * _HEADROOM), 1.0)
+    banks = [
+        Cell(*at, _shade(load / hottest), f"{machine.memory(outer).name} bank {number}: busy {load:.0%}")
+        for number, (at, load) in enumerate(zip(places, bank_loads, strict=True))
+    ]
+    links = {name: _paths(loads / hottest) for name, loads in networks.items()}
+    sharings = [_sharing(nest, level, name) for name in nest.levels[level].moves]
+    return Drawing(level, width, height, _cells(launch, recording, level), banks, links, busiest, hottest, sharings)
+
+
+def _cells(launch: Launch, recording: Recording, level: str) -> list[Cell]:
+    machine = launch.problem.machine
+    array, cores = machine.array(level), recording.engines[f"{machine.leaf}.{COMPUTE}"]
+    within, (columns, rows) = Instances(machine).within(level, machine.leaf), array.positions
+    owners, computing = cores["instance"] // within, cores["spent"][:, [Cause.MATRIX, Cause.VECTOR]].sum(axis=1)
+    work = np.bincount(owners, computing, array.count) / within / max(launch.trace.cycles, 1)
     used, cells = np.bincount(owners, minlength=array.count) > 0, []
     for number in range(array.count):
         row, column = divmod(number, array.shape[0])
         tip = f"{level} ({column}, {row}): " + (f"computes {work[number]:.0%} of the time" if used[number] else "idle")
-        at = array.positions[0][column], array.positions[1][row]
-        cells.append(Cell(*at, _shade(work[number]) if used[number] else -1, tip * (array.count <= _MOST_TIPS)))
-    banks = []
-    if outer in fabric.bank_resources:
-        loads = recording.busy[fabric.bank_resources[outer]] / cycles
-        for number, at in enumerate(machine.bank_positions(outer, 0)):
-            banks.append(
-                Cell(
-                    *at, _shade(loads[number]), f"{machine.memory(outer).name} bank {number}: busy {loads[number]:.0%}"
-                )
-            )
-    links, busiest = {}, {}
-    for index, name in enumerate(machine.levels[outer].networks):
-        loads = recording.busy[fabric.link_resources[level, index]][: width * height * LINKS_PER_ROUTER] / cycles
-        links[name], busiest[name] = _paths(loads.reshape(height, width, LINKS_PER_ROUTER)), float(loads.max())
-    sharings = [_sharing(nest, level, name) for name in nest.levels[level].moves]
-    return Drawing(level, width, height, cells, banks, links, busiest, sharings)
+        shade = _shade(work[number]) if used[number] else -1
+        cells.append(Cell(columns[column], rows[row], shade, tip * (array.count <= _MOST_TIPS)))
+    return cells
 
 
 def _shade(share: float) -> int:
@@ -112,13 +123,9 @@ def _sharing(nest: Nest, level: str, name: str) -> Sharing:
         )
     for axis in nest.split_axes() if access.is_store else ():
         fetching &= grid.rank(everyone, grid.digits_of(axis)) == 0
-    places = [(array.positions[0][x], array.positions[1][y]) for x, y in zip(*grid.position(everyone), strict=True)]
-    groups = (
-        grid.groups(tuple(sorted(digit for stage in stages for digit in stage.digits))).tolist()
-        if stages
-        else [everyone.tolist()]
-    )
+    columns, rows = array.positions
+    places = [(columns[x], rows[y]) for x, y in zip(*grid.position(everyone), strict=True)]
+    groups = grid.groups(tuple(sorted(digit for stage in stages for digit in stage.digits))) if stages else [everyone]
     coloured = [[places[member] for group in groups[colour::6] for member in group] for colour in range(6)]
-    return Sharing(
-        name, describe_move(nest, level, access), coloured, [places[each] for each in np.flatnonzero(fetching)]
-    )
+    fetchers = [places[each] for each in np.flatnonzero(fetching)]
+    return Sharing(name, access.is_store, describe_move(nest, level, access), coloured, fetchers)

@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from meshfold.report.charts import short
-from meshfold.report.words import amount, duration
+from meshfold.report.words import amount
 
 
 @cache
@@ -15,7 +15,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"amount": amount, "duration": duration, "short": short}
+    environment.filters |= {"amount": amount, "duration": lambda seconds: short(seconds, "s"), "short": short}
     environment.filters |= {"percent": lambda share: f"{share:.0%}", "count": lambda number: f"{number:,.0f}"}
     return environment
 

@@ -9,7 +9,7 @@ from meshfold.errors import Error
 from meshfold.ir import tile
 from meshfold.report import charts, chip, words
 from meshfold.report.causes import CAUSES
-from meshfold.report.confidence import uncalibrated
+from meshfold.report.confidence import caveats
 from meshfold.report.html import fill
 from meshfold.search.baselines import BASELINES
 from meshfold.search.bound import lower_bound
@@ -17,10 +17,12 @@ from meshfold.search.launch import Launch, total_timing
 from meshfold.search.placements import Boundary
 from meshfold.search.search import time_plan
 from meshfold.simulator.instances import Instances
-from meshfold.simulator.timing.run import record_timing
+from meshfold.simulator.timing.run import Recording, record_timing
+from meshfold.simulator.timing.tables import Cause
 
 _MOST_DETAILED = 8
 _MOST_TIMELINES = 4
+_MOST_RUNNERS_UP = 8
 
 
 class Point(NamedTuple):
@@ -44,39 +46,42 @@ def render(name: str, launches: Sequence[Launch], labels: Sequence[str]) -> str:
         total=total_timing(launches),
         layers=[(label, launch, views.get(n)) for n, (label, launch) in enumerate(zip(labels, launches, strict=True))],
         views=[_view(launches[numbers[0]], labels[numbers[0]], len(numbers), len(kinds) == 1) for numbers in shown],
-        causes=CAUSES,
+        causes={cause.name.lower(): CAUSES[cause] for cause in Cause},
+        bottleneck=words.bottleneck(max(launches, key=lambda launch: launch.timing.cycles)) if launches else "",
         columns=charts.COLUMNS,
     )
 
 
 def _view(launch: Launch, label: str, count: int, with_baseline: bool) -> dict[str, Any]:
     problem, machine = launch.problem, launch.problem.machine
-    heading, *lines = words.describe_plan(problem, launch.plan, launch.program).splitlines()
-    remarks = list(words.notes(launch))
-    if not machine.is_native and (unchecked := uncalibrated(launch)):
-        remarks.append(f"not calibrated against silicon: {', '.join(unchecked)}")
-    view: dict[str, Any] = {"label": label, "count": count, "launch": launch, "heading": heading, "remarks": remarks}
-    view |= {
-        "words": [
-            (line[:13].strip(), line[13:].strip()) if line[13:14] == " " else line.split(None, 1) for line in lines
-        ]
+    simulated = () if machine.is_native else machine.staged
+    recorded = simulated and not launch.trace.events_in_full
+    recording = record_timing(launch.program, machine, problem.integers, _MOST_TIMELINES) if recorded else None
+    arrays = [level for level in problem.levels if machine.array(level).count > 1]
+    buffers = launch.program.buffers.values()
+    return {
+        "label": label,
+        "count": count,
+        "launch": launch,
+        "tensors": words.describe_tensors(problem),
+        "words": [*words.plan_rows(problem, launch.plan, launch.program), *caveats([launch])],
+        "runners_up": words.runners_up(launch)[:_MOST_RUNNERS_UP],
+        "memories": [(machine.memory(level), [x for x in buffers if x.level == level]) for level in simulated],
+        "drawings": [chip.draw(launch, recording, level) for level in arrays] if recording else [],
+        "timelines": _timelines(launch, recording) if recording else {},
+        "is_cut_off": recording and not recording.is_complete,
+        "roofline": _roofline(launch, with_baseline and not machine.is_native),
     }
-    view |= {"runners_up": list(words.runners_up(launch, 8)), "drawings": [], "lanes": [], "memories": []}
-    if not machine.is_native:
-        for level in machine.staged:
-            buffers = [buffer for buffer in launch.program.buffers.values() if buffer.level == level]
-            view["memories"].append((machine.memory(level), buffers))
-    if not machine.is_native and not launch.trace.events_in_full:
-        recording = record_timing(launch.program, machine, problem.integers, _MOST_TIMELINES)
-        view["drawings"] = [
-            chip.draw(launch, recording, level) for level in problem.levels if machine.array(level).count > 1
-        ]
-        for (kind, number), spans in sorted(recording.spans.items(), key=lambda pair: pair[0][::-1]):
-            level, _, engine = kind.partition(".")
-            place = Instances(machine).label(level, number)
-            view["lanes"].append(charts.lane(f"{place} {engine}", spans, max(launch.trace.cycles, 1)))
-        remarks += [] if recording.is_complete else ["the timeline is cut off, as the run is long"]
-    return view | {"roofline": _roofline(launch, with_baseline and not machine.is_native)}
+
+
+def _timelines(launch: Launch, recording: Recording) -> dict[str, list[charts.Lane]]:
+    """By instance, the outer levels' first."""
+    machine, found = launch.problem.machine, dict[str, list[charts.Lane]]()
+    for kind, number in sorted(recording.spans, key=lambda key: (machine.depth(key[0].partition(".")[0]), key[1])):
+        level, _, engine = kind.partition(".")
+        lane = charts.lane(engine, recording.spans[kind, number], max(launch.trace.cycles, 1))
+        found.setdefault(Instances(machine).label(level, number), []).append(lane)
+    return found
 
 
 def _roofline(launch: Launch, with_baseline: bool) -> dict[str, Any] | None:
@@ -101,6 +106,6 @@ def _roofline(launch: Launch, with_baseline: bool) -> dict[str, Any] | None:
             points.append(point(f"{baseline} baseline", trace.dram_bytes, trace.cycles))
             break
     ridge = peak / bandwidth
-    x = charts.Scale([ridge, *(each.intensity for each in points)], 52, 430, margin=3)
+    x = charts.Scale([ridge, *(each.intensity for each in points)], 66, 430, margin=3)
     y = charts.Scale([peak, x.low * bandwidth * math.sqrt(2), *(each.rate for each in points)], 220, 12, margin=1.6)
     return {"x": x, "y": y, "points": points, "roof": [(x.low, x.low * bandwidth), (ridge, peak), (x.high, peak)]}

@@ -1,16 +1,20 @@
 """A plan and its simulated time in a kernel engineer's words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from meshfold.ir.attributes import place_of
 from meshfold.ir.flow import Program
+from meshfold.machine.machine import Machine
 from meshfold.plan.file import dotted_keys
 from meshfold.plan.nest import Nest
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Loop
-from meshfold.report.confidence import uncalibrated
-from meshfold.search.launch import Launch
+from meshfold.report.confidence import caveats
+from meshfold.search.launch import Launch, Timing
+
+Row = tuple[str, str]
+"""A label and its text."""
 
 _RUNNERS_UP = 3
 _FETCHERS = {
@@ -42,21 +46,32 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.4g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.4g} us"
 
 
+def aligned(rows: Iterable[Row]) -> list[str]:
+    return [f"  {label:<11} {text}" for label, text in rows]
+
+
 def describe_plan(problem: Problem, plan: Plan, program: Program) -> str:
-    nest, machine = Nest(problem, plan), problem.machine
+    heading = f"{plan.kernel} on {problem.machine.name}: {describe_tensors(problem)}"
+    return "\n".join([heading, *aligned(plan_rows(problem, plan, program))])
+
+
+def describe_tensors(problem: Problem) -> str:
     tensors = ", ".join(f"{name} {tensor}" for name, tensor in problem.tensors.items())
     precision = [problem.options.fidelity, f"{problem.options.accumulate} accumulation"]
-    lines = [f"{plan.kernel} on {machine.name}: {tensors} ({', '.join(filter(None, precision))})"]
+    return f"{tensors} ({', '.join(filter(None, precision))})"
+
+
+def plan_rows(problem: Problem, plan: Plan, program: Program) -> Iterator[Row]:
+    nest = Nest(problem, plan)
     for name in problem.levels:
-        lines += [f"  {label:<11} {text}" for label, text in _level(nest, name, program)]
+        yield from _level(nest, name, program)
     for name, placement in plan.tensors.items():
         if placement != problem.default_placement(name):
             pages = "x".join(map(str, placement.page))
-            lines.append(f"  placement   {name} in {placement.memory}: pages of {pages}, pitch {placement.pitch}")
-    return "\n".join(lines)
+            yield "placement", f"{name} in {placement.memory}: pages of {pages}, pitch {placement.pitch}"
 
 
-def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]:
+def _level(nest: Nest, name: str, program: Program) -> Iterator[Row]:
     level, grid, array = nest.levels[name], nest.grids[name], nest.machine.array(name)
     spread = " by ".join(f"{axis} {size} ways" for axis, size in level.fold) or "nothing spread"
     dealt = "" if level.deal == "blocked" else f", dealt {level.deal}"
@@ -90,6 +105,8 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[tuple[str, str]]
         parts = [f"{buffer.name} {amount(buffer.nbytes)}" for buffer in buffers if buffer.queue and buffer.nbytes]
         if working := sum(buffer.nbytes for buffer in buffers if not buffer.queue):
             parts.append(f"working values {amount(working)}")
+        if (tensors := min(buffer.address for buffer in buffers) - memory.reserved) >= memory.alignment:
+            parts.append(f"tensors {amount(tensors)}")
         yield "scratchpad", f"{amount(used)} of {amount(memory.usable)} of {memory.name}: {', '.join(parts)}"
 
 
@@ -114,46 +131,44 @@ def describe_move(nest: Nest, level: str, access: NamedAccess) -> str:
     return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{'; read ahead' * move.ahead}"
 
 
-def notes(launch: Launch) -> Iterator[str]:
-    problem = launch.problem
-    for named in problem.accesses.values():
-        if named.access.is_gather and not problem.machine.is_native:
-            verb = "scatters" if named.is_store else "gathers"
-            yield f"{place_of(named.sites[0])} {verb} {named.access.tensor} element by element, which is slow"
-    if launch.trace.events_in_full:
-        yield "the run is very long, so its figures are extrapolated from its first two waves"
-    if problem.kernel.tables and not problem.integers and launch.timing.method == "simulated":
-        yield f"timed for the worst case of the integers in {', '.join(sorted(problem.kernel.tables))}"
+def bottleneck(launch: Launch) -> str:
+    return f"noc, at {launch.trace.busiest_link}" if launch.timing.bottleneck == "noc" else launch.timing.bottleneck
+
+
+def timing_rows(timing: Timing, machine: Machine) -> Iterator[Row]:
+    yield timing.method, f"{timing.cycles:,} cycles, {duration(timing.seconds)}"
+    yield "lower bound", f"{timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of that"
+    moved = f"{amount(timing.dram_bytes)} to and from {machine.memory(machine.home).name}"
+    yield "traffic", "at least " * machine.is_native + moved
 
 
 def describe_launch(launch: Launch) -> str:
-    timing, loads, machine = launch.timing, launch.trace.loads, launch.problem.machine
-    home = machine.memory(machine.home).name
-    limit = f"noc, at {launch.trace.busiest_link}" if timing.bottleneck == "noc" else timing.bottleneck
-    lines = [
-        describe_plan(launch.problem, launch.plan, launch.program),
-        "",
-        f"  {timing.method:<11} {timing.cycles:,} cycles, {duration(timing.seconds)}",
-        f"  lower bound {timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of that",
-        f"  bottleneck  {limit} (busy: {', '.join(f'{name} {load:.0%}' for name, load in loads.items())})",
-        f"  traffic     {'at least ' * machine.is_native}{timing.dram_bytes / 1e6:,.1f} MB to and from {home}",
+    busy = ", ".join(f"{name} {load:.0%}" for name, load in launch.trace.loads.items())
+    rows = [
+        *timing_rows(launch.timing, launch.problem.machine),
+        ("bottleneck", f"{bottleneck(launch)} (busy: {busy})"),
+        *caveats([launch]),
     ]
-    lines += [f"  note        {note}" for note in notes(launch)]
-    if not machine.is_native and (unchecked := uncalibrated(launch)):
-        lines.append(f"  caution     not calibrated against silicon: {', '.join(unchecked)}")
-    if machine.header.assumed:
-        lines.append(f"  assumed     {', '.join(machine.header.assumed)} (see meshfold targets; --set changes them)")
-    for number, text in enumerate(runners_up(launch, _RUNNERS_UP)):
-        lines.append(f"  {'' if number else 'runners-up':<11} {text}")
-    return "\n".join(lines)
+    for number, rival in enumerate(runners_up(launch)[:_RUNNERS_UP]):
+        why = f", held back by {rival.limit}" * bool(rival.limit)
+        rows.append(("" if number else "runners-up", f"{rival.slower:.1%} slower{why}: {rival.changes}"))
+    return "\n".join([describe_plan(launch.problem, launch.plan, launch.program), "", *aligned(rows)])
 
 
-def runners_up(launch: Launch, most: int) -> Iterator[str]:
-    winner, leaf = dotted_keys(launch.plan), f"levels.{launch.problem.machine.leaf}."
-    for plan, cycles, bottleneck in launch.runners_up[:most]:
+class RunnerUp(NamedTuple):
+    slower: float
+    limit: str
+    changes: str
+
+
+def runners_up(launch: Launch) -> list[RunnerUp]:
+    winner, leaf, found = dotted_keys(launch.plan), f"levels.{launch.problem.machine.leaf}.", []
+    for plan, cycles, limit in launch.runners_up:
         changes = [
-            f"{key.removeprefix(leaf)}={value}" for key, value in dotted_keys(plan).items() if winner[key] != value
+            f"{key.removeprefix(leaf).removeprefix('levels.')}={value}"
+            for key, value in dotted_keys(plan).items()
+            if winner[key] != value
         ]
         shown = ", ".join(changes[:4]) + (f" and {len(changes) - 4} more" if len(changes) > 4 else "")
-        why = f", held back by {limit}" if (limit := _LIMITS.get(bottleneck, bottleneck)) else ""
-        yield f"{max(cycles / launch.trace.cycles - 1, 0):.1%} slower{why}: {shown}"
+        found.append(RunnerUp(max(cycles / launch.trace.cycles - 1, 0), _LIMITS.get(limit, limit), shown))
+    return found
