@@ -39,12 +39,12 @@ def test_a_new_mesh_takes_under_40_lines(tmp_path):
     assert mf.compile("matmul", a, a, target=path).plan.levels["core"].used == 16
 
 
-@pytest.mark.parametrize("page", ["plans.md", "triton.md", "exploring.md"])
+@pytest.mark.parametrize("page", ["../README.md", "plans.md", "triton.md", "exploring.md"])
 def test_commands(page, tmp_path):
     if page == "triton.md":
         pytest.importorskip("triton")
-    for command in blocks(page, "sh"):
-        finished = meshfold(*shlex.split(command.replace(" plan.", f" {tmp_path}/plan."))[1:])
+    for command in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        finished = meshfold(*shlex.split(re.sub(r" (plan\.|out$)", rf" {tmp_path}/\1", command))[1:])
         assert finished.returncode == 0, finished.stderr
 
 

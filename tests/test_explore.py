@@ -7,7 +7,8 @@ from support.sweeps import NAME, SWEEP, rows_of, written
 
 import meshfold as mf
 from meshfold.explore.front import beaten, pareto_front
-from meshfold.explore.points import Row, plan_point, read_sweep
+from meshfold.explore.mending import mended
+from meshfold.explore.points import Point, Row, Workload, plan_point, read_sweep
 from meshfold.explore.sweep import explore
 
 
@@ -56,6 +57,19 @@ def test_the_front():
     assert list(beaten(rows, "w")) == [(3, rows[1])]
     roomy, cramped = (Row("w", {"core.memory.reserved": size}, seconds=1.0) for size in (0, 4096))
     assert pareto_front([roomy, cramped], "w") == [cramped]
+
+
+def test_a_machine_that_a_loan_does_not_help_is_tuned_and_lends_its_plan_on():
+    sizes = {1: 10.0, 2: 20.0, 3: 9.0}
+    points = [Point("w", Workload(source="matmul"), "", {"size": size}, {}, False, "") for size in sizes]
+    rows = [Row("w", {"size": size}, seconds=seconds, plan=f"own {size}") for size, seconds in sizes.items()]
+    outcomes = {(2, "own 1", False): 15.0, (2, "", True): 5.0, (3, "tuned", False): 4.0}
+
+    def plan(tries):
+        keys = [(point.fields["size"], point.plan, point.tune) for point in tries]
+        return [Row("w", {"size": key[0]}, seconds=outcomes.pop(key), plan=key[1] or "tuned") for key in keys]
+
+    assert [row.seconds for row in mended(points, rows, plan)] == [10.0, 5.0, 4.0]
 
 
 def test_a_machine_borrows_the_better_plan_of_a_lesser_one(done, tmp_path):

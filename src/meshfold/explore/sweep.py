@@ -9,7 +9,7 @@ from pathlib import Path
 from meshfold.backends.output import write_files
 from meshfold.errors import Error
 from meshfold.explore import results, workers
-from meshfold.explore.front import beaten
+from meshfold.explore.mending import mended
 from meshfold.explore.points import Point, Row, read_sweep
 from meshfold.files import read_text, write_atomically
 from meshfold.report.progress import on_terminal
@@ -37,14 +37,8 @@ def explore(path: Path, folder: Path, processes: int | None = None, scheduler: s
                 advance(1 / len(missing))
         return [rows[point.key] for point in points], len(points) - len(missing)
 
-    ordered, recalled = rows_of(points, "planning", folder / "points")
-    # The search can miss a plan that it found on a lesser machine, which would make more hardware look harmful.
-    searched = [name for name, workload in sweep.workloads.items() if not workload.baseline]
-    lenders = dict(pair for name in searched for pair in beaten(ordered, name))
-    loans = [replace(points[number], plan=lender.plan) for number, lender in lenders.items()]
-    for number, row in zip(lenders, rows_of(loans, "replaying plans on", folder / "replays")[0], strict=True):
-        if not row.reason and row.seconds < ordered[number].seconds:
-            ordered[number] = row
+    found, recalled = rows_of(points, "planning", folder / "points")
+    ordered = mended(points, found, lambda tries: rows_of(tries, "trying again on", folder / "retries")[0])
     written = write_files(
         folder, {"results.csv": results.to_csv(ordered), "index.html": results.to_page(path.stem, sweep, ordered)}
     )
