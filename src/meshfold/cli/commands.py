@@ -1,7 +1,6 @@
 """What `plan`, `run` and `emit` do."""
 
 import contextlib
-import io
 import json
 import sys
 from collections.abc import Mapping
@@ -9,28 +8,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from xdsl.ir import Operation
 
 from meshfold.api import compile_source, open_source
-from meshfold.compiler import BACKENDS, Compiled, execute
-from meshfold.dtypes import Array, as_dtype
+from meshfold.cli.values import check_size, check_values
+from meshfold.compiler import BACKENDS, Compiled
+from meshfold.dtypes import as_dtype
 from meshfold.errors import Error, unknown
-from meshfold.files import write_atomically
 from meshfold.frontends.dsl.function import KernelFunction
-from meshfold.frontends.launching import as_array, is_tensor
 from meshfold.inputs import RandomTensor, described, layouts, pairs, parse_input, settings
-from meshfold.ir.interpreter import interpret
 from meshfold.ir.text import to_text
-from meshfold.ir.tolerance import Verdict, judge, overall
 from meshfold.lowering.pipeline import STAGES, lower
 from meshfold.models import OnnxFile
 from meshfold.planner import Planner
 from meshfold.report.progress import on_terminal
 from meshfold.search.launch import Launch
 from meshfold.sources import Source
-
-MAX_RUN_ELEMENTS = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -75,7 +68,7 @@ def carry_out(command: str, flags: Flags) -> int:
         for name, (tensor, limit) in source.omitted(described(inputs)).items():
             inputs[name] = RandomTensor.like(tensor, limit)
         if command == "run":
-            _check_size(sum(value.tensor.size for value in inputs.values() if isinstance(value, RandomTensor)))
+            check_size(sum(value.tensor.size for value in inputs.values() if isinstance(value, RandomTensor)))
         compiled = _compile(planner, source, flags, inputs)
         result = compiled.timing.as_json()
         if flags.save_plan:
@@ -89,7 +82,7 @@ def carry_out(command: str, flags: Flags) -> int:
         if not flags.as_json:
             print(compiled, flush=True)
         if command == "run":
-            verdict = _run(compiled, planner.launches, inputs, flags)
+            verdict = check_values(compiled, planner.launches, inputs, flags.seed, flags.save)
             result |= asdict(verdict) | {"max_error": min(verdict.max_error, sys.float_info.max)}
             outcome = "ok" if verdict.ok else "WRONG"
             closing = f"  values      {outcome}: error {verdict.max_error:.3g}, tolerance {verdict.tolerance:.3g}"
@@ -145,53 +138,3 @@ def _print_ir(launches: list[Launch], wanted: str) -> None:
 
     for launch in launches:
         lower(launch.problem, launch.plan, show)
-
-
-def _check_size(elements: int) -> None:
-    if elements > MAX_RUN_ELEMENTS:
-        raise Error(
-            f"run would hold {elements:,} elements, and its limit is {MAX_RUN_ELEMENTS:,}. Use plan, or smaller shapes."
-        )
-
-
-def _run(compiled: Compiled, launches: list[Launch], inputs: Mapping[str, Any], flags: Flags) -> Verdict:
-    _check_size(max((sum(x.size for x in launch.problem.tensors.values()) for launch in launches), default=0))
-    arguments = {
-        name: value.fill(name, flags.seed) if isinstance(value, RandomTensor) else value
-        for name, value in inputs.items()
-    }
-    saved = {name: _widened(value) for name, value in arguments.items() if flags.save and value is not None}
-    verdicts: list[Verdict] = []
-    written: list[Array] = []
-
-    def check(launch: Launch, tensors: Mapping[str, Array]) -> None:
-        problem = launch.problem
-        with on_terminal("computing the reference") as advance:
-            references = interpret(problem.kernel, tensors, as_dtype(problem.options.accumulate), advance)
-        with on_terminal("computing values") as advance:
-            execute(launch, tensors, flags.seed, advance)
-        for name, reference in references.items():
-            verdicts.append(judge(tensors[name], *reference, problem.tensors[name].dtype))
-            written.append(tensors[name])
-
-    returned = compiled._run((), arguments, check)
-    if flags.save:
-        results = [
-            value for value in (returned if isinstance(returned, tuple | list) else [returned]) if is_tensor(value)
-        ]
-        given = [arguments[name] for name in compiled._declared if isinstance(arguments.get(name), np.ndarray)]
-        changed = [array for array in given if any(np.may_share_memory(array, each) for each in written)]
-        saved |= {f"out{number}": _widened(value) for number, value in enumerate(results or changed or written)}
-        _save(flags.save, saved)
-    return overall(verdicts)
-
-
-def _widened(value: Any) -> Array:
-    array = as_array(value)
-    return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float8_e4m3fn") else array.copy()
-
-
-def _save(path: Path, arrays: Mapping[str, Any]) -> None:
-    archive = io.BytesIO()
-    np.savez(archive, **arrays)
-    write_atomically(path, archive.getvalue())

@@ -1,6 +1,5 @@
-"""Sets up the event loop for a Program, runs it, and reads off where the time went."""
+"""Runs the event loop for a Program, and reads off where the time went."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,10 +12,10 @@ from meshfold.ir import flow
 from meshfold.machine.machine import COMPUTE, Machine
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing import events
-from meshfold.simulator.timing.assembler import Assembler, Instruction
 from meshfold.simulator.timing.energy import estimate_energy
-from meshfold.simulator.timing.fabric import Fabric, fabric_of
-from meshfold.simulator.timing.tables import CURSOR, ENGINE, INSTRUCTION, SPAN, TRANSFER, Cause
+from meshfold.simulator.timing.fabric import fabric_of
+from meshfold.simulator.timing.state import initial_state
+from meshfold.simulator.timing.tables import SPAN, Cause
 
 MOST_SPANS = 400_000
 _EVENTS_BETWEEN_INTERRUPTS = 1 << 18
@@ -66,7 +65,7 @@ class Recording(NamedTuple):
 
 def run_timing(program: flow.Program, machine: Machine, integers: Mapping[str, Array] | None = None) -> Trace:
     """Without `integers`, loops whose ends are looked up run in full, and such addresses are scattered."""
-    state, kinds = _initial_state(program, machine, fabric_of(machine), integers or {})
+    state, kinds = initial_state(program, machine, fabric_of(machine), integers or {})
     return _trace(_run(state), kinds, machine)
 
 
@@ -74,7 +73,7 @@ def record_timing(
     program: flow.Program, machine: Machine, integers: Mapping[str, Array], most_instances: int
 ) -> Recording:
     """Spans are kept for the engines of so many instances of each level, spread evenly."""
-    state, kinds = _initial_state(program, machine, fabric_of(machine), integers)
+    state, kinds = initial_state(program, machine, fabric_of(machine), integers)
     for members in kinds.values():
         picks = np.linspace(members.start, members.stop - 1, min(most_instances, members.stop - members.start))
         state.engines["span"][picks.round().astype(int)] = 0
@@ -134,91 +133,3 @@ def _trace(state: events.State, kinds: dict[str, slice], machine: Machine) -> Tr
         busiest_link=max(parts, key=lambda name: state.busy[parts[name]].max()),
         joules=estimate_energy(machine, fabric, state.busy, cores["spent"].sum(axis=0)),
     )
-
-
-def _initial_state(
-    program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]
-) -> tuple[events.State, dict[str, slice]]:
-    instances, assembler = Instances(machine), Assembler(program, machine, fabric, integers)
-    semaphores = np.zeros((len(fabric.endpoints), max(1, len(assembler.semaphores))), np.int64)
-    code: list[Instruction] = []
-    tables, cursors, kinds, count = [], _Cursors(), {}, 0
-    for op in program.engines:
-        engine, numbers = op.engine.data, instances.running(op.engine.data)
-        table = np.zeros(len(numbers), ENGINE)
-        table["level"], table["instance"], table["pc"] = machine.depth(engine.level), numbers, len(code)
-        table["endpoint"] = fabric.first_instance[engine.level] + numbers
-        table["network"] = engine.network.evaluate(instances.coordinates(engine.level, numbers))
-        table["semaphores"] = table["endpoint"] * semaphores.shape[1]
-        table["waiting"] = table["finished"] = table["span"] = -1
-        if mover := machine.levels[engine.level].movers.get(engine.name):
-            table["read_issue"], table["write_issue"] = mover.read_cycles, mover.write_cycles
-            table["addressing"], table["sync"] = mover.address_cycles, mover.sync_cycles
-        code += assembler.assemble(op)
-        buffers = [(assembler.buffers[name], end) for name, end in assembler.cursors]
-        table["cursors"] = cursors.add(
-            count, numbers, [(b, end, instances.within(b.level, engine.level)) for b, end in buffers]
-        )
-        kinds[f"{engine.level}.{engine.name}"] = slice(count, count + len(numbers))
-        tables.append(table)
-        count += len(numbers)
-    engines = np.concatenate(tables)
-    registers = np.zeros((count, len(assembler.registers) + 1), np.int64)
-    for op, members in zip(program.engines, kinds.values(), strict=True):
-        known = instances.coordinates(op.engine.data.level, engines["instance"][members])
-        for key, register in assembler.registers.items():
-            registers[members, register] = key if isinstance(key, int) else known.get(str(key), 0)
-    queued = np.zeros((4 * count + 1024, 8), np.int64)
-    queued[:count, events.ENGINE] = queued[:count, events.ORDER] = np.arange(count)
-    longest_path = 2 * int((fabric.levels["router_columns"] + fabric.levels["router_rows"]).sum()) + 2
-    state = events.State(
-        np.array(code, INSTRUCTION),
-        np.array(assembler.transfers, TRANSFER),
-        engines,
-        registers,
-        np.concatenate([[0], *(table.ravel() for table in integers.values())], dtype=np.int64),
-        *cursors.tables(),
-        semaphores,
-        np.full_like(semaphores, -1),
-        fabric.levels,
-        fabric.networks,
-        fabric.positions,
-        fabric.endpoints,
-        free_at=np.zeros(fabric.resources),
-        last_user=np.zeros(fabric.resources, np.int64),
-        busy=np.zeros(fabric.resources),
-        path=np.zeros(longest_path, np.int64),
-        path_rates=np.zeros(longest_path),
-        times=np.zeros(len(queued)),
-        events=queued,
-        counters=np.array([count, count, 0, 1], np.int64),
-        spans=np.zeros(1, SPAN),
-    )
-    return state, kinds
-
-
-class _Cursors:
-    """Each engine's cursors, and for each the list of those at the other end of its queue."""
-
-    def __init__(self) -> None:
-        self.rows: list[tuple[int, flow.Buffer, int, str]] = []
-        self.members: defaultdict[tuple[str, int, str], list[int]] = defaultdict(list)
-
-    def add(self, first_engine: int, numbers: Array, uses: list[tuple[flow.Buffer, str, int]]) -> Array:
-        starts = len(self.rows) + np.arange(len(numbers)) * len(uses)
-        for engine, number in enumerate(numbers.tolist(), first_engine):
-            for buffer, end, within in uses:
-                self.members[buffer.name, number // within, end].append(len(self.rows))
-                self.rows.append((engine, buffer, number // within, end))
-        return starts
-
-    def tables(self) -> tuple[Array, Array]:
-        starts, lists = {}, list[int]()
-        for key, members in self.members.items():
-            starts[key] = len(lists)
-            lists += members
-        rows = []
-        for engine, buffer, owner, end in self.rows:
-            opposite = (buffer.name, owner, "front" if end == "back" else "back")
-            rows.append((engine, 0, buffer.slots, starts.get(opposite, 0), len(self.members.get(opposite, ()))))
-        return np.array(rows, CURSOR), np.array(lists, np.int64)

@@ -1,0 +1,72 @@
+"""What `run` adds to `plan`: it draws the inputs, computes the values, and checks them against the reference."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshfold.compiler import Compiled, execute
+from meshfold.dtypes import Array, as_dtype
+from meshfold.errors import Error
+from meshfold.files import write_atomically
+from meshfold.frontends.launching import as_array, is_tensor
+from meshfold.inputs import RandomTensor
+from meshfold.ir.interpreter import interpret
+from meshfold.ir.tolerance import Verdict, judge, overall
+from meshfold.report.progress import on_terminal
+from meshfold.search.launch import Launch
+
+MAX_RUN_ELEMENTS = 1 << 29
+
+
+def check_size(elements: int) -> None:
+    if elements > MAX_RUN_ELEMENTS:
+        raise Error(
+            f"run would hold {elements:,} elements, and its limit is {MAX_RUN_ELEMENTS:,}. Use plan, or smaller shapes."
+        )
+
+
+def check_values(
+    compiled: Compiled, launches: list[Launch], inputs: Mapping[str, Any], seed: int, save: Path | None
+) -> Verdict:
+    check_size(max((sum(x.size for x in launch.problem.tensors.values()) for launch in launches), default=0))
+    arguments = {
+        name: value.fill(name, seed) if isinstance(value, RandomTensor) else value for name, value in inputs.items()
+    }
+    saved = {name: _widened(value) for name, value in arguments.items() if save and value is not None}
+    verdicts: list[Verdict] = []
+    written: list[Array] = []
+
+    def check(launch: Launch, tensors: Mapping[str, Array]) -> None:
+        problem = launch.problem
+        with on_terminal("computing the reference") as advance:
+            references = interpret(problem.kernel, tensors, as_dtype(problem.options.accumulate), advance)
+        with on_terminal("computing values") as advance:
+            execute(launch, tensors, seed, advance)
+        for name, reference in references.items():
+            verdicts.append(judge(tensors[name], *reference, problem.tensors[name].dtype))
+            written.append(tensors[name])
+
+    returned = compiled._run((), arguments, check)
+    if save:
+        results = [
+            value for value in (returned if isinstance(returned, tuple | list) else [returned]) if is_tensor(value)
+        ]
+        given = [arguments[name] for name in compiled._declared if isinstance(arguments.get(name), np.ndarray)]
+        changed = [array for array in given if any(np.may_share_memory(array, each) for each in written)]
+        saved |= {f"out{number}": _widened(value) for number, value in enumerate(results or changed or written)}
+        _save(save, saved)
+    return overall(verdicts)
+
+
+def _widened(value: Any) -> Array:
+    array = as_array(value)
+    return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float8_e4m3fn") else array.copy()
+
+
+def _save(path: Path, arrays: Mapping[str, Any]) -> None:
+    archive = io.BytesIO()
+    np.savez(archive, **arrays)
+    write_atomically(path, archive.getvalue())

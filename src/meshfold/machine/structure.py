@@ -1,0 +1,72 @@
+"""The rules that tie a machine file's tables to each other, and the limits on its size."""
+
+from collections.abc import Iterator
+
+from meshfold.machine.machine import COMPUTE, Machine
+
+MAX_CORES = 1 << 16
+MAX_ROUTERS_A_SIDE = 300
+"""The table in `routes` grows as the cube of this."""
+
+
+def structural_problems(machine: Machine) -> Iterator[tuple[str, str]]:
+    """Keys, and what is wrong with each. A check may rely on those before it having passed."""
+    if len(machine.names) != len(machine.header.levels):
+        yield "levels", "names a level twice"
+    for part in ("memory", "matrix", "vector"):
+        if getattr(machine.core, part) is None:
+            yield f"{machine.leaf}.{part}", "is missing: the innermost level computes, from a memory of its own"
+    for name in machine.names[:-1]:
+        level = machine.levels[name]
+        for part in ("array", "networks"):
+            if not getattr(level, part):
+                yield f"{name}.{part}", "is missing: each outer level has an array of the next, and a network"
+        if level.matrix or level.vector:
+            yield name, f"has compute units, which belong in the innermost level, {machine.leaf}"
+    if machine.core.array or machine.core.networks:
+        yield machine.leaf, "is the innermost level, so it has no array and no networks"
+    if machine.home == machine.leaf:
+        yield f"{machine.names[0]}.memory", "is missing: tensors need a memory outside the cores"
+    if machine.instances(machine.leaf) > MAX_CORES:
+        yield "levels", f"hold {machine.instances(machine.leaf):,} cores; the limit is {MAX_CORES:,}"
+    if machine.is_native and (len(machine.names), machine.tile) != (2, (1, 1)):
+        yield f"{machine.leaf}.processor", "needs a machine of two levels, without tiles"
+    if machine.is_native and machine.vector.lanes not in (4, 8, 16):
+        yield f"{machine.leaf}.vector.lanes", "must be 4, 8 or 16 for a processor"
+    for name in machine.staged:
+        yield from _mover_problems(machine, name)
+    for name in machine.names[1:]:
+        yield from _position_problems(machine, name)
+
+
+def _mover_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:
+    movers, outer = machine.levels[name].movers, machine.parent(name)
+    if not movers:
+        yield f"{name}.movers", f"is missing: nothing can bring data from {outer} to {machine.memory(name).name}"
+    inner, source = (
+        machine.memory(name).name,
+        machine.memory((machine.home, *machine.staged)[machine.staged.index(name)]),
+    )
+    for inward, ends in ((True, f"{source.name} to {inner}"), (False, f"{inner} to {source.name}")):
+        if not machine.movers(name, inward):
+            yield f"{name}.movers", f"has no mover whose direction lets it take data from {ends}"
+    if COMPUTE in movers:
+        yield f"{name}.movers.{COMPUTE}", "has the name of the engine that computes; choose another"
+    networks = list(machine.levels[outer].networks)
+    for mover, table in movers.items():
+        if table.network and table.network not in networks:
+            yield f"{name}.movers.{mover}.network", f"is '{table.network}', but {outer} has {', '.join(networks)}"
+
+
+def _position_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:
+    outer = machine.parent(name)
+    width, height = machine.routers(name)
+    if max(width, height) > MAX_ROUTERS_A_SIDE and not machine.is_native:
+        yield f"{outer}.array", f"spans {width}x{height} routers; the limit is {MAX_ROUTERS_A_SIDE} a side"
+    for x, y in machine.occupied(name):
+        if x >= width or y >= height:
+            yield f"{outer}.array.routers", f"is {width}x{height}, which does not reach position ({x}, {y})"
+    memory = machine.levels[outer].memory
+    for label, network in machine.levels[outer].networks.items():
+        if network.banks and len(network.banks) != (count := len(memory.banks) if memory else 0):
+            yield f"{outer}.networks.{label}.banks", f"has {len(network.banks)} positions for {count} banks"
