@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.cases import normal
 
+import meshfold as mf
 from meshfold.dtypes import DTYPES, as_dtype, bfp4, bfp8
 
 
@@ -25,3 +26,8 @@ def test_sixteen_neighbours_share_an_exponent():
 
 def test_common_spellings():
     assert {as_dtype(name).name for name in ("BF16", "bfloat16", "torch.bfloat16")} == {"bf16"}
+
+
+def test_a_fractional_size_is_not_cut_down():
+    with pytest.raises(mf.Error, match="whole numbers"):
+        mf.Tensor((5 / 2, 4), "f32")

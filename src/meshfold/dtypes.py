@@ -182,7 +182,9 @@ class Tensor:
     dtype: DType
 
     def __init__(self, shape: tuple[int, ...] | list[int], dtype: object) -> None:
-        object.__setattr__(self, "shape", tuple(int(extent) for extent in shape))
+        object.__setattr__(self, "shape", tuple(map(int, given := tuple(shape))))
+        if self.shape != given:
+            raise Error(f"a tensor's shape is {shape!r}. Give whole numbers, as in mf.Tensor((64, 64), 'bf16').")
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
     def __str__(self) -> str:

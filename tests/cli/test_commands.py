@@ -6,6 +6,7 @@ import pytest
 from support.runs import as_json, meshfold
 
 from meshfold.cli import main
+from meshfold.compiler import BACKENDS
 from meshfold.ir.text import from_text
 from meshfold.machine.load import machine_file
 
@@ -148,3 +149,7 @@ def test_help_loads_nothing_heavy():
     finished = meshfold("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "plan" in finished.stdout and "typer" in finished.stderr
     assert not any(name in finished.stderr for name in ("numpy", "xdsl", "numba", "pydantic"))
+
+
+def test_help_names_every_back_end(call):
+    assert all(name in call("emit", "--help")[1] for name in BACKENDS)
