@@ -137,6 +137,13 @@ def test_what_the_dialects_lack_is_refused_by_name_and_still_runs(tmp_path):
     np.testing.assert_allclose(compiled(a, a.T.copy()), np.tanh(a.astype(float) @ a.T), atol=2.0**-10)
 
 
+@pytest.mark.parametrize(("old", "new"), [("FETCH", "LOAD"), ("VRF", "SPAD")])
+def test_two_units_of_one_kind_are_refused(old, new, tmp_path):
+    problem, trial = best(case("softmax", x=(2, 8)), device(TWO_CORES.replace(f'"{old}"', f'"{new}"')))
+    with pytest.raises(Error, match=f"(?i)two units or memories named {new}"):
+        emitted(problem, trial.plan, trial.program, tmp_path)
+
+
 def test_a_machine_with_named_signals_is_refused(tmp_path):
     example = case("softmax", x=(8, 8))
     problem, trial = best(example, "mesh")

@@ -108,6 +108,7 @@ LAYERS = (bf16(32, 32),) * 3
         ("softmax", [mf.Tensor((32, 32), "f16")], {}, r"rows\.py:\d+: x is f16.*Pass bf16"),
         ("matmul", [mf.Tensor((32, 32), "i8")] * 2, {}, r"matmul\.py:\d+: a is i8"),
         ("softmax", [bf16(32, 32)], {"target": "softhier", "set": {}}, "not a chip of Tensix cores"),
+        ("softmax", [bf16(32, 32)], {"set": SMALL["set"] | {"signals": "ordered"}}, "signals have names"),
         ("embedding", [mf.Tensor((32,), "i32"), bf16(32, 32)], {}, r"tokens\.py:\d+: this looks up ids"),
         (device_kernels.shifted, [bf16(32, 64)], {}, r"device_kernels\.py:\d+: x\[m, n \+ 1\] is not made of"),
         (device_kernels.doubled_integers, [bf16(32, 32)], {}, r"device_kernels\.py:\d+: .*i32"),

@@ -216,6 +216,25 @@ def test_wrong_arguments(given, message):
         kernels_of(SOFTMAX, **given)
 
 
+def test_an_i1_is_0_or_1_and_has_no_signed_order(saved):
+    text = (
+        Text("y flag:i1 least:i8")
+        .view("y", (1,), "i8")
+        .add("""
+        %false = arith.constant false
+        %test = arith.cmpi ugt, %flag, %false : i1
+        %zero = arith.constant 0 : i8
+        %chosen = arith.select %test, %least, %zero : i8
+        %t = tensor.splat %chosen : tensor<1xi8>""")
+        .store("t", "y", "0", (1,))
+    )
+    assert mf.compile(saved(text), flag=True, least=-128, **SPYRE)() == -128
+    with pytest.raises(mf.Error, match="flag is 2, which is no i1"):
+        kernels_of(saved(text), flag=2, least=0)
+    with pytest.raises(mf.Error, match=r"arith\.cmpi cannot make"):
+        kernels_of(saved(str(text).replace("ugt", "sgt")), flag=1, least=0)
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_damaged_files_are_read_or_refused_with_their_place(name, saved):
     for mutant in mutants(str(KERNELS[name]()[0]), 12):

@@ -105,6 +105,22 @@ def test_the_interpreter_rounds_narrow_floats_to_even(dtype, interpret):
     np.testing.assert_array_equal(result.astype(np.float32), x.astype(as_dtype(dtype).numpy).astype(np.float32))
 
 
+@mf.kernel
+def squares_of_a_row(x, row, limit, fill):
+    y = mf.empty(x.shape[1:], "f32")
+    for n in mf.grid(n=x.shape[1]):
+        y[n] = mf.where((limit[0] < 0) | (x[row[0], n] < limit[0]), x[row[0], n] ** 2, fill)
+    return y
+
+
+@pytest.mark.parametrize("fill", [float("inf"), np.float32(7)])
+def test_scalars_meet_blocks_and_arguments_have_no_literal(fill, interpret):
+    x = np.arange(15, dtype=np.float32).reshape(3, 5)
+    arguments = {"x": x, "row": np.int32([1]), "limit": np.float32([8]), "fill": fill}
+    (result,) = interpret(mf.compile(squares_of_a_row, **arguments, **SMALL), arguments, top=1)
+    np.testing.assert_array_equal(result, [25, 36, 49, fill, fill])
+
+
 def test_an_index_outside_its_tensor_is_reported(interpret, tmp_path):
     example = EXAMPLES["embedding"]()
     compiled = example.compile(**SMALL)
@@ -177,6 +193,22 @@ def test_other_arguments_are_refused(softmax):
     ):
         with pytest.raises(ValueError, match=message):
             softmax["ENTRY"](*arguments)
+
+
+def test_a_written_argument_may_not_overlap_another(tmp_path, monkeypatch):
+    @mf.kernel
+    def copy(x, y):
+        for n in mf.grid(n=8):
+            y[n] = x[n]
+
+    mf.compile(copy, *[mf.Tensor((8,), "f32")] * 2, **SMALL).emit("triton", tmp_path)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    op, room = gpu.load(tmp_path), torch.zeros(16)
+    op["LAUNCHES"][0][:] = [lambda x, y: None]
+    op["copy"](room[:8], room[8:])
+    for x, y in ((room[:8], room[7:15]), (room[7:15], room[:8])):
+        with pytest.raises(ValueError, match="y is written, and overlaps"):
+            op["copy"](x, y)
 
 
 def test_tuning_keeps_the_fastest_configuration_that_fits(softmax, monkeypatch):

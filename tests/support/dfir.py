@@ -220,7 +220,7 @@ class Device:
             shape, element = shaped(kind)
             if apart:
                 self.symbols[int(number)] = places[name]
-            layout = "affine_map<(d0) -> (d0)>", f"<{math.prod(shape)}x{kind.split('x')[-1]}"
+            layout = "affine_map<(d0) -> (d0)>", f"<{math.prod(shape)}x{re.split('[<x]', kind)[-1]}"
             views[name] = self.view(home, self.symbols[int(number)], *layout)
             starts[name] = self.symbols[int(number)]
             views[name][...] = tensors[name].ravel().astype(element)

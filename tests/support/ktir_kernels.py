@@ -228,3 +228,20 @@ def a_slice_moves_with_a_loop():
           scf.yield %next : T<1x8>
         }""").store("folded", "y", "0, 0", (1, 8))
     return text, lambda x, y: np.copyto(y, x[3] - x[2] + x[1] - x[0])
+
+
+@kernel
+def a_carried_value_that_is_the_same_along_a_reduced_axis():
+    text = Text("x y").view("x", (3, 4)).view("y", (4,))
+    text.add("""
+        %zero = arith.constant dense<0.0> : T<4x2>
+        %sum = scf.for %i = %c0 to %c3 step %c1 iter_args(%so_far = %zero) -> (T<4x2>) {""")
+    text.load("t", "x", "%i, 0", (1, 4)).add("""
+          %row = tensor.collapse_shape %t [[0, 1]] : T<1x4> into T<4>
+          %twice = linalg.broadcast ins(%row : T<4>) outs(%zero : T<4x2>) dimensions = [1]
+          %next = arith.addf %so_far, %twice : T<4x2>
+          scf.yield %next : T<4x2>
+        }
+        %none = arith.constant dense<0.0> : T<4>
+        %total = linalg.reduce { arith.addf } ins(%sum : T<4x2>) outs(%none : T<4>) dimensions = [1]""")
+    return text.store("total", "y", "0", (4,)), lambda x, y: np.copyto(y, 2 * x.sum(0))

@@ -21,6 +21,12 @@ def enclosed(text: str) -> str:
     return text
 
 
+def stride_of(value: Expr, variable: str) -> int | None:
+    """How much `value` grows with each step of `variable`, if that is constant."""
+    step = value.coefficient(variable)
+    return None if variable in (value - var(variable) * step).variables else step
+
+
 def _continues(call: Call, operand: Expr) -> bool:
     """Whether an operand is more of one chain of `and` or of `or`."""
     return call.op in ("and", "or") and operand.call is not None and operand.call.op == call.op

@@ -7,8 +7,7 @@ from meshfold.ir.text import to_text
 def emit(request: Request) -> dict[str, str]:
     files = {}
     for number, (problem, versions) in enumerate(request.items):
-        folder = f"launch{number}/" if len(request.items) > 1 else ""
-        files[f"{folder}kernel.mlir"] = to_text(problem.kernel, locations=True)
+        files[f"{request.stem(number, 'kernel')}.mlir"] = to_text(problem.kernel, locations=True)
         for rank, version in enumerate(versions, 1):
-            files[f"{folder}program{rank if rank > 1 else ''}.mlir"] = to_text(version.program, locations=True)
+            files[f"{request.stem(number, 'program', rank)}.mlir"] = to_text(version.program, locations=True)
     return files

@@ -65,6 +65,12 @@ class Wiring:
             for position, (key, value) in enumerate(self.arguments.items())
         )
 
+    def returning(self, spell: Callable[[View], str]) -> list[str]:
+        """Python's return statement, if one is needed."""
+        if isinstance(self.returned, View):
+            return [f"return {spell(self.returned)}"]
+        return [] if self.returned is None else [f"return ({' '.join(f'{spell(view)},' for view in self.returned)})"]
+
     @property
     def results(self) -> list[View]:
         return [self.returned] if isinstance(self.returned, View) else self.returned or []
@@ -76,6 +82,15 @@ class Request:
     items: Sequence[Item]
     wiring: Callable[[], Wiring]
     """Runs the source once more, and refuses one that does more than launch kernels."""
+
+    def written(self, wiring: Wiring) -> list[str]:
+        """The arguments and temporaries that some launch writes."""
+        launches = zip(self.items, wiring.launches, strict=True)
+        return list(dict.fromkeys(bound[name] for item, bound in launches for name in item.problem.kernel.outputs))
+
+    def stem(self, launch: int, name: str, rank: int = 1) -> str:
+        """The path of a plan that is one file, without its suffix."""
+        return f"launch{launch}/" * (len(self.items) > 1) + name + str(rank) * (rank > 1)
 
     def folder(self, launch: int, rank: int = 0) -> str:
         """Where a launch's kernels go, or those of one of its plans, which count from 1."""

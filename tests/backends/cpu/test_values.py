@@ -62,6 +62,19 @@ def test_any_plan_at_any_width(name, seed):
     native.natively(*arguments_of(name), native.machine(lanes), lambda problem: native.random_plan(problem, seed))
 
 
+def test_a_tail_of_one_lane_after_masked_loads():
+    """Stored as a vector of one, this aborts the process inside LLVM 22."""
+    arguments = {"x": normal((2, 3, 13, 5), "f32"), "w": normal((9, 3, 2, 5), "f32")}
+    pins = {"fold": "", "registers": "3x2", "blocks.batch": 2, "blocks.m": 1, "blocks.pixel": 8, "blocks.k": 18}
+    pins |= {f"moves.{name}.pack": "never" for name in "xwy"}
+    native.natively(
+        KERNELS["conv2d"],
+        arguments | {"dilation": 2, "stride": 3, "padding": 2},
+        native.machine(4),
+        lambda problem: finalists(problem, Pins(problem, pins), ())[0],
+    )
+
+
 @mf.kernel
 def mixed_types(ids, flags, x):
     M, N = x.shape

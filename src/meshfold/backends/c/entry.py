@@ -22,11 +22,7 @@ class Entry:
         self.parameters = {key: value for key, value in wiring.arguments.items() if isinstance(value, Tensor)}
         self.parameters |= {key: tensor for key, tensor in results.items() if key not in self.parameters}
         self.temporaries = {key: tensor for key, tensor in wiring.temporaries.items() if key not in results}
-        self.written = {
-            bound[name]
-            for item, bound in zip(request.items, wiring.launches, strict=True)
-            for name in item.problem.kernel.outputs
-        }
+        self.written = request.written(wiring)
         for key, tensor in wiring.tensors.items():
             if tensor.dtype not in scalars.ELEMENTS:
                 raise Error(f"{key} is {tensor.dtype}, which the C back end lacks. Use bf16 or fp8.")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshfold.backends.c import scalars
 from meshfold.backends.c.writer import Window, Writer, offset_in
-from meshfold.backends.code import enclosed
+from meshfold.backends.code import enclosed, stride_of
 from meshfold.backends.coverage import Check, checked_indices
 from meshfold.ir import flow
 from meshfold.ir.expr import TRUE, Expr, all_of, ceil_div, expr, maximum, minimum, var
@@ -63,12 +63,6 @@ def _fill(code: Writer, op: flow.ReadOp, window: Window) -> None:
         code.line(f"{code.element(slot, lanes)} = {fill};")
 
 
-def _stride(value: Expr, lane: str) -> int | None:
-    """How much `value` grows with each step of `lane`, if that is constant."""
-    step = value.coefficient(lane)
-    return None if lane in (value - var(lane) * step).variables else step
-
-
 class _Mover:
     """One transfer covers up to two axes: one along its rows and one across them. The others are loops."""
 
@@ -106,7 +100,7 @@ class _Mover:
         """Whether the valid lanes are one run, evenly spaced at the far end, wherever the lane `beside` is."""
         own = [test for test in self.tests if lane in test.variables]
         steady = all(
-            _stride(value, lane) is not None for value in (self.far, *(each.position for each in self.checked))
+            stride_of(value, lane) is not None for value in (self.far, *(each.position for each in self.checked))
         )
         return steady and all(_limit(test, lane) and beside not in test.variables for test in own)
 
@@ -129,7 +123,7 @@ class _Mover:
 def _limit(test: Expr, lane: str) -> tuple[Expr, bool] | None:
     """If `test` only bounds `lane`: the first value that passes, or the first that fails and True."""
     call = test.call
-    if not call or call.op != "neg" or not (step := _stride(call.args[0], lane)):
+    if not call or call.op != "neg" or not (step := stride_of(call.args[0], lane)):
         return None
     rest = call.args[0] - var(lane) * step
     return (ceil_div(-rest, step), True) if step > 0 else (rest // -step + 1, False)

@@ -11,7 +11,7 @@ def emit(request: Request) -> dict[str, str]:
     for number, (problem, versions) in enumerate(request.items):
         if not problem.machine.is_native:
             raise Error(f"llvm is for processors, and {problem.machine.name} has none. Use the target cpu.")
-        folder, processor = f"launch{number}/" if len(request.items) > 1 else "", problem.machine.processor
+        processor = problem.machine.processor
         target = processor.triple, processor.model, processor.features
         for rank, version in enumerate(versions, 1):
             text, needs = build_module(problem, version.plan)
@@ -22,7 +22,7 @@ def emit(request: Request) -> dict[str, str]:
                 f"tensors: {', '.join([*map(ascii, problem.tensors), *(f'{n} bytes for pack' for n in needs.packed)])}",
                 f"instances: {needs.instances}, each with {needs.workspace_bytes} bytes of workspace aligned to 64",
             ]
-            stem = f"{folder}kernel{rank if rank > 1 else ''}"
+            stem = request.stem(number, "kernel", rank)
             files[f"{stem}.ll"] = "".join(f"; {note}\n" for note in notes) + str(jit.optimised(text, *target))
             files[f"{stem}.s"] = jit.assembly(text, *target)
     return files

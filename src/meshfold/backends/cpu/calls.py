@@ -34,7 +34,7 @@ class QuickCall:
         self.is_single = isinstance(wiring.returned, View)
         self.results = [
             (places[name], _maker(Tensor(shape, problem.tensors[name].dtype), is_overwritten(problem.kernel, name)))
-            for name, shape in _returned(wiring)
+            for name, shape in wiring.results
         ]
         # These stand in until the first call. They are never touched, so they take no memory.
         blanks = {name: np.empty(tensor.shape, tensor.dtype.numpy) for name, tensor in problem.tensors.items()}
@@ -44,7 +44,7 @@ class QuickCall:
     @staticmethod
     def of(executable: Executable, wiring: Wiring) -> "QuickCall | None":
         """None unless the kernel writes only the tensors that it makes and returns."""
-        made = sorted(name for name, _ in _returned(wiring))
+        made = sorted(name for name, _ in wiring.results)
         if made == sorted(executable.outputs) == sorted(wiring.temporaries) and not executable.needs.packed:
             return QuickCall(executable, wiring)
         return None
@@ -90,10 +90,6 @@ class QuickCall:
         if torch:
             results = [_as_torch(torch, result) for result in results]
         return results[0] if self.is_single else tuple(results)
-
-
-def _returned(wiring: Wiring) -> list[View]:
-    return [wiring.returned] if isinstance(wiring.returned, View) else wiring.returned or []
 
 
 def _maker(tensor: Tensor, is_overwritten: bool) -> Callable[[], Array]:

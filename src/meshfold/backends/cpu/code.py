@@ -162,6 +162,10 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
     def shuffle(self, sources: Sequence[Value], picks: Sequence[int]) -> Value:
         return self.shuffle_vector(sources[0], sources[-1], lanes(picks))
 
+    def first_lanes(self, value: Value, count: int) -> Value:
+        """A single lane is a scalar, as LLVM 22 can abort on a shuffle that gives a vector of one."""
+        return self.extract_element(value, index(0)) if count == 1 else self.shuffle([value], range(count))
+
     def pointers(self, base: Value, offsets: Value, element: Type) -> Value:
         pointers = self.at(base, offsets, element)
         pointers.type = shaped(POINTER, offsets)

@@ -139,7 +139,7 @@ def store(block: Block, view: View, strip: Strip, value: Value, is_rounded: bool
     if (form.walks(strip.axis) or strip.count == 1) and not form.is_masked:
         is_padded = strip.is_aligned and not form.access and form.walks(strip.axis)
         if strip.count < strip.width and not is_padded:
-            value = code.shuffle([value], range(strip.count))
+            value = code.first_lanes(value, strip.count)
         stored = code.store(value, address(block, view, strip.start), align=alignment)
         if form.bypasses_caches and strip.count == strip.width:
             stored.align = min(form.dtype.nbytes(strip.width), form.bypasses_caches)

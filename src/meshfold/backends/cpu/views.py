@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from meshfold.backends.code import stride_of
 from meshfold.dtypes import DType, f32
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT, Access
@@ -60,8 +61,7 @@ class Format:
 
     def stride(self, axis: str) -> int | None:
         """The elements between neighbours along `axis`, if that is always the same."""
-        stride = self.offset.coefficient(axis)
-        return None if axis in (self.offset - var(axis) * stride).variables else stride
+        return stride_of(self.offset, axis)
 
 
 class Storage:

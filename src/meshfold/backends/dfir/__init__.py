@@ -21,7 +21,7 @@ from meshfold.backends.dfir.compute import ComputeWriter
 from meshfold.backends.dfir.engine import Schedule
 from meshfold.backends.dfir.movement import MoverWriter
 from meshfold.backends.dfir.text import to_text
-from meshfold.backends.dfir.units import Units
+from meshfold.backends.dfir.units import Units, check_names
 from meshfold.backends.dfir.vectors import ELEMENTS, in_memory
 from meshfold.backends.names import plain
 from meshfold.backends.request import Request, Version, Wiring
@@ -62,6 +62,7 @@ def _check(problem: Problem) -> None:
             f"Dataflow IR's memories hold rows of whole vectors, but {machine.name} has tiles of {machine.tile} and "
             f"products {machine.matrix.shape[1]} wide. Plan for spyre or for a device file."
         )
+    check_names(machine)
     for op in problem.kernel.body.walk(region_first=True):
         for table in sorted(tile.tables_in(op)):
             raise tile.refuse(op, f"Dataflow IR cannot express the lookup in {table}. It still plans and runs.")

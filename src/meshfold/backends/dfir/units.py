@@ -8,6 +8,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 
 from meshfold.backends.dfir import dialects
 from meshfold.backends.dfir.builder import name_hint
+from meshfold.errors import Error
 from meshfold.ir.flow import Engine
 from meshfold.machine.machine import COMPUTE, Machine
 
@@ -23,6 +24,20 @@ class Unit(NamedTuple):
     def is_beside(self, other: "Unit") -> bool:
         """Whether one's instance is, or holds, the other's."""
         return all(mine == theirs for mine, theirs in zip(self.path, other.path, strict=False))
+
+
+def check_names(machine: Machine) -> None:
+    """A unit is known only by its type and its place, so two of one name would become one."""
+    for name, level in machine.levels.items():
+        types = [*level.movers, *([level.memory.name.lower()] if level.memory else [])]
+        if name == machine.leaf:
+            types += [*dict.fromkeys(level.datapath.units), level.datapath.register_file.lower()]
+        for type in types:
+            if types.count(type) > 1:
+                raise Error(
+                    f"each {name} of {machine.name} has two units or memories named {type}, which Dataflow IR could "
+                    "not tell apart. Rename one, or in a device file give it another kind."
+                )
 
 
 class Units:

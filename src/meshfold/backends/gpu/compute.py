@@ -97,7 +97,7 @@ class Computer:
             return constant(index.const, dtype)
         text, own = self.code.over(index, dimensions), tuple(axis for axis in dimensions if axis in index.variables)
         if index.call and index.call.op in PREDICATES:
-            return converted(Value(text, boolean, own), dtype)
+            return converted(Value(text if dimensions else f"truth({text})", boolean, own), dtype)
         return converted(Value(f"{enclosed(text)}.to({TYPES[working(dtype)]})", working(dtype), own), dtype)
 
     def _operand(self, value: SSAValue, over: Collection[str], dtype: DType, fill: float) -> Value:

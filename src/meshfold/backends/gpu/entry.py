@@ -30,19 +30,17 @@ def _entry(name: str, request: Request, wiring: Wiring) -> Iterator[str]:
         else:
             yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
     yield f"    _device = _device_of({', '.join(given)})"
+    for key in request.written(wiring):
+        if key in wiring.arguments and (others := [name for name in given if name != names[key]]):
+            yield f"    _expect_apart({key!a}, {names[key]}, {', '.join(others)})"
     for number, turn in enumerate(turns(request, wiring)):
         for key in turn.made:
             tensor, make = wiring.temporaries[key], "zeros" if key in turn.cleared else "empty"
             yield f"    {names[key]} = torch.{make}({tensor.shape}, dtype={torch_type(tensor.dtype)}, device=_device)"
         yield f"    _launch({number}, {', '.join(names[key] for key in turn.tensors)})"
         yield from (f"    del {names[key]}" for key in turn.dropped)
-    results = [
-        names[view.name] + ("" if wiring.tensors[view.name].shape == view.shape else f".view({view.shape})")
-        for view in wiring.results
-    ]
-    if wiring.returned is not None:
-        yield (
-            f"    return {results[0]}"
-            if isinstance(wiring.returned, View)
-            else f"    return ({''.join(f'{each}, ' for each in results).rstrip()})"
-        )
+
+    def result(view: View) -> str:
+        return names[view.name] + ("" if wiring.tensors[view.name].shape == view.shape else f".view({view.shape})")
+
+    yield from (f"    {line}" for line in wiring.returning(result))

@@ -80,9 +80,13 @@ def converted(value: Value, dtype: DType) -> Value:
         value = converted(value, f32)
     if dtype in (bf16, fp8):
         return Value(f"to_{dtype}({value.text})", dtype, value.dimensions)
-    return Value(
-        enclosed(value.text) + (" != 0" if dtype is boolean else f".to({TYPES[dtype]})"), dtype, value.dimensions
-    )
+    if dtype is boolean:
+        return _compared(f"{enclosed(value.text)} != 0", value.dimensions)
+    return Value(f"{enclosed(value.text)}.to({TYPES[dtype]})", dtype, value.dimensions)
+
+
+def _compared(text: str, dimensions: Dimensions) -> Value:
+    return Value(text if dimensions else f"truth({text})", boolean, dimensions)
 
 
 def permuted(value: Value, order: Dimensions) -> Value:
@@ -118,7 +122,7 @@ def apply(op: Operation, function: str, arguments: Sequence[Value], dtype: DType
     if (form := "tl.where({}, {}, {})" if tests else forms.get(function)) is None:
         raise tile.refuse(op, f"the Triton back end has no {function} of {dtypes[1]}. Convert its operands first.")
     text = form.format(*(texts if form.endswith(")") else map(enclosed, texts)))
-    return converted(Value(text, boolean if function in _COMPARISONS else kind, dimensions), dtype)
+    return converted(_compared(text, dimensions) if function in _COMPARISONS else Value(text, kind, dimensions), dtype)
 
 
 def as_operand(value: Value) -> Value:

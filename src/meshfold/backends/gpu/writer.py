@@ -112,6 +112,10 @@ class Writer(Code):
     def _definition(self, name: str, value: str) -> str:
         return f"{name} = {value}"
 
+    def _comparison(self, difference: Expr, sign: str) -> str:
+        text = super()._comparison(difference, sign)
+        return f"truth({text})" if self._view and difference.variables.isdisjoint(self._view) else text
+
     def _lookup(self, table: str, offset: str) -> str:
         return f"lookup({self.pointer(table)}, {offset}, {self.problem.tensors[table].size})"
 

@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from meshfold.backends.coverage import is_overwritten
+from meshfold.backends.coverage import turns
 from meshfold.backends.metalium.processors import Placement
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
 from meshfold.backends.names import identifiers, literal, names_in, plain
@@ -90,10 +90,7 @@ def _entry(name: str, request: Request, wiring: Wiring, launches: Sequence[Seque
     def result(view: View) -> str:
         return names[view.name] if shapes[view.name] == view.shape else f"_reshaped({names[view.name]}, {view.shape})"
 
-    if isinstance(wiring.returned, View):
-        yield f"    return {result(wiring.returned)}"
-    elif wiring.returned is not None:
-        yield f"    return ({''.join(f'{result(view)}, ' for view in wiring.returned).rstrip()})"
+    yield from (f"    {line}" for line in wiring.returning(result))
 
 
 def _launches(
@@ -104,14 +101,13 @@ def _launches(
     shapes: dict[str, tuple[int, ...]],
 ) -> Iterator[str]:
     """`shapes` starts with the arguments, and follows what each name holds. A temporary goes after its last use."""
-    device, returned = f"{names[next(iter(shapes))]}.device()", {view.name for view in wiring.results}
-    last_uses = {key: number for number, bound in enumerate(wiring.launches) for key in bound.values()}
-    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
-        kernel, passed = item.problem.kernel, []
+    device = f"{names[next(iter(shapes))]}.device()"
+    for number, turn in enumerate(turns(request, wiring)):
+        kernel, bound, passed = request.items[number].problem.kernel, wiring.launches[number], []
         for own in launches[number][0].resources.tensors:
             key, tensor = bound[own], kernel.tensors[own]
             if key not in shapes:
-                make = "_empty" if is_overwritten(kernel, own) else "_zeros"
+                make = "_zeros" if key in turn.cleared else "_empty"
                 yield f"{names[key]} = {make}({key!a}, {tensor.shape}, ttnn.{TTNN_TYPES[tensor.dtype]}, {device})"
                 shapes[key] = tensor.shape
             if _pages(shapes[key]) == _pages(tensor.shape):
@@ -128,8 +124,8 @@ def _launches(
                     f"{key} is written in place as {tensor}, whose tiles are not its own. Pass it in that shape.",
                 )
         yield f"_launch({number}, [{', '.join(passed)}])"
-        if spent := [key for key in wiring.temporaries if last_uses.get(key) == number and key not in returned]:
-            yield f"del {', '.join(names[key] for key in spent)}"
+        if turn.dropped:
+            yield f"del {', '.join(names[key] for key in turn.dropped)}"
 
 
 def _pages(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -35,6 +35,8 @@ def check_problem(problem: Problem) -> None:
     machine = problem.machine
     if len(machine.names) != 2 or machine.tile != (EDGE, EDGE) or problem.options.fidelity not in FIDELITIES:
         raise Error(f"{machine.name} is not a chip of Tensix cores, which Metalium needs. Use wormhole or blackhole.")
+    if machine.header.signals == "ordered":
+        raise Error(f"Metalium's signals have names, and {machine.name} has signals=ordered. Leave that setting out.")
     for op in reversed(list(problem.kernel.walk())):
         if tables := tile.tables_in(op):
             raise tile.refuse(

@@ -45,6 +45,8 @@ _PREDICATES = {
     "arith.cmpf": {"une": "ne"} | {f"o{name}": name for name in ("eq", "lt", "le", "gt", "ge")},
 }
 _ON_FLOATS = {"div", "pow", "recip", "fmax", "fmin", *_MATHS}
+_NOT_ON_TRUTHS = {"add", "sub", "neg", "lt", "le", "max", "min"}
+"""An i1 wraps, and as a signed number true is -1."""
 
 
 def apply(ask: Asking, function: str, operands: Sequence[tuple[Element, DType]], dtype: DType) -> Element:
@@ -80,7 +82,7 @@ def mapped(
         if function in _ON_FLOATS
         else not dtype.is_float or function not in ("and", "or", "xor", "quotient")
     )
-    if not fits or (alike[0].dtype is boolean and function in ("add", "sub", "neg")):
+    if not fits or (alike[0].dtype is boolean and function in _NOT_ON_TRUTHS and not unsigned):
         raise op.error(f"{op.name} cannot make {dtype} of {' and '.join(map(str, operands))}.")
 
     def recipe(index: Index, ask: Asking) -> Element:

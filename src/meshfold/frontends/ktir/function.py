@@ -13,11 +13,11 @@ import numpy as np
 from xdsl.ir import Block
 
 from meshfold import dtypes
-from meshfold.dtypes import Array, i64
+from meshfold.dtypes import Array, boolean, i64
 from meshfold.errors import Error, unknown
 from meshfold.files import read_text
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.ktir import control, elementwise, launches, memory, programs, shapes, structured, views
+from meshfold.frontends.ktir import control, elementwise, launches, memory, programs, shapes, structured, tiles, views
 from meshfold.frontends.ktir.lifter import Lifter, Trace
 from meshfold.frontends.ktir.parameters import Parameters
 from meshfold.frontends.ktir.syntax import Function, Op, read_functions
@@ -34,7 +34,7 @@ _MOST_SWIZZLED = 1 << 12
 _DEEPEST_RECURSION = 20_000
 _HANDLERS = {
     name: handler
-    for module in (control, elementwise, memory, programs, shapes, structured, views)
+    for module in (control, elementwise, memory, programs, shapes, structured, tiles, views)
     for name, handler in module.HANDLERS.items()
 }
 Arguments = Mapping[str, Any]
@@ -185,7 +185,9 @@ class KtirFunction:
             return lifter.scalar(FALSE, i64)
         if given is None:
             return lifter.tensor((), dtype, refuse) if dtype.is_float else lifter.scalar(var(ARGUMENT + name), dtype)
-        fits = isinstance(given, int | np.integer) and abs(int(given)) < 1 << (64 if dtype.is_float else dtype.bits) - 1
+        half = 1 << (64 if dtype.is_float else dtype.bits) - 1
+        allowed = range(2) if dtype is boolean else range(-half, half)
+        fits = isinstance(given, int | np.integer | np.bool_) and int(given) in allowed
         if not fits and not (dtype.is_float and isinstance(given, float | np.floating)):
             shown = describe(given) if is_tensor(given) else repr(given)
             raise self.op.error(f"{name} is {shown}, which is no {kind}.")

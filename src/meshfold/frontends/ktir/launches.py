@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from xdsl.ir import Block
+from xdsl.rewriter import InsertPoint, Rewriter
 
+from meshfold.dtypes import boolean
 from meshfold.frontends.coordinates import recover_coordinates
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir.grid import drop_idle_programs, widen_grid
@@ -87,8 +89,21 @@ def _draft(trace: Trace, stores: list[Store], earlier: list[Store], parallel: Se
     draft.is_regridded = True
     remove_dead(draft.body)
     draft.rewrite(lambda value: simplify(value, draft.extents))
+    _spread_terms(draft.body)
     drop_idle_programs(draft)
     return draft
+
+
+def _spread_terms(body: Block) -> None:
+    """A term that has turned out not to vary along a reduced axis still counts once for each position."""
+    for op in [op for op in body.walk() if isinstance(op, tile.DotOp | tile.ReduceOp)]:
+        for side, term in enumerate(op.operands[:2]):
+            if not tile.axes_of(term).issuperset(op.over.data):
+                everywhere = tile.ConstantOp(1, boolean, op.over.data)
+                spread = tile.MapOp("select", [everywhere.result, term, term], tile.dtype_of(term))
+                everywhere.location = spread.location = op.location
+                Rewriter.insert_op([everywhere, spread], InsertPoint.before(op))
+                op.operands[side] = spread.result
 
 
 def _assemble(drafting: Drafting, items: Sequence[Site | Loop], block: Block, parallel: Sequence[Loop]) -> None:

@@ -7,13 +7,9 @@ from meshfold.dtypes import DType, boolean
 from meshfold.frontends.ktir.elementwise import apply, checked
 from meshfold.frontends.ktir.lifter import Handler, Lifter, Store
 from meshfold.frontends.ktir.syntax import Op, Use
-from meshfold.frontends.ktir.values import (
-    Asking,
-    Element,
-    Index,
-    Tensor,
-)
-from meshfold.frontends.ktir.views import Tile, at, lanes_of
+from meshfold.frontends.ktir.tiles import Tile
+from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor
+from meshfold.frontends.ktir.views import at, lanes_of
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, linear

@@ -44,9 +44,6 @@ def reduced(ask: Asking, function: str, term: SSAValue, over: Sequence[str], dty
     if function == "add" and isinstance(op, tile.DotOp) and all(tile.axes_of(x).issuperset(over) for x in op.operands):
         total = ask.made(tile.DotOp(op.lhs, op.rhs, {*op.over.data, *over}, wide))
     else:
-        if not tile.axes_of(term).issuperset(over):
-            everywhere = ask.made(tile.ConstantOp(1, boolean, over))
-            term = ask.made(tile.MapOp("select", [everywhere, term, term], dtype))
         total = ask.made(tile.ReduceOp(function, term, over, wide))
     return total if wide is dtype else ask.made(tile.MapOp("copy", [total], dtype))
 

@@ -1,31 +1,22 @@
-"""Memory views and access tiles: which elements of which tensors each lane stands for."""
+"""Memory views, plain and distributed: which elements of which tensors each lane stands for."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from meshfold.dtypes import DType
 from meshfold.frontends.ktir.lifter import Handler, Lifter, Memory
-from meshfold.frontends.ktir.syntax import Op, Subscript
-from meshfold.frontends.ktir.values import (
-    ARGUMENT,
-    MAX_EXTENT,
-    Asking,
-    dtype_of,
-    refuse_missing,
-    shape_of,
-)
+from meshfold.frontends.ktir.syntax import Op
+from meshfold.frontends.ktir.values import ARGUMENT, MAX_EXTENT, Asking, dtype_of, shape_of
 from meshfold.ir.access import Access
-from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, linear, lookup, var
+from meshfold.ir.expr import TRUE, Expr, all_of, expr, linear, var
 from meshfold.ir.ranges import bounds, is_bounded
-from meshfold.mlir_syntax import AffineMap, AffineSet, Parametric
+from meshfold.mlir_syntax import AffineSet, Parametric
 
 _LOCAL_SPACES = ("ct_local", "LX")
-_WIDEST_STEP = 256
-_SAMPLED = 1 << 10
 
 
 def lane(dimension: int) -> str:
@@ -56,13 +47,6 @@ class View:
     """Which lanes of a distributed view it would be a part of."""
 
 
-@dataclass(frozen=True)
-class Tile:
-    shape: tuple[int, ...]
-    dtype: DType
-    parts: tuple[Access, ...]
-
-
 def _inside(shape: Sequence[int]) -> Expr:
     return all_of((var(name) >= 0) & (var(name) < size) for name, size in lanes_of(shape).items())
 
@@ -78,7 +62,7 @@ def membership(op: Op, points: AffineSet, coordinates: Sequence[Expr], symbols: 
     return all_of(x.equals(0) if equal else x >= 0 for x, equal in zip(values, points.equalities, strict=True))
 
 
-def _least(condition: Expr, name: str) -> int:
+def least(condition: Expr, name: str) -> int:
     """The first value of a variable that the condition's plain bounds allow."""
     found = []
     for part in condition.conjuncts():
@@ -113,7 +97,7 @@ def _memory_view(lifter: Lifter, op: Op) -> list[View]:
 def _placed(lifter: Lifter, op: Op, memory: Memory, start: Expr, within: Expr, shape: tuple[int, ...]) -> Expr:
     """A view's offsets in its tensor, which grows to hold them."""
     extents, space = lifter.trace.draft.extents | lanes_of(shape), op.settings.get("memory_space")
-    known = _without_missing(start + within)
+    known = without_missing(start + within)
     low, high = bounds(within if start.lookups and not is_bounded(known, extents) else known, extents)
     if low < 0 or high >= MAX_EXTENT:
         raise op.error(f"this view spans elements {low:,} to {high:,} of its tensor; 0 to {MAX_EXTENT:,} work.")
@@ -132,7 +116,7 @@ def _placed(lifter: Lifter, op: Op, memory: Memory, start: Expr, within: Expr, s
     return start + within
 
 
-def _without_missing(value: Expr) -> Expr:
+def without_missing(value: Expr) -> Expr:
     return value.substitute({name: 0 for name in value.variables if name.startswith(ARGUMENT)})
 
 
@@ -141,7 +125,7 @@ def _distributed_view(lifter: Lifter, op: Op) -> list[View]:
     dtype, rank = dtype_of(op.types[0], op), len(op.types[0].shape)
     if not views or any(view.dtype is not dtype or len(view.shape) != rank or len(view.parts) > 1 for view in views):
         raise op.error(f"the parts of {op.types[0]} must be plain views of its rank and element type.")
-    corners = [[_least(view.coordinates, lane(d)) for d in range(rank)] for view in views]
+    corners = [[least(view.coordinates, lane(d)) for d in range(rank)] for view in views]
     ends = [np.add(corner, view.shape).tolist() for corner, view in zip(corners, views, strict=True)]
     for (corner, end), (other_corner, other_end) in itertools.combinations(zip(corners, ends, strict=True), 2):
         if all(max(a, b) < min(c, d) for a, b, c, d in zip(corner, other_corner, end, other_end, strict=True)):
@@ -159,109 +143,7 @@ def _distributed_view(lifter: Lifter, op: Op) -> list[View]:
     return [View(shape, dtype, tuple(parts))]
 
 
-def _points(lifter: Lifter, op: Op, prefix: str) -> tuple[tuple[int, ...], list[Expr], Expr]:
-    """A tile's shape, the point of its set at each lane, and which lanes are in the set."""
-    shape, points = shape_of(op.types[0], op), op.setting(f"{prefix}_set", AffineSet)
-    names = tuple(f"point.d{d}" for d in range(len(shape)))
-    order = op.setting(f"{prefix}_order", AffineMap, AffineMap(names, (), names))
-    if order.symbols or len(order.dims) != len(shape) or sorted(map(str, order.results)) != sorted(order.dims):
-        raise op.error(f"{prefix}_order must be a permutation of the {len(shape)} dimensions of {op.types[0]}.")
-    inside = membership(op, points, list(map(var, names)), [lifter.index(use) for use in op.operands[1:]])
-    point = []
-    for name, dimension in zip(names, order.dims, strict=True):
-        side = order.results.index(dimension)
-        first, step = _progression(op, inside, name, shape[side])
-        point.append(var(lane(side)) * step + first)
-    return shape, point, inside.substitute(dict(zip(names, point, strict=True)))
-
-
-def _progression(op: Op, inside: Expr, name: str, count: int) -> tuple[int, int]:
-    """The first value that a set allows one of its dimensions, and the step to the next."""
-    first = _least(inside, name)
-    tests = [
-        part
-        for part in inside.conjuncts()
-        if part.variables == {name} and not (part.call and part.call.args[0].is_affine)
-    ]
-    if not tests or abs(first) > MAX_EXTENT:
-        return first, 1
-    tried = np.arange(first, first + min(count, _SAMPLED) * _WIDEST_STEP)
-    allowed = tried[all_of(tests).evaluate({name: tried.astype(object)}) != 0][:count]
-    steps = set(np.diff(allowed).tolist())
-    if len(allowed) == 0 or len(steps) > 1:
-        raise op.error(f"along each dimension, the points of {op.name}'s set must be evenly spaced.")
-    return int(allowed[0]), max(steps, default=1)
-
-
-def _tile(lifter: Lifter, op: Op, view: View, shape: tuple[int, ...], index: Sequence[Expr], inside: Expr) -> Tile:
-    if len(index) != len(view.shape):
-        raise op.error(f"the view has {len(view.shape)} dimensions, and this tile gives {len(index)} indices.")
-    parts = []
-    for whole in view.parts:
-        part = at(replace(whole, valid=whole.valid & view.coordinates), index)
-        offset, memory = lifter.simplify(part.index[0], lanes_of(shape)), lifter.trace.memories[part.tensor]
-        shift = offset - _without_missing(offset)
-        if not shift.is_affine or memory.shift not in (None, shift) or (shift.variables and len(view.parts) > 1):
-            refuse_missing(op, shift, memory.shift or FALSE)
-        memory.shift = shift
-        # A table's indices are not masked, so that one which leaves the tensor is reported.
-        is_masked = op.name == "ktdp.construct_access_tile" or len(view.parts) > 1
-        tests = [test for test in part.valid.conjuncts() if is_masked or not test.lookups]
-        # A tile that only a missing argument moves is taken to stay within its view.
-        refuse_missing(
-            op, *(test for test in tests if lifter.simplify(_without_missing(test), lanes_of(shape)) != TRUE)
-        )
-        valid = lifter.simplify(_without_missing(all_of(tests)) & inside, lanes_of(shape))
-        if valid != FALSE:
-            parts.append(Access(part.tensor, (offset - shift,), valid))
-    if not parts and lifter.reached != FALSE:
-        raise op.error("this tile lies wholly outside its view.")
-    return Tile(shape, view.dtype, tuple(parts))
-
-
-def _access_tile(lifter: Lifter, op: Op) -> list[Tile]:
-    view = lifter.get(op.operands[0], View)
-    anchor = [lifter.affine(op, each, may_be_missing=True) for each in op.settings["anchor"]]
-    if "base_map" in op.settings:
-        function = op.setting("base_map", AffineMap)
-        anchor = list(map(expr, function(*anchor))) if len(function.dims + function.symbols) == len(anchor) else []
-    shape, point, inside = _points(lifter, op, "access_tile")
-    if len(anchor) != len(point):
-        raise op.error(f"{op.types[0]} has {len(point)} dimensions, and {len(anchor)} indices.")
-    return [_tile(lifter, op, view, shape, [a + b for a, b in zip(anchor, point, strict=True)], inside)]
-
-
-def _indirect_tile(lifter: Lifter, op: Op) -> list[Tile]:
-    view, variables = lifter.get(op.operands[0], View), op.settings["variables"]
-    shape, point, inside = _points(lifter, op, "variables_space")
-    if len(variables) != len(point):
-        raise op.error(f"{op.types[0]} has {len(point)} dimensions, and {len(variables)} intermediate variables.")
-    bound = {use.name: each for use, each in zip(variables, point, strict=True)}
-    subscripts = zip(op.settings["subscripts"], (*view.shape, *[1] * len(op.settings["subscripts"])), strict=False)
-    index = [_subscript(lifter, op, subscript, bound, size) for subscript, size in subscripts]
-    for part in view.parts:
-        lifter.trace.memories[part.tensor].is_gathered = True
-    return [_tile(lifter, op, view, shape, index, inside)]
-
-
-def _subscript(lifter: Lifter, op: Op, subscript: Subscript, bound: Mapping[str, Expr], size: int) -> Expr:
-    index = [lifter.affine(op, each, bound) for each in subscript.indices]
-    if subscript.table is None:
-        return index[0]
-    table = lifter.get(subscript.table, View)
-    if table.dtype.is_float or len(table.parts) > 1 or len(index) != len(table.shape):
-        raise op.error(f"{subscript.table.name} must be a plain view of integers, with {len(index)} dimensions.")
-    entry = at(table.parts[0], index)
-    refuse_missing(op, *entry.index)
-    memory = lifter.trace.memories[entry.tensor]
-    memory.is_read, memory.indexes = True, min(memory.indexes or size, size)
-    lifter.trace.loads.append((entry.tensor, lifter.site))
-    return lookup(entry.tensor, entry.index[0])
-
-
 HANDLERS: dict[str, Handler] = {
     "ktdp.construct_memory_view": _memory_view,
     "ktdp.construct_distributed_memory_view": _distributed_view,
-    "ktdp.construct_access_tile": _access_tile,
-    "ktdp.construct_indirect_access_tile": _indirect_tile,
 }

@@ -16,6 +16,12 @@ def place(wave, rank, BLOCKS: tl.constexpr, SPREAD: tl.constexpr):
 
 
 @triton.jit
+def truth(test):
+    """A comparison of scalars. The interpreter would broadcast it in the type of its operands."""
+    return tl.where(test, True, False) if INTERPRETED else test
+
+
+@triton.jit
 def floor_div(a, b):
     """Triton's own division rounds towards zero."""
     return tl.where(b == 0, 0, a // b - tl.where((a % b != 0) & ((a < 0) != (b < 0)), 1, 0))
@@ -94,6 +100,7 @@ def tanh(x):
 @triton.jit
 def power(x, y):
     if INTERPRETED:
+        x, y = tl.broadcast(x, y)
         size = tl.exp(y * tl.log(tl.abs(x).to(tl.float64))).to(tl.float32)
         sign = tl.where(x >= 0, 1.0, tl.where(y % 1 == 0, 1 - 2 * tl.abs(y % 2), float("nan")))
         return tl.where((y == 0) | (x == 1), 1.0, sign * size)

@@ -46,8 +46,14 @@ def _expect_tensor(name, tensor, shape, dtype):
 
 
 def _expect_value(name, given, planned):
-    if given != planned:
+    if given != planned and str(given) != str(planned):  # A value that has no literal is written as its text.
         raise ValueError(f"{name} is {given!r}, but this was planned for {planned!r}.")
+
+
+def _expect_apart(name, written, *others):
+    for other in others:
+        if -other.nbytes < other.data_ptr() - written.data_ptr() < written.nbytes:
+            raise ValueError(f"{name} is written, and overlaps another argument. Pass a copy.")
 
 
 def _device_of(*tensors):

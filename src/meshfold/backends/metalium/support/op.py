@@ -105,7 +105,7 @@ def _expect_tensor(name: str, tensor: Any) -> None:
 
 
 def _expect_value(name: str, given: object, planned: object) -> None:
-    if given != planned:
+    if given != planned and str(given) != str(planned):  # A value that has no literal is written as its text.
         raise ValueError(f"{name} is {given!r}, but this was planned for {planned!r}.")
 
 
