@@ -110,6 +110,10 @@ class Machine:
         """How many places the pages of a tensor at `level` are dealt over."""
         return self.instances(level) * (1 if level == self.leaf else len(self.memory(level).banks))
 
+    def port_rate(self, level: str) -> float:
+        """Bytes a cycle into or out of one instance's memory, from the array around it. Blocks lie over all banks."""
+        return self.memory(level).rate * self.banks(level) / self.instances(level)
+
     def routers(self, level: str) -> tuple[int, int]:
         """The width and height of the grid of routers that joins the instances of `level`."""
         array = self.array(level)

@@ -89,7 +89,7 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     )
     outer = problem.levels[machine.depth(source) * (not is_first) : problem.levels.index(level)]
     arrays = math.prod(tiling.levels[name].used for name in outer)
-    rate = min(network.bytes_per_cycle, machine.memory(level).rate)
+    rate = min(network.bytes_per_cycle, machine.port_rate(level))
     busiest = max(float(loads.max()), 1e-9)
     locality = _locality(tiling, access, level, banks) if placement is None and is_first else 1.0
 

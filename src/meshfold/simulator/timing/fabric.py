@@ -62,7 +62,7 @@ class Fabric:
         """A scratchpad has a port each way on each network."""
         array, count = self.machine.array(name), self.machine.instances(name)
         self.first_instance[name] = len(self.endpoints)
-        table, numbers = self._add(name, name, count), np.arange(count)[:, None]
+        table, numbers = self._add(name, name, count, self.machine.port_rate(name)), np.arange(count)[:, None]
         table["fabric"] = numbers // array.count
         table["x"] = np.array(array.positions[0])[numbers % array.shape[0]]
         table["y"] = np.array(array.positions[1])[numbers % array.count // array.shape[0]]
@@ -76,7 +76,8 @@ class Fabric:
         machine = self.machine
         count, each = machine.banks(name), len(machine.memory(name).banks)
         self.first_bank[name] = len(self.endpoints)
-        table, numbers = self._add(name, machine.names[machine.depth(name) + 1], count), np.arange(count)
+        inner = machine.names[machine.depth(name) + 1]
+        table, numbers = self._add(name, inner, count, machine.memory(name).rate), np.arange(count)
         for index in range(self._width):
             table["x"][:, index], table["y"][:, index] = np.array(machine.bank_positions(name, index))[numbers % each].T
         first = self._take(count)
@@ -84,14 +85,10 @@ class Fabric:
         table["port_in"] = table["port_out"] = first + numbers[:, None]
         self.bank_resources[name] = slice(first, first + count)
 
-    def _add(self, owner: str, array_of: str, count: int) -> np.ndarray:
+    def _add(self, owner: str, array_of: str, count: int, rate: float) -> np.ndarray:
         self.endpoints = np.concatenate([self.endpoints, np.zeros((count, self._width), ENDPOINT)])
-        table, memory = self.endpoints[-count:], self.machine.memory(owner)
-        table["level"], table["rate"], table["latency"] = (
-            self.machine.depth(array_of),
-            memory.rate,
-            memory.latency_cycles,
-        )
+        table, latency = self.endpoints[-count:], self.machine.memory(owner).latency_cycles
+        table["level"], table["rate"], table["latency"] = self.machine.depth(array_of), rate, latency
         return table
 
     def _take(self, count: int) -> int:
