@@ -2,7 +2,8 @@
 
     python benchmarks/onnx_nodes.py [TARGET] [PART OF A NAME ...]
 
-A test whose types meshfold lacks (f64, unsigned, strings, sequences) is left out. Exits 1 if any is wrong.
+A test whose types meshfold lacks (f64, unsigned, strings, sequences) is left out. Where a result differs from
+the test's, ONNX Runtime is asked too. Exits 1 if any agrees with neither.
 """
 
 import sys
@@ -16,7 +17,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import meshfold as mf
-from meshfold.graph.importers.onnx_operators import OPERATORS
+from meshfold.graph.importers.onnx_operators import EXPANDED, OPERATORS
 
 TYPES = {"float32", "float16", "bfloat16", "int8", "int32", "int64", "bool"}
 
@@ -24,9 +25,8 @@ TYPES = {"float32", "float16", "bfloat16", "int8", "int32", "int64", "bool"}
 def claimed_cases() -> list:
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
-    single = (
-        case for case in cases if len(case.model.graph.node) == 1 and case.model.graph.node[0].op_type in OPERATORS
-    )
+    claimed = {*OPERATORS, *EXPANDED}
+    single = (case for case in cases if len(case.model.graph.node) == 1 and case.model.graph.node[0].op_type in claimed)
     return [
         case
         for case in single
@@ -47,11 +47,31 @@ def outcome(case, folder: Path, **steering: object) -> str:
         results = mf.compile(path, *inputs, **steering)(*inputs)
     except mf.Error as error:
         return f"refused: {str(error).splitlines()[-1].strip()}"
-    for got, wanted in zip(results if isinstance(results, tuple) else [results], expected, strict=True):
-        alike = (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        if not alike or not np.allclose(got.astype(float), wanted.astype(float), case.rtol, case.atol, equal_nan=True):
-            return "WRONG"
-    return "passed"
+    results = results if isinstance(results, tuple) else [results]
+    if agree(case, results, expected):
+        return "passed"
+    return "as ONNX Runtime: not as the test" if agree(case, results, from_runtime(case, inputs)) else "WRONG"
+
+
+def agree(case, results: list, expected: list) -> bool:
+    """To the test's tolerance, which ONNX's own runner widens for bf16."""
+    rtol = max(case.rtol, 2**-6) if any(x.dtype.name == "bfloat16" for x in expected) else case.rtol
+    return len(results) == len(expected) and all(
+        (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        and np.allclose(got.astype(float), wanted.astype(float), rtol, case.atol, equal_nan=True)
+        for got, wanted in zip(results, expected, strict=True)
+    )
+
+
+def from_runtime(case, inputs: list) -> list:
+    import onnxruntime
+
+    try:
+        session = onnxruntime.InferenceSession(case.model.SerializeToString())
+        return session.run(None, {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=True)})
+    except Exception as error:  # Its errors have no common base.
+        print(f"{case.name}: ONNX Runtime cannot run it: {str(error)[:80]}")
+        return []
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.errors import Error
-from meshfold.graph.nodes import GATHERED, Attention, Constant, Map, Node, Product, Reduce, Reindex, Reshape
+from meshfold.graph.nodes import GATHERED, Attention, Constant, Map, Node, Product, Reduce, Reindex, Reshape, in_order
 from meshfold.ir.expr import TRUE
 from meshfold.ir.functions import COMBINES, FUNCTIONS, identity
 
@@ -17,19 +17,26 @@ _values: WeakKeyDictionary[Node, Array] = WeakKeyDictionary()
 
 def value_of(node: Node, inputs: Mapping[Node, Array] | None = None) -> Array:
     """`inputs` stand in for the nodes that are not constant."""
-    if isinstance(node, Constant):
-        return node.array
-    if not node.size:
-        return np.empty(node.shape, node.dtype.numpy)
-    if inputs and node in inputs:
-        return inputs[node]
-    if (known := _values.get(node)) is None:
-        with np.errstate(all="ignore"):
-            found = _computed(node, [value_of(operand, inputs) for operand in node.operands])
-            known = np.broadcast_to(np.asarray(found).astype(node.dtype.numpy, copy=False), node.shape)
-        if node.is_constant and node.size <= _SMALL:
-            _values[node] = known
-    return known
+    found, given = dict[Node, Array](), inputs or {}
+    order = in_order([node], lambda each: each in _values or not each.size)
+    last_users = {operand: each for each in order for operand in each.operands}
+    for each in order:
+        if isinstance(each, Constant):
+            found[each] = each.array
+        elif not each.size:
+            found[each] = np.empty(each.shape, each.dtype.numpy)
+        elif each in given or each in _values:
+            found[each] = given[each] if each in given else _values[each]
+        else:
+            with np.errstate(all="ignore"):
+                value = np.asarray(_computed(each, [found[operand] for operand in each.operands]))
+                found[each] = np.broadcast_to(value.astype(each.dtype.numpy, copy=False), each.shape)
+            if each.is_constant and each.size <= _SMALL:
+                _values[each] = found[each]
+        for operand in each.operands:
+            if last_users[operand] is each:
+                found.pop(operand, None)
+    return found[node]
 
 
 def _computed(node: Node, operands: list[Array]) -> Array:

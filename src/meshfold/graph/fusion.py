@@ -33,6 +33,8 @@ LONGEST_WHOLE = 256
 _LAUNCH_CYCLES = 2000
 """What a kernel's filling and draining costs, roughly."""
 _BLOCK = 512
+_DEEPEST = 100
+"""The longest chain of nodes between two products that one kernel computes. Kernels are written by recursion."""
 
 
 @dataclass(eq=False)
@@ -70,14 +72,23 @@ def stored_at(views: list[Node], position: Position, extents: dict[str, int]) ->
 class _Fusion:
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self.graph, self.machine = graph, machine
-        self.order = [node for node in in_order(graph.outputs) if not isinstance(node, Input) and not is_folded(node)]
+        needed = in_order(graph.outputs, is_folded)
+        self.order = [node for node in needed if not isinstance(node, Input) and not is_folded(node)]
         self.place = {node: number for number, node in enumerate(self.order)}
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in self.order:
             for operand in dict.fromkeys(node.operands):
                 self.users[operand].append(node)
         self.forced = {stored(node) for node in graph.outputs}
+        depths = dict[Node, int]()
         for node in self.order:
+            depths[node] = 1 + max(
+                (depths.get(each, 0) for each in node.operands if each not in self.forced), default=0
+            )
+            if isinstance(node, Product | Attention):
+                depths[node] = 0
+            elif depths[node] > _DEEPEST and isinstance(node, Map):
+                self.forced.add(node)
             if isinstance(node, Reindex) and node.operands[1:]:
                 self.forced.add(_viewed(node.operands[1]))
             if not graph.fuses and node in graph.results:

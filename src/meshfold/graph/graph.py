@@ -7,6 +7,7 @@ they are asked for, and dead nodes are never reached.
 import math
 from collections.abc import Sequence
 from dataclasses import fields
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,19 @@ import numpy as np
 from meshfold.dtypes import Array, DType, as_dtype, boolean, f32, i64
 from meshfold.errors import Error
 from meshfold.graph.folding import number_of, value_of
-from meshfold.graph.nodes import GATHERED, Constant, Input, Map, Node, Reduce, Reindex, Reshape, Shape, dimension
+from meshfold.graph.nodes import (
+    GATHERED,
+    Constant,
+    Input,
+    Map,
+    Node,
+    Reduce,
+    Reindex,
+    Reshape,
+    Shape,
+    dimension,
+    in_order,
+)
 from meshfold.ir.expr import OUTSIDE, TRUE, Expr, all_of, expr, select, var
 from meshfold.ir.functions import identity
 from meshfold.ir.ranges import simplify
@@ -71,11 +84,8 @@ class Graph:
 
     def known(self, node: Node, role: str) -> Array:
         """The value of a node that decides a shape."""
-        pending, inputs = [node], set[Node]()
-        while pending:
-            if isinstance(each := pending.pop(), Input) and each.size:
-                inputs.add(each)
-            pending += [] if each.is_constant else each.operands
+        sources = in_order([node], lambda each: each.is_constant)
+        inputs = {each for each in sources if isinstance(each, Input) and each.size}
         if not inputs <= self.given.keys():
             raise Unsupported(f"its {role} is not known until the model runs")
         self.relied_on |= inputs
@@ -93,7 +103,7 @@ class Graph:
             if last > 1:
                 return self.map("mul", base if last == 2 else self.map("mul", base, base), base)
             return self.map({0.5: "sqrt", -0.5: "rsqrt", -1: "recip"}[last], base)
-        if function == "div" and last and dtype is f32 and 1e-30 < abs(last) < 1e30:
+        if function == "div" and last and dtype is f32 and has_reciprocal(last) and abs(math.frexp(last)[0]) == 0.5:
             function, given[1] = "mul", self.constant(1 / last, dtype)
         for kept, other in (given, given[::-1])[: 1 + (function in ("add", "mul"))] if function in _NEUTRAL else ():
             if kept.dtype is dtype and not kept.is_constant and number_of(other) == _NEUTRAL[function]:
@@ -155,6 +165,14 @@ class Graph:
         index[axis] = index[axis] * kept.step + kept.start
         return self.reindex(x, with_size(x.shape, axis, len(kept)), index)
 
+    def split(self, x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
+        return [self.slice(x, axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+
+    def tile(self, x: Node, shape: Sequence[int]) -> Node:
+        """Repeats `x` to fill a shape, which may have more dimensions."""
+        lanes = own(shape)[len(shape) - x.rank :]
+        return self.reindex(x, shape, [at % max(size, 1) for at, size in zip(lanes, x.shape, strict=True)])
+
     def pad(self, x: Node, before: Sequence[int], after: Sequence[int], fill: float = 0.0) -> Node:
         shape = [sum(sizes) for sizes in zip(x.shape, before, after, strict=True)]
         index = [at - first for at, first in zip(own(shape), before, strict=True)]
@@ -190,9 +208,26 @@ class Graph:
         spread = self.reindex(
             self.cast(ids, i64) if ids.dtype is boolean else ids, shape, lanes[axis : axis + ids.rank]
         )
-        return self.gather_along(x, spread, [*lanes[:axis], None, *lanes[axis + ids.rank :]], wraps)
+        return self._gather(x, spread, [*lanes[:axis], None, *lanes[axis + ids.rank :]], wraps)
 
-    def gather_along(self, x: Node, ids: Node, index: Sequence[Expr | None], wraps: bool = True) -> Node:
+    def gather_elements(self, x: Node, ids: Node, axis: int, wraps: bool = True) -> Node:
+        """As `numpy.take_along_axis`."""
+        index = [None if d == axis_of(x, axis) else at for d, at in enumerate(own(ids.shape))]
+        return self._gather(x, ids, index, wraps)
+
+    def gather_points(self, x: Node, ids: Sequence[Node], axis: int) -> Node:
+        """As NumPy's indexing by several tensors of positions, for the dimensions from `axis` on."""
+        if len(ids) == 1:
+            return self.gather(x, ids[0], axis)
+        f, joined = self.map, self.constant(0, i64)
+        for each, size in zip(ids, x.shape[axis:], strict=False):
+            place = self.cast(each, i64)
+            place = f("select", f("lt", place, 0), f("add", place, size), place)
+            checked = f("select", f("and", f("le", 0, place), f("lt", place, size)), place, x.size)
+            joined = f("add", f("mul", joined, size), checked)
+        return self.gather(self.reshape(x, (*x.shape[:axis], -1, *x.shape[axis + len(ids) :])), joined, axis, False)
+
+    def _gather(self, x: Node, ids: Node, index: Sequence[Expr | None], wraps: bool = True) -> Node:
         """A node of the shape of `ids`, whose elements stand for the None in `index`."""
         axis = [at is None for at in index].index(True)
         place, size = var(GATHERED), x.shape[axis]
@@ -202,7 +237,7 @@ class Graph:
         return self.reindex(x, ids.shape, [place if at is None else at for at in index], TRUE, 0.0, ids)
 
     def reduce(self, combine: str, x: Node, axes: Sequence[int], keep: bool = False) -> Node:
-        axes = sorted({axis_of(x, axis) for axis in axes})
+        axes = sorted({axis_of(x, axis) for axis in axes})[: x.rank]
         others = [d for d in range(x.rank) if d not in axes]
         rows, columns = (math.prod(x.shape[d] for d in part) for part in (others, axes))
         shape = [1 if d in axes else size for d, size in enumerate(x.shape) if keep or d not in axes]
@@ -210,6 +245,11 @@ class Graph:
             return self.broadcast(self.constant(identity(combine, x.dtype), x.dtype), shape)
         matrix = self.reshape(self.transpose(x, [*others, *axes]), (rows, columns))
         return self.reshape(matrix if columns == 1 else self.add(Reduce((rows,), x.dtype, (matrix,), combine)), shape)
+
+
+def has_reciprocal(number: float) -> bool:
+    """Whether one over it is well within the range of f32."""
+    return 1e-30 < abs(number) < 1e30
 
 
 def type_of(spelling: object) -> DType:

@@ -1,7 +1,7 @@
 """Writes one group of nodes as the body of a Kernel. Its tensors are flat until `tensors.py` gives them rows."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -12,7 +12,8 @@ from meshfold.dtypes import DType, f32
 from meshfold.frontends.indices import as_index
 from meshfold.graph.folding import number_of
 from meshfold.graph.fusion import LONGEST_WHOLE, Group, stored_at
-from meshfold.graph.nodes import Attention, Map, Node, Product, Reduce, Reindex, Reshape, Shape
+from meshfold.graph.graph import has_reciprocal
+from meshfold.graph.nodes import Attention, Map, Node, Product, Reduce, Reindex, Reshape, Shape, in_order, is_folded
 from meshfold.graph.positions import Position
 from meshfold.ir import tile
 from meshfold.ir.access import Access
@@ -23,21 +24,41 @@ from meshfold.ir.tile import axes_of, dtype_of
 
 Op = TypeVar("Op", bound=Operation)
 _TITLES = {Product: "matmul", Attention: "attention", Reduce: "reduce"}
+_STEPS = ("floor", "ceil", "remainder")
+_ROUNDED = ("exp", "exp2", "erf", "tanh", "sigmoid", "rsqrt")
+"""No two libraries agree on these to the last bit."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Body:
     title: str
+    labels: list[str] = field(default_factory=list)
+    """The source's operators that it carries out, its own first."""
     block: Block = field(default_factory=Block)
     extents: dict[str, int] = field(default_factory=dict)
     grid: list[str] = field(default_factory=list)
     tensors: dict[Node, str] = field(default_factory=dict)
     """Named by their order, so that like layers give the very same kernel."""
-    positions: dict[tuple[str, Expr], Position] = field(default_factory=dict)
-    """By the tensor and the offset of each access."""
+    positions: dict[tuple[str, Expr, Expr], Position] = field(default_factory=dict)
+    """By the tensor, the offset and the predicate of each access."""
+
+    @property
+    def batch(self) -> list[str]:
+        return [axis for axis in self.grid if axis.startswith("b")]
 
 
-def write_body(group: Group, lowest: float) -> Body:
+def exact_nodes(outputs: Sequence[Node]) -> set[Node]:
+    """Those whose last bit may show: in a result, or where it decides a step, as in `floor(x / 41)`."""
+    exact = set(outputs)
+    for node in reversed(in_order(outputs, is_folded)):
+        function = node.function if isinstance(node, Map) else ""
+        is_step = function in _STEPS or not node.dtype.is_float
+        if is_step or (node in exact and function not in _ROUNDED and not isinstance(node, Product | Attention)):
+            exact.update(node.operands)
+    return exact
+
+
+def write_body(group: Group, lowest: float, exact: Container[Node]) -> Body:
     """`lowest` is where a running maximum starts: the least finite number that the accumulator holds."""
     shape = tuple(size for size in group.root.shape if size > 1)
     if group.anchor:
@@ -51,10 +72,23 @@ def write_body(group: Group, lowest: float) -> Body:
         spaces = [(math.prod(shape[:-1]), *shape[-1:]), (*shape[:-2], math.prod(shape[-2:])), shape or (1,)]
     bodies = []
     for space in dict.fromkeys(spaces):
-        bodies.append(body := _Writer(group, lowest).write(space))
+        bodies.append(body := _Writer(group, lowest, exact).write(space))
         if not _awkwardness(body):
             break
     return min(bodies, key=_awkwardness)
+
+
+def write_copy(source: Node, target: Node, space: Shape) -> Body:
+    """Copies the elements in order, as blocks of `space`."""
+    names = [f"b{d}" for d in range(len(space) - 2)] + ["m", "n"]
+    extents = {name: size for name, size in zip(names, space, strict=True) if size > 1}
+    position = Position(space, tuple(var(name) * (name in extents) for name in names))
+    body, offset = Body("copy", extents=extents, grid=list(extents)), position.offset(extents)
+    body.tensors = {source: "x0", target: "y"}
+    body.positions = {(name, offset, TRUE): position for name in ("x0", "y")}
+    load = tile.LoadOp(Access("x0", (offset,)), source.dtype)
+    body.block.add_ops([load, tile.StoreOp(load.result, Access("y", (offset,)))])
+    return body
 
 
 def _shape_of_rows(reduction: Reduce) -> Shape:
@@ -69,7 +103,7 @@ def _shape_of_rows(reduction: Reduce) -> Shape:
 def _awkwardness(body: Body) -> int:
     """Accesses that divide an axis, and of those, ones that never step along the last."""
     last = body.grid[-1]
-    offsets = [offset for _, offset in body.positions if not offset.is_affine and not offset.lookups]
+    offsets = [offset for _, offset, _ in body.positions if not offset.is_affine and not offset.lookups]
     return sum(1 + (last in offset.variables and not offset.coefficient(last)) for offset in offsets)
 
 
@@ -81,8 +115,8 @@ class _Scope:
 
 
 class _Writer:
-    def __init__(self, group: Group, lowest: float) -> None:
-        self.group, self.lowest = group, lowest
+    def __init__(self, group: Group, lowest: float, exact: Container[Node]) -> None:
+        self.group, self.lowest, self.exact = group, lowest, exact
         self.body = Body(_TITLES[type(group.anchor)] if group.anchor else "rows" if group.row else "elementwise")
         self.extents, self.scopes = self.body.extents, [_Scope("", self.body.block)]
 
@@ -144,7 +178,7 @@ class _Writer:
         return loop.final
 
     def _access(self, tensor: str, position: Position, fill: float = 0.0) -> Access:
-        self.body.positions[tensor, (offset := position.offset(self.extents))] = position
+        self.body.positions[tensor, (offset := position.offset(self.extents)), position.valid] = position
         return Access(tensor, (offset,), position.valid, fill if position.valid != TRUE else 0.0)
 
     def _value(self, node: Node, position: Position, fill: float = 0.0) -> SSAValue:
@@ -162,6 +196,11 @@ class _Writer:
             name = self.body.tensors.setdefault(node, f"{'w' if node.is_constant else 'x'}{len(self.body.tensors)}")
             return self._emit(tile.LoadOp(self._access(name, position, fill), node.dtype))
         match node:
+            case Map(function="div") if node not in self.exact and has_reciprocal(
+                by := number_of(node.operands[1]) or 0
+            ):
+                factors = self._value(node.operands[0], position), self._emit(tile.ConstantOp(1 / by, f32))
+                return self._emit(tile.MapOp("mul", factors, f32))
             case Map():
                 is_cast = node.function == "copy"
                 operands = [self._value(operand, position) for operand in node.operands]
@@ -224,9 +263,8 @@ class _Writer:
 
         if not is_anchor or k.is_const:
             return step()[0]
-        return self._loop("k", [self._emit(tile.ConstantOp(0, dtype, position.offset(self.extents).variables))], step)[
-            0
-        ]
+        zeros = self._emit(tile.ConstantOp(0, dtype, position.offset(self.extents).variables))
+        return self._loop("k", [zeros], step)[0]
 
     def _narrow(self, value: SSAValue, node: Node) -> SSAValue:
         """An operand of a product, in the type that the model gives it."""

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from meshfold.dtypes import boolean, f32
+from meshfold.dtypes import boolean, f32, i64
 from meshfold.errors import Error
-from meshfold.graph.graph import Graph, axis_of, broadcast_shape, own
+from meshfold.frontends.composed import COMPOSED
+from meshfold.graph.folding import number_of
+from meshfold.graph.graph import Graph, axis_of, broadcast_shape, own, with_size
 from meshfold.graph.nodes import Attention, Map, Node, Product, Reshape
 from meshfold.ir.functions import identity
 from meshfold.library.sliding import Sliding
@@ -22,10 +24,10 @@ def matmul(g: Graph, a: Node, b: Node) -> Node:
     shape = (*batch, *(rows,) * (a.rank > 1), *(columns,) * (b.rank > 1))
     if depth == 0:
         return g.broadcast(g.constant(0, a.dtype), shape)
-    scores = _scores_of(g, left) if g.fuses else None
+    scores, safe = _scores_of(g, left) if g.fuses else (None, False)
     if scores and scores.shape[-2:] == (rows, depth) and scores.size == math.prod(batch) * rows * depth:
         values = g.reshape(g.broadcast(right, (*batch, depth, columns)), (*scores.shape[:-2], depth, columns))
-        return g.reshape(g.add(Attention((*scores.shape[:-1], columns), a.dtype, (scores, values))), shape)
+        return g.reshape(g.add(Attention((*scores.shape[:-1], columns), a.dtype, (scores, values), safe=safe)), shape)
     if math.prod(right.shape[:-2]) == 1:
         return g.reshape(_product(g, g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns))), shape)
     return g.reshape(_product(g, left, right), shape)
@@ -37,13 +39,15 @@ def _product(g: Graph, a: Node, b: Node) -> Node:
     return g.add(Product((*batch, a.shape[-2], b.shape[-1]), a.dtype, operands))
 
 
-def _scores_of(g: Graph, weights: Node) -> Node | None:
-    while isinstance(weights, Reshape) or (
-        isinstance(weights, Map) and weights.function == "copy" and weights.dtype.is_float
-    ):
-        weights = weights.operands[0]
-    scores: Node | None = g.remarks.get(("softmax", weights))
-    return scores
+def _scores_of(g: Graph, weights: Node) -> tuple[Node | None, bool]:
+    """What these are the softmax of, if they are one, and whether its NaN are made zeros, as PyTorch exports it."""
+    match weights:
+        case Reshape(operands=(inner,)) | Map(function="copy", operands=(inner,)) if weights.dtype.is_float:
+            return _scores_of(g, inner)
+        case Map(function="select", operands=(Map(function="ne", operands=tested), zero, inner)):
+            if tested == (inner, inner) and number_of(zero) == 0:
+                return _scores_of(g, inner)[0], True
+    return g.remarks.get(("softmax", weights)), False
 
 
 def softmax(g: Graph, x: Node, axis: int, log: bool = False) -> Node:
@@ -94,9 +98,11 @@ def affine(g: Graph, x: Node, weight: Node | None, bias: Node | None) -> Node:
 def normalise(g: Graph, x: Node, first_axis: int, eps: float, centred: bool = True) -> tuple[Node, Node, Node]:
     """Over the dimensions from `first_axis` on, in f32: the result, the mean, and one over the deviation."""
     wide, axes = g.cast(x, f32), range(axis_of(x, first_axis), x.rank)
-    centre = mean(g, wide, axes)
+    share = 1 / max(math.prod(x.shape[axes.start :]), 1)
+    centre = g.map("mul", g.reduce("add", wide, axes, keep=True), share)
     offsets = g.map("sub", wide, centre) if centred else wide
-    scale = g.map("rsqrt", g.map("add", mean(g, g.map("mul", offsets, offsets), axes), eps))
+    variance = g.map("mul", g.reduce("add", g.map("mul", offsets, offsets), axes, keep=True), share)
+    scale = g.map("rsqrt", g.map("add", variance, eps))
     return g.map("mul", offsets, scale), centre, scale
 
 
@@ -112,7 +118,33 @@ def clip(g: Graph, x: Node, low: Node | float | None, high: Node | float | None)
     return raised if high is None else g.map("min", raised, high)
 
 
+def arg_extreme(g: Graph, combine: str, x: Node, axis: int, last: bool = False) -> Node:
+    """The position of the first, or the last, `max` or `min` along a dimension, which is kept. NaN counts as both."""
+    axis = axis_of(x, axis)
+    is_it = g.map("or", g.map("eq", x, g.reduce(combine, x, [axis], keep=True)), g.map("ne", x, x))
+    size = x.shape[axis] if x.rank else 1
+    places = g.reshape(g.constant(np.arange(size), i64), with_size((1,) * x.rank, axis, size)[: x.rank])
+    return g.reduce("max" if last else "min", g.map("select", is_it, places, 0 if last else size), [axis], keep=True)
+
+
+def leaky_relu(g: Graph, x: Node, slope: Node | float) -> Node:
+    return g.map("select", g.map("lt", x, 0), g.map("mul", x, slope), x)
+
+
+def modulo(g: Graph, a: Node, b: Node) -> Node:
+    """With the sign of `b`, as Python's."""
+    f, rest = g.map, g.map("remainder", a, b)
+    return f("select", f("and", f("ne", rest, 0), f("ne", f("lt", rest, 0), f("lt", b, 0))), f("add", rest, b), rest)
+
+
+def composed(name: str, g: Graph, x: Node) -> Node:
+    """One of libm's functions, in f32."""
+    return g.cast(COMPOSED[name](g.map, g.cast(x, f32)), x.dtype)
+
+
 def running_sum(g: Graph, x: Node, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
+    if not x.rank:
+        return g.reshape(running_sum(g, g.reshape(x, (1,)), 0, exclusive), ())
     axis = axis_of(x, axis)
     *index, other = own(shape := (*x.shape, x.shape[axis]))
     margin = (other - index[axis]) * (-1 if reverse else 1)
@@ -153,7 +185,8 @@ def batch_norm(
 
 def pool(g: Graph, x: Node, combine: str, sliding: Sliding, ceil: bool = False, counts_padding: bool = True) -> Node:
     """Each window's maximum, or with `add` its mean. With `ceil`, a last window may hang over the end."""
-    padded = sliding
+    padded, dtype = sliding, x.dtype
+    x = g.cast(x, f32) if combine == "add" else x
     if ceil:
         ends = zip(
             sliding.image, sliding.window, sliding.stride, sliding.before, sliding.after, sliding.dilation, strict=True
@@ -175,7 +208,7 @@ def pool(g: Graph, x: Node, combine: str, sliding: Sliding, ceil: bool = False, 
             beyond = tuple(now - given for now, given in zip(sliding.after, padded.after, strict=True))
             counted = sliding._replace(image=whole, before=(0,) * len(whole), after=beyond)
         result = g.map("div", result, pooled(g.constant(np.ones((1, math.prod(counted.image))), x.dtype), counted))
-    return g.reshape(result, (*x.shape[: -len(sliding.image)], *sliding.result))
+    return g.reshape(g.cast(result, dtype), (*x.shape[: -len(sliding.image)], *sliding.result))
 
 
 def _padding_to_ceiling(size: int, window: int, stride: int, before: int, after: int, dilation: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -110,13 +111,13 @@ class Attention(Node):
 View = Reshape | Reindex
 
 
-def in_order(outputs: list[Node]) -> list[Node]:
-    """The nodes that the outputs need, each after its operands. A constant's own operands are left out."""
+def in_order(outputs: Sequence[Node], is_leaf: Callable[[Node], bool]) -> list[Node]:
+    """The nodes that the outputs need, each after its operands. A leaf's own operands are left out."""
     order: dict[Node, None] = {}
     pending = [(node, False) for node in reversed(outputs)]
     while pending:
         node, is_ready = pending.pop()
-        if is_ready or is_folded(node):
+        if is_ready or is_leaf(node):
             order[node] = None
         elif node not in order:
             pending += [(node, True), *((operand, False) for operand in reversed(node.operands))]

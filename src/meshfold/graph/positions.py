@@ -30,11 +30,11 @@ class Position:
             while (theirs := math.prod(shape[start:end])) != (ours := math.prod(self.shape[mine:stop])):
                 end, stop = (end + 1, stop) if theirs < ours else (end, stop + 1)
             offset = rejoined(flat(self.index[mine:stop], self.shape[mine:stop]))
-            for d in range(start, end):
-                digit = offset // math.prod(shape[d + 1 : end])
-                found.append(
-                    simplify(digit % shape[d] if math.prod(shape[start:d]) > 1 else digit, extents) * (shape[d] > 1)
-                )
+            # Dividing one dimension at a time gives digits that `rejoined` can put together again.
+            for d in reversed(range(start, end)):
+                digit = offset % shape[d] if math.prod(shape[start:d]) > 1 else offset
+                found.insert(start, simplify(digit, extents) * (shape[d] > 1))
+                offset = simplify(offset // shape[d], extents)
             mine = stop
         return found
 

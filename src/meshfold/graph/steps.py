@@ -7,9 +7,9 @@ from meshfold.dtypes import DType
 from meshfold.graph.arena import Arena, Life
 from meshfold.graph.fusion import fuse, stored
 from meshfold.graph.graph import Graph
-from meshfold.graph.kernels import write_body
+from meshfold.graph.kernels import Body, exact_nodes, write_body
 from meshfold.graph.nodes import Node, Shape
-from meshfold.graph.tensors import choose_shapes, finished
+from meshfold.graph.tensors import choose_shapes, finished, with_copies
 from meshfold.ir.flow import Options
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
@@ -38,19 +38,15 @@ class Steps:
 
 
 def to_steps(graph: Graph, machine: Machine, accumulator: DType) -> Steps:
-    groups = fuse(graph, machine)
-    bodies = [write_body(group, -accumulator.range[1]) for group in groups]
-    shapes, steps = choose_shapes(bodies), []
-    order = {node: number for number, node in enumerate(graph.labels)}
-    for group, body in zip(groups, bodies, strict=True):
-        members = [group.anchor or group.root, *sorted(group.members, key=order.__getitem__)]
-        labels = list(dict.fromkeys(graph.labels[node] for node in members))
-        kernel = finished(body, shapes, labels[0])
-        steps.append(
-            Step(kernel, {name: node for node, name in body.tensors.items() if name in kernel.tensors}, labels)
-        )
+    bodies, is_tiled = _bodies(graph, machine, accumulator), machine.tile[0] > 1
+    bodies = with_copies(bodies) if is_tiled else bodies
+    shapes, steps = choose_shapes(bodies, is_tiled), []
+    for body in bodies:
+        kernel = finished(body, shapes)
+        nodes = {name: node for node, name in body.tensors.items() if name in kernel.tensors}
+        steps.append(Step(kernel, nodes, body.labels))
     outputs, lives = {stored(node) for node in graph.outputs}, dict[Node, Life]()
-    written = {group.root for group in groups}
+    written = {step.nodes["y"] for step in steps}
     for number, step in enumerate(steps):
         for node in (node for node in step.nodes.values() if node in written and node not in outputs):
             lives[node] = Life(node.nbytes, lives[node].first if node in lives else number, number)
@@ -64,6 +60,16 @@ def to_steps(graph: Graph, machine: Machine, accumulator: DType) -> Steps:
             placement = replace(problem.default_placement("y"), memory=machine.memory(machine.leaf).name)
             shares[node] = lives[node]._replace(nbytes=problem.bytes_per_bank("y", placement))
     return Steps(steps, shapes, Arena(lives), _fitting(shares, machine.memory(machine.leaf).usable * _RESIDENT_SHARE))
+
+
+def _bodies(graph: Graph, machine: Machine, accumulator: DType) -> list[Body]:
+    order, exact = {node: number for number, node in enumerate(graph.labels)}, exact_nodes(graph.outputs)
+    bodies = []
+    for group in fuse(graph, machine):
+        bodies.append(body := write_body(group, -accumulator.range[1], exact))
+        members = [group.anchor or group.root, *sorted(group.members, key=order.__getitem__)]
+        body.labels = list(dict.fromkeys(graph.labels[node] for node in members))
+    return bodies
 
 
 def _fitting(lives: dict[Node, Life], room: float) -> Arena[Node]:

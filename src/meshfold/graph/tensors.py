@@ -4,9 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from meshfold.graph.kernels import Body
-from meshfold.graph.nodes import Node, Shape
+from meshfold.graph.kernels import Body, write_copy
+from meshfold.graph.nodes import Input, Node, Shape
 from meshfold.graph.positions import Position
 from meshfold.ir import tile
 from meshfold.ir.access import Access
@@ -17,31 +18,75 @@ from meshfold.ir.simplify import infer_combines
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
 from meshfold.ir.verify import verify_kernel
 
-Site = tuple[Body, tile.LoadOp | tile.StoreOp]
+_BATCH_AS_ROWS = 7
+"""More trouble than rows that are mostly padding, and less than a gather."""
 
 
-def choose_shapes(bodies: Sequence[Body]) -> dict[Node, Shape]:
-    """The length of a row is the one at which the accesses move most easily."""
-    sites: defaultdict[Node, list[Site]] = defaultdict(list)
+class _Site(NamedTuple):
+    body: Body
+    op: tile.LoadOp | tile.StoreOp
+
+    @property
+    def position(self) -> Position:
+        access = self.op.access.data
+        return self.body.positions[access.tensor, access.index[0], access.valid]
+
+    def seen(self, width: int) -> Access:
+        """Its access, if the tensor's rows are this long."""
+        access = self.op.access.data
+        return replace(access, index=_index(access.index[0], self.position, width, self.body.extents))
+
+    def takes_batch_as_rows(self, seen: Access) -> bool:
+        """A block of an attention would then hold a whole tile's rows of sequences or heads, each with its keys."""
+        return self.body.title == "attention" and seen.layout[-2] in self.body.batch
+
+
+def _sites(bodies: Sequence[Body]) -> dict[Node, list[_Site]]:
+    sites: defaultdict[Node, list[_Site]] = defaultdict(list)
     for body in bodies:
         nodes = {name: node for node, name in body.tensors.items()}
         for op in body.block.walk():
             if isinstance(op, tile.LoadOp | tile.StoreOp):
-                sites[nodes[op.access.data.tensor]].append((body, op))
+                sites[nodes[op.access.data.tensor]].append(_Site(body, op))
+    return sites
+
+
+def _width(node: Node, sites: Sequence[_Site], is_tiled: bool) -> int:
+    """The length of a row is the one at which the accesses move most easily."""
+    views = [node.shape, *(site.position.shape for site in sites)]
+    widths = dict.fromkeys(math.prod(view[d:]) for view in views for d in reversed(range(len(view))))
+    return min([*widths, 1], key=lambda width: sum(_trouble(site, width, is_tiled) for site in sites))
+
+
+def with_copies(bodies: Sequence[Body]) -> list[Body]:
+    """On a machine with tiles, an attention gets its own copy of a tensor whose rows would be its batch."""
+    before, after = defaultdict[Body, list[Body]](list), defaultdict[Body, list[Body]](list)
+    for node, sites in _sites(bodies).items():
+        if not any(site.body.title == "attention" for site in sites):
+            continue
+        width = _width(node, sites, is_tiled=True)
+        for site in sites:
+            body, seen = site.body, site.seen(width)
+            if site.takes_batch_as_rows(seen) and node in body.tensors:
+                head = math.gcd(body.extents.get(seen.layout[-1], 1), width)
+                space = node.size // width, width // head, head
+                own = Input(space, node.dtype, (), "copy")
+                body.tensors = {own if each is node else each: name for each, name in body.tensors.items()}
+                is_result = isinstance(site.op, tile.StoreOp)
+                copy = write_copy(own, node, space) if is_result else write_copy(node, own, space)
+                copy.labels = body.labels[:1]
+                (after if is_result else before)[body].append(copy)
+    return [each for body in bodies for each in (*before[body], body, *after[body])]
+
+
+def choose_shapes(bodies: Sequence[Body], is_tiled: bool) -> dict[Node, Shape]:
     shapes: dict[Node, Shape] = {node: (1, node.size) for body in bodies for node in body.tensors}
-    for node, found in sites.items():
-        seen = [(body, op.access.data, _position(body, op.access.data)) for body, op in found]
-        views = [node.shape, *(position.shape for _, _, position in seen)]
-        widths = dict.fromkeys(math.prod(view[d:]) for view in views for d in reversed(range(len(view))))
-        width = min([*widths, 1], key=lambda width: sum(_trouble(*each, width) for each in seen))
+    for node, sites in _sites(bodies).items():
+        width = _width(node, sites, is_tiled)
         shapes[node] = node.size // width, width
-        for (body, op), (_, access, position) in zip(found, seen, strict=True):
-            op.access = AccessAttr(replace(access, index=_index(access.index[0], position, width, body.extents)))
+        for site in sites:
+            site.op.access = AccessAttr(site.seen(width))
     return shapes
-
-
-def _position(body: Body, access: Access) -> Position:
-    return body.positions[access.tensor, access.index[0]]
 
 
 def _index(offset: Expr, position: Position, width: int, extents: Extents) -> tuple[Expr, Expr]:
@@ -57,8 +102,10 @@ def _index(offset: Expr, position: Position, width: int, extents: Extents) -> tu
     return simplify(offset // width, extents), simplify(offset % width, extents)
 
 
-def _trouble(body: Body, access: Access, position: Position, width: int) -> float:
-    seen = replace(access, index=_index(access.index[0], position, width, body.extents))
+def _trouble(site: _Site, width: int, is_tiled: bool) -> float:
+    body, seen = site.body, site.seen(width)
+    if is_tiled and site.takes_batch_as_rows(seen):
+        return _BATCH_AS_ROWS
     rows, columns = (body.extents.get(axis, 1) for axis in seen.layout[-2:])
     whole = sorted((body.extents[axis] for axis in seen.axes), reverse=True)
     # A block should fill its tiles, and a vector should lie as the result does.
@@ -67,14 +114,14 @@ def _trouble(body: Body, access: Access, position: Position, width: int) -> floa
     return 8 * seen.is_gather + 2 * seen.moves_by_rows + math.log2(waste) + is_turned / 2
 
 
-def finished(body: Body, shapes: dict[Node, Shape], place: str) -> Kernel:
+def finished(body: Body, shapes: dict[Node, Shape]) -> Kernel:
     used = tile.tables_in(body.block) | {
         op.access.data.tensor for op in body.block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)
     }
     parameters = tuple(Parameter(name, shapes[node], node.dtype) for node, name in body.tensors.items() if name in used)
     axes = tuple(Axis(name, extent) for name, extent in body.extents.items())
     kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid)), body.block)
-    kernel.location = location(place, 1)
+    kernel.location = location(body.labels[0], 1)
     infer_combines(kernel)
     verify_kernel(kernel)
     return kernel

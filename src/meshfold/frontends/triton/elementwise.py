@@ -1,17 +1,14 @@
 """TTIR's constants and element-wise operations, in terms of `tile.map`'s functions."""
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from xdsl.ir import Operation
 
 from meshfold.dtypes import boolean, f32, i64
+from meshfold.frontends.composed import COMPOSED, is_signed
 from meshfold.frontends.triton.lifter import Handler, Lifter, name_of, setting
 from meshfold.frontends.triton.values import Data, Known, Symbolic, parse_number, shape_of
 from meshfold.ir.expr import expr
-
-Apply = Callable[..., Known]
 
 _ARITH = {
     **{f"{name}{kind}": name for name in ("add", "sub", "mul") for kind in "if"},
@@ -56,63 +53,6 @@ _PREDICATES = {
 """By MLIR's numbers. Those of `cmpi` from 6 on are unsigned."""
 
 
-def _log1p(f: Apply, x: Known) -> Known:
-    """Kahan's correction for the rounding of 1 + x."""
-    u = f("add", x, 1)
-    corrected = f("mul", f("log", u), f("div", x, f("sub", u, 1)))
-    return f("select", f("or", f("eq", u, 1), f("eq", x, math.inf)), x, corrected)
-
-
-def _expm1(f: Apply, x: Known) -> Known:
-    half = f("tanh", f("mul", x, 0.5))
-    near_zero = f("div", f("mul", half, 2), f("sub", 1, half))
-    return f("select", f("lt", f("abs", x), 1), near_zero, f("sub", f("exp", x), 1))
-
-
-def _truncated(f: Apply, x: Known) -> Known:
-    return f("select", f("lt", x, 0), f("ceil", x), f("floor", x))
-
-
-def _to_even(f: Apply, x: Known) -> Known:
-    below = f("floor", x)
-    rest, is_odd = f("sub", x, below), f("ne", f("remainder", below, 2), 0)
-    return f("select", f("or", f("lt", 0.5, rest), f("and", f("eq", rest, 0.5), is_odd)), f("add", below, 1), below)
-
-
-def _away_from_zero(f: Apply, x: Known) -> Known:
-    whole = _truncated(f, x)
-    return f("select", f("le", 0.5, f("abs", f("sub", x, whole))), f("add", whole, _sign(f, x)), whole)
-
-
-def _is_signed(f: Apply, x: Known) -> Known:
-    return f("or", f("lt", x, 0), f("lt", f("div", 1, x), 0))
-
-
-def _sign(f: Apply, x: Known) -> Known:
-    return f("select", _is_signed(f, x), -1, 1, dtype=x.dtype)
-
-
-_COMPOSED: dict[str, Callable[..., Known]] = {
-    "fma": lambda f, a, b, c: f("add", f("mul", a, b), c),
-    "log1p": _log1p,
-    "expm1": _expm1,
-    "log10": lambda f, x: f("mul", f("log", x), 1 / math.log(10)),
-    "exp10": lambda f, x: f("pow", 10, x),
-    "tan": lambda f, x: f("div", f("sin", x), f("cos", x)),
-    "cosh": lambda f, x: f("mul", f("add", f("exp", x), f("exp", f("neg", x))), 0.5),
-    "sinh": lambda f, x: f("mul", f("sub", _expm1(f, x), _expm1(f, f("neg", x))), 0.5),
-    "trunc": _truncated,
-    "rint": _to_even,
-    "nearbyint": _to_even,
-    "round": _away_from_zero,
-    "copysign": lambda f, size, sign: f("mul", f("abs", size), _sign(f, sign)),
-    "signbit": _is_signed,
-    "isnan": lambda f, x: f("ne", x, x),
-    "isinf": lambda f, x: f("eq", f("abs", x), math.inf),
-    "finite": lambda f, x: f("lt", f("abs", x), math.inf),
-}
-
-
 def function_name(op: Operation) -> str:
     """libdevice's and the math dialect's functions go by their plain names."""
     if name_of(op) != "tt.extern_elementwise":
@@ -123,8 +63,8 @@ def function_name(op: Operation) -> str:
 
 def function(lifter: Lifter, op: Operation, *operands: Known) -> Known:
     name, dtype = function_name(op), lifter.dtype(op.results[0]) if op.results else f32
-    if name in _COMPOSED:
-        result = _COMPOSED[name](lifter.apply, *operands)
+    if name in COMPOSED:
+        result: Known = COMPOSED[name](lifter.apply, *operands)
         return result if result.dtype is dtype else lifter.apply("copy", result, dtype=dtype)
     if on_unsigned := _ON_UNSIGNED.get(name.removeprefix("arith.")):
         widened = [_unsigned(lifter, operand) for operand in operands]
@@ -171,7 +111,7 @@ def _compare(lifter: Lifter, op: Operation, *operands: Known) -> Known:
 def _shift(lifter: Lifter, op: Operation, value: Known, places: Known) -> Known:
     f, dtype, count = lifter.apply, lifter.dtype(op.results[0]), lifter.number(places)
     if isinstance(value, Data) and value.as_bits and name_of(op) == "arith.shrui" and count == dtype.bits - 1:
-        return f("copy", _is_signed(f, replace(value, as_bits=False)), dtype=dtype)
+        return f("copy", is_signed(f, replace(value, as_bits=False)), dtype=dtype)
     if count is not None:
         factor: Known = Symbolic(expr(1 << min(max(int(count), 0), 62)), (), i64)
     else:

@@ -2,19 +2,18 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from meshfold.errors import Error
 from meshfold.frontends.launching import as_array
 from meshfold.graph.graph import Graph, Unsupported, type_of
 from meshfold.graph.importers.aten_operators import OPERATORS, Call
+from meshfold.graph.importers.aten_tracing import is_update, is_view, name_of
 from meshfold.graph.nodes import Node
 
 
@@ -27,33 +26,6 @@ class Run:
     outputs: list[Any] = field(default_factory=list)
 
 
-def trace(module: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """The module in core ATen operators, without mutation, for these very shapes."""
-    table = {
-        op: rule for op, rule in core_aten_decompositions().items() if _name(op) not in OPERATORS or _name(op) in _RULED
-    }
-    tensors = [number for number, value in enumerate(arguments) if torch.is_tensor(value)]
-
-    def of_tensors(*given: Any) -> Any:
-        replaced = dict(zip(tensors, given, strict=True))
-        return module(*(replaced.get(number, value) for number, value in enumerate(arguments)))
-
-    with torch.no_grad():
-        traced = make_fx(torch.func.functionalize(of_tensors), table, "fake", _allow_non_fake_inputs=True)
-        found = traced(*(arguments[number].detach() for number in tensors))
-    found.graph.eliminate_dead_code()
-    return found
-
-
-_RULED = ("arange", "sum")
-"""Their other overloads decompose to the one that meshfold has."""
-
-
-def _name(target: Any) -> str:
-    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
-    return str(target.overloadpacket.__name__ if is_aten else target)
-
-
 def partition(
     traced: Any, constants: Mapping[Any, Any], make_graph: Callable[[], Graph]
 ) -> tuple[list[Any], list[str]]:
@@ -61,7 +33,7 @@ def partition(
     parts: list[Any] = []
     left: dict[str, None] = {}
     known: dict[Any, Any] = {}
-    run = Run(make_graph())
+    run, taken = Run(make_graph()), list[Any]()
 
     def operand(value: Any) -> Any:
         if value not in known:
@@ -77,11 +49,19 @@ def partition(
         return known[value]
 
     def close(later: set[Any]) -> None:
-        for value, node in known.items():
-            if value not in run.inputs and value not in constants and not later.isdisjoint(value.users):
+        """PyTorch makes the views that are used later, so that they share memory as its own do."""
+        views = []
+        for value in reversed(taken):
+            if later.isdisjoint(value.users):
+                continue
+            if is_view(value):
+                views.append(value)
+                later.add(value)
+            else:
                 run.outputs.append(value)
-                run.graph.outputs.append(node)
-        parts.extend([run] if run.outputs else [])
+                run.graph.outputs.append(known[value])
+        parts.extend([*([run] if run.outputs else []), *reversed(views)])
+        taken.clear()
         known.clear()
 
     nodes = [node for node in traced.graph.nodes if node.op in ("call_function", "output")]
@@ -93,13 +73,15 @@ def partition(
             if node.op == "output":
                 raise Unsupported("")
             known |= _translated(run.graph, node, operand)
-            picked.update(user for user in node.users if user.target is operator.getitem)
+            picks = [user for user in node.users if user.target is operator.getitem]
+            picked.update(picks)
+            taken += [node, *picks]
         except Unsupported as reason:
             close(set(nodes[number:]) - picked)
             parts.append(node)
             run = Run(make_graph())
-            if node.op != "output" and node.target is not operator.getitem:
-                left[f"{_name(node.target)}{f' ({reason})' if str(reason) else ''}"] = None
+            if node.op != "output" and node.target is not operator.getitem and not is_update(node):
+                left[f"{name_of(node.target)}{f' ({reason})' if str(reason) else ''}"] = None
     return parts, list(left)
 
 
@@ -109,7 +91,7 @@ def _is_static(example: Any) -> bool:
 
 def _translated(graph: Graph, node: Any, operand: Callable[[Any], Node]) -> dict[Any, Node]:
     """The graph's node for a traced one, or for each result that is picked from it."""
-    if (handler := OPERATORS.get(_name(node.target))) is None:
+    if (handler := OPERATORS.get(name_of(node.target))) is None:
         raise Unsupported("")
     example = node.meta["val"]
     first = example if torch.is_tensor(example) else example[0]

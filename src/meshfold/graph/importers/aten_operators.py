@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from meshfold.dtypes import DType, boolean, f32, i64
+from meshfold.dtypes import DType, boolean, f32
 from meshfold.graph import layers
-from meshfold.graph.graph import Graph, Operand, Unsupported, axis_of, broadcast_shape, own
+from meshfold.graph.graph import Graph, Operand, Unsupported, type_of
 from meshfold.graph.nodes import Node, Shape
 from meshfold.library.sliding import Sliding
 
@@ -46,15 +47,11 @@ def _sum(function: str, call: Call, a: Operand, b: Operand, alpha: float = 1) ->
 
 
 def _compare(function: str, order: int, call: Call, *operands: Operand) -> Node:
-    floats = [x.dtype for x in operands if isinstance(x, Node) and x.dtype.is_float]
-    kind = (
-        max(floats, key=lambda dtype: dtype.bits)
-        if floats
-        else f32
-        if any(isinstance(x, float) for x in operands)
-        else i64
+    a, b = (
+        torch.empty(x.shape, dtype=getattr(torch, x.dtype.numpy_name), device="meta") if isinstance(x, Node) else x
+        for x in operands
     )
-    return call.graph.map(function, *call.typed(*operands[::order], dtype=f32 if len(set(floats)) > 1 else kind))
+    return call.graph.map(function, *call.typed(*operands[::order], dtype=type_of(torch.result_type(a, b))))
 
 
 def _divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
@@ -89,9 +86,10 @@ def _select(call: Call, x: Node, dim: int, index: int) -> Node:
     return _reshape(call, _slice(call, x, dim, index, index + 1 or None))
 
 
-def _split(call: Call, x: Node, sizes: Sequence[int], dim: int = 0) -> list[Node]:
-    ends = np.cumsum([0, *sizes]).tolist()
-    return [_slice(call, x, dim, ends[n], ends[n + 1]) for n in range(len(sizes))]
+def _flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
+    for dim in dims[: x.rank]:
+        x = call.graph.slice(x, dim, slice(None, None, -1))
+    return x
 
 
 def _pad(call: Call, x: Node, pad: Sequence[int], value: float = 0) -> Node:
@@ -99,31 +97,11 @@ def _pad(call: Call, x: Node, pad: Sequence[int], value: float = 0) -> Node:
     return call.graph.pad(x, amounts[-2::-2], amounts[::-2], value)
 
 
-def _repeat(call: Call, x: Node, _: Sequence[int]) -> Node:
-    lanes = own(call.shape)[len(call.shape) - x.rank :]
-    return call.graph.reindex(x, call.shape, [at % max(size, 1) for at, size in zip(lanes, x.shape, strict=True)])
-
-
 def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
-    """Adjacent tensors of positions, as one position in their dimensions joined."""
-    g, given = call.graph, [(d, ids) for d, ids in enumerate(indices) if ids is not None]
-    first, last = given[0][0], given[-1][0]
-    if last - first >= len(given) or any(ids.dtype is boolean for _, ids in given):
+    given = {d: ids for d, ids in enumerate(indices) if ids is not None}
+    if max(given) - min(given) >= len(given) or any(ids.dtype is boolean for ids in given.values()):
         raise Unsupported("its indices are masks, or are not adjacent")
-    if len(given) == 1:
-        return g.gather(x, given[0][1], first)
-    joined = g.constant(0, i64)
-    for d, ids in given:
-        place, size = g.cast(ids, i64), x.shape[d]
-        place = g.map("select", g.map("lt", place, 0), g.map("add", place, size), place)
-        checked = g.map("select", g.map("and", g.map("le", 0, place), g.map("lt", place, size)), place, x.size)
-        joined = g.map("add", g.map("mul", joined, size), checked)
-    return g.gather(g.reshape(x, (*x.shape[:first], -1, *x.shape[last + 1 :])), joined, first, wraps=False)
-
-
-def _gather(call: Call, x: Node, dim: int, ids: Node, sparse_grad: bool = False) -> Node:
-    index = [None if d == axis_of(x, dim) else at for d, at in enumerate(own(ids.shape))]
-    return call.graph.gather_along(x, ids, index, wraps=False)
+    return call.graph.gather_points(x, list(given.values()), min(given))
 
 
 def _addmm(call: Call, c: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
@@ -148,18 +126,18 @@ def _convolution(call: Call, x: Node, w: Node, bias: Node | None, *settings: Any
 
 
 def _max_pool(
-    call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
+    rank: int, call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,), ceil_mode: bool = False,
 ) -> list[Node]:  # fmt: skip
-    return [layers.pool(call.graph, x, "max", _sliding(x, 2, window, stride, padding, dilation), ceil_mode)]
+    return [layers.pool(call.graph, x, "max", _sliding(x, rank, window, stride, padding, dilation), ceil_mode)]
 
 
 def _average_pool(
-    call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
+    rank: int, call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
     ceil_mode: bool = False, count_include_pad: bool = True,
 ) -> Node:  # fmt: skip
     return layers.pool(
-        call.graph, x, "add", _sliding(x, 2, window, stride, padding, (1,)), ceil_mode, count_include_pad
+        call.graph, x, "add", _sliding(x, rank, window, stride, padding, (1,)), ceil_mode, count_include_pad
     )
 
 
@@ -181,15 +159,49 @@ def _layer_norm(call: Call, x: Node, shape: Shape, weight: Node | None, bias: No
     return call.typed(layers.affine(call.graph, y, weight, bias))
 
 
+def _group_norm(call: Call, x: Node, weight: Node | None, bias: Node | None, *settings: Any) -> list[Node]:
+    g, (batch, channels, pixels, groups, eps) = call.graph, settings
+    y = g.reshape(layers.normalise(g, g.reshape(x, (batch, groups, -1)), 2, eps)[0], (batch, channels, pixels))
+    y = layers.affine(g, y, *(each and g.reshape(each, (-1, 1)) for each in (weight, bias)))
+    return [_reshape(call, *call.typed(y))]
+
+
 def _reduce(
     combine: str, call: Call, x: Node, dim: int | Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
 ) -> Node:
     axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
     (typed,) = call.typed(x)
-    reduced = (
-        layers.mean(call.graph, typed, axes) if combine == "mean" else call.graph.reduce(combine, typed, axes[: x.rank])
-    )
-    return _reshape(call, reduced)
+    g = call.graph
+    return _reshape(call, layers.mean(g, typed, axes) if combine == "mean" else g.reduce(combine, typed, axes))
+
+
+def _variance(
+    call: Call, x: Node, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Node:
+    g, axes, wide = call.graph, dim or range(x.rank), call.graph.cast(x, f32)
+    offsets = g.map("sub", wide, layers.mean(g, wide, axes))
+    squares = g.reduce("add", g.map("mul", offsets, offsets), axes)
+    count = x.size // max(squares.size, 1) - (1 if correction is None else correction)
+    return _reshape(call, *call.typed(g.map("div", squares, max(count, 0))))
+
+
+def _position(combine: str, call: Call, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+    searched = call.graph.reshape(x, (-1,)) if dim is None else x
+    return _reshape(call, layers.arg_extreme(call.graph, combine, searched, dim or 0))
+
+
+def _extreme(
+    combine: str, call: Call, x: Node, dim: Node | int | None = None, keepdim: bool = False
+) -> Node | list[Node]:
+    """Of two tensors, of all of one, or with its position along a dimension."""
+    if isinstance(dim, Node):
+        return call.map(combine, x, dim)
+    value = _reduce(combine, call, x, dim)
+    return value if dim is None else [value, _position(combine, call, x, dim)]
+
+
+def _composed(name: str) -> Handler:
+    return lambda call, x: layers.composed(name, call.graph, *call.typed(x)) if call.dtype.is_float else x
 
 
 def _attention(
@@ -206,22 +218,8 @@ def _softmax(log: bool, call: Call, x: Node, dim: int, half_to_float: bool) -> N
 
 
 _FUNCTIONS = (
-    "mul",
-    "neg",
-    "abs",
-    "sqrt",
-    "rsqrt",
-    "exp",
-    "exp2",
-    "log",
-    "log2",
-    "erf",
-    "tanh",
-    "sigmoid",
-    "sin",
-    "cos",
-    "pow",
-)
+    "mul", "neg", "abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "erf", "tanh", "sigmoid", "sin", "cos", "pow",
+)  # fmt: skip
 OPERATORS: dict[str, Handler] = {
     **{name: _mapped(name) for name in _FUNCTIONS},
     **{f"{kind}_{name}": _mapped(name) for kind in ("logical", "bitwise") for name in ("and", "or", "xor")},
@@ -236,14 +234,16 @@ OPERATORS: dict[str, Handler] = {
     "maximum": _mapped("max"),
     "minimum": _mapped("min"),
     "div": _divide,
+    "fmod": _mapped("remainder"),
+    "remainder": lambda call, a, b: layers.modulo(call.graph, *call.typed(a, b)),
+    "round": _composed("rint"),
+    **{name: _composed(name) for name in ("trunc", "log1p", "expm1", "log10", "tan", "sinh", "cosh")},
     "logical_not": lambda call, x: call.map("xor", x, True),
     "bitwise_not": lambda call, x: call.map("xor", x, True if x.dtype is boolean else -1),
     "isnan": lambda call, x: call.graph.map("ne", x, x),
     "isinf": lambda call, x: _compare("eq", 1, call, call.graph.map("abs", x), math.inf),
     "relu": lambda call, x: call.map("max", x, 0),
-    "leaky_relu": lambda call, x, slope=0.01: call.graph.map(
-        "select", call.graph.map("lt", x, 0), call.map("mul", x, slope), x
-    ),
+    "leaky_relu": lambda call, x, slope=0.01: layers.leaky_relu(call.graph, x, slope),
     "gelu": lambda call, x, approximate="none": call.typed(
         layers.gelu(call.graph, call.graph.cast(x, f32), approximate)
     )[0],
@@ -255,29 +255,34 @@ OPERATORS: dict[str, Handler] = {
     "scalar_tensor": lambda call, value, **settings: _filled(call, value),
     "arange": _arange,
     "permute": lambda call, x, order: call.graph.transpose(x, order),
-    "expand": lambda call, x, *_, **settings: call.graph.broadcast(x, broadcast_shape(call.shape)),
+    "expand": lambda call, x, *_, **settings: call.graph.broadcast(x, call.shape),
     "slice": _slice,
     "select": _select,
-    "split_with_sizes": _split,
+    "split_with_sizes": lambda call, x, sizes, dim=0: call.graph.split(x, dim, sizes),
+    "flip": _flip,
     "cat": lambda call, parts, dim=0: _reshape(call, call.graph.concatenate(call.typed(*parts), dim)),
     "constant_pad_nd": _pad,
-    "repeat": _repeat,
+    "repeat": lambda call, x, _: call.graph.tile(x, call.shape),
     "embedding": lambda call, table, ids, *_: call.graph.gather(table, ids, 0, wraps=False),
     "index_select": lambda call, x, dim, ids: _reshape(call, call.graph.gather(x, ids, dim, wraps=False)),
     "index": _index,
-    "gather": _gather,
+    "gather": lambda call, x, dim, ids, sparse_grad=False: call.graph.gather_elements(x, ids, dim, wraps=False),
     "cumsum": lambda call, x, dim, dtype=None: layers.running_sum(call.graph, call.typed(x)[0], dim),
     **dict.fromkeys(("mm", "bmm"), lambda call, a, b: layers.matmul(call.graph, a, b)),
     "addmm": _addmm,
     "convolution": _convolution,
-    "max_pool2d_with_indices": _max_pool,
-    "avg_pool2d": _average_pool,
+    **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
+    **{f"avg_pool{rank}d": partial(_average_pool, rank) for rank in (2, 3)},
     "_native_batch_norm_legit_no_training": _batch_norm,
     "native_batch_norm": _batch_norm_in_mode,
     "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
     "_softmax": partial(_softmax, False),
     "_log_softmax": partial(_softmax, True),
     **{name: partial(_reduce, combine) for name, combine in (("sum", "add"), ("amax", "max"), ("amin", "min"))},
     **{name: partial(_reduce, combine) for name, combine in (("mean", "mean"), ("any", "max"), ("prod", "mul"))},
+    **{name: partial(_extreme, name) for name in ("max", "min")},
+    **{f"arg{name}": partial(_position, name) for name in ("max", "min")},
+    "var": _variance,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
 }

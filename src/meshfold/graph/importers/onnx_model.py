@@ -1,9 +1,9 @@
 """Reads an ONNX file into a graph, for inputs of given shapes."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,8 +14,10 @@ from meshfold.dtypes import DType, Tensor, bf16, f16, f32
 from meshfold.errors import Error, unknown
 from meshfold.frontends.launching import as_array, describe, is_tensor
 from meshfold.graph.graph import Graph, Unsupported, type_of
-from meshfold.graph.importers.onnx_operators import OPERATORS, Operator
+from meshfold.graph.importers.onnx_operators import EXPANDED, OPERATORS, Operator
 from meshfold.graph.nodes import Node
+
+_STANDARD = ("", "ai.onnx")
 
 
 def load(path: Path) -> onnx.ModelProto:
@@ -80,7 +82,8 @@ def _element(number: int, place: str) -> DType:
 
 def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
     """Raises Error with all the nodes that are not supported."""
-    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1)
+    opset = max((each.version for each in model.opset_import if each.domain in _STANDARD), default=1)
+    importer = _Importer(graph, opset, {(each.domain, each.name, each.overload): each for each in model.functions})
     values: dict[str, Node | None] = {"": None}
     for name, tensor in declared.items():
         value = given.get(name)
@@ -95,19 +98,16 @@ def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor
     for number, node in enumerate(model.graph.node):
         graph.label = node.name or f"{node.op_type}_{number}"
         try:
-            if node.domain not in ("", "ai.onnx") or node.op_type not in OPERATORS:
-                raise Unsupported("")
+            importer.check(node)
             for name in weights.keys() & set(node.input) - values.keys():
                 values[name] = graph.constant(numpy_helper.to_array(weights[name]))
             if all(name in values for name in node.input):
-                values |= _results(
-                    Operator(graph, opset, len(node.output)), node, [values[name] for name in node.input]
-                )
+                values |= importer.results(node, [values[name] for name in node.input])
             elif not refused:
                 raise Error("one of its inputs is the output of no earlier node")
         except Unsupported as reason:
             refused.setdefault(f"{node.op_type}{f' ({reason})' if str(reason) else ''}", []).append(graph.label)
-        except (Error, ValueError, IndexError, TypeError) as error:
+        except (Error, ValueError, LookupError, TypeError, ArithmeticError) as error:
             raise Error(f"{graph.name}: node {graph.label} ({node.op_type}): {str(error).rstrip('.')}.") from None
     if refused:
         lines = (f"  {kind}: {', '.join(names)}" for kind, names in refused.items())
@@ -125,18 +125,90 @@ def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor
         graph.outputs.append(result)
 
 
-def _results(operator: Operator, node: onnx.NodeProto, operands: list[Node | None]) -> dict[str, Node]:
-    handler, attributes = OPERATORS[node.op_type], {each.name: _attribute(each) for each in node.attribute}
-    try:
-        inspect.signature(handler).bind(operator, *operands, **attributes)
-    except TypeError as error:
-        raise Unsupported(str(error).replace("keyword argument", "attribute")) from None
-    returned = handler(operator, *operands, **attributes)
-    results = [returned] if isinstance(returned, Node) else returned
-    if any(node.output[len(results) :]):
-        raise Unsupported(f"only its first {len(results)} outputs are supported")
-    operator.graph.results.update(results)
-    return {name: result for name, result in zip(node.output, results, strict=False) if name}
+class _Importer(NamedTuple):
+    graph: Graph
+    opset: int
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    """Those that the model defines."""
+
+    def check(self, node: onnx.NodeProto) -> None:
+        is_known = node.domain in _STANDARD and (node.op_type in OPERATORS or node.op_type in EXPANDED)
+        if not is_known and (node.domain, node.op_type, node.overload) not in self.functions:
+            raise Unsupported("")
+
+    def results(self, node: onnx.NodeProto, operands: list[Node | None]) -> dict[str, Node]:
+        results: Sequence[Node | None]
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            results = self._called(function, node, operands, function.attribute_proto)
+        elif node.op_type in EXPANDED:
+            results = self._expanded(node, operands)
+        else:
+            results = self._handled(node, operands)
+        if any(node.output[len(results) :]):
+            raise Unsupported(f"only its first {len(results)} outputs are supported")
+        found = {name: result for name, result in zip(node.output, results, strict=False) if name and result}
+        self.graph.results.update(found.values())
+        return found
+
+    def _handled(self, node: onnx.NodeProto, operands: list[Node | None]) -> Sequence[Node]:
+        handler, attributes = OPERATORS[node.op_type], {each.name: _attribute(each) for each in node.attribute}
+        operator = Operator(self.graph, self.opset, len(node.output))
+        try:
+            inspect.signature(handler).bind(operator, *operands, **attributes)
+        except TypeError as error:
+            raise Unsupported(str(error).replace("keyword argument", "attribute")) from None
+        returned = handler(operator, *operands, **attributes)
+        return [returned] if isinstance(returned, Node) else returned
+
+    def _expanded(self, node: onnx.NodeProto, operands: list[Node | None]) -> list[Node | None]:
+        if not onnx.defs.has(node.op_type, self.opset):
+            raise Unsupported(f"opset {self.opset} has none")
+        schema: Any = onnx.defs.get_schema(node.op_type, self.opset)
+        if schema.has_context_dependent_function:
+            types = [_type_proto(each).SerializeToString() for each in operands]
+            text = schema.get_context_dependent_function(node.SerializeToString(), types)
+            function = onnx.FunctionProto.FromString(text)
+        else:
+            function = schema.function_body if schema.has_function else onnx.FunctionProto()
+        if not function.node:
+            raise Unsupported("the standard does not define this form of it by other operators")
+        defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
+        return self._called(function, node, operands, defaults)
+
+    def _called(
+        self,
+        function: onnx.FunctionProto,
+        call: onnx.NodeProto,
+        operands: list[Node | None],
+        defaults: Iterable[onnx.AttributeProto],
+    ) -> list[Node | None]:
+        given = {each.name: each for each in (*defaults, *call.attribute)}
+        values = dict.fromkeys(["", *function.input]) | dict(zip(function.input, operands, strict=False))
+        key = function.domain, function.name, function.overload
+        within = self._replace(functions={other: each for other, each in self.functions.items() if other != key})
+        for node in function.node:
+            try:
+                within.check(node)
+                values |= within.results(_bound(node, given), [values[name] for name in node.input])
+            except Unsupported as reason:
+                raise Unsupported(f"it holds {node.op_type}{f', and {reason}' if str(reason) else ''}") from None
+        return [values.get(name) for name in function.output]
+
+
+def _type_proto(node: Node | None) -> onnx.TypeProto:
+    if node is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(node.dtype.numpy), node.shape)
+
+
+def _bound(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
+    """A node of a function, with the caller's attributes where it refers to them."""
+    bound = helper.make_node(node.op_type, node.input, node.output, domain=node.domain, overload=node.overload)
+    for each in node.attribute:
+        if value := given.get(each.ref_attr_name) if each.ref_attr_name else each:
+            bound.attribute.append(value)
+            bound.attribute[-1].name = each.name
+    return bound
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

@@ -9,10 +9,12 @@ import numpy as np
 from onnx import helper
 
 from meshfold.dtypes import boolean, f32, i64
+from meshfold.errors import Error
 from meshfold.graph import layers
-from meshfold.graph.graph import Graph, Unsupported, axis_of, broadcast_shape, own, type_of
+from meshfold.graph.graph import Graph, Unsupported, axis_of, broadcast_shape, own, type_of, with_size
 from meshfold.graph.nodes import Node
 from meshfold.ir.expr import Expr, maximum, minimum
+from meshfold.ir.functions import FUNCTIONS
 from meshfold.library.sliding import Sliding
 
 Integers = Node | Sequence[int] | None
@@ -34,21 +36,16 @@ Handler = Callable[..., Node | Sequence[Node]]
 
 
 def _mapped(function: str, order: int = 1) -> Handler:
-    return lambda op, *operands: op.graph.map(function, *operands[::order])
+    def handler(op: Operator, *operands: Node) -> Node:
+        if len(operands) != FUNCTIONS[function].arity or len({each.dtype for each in operands[-2:]}) > 1:
+            raise Error(f"it cannot take inputs of the types {', '.join(str(each.dtype) for each in operands)}")
+        return op.graph.map(function, *operands[::order])
+
+    return handler
 
 
 def _folded(function: str) -> Handler:
     return lambda op, *operands: reduce(partial(op.graph.map, function), operands)
-
-
-def _mod(op: Operator, a: Node, b: Node, fmod: int = 0) -> Node:
-    f = op.graph.map
-    rest = f("remainder", a, b)
-    return (
-        rest
-        if fmod
-        else f("select", f("and", f("ne", rest, 0), f("ne", f("lt", rest, 0), f("lt", b, 0))), f("add", rest, b), rest)
-    )
 
 
 def _power(op: Operator, x: Node, y: Node) -> Node:
@@ -62,13 +59,24 @@ def _hard_sigmoid(op: Operator, x: Node, alpha: float = 0.2, beta: float = 0.5) 
     return layers.clip(op.graph, op.graph.map("add", op.graph.map("mul", x, alpha), beta), 0, 1)
 
 
-def _leaky(op: Operator, x: Node, alpha: Node | float = 0.01) -> Node:
-    return op.graph.map("select", op.graph.map("lt", x, 0), op.graph.map("mul", x, alpha), x)
-
-
 def _softplus(op: Operator, x: Node) -> Node:
     f = op.graph.map
-    return f("add", f("max", x, 0), f("log", f("add", f("exp", f("neg", f("abs", x))), 1)))
+    return f("add", f("max", x, 0), layers.composed("log1p", op.graph, f("exp", f("neg", f("abs", x)))))
+
+
+def _selu(op: Operator, x: Node, alpha: float = 1.6732632, gamma: float = 1.050701) -> Node:
+    f = op.graph.map
+    return f("mul", f("select", f("lt", 0, x), x, f("mul", layers.composed("expm1", op.graph, x), alpha)), gamma)
+
+
+def _composed(name: str) -> Handler:
+    return lambda op, x: layers.composed(name, op.graph, x)
+
+
+def _is_infinite(op: Operator, x: Node, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    f = op.graph.map
+    below = f("and", f("eq", x, -math.inf), detect_negative)
+    return f("or", below, f("and", f("eq", x, math.inf), detect_positive))
 
 
 def _dropout(op: Operator, x: Node, ratio: Any = None, training: Node | None = None, seed: int = 0) -> list[Node]:
@@ -132,8 +140,9 @@ def _slice(
 
 
 def _split(op: Operator, x: Node, split: Integers = None, axis: int = 0, num_outputs: int = 0) -> list[Node]:
-    ends = np.cumsum([0, *(op.integers(split, "sizes") or [-(-x.shape[axis] // op.outputs)] * op.outputs)]).tolist()
-    return [op.graph.slice(x, axis, slice(ends[n], ends[n + 1])) for n in range(len(ends) - 1)]
+    if (sizes := op.integers(split, "sizes")) and sum(sizes) != x.shape[axis]:
+        raise Error(f"the sizes {sizes} do not add up to {x.shape[axis]}")
+    return op.graph.split(x, axis, sizes or [-(-x.shape[axis] // op.outputs)] * op.outputs)
 
 
 def _pad(
@@ -170,8 +179,9 @@ def _pad(
 
 
 def _tile(op: Operator, x: Node, repeats: Node) -> Node:
-    shape = [size * count for size, count in zip(x.shape, op.integers(repeats, "repeats"), strict=True)]
-    return op.graph.reindex(x, shape, [at % max(size, 1) for at, size in zip(own(shape), x.shape, strict=True)])
+    return op.graph.tile(
+        x, [size * count for size, count in zip(x.shape, op.integers(repeats, "repeats"), strict=True)]
+    )
 
 
 def _triangle(op: Operator, x: Node, k: Node | None = None, upper: int = 1) -> Node:
@@ -180,8 +190,13 @@ def _triangle(op: Operator, x: Node, k: Node | None = None, upper: int = 1) -> N
     return op.graph.reindex(x, x.shape, index, column >= diagonal if upper else column <= diagonal)
 
 
-def _gather_elements(op: Operator, x: Node, ids: Node, axis: int = 0) -> Node:
-    return op.graph.gather_along(x, ids, [None if d == axis_of(x, axis) else at for d, at in enumerate(own(ids.shape))])
+def _gather_points(op: Operator, x: Node, ids: Node, batch_dims: int = 0) -> Node:
+    g, shape = op.graph, ids.shape[:-1]
+    batch = [
+        g.constant(np.arange(n).reshape(with_size((1,) * len(shape), d, n))) for d, n in enumerate(shape[:batch_dims])
+    ]
+    places = [g.reshape(each, shape) for each in g.split(ids, -1, [1] * ids.shape[-1])]
+    return g.gather_points(x, [*batch, *places], 0)
 
 
 def _gemm(
@@ -195,13 +210,8 @@ def _gemm(
     transB: int = 0,
 ) -> Node:
     g = op.graph
-    product = g.map(
-        "mul",
-        layers.matmul(
-            g, *(g.transpose(x, (*range(x.rank - 2), -1, -2)) if turn else x for x, turn in ((a, transA), (b, transB)))
-        ),
-        alpha,
-    )
+    a, b = (g.transpose(x, (1, 0)) if turn else x for x, turn in ((a, transA), (b, transB)))
+    product = g.map("mul", layers.matmul(g, a, b), alpha)
     return g.map("add", product, g.map("mul", c, beta)) if c else product
 
 
@@ -238,10 +248,16 @@ def _pool(
 
 
 def _batch_norm(
-    op: Operator, x: Node, *rest: Node, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0
+    op: Operator,
+    x: Node,
+    *rest: Node,
+    epsilon: float = 1e-5,
+    momentum: float = 0,
+    training_mode: int = 0,
+    spatial: int = 1,
 ) -> Node:
-    if training_mode:
-        raise Unsupported("it is training")
+    if training_mode or not spatial:
+        raise Unsupported("it is training" if training_mode else "it is not spatial")
     weight, bias, centre, variance = rest
     return layers.batch_norm(op.graph, x, weight, bias, centre, variance, epsilon)
 
@@ -252,6 +268,18 @@ def _norm(
 ) -> list[Node]:  # fmt: skip
     y, *statistics = layers.normalise(op.graph, x, axis, epsilon, centred)
     return [op.graph.cast(layers.affine(op.graph, y, weight, bias), x.dtype), *statistics]
+
+
+def _instance_norm(op: Operator, x: Node, weight: Node, bias: Node, epsilon: float = 1e-5) -> Node:
+    weight, bias = (op.graph.reshape(each, (-1, *(1,) * (x.rank - 2))) for each in (weight, bias))
+    return _norm(True, op, x, weight, bias, 2, epsilon)[0]
+
+
+def _position(
+    combine: str, op: Operator, x: Node, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Node:
+    found = layers.arg_extreme(op.graph, combine, x, axis, bool(select_last_index))
+    return found if keepdims else _squeeze(op, found, [axis])
 
 
 def _softmax(log: bool, op: Operator, x: Node, axis: int | None = None) -> Node:
@@ -273,25 +301,17 @@ def _running_sum(op: Operator, x: Node, axis: Node, exclusive: int = 0, reverse:
     return layers.running_sum(op.graph, x, op.integers(axis, "axis")[0], bool(exclusive), bool(reverse))
 
 
-_FUNCTIONS = (
-    "Add",
-    "Sub",
-    "Mul",
-    "Neg",
-    "Abs",
-    "Sqrt",
-    "Exp",
-    "Log",
-    "Erf",
-    "Tanh",
-    "Sigmoid",
-    "Floor",
-    "Ceil",
-    "Sin",
-    "Cos",
-)
+EXPANDED = (
+    "Attention", "Celu", "Elu", "GroupNormalization", "ReduceL1", "ReduceL2", "ReduceSumSquare",
+    "RotaryEmbedding", "Softsign", "Swish", "ThresholdedRelu",
+)  # fmt: skip
+"""These are imported as the standard defines them, from other operators."""
+
+_SAME_NAMES = (
+    "Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Tanh", "Sigmoid", "Floor", "Ceil", "Sin", "Cos",
+)  # fmt: skip
 OPERATORS: dict[str, Handler] = {
-    **{name: _mapped(name.lower()) for name in (*_FUNCTIONS, "And", "Or", "Xor")},
+    **{name: _mapped(name.lower()) for name in (*_SAME_NAMES, "And", "Or", "Xor")},
     **{name: _mapped(function) for name, function in (("Equal", "eq"), ("Less", "lt"), ("LessOrEqual", "le"))},
     "Greater": _mapped("lt", -1),
     "GreaterOrEqual": _mapped("le", -1),
@@ -301,17 +321,22 @@ OPERATORS: dict[str, Handler] = {
     "Max": _folded("max"),
     "Sum": _folded("add"),
     "Div": lambda op, a, b: op.graph.map("div" if a.dtype.is_float else "quotient", a, b),
-    "Mod": _mod,
+    "Mod": lambda op, a, b, fmod=0: op.graph.map("remainder", a, b) if fmod else layers.modulo(op.graph, a, b),
+    "Round": _composed("rint"),
+    **{name: _composed(name.lower()) for name in ("Tan", "Sinh", "Cosh", "Expm1")},
+    "IsInf": _is_infinite,
     "Pow": _power,
     "Not": lambda op, x: op.graph.map("xor", x, True, dtype=boolean),
     "IsNaN": lambda op, x: op.graph.map("ne", x, x),
     "Relu": lambda op, x: op.graph.map("max", x, 0),
-    "LeakyRelu": _leaky,
-    "PRelu": _leaky,
+    "LeakyRelu": lambda op, x, alpha=0.01: layers.leaky_relu(op.graph, x, alpha),
+    "PRelu": lambda op, x, slope: layers.leaky_relu(op.graph, x, slope),
     "Gelu": lambda op, x, approximate="none": layers.gelu(op.graph, x, approximate),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda op, x: op.graph.map("mul", x, _hard_sigmoid(op, x, 1 / 6)),
     "Softplus": _softplus,
+    "Mish": lambda op, x: op.graph.map("mul", x, op.graph.map("tanh", _softplus(op, x))),
+    "Selu": _selu,
     "Clip": lambda op, x, min=None, max=None: layers.clip(op.graph, x, min, max),
     "Cast": _cast,
     "CastLike": _cast,
@@ -335,7 +360,8 @@ OPERATORS: dict[str, Handler] = {
     "Tile": _tile,
     "Trilu": _triangle,
     "Gather": lambda op, x, ids, axis=0: op.graph.gather(x, ids, axis),
-    "GatherElements": _gather_elements,
+    "GatherElements": lambda op, x, ids, axis=0: op.graph.gather_elements(x, ids, axis),
+    "GatherND": _gather_points,
     "CumSum": _running_sum,
     "MatMul": lambda op, a, b: layers.matmul(op.graph, a, b),
     "Gemm": _gemm,
@@ -347,6 +373,9 @@ OPERATORS: dict[str, Handler] = {
     "BatchNormalization": _batch_norm,
     "LayerNormalization": partial(_norm, True),
     "RMSNormalization": partial(_norm, False),
+    "InstanceNormalization": _instance_norm,
+    "ArgMax": partial(_position, "max"),
+    "ArgMin": partial(_position, "min"),
     "Softmax": partial(_softmax, False),
     "LogSoftmax": partial(_softmax, True),
     **{
