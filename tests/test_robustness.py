@@ -114,6 +114,34 @@ def test_special_values_and_arrays_behave_as_in_numpy(steering):
         mf.compile("softmax", np.zeros((0, 4), np.float32), **steering)
 
 
+@mf.kernel
+def count_into(a, b, exp, out):
+    for i in mf.grid(i=a.shape[0]):
+        out[i] = mf.where(a[i] + b[i] > 1, exp, a[i] - b[i] - b[i])
+
+
+@pytest.mark.parametrize("steering", [SMALL, {"target": "cpu", "tune": False}], ids=["wormhole", "cpu"])
+def test_truths_count_as_numbers_and_nan_is_a_scalar(steering):
+    a, b, out = np.array([0, 0, 1, 1], bool), np.array([0, 1, 0, 1], bool), np.zeros(4, np.float32)
+    mf.compile(count_into, a, b, np.nan, out, **steering)(a, b, float("nan"), out)
+    np.testing.assert_array_equal(out, [0, -2, 1, np.nan])
+
+
+def test_arguments_that_would_be_misread_are_refused():
+    a, out = np.ones(4, bool), np.zeros(4, np.float32)
+    with pytest.raises(mf.Error, match="pass it by position"):
+        mf.compile(count_into, a, a, exp=1.0, out=out, **SMALL)
+    compiled = mf.compile(count_into, a, a, 1.0, out, **SMALL)
+    for array, cause in ((np.lib.stride_tricks.as_strided(out, strides=(0,)), "broadcast"), (a.view(), "compiled for")):
+        with pytest.raises(mf.Error, match=cause):
+            compiled(a, a, 1.0, array)
+    with pytest.raises(mf.Error, match="shares memory with a"):
+        compiled(out.view(bool)[:4], a, 1.0, out)
+    out.flags.writeable = False
+    with pytest.raises(mf.Error, match="read-only"):
+        compiled(a, a, 1.0, out)
+
+
 def capped():
     resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
     resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))

@@ -1,6 +1,7 @@
 """A Compiled: what can be done with a source once it is planned."""
 
 import html
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -210,5 +211,6 @@ def check_argument(name: str, given: Any, declared: Any) -> None:
         given = describe(given)
         if isinstance(declared, Tensor) and isinstance(declared.dtype, BlockFloat) and given.dtype.is_float:
             given = Tensor(given.shape, declared.dtype)
-    if given != declared:
-        raise Error(f"{name} is {given}, but this was compiled for {declared}. Compile it again.")
+    if given != declared and repr(given) != repr(declared):  # NaN is unequal to itself.
+        shown = reprlib.repr(given) if isinstance(given, list | tuple) else given
+        raise Error(f"{name} is {shown}, but this was compiled for {declared}. Compile it again.")

@@ -44,6 +44,8 @@ class Planner:
         accumulate: str = "f32",
         exp: str = "accurate",
     ) -> None:
+        _check_kinds(Mapping, pin=pin, set=set)
+        _check_kinds(str, baseline=baseline, fidelity=fidelity, accumulate=accumulate, exp=exp)
         if plan is not None and baseline:
             raise Error("a plan to replay and a baseline each decide everything. Give one of them.")
         self.machine = load_machine(target, set)
@@ -108,6 +110,15 @@ class Planner:
                 raise Error(f"--pin {key}: there are {len(kernels)} launches, counted from 0.")
         if self.replay is not None and len(self.replay) != len(kernels):
             raise Error(f"the plan file has {len(self.replay)} launches, and {name} makes {len(kernels)}.")
+
+
+def _check_kinds(kind: type, **keywords: Any) -> None:
+    for name, value in keywords.items():
+        if value is not None and not isinstance(value, kind):
+            raise Error(
+                f"{name}= steers the planner, and takes a {kind.__name__}, not {type(value).__name__}. "
+                "If the source has an argument of that name, pass it by position."
+            )
 
 
 def _variants(kernel: Kernel, steering: Steering) -> list[Kernel]:

@@ -60,9 +60,22 @@ def as_array(value: Any) -> Array:
 
     if value.device.type != "cpu":
         raise Error(f"a tensor is on {value.device}, and meshfold runs on CPU tensors. Move it with .cpu().")
+    if value.layout != torch.strided or value.is_neg():
+        raise Error("a tensor is sparse, or negated lazily. Pass its .to_dense().resolve_neg().")
     dtype = as_dtype(value.dtype)
     array: Array = value.detach().view(getattr(torch, f"int{dtype.bits}")).numpy().view(dtype.numpy)
     return array
+
+
+def check_written(name: str, arrays: Mapping[str, Array], place: str) -> None:
+    array = arrays[name]
+    if not array.flags.writeable:
+        raise Error(f"{place}: {name} is written by the kernel, but its array is read-only. Pass a copy.")
+    if any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)):
+        raise Error(f"{place}: {name} is written by the kernel, but its array is broadcast. Pass a copy.")
+    for other in arrays:
+        if other != name and np.shares_memory(array, arrays[other]):
+            raise Error(f"{place}: {name} is written by the kernel and shares memory with {other}. Pass a copy of one.")
 
 
 def as_torch(array: Array) -> Any:

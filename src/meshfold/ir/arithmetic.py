@@ -58,6 +58,8 @@ def evaluate(op: tile.ValueOp, operands: Sequence[Block], window: Window, floats
     assert isinstance(op, tile.MapOp)
     if dtype.is_float and op.function.data != "select":
         operands = [Block(block.values.astype(working, copy=False), block.layout) for block in operands]
+    else:  # NumPy would add truths as `or`.
+        operands = [Block(x.values.astype(working), x.layout) if x.values.dtype == bool else x for x in operands]
     values, layout = apply(op.function.data, operands)
     return Block(values.astype(working, copy=False) if dtype.is_float else dtype.round(values), layout)
 

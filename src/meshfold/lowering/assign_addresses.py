@@ -27,7 +27,7 @@ def assign_addresses(program: Program, nest: Nest) -> None:
             program.declare(replace(buffer, address=address))
             end, sizes[buffer.name] = address + buffer.nbytes, buffer.nbytes
         if end > memory.size:
-            parts = ", ".join(f"{name} {size:,}" for name, size in sizes.items())
+            parts = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
             raise Error(
                 f"{program.title.data} needs {end - memory.reserved:,} bytes of {memory.name} ({parts}), and each "
                 f"{level} has {memory.usable:,}: {end - memory.size:,} short. Use smaller blocks or depths, or "

@@ -15,7 +15,16 @@ from meshfold.errors import Error
 from meshfold.frontends.dsl import trace as tracing
 from meshfold.frontends.dsl.loops import with_carried_variables
 from meshfold.frontends.dsl.values import TensorRef
-from meshfold.frontends.launching import Launcher, as_array, as_torch, current_launcher, describe, is_tensor, is_torch
+from meshfold.frontends.launching import (
+    Launcher,
+    as_array,
+    as_torch,
+    check_written,
+    current_launcher,
+    describe,
+    is_tensor,
+    is_torch,
+)
 from meshfold.ir.attributes import location
 from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
 from meshfold.ir.tile import Kernel, Signature
@@ -40,7 +49,7 @@ class Traced:
             else:
                 arrays[name] = given[name].astype(tensor.dtype.numpy, copy=False).reshape(tensor.shape)
         for name in given.keys() & set(outputs):
-            _check_writable(name, given)
+            check_written(name, given, self.kernel.title.data)
         launcher(self.kernel, arrays)
         for name in given.keys() & set(outputs):
             given[name][...] = arrays[name].reshape(given[name].shape)
@@ -54,14 +63,6 @@ class Traced:
             return as_torch(array) if any(map(is_torch, arguments.values())) else array
 
         return result(self.returned)
-
-
-def _check_writable(name: str, given: Mapping[str, Array]) -> None:
-    if not given[name].flags.writeable:
-        raise Error(f"{name} is written by the kernel, but its array is read-only. Pass a copy.")
-    for other, array in given.items():
-        if other != name and np.shares_memory(array, given[name]):
-            raise Error(f"{name} is written by the kernel and shares memory with {other}. Pass a copy.")
 
 
 def _check_kinds(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:

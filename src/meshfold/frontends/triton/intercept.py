@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import StringAttr
 
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
-from meshfold.frontends.launching import VARIANTS, as_array, current_launcher, is_tensor, launching
+from meshfold.frontends.launching import VARIANTS, as_array, check_written, current_launcher, is_tensor, launching
 from meshfold.frontends.recover import Strided, recover
 from meshfold.frontends.triton.lift import lift
 from meshfold.frontends.triton.ttir import runtime_arguments, signature_of, specialisation, trace
@@ -121,11 +121,7 @@ def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
     kernel, strided, tensors, outputs = known
     views = {name: _view(arrays[name], strided[name], tensor) for name, tensor in tensors.items()}
     for name in outputs:
-        if not views[name].flags.writeable:
-            raise Error(f"{place}: {name} is written by the kernel, but its array is read-only. Pass a copy.")
-        for other in views.keys() - {name}:
-            if np.shares_memory(views[name], views[other]):
-                raise Error(f"{place}: {name} is written, and partly overlaps {other}. Pass a copy of one.")
+        check_written(name, views, place)
     launcher = current_launcher()
     assert launcher
     launcher(kernel, views)
