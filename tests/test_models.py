@@ -203,6 +203,7 @@ def long_chain(x):
         changing_a_view,
         long_chain,
         lambda x: ((x / 41).floor(), (x / 41 + 1).long()),
+        lambda x: x.sum(1, keepdim=True).repeat(3, 1)[:, (x[0, :1] > 0).long()],
         lambda x: torch.cat([x[n : n + 1] * n for n in range(4)]),
         lambda x: torch.nn.functional.avg_pool2d((x * 0 + 30000).half()[None], 2),
         lambda x: (*x.flip(1).max(1), x.argmin(), x % -7, (x / 2).round(), x.sum().cumsum(0)),

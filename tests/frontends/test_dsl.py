@@ -53,6 +53,26 @@ def test_a_plain_function_of_several_kernels():
     np.testing.assert_array_equal(compiled(X), 2 * (padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]).max(0))
 
 
+def test_a_carried_integer_must_hold_what_it_becomes():
+    @mf.kernel
+    def sums(x, start):
+        y = mf.empty(x.shape[:1], "i64")
+        for m in mf.grid(m=x.shape[0]):
+            total = mf.zeros(m, start)
+            for n in mf.loop(n=x.shape[1]):
+                total += (x[m, n] % 100).sum(n)
+            y[m] = total
+        return y
+
+    x = np.arange(-20, 20).reshape(4, 10)
+    narrow = x.astype(np.int8)
+    np.testing.assert_array_equal(
+        mf.compile(sums, narrow, "i8", target="cpu", tune=False)(narrow, "i8"), (x % 100).sum(1)
+    )
+    with pytest.raises(mf.Error, match="total starts as i32 and becomes i64"):
+        mf.compile(sums, x, "i32", **SMALL)
+
+
 def test_other_shapes_are_refused():
     with pytest.raises(mf.Error, match="x is 40x69:f32, but this was compiled for 40x70:f32"):
         mf.compile(ranges, X, **SMALL)(X[:, 1:])

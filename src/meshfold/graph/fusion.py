@@ -237,7 +237,7 @@ def _is_spread_over_its_rows(group: Group, reduction: Reduce) -> bool:
             seen.add((node, position))
             if isinstance(node, Reindex):
                 position = position.through(node, extents)[0]
-            for operand in node.operands:
+            for operand in node.operands[: 1 if isinstance(node, Reindex) else None]:  # A gather's ids are stored.
                 yield from offsets(operand, whole if isinstance(node, Reduce) else position)
 
     return set(offsets(group.root, whole)) == {whole.index[0]}

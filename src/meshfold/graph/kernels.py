@@ -1,4 +1,4 @@
-"""Writes one group of nodes as the body of a Kernel. Its tensors are flat until `tensors.py` gives them rows."""
+"""Writes one group of nodes as the body of a Kernel."""
 
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -10,10 +10,11 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from meshfold.dtypes import DType, f32
 from meshfold.frontends.indices import as_index
+from meshfold.graph.body import Body
 from meshfold.graph.folding import number_of
 from meshfold.graph.fusion import LONGEST_WHOLE, Group, stored_at
 from meshfold.graph.graph import has_reciprocal
-from meshfold.graph.nodes import Attention, Map, Node, Product, Reduce, Reindex, Reshape, Shape, in_order, is_folded
+from meshfold.graph.nodes import Attention, Map, Node, Product, Reduce, Reindex, Reshape, Shape
 from meshfold.graph.positions import Position
 from meshfold.ir import tile
 from meshfold.ir.access import Access
@@ -24,38 +25,6 @@ from meshfold.ir.tile import axes_of, dtype_of
 
 Op = TypeVar("Op", bound=Operation)
 _TITLES = {Product: "matmul", Attention: "attention", Reduce: "reduce"}
-_STEPS = ("floor", "ceil", "remainder")
-_ROUNDED = ("exp", "exp2", "erf", "tanh", "sigmoid", "rsqrt")
-"""No two libraries agree on these to the last bit."""
-
-
-@dataclass(eq=False)
-class Body:
-    title: str
-    labels: list[str] = field(default_factory=list)
-    """The source's operators that it carries out, its own first."""
-    block: Block = field(default_factory=Block)
-    extents: dict[str, int] = field(default_factory=dict)
-    grid: list[str] = field(default_factory=list)
-    tensors: dict[Node, str] = field(default_factory=dict)
-    """Named by their order, so that like layers give the very same kernel."""
-    positions: dict[tuple[str, Expr, Expr], Position] = field(default_factory=dict)
-    """By the tensor, the offset and the predicate of each access."""
-
-    @property
-    def batch(self) -> list[str]:
-        return [axis for axis in self.grid if axis.startswith("b")]
-
-
-def exact_nodes(outputs: Sequence[Node]) -> set[Node]:
-    """Those whose last bit may show: in a result, or where it decides a step, as in `floor(x / 41)`."""
-    exact = set(outputs)
-    for node in reversed(in_order(outputs, is_folded)):
-        function = node.function if isinstance(node, Map) else ""
-        is_step = function in _STEPS or not node.dtype.is_float
-        if is_step or (node in exact and function not in _ROUNDED and not isinstance(node, Product | Attention)):
-            exact.update(node.operands)
-    return exact
 
 
 def write_body(group: Group, lowest: float, exact: Container[Node]) -> Body:
@@ -76,19 +45,6 @@ def write_body(group: Group, lowest: float, exact: Container[Node]) -> Body:
         if not _awkwardness(body):
             break
     return min(bodies, key=_awkwardness)
-
-
-def write_copy(source: Node, target: Node, space: Shape) -> Body:
-    """Copies the elements in order, as blocks of `space`."""
-    names = [f"b{d}" for d in range(len(space) - 2)] + ["m", "n"]
-    extents = {name: size for name, size in zip(names, space, strict=True) if size > 1}
-    position = Position(space, tuple(var(name) * (name in extents) for name in names))
-    body, offset = Body("copy", extents=extents, grid=list(extents)), position.offset(extents)
-    body.tensors = {source: "x0", target: "y"}
-    body.positions = {(name, offset, TRUE): position for name in ("x0", "y")}
-    load = tile.LoadOp(Access("x0", (offset,)), source.dtype)
-    body.block.add_ops([load, tile.StoreOp(load.result, Access("y", (offset,)))])
-    return body
 
 
 def _shape_of_rows(reduction: Reduce) -> Shape:

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from meshfold.dtypes import DType
 from meshfold.graph.arena import Arena, Life
+from meshfold.graph.body import Body
+from meshfold.graph.exactness import exact_nodes
 from meshfold.graph.fusion import fuse, stored
 from meshfold.graph.graph import Graph
-from meshfold.graph.kernels import Body, exact_nodes, write_body
+from meshfold.graph.kernels import write_body
 from meshfold.graph.nodes import Node, Shape
 from meshfold.graph.tensors import choose_shapes, finished, with_copies
 from meshfold.ir.flow import Options

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshfold.graph.kernels import Body, write_copy
+from meshfold.graph.body import Body, write_copy
 from meshfold.graph.nodes import Input, Node, Shape
 from meshfold.graph.positions import Position
 from meshfold.ir import tile

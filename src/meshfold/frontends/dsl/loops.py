@@ -16,10 +16,10 @@ from typing import Any
 
 from xdsl.ir import Block
 
-from meshfold.dtypes import f32
+from meshfold.dtypes import boolean
 from meshfold.errors import Error
 from meshfold.frontends.dsl.trace import current, refuse
-from meshfold.frontends.dsl.values import Index, Tile, as_tile, index_expr
+from meshfold.frontends.dsl.values import Index, Tile, arithmetic_type, as_tile, index_expr
 from meshfold.ir import tile
 from meshfold.ir.expr import Expr, expr, var
 from meshfold.ir.simplify import retype
@@ -76,11 +76,16 @@ class Loop:
             ):
                 raise refuse(f"{name} changes in this loop, and only a tile or a number can be carried round.")
         results = {name: as_tile(variables[name]) for name in self.carried}
-        for position, (name, result) in enumerate(results.items()):
-            if result.dtype.is_float and not self.carried[name].dtype.is_float:
-                raise refuse(f"{name} starts as an integer and becomes {result.dtype}. Start it as 0.0.")
-            if result.dtype.is_float and result.dtype != self.carried[name].dtype:
-                retype(self.block.args[position], tile.axes_of(self.block.args[position]), f32)
+        for argument, (name, result) in zip(self.block.args, results.items(), strict=True):
+            first, then = self.carried[name].dtype, result.dtype
+            if then is first or then is boolean:
+                continue
+            # The body has been recorded in the arithmetic of the first type, which must hold what the value becomes.
+            wide = arithmetic_type([first, then])
+            if first is boolean or wide is not arithmetic_type([first]):
+                start = "0.0" if then.is_float else f"mf.zeros(axes, '{then}')"
+                raise refuse(f"{name} starts as {first} and becomes {then}. Start it as {start}.")
+            retype(argument, tile.axes_of(argument), wide)
         # A variable that is assigned before it is read, and has this loop's axis, was only a temporary.
         for position, name in reversed(list(enumerate(results))):
             if self.axis in results[name].axes and self.block.args[position].first_use is None:

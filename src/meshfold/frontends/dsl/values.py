@@ -61,6 +61,9 @@ class Index:
     def __truediv__(self, other: Operand) -> Tile:
         return apply("div", self, other)
 
+    def __rtruediv__(self, other: Operand) -> Tile:
+        return apply("div", other, self)
+
     def __neg__(self) -> Index:
         return Index(-self.expr)
 
@@ -136,8 +139,12 @@ class Tile:
     def __floordiv__(self, divisor: int) -> Tile:
         """Of integers, by a positive number."""
         if self.dtype.is_float or not isinstance(divisor, int) or divisor < 1:
-            raise refuse(f"`//` divides integers by a positive number, not {self.dtype} values by {divisor}.")
+            raise refuse(f"`//` and `%` divide integers by a positive number, not {self.dtype} values by {divisor}.")
         return apply("quotient", self - apply("select", self < 0, divisor - 1, 0), divisor)
+
+    def __mod__(self, divisor: int) -> Tile:
+        remainder: Tile = self - self // divisor * divisor
+        return remainder
 
     def __neg__(self) -> Tile:
         return apply("neg", self)
@@ -174,16 +181,16 @@ class Tile:
 
     def _reduce(self, combine: str, axes: Sequence[Index]) -> Tile:
         over = [axis_name(axis) for axis in axes] or self.axes[-1:]
-        op = current().emit(tile.ReduceOp(combine, self.value, over, _arithmetic_type([self.dtype])))
+        op = current().emit(tile.ReduceOp(combine, self.value, over, arithmetic_type([self.dtype])))
         return Tile(op.result, tuple(axis for axis in self.axes if axis not in over))
 
 
 def contract(left: Tile, right: Tile, over: Sequence[str]) -> Tile:
-    op = current().emit(tile.DotOp(left.value, right.value, over, _arithmetic_type([left.dtype, right.dtype])))
+    op = current().emit(tile.DotOp(left.value, right.value, over, arithmetic_type([left.dtype, right.dtype])))
     return Tile(op.result, tuple(axis for axis in dict.fromkeys(left.axes + right.axes) if axis not in over))
 
 
-def _arithmetic_type(operands: Sequence[DType]) -> DType:
+def arithmetic_type(operands: Sequence[DType]) -> DType:
     """Arithmetic runs in 32 bits, however narrow the tensors are."""
     if any(dtype.is_float for dtype in operands):
         return dtypes.f32
@@ -213,7 +220,7 @@ def as_tile(operand: object) -> Tile:
 def apply(function: str, *operands: Operand, floats: bool = False) -> Tile:
     tiles = [as_tile(operand) for operand in operands]
     kinds = [each.dtype for each in tiles[function == "select" :]]
-    dtype = dtypes.f32 if floats or function in ("div", "pow") else _arithmetic_type(kinds)
+    dtype = dtypes.f32 if floats or function in ("div", "pow") else arithmetic_type(kinds)
     logical = function in ("and", "or", "xor", "select") and set(kinds) == {dtypes.boolean}
     if function in _COMPARISONS or logical:
         dtype = dtypes.boolean

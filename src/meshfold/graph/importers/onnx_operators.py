@@ -210,7 +210,7 @@ def _gemm(
     transB: int = 0,
 ) -> Node:
     g = op.graph
-    a, b = (g.transpose(x, (1, 0)) if turn else x for x, turn in ((a, transA), (b, transB)))
+    a, b = (g.transpose(x, (*range(x.rank - 2), -1, -2)) if turn else x for x, turn in ((a, transA), (b, transB)))
     product = g.map("mul", layers.matmul(g, a, b), alpha)
     return g.map("add", product, g.map("mul", c, beta)) if c else product
 
