@@ -245,3 +245,14 @@ def a_carried_value_that_is_the_same_along_a_reduced_axis():
         %none = arith.constant dense<0.0> : T<4>
         %total = linalg.reduce { arith.addf } ins(%sum : T<4x2>) outs(%none : T<4>) dimensions = [1]""")
     return text.store("total", "y", "0", (4,)), lambda x, y: np.copyto(y, 2 * x.sum(0))
+
+
+@kernel
+def a_square_reduced_along_each_side():
+    text = Text("x y").view("x", (4, 4)).view("y", (4,))
+    text.load("t", "x", "0, 0", (4, 4)).add("""
+        %none = arith.constant dense<0.0> : T<4>
+        %down = linalg.reduce { arith.addf } ins(%t : T<4x4>) outs(%none : T<4>) dimensions = [0]
+        %across = linalg.reduce { arith.addf } ins(%t : T<4x4>) outs(%none : T<4>) dimensions = [1]
+        %both = arith.subf %down, %across : T<4>""")
+    return text.store("both", "y", "0", (4,)), lambda x, y: np.copyto(y, x.sum(0) - x.sum(1))

@@ -1,72 +1,28 @@
 """From a front end's draft to a Kernel: axes are told apart, blocks merged, and offsets made indices."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
-import numpy as np
 from xdsl.rewriter import Rewriter
 
-from meshfold.dtypes import Array, DType
 from meshfold.errors import Error
 from meshfold.frontends.coordinates import recover_coordinates
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.merge import merge_blocks
 from meshfold.frontends.races import check_races
+from meshfold.frontends.strided import Strided, delinearised, divided
 from meshfold.frontends.subdivide import subdivide
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr, like
 from meshfold.ir.expr import TRUE, Expr, expr, var
-from meshfold.ir.ranges import Extents, bounds_where, simplify
+from meshfold.ir.ranges import simplify
 from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
 from meshfold.ir.verify import Unordered, check_bounds, verify_kernel
 
 _ROW_WIDTHS = (1024, 512, 256, 128, 64, 32)
-
-
-@dataclass(frozen=True)
-class Strided:
-    """An array as it lies in memory: its dimensions by falling stride, in elements."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: DType
-
-    @staticmethod
-    def of(array: Array, dtype: DType) -> "Strided":
-        dims = [(size, stride // array.itemsize) for size, stride in zip(array.shape, array.strides, strict=True)]
-        if not array.flags.c_contiguous:
-            dims = sorted((dim for dim in dims if dim[0] != 1 and dim[1]), key=lambda dim: -dim[1])
-        return Strided(tuple(size for size, _ in dims), tuple(stride for _, stride in dims), dtype)
-
-    def with_shape(self, shape: tuple[int, ...]) -> "Strided":
-        strides = tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
-        return self if shape == self.shape else Strided(shape, strides, self.dtype)
-
-    @property
-    def is_dense(self) -> bool:
-        return all(
-            n == 1 or stride == math.prod(self.shape[d + 1 :])
-            for d, (n, stride) in enumerate(zip(self.shape, self.strides, strict=True))
-        )
-
-    def views(self) -> Iterator["Strided"]:
-        """Itself, then with more and more leading dimensions joined, then those with their last two joined."""
-        yield self
-        if self.is_dense:
-            kept = range(len(self.shape) - 2, 0, -1)
-            shapes = [self.shape, *((math.prod(self.shape[:-n]), *self.shape[-n:]) for n in kept)]
-            shapes += [(*shape[:-2], math.prod(shape[-2:])) for shape in shapes if len(shape) > 2]
-            yield from map(self.with_shape, shapes[1:])
-
-    def view(self, array: Array, shape: tuple[int, ...]) -> Array:
-        strides = [stride * array.itemsize for stride in self.with_shape(shape).strides]
-        raw = np.lib.stride_tricks.as_strided(
-            array.view(f"uint{8 * array.itemsize}"), shape, strides, writeable=array.flags.writeable
-        )
-        return raw.view(array.dtype)
 
 
 def recover(draft: Draft, arrays: Mapping[str, Strided]) -> Kernel:
@@ -191,7 +147,7 @@ def _split_flat_axes(draft: Draft, arrays: dict[str, Strided]) -> None:
 def _index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
     """Gives a tensor's accesses an index for each dimension: windows where they can be, else gathers."""
     ops = _accesses(draft, name)
-    tried = ((view, [_delinearised(op.access.data, view, draft.extents) for op in ops]) for view in array.views())
+    tried = ((view, [delinearised(op.access.data, view, draft.extents) for op in ops]) for view in array.views())
     view, indices = min(tried, key=lambda pair: (pair[1].count(None), sum(_thinness(draft, x) for x in pair[1] if x)))
     for op, index in zip(ops, indices, strict=True):
         if index is None:
@@ -200,7 +156,7 @@ def _index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
                     op, f"the addresses into {name} do not follow its strides, {array.strides}. Pass a contiguous copy."
                 )
             check_bounds(op, (math.prod(array.shape),), draft.extents)
-            index = _divided(op.access.data.index[0], view)
+            index = divided(op.access.data.index[0], view)
         op.access = AccessAttr(replace(op.access.data, index=index))
     return Parameter(name, view.shape, array.dtype)
 
@@ -210,25 +166,3 @@ def _thinness(draft: Draft, index: tuple[Expr, ...]) -> float:
     rows = (None, *Access("", index).runs)[-2]
     height = 1 if rows is None else draft.fixed.get(rows) or draft.extents[rows]
     return 1 / min(height, _ROW_WIDTHS[-1]) + (rows in draft.grid) / 1000
-
-
-def _delinearised(access: Access, array: Strided, extents: Extents) -> tuple[Expr, ...] | None:
-    """Sorts an offset's terms by stride. That is right if no inner index leaves its dimension."""
-    rest, index = access.index[0], list[Expr]()
-    for size, stride in zip(array.shape, array.strides, strict=True):
-        whole, rest = (expr(0), rest) if size == 1 else rest.divided(stride)
-        # What is left must not reach the next stride; if it does, its constant may be some steps back.
-        if size > 1 and bounds_where(rest, access.valid, extents)[1] >= stride:
-            steps = max(1, bounds_where(rest, access.valid, extents)[0] // stride)
-            whole, rest = whole + steps, rest - steps * stride
-        is_outermost = all(extent == 1 for extent in array.shape[: len(index)])
-        low, high = bounds_where(whole, access.valid, extents)
-        if not is_outermost and (low < 0 or high >= size):
-            return None
-        index.append(whole)
-    return tuple(index) if bounds_where(rest, access.valid, extents) == (0, 0) else None
-
-
-def _divided(offset: Expr, array: Strided) -> tuple[Expr, ...]:
-    quotients = [offset // math.prod(array.shape[d + 1 :]) for d in range(len(array.shape))]
-    return tuple(quotient % array.shape[d] if d else quotient for d, quotient in enumerate(quotients))

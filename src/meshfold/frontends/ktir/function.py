@@ -23,7 +23,7 @@ from meshfold.frontends.ktir.parameters import Parameters
 from meshfold.frontends.ktir.syntax import Function, Op, read_functions
 from meshfold.frontends.ktir.values import ARGUMENT, Asking, Element, Index, Site, Tensor, dtype_of, missing
 from meshfold.frontends.launching import as_array, current_launcher, describe, is_tensor
-from meshfold.frontends.recover import Strided
+from meshfold.frontends.strided import Strided
 from meshfold.ir.attributes import location
 from meshfold.ir.expr import FALSE, Expr, expr, var
 from meshfold.ir.tile import Kernel

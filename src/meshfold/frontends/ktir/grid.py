@@ -8,7 +8,7 @@ import numpy as np
 
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir.memory import steps_clear
-from meshfold.frontends.recover import Strided
+from meshfold.frontends.strided import Strided
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import NamesAttr

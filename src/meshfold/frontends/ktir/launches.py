@@ -18,7 +18,8 @@ from meshfold.frontends.ktir.grid import drop_idle_programs, widen_grid
 from meshfold.frontends.ktir.lifter import Store, Trace
 from meshfold.frontends.ktir.values import Drafting, Loop, Site
 from meshfold.frontends.ktir.views import at
-from meshfold.frontends.recover import Strided, recover
+from meshfold.frontends.recover import recover
+from meshfold.frontends.strided import Strided
 from meshfold.ir import tile
 from meshfold.ir.attributes import location
 from meshfold.ir.expr import expr

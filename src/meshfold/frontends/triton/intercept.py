@@ -13,7 +13,8 @@ from xdsl.dialects.builtin import StringAttr
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
 from meshfold.frontends.launching import VARIANTS, as_array, check_written, current_launcher, is_tensor, launching
-from meshfold.frontends.recover import Strided, recover
+from meshfold.frontends.recover import recover
+from meshfold.frontends.strided import Strided
 from meshfold.frontends.triton.lift import lift
 from meshfold.frontends.triton.ttir import runtime_arguments, signature_of, specialisation, trace
 from meshfold.ir.tile import Kernel
