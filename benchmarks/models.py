@@ -189,9 +189,7 @@ def planning() -> None:
         os.environ["MESHFOLD_CACHE"] = folder
         for label, layers, cached in (("1", 1, False), ("12", 12, True), ("12, from the cache", 12, True)):
             subject = llama_layer(layers)
-            torch.onnx.export(
-                subject.module, subject.inputs, path := f"{folder}/model.onnx", dynamo=False, opset_version=20
-            )
+            torch.onnx.export(subject.module.eval(), subject.inputs, path := f"{folder}/model.onnx", verbose=False)
             start = time.process_time()
             mf.compile(path, *subject.inputs, target="wormhole", no_cache=not cached)
             print(f"| {label} | {time.process_time() - start:.1f} |", flush=True)

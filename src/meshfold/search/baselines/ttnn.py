@@ -17,7 +17,7 @@ def ttnn(problem: Problem, boundary: Boundary) -> Plan:
     if any(at != problem.default_placement(name) for name, at in placements.items()):
         raise Error("--baseline ttnn has TTNN's rules for tensors interleaved in DRAM. Leave out --layout.")
     dots = list(tile.find(problem.kernel, tile.DotOp))
-    is_convolution = any(named.access.is_gather for named in problem.accesses.values())
+    is_convolution = any(each.access.is_gather or each.access.moves_by_rows for each in problem.accesses.values())
     if len(dots) == 1 and not is_convolution and dots[0].over.data == problem.kernel.loop_axes:
         return default_matmul_plan(problem)
     if len(dots) == 2 and dots[1].over.data == problem.kernel.loop_axes:
