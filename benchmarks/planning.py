@@ -1,6 +1,6 @@
 """Measures the CPU time and memory of whole meshfold processes, beside ZigZag's in the same run.
 
-Numba's cache is warm, the bytecode is compiled as an install leaves it, and the plan cache is off.
+The simulator is compiled already, so is the bytecode as an install leaves it, and the plan cache is off.
 Each figure is the median of as many runs as the argument says; by default, three.
 """
 

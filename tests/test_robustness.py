@@ -4,6 +4,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from meshfold.inputs import parse_input
 from meshfold.machine.load import load_machine, machine_text, parse_machine
 from meshfold.plan import file as plan_file
 from meshfold.plan.legality import check_plan
-from meshfold.simulator.timing.jit import entry_point
+from meshfold.simulator.timing import loop
 
 SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}, "tune": False}
 A = mf.Tensor((96, 96), "bf16")
@@ -192,20 +193,27 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
     assert mf.compile("matmul", A, A, **SMALL).timing == first
 
 
-def test_the_simulator_survives_damage_to_numbas_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+def test_the_simulator_is_compiled_again_only_if_its_file_is_damaged(tmp_path, monkeypatch):
+    from meshfold.simulator.timing import compiling
 
-    def count(cell):
-        cell[0] += 1
+    home, built = shutil.copytree(loop._HERE, tmp_path / "timing", ignore=shutil.ignore_patterns("__pycache__")), []
+    monkeypatch.setattr(loop, "_HERE", home)
+    monkeypatch.setattr(compiling, "to_llvm", lambda *given: built.append(given) or "define void @f() { ret void }")
+    code = loop._object_code(None, "")
+    assert (loop._object_code(None, ""), len(built)) == (code, 1)
+    (entry,) = home.rglob("*.code")
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert (loop._object_code(None, ""), len(built)) == (code, 2)
+    shutil.rmtree(entry.parent)
+    entry.parent.touch()  # No folder can be made there now, so the cache folder is used.
+    assert (loop._object_code(None, ""), loop._object_code(None, ""), len(built)) == (code, code, 3)
 
-    entry_point(count)(cell := np.zeros(1))
-    for kind in ("nbi", "nbc"):
-        (entry,) = tmp_path.rglob(f"*.{kind}")
-        entry.write_bytes(entry.read_bytes()[:100])
-        entry_point(count)(cell)
-    monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
-    entry_point(count)(cell)
-    assert cell == 4
+
+def test_a_later_run_needs_no_numba():
+    mf.compile("softmax", A, **SMALL)
+    script = "import sys, meshfold as mf; sys.modules['numba'] = None\n"
+    script += "mf.compile('softmax', mf.Tensor((8, 8), 'f32'), target='wormhole')"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_writers_that_race_or_are_killed_leave_a_whole_file(tmp_path):

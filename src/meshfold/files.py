@@ -1,8 +1,11 @@
 """Reading users' text files, and writing files so that a crash never leaves half of one."""
 
+import hashlib
 import os
 import uuid
 from pathlib import Path
+
+import platformdirs
 
 from meshfold.errors import Error
 
@@ -36,3 +39,21 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}.") from None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MESHFOLD_CACHE") or platformdirs.user_cache_dir("meshfold"))
+
+
+def write_sealed(path: Path, content: bytes) -> None:
+    """With a checksum, for content that would do harm if it were damaged."""
+    write_atomically(path, hashlib.sha256(content).digest() + content)
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None if the file is missing or damaged."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None

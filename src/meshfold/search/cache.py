@@ -3,17 +3,14 @@
 import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from meshfold import documents
 from meshfold.errors import Error
-from meshfold.files import read_text, write_atomically
+from meshfold.files import cache_folder, read_text, write_atomically
 from meshfold.ir.text import to_text
 from meshfold.plan import file
 from meshfold.plan.plan import Plan
@@ -37,8 +34,7 @@ def entry_for(problem: Problem, *steering: object, kind: str = "json") -> Path:
         problem.taken,
         *steering,
     )
-    folder = os.environ.get("MESHFOLD_CACHE") or platformdirs.user_cache_dir("meshfold")
-    return Path(folder) / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.{kind}"
+    return cache_folder() / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.{kind}"
 
 
 def load(entry: Path) -> list[Ranked] | None:

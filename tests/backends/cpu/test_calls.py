@@ -128,8 +128,8 @@ def test_tuning_is_cached_and_survives_damage(monkeypatch):
 
 def test_a_large_result_bypasses_the_caches(tmp_path):
     small = {"core.processor.caches": [{"name": "only", "size": 4096, "bytes_per_cycle": 64}]}
-    x = normal((40, 264), "f32")
-    compiled = mf.compile("rms_norm", x, set=small, pin={"blocks.n": 264}, **QUICK)
+    x = normal((40, 272), "f32")
+    compiled = mf.compile("rms_norm", x, set=small, pin={"blocks.n": 272}, **QUICK)
     assert "nontemporal" in compiled.emit("llvm", tmp_path)[0].read_text()
     room, expected = np.empty(x.size + 16, np.float32), cases.REFERENCES["rms_norm"](x.astype(float))
     for start in range(0, 16, 4):

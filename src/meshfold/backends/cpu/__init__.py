@@ -1,6 +1,6 @@
 """Native code for processors, by way of LLVM. `docs/cpu.md` describes it, and `module.py` is where to start."""
 
-from meshfold.backends.cpu import jit
+from meshfold import jit
 from meshfold.backends.cpu.module import build_module
 from meshfold.backends.request import Request
 from meshfold.errors import Error

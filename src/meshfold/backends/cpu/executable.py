@@ -1,7 +1,6 @@
 """Planned kernels as object code in this process, and lists of them bound to arrays."""
 
 import ctypes
-import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple
@@ -9,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from meshfold.backends.cpu import jit
+from meshfold import jit
 from meshfold.backends.cpu.module import Needs, build_module
 from meshfold.backends.cpu.pool import address_of, aligned_bytes, shared_pool
 from meshfold.dtypes import Array
@@ -35,15 +34,10 @@ class Executable:
         return Executable(problem, jit.object_code(text, processor.triple, processor.model, processor.features), needs)
 
     def to_bytes(self) -> bytes:
-        content = json.dumps(astuple(self.needs)).encode() + b"\n" + self.code
-        return hashlib.sha256(content).digest() + content
+        return json.dumps(astuple(self.needs)).encode() + b"\n" + self.code
 
     @staticmethod
-    def from_bytes(problem: Problem, stored: bytes) -> "Executable | None":
-        """None if any byte is not as it was written."""
-        digest, content = stored[:32], stored[32:]
-        if hashlib.sha256(content).digest() != digest:
-            return None
+    def from_bytes(problem: Problem, content: bytes) -> "Executable":
         header, _, code = content.partition(b"\n")
         instances, workspace_bytes, packed = json.loads(header)
         return Executable(problem, code, Needs(instances, workspace_bytes, tuple(packed)))

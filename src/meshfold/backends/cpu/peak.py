@@ -6,7 +6,7 @@ from functools import cache
 
 from llvmlite import ir
 
-from meshfold.backends.cpu import jit
+from meshfold import jit
 from meshfold.backends.cpu.code import FLOAT, I64, POINTER, Code, vector
 from meshfold.backends.cpu.functions import multiply_add
 from meshfold.machine.host import own_instruction_set

@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from meshfold.backends.cpu import jit
+from meshfold import jit
 from meshfold.backends.cpu.code import I8, I32, I64, POINTER, VOID, Code, Value, index
 from meshfold.backends.cpu.views import ALIGNMENT
 from meshfold.dtypes import Array

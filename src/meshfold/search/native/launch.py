@@ -7,7 +7,7 @@ from collections.abc import Callable
 from meshfold.backends.cpu.executable import Executable
 from meshfold.backends.cpu.peak import multiply_adds_per_second
 from meshfold.errors import Error
-from meshfold.files import write_atomically
+from meshfold.files import read_sealed, write_sealed
 from meshfold.lowering.pipeline import lower
 from meshfold.machine.host import lacking
 from meshfold.plan import file
@@ -52,12 +52,11 @@ def _executable(problem: Problem, plan: Plan, use_cache: bool) -> Executable:
     if not use_cache:
         return Executable.build(problem, plan)
     entry = cache.entry_for(problem, file.to_json([plan]), kind="object")
-    with contextlib.suppress(OSError):
-        if stored := Executable.from_bytes(problem, entry.read_bytes()):
-            return stored
+    if stored := read_sealed(entry):
+        return Executable.from_bytes(problem, stored)
     executable = Executable.build(problem, plan)
     with contextlib.suppress(Error):
-        write_atomically(entry, executable.to_bytes())
+        write_sealed(entry, executable.to_bytes())
     return executable
 
 

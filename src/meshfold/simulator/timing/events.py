@@ -1,4 +1,4 @@
-"""The event loop. It is one file because Numba's disk cache notices changes to one file only.
+"""The event loop, for Numba.
 
 Engines run their instructions until they must wait. Transfers are cut into packets, which follow the
 machine's routes and queue for each port, link and bank in the order in which they reach it. A packet cuts
@@ -6,50 +6,38 @@ through free links at once, and the latency of its hops is added when it arrives
 whole tree together, as a network that reserves the path first does.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from meshfold.machine.routes import step_and_hops
 from meshfold.simulator.pricing import TICKS
+from meshfold.simulator.timing.compiling import compiled
 from meshfold.simulator.timing.fabric import LINKS_PER_ROUTER
-from meshfold.simulator.timing.jit import compiled, entry_point
-from meshfold.simulator.timing.tables import Cause, Kind, Op
-
-Table = Any
-
-# An event is a time and these integers.
-WHAT, ENGINE, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
-# NumPy's integers, as Numba would compile `_schedule` once for each of Python's.
-RESUME, PACKET, SIGNAL, MULTICAST = np.arange(4)
-# The counters of a run.
-QUEUED, ISSUED, BANK_BYTES, SPANS = range(4)
-
-
-class State(NamedTuple):
-    code: Table
-    transfers: Table
-    engines: Table
-    registers: Table
-    integers: Table
-    cursors: Table
-    cursor_lists: Table
-    semaphores: Table
-    semaphore_waiters: Table
-    levels: Table
-    networks: Table
-    positions: Table
-    endpoints: Table
-    free_at: Table
-    last_user: Table
-    busy: Table
-    path: Table
-    path_rates: Table
-    times: Table
-    events: Table
-    counters: Table
-    spans: Table
-
+from meshfold.simulator.timing.tables import (
+    ACTOR,
+    BANK_BYTES,
+    BURST,
+    BYTES,
+    HOP,
+    ISSUED,
+    KIND,
+    MULTICAST,
+    ORDER,
+    PACKET,
+    QUEUED,
+    RESUME,
+    SIGNAL,
+    SOURCE,
+    SPANS,
+    TARGET,
+    WHAT,
+    Cause,
+    Kind,
+    Op,
+    State,
+    Table,
+)
 
 _step_and_hops = compiled(step_and_hops)
 
@@ -75,7 +63,7 @@ def _schedule(
         at = parent
     times[at] = time
     event = events[at]
-    event[WHAT], event[ENGINE], event[SOURCE], event[TARGET] = what, engine, source, target
+    event[WHAT], event[ACTOR], event[SOURCE], event[TARGET] = what, engine, source, target
     event[BYTES], event[HOP], event[KIND], event[ORDER] = nbytes, hop, kind, order
 
 
@@ -331,10 +319,6 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
     return now
 
 
-BURST = 16
-"""Packets that one event may ask for. It bounds how far one event can grow the heap."""
-
-
 @compiled
 def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
     """Starts a signal, a send or a collection. Returns when the engine is free, or -1 if it must wait."""
@@ -469,14 +453,14 @@ def _run_engine(s: State, now: float, engine: int) -> None:
         e.pc += 1
 
 
-@entry_point
+@compiled
 def advance(s: State, most_events: int, headroom: int) -> None:
     """Handles events until none is left, `most_events` are done, or the heap has less than `headroom`."""
     for _ in range(most_events):
         if not 0 < s.counters[QUEUED] <= len(s.times) - headroom:
             return
         now, event = s.times[0], s.events[0]
-        what, engine, source, target = event[WHAT], event[ENGINE], event[SOURCE], event[TARGET]
+        what, engine, source, target = event[WHAT], event[ACTOR], event[SOURCE], event[TARGET]
         nbytes, hop, kind = event[BYTES], event[HOP], event[KIND]
         _remove_first(s)
         if what == RESUME:

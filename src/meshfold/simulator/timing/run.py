@@ -11,11 +11,11 @@ from meshfold.errors import Fault
 from meshfold.ir import flow
 from meshfold.machine.machine import COMPUTE, Machine
 from meshfold.simulator.instances import Instances
-from meshfold.simulator.timing import events
 from meshfold.simulator.timing.energy import estimate_energy
 from meshfold.simulator.timing.fabric import fabric_of
+from meshfold.simulator.timing.loop import advance
 from meshfold.simulator.timing.state import initial_state
-from meshfold.simulator.timing.tables import SPAN, Cause
+from meshfold.simulator.timing.tables import BANK_BYTES, BURST, ISSUED, QUEUED, SPAN, SPANS, Cause, State
 
 MOST_SPANS = 400_000
 _EVENTS_BETWEEN_INTERRUPTS = 1 << 18
@@ -78,7 +78,7 @@ def record_timing(
         picks = np.linspace(members.start, members.stop - 1, min(most_instances, members.stop - members.start))
         state.engines["span"][picks.round().astype(int)] = 0
     state = _run(state._replace(spans=np.zeros(MOST_SPANS, SPAN)))
-    kept = state.spans[1 : state.counters[events.SPANS]]
+    kept = state.spans[1 : state.counters[SPANS]]
     spans = {
         (kind, int(state.engines[number]["instance"])): kept[kept["engine"] == number]
         for kind, members in kinds.items()
@@ -88,17 +88,17 @@ def record_timing(
     return Recording(engines, spans, len(kept) + 1 < MOST_SPANS, state.busy)
 
 
-def _run(state: events.State) -> events.State:
-    headroom = len(state.engines) + 2 * events.BURST
-    while state.counters[events.QUEUED]:
-        if state.counters[events.QUEUED] > len(state.times) - headroom:
+def _run(state: State) -> State:
+    headroom = len(state.engines) + 2 * BURST
+    while state.counters[QUEUED]:
+        if state.counters[QUEUED] > len(state.times) - headroom:
             times, queued = (np.concatenate([table, table]) for table in (state.times, state.events))
             state = state._replace(times=times, events=queued)
-        events.advance(state, _EVENTS_BETWEEN_INTERRUPTS, headroom)
+        advance(state, _EVENTS_BETWEEN_INTERRUPTS, headroom)
     return state
 
 
-def _trace(state: events.State, kinds: dict[str, slice], machine: Machine) -> Trace:
+def _trace(state: State, kinds: dict[str, slice], machine: Machine) -> Trace:
     fabric = fabric_of(machine)
     engines = state.engines
     for name, members in kinds.items():
@@ -123,13 +123,13 @@ def _trace(state: events.State, kinds: dict[str, slice], machine: Machine) -> Tr
     return Trace(
         cycles=cycles,
         math_cycles=float(cores["last_work"].max()),
-        dram_bytes=int(state.counters[events.BANK_BYTES]),
+        dram_bytes=int(state.counters[BANK_BYTES]),
         loads={name: float(time) / max(cycles, 1e-9) for name, time in busy.items()},
         spent={
             name: {cause.name.lower(): float(engines["spent"][members, cause].mean()) for cause in Cause}
             for name, members in kinds.items()
         },
-        events=int(state.counters[events.ISSUED]),
+        events=int(state.counters[ISSUED]),
         busiest_link=max(parts, key=lambda name: state.busy[parts[name]].max()),
         joules=estimate_energy(machine, fabric, state.busy, cores["spent"].sum(axis=0)),
     )

@@ -9,15 +9,14 @@ from meshfold.dtypes import Array
 from meshfold.ir import flow
 from meshfold.machine.machine import Machine
 from meshfold.simulator.instances import Instances
-from meshfold.simulator.timing import events
 from meshfold.simulator.timing.assembler import Assembler, Instruction
 from meshfold.simulator.timing.fabric import Fabric
-from meshfold.simulator.timing.tables import CURSOR, ENGINE, INSTRUCTION, SPAN, TRANSFER
+from meshfold.simulator.timing.tables import ACTOR, CURSOR, ENGINE, INSTRUCTION, ORDER, SPAN, TRANSFER, State
 
 
 def initial_state(
     program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]
-) -> tuple[events.State, dict[str, slice]]:
+) -> tuple[State, dict[str, slice]]:
     instances, assembler = Instances(machine), Assembler(program, machine, fabric, integers)
     semaphores = np.zeros((len(fabric.endpoints), max(1, len(assembler.semaphores))), np.int64)
     code: list[Instruction] = []
@@ -48,9 +47,9 @@ def initial_state(
         for key, register in assembler.registers.items():
             registers[members, register] = key if isinstance(key, int) else known.get(str(key), 0)
     queued = np.zeros((4 * count + 1024, 8), np.int64)
-    queued[:count, events.ENGINE] = queued[:count, events.ORDER] = np.arange(count)
+    queued[:count, ACTOR] = queued[:count, ORDER] = np.arange(count)
     longest_path = 2 * int((fabric.levels["router_columns"] + fabric.levels["router_rows"]).sum()) + 2
-    state = events.State(
+    state = State(
         np.array(code, INSTRUCTION),
         np.array(assembler.transfers, TRANSFER),
         engines,

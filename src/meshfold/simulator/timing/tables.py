@@ -1,6 +1,7 @@
 """The rows of the tables that the event loop runs on. Numba reads their fields by name."""
 
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -103,3 +104,41 @@ NETWORK = _rows(
 
 ENDPOINT = _rows("level fabric x y port_in port_out is_bank", "rate latency")
 """A memory, as one network sees it: at a router of the `fabric`-th array of `level`'s instances."""
+
+Table = Any
+
+# An event is a time and these integers.
+WHAT, ACTOR, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
+# NumPy's integers, as Numba would compile `_schedule` once for each of Python's.
+RESUME, PACKET, SIGNAL, MULTICAST = np.arange(4)
+# The counters of a run.
+QUEUED, ISSUED, BANK_BYTES, SPANS = range(4)
+BURST = 16
+"""Packets that one event may ask for. It bounds how far one event can grow the heap."""
+
+
+class State(NamedTuple):
+    """Each is a contiguous array of one or two dimensions."""
+
+    code: Table
+    transfers: Table
+    engines: Table
+    registers: Table
+    integers: Table
+    cursors: Table
+    cursor_lists: Table
+    semaphores: Table
+    semaphore_waiters: Table
+    levels: Table
+    networks: Table
+    positions: Table
+    endpoints: Table
+    free_at: Table
+    last_user: Table
+    busy: Table
+    path: Table
+    path_rates: Table
+    times: Table
+    events: Table
+    counters: Table
+    spans: Table

@@ -1,0 +1,53 @@
+"""The event loop as object code. It is compiled once and kept, so that later runs need not import Numba."""
+
+import ctypes
+import hashlib
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshfold import jit
+from meshfold.errors import Error
+from meshfold.files import cache_folder, read_sealed, write_sealed
+from meshfold.machine import routes
+from meshfold.simulator import pricing
+from meshfold.simulator.timing.tables import State
+
+_NAME = "meshfold_advance"
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_HERE = Path(__file__).parent
+_loaded: dict[tuple[Any, ...], tuple[jit.Loaded, Any]] = {}
+
+
+def advance(state: State, most_events: int, headroom: int) -> None:
+    """Calls `events.advance`."""
+    assert all(table.flags.c_contiguous for table in state)
+    if (kinds := tuple((table.dtype, table.ndim) for table in state)) not in _loaded:
+        loaded = jit.Loaded(_object_code(state, repr(kinds)), [_NAME])
+        _loaded.setdefault(kinds, (loaded, _SIGNATURE(loaded.addresses[_NAME])))
+    addresses = np.array([table.ctypes.data for table in state], np.uintp)
+    sizes = np.array([(*table.shape, 1)[:2] for table in state], np.int64)
+    _loaded[kinds][1](addresses.ctypes.data, sizes.ctypes.data, most_events, headroom)
+
+
+def _object_code(example: State, kinds: str) -> bytes:
+    """It is kept beside Python's bytecode, or else in the cache folder. If neither can be written, it is not kept."""
+    processor = jit.this_processor()
+    sources = [_HERE / f"{name}.py" for name in ("compiling", "events", "fabric", "tables")]
+    sources += [Path(module.__file__ or "") for module in (jit, pricing, routes, sys.modules[__name__])]
+    digest = hashlib.sha256(repr((kinds, processor, *(path.read_bytes() for path in sources))).encode())
+    entries = [folder / f"events-{digest.hexdigest()[:32]}.code" for folder in (_HERE / "__pycache__", cache_folder())]
+    if code := next(filter(None, map(read_sealed, entries)), None):
+        return code
+    from meshfold.simulator.timing import compiling, events
+
+    code = jit.object_code(compiling.to_llvm(events.advance, example, _NAME), *processor)
+    # Code that still calls into Numba could not be loaded without it.
+    for entry in () if b"numba_" in code or b"NRT_" in code else entries:
+        with suppress(Error):
+            write_sealed(entry, code)
+            break
+    return code
