@@ -31,6 +31,7 @@ from meshfold.simulator.timing.tables import (
     SOURCE,
     SPANS,
     TARGET,
+    WALKS,
     WHAT,
     Cause,
     Kind,
@@ -236,6 +237,23 @@ def _peer(s: State, engine: int, t: Table, column: int, row: int) -> int:
 
 
 @compiled
+def _branch(s: State, root: int, peer: int, index: int, is_outward: bool) -> tuple[int, float]:
+    """Fills the path with one member's part of a tree. If another's route has passed it, that is only its port."""
+    end = s.endpoints[peer, index]
+    level = s.levels[end.level]
+    router = (end.fabric * level.router_rows + end.y) * level.router_columns + end.x
+    first = _network(s, end.level, index).first_link + router * LINKS_PER_ROUTER
+    for link in range(first, first + LINKS_PER_ROUTER):
+        if s.last_walk[link] == s.counters[WALKS]:
+            s.path[0], s.path_rates[0] = end.port_in if is_outward else end.port_out, end.rate
+            return 1, 0.0
+    length, latency = _route(s, root if is_outward else peer, peer if is_outward else root, index)
+    for at in range(length):
+        s.last_walk[s.path[at]] = s.counters[WALKS]
+    return length, latency
+
+
+@compiled
 def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nbytes: int, kind: int) -> None:
     """The tree is the union of the routes to the receivers. A collection runs it in reverse."""
     e, t = s.engines[engine], s.transfers[row]
@@ -244,12 +262,14 @@ def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nb
     wire, acknowledging = nbytes + network.header_bytes, t.columns * t.rows * network.acknowledge
     turn, slowest, farthest = now, 0.0, 0.0
     for taking in (False, True):
+        s.counters[WALKS] += 1
         for member in range(t.columns * t.rows):
-            peer = corner + (member // t.columns * t.y_step * columns + member % t.columns * t.x_step) * stride
+            # The last row and column go first, then the first ones, as the routes to them pass most of the others.
+            down, across = (member // t.columns - 1) % t.rows, (member - 1) % t.columns
+            peer = corner + (down * t.y_step * columns + across * t.x_step) * stride
             if peer == e.endpoint:
                 continue
-            source, target = (e.endpoint, peer) if kind == Kind.SENDS.value else (peer, e.endpoint)
-            length, latency = _route(s, source, target, e.network)
+            length, latency = _branch(s, e.endpoint, peer, e.network, kind == Kind.SENDS.value)
             farthest = max(farthest, latency)
             for at in range(length):
                 if not taking:

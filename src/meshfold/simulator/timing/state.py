@@ -64,12 +64,13 @@ def initial_state(
         fabric.endpoints,
         free_at=np.zeros(fabric.resources),
         last_user=np.zeros(fabric.resources, np.int64),
+        last_walk=np.zeros(fabric.resources, np.int64),
         busy=np.zeros(fabric.resources),
         path=np.zeros(longest_path, np.int64),
         path_rates=np.zeros(longest_path),
         times=np.zeros(len(queued)),
         events=queued,
-        counters=np.array([count, count, 0, 1], np.int64),
+        counters=np.array([count, count, 0, 1, 0], np.int64),
         spans=np.zeros(1, SPAN),
     )
     return state, kinds

@@ -112,7 +112,7 @@ WHAT, ACTOR, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
 # NumPy's integers, as Numba would compile `_schedule` once for each of Python's.
 RESUME, PACKET, SIGNAL, MULTICAST = np.arange(4)
 # The counters of a run.
-QUEUED, ISSUED, BANK_BYTES, SPANS = range(4)
+QUEUED, ISSUED, BANK_BYTES, SPANS, WALKS = range(5)
 BURST = 16
 """Packets that one event may ask for. It bounds how far one event can grow the heap."""
 
@@ -135,6 +135,7 @@ class State(NamedTuple):
     endpoints: Table
     free_at: Table
     last_user: Table
+    last_walk: Table
     busy: Table
     path: Table
     path_rates: Table
