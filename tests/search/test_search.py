@@ -3,7 +3,8 @@ from support.cases import case
 from support.runs import checked
 
 import meshfold as mf
-from meshfold.search import launch
+from meshfold.plan.tiling import Tiling
+from meshfold.search import launch, sampling
 
 A = mf.Tensor((256, 256), "bf16")
 
@@ -83,3 +84,17 @@ def test_the_cache_spares_the_search_and_survives_damage(tmp_path, monkeypatch):
         entry.write_text(entry.read_text()[:99])
     assert plan() == (first, 3)
     assert plan(set={"core.vector.lanes": 8})[1] == 4
+
+
+@pytest.mark.parametrize("cuts_steps", [False, True])
+@pytest.mark.parametrize("pins", [{}, {"moves.a.ahead": True, "moves.a.depth": 3}, {"fold": "m:2 k:2"}])
+def test_a_run_grown_from_its_first_waves_and_steps_is_close_to_the_whole(monkeypatch, cuts_steps, pins):
+    a, b = mf.Tensor((512, 4096), "bf16"), mf.Tensor((4096, 512), "bf16")
+    fixed = {"blocks.m": 64, "blocks.n": 64, "blocks.k": 64, "moves.a.hold": "", "moves.b.hold": ""}
+    small = {"chip.array.shape": [2, 2]}
+    (whole,) = mf.compile("matmul", a, b, target="wormhole", set=small, pin=fixed | pins, tune=False)._launches
+    monkeypatch.setattr(sampling, "_MOST_STEPS", 0 if cuts_steps else 10**9)
+    sample = sampling.sampled_trace(Tiling(whole.problem, whole.plan.levels), whole.program)
+    assert sample.dram_bytes == pytest.approx(whole.trace.dram_bytes, rel=1 / 32)  # One block may be read ahead.
+    assert sample.cycles == pytest.approx(whole.trace.cycles, rel=0.1)  # Closer than the model's tail.
+    assert sample.events < whole.trace.events / (12 if cuts_steps else 4)

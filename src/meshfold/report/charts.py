@@ -35,7 +35,7 @@ class Scale:
             ]
             if len(found) >= 3:
                 break
-        return found[:: len(found) // 7 + 1]
+        return found[:: len(found) // 6 + 1]
 
 
 def short(value: float, unit: str = "") -> str:

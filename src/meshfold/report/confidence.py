@@ -27,7 +27,7 @@ def _notes(launch: Launch) -> Iterator[str]:
             verb = "scatters" if named.is_store else "gathers"
             yield f"{place_of(named.sites[0])} {verb} {named.access.tensor} element by element, which is slow"
     if launch.trace.events_in_full:
-        yield "the run is very long, so its figures are extrapolated from its first two waves"
+        yield "the run is very long, so its figures are extrapolated from its first waves and steps"
     if problem.kernel.tables and not problem.integers:
         yield f"timed for the worst case of the integers in {', '.join(sorted(problem.kernel.tables))}"
 

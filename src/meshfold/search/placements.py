@@ -15,6 +15,7 @@ from meshfold.plan.tiling import Loop, Tiling, ceil_div, round_up
 EVERY_TENSOR = "*"
 _PAGES_TO_A_BLOCK = 4
 _STEPS_SAMPLED = 4
+_INSTANCES_SAMPLED = 1024
 
 
 @dataclass(frozen=True)
@@ -105,13 +106,17 @@ def _best_pitch(tiling: Tiling, tensor: str, layout: tuple[str, ...], page: tupl
     routers = [
         np.array(line)[at] for line, at in zip(machine.array(level).positions, grid.position(everyone), strict=True)
     ]
-    distances = sum(np.abs(routers[side][:, None] - ports[:, side]) for side in range(2))
+    some = everyone[:: len(everyone) // _INSTANCES_SAMPLED | 1]
+    distances = sum(np.abs(routers[side][some, None] - ports[:, side]) for side in range(2))
     crowding, travel = np.zeros((2, banks))
     for step in range(_STEPS_SAMPLED):
-        hits = (pitches * pages(-2, step)[:, :, None] + pages(-1, step)[:, None, :]) % banks
-        counts = np.bincount((hits + (pitches - across) * banks).ravel(), minlength=banks * banks).reshape(banks, banks)
+        down, along = pages(-2, step)[:, :, None] % banks, pages(-1, step)[:, None, :] % banks
+        # Pages that agree modulo the banks fall together at every pitch.
+        alike, copies = np.unique(down * banks + along, return_counts=True)
+        counts = np.array([np.bincount((p * (alike // banks) + alike) % banks, copies, banks) for p in pitches.ravel()])
+        hits = (pitches * down[some] + along[some]) % banks
         crowding += (counts**2.0).mean(axis=1) / counts.mean() ** 2
-        travel += np.asarray(distances)[everyone[:, None, None], hits].mean(axis=(1, 2, 3))
+        travel += np.asarray(distances)[np.arange(len(some))[:, None, None], hits].mean(axis=(1, 2, 3))
     uneven = np.gcd(pitches.ravel(), banks) > 1
     return int(across + np.argmin(crowding * (travel + 1) ** 0.5 * (1 + 0.01 * uneven)))
 

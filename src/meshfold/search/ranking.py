@@ -60,8 +60,8 @@ class Ranking:
         self.model, self.blocks_kept = model, blocks_kept
         self.space, self.problem, self.pins, self.boundary = space, space.problem, pins, boundary
         self.refusal: Error | None = None
-        self.tightest: tuple[float, Plan] | None = None
-        """The plan that came nearest to fitting, and its fullness."""
+        self.tightest: tuple[float, Plan, dict[str, int]] | None = None
+        """The fullness, family and blocks that came nearest to fitting."""
         self._judged: dict[str, Candidate | None] = {}
         self._batches: dict[str, list[Batch]] = {}
 
@@ -108,7 +108,7 @@ class Ranking:
                 even.append((float(best), {axis: int(sizes[pick]) for axis, sizes in blocks.items()}))
             if (least := float(fullness.min())) > 1 and (not self.tightest or least < self.tightest[0]):
                 smallest = {axis: int(sizes[fullness.argmin()]) for axis, sizes in blocks.items()}
-                self.tightest = least, self.plan(family, smallest)
+                self.tightest = least, family, smallest
         fitting = sorted((choice for choice in choices if math.isfinite(choice[0])), key=lambda choice: choice[0])
         check_plan(self.problem, replace(family, levels=self._levels(family, (fitting or choices)[0][1])))
         return Candidate(family, fitting, min(even, key=lambda choice: choice[0], default=None)) if fitting else None

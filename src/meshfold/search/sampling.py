@@ -1,4 +1,6 @@
-"""Compares plans that are too long to simulate many of, by simulating their first waves alone."""
+"""Compares plans that are too long to simulate many of, by simulating their first waves and steps alone."""
+
+from collections.abc import Callable, Sequence
 
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import ExprAttr
@@ -8,44 +10,66 @@ from meshfold.simulator.timing.run import Trace, run_timing
 
 _WORTH_SAMPLING = 8
 """The fewest waves at which simulating one and then two saves enough to be worth the error."""
+_MOST_STEPS = 2_000_000
+"""Of all cores together. In a longer run, even one wave is too much."""
+_STEPS_SAMPLED = 6
 
 
 def sampled_trace(tiling: Tiling, program: flow.Program) -> Trace | None:
-    """The time of one wave, plus what a second adds for each of the others. None if there are too few."""
-    loops = _alike_waves(tiling)
-    if tiling.trips(loops) < _WORTH_SAMPLING:
+    """The time of a short run, plus what a second wave and more steps add, scaled up. None if the whole is short."""
+    machine, waves = tiling.problem.machine, _alike(tiling, tiling.waves())
+    steps = _steps_to_cut(tiling)
+    if tiling.trips(waves) < _WORTH_SAMPLING and not steps:
         return None
-    one, two = (run_timing(_cut_short(program, loops, last), tiling.problem.machine) for last in (1, 2))
-    waves = 1.0
-    for loop in loops:
-        waves *= tiling.cuts[loop].share / tiling.cuts[loop].block
-    waves = (waves + tiling.trips(loops)) / 2  # A ragged wave computes less, but waits as long.
+    shortest = dict.fromkeys(waves, 1) | dict.fromkeys(steps, _STEPS_SAMPLED)
+    count = 1.0
+    for loop in waves:
+        count *= tiling.cuts[loop].share / tiling.cuts[loop].block
+    count = (count + tiling.trips(waves)) / 2  # A ragged wave computes less, but waits as long.
+    longer = [({loop: 2}, count - 1) for loop in waves[-1:]]
+    longer += [({loop: 2 * _STEPS_SAMPLED}, count * (tiling.cuts[loop].trips / _STEPS_SAMPLED - 1)) for loop in steps]
+    first = run_timing(_cut_short(program, shortest), machine)
+    return _grown(first, [(run_timing(_cut_short(program, shortest | more), machine), n) for more, n in longer])
 
-    def grown(first: float, second: float) -> float:
-        return float(first + (waves - 1) * (second - first))
 
-    cycles = grown(one.cycles, two.cycles)
+def _grown(first: Trace, longer: Sequence[tuple[Trace, float]]) -> Trace:
+    """Each longer run comes with how many times the whole holds what it adds to the first."""
+
+    def grown(figure: Callable[[Trace], float]) -> float:
+        return float(figure(first) + sum(times * (figure(trace) - figure(first)) for trace, times in longer))
+
+    def load(name: str) -> float:
+        return min(grown(lambda trace: trace.loads[name] * trace.cycles) / cycles, 1)
+
+    def spent(kind: str, cause: str) -> float:
+        return grown(lambda trace: trace.spent[kind][cause])
+
+    cycles = grown(lambda trace: trace.cycles)
     return Trace(
         cycles=cycles,
-        math_cycles=grown(one.math_cycles, two.math_cycles),
-        dram_bytes=round(grown(one.dram_bytes, two.dram_bytes)),
-        loads={
-            name: min(grown(one.loads[name] * one.cycles, load * two.cycles) / cycles, 1)
-            for name, load in two.loads.items()
-        },
-        spent={
-            kind: {cause: grown(one.spent[kind][cause], n) for cause, n in times.items()}
-            for kind, times in two.spent.items()
-        },
-        events=one.events + two.events,
-        busiest_link=two.busiest_link,
-        joules=grown(one.joules, two.joules),
-        events_in_full=round(grown(one.events, two.events)),
+        math_cycles=grown(lambda trace: trace.math_cycles),
+        dram_bytes=round(grown(lambda trace: trace.dram_bytes)),
+        loads={name: load(name) for name in first.loads},
+        spent={kind: {cause: spent(kind, cause) for cause in causes} for kind, causes in first.spent.items()},
+        events=first.events + sum(trace.events for trace, _ in longer),
+        busiest_link=longer[-1][0].busiest_link,
+        joules=grown(lambda trace: trace.joules),
+        events_in_full=round(grown(lambda trace: trace.events)),
     )
 
 
-def _alike_waves(tiling: Tiling) -> list[Loop]:
-    """The wave loops whose steps all do the same: none is held across, and none sets a loop's length."""
+def _steps_to_cut(tiling: Tiling) -> list[Loop]:
+    """In a very long run of a kernel with one loop, that loop at the outermost level where it has many steps."""
+    problem = tiling.problem
+    steps, cores = tiling.steps(problem.kernel.loop_axes), problem.machine.instances(problem.machine.leaf)
+    is_simple = len(problem.kernel.loop_axes) == 1 and not problem.stops
+    if not is_simple or cores * tiling.trips([*tiling.waves(), *steps]) <= _MOST_STEPS:
+        return []
+    return [loop for loop in _alike(tiling, steps) if tiling.cuts[loop].trips > 4 * _STEPS_SAMPLED][:1]
+
+
+def _alike(tiling: Tiling, loops: list[Loop]) -> list[Loop]:
+    """The loops whose steps all do the same: none is held across, and none sets a loop's length."""
     problem = tiling.problem
     held = {
         loop
@@ -54,13 +78,11 @@ def _alike_waves(tiling: Tiling) -> list[Loop]:
         for loop in tiling.residency(each, level).held
     }
     uneven = {axis for stop in problem.stops.values() for axis in stop.variables}
-    return [
-        loop for loop in tiling.waves() if tiling.cuts[loop].trips > 1 and loop not in held and loop.axis not in uneven
-    ]
+    return [loop for loop in loops if tiling.cuts[loop].trips > 1 and loop not in held and loop.axis not in uneven]
 
 
-def _cut_short(program: flow.Program, loops: list[Loop], last: int) -> flow.Program:
-    short, counts = program.clone(), {str(loop): 1 for loop in loops} | {str(loops[-1]): last}
+def _cut_short(program: flow.Program, trips: dict[Loop, int]) -> flow.Program:
+    short, counts = program.clone(), {str(loop): count for loop, count in trips.items()}
     for op in tile.find(short, flow.ForOp):
         if op.variable.data in counts:
             op.count = ExprAttr(expr(counts[op.variable.data]))

@@ -106,7 +106,7 @@ def search(
     # The model's favourites are where its errors gather, so plainer plans compete too.
     finalists = itertools.chain(*itertools.zip_longest(climbed, _plainest(ranked)))
     for candidate in filter(None, finalists):
-        if contest.effort_left() > _KEPT_FOR_REFINING or len(contest.trials) < _FEWEST_TRIALS:
+        if contest.effort_left() > _KEPT_FOR_REFINING or contest.lacks_rivals():
             contest.enter(candidate.family, candidate.choices[0][1])
         if contest.trials and not tune:
             return [in_full(problem, trial) for trial in contest.trials.values()]
@@ -148,7 +148,7 @@ def climb(ranking: Ranking, start: Candidate, steps: Callable[[Plan], Iterator[P
 def why_none(problem: Problem, ranking: Ranking) -> Error:
     if ranking.tightest:
         try:
-            lower(problem, ranking.tightest[1])
+            lower(problem, ranking.plan(*ranking.tightest[1:]))
         except Error as error:
             return Error(f"no plan fits. Even with the smallest blocks allowed, {error}")
     return ranking.refusal or Error(f"no plan of {problem.kernel.title.data} fits {problem.machine.name}.")
@@ -171,9 +171,14 @@ class _Contest:
         cores = self.problem.machine.instances(self.problem.machine.leaf)
         return 1 - (sum(efforts) + max(efforts, default=0)) / (_EFFORT * math.pow(max(1, cores / 64), 0.4))
 
+    def lacks_rivals(self) -> bool:
+        """A few plans are compared whatever the effort, unless even a sample of one takes many seconds."""
+        samples = (trial.trace.events for trial in self.trials.values() if trial.trace.events_in_full)
+        return len(self.trials) < _FEWEST_TRIALS and max(samples, default=0) < MOST_EVENTS / 4
+
     def enter(self, family: Plan, blocks: dict[str, int]) -> bool:
         """Returns whether the plan took the lead."""
-        if self.effort_left() < 0 and len(self.trials) >= _FEWEST_TRIALS:
+        if self.effort_left() < 0 and not self.lacks_rivals():
             return False
         if repr(plan := self.ranking.plan(family, blocks)) in self.trials:
             return False
