@@ -23,6 +23,7 @@ def test_values_through_an_extra_memory(name, tmp_path):
 
 def test_a_loaded_bound_is_timed_on_its_integers_or_at_worst():
     _, arguments, _ = CASES["paged_decode"]()
+    arguments = arguments | {"pin": {"blocks.page": 1}}
     short = mf.compile("paged_decode", **arguments | {"lengths": np.ones(3, np.int32)}, **SMALL)
     unknown = mf.compile("paged_decode", **arguments | {"lengths": mf.Tensor((3,), "i32")}, **SMALL)
     assert short.timing.bound_cycles <= short.timing.cycles < unknown.timing.cycles / 2

@@ -40,7 +40,7 @@ class Case:
 
     def compile(self, chip):
         parts = {name: text.split(":") for name, text in self.tensors.items()}
-        tensors = {name: mf.Tensor(shape.split("x"), dtype) for name, (shape, dtype) in parts.items()}
+        tensors = {name: mf.Tensor([*map(int, shape.split("x"))], dtype) for name, (shape, dtype) in parts.items()}
         changes = {"chip.array.shape": self.cores} if self.cores else {}
         compile = partial(mf.compile, self.source, target=chip, set=changes, **tensors, **self.options)
         if "{" not in self.pin.get("fold", ""):
