@@ -10,6 +10,7 @@ from support.dfir import execute
 from support.ktir import Text, all_reduce
 from support.ktir_kernels import KERNELS
 from support.mutations import mutants
+from support.runs import examples
 
 import meshfold as mf
 from meshfold.planner import Planner
@@ -237,7 +238,7 @@ def test_an_i1_is_0_or_1_and_has_no_signed_order(saved):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_damaged_files_are_read_or_refused_with_their_place(name, saved):
-    for mutant in mutants(str(KERNELS[name]()[0]), 12):
+    for mutant in mutants(str(KERNELS[name]()[0]), examples(12)):
         try:
             kernels_of(path := saved(mutant))
         except mf.Error as error:

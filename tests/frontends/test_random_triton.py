@@ -86,7 +86,10 @@ def test_random_kernels(tmp_path, interpreter, parts):
     ours = np.full((12, 16), 7, np.float32)
     np.savez(f"{path}.npz", x=x, ids=ids, y=ours)
     print(path, 3, 2, file=interpreter.stdin, flush=True)
-    with mf.on("wormhole", set={"chip.array.shape": [2, 1]}, tune=False):
-        kernel[(3, 2)](x, ids, ours)
+    try:
+        with mf.on("wormhole", set={"chip.array.shape": [2, 1], "core.memory.size": "16 MiB"}, tune=False):
+            kernel[(3, 2)](x, ids, ours)
+    except mf.Error as error:
+        assert "stores nothing" in str(error)  # Then Triton must leave the result untouched too.
     assert interpreter.stdout.readline() == "done\n"
     np.testing.assert_array_equal(ours, np.load(f"{path}.npz")["y"])
