@@ -30,11 +30,6 @@ def _target_machine(triple: str, model: str, features: str, is_linked: bool = Fa
 _compiler = cache(_target_machine)
 
 
-def this_processor() -> tuple[str, str, str]:
-    """Its triple, model and features."""
-    return binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-
-
 def optimised(text: str, triple: str, model: str, features: str) -> Any:
     """The code is already as tiled, unrolled and vectorised as it should be, so LLVM is left to tidy it."""
     machine, module = _compiler(triple, model, features), binding.parse_assembly(text)

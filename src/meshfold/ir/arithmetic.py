@@ -56,10 +56,12 @@ def evaluate(op: tile.ValueOp, operands: Sequence[Block], window: Window, floats
         case tile.ReduceOp():
             return reduce(op.combine.data, operands[0], op.over.data, window, working)
     assert isinstance(op, tile.MapOp)
-    if dtype.is_float and op.function.data != "select":
-        operands = [Block(block.values.astype(working, copy=False), block.layout) for block in operands]
-    else:  # NumPy would add truths as `or`.
-        operands = [Block(x.values.astype(working), x.layout) if x.values.dtype == bool else x for x in operands]
+    if op.function.data != "select":
+        # Truths are widened for an integer result too, as NumPy would add them as `or`.
+        operands = [
+            Block(x.values.astype(working, copy=False), x.layout) if dtype.is_float or x.values.dtype == bool else x
+            for x in operands
+        ]
     values, layout = apply(op.function.data, operands)
     return Block(values.astype(working, copy=False) if dtype.is_float else dtype.round(values), layout)
 

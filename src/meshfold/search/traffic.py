@@ -13,7 +13,7 @@ from meshfold.machine.routes import link_loads
 from meshfold.plan.grid import Digits, Grid, Stage
 from meshfold.plan.plan import Fetcher, Move, Placement
 from meshfold.plan.problem import NamedAccess
-from meshfold.plan.tiling import Count, Loop, Tiling, ceil_div
+from meshfold.plan.tiling import Count, Loop, Residency, Tiling, ceil_div
 from meshfold.search.work import passes, visited_share
 
 
@@ -67,8 +67,8 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     network, mover = machine.network(level, index), machine.levels[level].movers[move.mover]
     dtype, shape = problem.tensors[access.access.tensor].dtype, tiling.shape(access.access.layout, level)
     nbytes = math.prod(shape) * dtype.bytes_per_element
-    count, blocks, slots = repeats(tiling, access, level)
     residency = tiling.residency(access, level)
+    count, blocks, slots = repeats(tiling, access, residency)
 
     is_first = level == machine.staged[0]
     source = machine.staged[machine.staged.index(level) - 1]
@@ -165,9 +165,8 @@ def _tree_depth(machine: Machine, grid: Grid, digits: Digits, fetcher: Fetcher, 
     )
 
 
-def repeats(tiling: Tiling, access: NamedAccess, level: str) -> tuple[Count, Count, Count]:
+def repeats(tiling: Tiling, access: NamedAccess, residency: Residency) -> tuple[Count, Count, Count]:
     """How many transfers an access makes, their size in whole blocks, and the slots that it holds."""
-    residency = tiling.residency(access, level)
     count = blocks = math.prod(visited_share(tiling, axis) for axis in access.loops)
     moves_within: Count = False
     for loop in reversed(residency.loops):

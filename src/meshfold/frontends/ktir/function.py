@@ -1,7 +1,6 @@
 """A KTIR function as a source: called with its tensors and scalars, it launches its kernels."""
 
 import inspect
-import itertools
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -22,7 +21,7 @@ from meshfold.frontends.ktir.lifter import Lifter, Trace
 from meshfold.frontends.ktir.parameters import Parameters
 from meshfold.frontends.ktir.syntax import Function, Op, read_functions
 from meshfold.frontends.ktir.values import ARGUMENT, Asking, Element, Index, Site, Tensor, dtype_of, missing
-from meshfold.frontends.launching import as_array, current_launcher, describe, is_tensor
+from meshfold.frontends.launching import as_array, check_written, current_launcher, describe, is_tensor
 from meshfold.frontends.strided import Strided
 from meshfold.ir.attributes import location
 from meshfold.ir.expr import FALSE, Expr, expr, var
@@ -134,11 +133,8 @@ class KtirFunction:
         for name, array in arrays.items():
             if not array.flags.c_contiguous:
                 raise self.op.error(f"{name} stands for memory, whose strides its views give. Pass a contiguous copy.")
-            if name in written and not array.flags.writeable:
-                raise self.op.error(f"{name} is written by the kernel, but its array is read-only. Pass a copy.")
-        for name, other in itertools.product(written, arrays):
-            if name != other and np.may_share_memory(arrays[name], arrays[other]):
-                raise self.op.error(f"{name} is written, and shares its memory with {other}. Pass a copy of one.")
+        for name in written:
+            check_written(name, arrays, str(self.op.place))
 
     def _scalars(self, arguments: Arguments) -> str:
         return repr([arguments.get(name) for name in self.parameters.scalars])

@@ -92,7 +92,7 @@ class CacheModel:
     def _access(self, name: str) -> tuple[Count, Count, Count]:
         """Cycles that stop the thread, cycles that its products may cover, and the bytes that are held."""
         named, pack, nbytes = self.problem.accesses[name], self.level.moves[name].pack, self.nbytes[name]
-        _, blocks, slots = repeats(self.tiling, named, self.machine.leaf)
+        _, blocks, slots = repeats(self.tiling, named, self.tiling.residency(named, self.machine.leaf))
         fetching, sweep = blocks * self._fetch(name, pack), self.vectors.streamed.get(name)
         if pack == "always":
             loops = self.tiling.residency(named, self.machine.leaf).loops

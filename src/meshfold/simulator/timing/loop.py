@@ -13,6 +13,7 @@ from meshfold import jit
 from meshfold.errors import Error
 from meshfold.files import cache_folder, read_sealed, write_sealed
 from meshfold.machine import routes
+from meshfold.machine.host import own_instruction_set
 from meshfold.simulator import pricing
 from meshfold.simulator.timing.tables import State
 
@@ -35,7 +36,7 @@ def advance(state: State, most_events: int, headroom: int) -> None:
 
 def _object_code(example: State, kinds: str) -> bytes:
     """It is kept beside Python's bytecode, or else in the cache folder. If neither can be written, it is not kept."""
-    processor = jit.this_processor()
+    processor = own_instruction_set()[:3]
     sources = [_HERE / f"{name}.py" for name in ("compiling", "events", "fabric", "tables")]
     sources += [Path(module.__file__ or "") for module in (jit, pricing, routes, sys.modules[__name__])]
     digest = hashlib.sha256(repr((kinds, processor, *(path.read_bytes() for path in sources))).encode())
