@@ -1,27 +1,14 @@
 import json
-import sys
 
 import numpy as np
 import pytest
 from support.runs import as_json, meshfold
 
-from meshfold.cli import main
 from meshfold.compiler import BACKENDS
 from meshfold.ir.text import from_text
 from meshfold.machine.load import machine_file
 
 MATMUL = ["matmul", "-t", "wormhole", "-i", "a=100x70:bf16", "-i", "b=70X50:BF16"]
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["meshfold", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_run_prints_one_object_and_saves_the_arrays(tmp_path):
