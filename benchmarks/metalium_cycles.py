@@ -2,7 +2,7 @@
 
     make tenstorrent-stack && python benchmarks/metalium_cycles.py [CHIP ...] [MxKxN[:ACCUMULATE] ...]
 
-Both run on ttnn 0.62, whose matmul the packaged compiler can build, with the whole chip to choose from.
+Both have the whole chip to choose from.
 wolfpine counts from the start of the cores to the end of the last, firmware included; we predict the kernels alone.
 TTNN's plan in our code tells the waste of the emitted code from the gain of the plan.
 """
@@ -23,7 +23,7 @@ CASES = ("64x256x64:f32", "128x128x128:bf16", "32x256x256:bf16")
 def cycles(chip: str, script: Path, *arguments: object) -> int:
     with tempfile.NamedTemporaryFile("r") as record:
         variables = {"CYCLES_FILE": record.name, "TT_SIM_COST_MODEL": 1}
-        finished = run_on_stack("legacy", chip, script, *arguments, seconds=900, variables=variables)
+        finished = run_on_stack(chip, script, *arguments, seconds=900, variables=variables)
         if finished.status != 0:
             raise RuntimeError(finished.output[-4000:])
         return int(record.read().split()[-1])

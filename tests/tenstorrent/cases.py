@@ -31,8 +31,6 @@ class Case:
     options: dict = field(default_factory=dict)
     error: float = PRODUCT
     cores: str = "2x2"
-    release: str = "current"
-    """Kernels that use the vector unit compile only on the legacy release."""
     spelled: tuple[str, ...] = ()
     """What the emitted kernels must contain, for the case to show what it is named for."""
     needs: str = "meshfold"
@@ -84,7 +82,6 @@ def ragged(activation, function):
         shared("multicast", "forward"),
         {"activation": activation},
         NORMALISED if activation == "gelu" else PRODUCT,
-        release="legacy",
         spelled=("fill_columns_from", "fill_rows_from"),
     )
 
@@ -102,7 +99,7 @@ def functions(**references):
         return np.stack([function(firsts[name], y) for name, function in references.items()])
 
     tensors, options = dict.fromkeys("xy", "32x32:bf16"), {"functions": " ".join(references)}
-    return Case(device_kernels.mapped, tensors, expected, options=options, release="legacy")
+    return Case(device_kernels.mapped, tensors, expected, options=options)
 
 
 def masked(x):
@@ -134,7 +131,6 @@ CASES = {
         {"fold": "{0}:2 {1}:2"},
         {"causal": True},
         ATTENDED,
-        release="legacy",
         needs="triton",
     ),
     "liger-rms-norm": Case(
@@ -143,7 +139,6 @@ CASES = {
         rms_norm,
         {"fold": "{0}:4"},
         error=NORMALISED + PRODUCT,
-        release="legacy",
         needs="liger_kernel",
     ),
     "liger-swiglu": Case(
@@ -152,7 +147,6 @@ CASES = {
         lambda gate, up: gate / (1 + np.exp(-gate)) * up,
         {"fold": "{0}:2 {1}:2"},
         error=NORMALISED,
-        release="legacy",
         needs="liger_kernel",
     ),
     "ragged-relu": ragged("relu", lambda x: np.maximum(x, 0)),
@@ -187,9 +181,7 @@ CASES = {
     "bfp8-weights": matmul(64, 64, 64, shared("separate", "multicast"), ("bf16", "bfp8")),
     "bfp4-weights": matmul(64, 32, 64, shared("separate", "multicast"), ("bf16", "bfp4")),
     "bfp8": matmul(64, 50, 64, shared("multicast", "forward"), ("bfp8", "bfp8"), error=PRODUCT + 2**-6),
-    "ragged-bfp8": Case(
-        "softmax", {"x": "32x40:bf16"}, softmax, {}, {"out_dtype": "bfp8"}, NORMALISED + 2**-6, release="legacy"
-    ),
+    "ragged-bfp8": Case("softmax", {"x": "32x40:bf16"}, softmax, {}, {"out_dtype": "bfp8"}, NORMALISED + 2**-6),
     "bf16-accumulation": matmul(
         64, 64, 64, shared("forward", "forward"), options={"accumulate": "bf16"}, error=PRODUCT + 4 * 2**-8
     ),
@@ -212,7 +204,6 @@ CASES = {
         {"x": "40x128:bf16"},
         lambda x: x - x.max(0) + x.sum(0),
         {"fold": "n:4"},
-        release="legacy",
         spelled=("REDUCE_COL", "hold_packer"),
     ),
     "masks": Case(
@@ -220,7 +211,6 @@ CASES = {
         {"x": "64x64:bf16"},
         masked,
         {"fold": "m:2 n:2"},
-        release="legacy",
         spelled=("keep_below<-1, 1>", "keep_below<1, -1>", "lanes.at"),
     ),
     "positions": Case(
@@ -228,14 +218,12 @@ CASES = {
         {"x": "64x64:bf16"},
         by_position,
         {"fold": "m:2 n:2"},
-        release="legacy",
         spelled=("draw_line",),
     ),
     "truth-values": Case(
         device_kernels.chosen,
         {"keep": "32x40:bool", "x": "32x40:bf16"},
         lambda keep, x: np.where((keep != 0) & (x > 0), x, 1) + 2 * (x > 0),
-        release="legacy",
         spelled=("bfloat4_b",),
     ),
     "exact-functions": functions(
@@ -270,19 +258,15 @@ CASES = {
         {"fold": "m:4", "blocks.n": 32, "moves.x.hold": "n", "moves.x.depth": 1},
         {"accumulate": "bf16", "exp": "fast"},
         2 * NORMALISED,
-        release="legacy",
         spelled=("cb_pop_front(x_cb, 2)", "exp_tile<true>"),
     ),
-    "softmax": Case(
-        "softmax", {"x": "100x50:bf16"}, softmax, {"fold": "m:4", "blocks.n": 32}, {}, NORMALISED, release="legacy"
-    ),
+    "softmax": Case("softmax", {"x": "100x50:bf16"}, softmax, {"fold": "m:4", "blocks.n": 32}, {}, NORMALISED),
     "rms-norm": Case(
         "rms_norm",
         {"x": "100x50:bf16", "weight": "50:bf16"},
         rms_norm,
         {"fold": "m:4", "blocks.n": 32},
         error=NORMALISED + PRODUCT,
-        release="legacy",
     ),
     "causal-attention": Case(
         "attention",
@@ -291,7 +275,6 @@ CASES = {
         {"fold": "head:2 m:2", "blocks.n": 32},
         {"causal": True},
         ATTENDED,
-        release="legacy",
         spelled=("keep_below",),
     ),
     "decode": Case(
@@ -300,7 +283,6 @@ CASES = {
         attend,
         {"fold": "head:2 n:2"},
         error=ATTENDED,
-        release="legacy",
         spelled=SEND,
     ),
 }
@@ -314,6 +296,5 @@ FULL_SIZE = {
         attend,
         options={"causal": True},
         cores="",
-        release="legacy",
     ),
 }

@@ -7,8 +7,8 @@ import pytest
 from stack.session import run_on_stack
 
 
-def execute(case, chip, folder, repeats=0):
-    return run_on_stack(case.release, chip, folder / "op.py", "--repeats", repeats, "--save", folder / "run.npz")
+def execute(chip, folder, repeats=0):
+    return run_on_stack(chip, folder / "op.py", "--repeats", repeats, "--save", folder / "run.npz")
 
 
 def relative_error(case, folder):
@@ -24,8 +24,8 @@ def check(case, chip, folder):
     kernels = "".join(path.read_text() for path in files if path.suffix == ".cpp" or path.name == "op.py")
     for text in case.spelled:
         assert text in kernels, f"the emitted code lacks {text}"
-    finished = execute(case, chip, folder)
+    finished = execute(chip, folder)
     assert finished.status == 0, finished.output
     error = relative_error(case, folder)
-    print(f"error {error:.4f} of {case.error:.4f} on {case.release};", *re.findall(r"matches, (.*);", finished.output))
+    print(f"error {error:.4f} of {case.error:.4f};", *re.findall(r"matches, (.*);", finished.output))
     assert error < case.error, error

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from stack.install import CHIPS
 from support.plans import draw_plan
 
-import meshfold as mf
+from meshfold.errors import Infeasible
 
 EXAMPLES = int(os.environ.get("MESHFOLD_EXAMPLES", 8))
 SHAPES = {
@@ -39,7 +39,7 @@ def test_any_legal_plan_gives_the_right_values(data):
     case = replace(case, options=case.options | {"plan": replace(draw_plan(data.draw, problem), tensors=in_dram)})
     try:
         case.compile(chip)
-    except mf.Error:
+    except Infeasible:
         reject()
     with tempfile.TemporaryDirectory() as folder:
         check(case, chip, Path(folder))

@@ -10,6 +10,8 @@ from stack.session import run_on_stack
 
 QUICK = {
     ("triton", "wormhole"),
+    ("triton-attention", "wormhole"),
+    ("triton-attention", "blackhole"),
     ("ragged-relu", "blackhole"),
     ("multicast-2d", "blackhole"),
     ("forward", "wormhole"),
@@ -19,7 +21,6 @@ QUICK = {
     ("swapped-networks", "wormhole"),
     ("bfp8", "blackhole"),
     ("rms-norm", "blackhole"),
-    ("causal-attention", "wormhole"),
 }
 
 
@@ -48,7 +49,7 @@ def test_a_broken_kernel_fails(tmp_path):
     sound = kernel.read_text()
     kernel.write_text(sound.replace("pack_reconfig_l1_acc(0 < k_core)", "pack_reconfig_l1_acc(1 < k_core)"))
     assert kernel.read_text() != sound
-    finished = execute(case, "wormhole", tmp_path)
+    finished = execute("wormhole", tmp_path)
     assert finished.status == 1 and "MISMATCH" in finished.output, finished.output
     assert relative_error(case, tmp_path) > case.error
 
@@ -56,7 +57,7 @@ def test_a_broken_kernel_fails(tmp_path):
 def test_the_runner_checks_each_plan_and_keeps_the_fastest(tmp_path):
     case = CASES["multicast-2d"]
     case.compile("wormhole").emit("metalium", tmp_path, top=2)
-    finished = execute(case, "wormhole", tmp_path, repeats=1)
+    finished = execute("wormhole", tmp_path, repeats=1)
     assert finished.status == 0, finished.output
     lines = [line for line in finished.output.splitlines() if ": matches" in line]
     times = {line.split(":")[0]: float(line.split()[-2].replace(",", "")) for line in lines}
@@ -74,5 +75,5 @@ def test_a_second_call_uses_its_own_tensors(tmp_path):
         "    assert check.check(op, check.reference, device, seed)[0] < 1\n"
         "    taken = op._zeros('taken', (64, 1024), ttnn.bfloat16, device)\n"
     )
-    finished = run_on_stack("current", "wormhole", script)
+    finished = run_on_stack("wormhole", script)
     assert finished.status == 0, finished.output

@@ -23,7 +23,7 @@ def test_a_transformer_block(chip, tmp_path):
     mf.compile(path, target=chip, set={"chip.array.shape": "2x2"}).emit("metalium", tmp_path)
     assert "Shards((32, 32)" in (tmp_path / "op.py").read_text()
     arguments = ("--repeats", 0, "--save", tmp_path / "run.npz")
-    finished = run_on_stack("legacy", chip, tmp_path / "op.py", *arguments, seconds=1200)
+    finished = run_on_stack(chip, tmp_path / "op.py", *arguments, seconds=1200)
     assert finished.status == 0, finished.output
     saved = np.load(tmp_path / "run.npz")
     # The block adds to its input, which would hide errors in what it adds.

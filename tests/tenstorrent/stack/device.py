@@ -1,47 +1,49 @@
-"""Runs a script on the stack, inside its Python: device.py RELEASE SCRIPT [ARGUMENT...]."""
+"""Runs a script inside the stack's Python, as `python SCRIPT` would: device.py SCRIPT [ARGUMENT...]."""
 
-import ctypes
 import os
 import runpy
 import sys
 import traceback
 from pathlib import Path
 
-OPENED = "the device is open"
-CRASHED = 70
+import progress
 
 
-def announce_opening(ttnn):
+def report_opening(ttnn):
     open_device = ttnn.open_device
 
-    def open_and_announce(**options):
-        device = open_device(**options)
-        print(OPENED, flush=True)
+    def open_and_report(*args, **options):
+        progress.report(progress.OPENING)
+        device = open_device(*args, **options)
+        progress.report(progress.OPEN)
         return device
 
-    ttnn.open_device = open_and_announce
+    ttnn.open_device = open_and_report
+
+
+def status_of(script):
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
 
 
 def main():
-    release, *sys.argv = sys.argv[1:]
-    if release == "legacy":
-        ctypes.CDLL(str(Path(sys.prefix).parent / "translation.so"), ctypes.RTLD_GLOBAL)
     import ttnn
 
-    if release == "legacy":
-        runpy.run_path(str(Path(__file__).parent / "legacy/host.py"))["modernise"](ttnn)
-    announce_opening(ttnn)
-    sys.path[0] = str(Path(sys.argv[0]).parent)
+    report_opening(ttnn)
+    del sys.argv[0]
+    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     # Closing a simulated device takes seconds, and the simulator ends with this process anyway.
     ttnn.close_device = lambda device: None
-    try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    except SystemExit as exit:
-        os._exit(exit.code or 0)
-    except Exception:
-        traceback.print_exc()
-        os._exit(CRASHED)
-    os._exit(0)
+    os._exit(status_of(sys.argv[0]))
 
 
 if __name__ == "__main__":

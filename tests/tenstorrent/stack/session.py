@@ -1,95 +1,132 @@
-"""Starts a script on the stack, under a time limit."""
+"""Starts a script on the stack: on wolfpine, on another simulator, or on a mock card."""
 
+import math
 import os
+import shutil
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from stack.device import OPENED
-from stack.install import HERE, ROOT, is_ready, packages, python
+from stack import progress
+from stack.install import CARDS, HERE, PACKAGES, PYTHON, ROOT, SERVER, install
 
-OPENING_SECONDS = 60
-OPENING_ATTEMPTS = 6
+OPENING_SECONDS = 120
+OPENING_ATTEMPTS = 4
+
+
+class Card(NamedTuple):
+    architecture: str
+    descriptor: str
+    """Of the real card, which gives a mock its grid."""
+
+
+CARD_OF = {
+    "wormhole": Card("wormhole", "wormhole_N150.yaml"),
+    "wormhole-n300": Card("wormhole", "wormhole_N300.yaml"),
+    "blackhole": Card("blackhole", "blackhole_P150.yaml"),
+    "blackhole-120": Card("blackhole", "blackhole_P150.yaml"),
+}
+SOC_DESCRIPTORS = {"wormhole": "wormhole_b0_80_arch.yaml", "blackhole": "blackhole_140_arch.yaml"}
 
 
 class Finished(NamedTuple):
     status: int | None
-    """None if the time ran out."""
+    """None if the time ran out, or the simulator crashed."""
     output: str
 
 
-def environment(release, chip, execute):
-    variables = {
-        "SIMULATED_CHIP": chip,
-        "STACK_SOURCE": HERE,
-        # Opening a device builds its firmware there, so two workers cannot share one.
-        "TT_METAL_CACHE": ROOT / f"built-{release}{os.environ.get('PYTEST_XDIST_WORKER', '')}",
-        "TT_METAL_SLOW_DISPATCH_MODE": 1,
-        "TT_METAL_INSPECTOR": 0,
-        "TT_SIM_NO_HOST_STOP": 1,
-        "TT_LOGGER_LEVEL": "Warning",
-        "LOGURU_LEVEL": "WARNING",
-        "OPENBLAS_NUM_THREADS": 1,
-    }
-    if release == "legacy":
-        # The driver names its socket after these two, and hangs without them.
-        names = {"USER": f"meshfold{os.getpid()}", "NNG_SOCKET_NAME": f"s{time.monotonic_ns()}"}
-        # With this, every core reports at once that it is done.
-        variables |= {} if execute else {"TT_SIM_MOCK_TENSIX": 1}
-        return variables | names | {"TT_METAL_HOME": ROOT / "home", "TT_METAL_SIMULATOR": ROOT / chip}
-    simulator = packages(release) / "framework/sim" / chip
-    variables |= {
-        "TT_METAL_INSPECTOR_RPC": 0,
-        "TT_METAL_DISABLE_SFPLOADMACRO": 1,
-        "TT_METAL_MOCK_CLUSTER_DESC_PATH": simulator / "cluster_descriptor.yaml",
-        "TT_SIMULATOR_LOCALHOST": 1,
-        "WOLFPINE_PYTHON": ROOT / "serve.sh",
-    }
-    return variables | ({"TT_METAL_SIMULATOR": simulator} if execute else {})
+def named_simulator(chip):
+    """The library that the user names for one architecture, or else for any."""
+    architecture = CARD_OF[chip].architecture
+    return os.environ.get(f"TT_METAL_SIMULATOR_{architecture.upper()}") or os.environ.get("TT_METAL_SIMULATOR")
 
 
-def run_on_stack(release, chip, script, *arguments, seconds=240, execute=True, variables=None):
-    """Without `execute`, kernels are compiled and linked for a mock device, and not run.
+def run_on_stack(chip, script, *arguments, mock=False, seconds=600, variables=None):
+    """For tests: runs in a folder of its own, and keeps the output."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
+        options = {"cwd": folder, "stdout": log, "stderr": subprocess.STDOUT}
+        simulator = named_simulator(chip)
+        status = run(chip, [script, *arguments], mock, simulator, seconds, variables, **options)
+        log.seek(0)
+        return Finished(status, log.read())
 
-    Opening the device fails now and then, so that alone is tried again. `seconds` count from when it is open.
+
+def run(chip, command, mock=False, simulator=None, seconds=math.inf, variables=None, **process_options):
+    """The script's status. On a `mock` card, kernels are compiled, allocated and launched, and nothing executes.
+
+    Opening wolfpine fails now and then, so a script that gets no further than that is started again.
     """
-    if not is_ready():
-        raise RuntimeError("The Tenstorrent stack is missing or out of date. Install it with: make tenstorrent-stack")
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    chosen = environment(release, chip, execute) | (variables or {})
+    install()
     # With a network and processes of its own, the simulator is private and ends when the script does.
     isolated = ["unshare", *(["--map-root-user"] if os.geteuid() else []), "--net", "--pid", "--fork", "--kill-child"]
     isolated += ["--mount-proc", "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
-    command = [*isolated, python(release), "-u", HERE / "device.py", release, script, *arguments]
-    for _ in range(OPENING_ATTEMPTS):
-        finished = _attempt(list(map(str, command)), inherited | {k: str(v) for k, v in chosen.items()}, seconds)
-        if OPENED in finished.output:
-            return finished
-    raise RuntimeError(f"The device did not open in {OPENING_ATTEMPTS} attempts:\n{finished.output[-4000:]}")
+    words = list(map(str, [*isolated, PYTHON, "-u", HERE / "device.py", *command]))
+    for _ in range(1 if mock or simulator else OPENING_ATTEMPTS):
+        with tempfile.TemporaryDirectory() as folder:
+            record = Path(folder) / "progress"
+            chosen = _common() | _of_device(CARD_OF[chip], mock, simulator, Path(folder)) | (variables or {})
+            chosen[progress.VARIABLE] = record
+            environment = _inherited() | {name: str(value) for name, value in chosen.items()}
+            status = _watch(subprocess.Popen(words, env=environment, **process_options), record, seconds)
+            stages = progress.stages_in(record)
+        if progress.OPEN in stages or progress.OPENING not in stages:
+            break
+    return status
 
 
-def _attempt(command, variables, seconds):
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder) / "log"
-        with log.open("w") as file:
-            process = subprocess.Popen(command, env=variables, cwd=folder, stdout=file, stderr=subprocess.STDOUT)
-        deadline, opened = time.monotonic() + OPENING_SECONDS, False
-        try:
-            while process.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.2)
-                output = log.read_text(errors="replace")
-                if not opened and OPENED in output:
-                    deadline, opened = time.monotonic() + seconds, True
-                if _simulator_died(output):
-                    deadline = min(deadline, time.monotonic() + 1)
-            return Finished(process.poll(), log.read_text(errors="replace"))
-        finally:
-            process.kill()
-            process.wait()
+def _inherited():
+    return {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TT_METAL_SIMULATOR")}
 
 
-def _simulator_died(output):
-    """The host would wait for it for ever."""
-    return "Traceback" in output and "/framework/" in output
+def _common():
+    return {
+        # Opening a device builds its firmware there, so two workers cannot share one.
+        "TT_METAL_CACHE": os.environ.get("TT_METAL_CACHE") or ROOT / f"built{os.getenv('PYTEST_XDIST_WORKER', '')}",
+        "TT_METAL_INSPECTOR": 0,
+        "TT_METAL_INSPECTOR_RPC": 0,
+        "TT_LOGGER_LEVEL": "Error",
+        "TT_METAL_LOGGER_LEVEL": "Error",
+        "LOGURU_LEVEL": "WARNING",
+        "OPENBLAS_NUM_THREADS": 1,
+    }
+
+
+def _of_device(card, mock, simulator, folder):
+    if mock:
+        return {"TT_METAL_MOCK_CLUSTER_DESC_PATH": CARDS / card.descriptor}
+    # No simulator has this instruction.
+    simulated = {"TT_METAL_DISABLE_SFPLOADMACRO": 1}
+    if simulator:
+        # The driver reads the chip's descriptor from the library's own folder.
+        library = shutil.copy(simulator, folder)
+        descriptor = PACKAGES / "ttnn/tt_metal/soc_descriptors" / SOC_DESCRIPTORS[card.architecture]
+        shutil.copy(descriptor, folder / "soc_descriptor.yaml")
+        return simulated | {"TT_METAL_SIMULATOR": library}
+    wolfpine = PACKAGES / "framework/sim" / card.architecture
+    return simulated | {
+        "TT_METAL_SIMULATOR": wolfpine,
+        "TT_METAL_MOCK_CLUSTER_DESC_PATH": wolfpine / "cluster_descriptor.yaml",
+        "TT_METAL_SLOW_DISPATCH_MODE": 1,
+        "TT_SIMULATOR_LOCALHOST": 1,
+        "TT_SIM_NO_HOST_STOP": 1,
+        "WOLFPINE_PYTHON": SERVER,
+        "SIMULATED_CHIP": card.architecture,
+        "STACK_SOURCE": HERE,
+    }
+
+
+def _watch(process, record, seconds):
+    """Each stage has its own time limit."""
+    stages, deadline = [], time.monotonic() + seconds
+    try:
+        while process.poll() is None and time.monotonic() < deadline and progress.SIMULATOR_DIED not in stages:
+            time.sleep(0.1)
+            if stages != (latest := progress.stages_in(record)):
+                stages = latest
+                deadline = time.monotonic() + (OPENING_SECONDS if stages[-1] == progress.OPENING else seconds)
+        return process.poll()
+    finally:
+        process.kill()
+        process.wait()

@@ -13,7 +13,13 @@ from meshfold.backends.request import Request, Version
 from meshfold.ir.flow import Program
 from meshfold.plan.problem import Problem
 
-_HEADERS = ("meshfold_integers.h", "meshfold_dataflow.h", "meshfold_compute.h", "meshfold_lines.h")
+_HEADERS = (
+    "meshfold_integers.h",
+    "meshfold_dataflow.h",
+    "meshfold_compute.h",
+    "meshfold_lines.h",
+    "meshfold_functions.h",
+)
 
 
 def emit(request: Request) -> dict[str, str]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 class Call(NamedTuple):
     header: str
-    """Under `api/compute/`."""
     function: str
     init: str
     constants: tuple[str, ...] = ()
@@ -21,12 +20,14 @@ def float_bits(value: float) -> str:
 
 
 def _call(header: str, name: str, template: str = "", init: str = "") -> Call:
-    return Call(f"{header}.h", f"{name}_tile{template}", f"{init or name}_tile_init{template}")
+    return Call(f"api/compute/{header}.h", f"{name}_tile{template}", f"{init or name}_tile_init{template}")
 
 
 _GENERAL = "compute_kernel_api"
+_OURS = "meshfold_functions.h"
+"""Has the functions that Metalium gets wrong for some arguments."""
 
-FILL = Call("eltwise_unary/fill.h", "fill_tile_bitcast", "fill_tile_init")
+FILL = Call("api/compute/eltwise_unary/fill.h", "fill_tile_bitcast", "fill_tile_init")
 TO_TRUTH = _call("eltwise_unary/comp", "nez")
 FAST_EXP = _call("eltwise_unary/exp", "exp", "<true>")
 
@@ -42,8 +43,8 @@ UNARY = {
     "exp2": _call(_GENERAL, "exp2"),
     "log": _call(_GENERAL, "log"),
     "log2": _call(_GENERAL, "log_with_base")._replace(constants=(float_bits(1 / math.log(2)),)),
-    "sin": _call("eltwise_unary/trigonometry", "sin"),
-    "cos": _call("eltwise_unary/trigonometry", "cos"),
+    "sin": Call(_OURS, "any_sin_tile", "sin_tile_init"),
+    "cos": Call(_OURS, "any_cos_tile", "cos_tile_init"),
     "tanh": _call(_GENERAL, "tanh"),
     "erf": _call("eltwise_unary/erf_erfc", "erf", "<false>"),
     "sigmoid": _call(_GENERAL, "sigmoid"),
@@ -55,7 +56,7 @@ _EXTREMES = {"max": "max", "fmax": "max", "min": "min", "fmin": "min"}
 BINARY = {
     **{name: _call("eltwise_binary_sfpu", f"{name}_binary") for name in (*_ARITHMETIC, "div", "lt", "le", "eq", "ne")},
     **{name: _call("binary_max_min", f"binary_{kind}") for name, kind in _EXTREMES.items()},
-    "pow": _call("eltwise_binary_sfpu", "power_binary"),
+    "pow": Call(_OURS, "any_power_tile", "power_binary_tile_init"),
     # Truth values are 0.0 and 1.0 in the registers.
     "and": _call("eltwise_binary_sfpu", "mul_binary"),
     "or": _call("binary_max_min", "binary_max"),
@@ -80,4 +81,4 @@ INDEX_TESTS = {
 SWAPPED = {"add": "add", "mul": "mul", "sub": "rsub", **_EXTREMES}
 """The function that gives the same with its operands exchanged."""
 
-SELECT = Call("eltwise_unary/where.h", "where_tile<DataFormat::{}>", "where_tile_init")
+SELECT = Call("api/compute/eltwise_unary/where.h", "where_tile<DataFormat::{}>", "where_tile_init")

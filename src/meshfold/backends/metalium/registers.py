@@ -263,7 +263,7 @@ class Tree:
             numbers = [each if isinstance(each, str) else each(at) for each in (*more, *call.constants)]
             return f"{call.function}({', '.join([*map(at.register, banks), *numbers])});"
 
-        self._include(call.header)
+        self.writer.includes.append(call.header)
         self.steps.append(Step(f"{call.init}();", spelled))
 
     def _tile(self, slot: Slot, at: Place) -> str:

@@ -1,4 +1,4 @@
-"""Calls an emitted op.py on tensors that hold nothing, to have its kernels built: build_only.py FOLDER."""
+"""Calls an emitted op.py on tensors that hold nothing, which suits a mock card: launch.py FOLDER."""
 
 import sys
 
