@@ -20,7 +20,7 @@ import meshfold as mf
 from meshfold.backends.dfir.text import from_text, to_text
 from meshfold.compiler import execute as simulate
 from meshfold.ir.interpreter import interpret
-from meshfold.ir.tolerance import judge
+from meshfold.ir.verdict import judge
 from meshfold.sources import Source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

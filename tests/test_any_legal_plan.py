@@ -8,7 +8,7 @@ from support.cases import case, verdict
 from support.plans import draw_plan
 from support.runs import examples
 
-from meshfold.errors import Error
+from meshfold.errors import Infeasible
 from meshfold.lowering.pipeline import lower
 from meshfold.plan.problem import Problem
 from meshfold.search.bound import lower_bound
@@ -45,7 +45,7 @@ def test_any_legal_plan_gives_the_right_values(name, data):
     plan = draw_plan(data.draw, problem)
     try:
         program = lower(problem, plan)
-    except Error:
+    except Infeasible:
         reject()
     assert verdict(example, program, machine, seed=data.draw(st.integers(0, 99))).ok, plan
     assert run_timing(program, machine).cycles >= lower_bound(problem, plan.tensors).cycles

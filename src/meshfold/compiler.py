@@ -5,7 +5,6 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from meshfold.backends.request import Item, Request, Version, Wiring
 from meshfold.dtypes import Array, BlockFloat, Tensor
 from meshfold.errors import Error, unknown
 from meshfold.files import write_atomically
+from meshfold.forking import cached_property
 from meshfold.frontends.dsl.function import KernelFunction
 from meshfold.frontends.launching import as_array, describe, is_tensor
 from meshfold.ir.tile import Kernel

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshfold.errors import Error, unknown
+from meshfold.forking import cached_property
 
 Array: TypeAlias = NDArray[Any]
 

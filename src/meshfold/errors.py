@@ -1,4 +1,4 @@
-"""The ways in which meshfold stops: refused input, and a Program that breaks the rules."""
+"""The ways in which meshfold stops: refused input, and faults of its own."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,11 +10,33 @@ class Error(Exception):
 
 
 class Fault(Exception):
-    """A Program deadlocked or misused memory. For a Program that meshfold made, this is our bug."""
+    """IR that meshfold made broke a rule, deadlocked or misused memory. This is our bug, and never a refusal."""
+
+
+class Infeasible(Error):
+    """A plan that is not legal, or does not fit. It is the only reason for which a search may pass a plan over."""
 
 
 class NoRule(Error):
     """A baseline says nothing about this kernel."""
+
+
+@contextmanager
+def verifying(author: str) -> Iterator[None]:
+    """A verifier words its findings for users' kernels. In IR that `author` made, each is a fault."""
+    try:
+        yield
+    except Error as error:
+        raise Fault(f"{author} made IR that is not valid: {error}") from error
+
+
+@contextmanager
+def infeasible_if_refused() -> Iterator[None]:
+    """For code that checks a plan's decisions, and does nothing else."""
+    try:
+        yield
+    except Error as error:
+        raise Infeasible(str(error)) from None
 
 
 @contextmanager

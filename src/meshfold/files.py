@@ -3,6 +3,8 @@
 import hashlib
 import os
 import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -27,18 +29,31 @@ def read_text(path: Path) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    if os.path.exists(path) and not os.path.isfile(path):  # Renaming would replace a device or a pipe.
-        raise Error(f"cannot write {path}: it is not a plain file. Give a file's name.")
-    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    write_together([(path, content)])
+
+
+def write_together(files: Sequence[tuple[Path, str | bytes]]) -> None:
+    """Every file is written beside its place before any is moved there, so a failure changes nothing."""
+    drafts = [path.parent / f".{uuid.uuid4().hex}.tmp" for path, _ in files]
+    folders = {folder for path, _ in files for folder in path.parents if not os.path.lexists(folder)}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        for (path, content), draft in zip(files, drafts, strict=True):
+            if os.path.exists(path) and not os.path.isfile(path):  # Renaming would replace a device or a pipe.
+                raise Error(f"cannot write {path}: it is not a plain file. Give a file's name.")
+            path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        for (path, _), draft in zip(files, drafts, strict=True):
             os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}.") from None
+    except BaseException as failure:
+        for draft in drafts:
+            with suppress(OSError):
+                draft.unlink()
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
+        if isinstance(failure, OSError):
+            raise Error(f"cannot write {path}: {failure.strerror}.") from None
+        raise
 
 
 def cache_folder() -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite import binding
 
 from meshfold.errors import Error
+from meshfold.forking import delays_forks
 
 
 @cache
@@ -30,6 +31,7 @@ def _target_machine(triple: str, model: str, features: str, is_linked: bool = Fa
 _compiler = cache(_target_machine)
 
 
+@delays_forks()
 def optimised(text: str, triple: str, model: str, features: str) -> Any:
     """The code is already as tiled, unrolled and vectorised as it should be, so LLVM is left to tidy it."""
     machine, module = _compiler(triple, model, features), binding.parse_assembly(text)
@@ -42,11 +44,13 @@ def optimised(text: str, triple: str, model: str, features: str) -> Any:
     return module
 
 
+@delays_forks()
 def object_code(text: str, triple: str, model: str, features: str) -> bytes:
     code: bytes = _compiler(triple, model, features).emit_object(optimised(text, triple, model, features))
     return code
 
 
+@delays_forks()
 def assembly(text: str, triple: str, model: str, features: str) -> str:
     listing: str = _compiler(triple, model, features, True).emit_assembly(optimised(text, triple, model, features))
     return listing
@@ -55,6 +59,7 @@ def assembly(text: str, triple: str, model: str, features: str) -> str:
 class Loaded:
     """Object code in memory, which stays there for as long as this lives."""
 
+    @delays_forks()
     def __init__(self, code: bytes, names: Iterable[str]) -> None:
         machine = _target_machine(binding.get_process_triple(), "", "")
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

@@ -2,9 +2,7 @@
 
 import io
 import os
-import threading
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from meshfold.backends.request import View, Wiring
 from meshfold.compiler import Compiled, Execute, check_argument, execute
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error, NoRule, missing_extra
+from meshfold.forking import ForkSafeLock, cached_property
 from meshfold.frontends.launching import as_array, as_torch, is_tensor, is_torch
 from meshfold.graph.folding import value_of
 from meshfold.graph.fusion import stored
@@ -31,7 +30,7 @@ class Model(Compiled):
     """Calls take turns, as they share the arena."""
 
     def __init__(self, graph: Graph, planner: Planner) -> None:
-        self._graph, self._machine, self._lock = graph, planner.machine, threading.Lock()
+        self._graph, self._machine, self._lock = graph, planner.machine, ForkSafeLock()
         self._steps = to_steps(graph, planner.machine, as_dtype(planner.options.accumulate))
         if planner.layouts:
             raise Error("a model's tensors are placed by its planner. Leave out --layout.")

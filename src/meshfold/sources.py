@@ -6,8 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -16,9 +15,11 @@ import numpy as np
 
 from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error, Fault, install_hint, unknown
+from meshfold.forking import cached_property
 from meshfold.frontends.dsl.function import KernelFunction, Traced
 from meshfold.frontends.ktir import is_ktir
 from meshfold.frontends.launching import Launcher, as_array, as_torch, is_tensor, is_torch, launching
+from meshfold.importing import after_import
 from meshfold.ir.tile import Kernel
 from meshfold.library import KERNELS
 
@@ -32,11 +33,14 @@ _PACKAGE = str(Path(__file__).parent)
 @contextmanager
 def intercepting(launcher: Launcher) -> Iterator[None]:
     """Hands every kernel that is launched within to `launcher`."""
-    triton_hook: Any = nullcontext
-    if "triton" in sys.modules:
-        from meshfold.frontends.triton.intercept import intercept as triton_hook
-    with launching(launcher), triton_hook():
+    with launching(launcher), after_import("triton", _intercept_triton):
         yield
+
+
+def _intercept_triton() -> None:
+    from meshfold.frontends.triton.intercept import intercept
+
+    intercept()
 
 
 class Source:

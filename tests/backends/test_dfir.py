@@ -17,7 +17,7 @@ from support.runs import best
 
 import meshfold as mf
 from meshfold.backends.dfir.text import from_text, to_text
-from meshfold.errors import Error
+from meshfold.errors import Error, Infeasible
 from meshfold.library import KERNELS
 from meshfold.lowering.pipeline import lower
 from meshfold.machine.load import parse_machine
@@ -57,7 +57,7 @@ def test_any_legal_plan_executes_to_numpys_values(name, tmp_path_factory, data):
     plan = draw_plan(data.draw, problem)
     try:
         program = lower(problem, plan)
-    except Error:
+    except Infeasible:
         reject()
     if any(home.level != machine.home for home in program.homes.values()):
         reject()

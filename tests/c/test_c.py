@@ -18,6 +18,7 @@ from support.runs import examples
 
 import meshfold as mf
 from meshfold.dtypes import as_dtype
+from meshfold.errors import Infeasible
 from meshfold.plan.problem import Problem
 
 MESH = {"target": "softhier", "set": {"chip.array.shape": "4x4"}}
@@ -98,7 +99,7 @@ def test_any_legal_plan(name, folder, tmp_path, data):
     plan = draw_plan(data.draw, Problem.of(example.kernel.trace(example.arguments).kernel, machines.machine(name)))
     try:
         compiled = example.compile(target, plan=plan)
-    except mf.Error:
+    except Infeasible:
         reject()
     how = data.draw(st.sampled_from(["threads", "addresses"]))
     assert example.verdict(folder.build(compiled, how).run(*example.arrays)).ok

@@ -1,4 +1,8 @@
 import json
+import os
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -51,30 +55,59 @@ def test_plan_describes_the_mapping(call):
         assert phrase in out
 
 
-def test_wrong_values_exit_1(call, tmp_path):
-    (tmp_path / "steps.py").write_text(
+def test_wrong_values_exit_1(call, monkeypatch):
+    from meshfold.simulator.values.compute import Units
+
+    sound = Units.run
+    monkeypatch.setattr(Units, "run", lambda *arguments: sound(*arguments) * np.float32(1.02))
+    status, out, _ = call("run", *MATMUL)
+    assert status == 1 and re.search(r"WRONG: .* off by [2-9][.\d]*% of the result", out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        ("layer_norm -i x=32x4096:f32:1000..1002", "even zeros would pass"),
+        ("matmul -i a=32x8192:bf16:0..3 -i b=8192x32:bf16:1..3 --pin blocks.k=32 --pin fold=m:1", "would hide a fault"),
+    ],
+)
+def test_values_far_off_within_a_vast_tolerance_are_not_called_right(arguments, why, call):
+    command = ["run", *arguments.split(), "-t", "wormhole", "--no-tune", "--accumulate"]
+    result = json.loads(call(*command, "bf16", "--json")[1])
+    assert result["ok"] is None and result["relative_error"] > 0.05 and why in result["unchecked"]
+    assert re.search(r"cannot be checked: .*--accumulate f32", call(*command, "bf16")[1])
+    assert json.loads(call(*command, "f32", "--json")[1])["ok"]
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_scatter_whose_indices_repeat_may_keep_any_of_its_rows(is_broken, call, tmp_path, monkeypatch):
+    from meshfold.ir.access import Access
+
+    (tmp_path / "scatter.py").write_text(
         "import meshfold as mf\n"
         "@mf.kernel\n"
-        "def sum_of_block_maxima(x):\n"
-        "    y = mf.empty((32,), 'f32')\n"
-        "    for m in mf.grid(m=32):\n"
-        "        total = mf.zeros(m)\n"
-        "        for n in mf.loop(n=128):\n"
-        "            total += x[m, n].max(n)\n"
-        "        y[m] = total\n"
+        "def scatter(x, rows):\n"
+        "    y = mf.empty(x.shape, x.dtype)\n"
+        "    for m, n in mf.grid(m=128, n=32):\n"
+        "        y[rows[m], n] = x[m, n]\n"
         "    return y\n"
     )
-    status, out, _ = call(
-        "run",
-        f"{tmp_path}/steps.py:sum_of_block_maxima",
-        "-t",
-        "wormhole",
-        "-i",
-        "x=32x128:f32",
-        "--pin",
-        "blocks.n=32",
-    )
-    assert status == 1 and "WRONG" in out
+    if is_broken:
+        sound = Access.write
+        monkeypatch.setattr(Access, "write", lambda *given: sound(*given[:4], given[4][::-1], *given[5:]))
+    inputs = ["-i", "x=128x32:f32", "-i", "rows=128:i32:0..15", "--pin", "fold=m:4"]
+    for seed in range(3):
+        assert call("run", f"{tmp_path}/scatter.py:scatter", "-t", "wormhole", *inputs, "--seed", seed)[0] == is_broken
+
+
+def test_a_full_disk_is_no_fault_of_ours():
+    if not os.path.exists("/dev/full"):
+        pytest.skip("this system has no /dev/full")
+    with open("/dev/full", "w") as full:
+        finished = subprocess.run(
+            [sys.executable, "-m", "meshfold", "targets", "wormhole"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (finished.returncode, finished.stderr) == (2, "error: cannot write the output: No space left on device.\n")
 
 
 def test_emit_reads_back_and_spares_other_files(call, tmp_path):

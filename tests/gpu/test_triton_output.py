@@ -23,6 +23,7 @@ from support.stateful import tallied, tally
 
 import meshfold as mf
 from meshfold.dtypes import as_dtype
+from meshfold.errors import Infeasible
 from meshfold.machine.load import load_machine
 from meshfold.plan.problem import Problem
 
@@ -76,7 +77,7 @@ def test_any_legal_plan(interpret, data):
     problem = Problem.of(example.kernel.trace(example.arguments).kernel, load_machine(SMALL["target"], SMALL["set"]))
     try:
         compiled = example.compile(**SMALL, plan=draw_plan(data.draw, problem))
-    except mf.Error:
+    except Infeasible:
         reject()
     (result,) = interpret(compiled, example.arguments)
     assert example.verdict(result.tobytes()).ok

@@ -6,7 +6,7 @@ from support.cases import case
 
 from meshfold.dtypes import bf16, f32
 from meshfold.ir.interpreter import interpret
-from meshfold.ir.tolerance import judge
+from meshfold.ir.verdict import judge
 
 
 def reference(example, accumulator=f32):

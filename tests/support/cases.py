@@ -7,7 +7,7 @@ import numpy as np
 
 from meshfold.dtypes import Tensor, as_dtype
 from meshfold.ir.interpreter import interpret
-from meshfold.ir.tolerance import judge
+from meshfold.ir.verdict import judge
 from meshfold.library import KERNELS
 from meshfold.simulator.values.run import run_values
 

@@ -6,7 +6,7 @@ from meshfold.backends import dfir
 from meshfold.backends.output import write_files
 from meshfold.backends.request import Item, Request, Version, Wiring
 from meshfold.ir.interpreter import interpret
-from meshfold.ir.tolerance import judge
+from meshfold.ir.verdict import judge
 from support.dfir import execute
 
 

@@ -11,7 +11,7 @@ import meshfold as mf
 from meshfold.dtypes import as_dtype
 from meshfold.frontends import dsl
 from meshfold.ir.interpreter import interpret
-from meshfold.ir.tolerance import judge
+from meshfold.ir.verdict import judge
 from meshfold.library import KERNELS
 from meshfold.sources import Source
 from support.cases import case, normal

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import meshfold as mf
 from meshfold.dtypes import f32
 from meshfold.ir.interpreter import interpret
-from meshfold.ir.tolerance import judge
+from meshfold.ir.verdict import judge
 from meshfold.library import KERNELS
 from support import cases
 

@@ -9,7 +9,7 @@ from meshfold.backends.cpu.executable import Executable
 from meshfold.dtypes import f32
 from meshfold.errors import Error
 from meshfold.ir.interpreter import interpret
-from meshfold.ir.tolerance import judge
+from meshfold.ir.verdict import judge
 from meshfold.machine.load import load_machine
 from meshfold.plan.legality import check_plan
 from meshfold.plan.native import packings

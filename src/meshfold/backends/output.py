@@ -3,29 +3,45 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from meshfold.errors import Error
-from meshfold.files import write_atomically
+from meshfold.files import write_together
 
 MANIFEST = ".meshfold-files.json"
 
 
 def write_files(folder: Path, files: Mapping[str, str | bytes]) -> list[Path]:
     """`files` maps relative paths to their contents. Nothing is written unless everything can be."""
-    try:
-        ours = dict(json.loads((folder / MANIFEST).read_text()))
-    except (OSError, ValueError, TypeError):
-        ours = {}
-    for name, text in files.items():
+    ours = _read_manifest(folder)
+    digests = {name: _digest(content) for name, content in files.items()}
+    either = {name: f"{ours.get(name, '')} {digest}".strip() for name, digest in digests.items()}
+    for name in files:
         path = folder / name
-        if path.exists() and (not path.is_file() or _digest(path.read_bytes()) not in (ours.get(name), _digest(text))):
+        if path.exists() and (not path.is_file() or _digest(path.read_bytes()) not in either[name].split()):
             raise Error(f"{path} was not written by meshfold, or has been edited. Move it, or choose another folder.")
-    for name, text in files.items():
-        write_atomically(folder / name, text)
-        ours[name] = _digest(text)
-    write_atomically(folder / MANIFEST, json.dumps(ours, indent=2, sort_keys=True))
+    # Should this be killed among the renames, the first manifest owns both the old files and the new.
+    first, last = ((folder / MANIFEST, json.dumps(ours | each, indent=2, sort_keys=True)) for each in (either, digests))
+    write_together([first, *((folder / name, content) for name, content in files.items()), last])
+    for name in files:
+        _forget_bytecode(folder / name)
     return [folder / name for name in files]
+
+
+def _read_manifest(folder: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads((folder / MANIFEST).read_text()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _forget_bytecode(path: Path) -> None:
+    """Python would take a module of the same size, written within the same second, for the old one."""
+    if path.suffix == ".py":
+        for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+            with suppress(OSError):
+                compiled.unlink()
 
 
 def _digest(content: str | bytes) -> str:

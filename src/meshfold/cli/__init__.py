@@ -1,16 +1,20 @@
 """The `meshfold` command. This module loads nothing heavy; `cli.commands` does the work."""
 
+import errno
 import gc
 import json
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
 from meshfold import __version__
 from meshfold.errors import Error
+
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -183,14 +187,35 @@ def _carry_out(command: str, flags: dict[str, Any]) -> None:
 def main() -> None:
     gc.set_threshold(100_000)  # Importing and planning make many small objects, and almost no cycles.
     try:
-        app(prog_name="meshfold")
+        try:
+            app(prog_name="meshfold")
+        finally:
+            sys.stdout.flush()
     except Exception as error:
-        if isinstance(error, MemoryError):
-            error = Error("this computer ran out of memory. Use smaller tensors or a smaller machine.")
-        refused = isinstance(error, Error)
+        refusal = _as_refusal(error)
         if "--json" in sys.argv:
-            print(json.dumps({"error": str(error)}))
-        if not refused:
-            traceback.print_exc()
-        print(f"error: {error}" if refused else "This is a fault in meshfold, not in your input.", file=sys.stderr)
-        sys.exit(2 if refused else 3)
+            _say(json.dumps({"error": str(refusal or error)}) + "\n", sys.stdout)
+        fault = f"{traceback.format_exc()}This is a fault in meshfold, not in your input.\n"
+        _say(f"error: {refusal}\n" if refusal else fault, sys.stderr)
+        _say("", sys.stdout)
+        sys.exit(2 if refusal else 3)
+
+
+def _as_refusal(error: Exception) -> Error | None:
+    """Running out of this computer's room is no fault of ours."""
+    if isinstance(error, MemoryError):
+        return Error("this computer ran out of memory. Use smaller tensors or a smaller machine.")
+    if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+        return Error(f"cannot write {error.filename or 'the output'}: {error.strerror}.")
+    return error if isinstance(error, Error) else None
+
+
+def _say(text: str, stream: TextIO) -> None:
+    """A stream that cannot be written is closed, or Python would try it again as it exits."""
+    try:
+        if not stream.closed:
+            stream.write(text)
+            stream.flush()
+    except OSError:
+        with suppress(OSError):
+            stream.close()

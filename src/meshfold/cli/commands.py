@@ -4,14 +4,14 @@ import contextlib
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from xdsl.ir import Operation
 
 from meshfold.api import compile_source, open_source
-from meshfold.cli.values import check_size, check_values
+from meshfold.cli.values import check_size, check_values, describe_verdict, verdict_as_json
 from meshfold.compiler import BACKENDS, Compiled
 from meshfold.dtypes import as_dtype
 from meshfold.errors import Error, unknown
@@ -83,15 +83,14 @@ def carry_out(command: str, flags: Flags) -> int:
             print(compiled, flush=True)
         if command == "run":
             verdict = check_values(compiled, planner.launches, inputs, flags.seed, flags.save)
-            result |= asdict(verdict) | {"max_error": min(verdict.max_error, sys.float_info.max)}
-            outcome = "ok" if verdict.ok else "WRONG"
-            closing = f"  values      {outcome}: error {verdict.max_error:.3g}, tolerance {verdict.tolerance:.3g}"
+            result |= verdict_as_json(verdict)
+            closing = f"  values      {describe_verdict(verdict, as_dtype(flags.accumulate).name)}"
         elif command == "emit":
             result["files"] = [str(path) for path in compiled.emit(flags.to, flags.output, flags.top)]
             closing = f"  wrote       {', '.join(result['files'])}"
     if flags.as_json or command != "plan":
         print(json.dumps(result) if flags.as_json else closing)
-    return 0 if result.get("ok", True) else 1
+    return 1 if result.get("ok") is False else 0
 
 
 def _planner(flags: Flags) -> Planner:

@@ -1,6 +1,7 @@
 """What `run` adds to `plan`: it draws the inputs, computes the values, and checks them against the reference."""
 
 import io
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from meshfold.files import write_atomically
 from meshfold.frontends.launching import as_array, is_tensor
 from meshfold.inputs import RandomTensor
 from meshfold.ir.interpreter import interpret
-from meshfold.ir.tolerance import Verdict, judge, overall
+from meshfold.ir.verdict import Verdict, judge, overall
 from meshfold.report.progress import on_terminal
 from meshfold.search.launch import Launch
 
@@ -41,10 +42,11 @@ def check_values(
 
     def check(launch: Launch, tensors: Mapping[str, Array]) -> None:
         problem = launch.problem
-        with on_terminal("computing the reference") as advance:
-            references = interpret(problem.kernel, tensors, as_dtype(problem.options.accumulate), advance)
+        before = {**tensors, **{name: tensors[name].copy() for name in problem.kernel.outputs}}
         with on_terminal("computing values") as advance:
             execute(launch, tensors, seed, advance)
+        with on_terminal("computing the reference") as advance:
+            references = interpret(problem.kernel, before, as_dtype(problem.options.accumulate), advance, tensors)
         for name, reference in references.items():
             verdicts.append(judge(tensors[name], *reference, problem.tensors[name].dtype))
             written.append(tensors[name])
@@ -59,6 +61,25 @@ def check_values(
         saved |= {f"out{number}": _widened(value) for number, value in enumerate(results or changed or written)}
         _save(save, saved)
     return overall(verdicts)
+
+
+def describe_verdict(verdict: Verdict, accumulate: str) -> str:
+    figures = (
+        f"error {verdict.max_error:.3g}, tolerance {verdict.tolerance:.3g}; "
+        f"off by {verdict.relative_error * 100:.3g}% of the result"
+    )
+    if not verdict.ok:
+        return f"WRONG: {figures}"
+    if not verdict.doubt:
+        return f"ok: {figures}"
+    remedy = "Use inputs that cancel less" if accumulate == "f32" else "Use --accumulate f32, or inputs nearer to zero"
+    return f"cannot be checked: {figures}. With {accumulate} accumulation on these inputs, {verdict.doubt}. {remedy}."
+
+
+def verdict_as_json(verdict: Verdict) -> dict[str, Any]:
+    figures = {name: getattr(verdict, name) for name in ("max_error", "tolerance", "relative_error")}
+    finite = {name: min(figure, sys.float_info.max) for name, figure in figures.items()}  # JSON has no infinity.
+    return {"ok": None, **finite, "unchecked": verdict.doubt} if verdict.doubt else {"ok": verdict.ok, **finite}
 
 
 def _widened(value: Any) -> Array:

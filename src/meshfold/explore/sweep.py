@@ -31,9 +31,10 @@ def explore(path: Path, folder: Path, processes: int | None = None, scheduler: s
             else workers.on_processes(missing, processes or _cpus())
         )
         with on_terminal(f"{doing} {len(missing):,} points") as advance, closing(planned):
-            for point, row in planned:
+            for point, row, is_final in planned:
                 rows[point.key] = row
-                write_atomically(kept_in / f"{point.key}.json", json.dumps(asdict(row), default=str))
+                if is_final:
+                    write_atomically(kept_in / f"{point.key}.json", json.dumps(asdict(row), default=str))
                 advance(1 / len(missing))
         return [rows[point.key] for point in points], len(points) - len(missing)
 

@@ -7,12 +7,13 @@ the points of a rectangle, and every address is affine in those, they become the
 import itertools
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.frontends.draft import Draft
-from meshfold.ir.expr import Expr, apply, linear, var, variables_of
+from meshfold.ir.expr import Atom, Call, Expr, apply, linear, var, variables_of
 
 _MOST_COORDINATES = 4
 _TESTS = ("neg", "zero", "and", "or")
@@ -54,17 +55,21 @@ def recover_coordinates(draft: Draft) -> None:
 
 def _map_parts(value: Expr, ids: frozenset[str], change: Callable[[Expr], Expr]) -> Expr:
     """Changes each largest sum that depends on program ids alone."""
-    own = [t for t in value.terms if variables_of(t[0]) <= ids and (isinstance(t[0], str) or t[0].op not in _TESTS)]
-    own = [term for term in own if not linear([term]).lookups]
-    total = linear([], value.const) + (change(linear(own)) if own else 0)
-    for atom, factor in value.terms:
-        if (atom, factor) not in own:
-            total += factor * (
-                var(atom)
-                if isinstance(atom, str)
-                else apply(atom.op, *(_map_parts(arg, ids, change) for arg in atom.args))
-            )
-    return total
+
+    def is_own(atom: Atom) -> bool:
+        is_test = isinstance(atom, Call) and atom.op in _TESTS
+        return variables_of(atom) <= ids and not is_test and not linear([(atom, 1)]).lookups
+
+    @cache
+    def mapped(whole: Expr) -> Expr:
+        own = [(atom, factor) for atom, factor in whole.terms if is_own(atom)]
+        total = linear([], whole.const) + (change(linear(own)) if own else 0)
+        for atom, factor in whole.terms:
+            if not is_own(atom):
+                total += factor * (var(atom) if isinstance(atom, str) else apply(atom.op, *map(mapped, atom.args)))
+        return total
+
+    return mapped(value)
 
 
 def _fit(coordinates: list[Array], tables: dict[Expr, Array]) -> dict[Expr, list[int]] | None:

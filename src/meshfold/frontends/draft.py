@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from xdsl.dialects.builtin import LocationAttr, StringAttr
-from xdsl.ir import Block, Operation, Region
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from meshfold.ir import tile
 from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr
@@ -39,6 +39,8 @@ class Draft:
     fixed: dict[str, int] = field(default_factory=dict)
     scalars: dict[Expr, str] = field(default_factory=dict)
     """The scalar integers that the source computes, with their names."""
+    origins: dict[SSAValue, Expr] = field(default_factory=dict)
+    """The expressions that have been made into data."""
     distinct: list[tuple[tuple[str, ...], Operation]] = field(default_factory=list)
     """Axes that are different dimensions of one value."""
     same: dict[str, Expr] = field(default_factory=dict)

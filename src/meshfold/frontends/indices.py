@@ -17,9 +17,9 @@ Emit = Callable[[tile.ValueOp], object]
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
-    """Rounds toward zero, as C does."""
-    magnitude = maximum(a, -a) // maximum(b, -b)
-    return select(a < 0, select(b < 0, magnitude, -magnitude), select(b < 0, -magnitude, magnitude))
+    """Rounds toward zero, as C does. The dividend, which may be long, stands in it only twice."""
+    size = maximum(b, -b)
+    return (a + (a < 0) * (size - 1)) // size * (1 - (b < 0) * 2)
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
@@ -90,11 +90,18 @@ def _wrapped(value: Expr, dtype: DType) -> Expr:
     return value if dtype is i64 else (value + half) % (2 * half) - half
 
 
-def as_index(root: SSAValue, shapes: Mapping[str, tuple[int, ...]], extents: Extents) -> Expr | None:
+def as_index(
+    root: SSAValue,
+    shapes: Mapping[str, tuple[int, ...]],
+    extents: Extents,
+    origins: Mapping[SSAValue, Expr] | None = None,
+) -> Expr | None:
     """Integer data as an expression, in which loads are lookups. None if it comes of floats or of reductions.
 
     A scaled lookup is wrapped to its type only where more than addition follows: as an address, one that
     overflowed is refused for lying outside its tensor.
+
+    `origins` has the expressions that `as_data` made values of. Working one out again would give a far longer one.
     """
 
     @cache
@@ -102,6 +109,8 @@ def as_index(root: SSAValue, shapes: Mapping[str, tuple[int, ...]], extents: Ext
         dtype, op = tile.dtype_of(value), value.owner
         if dtype.is_float:
             return None
+        if origins and value in origins:
+            return origins[value]
         match op:
             case tile.ConstantOp():
                 return expr(int(op.value.data))
@@ -149,6 +158,7 @@ def as_data(index: Expr, dtype: DType, tables: Mapping[str, DType], emit: Emit) 
     def apply(function: str, *values: SSAValue, kind: DType = i64) -> SSAValue:
         return made(tile.MapOp(function, values, kind))
 
+    @cache
     def convert(value: Expr, kind: DType = i64) -> SSAValue:
         if not value.lookups:
             return made(tile.ConstantOp(value.const, kind) if value.is_const else tile.IndexOp(value, kind))
@@ -159,6 +169,7 @@ def as_data(index: Expr, dtype: DType, tables: Mapping[str, DType], emit: Emit) 
             total = apply("add", total, apply("mul", called(atom), convert(expr(k))))
         return apply("copy", total, kind=kind)
 
+    @cache
     def called(call: Call) -> SSAValue:
         if call.table:
             return made(tile.LoadOp(Access(call.table, call.args), tables[call.table]))

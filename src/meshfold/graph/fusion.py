@@ -3,6 +3,8 @@
 1. A product or an attention takes the element-wise work that follows it, and the views that its store can absorb.
 2. From the outputs back, a reduction joins the kernel that spreads it over the same rows again, as in a norm.
 3. Any other element-wise node is computed wherever it is used, if the machine does that faster than it stores it.
+
+No kernel grows past what `Growth` allows, so a graph's compile time is about linear in its size.
 """
 
 import math
@@ -11,7 +13,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from meshfold.graph.graph import Graph, own
+from meshfold.graph.growth import Growth, loaded_operands
 from meshfold.graph.nodes import (
+    MOST_LOADS,
+    MOST_OPERATIONS,
     Attention,
     Input,
     Map,
@@ -96,6 +101,7 @@ class _Fusion:
         self.homes: dict[Node, list[Group]] = {}
         self.times: dict[Node, float] = {}
         """How many elements of each node are computed, in all."""
+        self.growth = Growth[Group]()
 
     def groups(self) -> list[Group]:
         for node in self.order:
@@ -119,20 +125,23 @@ class _Fusion:
         self.homes[node], self.times[node] = groups, times
         for group in groups:
             group.members.add(node)
+            self.growth.join(group, node)
 
     def _anchor(self, anchor: Node) -> Group:
         """The epilogue ends at the last node that all the paths from the anchor pass through."""
         taken, waiting, best = [anchor], set(self.users[anchor]), 1
+        loads = set(anchor.operands)
         while waiting and taken[-1] not in self.forced:
             waiting.remove(node := min(waiting, key=self.place.__getitem__))
-            if not isinstance(node, Map | Reshape) or node in self.homes:
+            loads.update(operand for operand in loaded_operands(node) if operand not in taken)
+            if not isinstance(node, Map | Reshape) or node in self.homes or len(loads) > MOST_LOADS:
                 break
             taken.append(node)
             best = len(taken) if not waiting and isinstance(node, Map) else best
             waiting.update(self.users[node])
         group = Group(taken[best - 1], anchor)
         self._absorb_views(group, anchor)
-        for node in (*taken[:best], *group.views):
+        for node in reversed((*taken[:best], *group.views)):
             self._join(node, [group], node.size)
         return group
 
@@ -146,6 +155,8 @@ class _Fusion:
             offset = stored_at(
                 views := [*views, node], Position(anchor.shape, tuple(own(anchor.shape))), extents
             ).offset(extents)
+            if offset.operations > MOST_OPERATIONS:
+                return
             if isinstance(node, Reindex) and offset.is_affine and offset.coefficient(f"d{anchor.rank - 1}") == 1:
                 group.root, group.views = node, views
 
@@ -172,7 +183,7 @@ class _Fusion:
         demands = [(self.homes[user], self._demand(user, node)) for user in self.users[node]]
         # Within one kernel, users at the same position share the work.
         times = sum(max(n / len(homes) for homes, n in demands if group in homes) for group in groups)
-        if node in self.forced:
+        if node in self.forced or not (node.is_constant or all(self.growth.allows(each, node) for each in groups)):
             is_inline = False
         elif isinstance(node, View) or node.is_constant:
             is_inline = True

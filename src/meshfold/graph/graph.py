@@ -17,6 +17,8 @@ from meshfold.errors import Error
 from meshfold.graph.folding import number_of, value_of
 from meshfold.graph.nodes import (
     GATHERED,
+    MOST_LOADS,
+    MOST_OPERATIONS,
     Constant,
     Input,
     Map,
@@ -134,7 +136,9 @@ class Graph:
         extents = {f"d{d}": max(size, 1) for d, size in enumerate(shape)}
         if isinstance(x, Reindex) and x.valid == TRUE and len(x.operands) == 1:
             at = {f"d{d}": each for d, each in enumerate(index)}
-            index, x = [each.substitute(at) for each in x.index], x.operands[0]
+            joined = [each.substitute(at) for each in x.index]
+            if sum(each.operations for each in joined) <= MOST_OPERATIONS:
+                index, x = joined, x.operands[0]
         index, valid = [each if each.is_affine else simplify(each, extents) for each in index], simplify(valid, extents)
         if (
             valid == TRUE
@@ -184,6 +188,10 @@ class Graph:
         axis = axis_of(parts[0], axis)
         if len({with_size(part.shape, axis, 0) for part in parts}) > 1:
             raise Error(f"tensors of shapes {[part.shape for part in parts]} cannot be joined along dimension {axis}")
+        if len(parts) > MOST_LOADS:
+            # Each part is padded to the whole, so many are joined a few at a time.
+            runs = [parts[start : start + MOST_LOADS] for start in range(0, len(parts), MOST_LOADS)]
+            return self.concatenate([self.concatenate(run, axis) for run in runs], axis)
         total, start, joined, none = sum(part.shape[axis] for part in parts), 0, None, (0,) * parts[0].rank
         for part in parts:
             end = start + part.shape[axis]

@@ -14,6 +14,9 @@ from meshfold.graph.nodes import Attention, Map, Node, Product, Reshape
 from meshfold.ir.functions import identity
 from meshfold.library.sliding import Sliding
 
+_SUMMED_DIRECTLY = 128
+"""Up to this length, a running sum is one masked reduction. Its work is quadratic, but it is a single launch."""
+
 
 def matmul(g: Graph, a: Node, b: Node) -> Node:
     """As `numpy.matmul`. The product with a softmax becomes one node, which never holds the weights."""
@@ -146,10 +149,26 @@ def running_sum(g: Graph, x: Node, axis: int, exclusive: bool = False, reverse: 
     if not x.rank:
         return g.reshape(running_sum(g, g.reshape(x, (1,)), 0, exclusive), ())
     axis = axis_of(x, axis)
+    if x.shape[axis] > _SUMMED_DIRECTLY:
+        return _running_sum_by_doubling(g, x, axis, exclusive, reverse)
     *index, other = own(shape := (*x.shape, x.shape[axis]))
     margin = (other - index[axis]) * (-1 if reverse else 1)
     terms = g.reindex(x, shape, [*index[:axis], other, *index[axis + 1 :]], margin < (not exclusive))
     return g.reduce("add", terms, [-1])
+
+
+def _running_sum_by_doubling(g: Graph, x: Node, axis: int, exclusive: bool, reverse: bool) -> Node:
+    """Hillis and Steele's scan: each round adds the sums that lie twice as far back as the last round's."""
+    length, none = x.shape[axis], (0,) * x.rank
+
+    def shifted(sums: Node, by: int) -> Node:
+        before = -by if reverse else by
+        return g.pad(sums, with_size(none, axis, before), with_size(none, axis, -before))
+
+    sums = g.cast(x, f32) if x.dtype.is_float else x
+    for round_ in range((length - 1).bit_length()):
+        sums = g.map("add", sums, shifted(sums, 1 << round_))
+    return g.cast(shifted(sums, 1) if exclusive else sums, x.dtype)
 
 
 def convolution(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:

@@ -5,15 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from meshfold.dtypes import Array, DType
+from meshfold.forking import cached_property
 from meshfold.ir.expr import TRUE, Expr, var
 
 Shape = tuple[int, ...]
 
 GATHERED = "gathered"
 """In a Reindex, the element of its second operand."""
+
+MOST_LOADS = 16
+"""Of one kernel. The search for its plan grows faster than this count, and a Tensix core has only 32 queues."""
+MOST_OPERATIONS = 48
+"""The divisions and the like in one of a kernel's indices. A convolution's has up to half as many."""
 
 
 def dimension(number: int) -> Expr:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshfold.errors import verifying
 from meshfold.graph.body import Body, write_copy
 from meshfold.graph.nodes import Input, Node, Shape
 from meshfold.graph.positions import Position
@@ -16,7 +17,7 @@ from meshfold.ir.expr import Expr
 from meshfold.ir.ranges import Extents, bounds_where, rejoined, simplify
 from meshfold.ir.simplify import infer_combines
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
-from meshfold.ir.verify import verify_kernel
+from meshfold.ir.verify import check_extents, verify_kernel
 
 _BATCH_AS_ROWS = 7
 """More trouble than rows that are mostly padding, and less than a gather."""
@@ -123,5 +124,7 @@ def finished(body: Body, shapes: dict[Node, Shape]) -> Kernel:
     kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid)), body.block)
     kernel.location = location(body.labels[0], 1)
     infer_combines(kernel)
-    verify_kernel(kernel)
+    check_extents(kernel)
+    with verifying("fusion"):
+        verify_kernel(kernel)
     return kernel

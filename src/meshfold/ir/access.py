@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from meshfold.dtypes import Array
+from meshfold.forking import cached_property
 from meshfold.ir.expr import TRUE, Expr, var
 from meshfold.ir.functions import COMBINES
 from meshfold.ir.ranges import Extents, bounds
@@ -96,7 +96,7 @@ class Access:
         shape = block_shape(layout, window)
         if (view := self._view(tensor, layout, window, tables)) is not None:
             return view
-        indices, valid = self._lanes(tensor, layout, window, tables)
+        indices, valid = self.lanes(tensor, layout, window, tables)
         block = np.full(shape, self.fill).astype(tensor.dtype)
         block[valid] = tensor[indices]
         return block
@@ -108,7 +108,7 @@ class Access:
         if (view := self._view(tensor, layout, window, tables)) is not None:
             view[...] = COMBINES[self.combine](view, block) if self.combine else block
             return
-        indices, valid = self._lanes(tensor, layout, window, tables)
+        indices, valid = self.lanes(tensor, layout, window, tables)
         if not indices:
             tensor, indices = tensor[None], (np.zeros(valid.sum(), int),)
         if self.combine:
@@ -130,9 +130,10 @@ class Access:
             parts.append(slice(start, start + extent) if axis else start)
         return arrange(tensor[(*parts, ...)], tuple(walked), layout)
 
-    def _lanes(
+    def lanes(
         self, tensor: Array, layout: tuple[str, ...], window: Window, tables: Tables | None
     ) -> tuple[tuple[Array, ...], Array]:
+        """The indices of the lanes that are valid, and which of the block's lanes those are."""
         shape, lanes = block_shape(layout, window), lane_indices(layout, window) | dict(tables or {})
         valid = np.broadcast_to(self.valid.evaluate(lanes), shape) != 0
         indices = tuple(np.broadcast_to(index.evaluate(lanes), shape)[valid] for index in self.index)

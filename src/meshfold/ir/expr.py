@@ -14,18 +14,38 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from meshfold.forking import cached_property
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Call:
-    """An operation that is not affine. `neg` and `zero` test their argument against 0."""
+    """An operation that is not affine. `neg` and `zero` test their argument against 0.
+
+    One call often stands in many places of an expression. Every walk remembers the calls that it has seen, as it
+    would otherwise take time exponential in the depth.
+    """
 
     op: str
     args: tuple[Expr, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self.text == other.text
+
+    @cached_property
+    def text(self) -> str:
+        return _call_text(self)
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return frozenset().union(*(arg.variables for arg in self.args))
 
     @property
     def table(self) -> str:
@@ -175,6 +195,12 @@ class Expr:
         return frozenset().union(*(variables_of(atom) for atom, _ in self.terms))
 
     @cached_property
+    def operations(self) -> int:
+        """How many calls it has when it is written out."""
+        calls = (atom for atom, _ in self.terms if isinstance(atom, Call))
+        return sum(1 + sum(arg.operations for arg in call.args) for call in calls)
+
+    @cached_property
     def lookups(self) -> tuple[Call, ...]:
         """Those within another come before it."""
         calls = [atom for atom, _ in self.terms if isinstance(atom, Call)]
@@ -207,39 +233,48 @@ class Expr:
         return [] if self == TRUE else [self]
 
     def substitute(self, values: Mapping[str, ExprLike]) -> Expr:
+        return self._substitute(values, {})
+
+    def _substitute(self, values: Mapping[str, ExprLike], seen: dict[Call, Expr]) -> Expr:
         if self.variables.isdisjoint(values):
             return self
         total = expr(self.const)
         for atom, k in self.terms:
             if isinstance(atom, str):
                 total += expr(values.get(atom, var(atom))) * k
-            else:
-                total += apply(atom.op, *(arg.substitute(values) for arg in atom.args)) * k
+                continue
+            if atom not in seen:
+                seen[atom] = apply(atom.op, *(arg._substitute(values, seen) for arg in atom.args))
+            total += seen[atom] * k
         return total
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         """The value for variables given as NumPy arrays (or numbers), which broadcast."""
-        return self._evaluate(values, _ON_ARRAYS)
+        return self._evaluate(values, _ON_ARRAYS, {})
 
     def at(self, values: Mapping[str, int]) -> int:
-        result: int = self._evaluate(values, _ON_INTS)
+        result: int = self._evaluate(values, _ON_INTS, {})
         return result
 
-    def _evaluate(self, values: Mapping[str, Any], operations: Mapping[str, Callable[..., Any]]) -> Any:
+    def _evaluate(
+        self, values: Mapping[str, Any], operations: Mapping[str, Callable[..., Any]], seen: dict[Call, Any]
+    ) -> Any:
         total = self.const
         for atom, k in self.terms:
             if isinstance(atom, str):
                 total = total + values[atom] * k
-            else:
-                args = [arg._evaluate(values, operations) for arg in atom.args]
+                continue
+            if atom not in seen:
+                args = [arg._evaluate(values, operations, seen) for arg in atom.args]
                 operation = operations.get(atom.op)
-                total = total + (operation(*args) if operation else _element(values[atom.op], *args)) * k
+                seen[atom] = operation(*args) if operation else _element(values[atom.op], *args)
+            total = total + seen[atom] * k
         return total
 
     @cached_property
     def _text(self) -> str:
         if call := self.call:
-            return _call_text(call)
+            return call.text
         parts = [(k, _atom_text(atom) + (f" * {abs(k)}" if abs(k) != 1 else "")) for atom, k in self.terms]
         if self.const or not parts:
             parts.append((self.const, str(abs(self.const))))
@@ -277,7 +312,7 @@ def _element(table: Any, offset: Any) -> Any:
 def variables_of(atom: Atom) -> frozenset[str]:
     if isinstance(atom, str):
         return frozenset([atom])
-    return frozenset().union(*(arg.variables for arg in atom.args))
+    return atom.variables
 
 
 def linear(terms: Iterable[tuple[Atom, int]], const: int = 0) -> Expr:
@@ -353,7 +388,7 @@ def _call(op: str, *args: Expr) -> Expr:
 def _atom_text(atom: Atom) -> str:
     if isinstance(atom, str):
         return atom
-    return _call_text(atom) if atom.table or atom.op in ("min", "max", "select") else f"({_call_text(atom)})"
+    return atom.text if atom.table or atom.op in ("min", "max", "select") else f"({atom.text})"
 
 
 def _call_text(call: Call) -> str:

@@ -32,9 +32,14 @@ def interpret(
     tensors: Mapping[str, Array],
     accumulator: DType = f32,
     advance: Callable[[float], None] = lambda fraction: None,
+    observed: Mapping[str, Array] | None = None,
 ) -> dict[str, Reference]:
-    """The tensors that the kernel writes. `accumulator` is the type in which a run holds f32 values."""
-    interpreter = _Interpreter(kernel, tensors, ErrorModel(accumulator))
+    """The tensors that the kernel writes. `accumulator` is the type in which a run holds f32 values.
+
+    Where a scatter's indices repeat, any of its lanes may be the last to land. The reference then takes the one that
+    is nearest to what a run left in `observed`.
+    """
+    interpreter = _Interpreter(kernel, tensors, ErrorModel(accumulator), observed or {})
     whole = {axis.name: (0, axis.extent) for axis in kernel.axes.values()}
     grid = list(itertools.product(*map(interpreter.blocks, kernel.grid)))
     with np.errstate(all="ignore"):
@@ -68,8 +73,12 @@ def _overflowed(block: Block, dtype: DType) -> Block:
 
 
 class _Interpreter:
-    def __init__(self, kernel: Kernel, tensors: Mapping[str, Array], errors: ErrorModel) -> None:
-        self.kernel, self.tensors, self.errors = kernel, tensors, errors
+    def __init__(
+        self, kernel: Kernel, tensors: Mapping[str, Array], errors: ErrorModel, observed: Mapping[str, Array]
+    ) -> None:
+        self.kernel, self.tensors, self.errors, self.observed = kernel, tensors, errors, observed
+        self.nearest: dict[str, Array] = {}
+        """For each element of a scattered tensor, the least distance of any lane so far from what was observed."""
         self.sizes = _block_sizes(kernel)
         self.values: dict[ir.SSAValue, Estimate] = {}
         self.outputs = {
@@ -136,14 +145,36 @@ class _Interpreter:
         dtype, output = self.kernel.tensors[access.tensor].dtype, self.outputs[access.tensor]
         exact = value.exact.spread(sorted(access.axes), window).as_(access.layout)
         variance = (value.variance or EXACT).as_(access.layout)
-        access.write(output.values, access.layout, window, exact if dtype.is_float else dtype.round(exact), self.tables)
+        values = exact if dtype.is_float else dtype.round(exact)
+        tolerance = self.errors.tolerance(exact, variance, dtype)
+        if self._may_collide(access):
+            self._scatter(access, window, values, tolerance)
+            return
+        access.write(output.values, access.layout, window, values, self.tables)
         errors = replace(access, combine="max") if access.combine not in ("", "add") else access
-        errors.write(
-            output.tolerance, access.layout, window, self.errors.tolerance(exact, variance, dtype), self.tables
-        )
+        errors.write(output.tolerance, access.layout, window, tolerance, self.tables)
         if access.combine == "add":
             for total, term in zip(self.atomic_sums[access.tensor], (np.abs(exact), np.ones(())), strict=True):
                 access.write(total, access.layout, window, term, self.tables)
+
+    def _may_collide(self, access: Access) -> bool:
+        is_unordered = not access.combine and access.tensor not in self.kernel.signature.data.ordered
+        return is_unordered and access.tensor in self.observed and any(index.lookups for index in access.index)
+
+    def _scatter(self, access: Access, window: Window, values: Array, tolerance: Array) -> None:
+        output, observed = self.outputs[access.tensor], self.observed[access.tensor]
+        indices, valid = access.lanes(observed, access.layout, window, self.tables)
+        values, tolerance = (np.broadcast_to(each, valid.shape)[valid] for each in (values, tolerance))
+        seen = observed[indices].astype(np.float64)
+        is_same = (seen == values) | (np.isnan(seen) & np.isnan(values))
+        distance = np.where(is_same, 0, np.nan_to_num(np.abs(seen - values), nan=np.inf))
+        if access.tensor not in self.nearest:
+            self.nearest[access.tensor] = np.full(observed.shape, np.inf)
+        np.minimum.at(self.nearest[access.tensor], indices, distance)
+        wins = distance == self.nearest[access.tensor][indices]
+        places = tuple(index[wins] for index in indices)
+        output.values[places] = values[wins]
+        output.tolerance[places] = tolerance[wins]
 
     def _widened(self, values: Array, tensor: str) -> Array:
         dtype = self.kernel.tensors[tensor].dtype

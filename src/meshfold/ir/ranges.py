@@ -14,11 +14,20 @@ Box: TypeAlias = Mapping[str, tuple[Expr, Expr]]
 _UNBOUNDED = 1 << 62
 
 
+_Known: TypeAlias = dict[Atom, tuple[int, int]]
+
+
 def bounds(value: Expr, extents: Extents) -> tuple[int, int]:
     """A least and a greatest value; exact for affine expressions."""
+    return _bounds(value, extents, {})
+
+
+def _bounds(value: Expr, extents: Extents, known: _Known) -> tuple[int, int]:
     low = high = value.const
     for atom, k in value.terms:
-        ends = [end * k for end in _atom_bounds(atom, extents)]
+        if atom not in known:
+            known[atom] = _atom_bounds(atom, extents, known)
+        ends = [end * k for end in known[atom]]
         low, high = low + min(ends), high + max(ends)
     return low, high
 
@@ -38,10 +47,10 @@ def is_bounded(value: Expr, extents: Extents) -> bool:
     return max(-low, high) < 1 << 44
 
 
-def _atom_bounds(atom: Atom, extents: Extents) -> tuple[int, int]:
+def _atom_bounds(atom: Atom, extents: Extents, known: _Known) -> tuple[int, int]:
     if isinstance(atom, str):
         return (0, extents[atom] - 1) if atom in extents else (-_UNBOUNDED, _UNBOUNDED)
-    spans = [bounds(arg, extents) for arg in atom.args]
+    spans = [_bounds(arg, extents, known) for arg in atom.args]
     (a_low, a_high), (b_low, b_high) = spans[0], spans[-1]
     match atom.op:
         case "*":
@@ -71,27 +80,41 @@ def _atom_bounds(atom: Atom, extents: Extents) -> tuple[int, int]:
 
 def simplify(value: Expr, extents: Extents) -> Expr:
     """An equal expression without the wraps, clamps and tests that the ranges make needless."""
-    total = expr(value.const)
-    for atom, k in value.terms:
-        simple = var(atom) if isinstance(atom, str) else _simplify_call(atom, extents)
-        low, high = bounds(simple, extents)
-        total += (expr(low) if low == high else simple) * k
-    return total
+    return _Simplifier(extents).simplify(value)
 
 
-def _simplify_call(call: Call, extents: Extents) -> Expr:
-    args = [simplify(arg, extents) for arg in call.args]
-    first, last = args[0], args[-1]
-    if call.op in ("min", "max"):
-        low, high = bounds(first - last, extents)
-        if low >= 0 or high <= 0:
-            return first if (high <= 0) == (call.op == "min") else last
-    if call.op in ("//", "%") and last.is_const and last.const > 0:
-        whole, rest = first.divided(last.const)
-        low, high = (end // last.const for end in bounds(rest, extents))
-        if low == high:
-            return whole + low if call.op == "//" else rest - last * low
-    return apply(call.op, *args)
+class _Simplifier:
+    def __init__(self, extents: Extents) -> None:
+        self.extents = extents
+        self.known: _Known = {}
+        self.simplified: dict[Atom, Expr] = {}
+
+    def bounds(self, value: Expr) -> tuple[int, int]:
+        return _bounds(value, self.extents, self.known)
+
+    def simplify(self, value: Expr) -> Expr:
+        total = expr(value.const)
+        for atom, k in value.terms:
+            if atom not in self.simplified:
+                simple = var(atom) if isinstance(atom, str) else self._call(atom)
+                low, high = self.bounds(simple)
+                self.simplified[atom] = expr(low) if low == high else simple
+            total += self.simplified[atom] * k
+        return total
+
+    def _call(self, call: Call) -> Expr:
+        args = [self.simplify(arg) for arg in call.args]
+        first, last = args[0], args[-1]
+        if call.op in ("min", "max"):
+            low, high = self.bounds(first - last)
+            if low >= 0 or high <= 0:
+                return first if (high <= 0) == (call.op == "min") else last
+        if call.op in ("//", "%") and last.is_const and last.const > 0:
+            whole, rest = first.divided(last.const)
+            low, high = (end // last.const for end in self.bounds(rest))
+            if low == high:
+                return whole + low if call.op == "//" else rest - last * low
+        return apply(call.op, *args)
 
 
 def rejoined(offset: Expr) -> Expr:

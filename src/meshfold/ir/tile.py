@@ -31,7 +31,7 @@ from meshfold.dtypes import DType, Tensor
 from meshfold.errors import Error
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr, NumberAttr, RecordAttr, place_of
-from meshfold.ir.expr import Expr
+from meshfold.ir.expr import Expr, expr
 from meshfold.ir.functions import COMBINES, FUNCTIONS
 
 
@@ -418,6 +418,20 @@ class Kernel(IRDLOperation):
     @property
     def loop_axes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(loop.axis.data for loop in find(self, ForOp)))
+
+    @property
+    def splittable_loops(self) -> dict[str, ForOp]:
+        """Those whose blocks a plan may spread over cores, by axis."""
+        loops = list(find(self, ForOp))
+        return {
+            loop.axis.data: loop
+            for loop in loops
+            if loop.combine.blocks
+            and loop.parent_op() is self
+            and loop.stop.data == expr(self.extents[loop.axis.data])
+            and sum(other.axis == loop.axis for other in loops) == 1
+            and not any(find(loop, StoreOp))
+        }
 
     @property
     def accesses(self) -> list[LoadOp | StoreOp]:

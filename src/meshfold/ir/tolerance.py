@@ -152,30 +152,3 @@ def _sum(*blocks: Block | None) -> Block | None:
         if block is not None:
             total = block if total is None else apply("add", [total, block])
     return total
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """If all is well, the largest error and the tolerance there. If not, the worst offence."""
-
-    ok: bool
-    max_error: float
-    tolerance: float
-
-
-def judge(computed: Array, exact: Array, tolerance: Array, dtype: DType) -> Verdict:
-    with np.errstate(all="ignore"):
-        got = computed.astype(exact.dtype)
-        error = np.abs(got.astype(np.float64) - exact)
-        if not np.isfinite(error).all():
-            # An exact value past the type's range rightly rounds to infinity, or to NaN in fp8.
-            rounded = dtype.round(exact)
-            same = (got == rounded) | (np.isnan(got) & np.isnan(rounded))
-            error = np.where(np.isfinite(error), error, np.where(same, 0, np.inf))
-        ok = bool((error <= tolerance).all())
-        worst = np.argmax(error if ok else error - tolerance)
-    return Verdict(ok, float(error.flat[worst]), float(tolerance.flat[worst]))
-
-
-def overall(verdicts: Sequence[Verdict]) -> Verdict:
-    return max(verdicts, key=lambda verdict: (not verdict.ok, verdict.max_error), default=Verdict(True, 0, 0))

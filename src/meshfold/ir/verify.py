@@ -21,9 +21,7 @@ def verify_kernel(kernel: Kernel) -> None:
     """Raises Error, with the source line, if the kernel breaks a rule."""
     for op in kernel.walk():
         op.verify_()
-    for axis in kernel.axes.values():
-        if not 0 < axis.extent <= MAX_EXTENT:
-            raise refuse(kernel, f"axis {axis.name} has {axis.extent:,} elements; 1 to {MAX_EXTENT:,} work.")
+    check_extents(kernel)
     if not kernel.outputs:
         raise refuse(kernel, f"{kernel.title.data} stores nothing, so there is nothing to plan.")
     for op in kernel.body.walk():
@@ -37,6 +35,12 @@ def verify_kernel(kernel: Kernel) -> None:
     for loop in tile.find(kernel, tile.ForOp):
         if not kernel.axes[loop.axis.data].block:
             _check_carried(loop)
+
+
+def check_extents(kernel: Kernel) -> None:
+    for axis in kernel.axes.values():
+        if not 0 < axis.extent <= MAX_EXTENT:
+            raise refuse(kernel, f"axis {axis.name} has {axis.extent:,} elements; 1 to {MAX_EXTENT:,} work.")
 
 
 def _check_carried(loop: tile.ForOp) -> None:

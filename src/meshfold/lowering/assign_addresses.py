@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from meshfold.errors import Error
+from meshfold.errors import Infeasible
 from meshfold.ir.flow import Program
 from meshfold.lowering.holding import limited_parts
 from meshfold.plan.nest import Nest
@@ -28,7 +28,7 @@ def assign_addresses(program: Program, nest: Nest) -> None:
             end, sizes[buffer.name] = address + buffer.nbytes, buffer.nbytes
         if end > memory.size:
             parts = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
-            raise Error(
+            raise Infeasible(
                 f"{program.title.data} needs {end - memory.reserved:,} bytes of {memory.name} ({parts}), and each "
                 f"{level} has {memory.usable:,}: {end - memory.size:,} short. Use smaller blocks or depths, or "
                 f"raise {level}.memory.size."
@@ -39,7 +39,7 @@ def assign_addresses(program: Program, nest: Nest) -> None:
             ("semaphores", len(semaphores), memory.max_semaphores, "Share fewer accesses"),
         ):
             if used > limit:
-                raise Error(
+                raise Infeasible(
                     f"{program.title.data} needs {used} {what} in {memory.name}, and {level}.memory.max_{what} "
                     f"is {limit}. {remedy}."
                 )
@@ -51,7 +51,7 @@ def _check_parts(program: Program, nest: Nest) -> None:
         nest, program, {name: buffers[name].slots for name in loads if name in buffers}
     ):
         if need > limit:
-            raise Error(
+            raise Infeasible(
                 f"{program.title.data} needs {need:,.0f} bytes, and {nest.machine.leaf}.memory.{key} is {limit:,}. "
                 "Use smaller blocks or depths."
             )

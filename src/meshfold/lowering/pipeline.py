@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from xdsl.ir import Operation
 
+from meshfold.errors import verifying
 from meshfold.ir.flow import Program
 from meshfold.ir.tile import Kernel, refuse
 from meshfold.lowering.assign_addresses import assign_addresses
@@ -47,26 +48,32 @@ def outline(
     known, key = _outlines.setdefault(problem, {}), (frozenset(single), frozenset(split))
     if key in known and not observe:
         return known[key]
-    observe = observe or (lambda stage, op: None)
-    observe("kernel", problem.kernel)
+    if observe:
+        observe("kernel", problem.kernel)
     kernel = specialize(problem, single, split)
-    observe("specialize", kernel)
-    known[key] = program = schedule_compute(kernel, problem)
-    observe("schedule-compute", program)
+    _finish("specialize", kernel, observe)
+    program = schedule_compute(kernel, problem)
+    _finish("schedule-compute", program, observe)
     share_buffers(program, problem)
-    observe("share-buffers", program)
+    _finish("share-buffers", program, observe)
+    known[key] = program
     return program
 
 
+def _finish(stage: str, result: Operation, observe: Observer | None) -> None:
+    with verifying(f"the pass {stage}"):
+        result.verify_()
+    if observe:
+        observe(stage, result)
+
+
 def lower(problem: Problem, plan: Plan, observe: Observer | None = None, until: str = STAGES[-1]) -> Program:
-    """The Program after the stage `until`. Raises Error if the plan is not legal, or does not fit."""
+    """The Program after the stage `until`. Raises Infeasible if the plan is not legal, or does not fit."""
     nest = check_plan(problem, plan)
     program = outline(problem, _single_steps(nest), nest.split_axes(), observe).clone()
     for stage, run in _PLAN_PASSES.items():
         run(program, nest)
-        program.verify_()
-        if observe:
-            observe(stage, program)
+        _finish(stage, program, observe)
         if stage == until:
             break
     return program

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
+from meshfold.forking import cached_property
 from meshfold.machine.schema import Array, Header, Level, Matrix, Memory, Network, Position, Processor, Vector
 
 COMPUTE = "compute"

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshfold.dtypes import Array
+from meshfold.forking import cached_property
 from meshfold.ir.expr import Expr, var
 from meshfold.ir.ranges import simplify
 from meshfold.plan.plan import Fetcher, Fold, LevelPlan, Mode, Share

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from meshfold.errors import Error, unknown
+from meshfold.errors import Error, infeasible_if_refused, unknown
 from meshfold.plan.native import check_native
 from meshfold.plan.nest import Nest
 from meshfold.plan.plan import LevelPlan, Placement, Plan
@@ -11,8 +11,9 @@ from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Loop
 
 
+@infeasible_if_refused()
 def check_plan(problem: Problem, plan: Plan) -> Nest:
-    """The plan's loop nest. Raises Error, naming the key at fault, if the plan is not legal."""
+    """The plan's loop nest. Raises Infeasible, naming the key at fault, if the plan is not legal."""
     _check_keys("levels", "level", plan.levels, problem.levels)
     _check_keys("tensors", "tensor", plan.tensors, problem.tensors)
     for tensor, placement in plan.tensors.items():

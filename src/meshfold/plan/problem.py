@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, DType, Tensor, as_dtype, f32
 from meshfold.errors import Error, unknown
+from meshfold.forking import cached_property
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import Expr, expr
@@ -136,16 +136,7 @@ class Problem:
     @cached_property
     def splittable(self) -> dict[str, tile.ForOp]:
         """The loops whose blocks may be spread over cores, by axis."""
-        loops = list(tile.find(self.kernel, tile.ForOp))
-        return {
-            loop.axis.data: loop
-            for loop in loops
-            if loop.combine.blocks
-            and loop.parent_op() is self.kernel
-            and loop.axis.data not in self.stops
-            and sum(other.axis == loop.axis for other in loops) == 1
-            and not any(tile.find(loop, tile.StoreOp))
-        }
+        return self.kernel.splittable_loops
 
     def merges_by_sum(self, axis: str) -> bool:
         """Whether a network that adds can merge the partial results of a split loop."""

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from meshfold.dtypes import Array
+from meshfold.forking import cached_property
 from meshfold.machine.machine import COMPUTE
 from meshfold.plan.nest import Nest
 from meshfold.report.words import describe_move

@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from meshfold.errors import Error
+from meshfold.errors import Error, Infeasible
 from meshfold.ir.flow import Program
 from meshfold.lowering.pipeline import lower
 from meshfold.plan.pins import Pins
@@ -149,9 +149,9 @@ def why_none(problem: Problem, ranking: Ranking) -> Error:
     if ranking.tightest:
         try:
             lower(problem, ranking.plan(*ranking.tightest[1:]))
-        except Error as error:
-            return Error(f"no plan fits. Even with the smallest blocks allowed, {error}")
-    return ranking.refusal or Error(f"no plan of {problem.kernel.title.data} fits {problem.machine.name}.")
+        except Infeasible as error:
+            return Infeasible(f"no plan fits. Even with the smallest blocks allowed, {error}")
+    return ranking.refusal or Infeasible(f"no plan of {problem.kernel.title.data} fits {problem.machine.name}.")
 
 
 class _Contest:
@@ -184,7 +184,7 @@ class _Contest:
             return False
         try:
             self.trials[repr(plan)] = trial = try_plan(self.problem, plan, may_sample=is_long(self.problem))
-        except Error as error:
+        except Infeasible as error:
             self.refusal = self.refusal or error
             return False
         self.advance(0.7 * (trial.trace.events + _EFFORT_TO_LOWER) / _EFFORT)

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from meshfold.dtypes import Array
+from meshfold.forking import cached_property
 from meshfold.ir.access import UNIT
 from meshfold.machine.machine import Machine
 from meshfold.machine.routes import link_loads

@@ -4,7 +4,6 @@ import ctypes
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple
-from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from meshfold.backends.cpu.module import Needs, build_module
 from meshfold.backends.cpu.pool import address_of, aligned_bytes, shared_pool
 from meshfold.dtypes import Array
 from meshfold.errors import Error
+from meshfold.forking import cached_property
 from meshfold.ir import tile
 from meshfold.machine.host import lacking
 from meshfold.plan.plan import Plan

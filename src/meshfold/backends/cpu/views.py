@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from meshfold.backends.code import stride_of
 from meshfold.dtypes import DType, f32
+from meshfold.forking import cached_property
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import TRUE, Expr, all_of, expr, var

@@ -12,8 +12,9 @@ import numpy as np
 
 from meshfold.dtypes import Array, BlockFloat, Tensor
 from meshfold.errors import Error
+from meshfold.forking import cached_property
 from meshfold.frontends.dsl import trace as tracing
-from meshfold.frontends.dsl.loops import with_carried_variables
+from meshfold.frontends.dsl.rewriting import with_carried_variables
 from meshfold.frontends.dsl.values import TensorRef
 from meshfold.frontends.launching import (
     Launcher,
@@ -26,6 +27,7 @@ from meshfold.frontends.launching import (
     is_torch,
 )
 from meshfold.ir.attributes import location
+from meshfold.ir.independence import check_block_independence
 from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
 from meshfold.ir.tile import Kernel, Signature
 from meshfold.ir.verify import verify_kernel
@@ -88,7 +90,7 @@ class KernelFunction:
         functools.update_wrapper(self, function)
         self._function = function
 
-    @functools.cached_property
+    @cached_property
     def _rewritten(self) -> Callable[..., Any]:
         return with_carried_variables(self._function)
 
@@ -123,8 +125,9 @@ class KernelFunction:
         kernel.location = location(code.co_filename, code.co_firstlineno)
         widen_types(trace.body)
         simplify_block(trace.body)
-        infer_combines(kernel)
         verify_kernel(kernel)
+        check_block_independence(kernel)
+        infer_combines(kernel)
         for value in returned if isinstance(returned, tuple | list) else [returned]:
             if isinstance(value, TensorRef) and value.name not in (*tensors, *kernel.outputs):
                 raise Error(f"{place}: {value.name} is returned, but nothing is stored to it.")

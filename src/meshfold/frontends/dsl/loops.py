@@ -1,24 +1,23 @@
 """The grid and loops of a DSL function.
 
-A loop's body runs once, to be recorded. To learn what it carries round, the function's source is rewritten
-so that each `for` shows the loop the variables that its body assigns, and lets the loop replace them.
+A loop's body is recorded once, and stands for every step. The tiles and numbers that it assigns to plain variables
+are carried round. Any other state would be reset at each step, so the body is first rehearsed: if the recording
+then comes out otherwise than the rehearsal did, something else has lasted from one step to the next.
 """
 
 from __future__ import annotations
 
-import ast
-import inspect
-import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from xdsl.ir import Block
+import numpy as np
+from xdsl.ir import Block, SSAValue
 
 from meshfold.dtypes import boolean
 from meshfold.errors import Error
-from meshfold.frontends.dsl.trace import current, refuse
+from meshfold.frontends.dsl.state import Snapshot, changes, snapshot
+from meshfold.frontends.dsl.trace import block_of, current, refuse
 from meshfold.frontends.dsl.values import Index, Tile, arithmetic_type, as_tile, index_expr
 from meshfold.ir import tile
 from meshfold.ir.expr import Expr, expr, var
@@ -43,61 +42,108 @@ class Grid:
         trace.open_blocks.pop()
 
 
-@dataclass
+@dataclass(frozen=True)
+class _Rehearsal:
+    block: Block
+    state: Snapshot
+    """As it left the variables that are not carried."""
+    changed: list[str]
+
+
 class Loop:
-    axis: str
-    stop: Expr
-    combine: Combine | None
-    initial: dict[str, Tile] = field(default_factory=dict)
-    carried: dict[str, Tile] = field(default_factory=dict)
+    def __init__(self, axis: str, stop: Expr, combine: Combine | None) -> None:
+        self.axis, self.stop, self.combine = axis, stop, combine
 
     def __iter__(self) -> Iterator[Any]:
         raise refuse("mf.loop must stand directly in a `for` statement of the @mf.kernel function.")
 
-    def enter(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Opens the body. Every number or tile that the body assigns is carried round."""
-        trace, self.block, self.before = current(), Block(), variables
-        for name, value in variables.items():
-            usable = not isinstance(value, Tile) or _block_of(value) in trace.open_blocks
-            if isinstance(value, Tile | float | int) and usable:
-                self.initial[name] = first = as_tile(value)
-                argument = self.block.insert_arg(first.value.type, len(self.block.args))
-                self.carried[name] = Tile(argument, first.axes)
-        trace.open_blocks.append(self.block)
+    def passes(self) -> Iterator[Index]:
+        """The rehearsal, then the recording."""
+        trace = current()
+        self.rehearsal: _Rehearsal | None = None
+        self.is_recorded = False
+        names, axes = list(trace.names), dict(trace.axes)
+        yield Index(var(self.axis))
+        if self.rehearsal:
+            trace.names, trace.axes = names, axes
+            yield Index(var(self.axis))
+
+    def enter(self, variables: Mapping[str, Any], assigned: Collection[str]) -> Mapping[str, Tile]:
+        """Opens the body, and gives the values that the carried variables have in it."""
+        if not self.rehearsal:
+            self.initial = {
+                name: as_tile(value) for name, value in variables.items() if name in assigned and _can_start(value)
+            }
+            self.state = self._other_state(variables)
+        self.block = Block(arg_types=[first.value.type for first in self.initial.values()])
+        arguments = zip(self.initial.items(), self.block.args, strict=True)
+        self.carried = {name: Tile(argument, first.axes) for (name, first), argument in arguments}
+        current().open_blocks.append(self.block)
         return self.carried
 
-    def leave(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    def leave(self, variables: Mapping[str, Any]) -> Mapping[str, Tile]:
+        """Closes the body, and gives the values that the carried variables have after the loop."""
         trace = current()
-        for name, before in self.before.items():
-            if (
-                isinstance(before, list | tuple | dict | Index)
-                and variables[name] is not before
-                and _holds_values(before)
-            ):
-                raise refuse(f"{name} changes in this loop, and only a tile or a number can be carried round.")
-        results = {name: as_tile(variables[name]) for name in self.carried}
-        for argument, (name, result) in zip(self.block.args, results.items(), strict=True):
-            first, then = self.carried[name].dtype, result.dtype
-            if then is first or then is boolean:
-                continue
-            # The body has been recorded in the arithmetic of the first type, which must hold what the value becomes.
-            wide = arithmetic_type([first, then])
-            if first is boolean or wide is not arithmetic_type([first]):
-                start = "0.0" if then.is_float else f"mf.zeros(axes, '{then}')"
-                raise refuse(f"{name} starts as {first} and becomes {then}. Start it as {start}.")
-            retype(argument, tile.axes_of(argument), wide)
-        # A variable that is assigned before it is read, and has this loop's axis, was only a temporary.
-        for position, name in reversed(list(enumerate(results))):
-            if self.axis in results[name].axes and self.block.args[position].first_use is None:
-                self.block.erase_arg(self.block.args[position])
-                del results[name]
+        results = self._results(variables)
         trace.emit(tile.YieldOp([result.value for result in results.values()]))
         trace.open_blocks.pop()
+        state = self._other_state(variables)
+        if not self.rehearsal:
+            self.rehearsal = _Rehearsal(self.block, state, changes(self.state, state))
+            trace.rehearsed[self.block] = self._not_carried(self.rehearsal.changed)
+            return {}
+        if drifting := changes(self.rehearsal.state, state, tiles_alike=True):
+            raise self._not_carried(drifting)
+        if _fingerprint(self.rehearsal.block) != _fingerprint(self.block):
+            raise self._not_carried(self.rehearsal.changed)
+        del trace.rehearsed[self.rehearsal.block]
+        for op in self.rehearsal.block.walk():
+            op.operands = []  # The values from outside must not count it among their users.
+        self.is_recorded = True
+
         initial = [self.initial[name].value for name in results]
         loop = trace.emit(tile.ForOp(self.axis, self.stop, initial, self.block, self._trace_combine(results)))
         for name, final in zip(results, loop.final, strict=True):
             final.name_hint = name if name.isascii() else None
         return {name: Tile(final, results[name].axes) for name, final in zip(results, loop.final, strict=True)}
+
+    def _other_state(self, variables: Mapping[str, Any]) -> Snapshot:
+        return snapshot({name: value for name, value in variables.items() if name not in self.initial})
+
+    def _not_carried(self, places: list[str]) -> Error:
+        subject = places[0] if places else "something outside this function"
+        return refuse(
+            f"{subject} changes from one step of this loop to the next, and only a plain variable can be carried "
+            "round. Keep that state in one, and start it before the loop as a number or a tile, such as mf.zeros(axes)."
+        )
+
+    def _results(self, variables: Mapping[str, Any]) -> dict[str, Tile]:
+        """What each carried variable becomes. One that proves to be a temporary loses its argument."""
+        results = {}
+        for name, argument in zip(self.carried, self.block.args, strict=True):
+            value = variables.get(name)
+            is_read = argument.first_use is not None
+            if not is_read and not isinstance(value, Tile | Index) and not _is_number(value):
+                self.block.erase_arg(argument)
+                continue
+            result = as_tile(value)
+            if not is_read and self.axis in result.axes:
+                self.block.erase_arg(argument)
+                continue
+            self._widen(name, argument, result)
+            results[name] = result
+        return results
+
+    def _widen(self, name: str, argument: SSAValue, result: Tile) -> None:
+        first, then = self.carried[name].dtype, result.dtype
+        if then is first or then is boolean:
+            return
+        # The body has been recorded in the arithmetic of the first type, which must hold what the value becomes.
+        wide = arithmetic_type([first, then])
+        if first is boolean or wide is not arithmetic_type([first]):
+            start = "0.0" if then.is_float else f"mf.zeros(axes, '{then}')"
+            raise refuse(f"{name} starts as {first} and becomes {then}. Start it as {start}.")
+        retype(argument, tile.axes_of(argument), wide)
 
     def _trace_combine(self, results: Mapping[str, Tile]) -> Block | None:
         if self.combine is None:
@@ -123,15 +169,26 @@ class _State(dict[str, Tile]):
         return self[name]
 
 
-def _block_of(value: Tile) -> Block | None:
-    owner = value.value.owner
-    return owner if isinstance(owner, Block) else owner.parent
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating | np.bool_)
 
 
-def _holds_values(container: Any) -> bool:
-    if isinstance(container, list | tuple | dict):
-        return any(map(_holds_values, container.values() if isinstance(container, dict) else container))
-    return isinstance(container, Tile | Index)
+def _can_start(value: object) -> bool:
+    """A tile that an earlier loop left behind cannot."""
+    return block_of(value.value) in current().open_blocks if isinstance(value, Tile) else _is_number(value)
+
+
+def _fingerprint(block: Block) -> list[object]:
+    """Equal for two bodies that do the same to the same values from outside."""
+    numbers: dict[SSAValue, object] = {argument: number for number, argument in enumerate(block.args)}
+    steps: list[object] = []
+    for op in block.walk():
+        operands = [numbers.get(operand, operand) for operand in op.operands]
+        steps.append((op.name, repr(op.properties), op.result_types, operands))
+        arguments = [argument for region in op.regions for inner in region.blocks for argument in inner.args]
+        for value in (*op.results, *arguments):
+            numbers[value] = len(numbers)
+    return steps
 
 
 def grid(**axes: int) -> Grid:
@@ -156,74 +213,3 @@ def loop(
     for other in (other for found in end.lookups for other in found.args[0].variables):
         axes[other] = axes[other]._replace(block=1)  # A block must have one end.
     return Loop(name, end, combine)
-
-
-class _Steps:
-    """Drives one `for` statement: a Loop is recorded once, and anything else is iterated as usual."""
-
-    def __init__(self, iterable: Iterable[Any], names: Sequence[str]) -> None:
-        self.iterable, self.names = iterable, names
-        self.updates: Mapping[str, Any] = {}
-        self.finished = not isinstance(iterable, Loop)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter([Index(var(self.iterable.axis))] if isinstance(self.iterable, Loop) else self.iterable)
-
-    def enter(self, variables: Mapping[str, Any]) -> None:
-        if isinstance(self.iterable, Loop):
-            self.updates = self.iterable.enter({name: variables[name] for name in variables if name in self.names})
-
-    def leave(self, variables: Mapping[str, Any]) -> None:
-        if isinstance(self.iterable, Loop):
-            self.updates, self.finished = self.iterable.leave(variables), True
-
-    def close(self) -> None:
-        if not self.finished:
-            raise refuse("break and continue cannot leave an mf.loop. Use its `stop`, or mf.where.")
-
-
-class _CarryVariables(ast.NodeTransformer):
-    def visit_For(self, node: ast.For) -> list[ast.stmt]:
-        stored = (n for s in node.body for n in ast.walk(s) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-        names = sorted({name.id for name in stored})
-        self.generic_visit(node)
-        steps = f"_steps_{node.lineno}"
-        updates = [f"if {name!r} in {steps}.updates: {name} = {steps}.updates[{name!r}]" for name in names]
-
-        def code(*lines: str) -> list[ast.stmt]:
-            statements = ast.parse("\n".join(lines)).body
-            for inner in (inner for statement in statements for inner in ast.walk(statement)):
-                ast.copy_location(inner, node.target)
-            return statements
-
-        start, handle = code(f"{steps} = _meshfold_steps(None, {names!r})", steps)
-        assert isinstance(start, ast.Assign) and isinstance(start.value, ast.Call) and isinstance(handle, ast.Expr)
-        start.value.args[0], node.iter = node.iter, handle.value
-        entering, leaving = (code(f"{steps}.{end}(locals())", *updates) for end in ("enter", "leave"))
-        node.body = [*entering, *node.body, *leaving]
-        return [start, node, *code(f"{steps}.close()")]
-
-
-def with_carried_variables(function: Callable[..., Any]) -> Callable[..., Any]:
-    assert isinstance(function, FunctionType)
-    try:
-        lines, first_line = inspect.getsourcelines(function)
-    except OSError:
-        raise Error(f"the source of {function.__name__} cannot be read. Define it in a file.") from None
-    definition = ast.parse(textwrap.dedent("".join(lines))).body[0]
-    assert isinstance(definition, ast.FunctionDef)
-    definition.decorator_list = []
-    ast.increment_lineno(definition, first_line - 1)
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    cells["_meshfold_steps"] = CellType(_Steps)
-    # Compiled inside a function of its free variables, so that it can take the original's cells.
-    module = ast.parse(f"def enclosing({', '.join(cells)}): pass")
-    assert isinstance(module.body[0], ast.FunctionDef)
-    module.body[0].body = [_CarryVariables().visit(definition)]
-    code = compile(module, function.__code__.co_filename, "exec")
-    for name in ("enclosing", definition.name):
-        code = next(inner for inner in code.co_consts if isinstance(inner, CodeType) and inner.co_name == name)
-    closure = tuple(cells[name] for name in code.co_freevars)
-    rewritten = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
-    rewritten.__kwdefaults__ = function.__kwdefaults__
-    return rewritten

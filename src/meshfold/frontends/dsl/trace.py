@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TypeVar
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from meshfold.errors import Error
 from meshfold.ir.attributes import location
@@ -30,6 +30,8 @@ class Trace:
         self.tensors: dict[str, Parameter] = {}
         self.names: list[str] = []
         """Of the arguments that are tensors, then of the tensors that the kernel makes."""
+        self.rehearsed: dict[Block | None, Error] = {}
+        """The rehearsals of the loops that are being recorded, each with the refusal for a use of its values."""
 
     @property
     def extents(self) -> dict[str, int]:
@@ -39,8 +41,9 @@ class Trace:
         if not self.open_blocks:
             raise refuse("tensors are read, computed on and written only inside `for ... in mf.grid(...)`.")
         for operand in op.operands:
-            owner = operand.owner
-            if (owner if isinstance(owner, Block) else owner.parent) not in self.open_blocks:
+            if block_of(operand) in self.rehearsed:
+                raise self.rehearsed[block_of(operand)]
+            if block_of(operand) not in self.open_blocks:
                 raise refuse("this uses a value from a loop that has ended. Give it a value before the loop.")
         op.location = location(*user_line())
         self.open_blocks[-1].add_op(op)
@@ -54,6 +57,10 @@ class Trace:
         axis = Axis(name, extent.__index__(), block)
         if (known := self.axes.setdefault(name, axis)) != axis:
             raise refuse(f"axis {name} has {known.extent} elements, and here {axis.extent}. Use another name.")
+
+
+def block_of(value: SSAValue) -> Block | None:
+    return value.owner if isinstance(value.owner, Block) else value.owner.parent
 
 
 def current() -> Trace:

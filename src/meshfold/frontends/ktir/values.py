@@ -162,7 +162,7 @@ class Asking:
         """As an expression of program ids, loop counters and lookups."""
         found = None if scalar.shape or scalar.dtype.is_float else self.element(scalar, ())
         if isinstance(found, SSAValue):
-            found = as_index(found, {}, self.drafting.draft.extents)
+            found = as_index(found, {}, self.drafting.draft.extents, self.drafting.draft.origins)
         if found is None:
             raise Error(
                 f"{use.place}: {use.name} must be an integer that is computed from constants, arguments, tile ids, "
@@ -174,7 +174,9 @@ class Asking:
         if isinstance(element, SSAValue):
             return element
         refuse_missing(self.site.op, element)
-        return as_data(element, dtype, self.drafting.dtypes, self.emit)
+        value = as_data(element, dtype, self.drafting.dtypes, self.emit)
+        self.drafting.draft.origins[value] = element
+        return value
 
     def own(self, value: Expr) -> Expr:
         """An expression of program ids, as the program that is asked about sees it."""

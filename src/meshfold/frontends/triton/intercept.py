@@ -1,8 +1,9 @@
 """Takes over Triton's launches, and turns each into a Kernel with its tensors."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,21 +36,15 @@ _recent: dict[object, _Lifted] = {}
 """Tracing a launch takes far longer than running it natively, so each is traced once."""
 
 
-@contextmanager
-def intercept() -> Iterator[None]:
-    """Other threads, which have no launcher, still reach Triton's own code."""
-    originals = {JITFunction: JITFunction.run, Autotuner: Autotuner.run}
+@cache
+def intercept() -> None:
+    """From now on. A launch outside meshfold has no launcher, and so still reaches Triton's own code."""
     for kind, ours in ((JITFunction, _launch), (Autotuner, _launch_tuned)):
 
-        def run(self: Any, *args: Any, _ours: Any = ours, _theirs: Any = originals[kind], **kwargs: Any) -> Any:
+        def run(self: Any, *args: Any, _ours: Any = ours, _theirs: Any = kind.run, **kwargs: Any) -> Any:
             return (_ours if current_launcher() else _theirs)(self, *args, **kwargs)
 
         kind.run = run
-    try:
-        yield
-    finally:
-        for kind, original in originals.items():
-            kind.run = original
 
 
 def refuse_bare_kernel(function: Any) -> Error:

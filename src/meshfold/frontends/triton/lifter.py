@@ -167,13 +167,15 @@ class Lifter:
             return known
         (index,), dims = self.on_axes([known.expr], known.shape)
         tables = {name: as_dtype(self.arrays[name].dtype) for name in index.tables}
-        return Data(as_data(index, known.dtype, tables, self.emit), known.shape, dims)
+        value = as_data(index, known.dtype, tables, self.emit)
+        self.draft.origins[value] = index
+        return Data(value, known.shape, dims)
 
     def try_index(self, known: Known) -> Expr | None:
         """Integers that were loaded become lookups."""
         if isinstance(known, Symbolic):
             return known.expr
-        found = None if known.as_bits else as_index(known.value, {}, self.draft.extents)
+        found = None if known.as_bits else as_index(known.value, {}, self.draft.extents, self.draft.origins)
         lanes = {self.root(dim): var(lane(d)) for d, dim in enumerate(known.dims) if dim}
         return None if found is None else self.draft.resolved(found).substitute(lanes)
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfold.errors import Error
+from meshfold.errors import Error, Infeasible
 from meshfold.ir import tile
 from meshfold.ir.layout import Layouts
 from meshfold.plan.grid import Grid
@@ -31,7 +31,7 @@ def attention_plan(problem: Problem) -> Plan:
     for plan in sorted(plans, key=lambda plan: model_cycles(problem, plan)):
         try:
             trials.append(try_plan(problem, plan))
-        except Error as error:
+        except Infeasible as error:
             refusal = error
         if len(trials) == _SIMULATED:
             break

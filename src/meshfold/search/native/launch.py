@@ -18,7 +18,7 @@ from meshfold.search import cache
 from meshfold.search.bound import lower_bound
 from meshfold.search.cache import Ranked
 from meshfold.search.launch import Launch, Steering, Timing
-from meshfold.search.native.tuning import finalists, measured_cycles, model_cycles
+from meshfold.search.native.tuning import finalists, is_small_enough_to_time, measured_cycles, model_cycles
 from meshfold.simulator.timing.run import Trace
 
 _CLEAR_LEAD = 1.01
@@ -29,7 +29,8 @@ def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Cal
     machine = problem.machine
     if steering.baseline or set(steering.boundary.layouts.values()) - {"dram", "free"}:
         raise Error(f"{machine.name} has no baselines, and its tensors stay where they are. Leave those flags out.")
-    tune = steering.tune and not lacking(machine.processor.triple, machine.processor.features)
+    can_run = not lacking(machine.processor.triple, machine.processor.features)
+    tune = steering.tune and can_run and is_small_enough_to_time(problem)
     entry = cache.entry_for(problem, sorted(pins.values.items()), steering.replay, tune, sorted(steering.constants))
     if steering.use_cache and (known := cache.load(entry)):
         with contextlib.suppress(Error):  # A damaged entry, which the search replaces.
@@ -68,12 +69,13 @@ def _launch(problem: Problem, ranked: list[Ranked], executable: Executable, is_m
         assumed = math.prod(machine.matrix.shape) / machine.matrix.cycles["default"] / machine.seconds(1)
         bound = bound._replace(matrix_cycles=bound.matrix_cycles * assumed / multiply_adds_per_second())
     streaming = bound.dram_cycles / machine.memory(machine.home).efficiency
-    loads = {"matrix": min(bound.matrix_cycles / cycles, 1), "vector": 0.0, "dram": min(streaming / cycles, 1)}
+    # Tensors that stay in the caches move faster than the memory could stream them.
+    loads = {"matrix": bound.matrix_cycles / cycles, "vector": 0.0, "dram": min(streaming / cycles, 1)}
     busiest = max(loads, key=loads.__getitem__)
     timing = Timing(
         cycles=math.ceil(cycles),
         seconds=machine.seconds(cycles),
-        bound_cycles=math.ceil(min(bound.cycles, cycles)),
+        bound_cycles=math.ceil(bound.cycles),
         model_cycles=round(model_cycles(problem, plan)),
         utilization=loads["matrix"],
         dram_bytes=bound.dram_bytes,

@@ -34,6 +34,16 @@ _ROUNDS = 5
 _SECONDS_A_TURN = 0.004
 _SECONDS_IN_ALL = 3.0
 _HOPELESS = 1.15
+_MOST_BYTES_TIMED = 1 << 30
+_LONGEST_TIMED_SECONDS = 10.0
+
+
+def is_small_enough_to_time(problem: Problem) -> bool:
+    """Timing fills every tensor and runs the whole kernel. Past these limits, the model alone chooses."""
+    nbytes = sum(tensor.dtype.nbytes(tensor.size) for tensor in problem.tensors.values())
+    default = {name: problem.default_placement(name) for name in problem.tensors}
+    least_seconds = problem.machine.seconds(lower_bound(problem, default).cycles)
+    return nbytes <= _MOST_BYTES_TIMED and least_seconds <= _LONGEST_TIMED_SECONDS
 
 
 def model_cycles(problem: Problem, plan: Plan) -> float:
