@@ -19,9 +19,9 @@ from scipy.optimize import least_squares
 from silicon import gemm, operators, transfers
 from silicon.measurements import DATA, Experiment, preset_of, read_table, summary
 
-from meshfold.documents import flatten, locate
-from meshfold.files import read_text, write_atomically
 from meshfold.machine.load import load_machine
+from meshfold.support.documents import flatten, locate
+from meshfold.support.files import read_text, write_atomically
 
 MOVING = (
     *("chip.memory.efficiency", "chip.memory.latency_cycles"),

@@ -18,10 +18,10 @@ from ktir_expected import CASES
 
 import meshfold as mf
 from meshfold.backends.dfir.text import from_text, to_text
-from meshfold.compiler import execute as simulate
+from meshfold.driver.running import execute as simulate
+from meshfold.driver.sources import open_function
 from meshfold.ir.interpreter import interpret
 from meshfold.ir.verdict import judge
-from meshfold.sources import Source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.dfir import execute
@@ -33,7 +33,7 @@ LOOSE = 0.02
 
 def inputs_of(path, scalars):
     """Every tensor is filled, so that a store too many shows."""
-    function, random = Source(path).ktir, np.random.default_rng(0)
+    function, random = open_function(path).function, np.random.default_rng(0)
     given = {name: mf.Tensor(value, "f16") if isinstance(value, tuple) else value for name, value in scalars.items()}
     tensors, arrays = function.tensors_for(given), {}
     rows = min((value[0] for value in scalars.values() if isinstance(value, tuple)), default=1 << 30)

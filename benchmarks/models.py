@@ -173,7 +173,7 @@ def on_wormhole(subjects: dict[str, Subject]) -> None:
             [sum(getattr(x.timing, key) for x in side) for side in (models, baselines)]
             for key in ("seconds", "dram_bytes")
         )
-        arena = max(model._steps.arena.nbytes / model._steps.arena.peak for model in models)
+        arena = max(model._planned.memory.arena.nbytes / model._planned.memory.arena.peak for model in models)
         launches = " from ".join(str(sum(len(x._launches) for x in side)) for side in (models, baselines))
         print(
             f"| {name} | {launches} | {seconds[0] * 1e6:,.0f} | {seconds[1] / seconds[0]:.2f} | {nbytes[0] / 1e6:.1f} "

@@ -17,7 +17,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import meshfold as mf
-from meshfold.graph.importers.onnx_operators import EXPANDED, OPERATORS
+from meshfold.frontends.graph.importers.onnx_operators import EXPANDED, OPERATORS
 
 TYPES = {"float32", "float16", "bfloat16", "int8", "int32", "int64", "bool"}
 

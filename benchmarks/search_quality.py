@@ -7,7 +7,7 @@ import meshfold as mf
 from meshfold.library import KERNELS
 from meshfold.machine.load import load_machine
 from meshfold.plan.pins import Pins
-from meshfold.plan.plan import Digit, LevelPlan, Move, Plan
+from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
 from meshfold.plan.problem import Problem
 from meshfold.search.placements import Boundary
 from meshfold.search.search import search, try_plan
@@ -52,7 +52,11 @@ def whole_space(problem: Problem):
         for a, b in itertools.product(*ways):
             moves = {"a": a, "b": b, "c": Move("writer")}
             level = LevelPlan(
-                dict(zip("mnk", sizes, strict=True)), ("m", "n"), tuple(Digit(*d) for d in fold), width=2, moves=moves
+                dict(zip("mnk", sizes, strict=True)),
+                ("m", "n"),
+                tuple(MeshDimension(*d) for d in fold),
+                width=2,
+                moves=moves,
             )
             yield Plan("matmul", {"core": level}, tensors)
 

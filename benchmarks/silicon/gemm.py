@@ -39,8 +39,7 @@ def sharded_of(row: Row) -> frozenset[str]:
 
 def experiment(row: Row, target: str = "") -> Experiment:
     m, k, n = shape_of(row)
-    # TTNN computes in a sharded tensor's own memory, and we copy. These programs ran, so give them room.
-    setup = (("chip.array.shape", (int(row["grid_x"]), int(row["grid_y"]))), ("core.memory.size", "4 MiB"))
+    setup = (("chip.array.shape", (int(row["grid_x"]), int(row["grid_y"]))),)
     kernel = matmul.trace({"a": Tensor((m, k), row["dtype"]), "b": Tensor((k, n), row["dtype"])}).kernel
     problem = Problem.of(kernel, machine_for(target or preset_of(row), setup), Options(row["fidelity"], "bf16"))
     program = lower(problem, matmul_plan(problem, config_of(row), sharded_of(row)))

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from meshfold.errors import Error
-from meshfold.files import read_text
 from meshfold.ir.flow import Program
 from meshfold.machine.load import load_machine
 from meshfold.machine.machine import Machine
 from meshfold.simulator.timing.run import Trace, run_timing
+from meshfold.support.files import read_text
 
 DATA = Path(__file__).parent / "data"
 Row = dict[str, str]

@@ -2,14 +2,16 @@
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 import meshfold as mf
+from meshfold.errors import Infeasible
 from meshfold.ir.flow import Options
 from meshfold.library import attention, softmax
 from meshfold.lowering.pipeline import lower
-from meshfold.plan.plan import Digit, LevelPlan, Move, Plan
+from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import ceil_div
 from meshfold.search.baselines.naive import naive
@@ -51,7 +53,7 @@ def tile_by_tile(problem: Problem, row: Row) -> Plan:
     cores = ceil_div(tiles, ceil_div(tiles, math.prod(array.shape)))
     moves = {name: Move("writer" if name == "y" else "reader", 2) for name in problem.accesses}
     level = LevelPlan(
-        {"m": TILE, "n": TILE}, ("m", "n"), (Digit("m", cores),), width=min(array.shape[0], cores), moves=moves
+        {"m": TILE, "n": TILE}, ("m", "n"), (MeshDimension("m", cores),), width=min(array.shape[0], cores), moves=moves
     )
     tensors = {}
     for name in problem.tensors:
@@ -97,7 +99,11 @@ def experiment(row: Row, target: str = "") -> Experiment:
         plan = prefill_plan(problem, int(row["q_chunk"]), int(row["k_chunk"]))
     else:
         plan = attention_plan(problem)
-    # These programs ran, so give them room, as TTNN shares buffers in ways of its own.
-    setup["core.memory.size"] = "4 MiB"
-    program = lower(Problem(problem.kernel, machine_for(target, tuple(setup.items())), problem.options), plan)
+    try:
+        program = lower(problem, plan)
+    except Infeasible as shortfall:
+        # TTNN computes in a sharded tensor's own memory, where we copy. Only such a replay is given more room.
+        print(f"replayed with 4 MiB of L1: {row['operator']} {row['shape']}: {shortfall}"[:150], file=sys.stderr)
+        setup["core.memory.size"] = "4 MiB"
+        program = lower(Problem(problem.kernel, machine_for(target, tuple(setup.items())), problem.options), plan)
     return Experiment(row, program, tuple(setup.items()), lambda trace: machine.seconds(trace.cycles) * 1e9)

@@ -6,7 +6,7 @@ from meshfold.dtypes import i8
 from meshfold.ir import flow
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, expr, var
-from meshfold.ir.flow import Buffer, Engine, Extent, Home, Peers, Slot
+from meshfold.ir.flow import Buffer, Engine, Extent, Peers, PlacedTensor, Slot
 from meshfold.machine.machine import COMPUTE
 from silicon.measurements import Experiment, Row, machine_for, preset_of
 
@@ -27,7 +27,7 @@ def experiment(row: Row, target: str = "") -> Experiment:
         setup |= p100(target)
     machine, nbytes = machine_for(target, tuple(setup.items())), size
     columns, rows = machine.array("core").shape
-    home = Home("data", (count + columns * rows, size), i8, "chip", (1, size), 1)
+    home = PlacedTensor("data", (count + columns * rows, size), i8, "chip", (1, size), 1)
     if "multicast" in pattern:
         peers = _receivers(row)
         send = flow.SendOp(Slot("block"), Slot("block"), peers)
@@ -41,11 +41,11 @@ def experiment(row: Row, target: str = "") -> Experiment:
             nbytes *= count
     else:
         if pattern.endswith("bank"):
-            home = Home(
+            home = PlacedTensor(
                 "data", (count, size * columns * rows), i8, "chip", (1, size), machine.banks("chip") * columns * rows
             )
         elif pattern.endswith("core"):
-            home = Home("data", (count, size), i8, "core", (1, size), columns * rows)
+            home = PlacedTensor("data", (count, size), i8, "core", (1, size), columns * rows)
         own = var("core.x") + var("core.y") * columns if pattern.startswith("all") else expr(0)
         # Each core starts at another page. A pitch of all the banks keeps it on that page's bank.
         row_and_column = (expr(0), own * size) if pattern.endswith("bank") else (own, expr(0))

@@ -6,32 +6,31 @@ from typing import TYPE_CHECKING, Any
 from meshfold.errors import Error
 
 if TYPE_CHECKING:
-    from meshfold.api import compile, on
-    from meshfold.compiler import Compiled
+    from meshfold.driver.compile import compile, on
+    from meshfold.driver.compiled import Compiled
     from meshfold.dtypes import Tensor
     from meshfold.frontends.dsl import *  # noqa: F403
 
 __version__ = "0.1.0"
+__all__ = ["Compiled", "Error", "Tensor", "compile", "on"]
 
 # Imported on first use, so that `meshfold --help` loads nothing heavy.
 _HOMES = {
-    "meshfold.api": ("compile", "on"),
-    "meshfold.compiler": ("Compiled",),
-    "meshfold.dtypes": ("Tensor",),
-    "meshfold.frontends.dsl": (
-        *("kernel", "grid", "loop", "axis", "empty", "full", "zeros", "where", "maximum", "minimum", "require"),
-        *("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "dot"),
-    ),
+    "compile": "meshfold.driver.compile",
+    "on": "meshfold.driver.compile",
+    "Compiled": "meshfold.driver.compiled",
+    "Tensor": "meshfold.dtypes",
 }
-__all__ = ["Compiled", "Error", "Tensor", "compile", "on"]
+_DSL = "meshfold.frontends.dsl"
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(module), name)
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if not name.startswith("_") and name in import_module(_DSL).NAMES:
+        return getattr(import_module(_DSL), name)
     raise AttributeError(f"module 'meshfold' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:
-    return sorted(["Error", *(name for names in _HOMES.values() for name in names)])
+    return sorted([*__all__, *import_module(_DSL).NAMES])

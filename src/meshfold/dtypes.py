@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshfold.errors import Error, unknown
-from meshfold.forking import cached_property
+from meshfold.support.forking import cached_property
 
 Array: TypeAlias = NDArray[Any]
 
@@ -29,6 +29,10 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Types are compared by identity."""
+        return as_dtype, (self.name,)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:

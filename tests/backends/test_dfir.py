@@ -129,12 +129,18 @@ def test_functions_that_take_several_operations(tmp_path):
 
 
 def test_what_the_dialects_lack_is_refused_by_name_and_still_runs(tmp_path):
-    a = normal((4, 8), "f16")
-    compiled = mf.compile("matmul", a, a.T.copy(), activation="tanh", **SMALL)
-    with pytest.raises(Error, match=r"matmul\.py:\d+: Dataflow IR cannot express the function tanh"):
+    @mf.kernel
+    def sine(x):
+        y = mf.empty(x.shape, x.dtype)
+        for m, n in mf.grid(m=4, n=8):
+            y[m, n] = mf.sin(x[m, n])
+        return y
+
+    compiled = mf.compile(sine, a := normal((4, 8), "f16"), **SMALL)
+    with pytest.raises(Error, match=r"test_dfir\.py:\d+: Dataflow IR cannot express the function sin"):
         compiled.emit("dfir", tmp_path)
     assert not list(tmp_path.glob("*.mlir"))
-    np.testing.assert_allclose(compiled(a, a.T.copy()), np.tanh(a.astype(float) @ a.T), atol=2.0**-10)
+    np.testing.assert_allclose(compiled(a), np.sin(a.astype(float)), atol=2.0**-10)
 
 
 @pytest.mark.parametrize(("old", "new"), [("FETCH", "LOAD"), ("VRF", "SPAD")])

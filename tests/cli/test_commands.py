@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.runs import as_json, meshfold
 
-from meshfold.compiler import BACKENDS
+from meshfold.backends import BACKENDS
 from meshfold.ir.text import from_text
 from meshfold.machine.load import machine_file
 
@@ -56,10 +56,10 @@ def test_plan_describes_the_mapping(call):
 
 
 def test_wrong_values_exit_1(call, monkeypatch):
-    from meshfold.simulator.values.compute import Units
+    from meshfold.simulator.values.compute import Datapath
 
-    sound = Units.run
-    monkeypatch.setattr(Units, "run", lambda *arguments: sound(*arguments) * np.float32(1.02))
+    sound = Datapath.run
+    monkeypatch.setattr(Datapath, "run", lambda *arguments: sound(*arguments) * np.float32(1.02))
     status, out, _ = call("run", *MATMUL)
     assert status == 1 and re.search(r"WRONG: .* off by [2-9][.\d]*% of the result", out)
 
@@ -120,7 +120,7 @@ def test_emit_reads_back_and_spares_other_files(call, tmp_path):
 
 
 def test_every_key_of_a_saved_plan_can_be_pinned(call, tmp_path):
-    from meshfold.documents import flatten
+    from meshfold.support.documents import flatten
 
     _, out, _ = call("plan", *MATMUL, "--json", "--save-plan", tmp_path / "plan.json")
     (launch,) = json.loads((tmp_path / "plan.json").read_text())["launches"]

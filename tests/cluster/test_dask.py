@@ -1,4 +1,4 @@
-"""A sweep on a real Dask scheduler and two workers on loopback, one of which is killed midway."""
+"""Sweeps on a real Dask scheduler and workers on loopback, which are killed or kill themselves."""
 
 import json
 import subprocess
@@ -7,9 +7,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from support.sweeps import SWEEP, rows_of, written
+import pytest
+from support.sweeps import SWEEP, rows_of, with_a_fatal_workload, written
 
 from meshfold.explore.sweep import explore
+
+LOCAL = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", "at.json"]
 
 
 def wait_for(condition, seconds=180):
@@ -19,34 +22,45 @@ def wait_for(condition, seconds=180):
         time.sleep(0.05)
 
 
-def test_a_lost_worker_loses_no_row(tmp_path):
-    sweep, contact = written(tmp_path, SWEEP.replace("[4, 32]", "[2, 4, 8, 16, 32, 64]")), tmp_path / "scheduler.json"
+@pytest.fixture
+def start(tmp_path):
     with ExitStack() as stack:
 
         def start(program, *arguments):
             process = subprocess.Popen([Path(sys.executable).with_name(program), *map(str, arguments)], cwd=tmp_path)
             stack.callback(process.wait)
-            stack.callback(process.kill)
+            stack.callback(process.terminate)
             return process
 
-        local = [
-            "--host",
-            "127.0.0.1",
-            "--no-dashboard",
-            "--dashboard-address",
-            "127.0.0.1:0",
-            "--scheduler-file",
-            contact,
-        ]
-        start("dask", "scheduler", "--port", 0, *local)
-        wait_for(lambda: contact.exists() and contact.read_text().rstrip().endswith("}"))
-        address = json.loads(contact.read_text())["address"]
-        doomed = start("dask", "worker", "--nthreads", 1, "--no-nanny", *local)
-        client = start("meshfold", "explore", sweep, "-o", tmp_path / "cluster", "--scheduler", address)
-        wait_for(lambda: len(list(tmp_path.glob("cluster/points/*.json"))) >= 2)
-        start("dask", "worker", "--nthreads", 1, "--no-nanny", *local)
-        doomed.kill()
-        assert len(list(tmp_path.glob("cluster/points/*.json"))) < 18
-        assert client.wait(300) == 0
+        yield start
+
+
+@pytest.fixture
+def address(start, tmp_path):
+    start("dask", "scheduler", "--port", 0, *LOCAL)
+    contact = tmp_path / "at.json"
+    wait_for(lambda: contact.exists() and contact.read_text().rstrip().endswith("}"))
+    return json.loads(contact.read_text())["address"]
+
+
+def test_a_lost_worker_loses_no_row(start, address, tmp_path):
+    sweep = written(tmp_path, SWEEP.replace("[4, 32]", "[2, 4, 8, 16, 32, 64]"))
+    doomed = start("dask", "worker", "--nthreads", 1, "--no-nanny", *LOCAL)
+    client = start("meshfold", "explore", sweep, "-o", tmp_path / "cluster", "--scheduler", address)
+    wait_for(lambda: len(list(tmp_path.glob("cluster/points/*.json"))) >= 2)
+    start("dask", "worker", "--nthreads", 1, "--no-nanny", *LOCAL)
+    doomed.kill()
+    assert len(list(tmp_path.glob("cluster/points/*.json"))) < 18
+    assert client.wait(300) == 0
     explore(sweep, tmp_path / "local", processes=1)
     assert rows_of(tmp_path / "cluster") == rows_of(tmp_path / "local")
+
+
+def test_a_point_that_ends_its_worker_is_a_row(monkeypatch, request, tmp_path):
+    monkeypatch.setenv("DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES", "0")
+    start, address = request.getfixturevalue("start"), request.getfixturevalue("address")
+    start("dask", "worker", "--nthreads", 1, *LOCAL)
+    client = start("meshfold", "explore", with_a_fatal_workload(tmp_path), "-o", "out", "--scheduler", address)
+    assert client.wait(300) == 0
+    reasons = {(row["workload"], "ended its worker" in row["reason"]) for row in rows_of(tmp_path / "out")}
+    assert reasons == {("sound", False), ("fatal", True)}

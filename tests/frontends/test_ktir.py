@@ -13,11 +13,11 @@ from support.mutations import mutants
 from support.runs import examples
 
 import meshfold as mf
-from meshfold.planner import Planner
-from meshfold.sources import Source
+from meshfold.driver.sources import open_function
+from meshfold.machine.load import load_machine
 
 SPYRE = {"target": "spyre", "set": {"chip.array.shape": [2, 1], "chip.memory.banks": [[0, 0]]}, "tune": False}
-MACHINE = Planner(**SPYRE).machine
+MACHINE = load_machine(SPYRE["target"], SPYRE["set"])
 SOFTMAX = "examples/spyre/softmax.mlir"
 
 
@@ -31,13 +31,13 @@ def saved(tmp_path):
 
 
 def kernels_of(path, **scalars):
-    source = Source(path)
-    return source.kernels(source.bind((), scalars))
+    source = open_function(path)
+    return [launch.kernel for launch in source.to_module(source.bind((), scalars)).launches]
 
 
 def small_integers(path):
     random = np.random.default_rng(0)
-    tensors = Source(path).ktir.tensors_for({})
+    tensors = open_function(path).function.tensors_for({})
     return {
         name: random.integers(-3 * t.dtype.is_float, 5, t.shape).astype(t.dtype.numpy) for name, t in tensors.items()
     }

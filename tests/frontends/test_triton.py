@@ -1,5 +1,7 @@
 import linecache
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import meshfold as mf
 pytest.importorskip("triton")
 from support import triton_kernels as kernels
 
-from meshfold.sources import Source
+from meshfold.driver.sources import open_function
 
 EXAMPLE = "examples/triton_matmul.py:matmul"
 SMALL = {"target": "wormhole", "set": {"chip.array.shape": [2, 2]}, "tune": False}
@@ -40,7 +42,10 @@ def test_the_example_matmul(shape):
 @pytest.mark.parametrize("shape", [(4096, 4096, 4096), (4093, 4099, 1009)])
 def test_the_example_loses_its_swizzle_wraps_masks_and_blocks(shape):
     m, k, n = shape
-    (kernel,) = Source(EXAMPLE).kernels({"a": mf.Tensor((m, k), "bf16"), "b": mf.Tensor((k, n), "bf16")})
+    (launch,) = (
+        open_function(EXAMPLE).to_module({"a": mf.Tensor((m, k), "bf16"), "b": mf.Tensor((k, n), "bf16")}).launches
+    )
+    kernel = launch.kernel
     assert kernel.extents == {"m": m, "n": n, "k": k}
     assert blocks_are_free(kernel)
     accesses = [op.access.data for op in kernel.accesses]
@@ -53,7 +58,7 @@ def test_the_example_loses_its_swizzle_wraps_masks_and_blocks(shape):
 
 def test_transposed_and_sliced_operands():
     a, b = normal((70, 200), "f32").T, normal((70, 90), "f32")[:, :50]
-    result, _ = run(Source(EXAMPLE).function, a, b)
+    result, _ = run(open_function(EXAMPLE).function, a, b)
     np.testing.assert_allclose(result, a.astype(float) @ b, atol=F32_SUM * 70**0.5)
 
 
@@ -134,7 +139,7 @@ def test_a_bare_kernel_is_refused_with_a_sample_host():
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_example_attention_is_freed_and_right(causal):
     q, k, v = (normal((2, 2, 150, 32), "f32", seed) for seed in range(3))
-    result, kernel = run(Source("examples/triton_attention.py:attention").function, q, k, v, causal)
+    result, kernel = run(open_function("examples/triton_attention.py:attention").function, q, k, v, causal)
     np.testing.assert_allclose(
         result, cases.numpy_attention(*(x.astype(float) for x in (q, k, v)), causal), atol=F32_SUM
     )
@@ -153,3 +158,15 @@ def test_a_long_row_is_subdivided():
 def test_one_array_given_twice():
     a = normal((40, 40), "f32")
     np.testing.assert_allclose(mf.compile(EXAMPLE, a, a, **SMALL)(a, a), a.astype(float) @ a, atol=F32_SUM * 7)
+
+
+def test_triton_may_be_first_imported_within_the_block():
+    script = (
+        "import sys, numpy as np, meshfold as mf\n"
+        "with mf.on('wormhole', set={'chip.array.shape': '1x1'}, tune=False) as launches:\n"
+        "    assert 'triton' not in sys.modules\n"
+        "    from triton_matmul import matmul\n"
+        "    print(matmul(*np.ones((2, 32, 32), np.float32)).min(), len(launches))\n"
+    )
+    finished = subprocess.run([sys.executable, "-c", script], cwd="examples", capture_output=True, text=True)
+    assert finished.stdout.split() == ["32.0", "1"], finished.stderr

@@ -192,7 +192,7 @@ def test_an_onnx_model():
 
 def test_the_options_of_torch_compile():
     torch = pytest.importorskip("torch")
-    from meshfold.torch_backend import backend
+    from meshfold.driver.torch_backend import backend
 
     x = torch.from_numpy(A)
     for name, options in (("meshfold", {"target": "wormhole", **STEERING}), (backend, {"tune": False})):

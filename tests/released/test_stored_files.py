@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from support.released import FILES, PLANS
 
-from meshfold.documents import flatten, parse_sides
 from meshfold.machine.load import load_machine
 from meshfold.machine.schema import parse_size
+from meshfold.support.documents import flatten, parse_sides
 
 PASSES = (
     *("specialize", "schedule-compute", "share-buffers", "distribute", "merge-partials"),

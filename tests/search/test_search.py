@@ -4,7 +4,7 @@ from support.runs import checked
 
 import meshfold as mf
 from meshfold.plan.tiling import Tiling
-from meshfold.search import launch, sampling
+from meshfold.search import kernel, sampling
 
 A = mf.Tensor((256, 256), "bf16")
 
@@ -71,8 +71,8 @@ def test_a_saved_plan_replays_and_is_checked(tmp_path):
 
 def test_the_cache_spares_the_search_and_survives_damage(tmp_path, monkeypatch):
     searches = []
-    real = launch.search
-    monkeypatch.setattr(launch, "search", lambda *args: searches.append(1) or real(*args))
+    real = kernel.search
+    monkeypatch.setattr(kernel, "search", lambda *args: searches.append(1) or real(*args))
 
     def plan(**steering):
         return mf.compile("softmax", A, target="wormhole", **steering).plan, len(searches)
@@ -81,7 +81,7 @@ def test_the_cache_spares_the_search_and_survives_damage(tmp_path, monkeypatch):
     assert plan() == (first, 1)
     assert plan(no_cache=True) == (first, 2)
     for entry in (tmp_path / "cache").rglob("*.json"):
-        entry.write_text(entry.read_text()[:99])
+        entry.write_bytes(entry.read_bytes()[:99])
     assert plan() == (first, 3)
     assert plan(set={"core.vector.lanes": 8})[1] == 4
 

@@ -4,15 +4,25 @@ import numpy as np
 
 from meshfold.backends import dfir
 from meshfold.backends.output import write_files
-from meshfold.backends.request import Item, Request, Version, Wiring
+from meshfold.backends.request import Item, Request, Version
 from meshfold.ir.interpreter import interpret
+from meshfold.ir.module import Launch, Module, variables_for
 from meshfold.ir.verdict import judge
+from meshfold.lowering.pipeline import lower
+from meshfold.search.module import plan_memory
 from support.dfir import execute
 
 
 def emitted(problem, plan, program, folder):
-    wiring = Wiring(problem.tensors, {}, [{name: name for name in problem.tensors}], None)
-    write_files(folder, dfir.emit(Request("case", [Item(problem, [Version(plan, program, 0, "")])], lambda: wiring)))
+    if (expanded := problem.expanded_for(dfir.INSTRUCTIONS)) is not problem:
+        problem, program = expanded, lower(expanded, plan)
+    tensors = problem.tensors
+    module = Module("case", tensors, variables_for(tensors, {}, []), [Launch.by_name(problem.kernel)])
+    memory = plan_memory(module, problem.machine, may_reside=False)
+    request = Request(module, memory, [Item(problem, [Version(plan, program, 0, "")])])
+    for obstacle in dfir.check(request):
+        raise obstacle
+    write_files(folder, dfir.emit(request))
     return folder
 
 

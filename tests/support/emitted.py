@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 import meshfold as mf
+from meshfold.driver.sources import open_function
 from meshfold.dtypes import as_dtype
 from meshfold.frontends import dsl
 from meshfold.ir.interpreter import interpret
 from meshfold.ir.verdict import judge
 from meshfold.library import KERNELS
-from meshfold.sources import Source
 from support.cases import case, normal
 from support.library import CASES
 
@@ -26,7 +26,7 @@ class Example(NamedTuple):
     @property
     def arrays(self):
         """In the order of the kernel's signature."""
-        given = (self.arguments.get(name) for name in Source(self.kernel).signature.parameters)
+        given = (self.arguments.get(name) for name in open_function(self.kernel).signature.parameters)
         return [value for value in given if isinstance(value, np.ndarray)]
 
     def compile(self, target, **steering):

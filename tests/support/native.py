@@ -5,7 +5,9 @@ import random
 
 import numpy as np
 
+from meshfold.backends.cpu import INSTRUCTIONS
 from meshfold.backends.cpu.executable import Executable
+from meshfold.driver.sources import intercepting
 from meshfold.dtypes import f32
 from meshfold.errors import Error
 from meshfold.ir.interpreter import interpret
@@ -13,9 +15,8 @@ from meshfold.ir.verdict import judge
 from meshfold.machine.load import load_machine
 from meshfold.plan.legality import check_plan
 from meshfold.plan.native import packings
-from meshfold.plan.plan import Digit, LevelPlan, Move, Plan
+from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
 from meshfold.plan.problem import Problem
-from meshfold.sources import intercepting
 
 GUARD = 256
 THREADS = {"chip.array.shape": [3, 1]}
@@ -52,8 +53,8 @@ def run_guarded(executable, tensors):
 def natively(function, arguments, machine, choose_plan):
     """Calls a kernel or a host function, with each launch planned by `choose_plan(problem)`."""
 
-    def launch(kernel, tensors):
-        problem = Problem.of(kernel, machine)
+    def launch(kernel, tensors, variants=None):
+        problem = Problem.of(kernel, machine, instructions=INSTRUCTIONS)
         plan = choose_plan(problem)
         try:
             run_guarded(Executable.build(problem, plan), tensors)
@@ -69,7 +70,9 @@ def random_plan(problem, seed):
     """Drawn from all that a processor allows, independently of the search."""
     draw = random.Random(seed)
     while True:
-        fold = tuple(Digit(axis, draw.randint(2, 3)) for axis in draw.sample(problem.kernel.grid, draw.randint(0, 1)))
+        fold = tuple(
+            MeshDimension(axis, draw.randint(2, 3)) for axis in draw.sample(problem.kernel.grid, draw.randint(0, 1))
+        )
         moves = {
             name: Move(
                 "copy",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from meshfold.plan.plan import Digit, LevelPlan, Move, Placement, Plan
+from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Placement, Plan
 
 MODES = st.lists(st.sampled_from(["multicast", "forward", "separate"]), min_size=1, max_size=2).map(tuple)
 FETCHERS = st.sampled_from(["first", "last", "diagonal", "antidiagonal", "turn", "owner"])
@@ -24,7 +24,7 @@ def _draw_level(draw, problem, name):
     spreadable = [axis for axis in (*problem.kernel.grid, *problem.splittable) if problem.extents[axis] > 1]
     fold, room = [], width * lines
     while spreadable and room > 1 and len(fold) < 3 and draw(st.integers(0, 5)) < 5:
-        fold.append(Digit(draw(st.sampled_from(spreadable)), draw(st.integers(2, min(room, 4)))))
+        fold.append(MeshDimension(draw(st.sampled_from(spreadable)), draw(st.integers(2, min(room, 4)))))
         room //= fold[-1].size
     blocks = {}
     for axis in problem.axes:

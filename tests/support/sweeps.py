@@ -27,3 +27,21 @@ def written(folder, text=SWEEP):
 def rows_of(folder):
     with (folder / "results.csv").open() as file:
         return list(csv.DictReader(file))
+
+
+FATAL = """
+machine = "wormhole"
+[vary]
+"chip.array.shape" = ["1x1", "2x1"]
+[workloads.sound]
+source = "softmax"
+inputs = { x = "32x32:bf16" }
+[workloads.fatal]
+source = "fatal.py:host"
+inputs = { x = "32x32:f32" }
+"""
+
+
+def with_a_fatal_workload(folder, ending="os._exit(9)"):
+    (folder / "fatal.py").write_text(f"import os, time\ndef host(x):\n    {ending}\n")
+    return written(folder, FATAL)

@@ -1,1 +1,81 @@
-"""Back ends spell a Program's instructions in another language. They decide nothing."""
+"""The back ends. Each is a package with `INSTRUCTIONS`, `check` and `emit`; `Backend` says what else it may have."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from meshfold.backends.request import Request
+from meshfold.errors import unknown
+from meshfold.ir.flow import Program
+from meshfold.machine.machine import Machine
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+
+BACKENDS = {"metalium": "metalium", "c": "c", "dfir": "dfir", "llvm": "cpu", "triton": "gpu", "mlir": "mlir"}
+"""By the names that `--to` takes. Each is imported only when it is needed."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+
+    @property
+    def _package(self) -> Any:
+        return import_module(f"{__name__}.{BACKENDS[self.name]}")
+
+    @property
+    def instructions(self) -> frozenset[str]:
+        """The element-wise functions that it spells. Any other reaches it as its expansion."""
+        return frozenset(self._package.INSTRUCTIONS)
+
+    @property
+    def top(self) -> int:
+        """How many plans it emits, unless the user says."""
+        return getattr(self._package, "TOP", 1)
+
+    @property
+    def writes_host_code(self) -> bool:
+        return getattr(self._package, "WRITES_HOST_CODE", True)
+
+    def check(self, request: Request) -> list[str]:
+        """Everything that it cannot spell, each with its source line and a remedy."""
+        return list(dict.fromkeys(map(str, self._package.check(request))))
+
+    def emit(self, request: Request) -> Mapping[str, str]:
+        """File names and their text, for a request that `check` passes."""
+        files: Mapping[str, str] = self._package.emit(request)
+        return files
+
+    def can_emit(self, problem: Problem, program: Program) -> bool:
+        """Whether a plan's own decisions stand in the way. The search prefers plans whose decisions do not."""
+        check_program = getattr(self._package, "check_program", None)
+        return not check_program or next(check_program(problem, program), None) is None
+
+    def distinction(self, problem: Problem, plan: Plan) -> Hashable:
+        """Equal for plans that would come out alike."""
+        distinguish = getattr(self._package, "distinction", None)
+        return distinguish(problem, plan) if distinguish else repr(plan)
+
+
+def backend_named(name: str, place: str = "") -> Backend:
+    if name not in BACKENDS:
+        raise unknown("back end", name, BACKENDS, place)
+    return Backend(name)
+
+
+def usual_backend(machine: Machine) -> Backend:
+    """The one for which a machine is planned, by what its file says of it. C serves any."""
+    if machine.is_native:
+        return Backend("llvm")
+    if machine.header.signals == "ordered" and machine.tile[0] == 1:
+        return Backend("dfir")
+    if machine.core.datapath.blocks == "powers-of-two":
+        return Backend("triton")
+    return Backend("metalium" if is_tensix(machine) else "c")
+
+
+def is_tensix(machine: Machine) -> bool:
+    fidelities = machine.matrix.fidelities.keys()
+    has_tensix_fidelities = bool(fidelities) and fidelities <= {"LoFi", "HiFi2", "HiFi3", "HiFi4"}
+    return machine.tile == (32, 32) and has_tensix_fidelities and machine.has_packer

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from meshfold.backends.names import plain
-from meshfold.backends.request import Request, Wiring
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, expr
+from meshfold.ir.module import Module, Role
 from meshfold.ir.tile import Kernel
 from meshfold.plan.native import unproved_bounds
 from meshfold.plan.problem import Problem
@@ -23,17 +23,16 @@ class Turn(NamedTuple):
     dropped: list[str]
 
 
-def turns(request: Request, wiring: Wiring) -> list[Turn]:
-    last = {key: number for number, bound in enumerate(wiring.launches) for key in bound.values()}
-    returned, unmade, found = {view.name for view in wiring.results}, set(wiring.temporaries), []
-    for number, (item, bound) in enumerate(zip(request.items, wiring.launches, strict=True)):
-        kernel = item.problem.kernel
-        tensors = [bound[own] for own in kernel.tensors]
-        own = [key for key in dict.fromkeys(tensors) if key in wiring.temporaries]
-        made = [key for key in own if key in unmade]
-        cleared = [key for key in made if any(bound[n] == key and not is_overwritten(kernel, n) for n in bound)]
-        found.append(Turn(tensors, made, cleared, [key for key in own if last[key] == number and key not in returned]))
-        unmade.difference_update(made)
+def turns(module: Module) -> list[Turn]:
+    lifetimes, made, temporaries = module.lifetimes, module.made, module.having(Role.TEMPORARY)
+    found = []
+    for number, launch in enumerate(module.launches):
+        tensors = [launch.bound[own] for own in launch.kernel.tensors]
+        fresh = [name for name in dict.fromkeys(tensors) if name in made and lifetimes[name].first == number]
+        kept = {launch.bound[own] for own in launch.bound if not is_overwritten(launch.kernel, own)}
+        dropped = [name for name in dict.fromkeys(tensors) if name in temporaries and lifetimes[name].last == number]
+        cleared = [name for name in fresh if name in kept and not module.variables[name].is_written_whole]
+        found.append(Turn(tensors, fresh, cleared, dropped))
     return found
 
 

@@ -1,7 +1,17 @@
 """The Kernel and the Program in their text form, which reads back."""
 
 from meshfold.backends.request import Request
+from meshfold.errors import Error
+from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.text import to_text
+
+INSTRUCTIONS = tuple(FUNCTIONS)
+WRITES_HOST_CODE = False
+
+
+def check(request: Request) -> list[Error]:
+    """All of the IR has a text form."""
+    return []
 
 
 def emit(request: Request) -> dict[str, str]:

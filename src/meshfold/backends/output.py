@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from meshfold.errors import Error
-from meshfold.files import write_together
+from meshfold.support.files import write_together
 
 MANIFEST = ".meshfold-files.json"
 

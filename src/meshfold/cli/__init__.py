@@ -2,16 +2,20 @@
 
 import errno
 import gc
+import inspect
 import json
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
 
 from meshfold import __version__
+from meshfold.driver.settings import FLAGS
 from meshfold.errors import Error
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)
@@ -31,22 +35,7 @@ Inputs = Annotated[
         "-i", "--input", help="An argument: a=64x64:bf16, ids=8:i32:0..99, a=data.npy, eps=1e-5.", metavar="NAME=VALUE"
     ),
 ]
-Pin = Annotated[
-    list[str] | None, _option("--pin", help="Fix one key of the plan, and search the rest.", metavar="KEY=VALUE")
-]
-Set = Annotated[list[str] | None, _option("--set", help="Change one key of the machine file.", metavar="KEY=VALUE")]
-Replay = Annotated[Path | None, _option("--plan", help="Replay a saved plan instead of searching.")]
 SavePlan = Annotated[Path | None, _option("--save-plan", help="Write the plan as JSON.")]
-Baseline = Annotated[str | None, _option("--baseline", help="Use a fixed rule instead of the search.", metavar="NAME")]
-Layout = Annotated[
-    list[str] | None,
-    _option("--layout", help="Place one tensor, or all if NAME= is left out.", metavar="NAME=dram|l1|free"),
-]
-NoCache = Annotated[bool, _option("--no-cache", help="Neither read nor write cached plans.")]
-NoTune = Annotated[bool, _option("--no-tune", help="Take the model's best plan, and try no others.")]
-Fidelity = Annotated[str | None, _option("--fidelity", help="The matrix unit's passes, such as HiFi2.")]
-Accumulate = Annotated[str, _option("--accumulate", help="The type of intermediate values.", metavar="f32|bf16")]
-Exp = Annotated[str, _option("--exp", help="Which exponential to use.", metavar="accurate|fast")]
 OutDtype = Annotated[str | None, _option("--out-dtype", help="The type of a library kernel's result.")]
 PrintIr = Annotated[str | None, _option("--print-ir", help="Print the IR after a stage, or 'all'.", metavar="STAGE")]
 Report = Annotated[Path | None, _option("--report", help="Write a page that shows the plan.", metavar="FILE.html")]
@@ -58,6 +47,27 @@ _WITHOUT_EFFECT = [
     for name in ("allow-unregistered-dialect", "verify-each", "print-ir-after-all")
     for dashes in ("-", "--")
 ]
+
+
+_FLAG_TYPES: dict[str, Any] = {"text": str, "path": Path, "switch": bool, "keys": list[str], "layouts": list[str]}
+
+
+def _steered(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command the flags of these settings, or of all. It receives their values as its `**steering`."""
+
+    def add_flags(command: Callable[..., None]) -> Callable[..., None]:
+        *parameters, _ = inspect.signature(command).parameters.values()
+        for name in names or FLAGS:
+            flag = FLAGS[name]
+            option = _option(flag.name, help=flag.help, metavar=flag.metavar)
+            kind = _FLAG_TYPES[flag.kind] | None
+            annotation = Annotated[kind, option]  # type: ignore[valid-type]
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+            command.__annotations__[name] = annotation
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return command
+
+    return add_flags
 
 
 def _version(wanted: bool) -> None:
@@ -74,41 +84,39 @@ def _meshfold(
 
 
 @app.command()
+@_steered()
 def plan(
-    source: Source, target: Target, inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
-    save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
-    fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
-    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
-    report: Report = None, trace: Trace = None,
+    source: Source, target: Target, inputs: Inputs = None, save_plan: SavePlan = None,
+    out_dtype: OutDtype = None, print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
+    report: Report = None, trace: Trace = None, **steering: Any,
 ) -> None:  # fmt: skip
     """Search for the best plan, simulate or measure its time, and describe it."""
     _carry_out("plan", locals())
 
 
 @app.command()
+@_steered()
 def run(
-    source: Source, target: Target, inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
-    save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
-    fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
-    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
+    source: Source, target: Target, inputs: Inputs = None, save_plan: SavePlan = None,
+    out_dtype: OutDtype = None, print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
     report: Report = None, trace: Trace = None,
     save: Annotated[Path | None, _option("--save", help="Write the inputs and results to an .npz file.")] = None,
+    **steering: Any,
 ) -> None:  # fmt: skip
     """Plan, then compute the values and check them."""
     _carry_out("run", locals())
 
 
 @app.command()
+@_steered()
 def emit(
     source: Source, target: Target,
     to: Annotated[str, _option("--to", help="The back end: metalium, dfir, c, llvm, triton or mlir.")],
     output: Annotated[Path, _option("-o", "--output", help="The folder to write to.")],
     top: Annotated[int | None, _option("--top", help="Emit the best K plans: 1, or 3 in Triton.", metavar="K")] = None,
-    inputs: Inputs = None, pin: Pin = None, set: Set = None, plan: Replay = None,
-    save_plan: SavePlan = None, baseline: Baseline = None, layout: Layout = None, no_cache: NoCache = False,
-    fidelity: Fidelity = None, accumulate: Accumulate = "f32", exp: Exp = "accurate", out_dtype: OutDtype = None,
-    print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0, no_tune: NoTune = False,
-    report: Report = None, trace: Trace = None,
+    inputs: Inputs = None, save_plan: SavePlan = None,
+    out_dtype: OutDtype = None, print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
+    report: Report = None, trace: Trace = None, **steering: Any,
 ) -> None:  # fmt: skip
     """Plan, then write the program in a back end's language."""
     _carry_out("emit", locals())
@@ -139,12 +147,13 @@ def targets(name: Annotated[str | None, typer.Argument(help="Print this machine'
 
 
 @app.command()
+@_steered("plan", "pin", "set")
 def opt(
     source: Annotated[str, typer.Argument(help="A kernel's text, as `emit --to mlir` writes it, or - to read it in.")],
     passes: Annotated[list[str] | None, _option("-p", "--passes", help="What to run, in order.", metavar="A,B")] = None,
     target: Annotated[str | None, _option("-t", "--target", help="The machine, for the lowering's passes.")] = None,
-    plan: Replay = None, pin: Pin = None, set: Set = None,
     output: Annotated[Path | None, _option("-o", "--output", help="Write here instead of printing.")] = None,
+    **steering: Any,
 ) -> None:  # fmt: skip
     """Run named passes on meshfold's own IR."""
     flags = dict(locals())
@@ -159,6 +168,7 @@ def _llvm_option(name: str, help: str, metavar: str | None = None) -> Any:
 
 
 @app.command("dataflow-scheduler")
+@_steered("pin", "layout")
 def dataflow_scheduler(
     source: Annotated[Path, typer.Argument(help="A KTIR file.")],
     emit: Annotated[bool, _llvm_option("kEmitDFIR", "Lower KTIR to Dataflow IR.")] = False,
@@ -168,8 +178,9 @@ def dataflow_scheduler(
     print_before: Annotated[bool, _llvm_option("mlir-print-ir-before-all", "Print the IR before each pass.")] = False,
     print_after: Annotated[bool, _llvm_option("mlir-print-ir-after-all", "Print the IR after each pass.")] = False,
     debug_only: Annotated[list[str] | None, _llvm_option("debug-only", "Show what a pass changes.", "PASS")] = None,
-    inputs: Inputs = None, pin: Pin = None, layout: Layout = None,
+    inputs: Inputs = None,
     ignored: Annotated[bool, typer.Option(*_WITHOUT_EFFECT, hidden=True)] = False,
+    **steering: Any,
 ) -> None:  # fmt: skip
     """Schedule KTIR as Dataflow IR, with the flags of IBM's driver."""
     flags = dict(locals())

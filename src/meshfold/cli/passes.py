@@ -5,29 +5,32 @@ So it can be edited, and given to the passes that follow.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 
+from meshfold.cli.steering import settings_of
+from meshfold.driver.planner import Planner
 from meshfold.errors import Error, unknown
-from meshfold.files import read_text, write_atomically
-from meshfold.inputs import settings
+from meshfold.ir.module import Launch
 from meshfold.ir.simplify import infer_combines, simplify_block
 from meshfold.ir.text import from_text, to_text
 from meshfold.ir.tile import Kernel
 from meshfold.ir.verify import verify_kernel
 from meshfold.lowering.pipeline import STAGES, run_stage
-from meshfold.mlir_syntax import Reader
 from meshfold.plan import file
 from meshfold.plan.legality import check_plan
-from meshfold.plan.problem import Problem
-from meshfold.planner import Planner
+from meshfold.support.files import read_text, write_atomically
+from meshfold.support.mlir_syntax import Reader
 
 _ON_KERNELS = {"simplify": lambda kernel: simplify_block(kernel.body.block), "infer-combines": infer_combines}
+_IMPLIED = ("assign-registers", "insert-fences", "set-formats")
+"""These run where they are due, named or not."""
 _AFTER, _PLAN = "meshfold.after", "meshfold.plan"
 
 
@@ -36,9 +39,7 @@ class Flags:
     source: str
     passes: list[str] | None
     target: str | None
-    plan: Path | None
-    pin: list[str] | None
-    set: list[str] | None
+    steering: Mapping[str, Any]
     output: Path | None
 
 
@@ -86,20 +87,17 @@ def _run(passes: list[str], ops: list[Operation], flags: Flags) -> list[Operatio
         return ops
     last, done = ops[-1], _recorded(ops[-1], _AFTER) or STAGES[0]
     expected = STAGES[STAGES.index(done) + 1 :] if done in STAGES and (len(ops) == 1) == (done == STAGES[0]) else ()
-    if tuple(passes) != expected[: len(passes)]:
+    reached = expected[: expected.index(passes[-1]) + 1] if passes[-1] in expected else ()
+    if passes != [name for name in reached if name in passes or name not in _IMPLIED]:
         raise Error(f"--passes: each pass needs the one before it. After {done} come: {', '.join(expected) or 'none'}.")
     if not flags.target:
         raise Error(f"{passes[0]} needs a machine. Add -t TARGET.")
-    recorded = _recorded(last, _PLAN)
-    planner = Planner(
-        flags.target,
-        plan=file.from_json(recorded, flags.source) if recorded else flags.plan,
-        pin={} if recorded else settings("--pin", flags.pin),
-        set=settings("--set", flags.set),
-    )
-    plan = planner.add(kernel).plan
-    nest = check_plan(Problem.of(kernel, planner.machine, planner.options), plan)
-    for name in passes:
+    settings = settings_of(flags.steering)
+    if recorded := _recorded(last, _PLAN):
+        settings = replace(settings, plan=file.from_json(recorded, flags.source), pin=None)
+    planned = Planner(flags.target, settings).plan_launch(Launch.by_name(kernel))
+    plan, nest = planned.plan, check_plan(planned.problem, planned.plan)
+    for name in reached:
         last = run_stage(name, last, nest)
     last.attributes |= {_AFTER: StringAttr(passes[-1]), _PLAN: StringAttr(" ".join(file.to_json([plan]).split()))}
     return [kernel, last]

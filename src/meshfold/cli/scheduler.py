@@ -2,21 +2,23 @@
 
 import difflib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from meshfold.compiler import compile_function
+from meshfold.cli.steering import settings_of
+from meshfold.driver.compile import compile_source
+from meshfold.driver.inputs import described, pairs, parse_input
+from meshfold.driver.planner import Planner
+from meshfold.driver.sources import KtirSource, open_function
 from meshfold.errors import Error, unknown
-from meshfold.files import read_text, write_atomically
 from meshfold.frontends.ktir import is_ktir
-from meshfold.inputs import described, layouts, pairs, parse_input, settings
 from meshfold.ir.text import to_text
 from meshfold.lowering.pipeline import STAGES, lower
-from meshfold.planner import Planner
 from meshfold.report.words import describe_launch
-from meshfold.search.launch import Launch
-from meshfold.sources import Source
+from meshfold.search.result import PlannedLaunch
+from meshfold.support.files import read_text, write_atomically
 
 _SEARCH, _EMIT = "search", "emit-dfir"
 _IBM_PASSES = {
@@ -47,8 +49,7 @@ class Flags:
     print_after: bool
     debug_only: list[str] | None
     inputs: list[str] | None
-    pin: list[str] | None
-    layout: list[str] | None
+    steering: Mapping[str, Any]
     ignored: bool
 
 
@@ -61,20 +62,20 @@ def schedule(flags: Flags) -> None:
     for name in traced:
         if name not in _PASSES:
             raise unknown("pass", name, _PASSES, "--debug-only")
-    source, text = Source(flags.source), read_text(flags.source)
+    source, text = open_function(flags.source), read_text(flags.source)
     if not flags.device and "ktdf_arch.device" not in text:
         raise Error(f"{flags.source} names no device. Add --device=FILE, or --device=spyre.")
-    assert source.ktir
-    source.ktir.may_shift = True
-    planner = Planner(flags.device or flags.source, pin=settings("--pin", flags.pin), layout=layouts(flags.layout))
+    assert isinstance(source, KtirSource)
+    source.function.may_shift = True
+    planner = Planner(flags.device or flags.source, settings_of(flags.steering))
     given = {name: parse_input(name, value) for name, value in pairs("-i", flags.inputs).items()}
-    compiled = compile_function(planner, source, source.bind((), described(given)))
+    compiled = compile_source(source, source.bind((), described(given)), planner)
 
     dumps = _Dumps(flags, {_PASSES[name] for name in traced})
     if flags.print_before or flags.print_after or traced:
-        for launch in planner.launches:
+        for launch in compiled._launches:
             dumps.lowering(launch, text)
-    dumps.before(_EMIT, "".join(to_text(launch.program) for launch in planner.launches))
+    dumps.before(_EMIT, "".join(to_text(launch.program) for launch in compiled._launches))
     final = "// -----\n".join(map(read_text, compiled.emit("dfir", flags.folder or flags.source.parent)))
     dumps.after(_EMIT, "", final)
     if flags.output == "-":
@@ -90,7 +91,7 @@ class _Dumps:
     flags: Flags
     traced: set[str]
 
-    def lowering(self, launch: Launch, text: str) -> None:
+    def lowering(self, launch: PlannedLaunch, text: str) -> None:
         if _SEARCH in self.traced:
             self._trace(_SEARCH, iter(describe_launch(launch).splitlines()))
         stages: dict[str, str] = {}

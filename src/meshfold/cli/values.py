@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from meshfold.compiler import Compiled, execute
+from meshfold.driver.compiled import Compiled
+from meshfold.driver.inputs import RandomTensor
+from meshfold.driver.running import execute
 from meshfold.dtypes import Array, as_dtype
 from meshfold.errors import Error
-from meshfold.files import write_atomically
 from meshfold.frontends.launching import as_array, is_tensor
-from meshfold.inputs import RandomTensor
 from meshfold.ir.interpreter import interpret
 from meshfold.ir.verdict import Verdict, judge, overall
 from meshfold.report.progress import on_terminal
-from meshfold.search.launch import Launch
+from meshfold.search.result import PlannedLaunch
+from meshfold.support.files import write_atomically
 
 MAX_RUN_ELEMENTS = 1 << 29
 
@@ -29,10 +30,8 @@ def check_size(elements: int) -> None:
         )
 
 
-def check_values(
-    compiled: Compiled, launches: list[Launch], inputs: Mapping[str, Any], seed: int, save: Path | None
-) -> Verdict:
-    check_size(max((sum(x.size for x in launch.problem.tensors.values()) for launch in launches), default=0))
+def check_values(compiled: Compiled, inputs: Mapping[str, Any], seed: int, save: Path | None) -> Verdict:
+    check_size(max((sum(x.size for x in launch.problem.tensors.values()) for launch in compiled._launches), default=0))
     arguments = {
         name: value.fill(name, seed) if isinstance(value, RandomTensor) else value for name, value in inputs.items()
     }
@@ -40,7 +39,7 @@ def check_values(
     verdicts: list[Verdict] = []
     written: list[Array] = []
 
-    def check(launch: Launch, tensors: Mapping[str, Array]) -> None:
+    def check(launch: PlannedLaunch, tensors: Mapping[str, Array]) -> None:
         problem = launch.problem
         before = {**tensors, **{name: tensors[name].copy() for name in problem.kernel.outputs}}
         with on_terminal("computing values") as advance:
@@ -56,7 +55,11 @@ def check_values(
         results = [
             value for value in (returned if isinstance(returned, tuple | list) else [returned]) if is_tensor(value)
         ]
-        given = [arguments[name] for name in compiled._declared if isinstance(arguments.get(name), np.ndarray)]
+        given = [
+            arguments[name]
+            for name in compiled._planned.module.parameters
+            if isinstance(arguments.get(name), np.ndarray)
+        ]
         changed = [array for array in given if any(np.may_share_memory(array, each) for each in written)]
         saved |= {f"out{number}": _widened(value) for number, value in enumerate(results or changed or written)}
         _save(save, saved)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from meshfold.documents import parse_sides
 from meshfold.explore.points import Row
 from meshfold.machine.schema import parse_size
+from meshfold.support.documents import parse_sides
 
 _NOTICEABLE = 1.01
 _DRAWBACKS = {"cycles", "reserved", "header", "loss", "picojoules"}

@@ -11,18 +11,21 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from meshfold import documents
-from meshfold.api import compile_source, open_source
+from meshfold.driver.compile import open_source
+from meshfold.driver.emitting import warnings
+from meshfold.driver.inputs import described, parse_input
+from meshfold.driver.model import OnnxFile
+from meshfold.driver.planner import Planner
+from meshfold.driver.settings import Settings
+from meshfold.driver.sources import Source
 from meshfold.errors import Error
-from meshfold.files import read_text
-from meshfold.inputs import described, parse_input
 from meshfold.machine.load import load_machine, machine_text, presets
 from meshfold.machine.schema import Table
-from meshfold.models import OnnxFile
 from meshfold.plan import file as plan_file
-from meshfold.planner import Planner
 from meshfold.search.cache import source_digest
-from meshfold.sources import Source
+from meshfold.search.result import total_timing
+from meshfold.support import documents
+from meshfold.support.files import read_text
 
 FORMAT = 1
 MAX_POINTS = 1_000_000
@@ -153,14 +156,18 @@ def _opened(source: str, version: str) -> Source | OnnxFile:
 def plan_point(point: Point) -> Row:
     steering = point.workload.model_dump(exclude={"source", "inputs"})
     try:
-        steering["plan"] = plan_file.from_json(point.plan, point.name) if point.plan else None
-        planner = Planner(point.machine, set=point.fixed | point.fields, no_cache=True, tune=point.tune, **steering)
+        replayed = plan_file.from_json(point.plan, point.name) if point.plan else None
+        settings = Settings(set=point.fixed | point.fields, plan=replayed, no_cache=True, tune=point.tune, **steering)
+        planner = Planner(point.machine, settings)
         source = _opened(point.workload.source, point.version)
-        timing = compile_source(planner, source, source.bind((), _inputs(point.workload))).timing
+        planned = planner.plan_module(source.to_module(source.bind((), _inputs(point.workload)), planner))
     except Error as error:
         return Row(point.name, point.fields, str(error))
+    if overflows := warnings(planned):
+        return Row(point.name, point.fields, " ".join(overflows))
+    timing = total_timing(planned.launches)
     kept = ("cycles", "seconds", "bound_cycles", "utilization", "dram_bytes", "scratchpad_bytes", "bottleneck")
-    joules = sum(launch.trace.joules for launch in planner.launches)
+    joules = sum(launch.trace.joules for launch in planned.launches)
     figures = {name: getattr(timing, name) for name in kept}
-    plan = plan_file.to_json([launch.plan for launch in planner.launches])
+    plan = plan_file.to_json([launch.plan for launch in planned.launches])
     return Row(point.name, point.fields, estimated_joules=joules, plan=plan, **figures)

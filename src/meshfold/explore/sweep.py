@@ -9,10 +9,10 @@ from pathlib import Path
 from meshfold.backends.output import write_files
 from meshfold.errors import Error
 from meshfold.explore import results, workers
-from meshfold.explore.mending import mended
 from meshfold.explore.points import Point, Row, read_sweep
-from meshfold.files import read_text, write_atomically
+from meshfold.explore.reuse import with_plans_reused
 from meshfold.report.progress import on_terminal
+from meshfold.support.files import read_text, write_atomically
 
 
 def explore(path: Path, folder: Path, processes: int | None = None, scheduler: str | None = None) -> str:
@@ -39,7 +39,7 @@ def explore(path: Path, folder: Path, processes: int | None = None, scheduler: s
         return [rows[point.key] for point in points], len(points) - len(missing)
 
     found, recalled = rows_of(points, "planning", folder / "points")
-    ordered = mended(points, found, lambda tries: rows_of(tries, "trying again on", folder / "retries")[0])
+    ordered = with_plans_reused(points, found, lambda tries: rows_of(tries, "trying again on", folder / "retries")[0])
     written = write_files(
         folder, {"results.csv": results.to_csv(ordered), "index.html": results.to_page(path.stem, sweep, ordered)}
     )

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,11 +12,18 @@ from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
 from meshfold.ir.tile import Kernel
 
-Launcher = Callable[[Kernel, Mapping[str, Array]], None]
-"""Takes a kernel and its tensors by name, and fills those that the kernel writes."""
+Variants = Callable[[], tuple[Kernel, ...]]
+"""For a kernel whose blocks are fixed, traces others with other titles that the source says give the same result."""
 
-VARIANTS: WeakKeyDictionary[Kernel, list[Kernel]] = WeakKeyDictionary()
-"""For a kernel whose blocks are fixed, others with other titles that the source says give the same result."""
+
+def no_variants() -> tuple[Kernel, ...]:
+    return ()
+
+
+class Launcher(Protocol):
+    def __call__(self, kernel: Kernel, tensors: Mapping[str, Array], variants: Variants = no_variants, /) -> None:
+        """Takes a kernel and its tensors by name, and fills those that the kernel writes."""
+
 
 _launcher: ContextVar[Launcher | None] = ContextVar("launcher", default=None)
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.forking import cached_property
 from meshfold.ir.expr import TRUE, Expr, var
 from meshfold.ir.functions import COMBINES
 from meshfold.ir.ranges import Extents, bounds
+from meshfold.support.forking import cached_property
 
 UNIT = "_"
 """Stands in a layout for a dimension of one element."""

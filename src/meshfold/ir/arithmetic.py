@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshfold.dtypes import Array
+from meshfold.dtypes import Array, DType
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Tables, Window, arrange, block_shape, lane_indices
 from meshfold.ir.expr import Expr
@@ -56,13 +56,18 @@ def evaluate(op: tile.ValueOp, operands: Sequence[Block], window: Window, floats
         case tile.ReduceOp():
             return reduce(op.combine.data, operands[0], op.over.data, window, working)
     assert isinstance(op, tile.MapOp)
-    if op.function.data != "select":
+    return map_blocks(op.function.data, operands, dtype, floats)
+
+
+def map_blocks(function: str, operands: Sequence[Block], dtype: DType, floats: type) -> Block:
+    working = np.dtype(floats) if dtype.is_float else dtype.working
+    if function != "select":
         # Truths are widened for an integer result too, as NumPy would add them as `or`.
         operands = [
             Block(x.values.astype(working, copy=False), x.layout) if dtype.is_float or x.values.dtype == bool else x
             for x in operands
         ]
-    values, layout = apply(op.function.data, operands)
+    values, layout = apply(function, operands)
     return Block(values.astype(working, copy=False) if dtype.is_float else dtype.round(values), layout)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import keyword
+from types import UnionType
 from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
@@ -50,7 +51,7 @@ def _write(value: Any) -> str:
     if isinstance(value, str):
         return value if value.isidentifier() and not keyword.iskeyword(value) else repr(value)
     if isinstance(value, tuple):
-        items = ", ".join(map(_write, value))
+        items = ", ".join(f"{type(x).__name__}({_write(x)})" if _is_record(type(x)) else _write(x) for x in value)
         return f"({items})" if hasattr(value, "_fields") else f"[{items}]"
     if dataclasses.is_dataclass(value) and not isinstance(value, Expr | DType):
         given = [f.name for f in dataclasses.fields(value) if repr(getattr(value, f.name)) != repr(f.default)]
@@ -65,6 +66,8 @@ def _read(node: ast.expr, kind: Any) -> Any:
             return expr.parse(text)
         case ast.Name() if kind in (str, DType):
             return text if kind is str else DTYPES[text]
+        case ast.Call(func=ast.Name(id=name)) if isinstance(kind, UnionType):
+            return _read(node, {each.__name__: each for each in get_args(kind)}[name])
         case ast.Call(keywords=keywords) if _is_record(kind):
             hints = get_type_hints(kind)
             return kind(**{str(k.arg): _read(k.value, hints[str(k.arg)]) for k in keywords})

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from meshfold.forking import cached_property
+from meshfold.support.forking import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,8 @@ from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
+    opt_region_def,
     prop_def,
     region_def,
     result_def,
@@ -31,6 +33,7 @@ from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr, NumberAttr, RecordAttr
 from meshfold.ir.expr import FALSE, Expr, ExprLike, expr
+from meshfold.ir.steps import SCALAR, Setting, Step
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Home:
+class PlacedTensor:
     """Where a tensor lives. Its last two dimensions are cut into pages, dealt out to banks in turn."""
 
     name: str
@@ -148,7 +151,7 @@ class OptionsAttr(RecordAttr[Options]):
 
 
 @irdl_attr_definition
-class HomeAttr(RecordAttr[Home]):
+class HomeAttr(RecordAttr[PlacedTensor]):
     name = "flow.home"
 
 
@@ -187,6 +190,16 @@ class CountsAttr(RecordAttr[tuple[int, ...]]):
     name = "flow.counts"
 
 
+@irdl_attr_definition
+class StepAttr(RecordAttr[Step]):
+    name = "flow.instruction"
+
+
+@irdl_attr_definition
+class SettingAttr(RecordAttr[Setting]):
+    name = "flow.setting"
+
+
 class Statement(IRDLOperation):
     def _hold(self, body: Iterable[Operation] | None = None, **properties: Attribute) -> None:
         regions = [] if body is None else [Region(Block(body))]
@@ -199,7 +212,7 @@ class TensorOp(Statement):
     home = prop_def(HomeAttr)
     assembly_format = "$home attr-dict"
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: PlacedTensor) -> None:
         self._hold(home=HomeAttr(home))
 
 
@@ -448,6 +461,38 @@ class PackOp(IRDLOperation):
 
 
 @irdl_op_definition
+class StepOp(Statement):
+    name = "flow.step"
+    step = prop_def(StepAttr)
+    assembly_format = "$step attr-dict"
+
+    def __init__(self, step: Step) -> None:
+        self._hold(step=StepAttr(step))
+
+
+@irdl_op_definition
+class ConfigureOp(Statement):
+    name = "flow.configure"
+    setting = prop_def(SettingAttr)
+    assembly_format = "$setting attr-dict"
+
+    def __init__(self, setting: Setting) -> None:
+        self._hold(setting=SettingAttr(setting))
+
+
+@irdl_op_definition
+class FenceOp(Statement):
+    """`wait` stops the unpacker until all that was packed has landed. `hold` also stops the packer, until `release`."""
+
+    name = "flow.fence"
+    kind = prop_def(StringAttr)
+    assembly_format = "$kind attr-dict"
+
+    def __init__(self, kind: str = "wait") -> None:
+        self._hold(kind=StringAttr(kind))
+
+
+@irdl_op_definition
 class ComputeOp(Statement):
     """A tree of `tile` operations that stays in registers, from unpacks to one pack.
 
@@ -455,16 +500,38 @@ class ComputeOp(Statement):
     of a ragged tile. A dot or a reduction, if any, takes its operands straight from unpacks. Operands'
     tiles lie as the result's do, or have a unit dimension to broadcast, except in a bare unpack and
     pack, which changes the layout.
+
+    `body` says what is computed, and `schedule` how: the steps of one round, which leave the result in register 0.
     """
 
     name = "flow.compute"
     span = prop_def(SpanAttr)
     subblock = prop_def(CountsAttr)
     body = region_def("single_block")
-    assembly_format = "`over` $span `by` $subblock $body attr-dict"
+    schedule = opt_region_def()
+    traits = traits_def(NoTerminator())
+    assembly_format = "`over` $span `by` $subblock $body (`steps` $schedule^)? attr-dict"
 
     def __init__(self, span: Span, body: Iterable[Operation]) -> None:
-        self._hold(body, span=SpanAttr(span), subblock=CountsAttr((1, 1)))
+        properties: dict[str, Attribute] = {"span": SpanAttr(span), "subblock": CountsAttr((1, 1))}
+        IRDLOperation.__init__(self, properties=properties, regions=[Region(Block(body)), None])
+
+    @property
+    def step_ops(self) -> list[StepOp]:
+        return [op for op in self.schedule.ops if isinstance(op, StepOp)] if self.schedule else []
+
+    @property
+    def steps(self) -> list[Step]:
+        return [op.step.data for op in self.step_ops]
+
+    @property
+    def registers(self) -> int:
+        return max((step.registers for step in self.steps), default=1)
+
+    @property
+    def sources(self) -> dict[str, Slot]:
+        """The slot that it unpacks from each buffer."""
+        return {op.slot.data.buffer: op.slot.data for op in self.body.ops if isinstance(op, UnpackOp)}
 
     @property
     def pack(self) -> PackOp:
@@ -474,6 +541,11 @@ class ComputeOp(Statement):
     @property
     def contraction(self) -> tile.DotOp | tile.ReduceOp | None:
         return next((op for op in self.body.ops if isinstance(op, tile.DotOp | tile.ReduceOp)), None)
+
+    @property
+    def contracted(self) -> list[str]:
+        """The buffers that its contraction reads."""
+        return [unpacked_from(side) for side in self.contraction.operands] if self.contraction else []
 
 
 @irdl_op_definition
@@ -485,10 +557,16 @@ class MaskOp(Statement):
     keep = prop_def(ExprAttr)
     fill = prop_def(NumberAttr)
     span = prop_def(SpanAttr)
-    assembly_format = "$slot `where` $keep `else` $fill `over` $span attr-dict"
+    unit = opt_prop_def(StringAttr)
+    assembly_format = "$slot `where` $keep `else` $fill `over` $span (`on` $unit^)? attr-dict"
 
     def __init__(self, slot: Slot, keep: Expr, fill: float, span: Span) -> None:
         self._hold(slot=SlotAttr(slot), keep=ExprAttr(keep), fill=NumberAttr(fill), span=SpanAttr(span))
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether a processor writes the lanes one by one."""
+        return self.unit is not None and self.unit.data == SCALAR
 
 
 @irdl_op_definition
@@ -555,7 +633,7 @@ class Program(Scope):
         self._hold(body, title=StringAttr(title), options=OptionsAttr(options))
 
     @property
-    def homes(self) -> dict[str, Home]:
+    def homes(self) -> dict[str, PlacedTensor]:
         return {op.home.data.name: op.home.data for op in self.block.ops if isinstance(op, TensorOp)}
 
     @property
@@ -575,7 +653,7 @@ class Program(Scope):
     def statements(self) -> list[Operation]:
         return [op for op in self.block.ops if not isinstance(op, TensorOp | BufferOp | SemaphoreOp)]
 
-    def declare(self, declaration: Home | Buffer | Semaphore) -> None:
+    def declare(self, declaration: PlacedTensor | Buffer | Semaphore) -> None:
         """Adds a declaration. A buffer replaces the one of its name."""
         if isinstance(declaration, Buffer):
             for known in self.block.ops:
@@ -584,7 +662,7 @@ class Program(Scope):
                     return
             op: Operation = BufferOp(declaration)
         else:
-            op = TensorOp(declaration) if isinstance(declaration, Home) else SemaphoreOp(declaration)
+            op = TensorOp(declaration) if isinstance(declaration, PlacedTensor) else SemaphoreOp(declaration)
         self.block.insert_op_before(op, self.statements[0])
 
     def verify_(self) -> None:
@@ -601,6 +679,11 @@ class Program(Scope):
                     raise tile.refuse(op, f"a slot of {slot.buffer} has an end exactly if that is a queue.")
 
 
+def unpacked_from(value: SSAValue) -> str:
+    assert isinstance(value.owner, UnpackOp)
+    return value.owner.slot.data.buffer
+
+
 def slots_of(op: Operation) -> list[Slot]:
     return [held.data for held in op.properties.values() if isinstance(held, SlotAttr)]
 
@@ -611,7 +694,11 @@ Flow = Dialect(
         *(Program, TensorOp, BufferOp, SemaphoreOp, EngineOp, ForOp, IfOp),
         *(ReserveOp, PushOp, WaitOp, PopOp, AcquireOp, SignalOp, AwaitOp),
         *(ReadOp, WriteOp, CopyInOp, CopyOutOp, SendOp, CollectOp),
-        *(ComputeOp, UnpackOp, PackOp, MaskOp, PadOp, LoadOp, StoreOp, MergeOp),
+        *(ComputeOp, UnpackOp, PackOp, StepOp, ConfigureOp, FenceOp, MaskOp, PadOp),
+        *(LoadOp, StoreOp, MergeOp),
     ],
-    [OptionsAttr, HomeAttr, BufferAttr, SemaphoreAttr, SlotAttr, SpanAttr, PeersAttr, EngineAttr, CountsAttr],
+    [
+        *(OptionsAttr, HomeAttr, BufferAttr, SemaphoreAttr, SlotAttr, SpanAttr, PeersAttr),
+        *(EngineAttr, CountsAttr, StepAttr, SettingAttr),
+    ],
 )

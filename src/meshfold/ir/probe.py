@@ -14,11 +14,11 @@ import numpy as np
 from xdsl import ir
 
 from meshfold.dtypes import Array, Tensor
-from meshfold.forking import cached_property
 from meshfold.ir import arithmetic, tile
 from meshfold.ir.access import Access, Window, block_shape, lane_indices
 from meshfold.ir.arithmetic import Block
 from meshfold.ir.tile import Kernel
+from meshfold.support.forking import cached_property
 
 _GRID_LANES = 3
 _ALIKE = 1e-4

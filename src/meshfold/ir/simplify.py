@@ -44,7 +44,7 @@ def simplify_block(body: Block) -> None:
     for op in tile.find(body, tile.ValueOp):
         if simpler := _simpler(op):
             op.result.replace_all_uses_with(simpler)
-    _merge_equal(body, {})
+    merge_equal(body)
     remove_dead(body)
     for op in tile.find(body, tile.MapOp):
         _fuse_sum_into_dot(op)
@@ -93,15 +93,15 @@ def _insert(before: Operation, op: tile.ValueOp) -> SSAValue:
     return op.result
 
 
-def _merge_equal(block: Block, outer: dict[object, SSAValue]) -> None:
-    seen = dict(outer)
+def merge_equal(block: Block, outer: dict[object, SSAValue] | None = None) -> None:
+    seen = dict(outer or {})
     for op in block.ops:
         stored = {store.access.data.tensor for store in tile.find(op, tile.StoreOp)}
         if stored:
             seen = {key: value for key, value in seen.items() if _loaded_from(value) not in stored}
         for region in op.regions:
             for inner in region.blocks:
-                _merge_equal(inner, seen)
+                merge_equal(inner, seen)
         if isinstance(op, tile.ValueOp):
             key = (op.name, tuple(op.operands), repr(op.properties), repr(op.attributes), op.result.type)
             if (first := seen.setdefault(key, op.result)) is not op.result:

@@ -119,7 +119,7 @@ def _through(function: str, operands: Sequence[Estimate], result: Block) -> Bloc
     if function in ("copy", "neg", "add", "sub") and result.values.dtype.kind == "f":
         return _sum(*(operand.variance for operand in operands))
     exact, effects = [operand.exact for operand in operands], []
-    smooth = result.values.dtype.kind == "f" and function not in ("floor", "ceil", "remainder", "select")
+    smooth = result.values.dtype.kind == "f" and function != "select" and not FUNCTIONS[function].jumps
     for position, (value, variance) in enumerate(operands):
         if variance is None:
             continue

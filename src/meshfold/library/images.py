@@ -4,8 +4,8 @@ import math
 
 from meshfold.frontends import dsl as mf
 from meshfold.frontends.dsl.values import TensorRef
+from meshfold.frontends.sliding import Sliding
 from meshfold.library.common import require_floats, result_type
-from meshfold.library.sliding import Sliding
 
 Pair = int | tuple[int, int] | list[int]
 

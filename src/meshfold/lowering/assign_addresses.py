@@ -1,4 +1,7 @@
-"""Gives each buffer its place in a memory, above the reserved bytes and any sharded tensors."""
+"""Gives each buffer its place in a memory, above the reserved bytes and any sharded tensors.
+
+buffer a, 8 KiB; buffer b      =>      buffer a at `reserved`; buffer b at `reserved` + 8192
+"""
 
 from dataclasses import replace
 
@@ -19,8 +22,8 @@ def assign_addresses(program: Program, nest: Nest) -> None:
             for name, placement in nest.plan.tensors.items()
             if placement.memory == memory.name
         }
-        if nest.problem.taken and level == nest.machine.leaf:
-            sizes["other launches' tensors"] = nest.problem.taken
+        if nest.problem.foreign_bytes and level == nest.machine.leaf:
+            sizes["other launches' tensors"] = nest.problem.foreign_bytes
         end = memory.reserved + sum(round_up(size, memory.alignment) for size in sizes.values())
         for buffer in buffers:
             address = round_up(end, memory.alignment)

@@ -1,13 +1,13 @@
 """Small tools that the passes over a Program share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.ir import flow
-from meshfold.ir.expr import Expr
+from meshfold.ir.expr import TRUE, Expr
 
 _ENGINE = "engine"
 Work = flow.ComputeOp | flow.MaskOp | flow.PadOp
@@ -42,3 +42,22 @@ def detach_all(ops: Iterable[Operation]) -> list[Operation]:
         assert op.parent
         op.parent.detach_op(op)
     return taken
+
+
+def runs_once(op: Operation) -> bool:
+    return isinstance(op, flow.ForOp) and op.count.data == TRUE
+
+
+def packed_by(op: Operation) -> str:
+    """The buffer that an operation writes through the packer, if it does."""
+    if isinstance(op, flow.ComputeOp):
+        return op.pack.slot.data.buffer
+    return op.slot.data.buffer if isinstance(op, flow.MaskOp) and not op.is_scalar else ""
+
+
+def work_in(scope: flow.Scope) -> Iterator[Work]:
+    for op in scope.block.ops:
+        if isinstance(op, flow.Scope):
+            yield from work_in(op)
+        elif isinstance(op, Work):
+            yield op

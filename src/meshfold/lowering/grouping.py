@@ -1,6 +1,7 @@
-"""Decides which values stay in registers, inside the group that uses them, and which need a buffer."""
+"""Decides which values stay in registers, inside the group that uses them, and which need a buffer.
 
-import math
+A group may come out too large for the registers. `assign-registers` then splits it.
+"""
 
 from xdsl.ir import Operation, SSAValue
 
@@ -9,34 +10,19 @@ from meshfold.ir.layout import Layouts
 from meshfold.ir.tile import Kernel, axes_of
 from meshfold.plan.problem import Problem
 
+_DEEPEST = 64
+"""A longer chain of operations goes through a buffer, at under 2% of its cost, as what reads a tree recurses."""
+
 
 def is_generated(value: SSAValue) -> bool:
     """Whether a value is made afresh in each group that uses it."""
     return isinstance(value.owner, tile.ConstantOp | tile.IndexOp)
 
 
-def registers_needed(op: Operation, inner: set[SSAValue] | None = None) -> int:
-    """Registers for each tile of `op`'s result, by Sethi and Ullman. Constants are immediates."""
-    if isinstance(op, tile.DotOp | tile.ReduceOp):
-        return 1
-    needs = [
-        registers_needed(value.owner, inner) if (inner is None or value in inner) else 1
-        for value in op.operands
-        if isinstance(value.owner, Operation) and not isinstance(value.owner, tile.ConstantOp)
-    ] + [1 for value in op.operands if not isinstance(value.owner, Operation)]
-    return max((need + held for held, need in enumerate(sorted(needs, reverse=True))), default=1)
-
-
-def register_tiles(problem: Problem) -> int:
-    """How many of the matrix unit's result tiles fit in the registers."""
-    machine = problem.machine
-    elements = max(math.prod(machine.matrix.shape[:2]), math.prod(machine.tile))
-    return max(1, machine.core.datapath.registers // (elements * (4 if problem.options.accumulate == "f32" else 2)))
-
-
 def values_in_registers(kernel: Kernel, problem: Problem, layouts: Layouts) -> set[SSAValue]:
     inner: set[SSAValue] = set()
-    contracting: set[Operation] = set()
+    contracting: set[Operation] = set()  # A group holds at most one dot or reduction.
+    depths: dict[Operation, int] = {}
     for op in kernel.walk():
         if isinstance(op, tile.DotOp | tile.ReduceOp):
             contracting.add(op)
@@ -47,20 +33,18 @@ def values_in_registers(kernel: Kernel, problem: Problem, layouts: Layouts) -> s
             source = value.owner
             if not isinstance(source, Operation) or not _can_move(source, op) or layouts[value] != wanted:
                 continue
-            if source in contracting and op in contracting:
+            if (source in contracting and op in contracting) or depths.get(source, 0) == _DEEPEST:
                 continue
             inner.add(value)
-            if registers_needed(op, inner) > max(register_tiles(problem), 2):
-                inner.remove(value)
-            elif source in contracting:
+            depths[op] = max(depths.get(op, 0), depths.get(source, 0) + 1)
+            if source in contracting:
                 contracting.add(op)
     return inner
 
 
 def _wants_buffers(op: Operation, problem: Problem) -> bool:
-    """The matrix unit is quickest at the functions that it offers, but reads them only from memory."""
-    offered = isinstance(op, tile.MapOp) and op.function.data in problem.machine.matrix.elementwise
-    return offered and not any(map(is_generated, op.operands))
+    on_matrix = isinstance(op, tile.MapOp) and problem.units.is_on_matrix(op.function.data)
+    return on_matrix and not any(map(is_generated, op.operands))
 
 
 def _can_move(source: Operation, user: Operation) -> bool:

@@ -1,5 +1,7 @@
 """Routes each load and store through the memories between its tensor and the cores.
 
+    for k: load a; compute      =>      for k: reader: { reserve a; read a; await; push a }; wait a; compute; pop a
+
 At each level, a block moves in the innermost loop that it depends on, so invariant transfers are
 hoisted. A held block is loaded in the first pass of the loops that reuse it, and stays in its queue until
 they end. Queues deeper than one block let the movers run ahead: that is all the pipelining there is.
@@ -14,7 +16,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import FALSE, Expr, all_of, expr
-from meshfold.ir.flow import Extent, Home, Program, Slot, Span, when
+from meshfold.ir.flow import Extent, PlacedTensor, Program, Slot, Span, when
 from meshfold.lowering.editing import guard, on
 from meshfold.lowering.read_ahead import read_ahead
 from meshfold.lowering.share_block import Phase, share_block
@@ -27,7 +29,7 @@ def insert_transfers(program: Program, nest: Nest) -> None:
     for name, tensor in nest.problem.tensors.items():
         placement = nest.plan.tensors[name]
         level = nest.problem.level_of(placement)
-        program.declare(Home(name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch))
+        program.declare(PlacedTensor(name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch))
     router, sites = _Router(program, nest), defaultdict(list)
     for site in tile.find(program, flow.SiteOp):
         sites[site.subject.data].append(site)
@@ -37,7 +39,9 @@ def insert_transfers(program: Program, nest: Nest) -> None:
             router.route_store(access, sites[access.name][0])
     for level in nest.machine.staged:
         for access in accesses:
-            if not access.is_store:
+            if access.is_pooled:
+                router.route_pool(access, sites[access.name])
+            elif not access.is_store:
                 router.route_load(access, sites[access.name], level)
         router.place_fetches(level)
     for site in tile.find(program, flow.SiteOp):
@@ -89,6 +93,18 @@ class _Router:
                 if Slot(queue, "front") in flow.slots_of(op) and "slot" in op.properties:
                     op.properties["slot"] = flow.SlotAttr(self.needed[access.name, level])
 
+    def route_pool(self, access: NamedAccess, sites: list[flow.SiteOp]) -> None:
+        """Each site is followed by a copy of its block, after which the slot is free for the next."""
+        level = self.machine.leaf
+        move = self.nest.levels[level].moves[access.name]
+        queue = self._declare(access, level, move.depth)
+        for site in sites:
+            read = like(site, flow.ReadOp(Slot(queue, "back"), site.access.data, self._span(access, level)))
+            fetch = on(level, move.mover, [flow.ReserveOp(queue), read, flow.AwaitOp("reads"), flow.PushOp(queue)])
+            assert site.next_op
+            Rewriter.insert_op(flow.PopOp(queue), InsertPoint.after(site.next_op))
+            Rewriter.insert_op([*fetch, flow.WaitOp(queue)], InsertPoint.before(site))
+
     def _fetch(self, access: NamedAccess, level: str, user: Operation, moving: list[Loop], held: list[Loop]) -> None:
         nest, move = self.nest, self.nest.levels[level].moves[access.name]
         queue, outer, span = self._queue(access, level), self._outer(level), self._span(access, level)
@@ -99,12 +115,8 @@ class _Router:
         phases[Phase.LANDED] = when(fetches, flow.AwaitOp("reads"))
         like(access.sites[0], read)
         has_room = held or move.depth > 1  # Holding a block that is hoisted anyway adds no slot.
-        if (
-            move.ahead
-            and has_room
-            and isinstance(read, flow.ReadOp)
-            and (loops := self._unbroken(access, user, moving, held))
-        ):
+        loops = self._unbroken(access, user, moving, held) if move.ahead and has_room else []
+        if loops and isinstance(read, flow.ReadOp):
             read_ahead(phases, nest, read, fetches, loops)
         else:
             phases[Phase.READ] = when(fetches, read)

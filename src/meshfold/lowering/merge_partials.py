@@ -1,5 +1,8 @@
 """Gathers the partial results of a split loop on the first core of each group, which alone goes on.
 
+    merge k { partial += received }      =>      if receiver: grant room; await the block; partial += received
+                                                 if sender: await room; send partial
+
 In a chain, each core merges in its successor's result and passes the sum on. In a tree, half of the
 remaining cores do so in each round. A network that can add is asked for the sum of all the others.
 A sender waits for room, which the receiver grants by a semaphore, so nothing is ever overwritten.
@@ -49,9 +52,9 @@ class _Exchange:
     level: str
 
     def __post_init__(self) -> None:
-        self.digits = self.nest.grids[self.level].digits_of(self.merge.axis.data)
-        self.size = self.nest.grids[self.level].size(self.digits)
-        self.rank = own_rank(self.nest, self.level, self.digits)
+        self.dimensions = self.nest.grids[self.level].dimensions_of(self.merge.axis.data)
+        self.size = self.nest.grids[self.level].size(self.dimensions)
+        self.rank = own_rank(self.nest, self.level, self.dimensions)
         self.room, self.sent = f"{self.level}_merge_room", f"{self.level}_merge_sent"
         self.partial, self.received = self.merge.partial.data, self.merge.received.data
         pairs = zip(self.partial, self.received, strict=True)
@@ -76,7 +79,7 @@ class _Exchange:
         return [flow.ForOp(counter, (self.size - 1).bit_length(), body)]
 
     def network(self) -> list[Operation]:
-        others = whole_group(self.nest, self.level, self.digits)
+        others = whole_group(self.nest, self.level, self.dimensions)
         collect = [
             flow.AcquireOp(self.sent, others, self.size - 1),
             *(flow.CollectOp(source, target, others) for source, target in self.slots),
@@ -114,4 +117,4 @@ class _Exchange:
         return on(self.nest.machine.leaf, merging_mover(self.nest), ops)
 
     def _member(self, rank: Expr) -> Peers:
-        return one_member(self.nest, self.level, self.digits, rank)
+        return one_member(self.nest, self.level, self.dimensions, rank)

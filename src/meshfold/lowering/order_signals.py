@@ -1,5 +1,7 @@
 """For machines whose signals carry no name: engines meet wherever a queue changes hands.
 
+    reader: push a; compute: wait a      =>      reader: push a; signal compute; compute: receive; wait a
+
 A signal says only who sent it, so two engines must send and receive theirs in one order. Here both sides of each
 signal stand at one point of the common loop nest. The writer of a queue signals when it has pushed a block, and the
 reader when it arrives at the same point, done with the block before. A writer with a spare slot waits for that after

@@ -1,5 +1,8 @@
 """Turns a kernel's values into buffers, and its operations into groups that fit the registers.
 
+    e = exp(load x); store e / sum(e)      =>      load x;  compute { t = exp(x) };  compute { t2 = sum(t) }
+                                                   compute { y = t / t2 };  store y
+
 Every value that leaves the registers gets a buffer of its own, and whatever works in place (a mask, an
 accumulation, a carried value) works on a copy. `share_buffers` then removes the copies that it can.
 Padding is given a harmless value before each dot and reduction.
@@ -125,7 +128,7 @@ class _Scheduler:
             self.slots[op.block.args[position]] = self.slots[op.final[position]] = slot
         used_within = {operand for inner in op.walk() for operand in inner.operands}
         for value in [value for value in self.unawaited if value in used_within]:
-            self.emitted.append(self.unawaited.pop(value))
+            self._stored(value)
         return carried
 
     def _carry(self, values: Sequence[SSAValue], carried: Sequence[Slot]) -> None:
@@ -206,8 +209,11 @@ class _Scheduler:
         return copy
 
     def _stored(self, value: SSAValue) -> Slot:
-        if value in self.unawaited:
-            self.emitted.append(self.unawaited.pop(value))
+        if load := self.unawaited.pop(value, None):
+            self.emitted.append(load)
+            if self.problem.accesses[load.subject.data].is_pooled:  # The next load needs the slot.
+                queued, self.slots[value] = self.slots[value], self._scratch(value, load.access.data.layout)
+                self._copy(queued, self.slots[value])
         return self.slots[value]
 
     def _await_loads_before(self, op: Operation) -> None:

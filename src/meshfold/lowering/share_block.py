@@ -53,21 +53,26 @@ def share_block(
         ready, valid = (f"{queue}_{role}{number or ''}" for role in ("ready", "valid"))
         program.declare(Semaphore(ready, level))
         program.declare(Semaphore(valid, level))
-        rank, size = own_rank(nest, level, stage.digits), grid.size(stage.digits)
+        rank, size = own_rank(nest, level, stage.dimensions), grid.size(stage.dimensions)
         head = nest.simplify(grid.head(grid.own, stage, stages, fetcher, step, steps))
         is_head, offset = takes_part & rank.equals(head), number * _PHASES_PER_STAGE
         receives = takes_part & ~rank.equals(head)
         # Signals without names are received in the order in which they were sent: every `ready` before any `valid`.
         granted = Phase.GRANTED if nest.machine.header.signals == "ordered" else Phase.SEND + offset
         if stage.mode == "multicast":
-            source, targets = one_member(nest, level, stage.digits, head), whole_group(nest, level, stage.digits)
+            source, targets = (
+                one_member(nest, level, stage.dimensions, head),
+                whole_group(nest, level, stage.dimensions),
+            )
             phases[granted] += when(is_head, flow.AcquireOp(ready, targets, size - 1))
             phases[Phase.SEND + offset] += when(is_head, flow.SendOp(slot, slot, targets))
             phases[Phase.SENT + offset] = when(is_head, flow.AwaitOp("sends"), flow.SignalOp(valid, targets))
             phases[Phase.RECEIVE + offset] = when(receives, flow.AcquireOp(valid, source))
         else:
             onward = -1 if fetcher == "last" else 1
-            source, targets = (one_member(nest, level, stage.digits, (rank + way) % size) for way in (-onward, onward))
+            source, targets = (
+                one_member(nest, level, stage.dimensions, (rank + way) % size) for way in (-onward, onward)
+            )
             passes_on = takes_part & ~rank.equals(nest.simplify((head - onward) % size))
             send = [flow.SendOp(slot, slot, targets), flow.AwaitOp("sends"), flow.SignalOp(valid, targets)]
             phases[Phase.SEND + offset] = when(receives, flow.AcquireOp(valid, source))

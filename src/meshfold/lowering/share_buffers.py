@@ -1,5 +1,7 @@
 """Lets values share a buffer when their lives do not overlap, as a register allocator would.
 
+    t = 0; for k: { t2 = t; t2 += a @ b; t = t2 }; c = t      =>      reserve c; for k: c = a @ b, adding if k > 0
+
 Copies are coalesced first, so an accumulator is updated in place and, where the types agree, is the very
 slot that is written out. An accumulator that starts at zero is not cleared: its first step overwrites it.
 """
@@ -32,7 +34,9 @@ def share_buffers(program: Program, problem: Problem) -> None:
             _skip_clearing(loop)
     scratch = [name for name, buffer in sharing.buffers.items() if not buffer.queue]
     for position, name in enumerate(scratch):
-        any(sharing.try_merge(earlier, name) for earlier in scratch[:position] if earlier in sharing.buffers)
+        for earlier in scratch[:position]:
+            if earlier in sharing.buffers and sharing.try_merge(earlier, name):
+                break
     for declaration in tile.find(program, flow.BufferOp):
         if declaration.buffer.data.name not in sharing.buffers:
             Rewriter.erase_op(declaration)

@@ -1,5 +1,8 @@
 """Fits a kernel's loops to a plan.
 
+    for k: c += a @ b      =>      for k: c += a @ b; all_reduce k: c + c'      if k is split
+                           =>      c = a @ b                                    if k takes one step
+
 A loop that is split between cores is followed by an `all_reduce` with its combine. A loop of one step
 is replaced by its body, after which much of an online algorithm simplifies away.
 """

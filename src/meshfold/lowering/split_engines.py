@@ -1,4 +1,7 @@
-"""Makes a program for each engine: the loop nest, with only that engine's operations left in it."""
+"""Makes a program for each engine: the loop nest, with only that engine's operations left in it.
+
+for k: reader: read a; compute      =>      engine reader { for k: read a }  engine compute { for k: compute }
+"""
 
 from xdsl.ir import Block, Operation
 

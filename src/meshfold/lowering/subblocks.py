@@ -5,7 +5,6 @@ from functools import cache
 
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import Expr, ExprLike, all_of, ceil_div
-from meshfold.lowering.grouping import register_tiles, registers_needed
 from meshfold.machine.machine import Machine
 from meshfold.plan.problem import Problem
 
@@ -32,8 +31,8 @@ def divided_dimension(shape: Sequence[ExprLike], edges: Sequence[int]) -> list[E
 
 
 def capacity(op: flow.ComputeOp, problem: Problem) -> int:
-    root = op.pack.value.owner
-    return max(1, register_tiles(problem) // (registers_needed(root) if isinstance(root, tile.ValueOp) else 1))
+    """The most tiles that a subblock can have: each of the group's registers holds one subblock."""
+    return max(1, problem.units.registers // op.registers)
 
 
 @cache

@@ -16,7 +16,7 @@ from typing import Any
 from meshfold.errors import Error
 from meshfold.machine.device_graph import Device, Node, entries_of, number_of, read_device, shortest_paths
 from meshfold.machine.schema import MAX_SIDE
-from meshfold.mlir_syntax import Parametric, Type
+from meshfold.support.mlir_syntax import Parametric, Type
 
 _ASSUMED_RATE = 128
 _ASSUMED_LANES = 64
@@ -214,6 +214,8 @@ class _Translation:
         self._set("core.matrix", "shape", [1, lanes, 1])
         for name in ("core.vector", "core.matrix"):
             self._set(name, "cycles.default", None, 1)
+        for function in ("exp", "log", "recip", "rsqrt"):  # Dataflow IR has an operation for each.
+            self._set("core.vector", f"cycles.{function}", 1)
 
     def _count(self, holder: Callable[[_Route], Node], member: Callable[[_Route], Node | None], most: int) -> int:
         """How many members each holder has. All must have the same number."""

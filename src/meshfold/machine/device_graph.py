@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from meshfold.errors import Error, unknown
-from meshfold.files import read_text
-from meshfold.mlir_syntax import Attribute, Constant, Pair, Parametric, Place, Reader, Token, Word
+from meshfold.support.files import read_text
+from meshfold.support.mlir_syntax import Attribute, Constant, Pair, Parametric, Place, Reader, Token, Word
 
 MAX_PORTS = 64
 _PREFIX = "ktdf_arch."

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from meshfold import documents
 from meshfold.errors import Error, unknown
-from meshfold.files import read_text
 from meshfold.machine import host
 from meshfold.machine.machine import Machine
 from meshfold.machine.schema import Array, Header, Level
 from meshfold.machine.structure import structural_problems
+from meshfold.support import documents
+from meshfold.support.files import read_text
 
 FORMAT = 1
 _PRESETS = Path(__file__).parent / "presets"

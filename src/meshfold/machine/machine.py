@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from meshfold.forking import cached_property
 from meshfold.machine.schema import Array, Header, Level, Matrix, Memory, Network, Position, Processor, Vector
+from meshfold.support.forking import cached_property
 
 COMPUTE = "compute"
 """The name of the engine that drives a core's matrix and vector units."""
@@ -56,6 +56,15 @@ class Machine:
     @property
     def tile(self) -> tuple[int, int]:
         return self.core.datapath.tile
+
+    @property
+    def has_packer(self) -> bool:
+        """Whether an unpacker and a packer run beside the units, and need fences and settings.
+
+        Unless its file says, a core has them if it multiplies tiles in passes, as Tensix does.
+        """
+        stated = self.core.datapath.packer
+        return stated if stated is not None else bool(self.matrix.fidelities) and self.tile[0] > 1
 
     @cached_property
     def home(self) -> str:

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from meshfold.documents import parse_sides
 from meshfold.dtypes import DTYPES, DType
 from meshfold.errors import unknown
+from meshfold.support.documents import parse_sides
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -171,6 +171,9 @@ class Datapath(Table):
     accumulate_bytes_per_cycle: Rate | None = None
     setup_cycles: Cycles = 0
     subblock_cycles: Cycles = 0
+    packer: bool | None = None
+    fence_cycles: Cycles = 0
+    setting_cycles: Cycles = 0
 
 
 class Matrix(Table):
@@ -198,6 +201,7 @@ class Vector(Table):
     lanes: Count
     picojoules_per_lane: Energy = 0
     cycles: Annotated[dict[str, Cycles], AfterValidator(_has_default)] = {"default": 1}
+    immediates: tuple[str, ...] | None = None
 
 
 class Cache(Table):

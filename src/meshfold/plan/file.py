@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ConfigDict, with_config
 
-from meshfold import documents
 from meshfold.plan.plan import Plan
+from meshfold.support import documents
 
 FORMAT = 1
 
@@ -20,16 +20,8 @@ class _PlanFile:
     format: int = FORMAT
 
 
-def _as_table(plan: Plan) -> Any:
-    return documents.adapter(Plan).dump_python(plan, mode="json")
-
-
-def dotted_keys(plan: Plan) -> dict[str, Any]:
-    return dict(documents.flatten(_as_table(plan)))
-
-
 def to_document(plans: Sequence[Plan]) -> dict[str, Any]:
-    return {"format": FORMAT, "launches": [_as_table(plan) for plan in plans]}
+    return {"format": FORMAT, "launches": [plan.as_table() for plan in plans]}
 
 
 def from_document(document: Any, file: str) -> tuple[Plan, ...]:

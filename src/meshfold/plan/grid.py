@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.forking import cached_property
 from meshfold.ir.expr import Expr, var
 from meshfold.ir.ranges import simplify
 from meshfold.plan.plan import Fetcher, Fold, LevelPlan, Mode, Share
+from meshfold.support.forking import cached_property
 
 Index = Any
 """Numbers of instances in the logical grid: an Expr, or a NumPy array."""
 
-Digits = tuple[int, ...]
-"""Positions in a fold. The instances that differ only in these digits form a group."""
+Dimensions = tuple[int, ...]
+"""Positions in a fold. The instances that differ only in these dimensions form a group."""
 
 
 class Stage(NamedTuple):
     """One step by which a block spreads through its sharing group."""
 
     mode: Mode
-    digits: Digits
+    dimensions: Dimensions
 
 
 class Lattice(NamedTuple):
@@ -75,60 +75,60 @@ class Grid:
         within, line = index % self.width, index // self.width
         return (within, line) if self.along == "x" else (line, within)
 
-    def digits_of(self, axis: str) -> Digits:
-        return tuple(d for d, digit in enumerate(self.fold) if digit.axis == axis and digit.size > 1)
+    def dimensions_of(self, axis: str) -> Dimensions:
+        return tuple(d for d, dimension in enumerate(self.fold) if dimension.axis == axis and dimension.size > 1)
 
-    def digits_without(self, axes: frozenset[str]) -> Digits:
-        return tuple(d for d, digit in enumerate(self.fold) if digit.axis not in axes and digit.size > 1)
+    def dimensions_without(self, axes: frozenset[str]) -> Dimensions:
+        return tuple(d for d, dimension in enumerate(self.fold) if dimension.axis not in axes and dimension.size > 1)
 
-    def others(self, digits: Digits) -> Digits:
-        return tuple(d for d in range(len(self.fold)) if d not in digits)
+    def others(self, dimensions: Dimensions) -> Dimensions:
+        return tuple(d for d in range(len(self.fold)) if d not in dimensions)
 
-    def size(self, digits: Digits) -> int:
-        return math.prod(self.fold[d].size for d in digits)
+    def size(self, dimensions: Dimensions) -> int:
+        return math.prod(self.fold[d].size for d in dimensions)
 
-    def rank(self, index: Index, digits: Digits) -> Index:
+    def rank(self, index: Index, dimensions: Dimensions) -> Index:
         """An instance's number within its group."""
         rank = index * 0
-        for stride, size in self._runs(digits):
+        for stride, size in self._runs(dimensions):
             quotient = index // stride
             rank = rank * size + (quotient if stride * size == self.used else quotient % size)
         return rank
 
-    def member(self, index: Index, digits: Digits, rank: Index) -> Index:
+    def member(self, index: Index, dimensions: Dimensions, rank: Index) -> Index:
         """The instance that has the given number within the group of `index`."""
         member = index * 0
-        for part, number in ((digits, rank), (self.others(digits), self.rank(index, self.others(digits)))):
+        for part, number in ((dimensions, rank), (self.others(dimensions), self.rank(index, self.others(dimensions)))):
             runs = self._runs(part)
             for stride, size in runs[:0:-1]:
                 member, number = member + number % size * stride, number // size
             member = member + (number * runs[0][0] if runs else 0)
         return member
 
-    def _runs(self, digits: Digits) -> list[tuple[int, int]]:
-        """The stride and size of each run of adjacent digits."""
-        adjacent = groupby(enumerate(digits), lambda pair: pair[1] - pair[0])
-        runs = [tuple(digit for _, digit in run) for _, run in adjacent]
+    def _runs(self, dimensions: Dimensions) -> list[tuple[int, int]]:
+        """The stride and size of each run of adjacent dimensions."""
+        adjacent = groupby(enumerate(dimensions), lambda pair: pair[1] - pair[0])
+        runs = [tuple(dimension for _, dimension in run) for _, run in adjacent]
         return [(self.size(tuple(range(run[-1] + 1, len(self.fold)))), self.size(run)) for run in runs]
 
-    def groups(self, digits: Digits) -> Array:
+    def groups(self, dimensions: Dimensions) -> Array:
         """The instances of each group, a group to a row."""
-        everyone = np.arange(self.used).reshape([digit.size for digit in self.fold])
-        return everyone.transpose([*self.others(digits), *digits]).reshape(-1, self.size(digits))
+        everyone = np.arange(self.used).reshape([dimension.size for dimension in self.fold])
+        return everyone.transpose([*self.others(dimensions), *dimensions]).reshape(-1, self.size(dimensions))
 
-    def lattice(self, digits: Digits) -> Lattice | None:
+    def lattice(self, dimensions: Dimensions) -> Lattice | None:
         """The shape that every group makes from its first member, if that is one regular lattice."""
-        if digits not in self._lattices:
-            self._lattices[digits] = self._find_lattice(digits)
-        return self._lattices[digits]
+        if dimensions not in self._lattices:
+            self._lattices[dimensions] = self._find_lattice(dimensions)
+        return self._lattices[dimensions]
 
     @cached_property
-    def _lattices(self) -> dict[Digits, Lattice | None]:
+    def _lattices(self) -> dict[Dimensions, Lattice | None]:
         return {}
 
-    def _find_lattice(self, digits: Digits) -> Lattice | None:
+    def _find_lattice(self, dimensions: Dimensions) -> Lattice | None:
         sides = []
-        for coordinates in self.position(self.groups(digits)):
+        for coordinates in self.position(self.groups(dimensions)):
             offsets = coordinates - coordinates[:, :1]
             steps = np.unique(offsets)
             step = int(steps[1]) if len(steps) > 1 else 1
@@ -136,21 +136,21 @@ class Grid:
                 return None
             sides.append((len(steps), step))
         (columns, x_step), (rows, y_step) = sides
-        return Lattice(columns, rows, x_step, y_step) if columns * rows == self.size(digits) else None
+        return Lattice(columns, rows, x_step, y_step) if columns * rows == self.size(dimensions) else None
 
-    def can_multicast(self, digits: Digits, support: str) -> bool:
-        lattice = self.lattice(digits)
+    def can_multicast(self, dimensions: Dimensions, support: str) -> bool:
+        lattice = self.lattice(dimensions)
         return lattice is not None and (support == "lattice" or (support == "rectangle" and lattice.is_rectangle))
 
     def stages(self, axes: frozenset[str], share: Share, support: str) -> list[Stage]:
-        """The stages for an access on `axes`. Digits that spread in the same way do so together."""
-        digits = self.digits_without(axes)
-        modes = [share[min(n, len(share) - 1)] for n in range(len(digits))]
+        """The stages for an access on `axes`. Dimensions that spread in the same way do so together."""
+        dimensions = self.dimensions_without(axes)
+        modes = [share[min(n, len(share) - 1)] for n in range(len(dimensions))]
         stages = []
-        for mode, run in groupby(zip(modes, digits, strict=True), lambda pair: pair[0]):
-            together = tuple(digit for _, digit in run)
+        for mode, run in groupby(zip(modes, dimensions, strict=True), lambda pair: pair[0]):
+            together = tuple(dimension for _, dimension in run)
             if mode == "multicast" and not self.can_multicast(together, support):
-                stages += [Stage(mode, (digit,)) for digit in together]
+                stages += [Stage(mode, (dimension,)) for dimension in together]
             elif mode != "separate":
                 stages.append(Stage(mode, together))
         return stages
@@ -159,8 +159,8 @@ class Grid:
         self, index: Index, stage: Stage, stages: Sequence[Stage], fetcher: Fetcher, step: Index, steps: int = 1
     ) -> Index:
         """The rank of the member from which a stage starts, at one of so many steps."""
-        size = self.size(stage.digits)
-        group = self.rank(index, self.others(tuple(d for each in stages for d in each.digits)))
+        size = self.size(stage.dimensions)
+        group = self.rank(index, self.others(tuple(d for each in stages for d in each.dimensions)))
         heads = {"first": group * 0, "last": group * 0 - 1, "diagonal": group, "antidiagonal": -1 - group}
         heads |= {"turn": group + step, "owner": group * 0 + step * size // steps}
         return heads[fetcher] % size

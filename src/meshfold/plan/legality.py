@@ -136,7 +136,7 @@ def _check_splits(nest: Nest) -> None:
                 grid = nest.grids[name]
                 if not network.reduction or not problem.merges_by_sum(axis):
                     raise Error(f"{name}.combine: the network cannot merge {axis}'s results. Use tree or chain.")
-                if not grid.can_multicast(grid.digits_of(axis), network.multicast):
+                if not grid.can_multicast(grid.dimensions_of(axis), network.multicast):
                     raise Error(f"{name}.combine: the cores that split {axis} are no group that the network knows.")
 
 
@@ -163,12 +163,12 @@ def _check_move(nest: Nest, name: str, access: NamedAccess) -> None:
             f"Make {name}.blocks.{late[0].axis} whole, or {name}.blocks.{inner[0].axis} a single wave."
         )
     network = nest.machine.network(name, nest.machine.network_index(name, move.mover))
-    for mode, digits in nest.stages(access, name):
+    for mode, dimensions in nest.stages(access, name):
         if not network.peers:
             raise Error(f"{key}.share is {mode}, but no path joins one {name} to another. Use separate.")
-        if mode == "multicast" and not nest.grids[name].can_multicast(digits, network.multicast):
+        if mode == "multicast" and not nest.grids[name].can_multicast(dimensions, network.multicast):
             raise Error(
-                f"{key}.share: the instances along {nest.levels[name].fold[digits[0]]} are not a group that "
+                f"{key}.share: the instances along {nest.levels[name].fold[dimensions[0]]} are not a group that "
                 f"this network can multicast to (it supports: {network.multicast}). Use forward or separate."
             )
 

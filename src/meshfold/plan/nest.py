@@ -30,7 +30,7 @@ class Nest(Tiling):
     def rank(self, axis: str, level: str) -> Expr:
         """Which of the instances that an axis is spread over this one is."""
         grid = self.grids[level]
-        return self.simplify(grid.rank(grid.own, grid.digits_of(axis)))
+        return self.simplify(grid.rank(grid.own, grid.dimensions_of(axis)))
 
     def span(self, axes: Iterable[str], level: str) -> Span:
         return tuple(self.extent(axis, level) for axis in axes)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from meshfold import documents
 from meshfold.errors import unknown
 from meshfold.plan import file
 from meshfold.plan.plan import LevelPlan, Move, Plan
 from meshfold.plan.problem import Problem
+from meshfold.support import documents
 
 Holder = TypeVar("Holder")
 
@@ -25,7 +25,7 @@ class Pins:
 
     def __init__(self, problem: Problem, given: Mapping[str, Any]) -> None:
         sample = _any_plan(problem)
-        known, document = file.dotted_keys(sample), file.to_document([sample])
+        known, document = sample.dotted_keys(), file.to_document([sample])
         keys = []
         for key, value in given.items():
             full = next((k for k in (key, f"levels.{key}", f"levels.{problem.machine.leaf}.{key}") if k in known), None)

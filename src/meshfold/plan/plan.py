@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, with_config
 
-from meshfold.documents import parse_sides
+from meshfold.support import documents
+from meshfold.support.documents import parse_sides
 
 
-class Digit(NamedTuple):
+class MeshDimension(NamedTuple):
     """One dimension of a logical grid of instances, and the axis that is spread along it."""
 
     axis: str
@@ -24,14 +25,14 @@ def _words(value: Any) -> Any:
     return re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
 
 
-def _digits(value: Any) -> Any:
+def _dimensions(value: Any) -> Any:
     words = _words(value)
     if not isinstance(words, list | tuple):
         raise ValueError("expected axes and counts, such as 'm:8 n:8'")
-    digits = [word.split(":") if isinstance(word, str) else word for word in words]
-    if any(not isinstance(d, list | tuple) or len(d) != 2 or not str(d[1]).isdecimal() for d in digits):
+    dimensions = [word.split(":") if isinstance(word, str) else word for word in words]
+    if any(not isinstance(d, list | tuple) or len(d) != 2 or not str(d[1]).isdecimal() for d in dimensions):
         raise ValueError("expected axes and counts, such as 'm:8 n:8'")
-    return [(axis, int(size)) for axis, size in digits]
+    return [(axis, int(size)) for axis, size in dimensions]
 
 
 def _none_if_blank(value: Any) -> Any:
@@ -43,7 +44,7 @@ _strict = with_config(ConfigDict(extra="forbid"))
 
 Positive = Annotated[int, Field(gt=0, le=2**31)]
 Order = Annotated[tuple[str, ...], BeforeValidator(_words), _spaced]
-Fold = Annotated[tuple[Digit, ...], BeforeValidator(_digits), _spaced]
+Fold = Annotated[tuple[MeshDimension, ...], BeforeValidator(_dimensions), _spaced]
 Mode = Literal["separate", "multicast", "forward"]
 Share = Annotated[tuple[Mode, ...], BeforeValidator(_words), Field(min_length=1), _spaced]
 Natural = Annotated[int, Field(ge=0, le=2**31)]
@@ -66,7 +67,7 @@ class Move:
     hold: str = ""
     """The loop across which blocks stay in memory once loaded."""
     share: Share = ("separate",)
-    """For each digit of the fold that the access does not depend on; the last entry repeats."""
+    """For each dimension of the fold that the access does not depend on; the last entry repeats."""
     fetcher: Fetcher = "first"
     ahead: bool = False
     """Whether the next block is read while this one is being shared."""
@@ -81,7 +82,7 @@ class LevelPlan:
     order: Order
     """The grid's axes, outermost wave loop first."""
     fold: Fold = ()
-    """The logical grid, slowest digit first."""
+    """The logical grid, slowest dimension first."""
     along: Literal["x", "y"] = "x"
     """The direction in which consecutive instances of the logical grid lie."""
     width: Positive = 1
@@ -98,10 +99,14 @@ class LevelPlan:
 
     @property
     def used(self) -> int:
-        return math.prod(digit.size for digit in self.fold)
+        return math.prod(dimension.size for dimension in self.fold)
 
     def spread(self, axis: str) -> int:
-        return math.prod(digit.size for digit in self.fold if digit.axis == axis)
+        return math.prod(dimension.size for dimension in self.fold if dimension.axis == axis)
+
+    def common_decisions(self) -> tuple[object, ...]:
+        """All but the blocks and the moves. A new field is among them without being named."""
+        return tuple(value for name, value in vars(self).items() if name not in ("blocks", "moves"))
 
 
 @_strict
@@ -119,7 +124,11 @@ class Plan:
     levels: dict[str, LevelPlan]
     tensors: dict[str, Placement]
 
-    def __str__(self) -> str:
-        from meshfold.plan.file import dotted_keys
+    def as_table(self) -> Any:
+        return documents.adapter(Plan).dump_python(self, mode="json")
 
-        return "\n".join(f"{key} = {value}" for key, value in dotted_keys(self).items())
+    def dotted_keys(self) -> dict[str, Any]:
+        return dict(documents.flatten(self.as_table()))
+
+    def __str__(self) -> str:
+        return "\n".join(f"{key} = {value}" for key, value in self.dotted_keys().items())

@@ -1,30 +1,37 @@
 """A kernel on a machine: the names that a Plan's decisions are keyed by, and their fixed facts."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, DType, Tensor, as_dtype, f32
 from meshfold.errors import Error, unknown
-from meshfold.forking import cached_property
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
+from meshfold.ir.divisions import reduce_divisions
+from meshfold.ir.expansion import expand_functions
 from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Options
 from meshfold.ir.functions import COMBINES, FUNCTIONS
 from meshfold.ir.layout import Layouts
+from meshfold.ir.text import to_text
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
 from meshfold.machine.schema import for_type
 from meshfold.plan.plan import Placement
+from meshfold.plan.units import Units
+from meshfold.support.forking import cached_property
 
 ACCESS_NAME = "access_name"
 """The attribute that carries an access's name through the rewrites of a kernel."""
+_MOST_APART = 4
+"""Like accesses that are each searched alone. A norm's or an attention's are no more."""
 
 
 @dataclass(frozen=True)
 class NamedAccess:
-    """A store, or all the equal loads that lie within loops over the same axes."""
+    """A store, or all the equal loads that lie within loops over the same axes. It has one queue at each level."""
 
     name: str
     access: Access
@@ -33,6 +40,13 @@ class NamedAccess:
     sites: tuple[tile.LoadOp | tile.StoreOp, ...]
     is_ordered: bool = False
     """Whether it must happen just where it is written, after the stores to its tensor that come before."""
+    is_pooled: bool = False
+    """Whether its sites are unequal loads of one tensor, which take turns in its queue. `access` is the first."""
+
+    @property
+    def stays_in_place(self) -> bool:
+        """Whether each site has a transfer of its own, which is neither hoisted, held nor shared."""
+        return self.is_ordered or self.is_pooled
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +56,33 @@ class Problem:
     options: Options
     integers: Mapping[str, Array] = field(default_factory=dict)
     """The kernel's tables, if they are known. Without them, times are for the worst case."""
-    taken: int = 0
-    """The bytes of each core's scratchpad that hold the tensors of other launches."""
+    foreign_bytes: int = 0
+    """Of each core's scratchpad, those that the Module's memory plan keeps for other launches' tensors."""
+    pools_loads: bool = False
+    """Whether like loads take turns in one queue, for want of buffers."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What is derived points into the kernel, and is derived again."""
+        return Problem, tuple(getattr(self, each.name) for each in fields(self))
+
+    def fingerprint(self) -> str:
+        """Equal for problems that have the same plans."""
+        texts = {"kernel": to_text(self.kernel), "machine": self.machine.fingerprint()}
+        return repr({each.name: texts.get(each.name) or getattr(self, each.name) for each in fields(self)})
+
+    def expanded_for(self, instructions: Collection[str]) -> "Problem":
+        """With no function that a back end lacks, if the table has an expansion of it."""
+        kernel = expand_functions(self.kernel, instructions)
+        return self if kernel is self.kernel else replace(self, kernel=kernel)
 
     @staticmethod
-    def of(kernel: Kernel, machine: Machine, options: Options | None = None) -> "Problem":
-        """Checks the options against the machine, and fills in its default fidelity."""
+    def of(
+        kernel: Kernel, machine: Machine, options: Options | None = None, instructions: Collection[str] = FUNCTIONS
+    ) -> "Problem":
+        """Checks the options against the machine, and fills in its default fidelity.
+
+        `instructions` are the functions that the machine's back end has.
+        """
         options, matrix = options or Options(), machine.matrix
         _check_functions(machine)
         by_lowercase = {name.lower(): name for name in matrix.fidelities}
@@ -68,7 +103,14 @@ class Problem:
         dtypes = multiplied or [tensor.dtype for tensor in kernel.tensors.values()]
         needed = max((for_type(matrix.default_fidelity, dtype) for dtype in dtypes), key=matrix.passes)
         fidelity = by_lowercase.get(options.fidelity.lower(), needed)
-        return Problem(kernel, machine, replace(options, fidelity=fidelity, accumulate=accumulate))
+        options = replace(options, fidelity=fidelity, accumulate=accumulate)
+        if options.exp == "fast" and "exp_fast" in machine.vector.cycles:  # Only exp has a fast form.
+            instructions = set(instructions) - {"exp2"}
+        return Problem(expand_functions(reduce_divisions(kernel), instructions), machine, options)
+
+    @cached_property
+    def units(self) -> Units:
+        return Units(self.machine, self.options)
 
     @cached_property
     def extents(self) -> dict[str, int]:
@@ -95,7 +137,13 @@ class Problem:
         for number, op in enumerate(self.kernel.accesses):
             loops = tuple(loop.axis.data for loop in tile.loops_around(op))
             is_store = isinstance(op, tile.StoreOp)
-            key = str(number) if is_store or op.access.data.tensor in ordered else repr(op.access.data)
+            access = op.access.data
+            if is_store or access.tensor in ordered:
+                key = str(number)
+            elif self.pools_loads:
+                key = repr((access.tensor, access.layout))
+            else:
+                key = repr(access)
             groups.setdefault((key, is_store, loops), []).append(op)
         named: dict[str, NamedAccess] = {}
         for (_, is_store, loops), sites in groups.items():
@@ -104,8 +152,23 @@ class Problem:
             while name in named or (number > 1 and name in self.tensors):
                 number += 1
                 name = f"{access.tensor}_{number}"
-            named[name] = NamedAccess(name, access, is_store, loops, tuple(sites), access.tensor in ordered)
+            is_pooled = len({repr(site.access.data) for site in sites}) > 1
+            named[name] = NamedAccess(name, access, is_store, loops, tuple(sites), access.tensor in ordered, is_pooled)
         return named
+
+    @cached_property
+    def kin(self) -> dict[str, tuple[str, ...]]:
+        """The accesses that the search decides for, each with those that follow it, itself first.
+
+        Many like accesses, as in a long concatenation, change together. Apart, they would take quadratic time.
+        """
+        classes: dict[object, list[str]] = {}
+        for name, named in self.accesses.items():
+            likeness = named.access.layout, named.loops, named.is_store, named.stays_in_place, len(named.sites)
+            classes.setdefault((*likeness, self.tensors[named.access.tensor].dtype), []).append(name)
+        leaders = {names[0]: tuple(names) for names in classes.values() if len(names) > _MOST_APART}
+        followers = {name for names in leaders.values() for name in names[1:]}
+        return {name: leaders.get(name, (name,)) for name in self.accesses if name not in followers}
 
     @cached_property
     def granules(self) -> dict[str, int]:
@@ -186,9 +249,10 @@ class Problem:
 
 
 def _check_functions(machine: Machine) -> None:
-    """A machine file's costs are by function, and one that is misspelt would silently cost the default."""
+    """A machine file's costs are by function, and one that is misspelt would silently go unused."""
     for key, given, known in (
         ("vector.cycles", machine.vector.cycles, (*FUNCTIONS, "default", "exp_fast", "fill", "index")),
+        ("vector.immediates", dict.fromkeys(machine.vector.immediates or ()), FUNCTIONS),
         ("matrix.elementwise", machine.matrix.elementwise, FUNCTIONS),
         ("matrix.reductions", machine.matrix.reductions, COMBINES),
     ):

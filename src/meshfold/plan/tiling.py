@@ -113,6 +113,9 @@ class Tiling:
         hold = self.levels[level].moves[access.name].hold
         if access.is_ordered:
             self._check_order(access, level)
+        if access.is_pooled:
+            self._check_pool(access, level)
+        if access.stays_in_place:
             return Residency(loops, loops, [])
         names = [str(loop) for loop in loops]
         if hold and not {hold, f"{hold}.{level}"} & set(names):
@@ -139,6 +142,14 @@ class Tiling:
                 "need one mover, and none can be held, shared or read ahead."
             )
 
+    def _check_pool(self, access: NamedAccess, level: str) -> None:
+        move = self.levels[level].moves[access.name]
+        if move.hold or move.ahead or self.stages(access, level):
+            raise Error(
+                f"{level}.moves.{access.name}: for want of buffers, {len(access.sites)} loads of "
+                f"{access.access.tensor} take turns in this queue, so it cannot be held, shared or read ahead."
+            )
+
     def stages(self, access: NamedAccess, level: str) -> list[Stage]:
         move = self.levels[level].moves[access.name]
         support = self.problem.machine.network(level, self.problem.machine.network_index(level, move.mover)).multicast
@@ -146,15 +157,15 @@ class Tiling:
 
     def shares_along(self, axis: str, level: str) -> bool:
         """Whether instances that differ along `axis` pass blocks to each other, and so keep in step."""
-        digits = self.grids[level].digits_of(axis)
+        dimensions = self.grids[level].dimensions_of(axis)
         shared = (self.stages(self.problem.accesses[name], level) for name in self.levels[level].moves)
-        return any(digit in digits for stages in shared for stage in stages for digit in stage.digits)
+        return any(dimension in dimensions for stages in shared for stage in stages for dimension in stage.dimensions)
 
     def slots_held(self, residency: Residency) -> Count:
         return self.trips([loop for loop in residency.held if loop in residency.moving])
 
     def split_axes(self) -> list[str]:
-        folded = {digit.axis for level in self.levels.values() for digit in level.fold if digit.size > 1}
+        folded = {dimension.axis for level in self.levels.values() for dimension in level.fold if dimension.size > 1}
         return [axis for axis in self.problem.axes if axis in folded and axis not in self.problem.kernel.grid]
 
     def is_single_step(self, axis: str) -> Count:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.forking import cached_property
 from meshfold.machine.machine import COMPUTE
 from meshfold.plan.nest import Nest
 from meshfold.report.words import describe_move
-from meshfold.search.launch import Launch
+from meshfold.search.result import PlannedLaunch
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing.fabric import LINKS_PER_ROUTER, fabric_of
 from meshfold.simulator.timing.run import Recording
 from meshfold.simulator.timing.tables import Cause
+from meshfold.support.forking import cached_property
 
 SHADES = 10
 _STEPS = ((1, 0), (-1, 0), (0, 1), (0, -1))
@@ -64,7 +64,7 @@ class Drawing:
         return {(cell.x, cell.y) for cell in self.cells}
 
 
-def draw(launch: Launch, recording: Recording, level: str) -> Drawing:
+def draw(launch: PlannedLaunch, recording: Recording, level: str) -> Drawing:
     """Where there are several arrays of the level, this is the first."""
     machine, nest = launch.problem.machine, Nest(launch.problem, launch.plan)
     fabric, outer, (width, height) = fabric_of(machine), machine.parent(level), machine.routers(level)
@@ -84,7 +84,7 @@ def draw(launch: Launch, recording: Recording, level: str) -> Drawing:
     return Drawing(level, width, height, _cells(launch, recording, level), banks, links, busiest, hottest, sharings)
 
 
-def _cells(launch: Launch, recording: Recording, level: str) -> list[Cell]:
+def _cells(launch: PlannedLaunch, recording: Recording, level: str) -> list[Cell]:
     machine = launch.problem.machine
     array, cores = machine.array(level), recording.engines[f"{machine.leaf}.{COMPUTE}"]
     within, (columns, rows) = Instances(machine).within(level, machine.leaf), array.positions
@@ -118,14 +118,18 @@ def _sharing(nest: Nest, level: str, name: str) -> Sharing:
     stages, everyone = nest.stages(access, level), np.arange(grid.used)
     fetching = np.ones(grid.used, bool)
     for stage in stages:
-        fetching &= grid.rank(everyone, stage.digits) == grid.head(
+        fetching &= grid.rank(everyone, stage.dimensions) == grid.head(
             everyone, stage, stages, nest.levels[level].moves[name].fetcher, 0
         )
     for axis in nest.split_axes() if access.is_store else ():
-        fetching &= grid.rank(everyone, grid.digits_of(axis)) == 0
+        fetching &= grid.rank(everyone, grid.dimensions_of(axis)) == 0
     columns, rows = array.positions
     places = [(columns[x], rows[y]) for x, y in zip(*grid.position(everyone), strict=True)]
-    groups = grid.groups(tuple(sorted(digit for stage in stages for digit in stage.digits))) if stages else [everyone]
+    groups = (
+        grid.groups(tuple(sorted(dimension for stage in stages for dimension in stage.dimensions)))
+        if stages
+        else [everyone]
+    )
     coloured = [[places[member] for group in groups[colour::6] for member in group] for colour in range(6)]
     fetchers = [places[each] for each in np.flatnonzero(fetching)]
     return Sharing(name, access.is_store, describe_move(nest, level, access), coloured, fetchers)

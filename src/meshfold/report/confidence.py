@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import place_of
-from meshfold.search.launch import Launch
+from meshfold.search.result import PlannedLaunch
 
 _NOTICEABLE = 0.05
 
 
-def caveats(launches: Sequence[Launch]) -> Iterator[tuple[str, str]]:
+def caveats(launches: Sequence[PlannedLaunch]) -> Iterator[tuple[str, str]]:
     """Labels and texts, for launches on one machine."""
     machine = launches[0].problem.machine
     if not machine.is_native:
@@ -20,7 +20,7 @@ def caveats(launches: Sequence[Launch]) -> Iterator[tuple[str, str]]:
         yield "assumed", f"{', '.join(machine.header.assumed)} (see meshfold targets; --set changes them)"
 
 
-def _notes(launch: Launch) -> Iterator[str]:
+def _notes(launch: PlannedLaunch) -> Iterator[str]:
     problem = launch.problem
     for named in problem.accesses.values():
         if named.access.is_gather:
@@ -32,7 +32,7 @@ def _notes(launch: Launch) -> Iterator[str]:
         yield f"timed for the worst case of the integers in {', '.join(sorted(problem.kernel.tables))}"
 
 
-def _uncalibrated(launch: Launch) -> list[str]:
+def _uncalibrated(launch: PlannedLaunch) -> list[str]:
     """The mechanisms that the launch leans on and that its machine file does not list as calibrated."""
     program, loads = launch.program, launch.trace.loads
     sends = [send.peers.data for send in tile.find(program, flow.SendOp)]

@@ -13,8 +13,8 @@ from meshfold.report.confidence import caveats
 from meshfold.report.html import fill
 from meshfold.search.baselines import BASELINES
 from meshfold.search.bound import lower_bound
-from meshfold.search.launch import Launch, total_timing
 from meshfold.search.placements import Boundary
+from meshfold.search.result import PlannedLaunch, total_timing
 from meshfold.search.search import time_plan
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing.run import Recording, record_timing
@@ -31,7 +31,7 @@ class Point(NamedTuple):
     rate: float
 
 
-def render(name: str, launches: Sequence[Launch], labels: Sequence[str]) -> str:
+def render(name: str, launches: Sequence[PlannedLaunch], labels: Sequence[str]) -> str:
     """The kernels that take the most time are shown in detail, and like launches only once."""
     kinds: dict[int, list[int]] = {}
     for number, launch in enumerate(launches):
@@ -52,7 +52,7 @@ def render(name: str, launches: Sequence[Launch], labels: Sequence[str]) -> str:
     )
 
 
-def _view(launch: Launch, label: str, count: int, with_baseline: bool) -> dict[str, Any]:
+def _view(launch: PlannedLaunch, label: str, count: int, with_baseline: bool) -> dict[str, Any]:
     problem, machine = launch.problem, launch.problem.machine
     simulated = () if machine.is_native else machine.staged
     recorded = simulated and not launch.trace.events_in_full
@@ -74,7 +74,7 @@ def _view(launch: Launch, label: str, count: int, with_baseline: bool) -> dict[s
     }
 
 
-def _timelines(launch: Launch, recording: Recording) -> dict[str, list[charts.Lane]]:
+def _timelines(launch: PlannedLaunch, recording: Recording) -> dict[str, list[charts.Lane]]:
     """By instance, the outer levels' first."""
     machine, found = launch.problem.machine, dict[str, list[charts.Lane]]()
     for kind, number in sorted(recording.spans, key=lambda key: (machine.depth(key[0].partition(".")[0]), key[1])):
@@ -84,7 +84,7 @@ def _timelines(launch: Launch, recording: Recording) -> dict[str, list[charts.La
     return found
 
 
-def _roofline(launch: Launch, with_baseline: bool) -> dict[str, Any] | None:
+def _roofline(launch: PlannedLaunch, with_baseline: bool) -> dict[str, Any] | None:
     """The work is that of the products, so a kernel that has none has no roofline."""
     problem, machine = launch.problem, launch.problem.machine
     bound, dot = lower_bound(problem, launch.plan.tensors), next(tile.find(problem.kernel, tile.DotOp), None)

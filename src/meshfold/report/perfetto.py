@@ -6,14 +6,14 @@ from typing import Any
 
 from meshfold.errors import Error
 from meshfold.report.causes import CAUSES
-from meshfold.search.launch import Launch
+from meshfold.search.result import PlannedLaunch
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing.run import MOST_SPANS, record_timing
 
 _MOST_INSTANCES = 64
 
 
-def trace_json(launches: Sequence[Launch], labels: Sequence[str]) -> str:
+def trace_json(launches: Sequence[PlannedLaunch], labels: Sequence[str]) -> str:
     """Launches follow each other. The more there are, the fewer instances are shown."""
     events: list[dict[str, Any]] = [_name("process_name", 1, 0, "launches")]
     processes: dict[str, int] = {"launches": 1}

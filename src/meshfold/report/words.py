@@ -1,17 +1,16 @@
 """A plan and its simulated time in a kernel engineer's words."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from meshfold.ir.flow import Program
 from meshfold.machine.machine import Machine
-from meshfold.plan.file import dotted_keys
 from meshfold.plan.nest import Nest
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Loop
 from meshfold.report.confidence import caveats
-from meshfold.search.launch import Launch, Timing
+from meshfold.search.result import PlannedLaunch, Timing
 
 Row = tuple[str, str]
 """A label and its text."""
@@ -117,8 +116,8 @@ def describe_move(nest: Nest, level: str, access: NamedAccess) -> str:
         return _PACKS[move.pack] + held * (move.pack == "always")
     network = list(machine.levels[machine.parent(level)].networks)[machine.network_index(level, move.mover)]
     steps = []
-    for mode, digits in nest.stages(access, level):
-        lattice, others = grid.lattice(digits), grid.size(digits) - 1
+    for mode, dimensions in nest.stages(access, level):
+        lattice, others = grid.lattice(dimensions), grid.size(dimensions) - 1
         line = "group" if not lattice or min(lattice[:2]) > 1 else "row" if lattice.rows == 1 else "column"
         steps.append(
             f"multicasts it to the other {others} of its {line}"
@@ -131,7 +130,7 @@ def describe_move(nest: Nest, level: str, access: NamedAccess) -> str:
     return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{'; read ahead' * move.ahead}"
 
 
-def bottleneck(launch: Launch) -> str:
+def bottleneck(launch: PlannedLaunch) -> str:
     return f"noc, at {launch.trace.busiest_link}" if launch.timing.bottleneck == "noc" else launch.timing.bottleneck
 
 
@@ -142,7 +141,7 @@ def timing_rows(timing: Timing, machine: Machine) -> Iterator[Row]:
     yield "traffic", "at least " * machine.is_native + moved
 
 
-def describe_launch(launch: Launch) -> str:
+def describe_launch(launch: PlannedLaunch) -> str:
     busy = ", ".join(f"{name} {load:.0%}" for name, load in launch.trace.loads.items())
     rows = [
         *timing_rows(launch.timing, launch.problem.machine),
@@ -155,18 +154,24 @@ def describe_launch(launch: Launch) -> str:
     return "\n".join([describe_plan(launch.problem, launch.plan, launch.program), "", *aligned(rows)])
 
 
+def emission_rows(backend: str, obstacles: Sequence[str], warnings: Sequence[str]) -> Iterator[Row]:
+    """The warnings are obstacles too, to any back end."""
+    yield "emit", f"cannot be emitted with --to {backend}:" if obstacles else f"ready for --to {backend}"
+    yield from (("warning" if obstacle in warnings else "", obstacle) for obstacle in obstacles)
+
+
 class RunnerUp(NamedTuple):
     slower: float
     limit: str
     changes: str
 
 
-def runners_up(launch: Launch) -> list[RunnerUp]:
-    winner, leaf, found = dotted_keys(launch.plan), f"levels.{launch.problem.machine.leaf}.", []
+def runners_up(launch: PlannedLaunch) -> list[RunnerUp]:
+    winner, leaf, found = launch.plan.dotted_keys(), f"levels.{launch.problem.machine.leaf}.", []
     for plan, cycles, limit in launch.runners_up:
         changes = [
             f"{key.removeprefix(leaf).removeprefix('levels.')}={value}"
-            for key, value in dotted_keys(plan).items()
+            for key, value in plan.dotted_keys().items()
             if winner[key] != value
         ]
         shown = ", ".join(changes[:4]) + (f" and {len(changes) - 4} more" if len(changes) > 4 else "")

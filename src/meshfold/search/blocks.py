@@ -12,14 +12,18 @@ from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import ceil_div
 
 _MOST_CANDIDATES = 6000
+"""In one batch. Up to here, NumPy's time for each call matters more than the arrays' length."""
+_FEWEST_SIZES, _MOST_SIZES = 3, 20
+"""For one axis."""
 
 
 def block_choices(problem: Problem, shares: Mapping[str, int], pins: Pins) -> Iterator[dict[str, Array]]:
     """The cores' blocks, in batches that agree on which loops take a single step."""
     leaf = problem.machine.leaf
     free = [axis for axis in problem.axes if shares[axis] > problem.granules[axis]]
-    most = max(3, min(20, int(_MOST_CANDIDATES ** (1 / max(len(free), 1)))))
-    sizes, choose = {}, _powers_of_two if problem.machine.core.datapath.blocks == "powers-of-two" else _sizes
+    most = max(_FEWEST_SIZES, min(_MOST_SIZES, int(_MOST_CANDIDATES ** (1 / max(len(free), 1)))))
+    sizes = {}
+    choose = _powers_of_two if problem.machine.core.datapath.blocks == "powers-of-two" else _sizes
     for axis in problem.axes:
         given = pins.get("levels", leaf, "blocks", axis) or problem.kernel.axes[axis].block
         sizes[axis] = np.array([given] if given else choose(shares[axis], problem.granules[axis], most))
@@ -27,7 +31,8 @@ def block_choices(problem: Problem, shares: Mapping[str, int], pins: Pins) -> It
     for single in itertools.product((False, True), repeat=len(loops)):
         chosen = sizes | {a: sizes[a][(sizes[a] >= shares[a]) == one] for a, one in zip(loops, single, strict=True)}
         blocks = {a: grid.ravel() for a, grid in zip(chosen, np.meshgrid(*chosen.values(), indexing="ij"), strict=True)}
-        if len(need := _least_bytes(problem, blocks)):
+        need = _least_bytes(problem, blocks)
+        if len(need):
             could_fit = need <= max(problem.machine.memory(leaf).usable, need.min())
             yield {axis: block[could_fit] for axis, block in blocks.items()}
 
@@ -41,7 +46,11 @@ def _sizes(share: int, granule: int, most: int) -> list[int]:
         bands: dict[int, list[int]] = {}
         for size in sorted(even):
             bands.setdefault(round(math.log(size, units) * (most - 1)), []).append(size)
-        even = {units} | {min(band, key=lambda size: (-units % size, -(size & -size))) for band in bands.values()}
+
+        def waste_then_oddness(size: int) -> tuple[int, int]:
+            return -units % size, -(size & -size)
+
+        even = {units} | {min(band, key=waste_then_oddness) for band in bands.values()}
     return [min(size * granule, share) for size in sorted(even)]
 
 

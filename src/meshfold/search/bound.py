@@ -11,7 +11,6 @@ from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, as_tables
 from meshfold.plan.plan import Placement
 from meshfold.plan.problem import Problem
-from meshfold.simulator.pricing import Pricing
 
 
 class Bound(NamedTuple):
@@ -30,13 +29,13 @@ class Bound(NamedTuple):
 
 def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
     machine = problem.machine
-    pricing, matrix_cycles, products = Pricing(machine, problem.options, {}), 0.0, 0.0
+    matrix_cycles = products = 0.0
     for dot in tile.find(problem.kernel, tile.DotOp):
         axes = tile.axes_of(dot.lhs, dot.rhs)
         needed = math.prod(_visited_share(problem, loop) for loop in tile.loops_around(dot) if loop.axis.data in axes)
         steps = math.prod(problem.extents[axis] for axis in axes) * needed / math.prod(machine.matrix.shape)
         products += steps * math.prod(machine.matrix.shape)
-        matrix_cycles += steps * pricing.product_cycles(tile.dtype_of(dot.lhs), tile.dtype_of(dot.rhs))
+        matrix_cycles += steps * problem.units.product_cycles(tile.dtype_of(dot.lhs), tile.dtype_of(dot.rhs))
     touched: dict[tuple[str, bool], int] = {}
     for named in problem.accesses.values():
         tensor = named.access.tensor

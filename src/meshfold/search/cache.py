@@ -8,13 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from meshfold import documents
 from meshfold.errors import Error
-from meshfold.files import cache_folder, read_text, write_atomically
-from meshfold.ir.text import to_text
 from meshfold.plan import file
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
+from meshfold.support.files import cache_folder, read_sealed, write_sealed
 
 
 class Ranked(NamedTuple):
@@ -25,21 +23,15 @@ class Ranked(NamedTuple):
     bottleneck: str
 
 
-def entry_for(problem: Problem, *steering: object, kind: str = "json") -> Path:
-    parts = (
-        source_digest(),
-        to_text(problem.kernel),
-        problem.machine.fingerprint(),
-        problem.options,
-        problem.taken,
-        *steering,
-    )
+def entry_for(problem: Problem, asked: object, kind: str = "json") -> Path:
+    """`asked` is a record of all else that decides the result."""
+    parts = source_digest(), problem.fingerprint(), asked
     return cache_folder() / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.{kind}"
 
 
 def load(entry: Path) -> list[Ranked] | None:
     try:
-        document = documents.parse_json(read_text(entry), str(entry))
+        document = json.loads(read_sealed(entry) or b"")
         plans = file.from_document(document["plans"], str(entry))
         return [
             Ranked(plan, float(cycles), str(why))
@@ -52,7 +44,7 @@ def load(entry: Path) -> list[Ranked] | None:
 def save(entry: Path, ranked: Sequence[Ranked]) -> None:
     document = {"plans": file.to_document([each.plan for each in ranked]), "results": [each[1:] for each in ranked]}
     with contextlib.suppress(Error):
-        write_atomically(entry, json.dumps(document))
+        write_sealed(entry, json.dumps(document).encode())
 
 
 @cache

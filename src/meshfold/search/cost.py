@@ -1,13 +1,18 @@
-"""The closed-form model: fill, a steady state as slow as its slowest resource, and drain."""
+"""The closed-form model of a whole plan, for a batch of candidate blocks.
+
+A run fills its pipeline, goes as fast as its slowest resource allows, and drains. `Terms` has each way in which that
+can be limited. `work.py` models the computing, and `traffic.py` each access's transfers.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import reduce
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
+from meshfold.ir.flow import Buffer
 from meshfold.lowering.holding import limited_parts
 from meshfold.plan.plan import Placement
 from meshfold.plan.tiling import Count, Tiling, round_up
@@ -20,6 +25,8 @@ _JITTER = 0.2
 """Writes vary in length, so even a double-buffered one sometimes holds its core up."""
 _SLACK = 0.01
 """Among equals, prefer the plan whose engines have least to do."""
+_PASSING_IN_THE_WAY = 1 / 8
+"""The share of passing blocks on that delays reads which are ahead, as both use the same links."""
 
 
 class Cost(NamedTuple):
@@ -28,87 +35,155 @@ class Cost(NamedTuple):
     """The fullest memory's need over its room. A plan fits if this is at most 1."""
 
 
-def estimate(
-    tiling: Tiling, work: Work, placements: Mapping[str, Placement | None], known: dict[object, Traffic] | None = None
-) -> Cost:
-    """`known` remembers transfers between calls for the same blocks, as most are the same in similar plans."""
-    machine, known = tiling.problem.machine, {} if known is None else known
-    fill = drain = exposed = fullness = 0.0
-    loading, limits, first_waves = [], [], []
+class Terms(NamedTuple):
+    """In cycles. The first four are whole runs, each as one resource would limit it. The rest add to the longest."""
+
+    by_computing: Count
+    by_writing: Count
+    by_feeding: Count
+    """The busiest mover that loads."""
+    by_moving: Count
+    """The busiest bank, link or mover."""
+    rivalry: Count
+    """Computing and moving delay each other where they are nearly level."""
+    raggedness: Count
+    """A ragged last wave computes less, yet still waits for whole blocks of its other operands."""
+    slack: Count
+
+    @property
+    def cycles(self) -> Count:
+        longest = _largest([self.by_computing, self.by_writing, self.by_feeding, self.by_moving])
+        return longest + self.rivalry + self.raggedness + self.slack
+
+
+class Model:
+    """For one batch of blocks, in any family that spreads the axes as the first does."""
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self._known: dict[object, Traffic] = {}
+        """Most transfers are the same in similar plans."""
+
+    def __call__(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Cost:
+        flows = self._flows(tiling, placements)
+        fullness = _largest(_fullness(tiling, self.work, own, level, placements) for level, own in flows.items())
+        return Cost(self._terms(tiling, flows).cycles, fullness)
+
+    def terms(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Terms:
+        return self._terms(tiling, self._flows(tiling, placements))
+
+    def _flows(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> dict[str, list[Traffic]]:
+        """Each level's transfers. One depends on its own move, and on the decisions that are no access's."""
+        flows: dict[str, list[Traffic]] = {}
+        common = tuple(level.common_decisions() for level in tiling.levels.values())
+        for level in tiling.problem.machine.staged:
+            flows[level] = []
+            for name, access in tiling.problem.accesses.items():
+                placement = placements[access.access.tensor]
+                key = level, name, tiling.levels[level].moves[name], placement, common
+                if key not in self._known:
+                    self._known[key] = estimate_traffic(tiling, access, level, placement)
+                flows[level].append(self._known[key])
+        return flows
+
+    def _terms(self, tiling: Tiling, flows: Mapping[str, list[Traffic]]) -> Terms:
+        work, transfers = self.work, _Transfers()
+        for own in flows.values():
+            transfers.add_level(own, work)
+        waves = tiling.trips(tiling.waves())
+        merging = _merging(tiling, work)
+        computing = work.cycles + transfers.exposed + merging
+        feeding = _largest([0.0, *transfers.loading])
+        moving = _largest(transfers.limits)
+
+        # The first wave loads all that is held, and nothing can be written before it ends.
+        first_loaded = _largest([0.0, *transfers.first_waves]) + work.last_step
+        first_computed = transfers.fill + work.cycles / waves
+        first_wave = np.maximum(first_loaded, first_computed) + merging / waves
+        later_waves = computing - (work.cycles + merging) / waves
+        after_last_load = work.last_step + merging / waves
+        stores_in_loop = any(access.is_store and access.loops for access in tiling.problem.accesses.values())
+
+        peak = np.maximum(computing, moving)
+        closeness = np.minimum(computing, moving) / peak
+        cuts = [tiling.cuts[loop] for loop in tiling.waves()]
+        unused_share = sum(1 - cut.share / (cut.block * cut.trips) for cut in cuts)
+        return Terms(
+            by_computing=first_wave + later_waves + transfers.drain,
+            by_writing=(transfers.fill if stores_in_loop else first_wave) + transfers.writing,
+            by_feeding=feeding + after_last_load + transfers.drain,
+            by_moving=moving + after_last_load + transfers.pauses,
+            rivalry=peak * ((1 + closeness**_SHARPNESS) ** (1 / _SHARPNESS) - 1),
+            raggedness=feeding * unused_share * feeding / peak / 2,
+            slack=(computing + feeding) * _SLACK,
+        )
+
+
+@dataclass
+class _Transfers:
+    """Cycles, summed over the levels that blocks pass through."""
+
+    fill: Count = 0.0
+    """Until the first blocks have arrived."""
+    drain: Count = 0.0
+    """To write the last blocks."""
     writing: Count = 0.0
+    exposed: Count = 0.0
+    """For which the cores wait, between the first block and the last."""
     pauses: Count = 0.0
-    for level in machine.staged:
-        flows, plan = [], tiling.levels[level]
-        for access in tiling.problem.accesses.values():
-            key = (access.name, plan.moves[access.name], tiling.grids[level], plan.swap_from, tuple(tiling.waves()))
-            if key not in known:
-                known[key] = estimate_traffic(tiling, access, level, placements[access.access.tensor])
-            flows.append(known[key])
-        fill = fill + _first_blocks([flow for flow in flows if not flow.access.is_store])
-        drain = drain + sum(flow.alone for flow in flows if flow.access.is_store)
-        writing = writing + sum(flow.blocks * flow.alone for flow in flows if flow.access.is_store)
-        # Between one step's last packet and the next one's first, the busiest resource may stand idle.
-        pauses = pauses + _largest((1 + flow.count / flow.move.depth**2) * flow.latency for flow in flows)
-        limits += [sum(flow.blocks * flow.at_banks for flow in flows), *_link_times(flows, with_sharing=True)]
-        for _, group in groupby(sorted(flows, key=lambda flow: flow.move.mover), lambda flow: flow.move.mover):
-            own = list(group)
-            stores = [flow for flow in own if flow.access.is_store]
-            reading = _reading([flow for flow in own if not flow.access.is_store])
-            if len(stores) < len(own):
-                first_waves.append(reading * _share_in_first_wave([flow for flow in own if not flow.access.is_store]))
-                loading.append(reading + sum((flow.blocks - 1) * flow.alone for flow in stores))
-            limits.append(reading + sum(flow.blocks * flow.alone for flow in stores))
-            exposed = exposed + sum(_exposed(flow, own, work) for flow in own)
-        need = _bytes_needed(tiling, work, flows, level, placements)
-        fullness = np.maximum(fullness, need / machine.memory(level).usable)
-        if level == machine.leaf:
-            slots = {flow.access.name: flow.slots * flow.move.depth for flow in flows if not flow.access.is_store}
-            fullness = _largest(
-                [fullness, *(part.need / part.limit for part in limited_parts(tiling, work.program, slots))]
-            )
-    merging = _merging(tiling, work)
-    computing, feeding, moving = work.cycles + exposed + merging, _largest([0.0, *loading]), _largest(limits)
-    # The first wave loads all that is held, and nothing can be written before it ends.
-    waves = tiling.trips(tiling.waves())
-    first_wave = (
-        np.maximum(_largest([0.0, *first_waves]) + work.last_step, fill + work.cycles / waves) + merging / waves
-    )
-    streams = any(access.is_store and access.loops for access in tiling.problem.accesses.values())
-    slowest = _largest(
-        [
-            first_wave + computing - (work.cycles + merging) / waves + drain,
-            (fill if streams else first_wave) + writing,
-            feeding + work.last_step + merging / waves + drain,
-            moving + work.last_step + merging / waves + pauses,
-        ]
-    )
-    peak = np.maximum(computing, moving)
-    rivalry = (1 + (np.minimum(computing, moving) / peak) ** _SHARPNESS) ** (1 / _SHARPNESS) - 1
-    # A ragged last wave computes less, yet still waits for whole blocks of its other operands.
-    ragged = sum(1 - cut.share / (cut.block * cut.trips) for cut in map(tiling.cuts.__getitem__, tiling.waves()))
-    return Cost(
-        slowest + peak * rivalry + computing * _SLACK + feeding * (_SLACK + ragged * feeding / peak / 2), fullness
-    )
+    """Between one step's last packet and the next one's first, the busiest resource may stand idle."""
+    limits: list[Count] = field(default_factory=list)
+    """How long each bank, link and mover is busy."""
+    loading: list[Count] = field(default_factory=list)
+    """For each mover that loads, until its last block."""
+    first_waves: list[Count] = field(default_factory=list)
+    """The same until the last block of the first wave."""
+
+    def add_level(self, flows: list[Traffic], work: Work) -> None:
+        loads, stores = _loads(flows), _stores(flows)
+        self.fill = self.fill + _first_blocks(loads)
+        self.drain = self.drain + sum(store.alone for store in stores)
+        self.writing = self.writing + sum(store.blocks * store.alone for store in stores)
+        self.pauses = self.pauses + _largest((1 + flow.count / flow.move.depth**2) * flow.latency for flow in flows)
+        self.limits.append(sum(flow.blocks * flow.at_banks for flow in flows))
+        self.limits += _link_times(flows, with_sharing=True)
+        for mover in sorted({flow.move.mover for flow in flows}):
+            self._add_mover([flow for flow in flows if flow.move.mover == mover], work)
+
+    def _add_mover(self, flows: list[Traffic], work: Work) -> None:
+        loads, stores = _loads(flows), _stores(flows)
+        reading = _reading(loads)
+        if loads:
+            self.first_waves.append(reading * _share_in_first_wave(loads))
+            self.loading.append(reading + sum((store.blocks - 1) * store.alone for store in stores))
+        self.limits.append(reading + sum(store.blocks * store.alone for store in stores))
+        self.exposed = self.exposed + sum(_exposed_load(load, work) for load in loads)
+        self.exposed = self.exposed + sum(_exposed_store(store, loads, work) for store in stores)
 
 
-def _share_in_first_wave(loads: list[Traffic]) -> Count:
-    weights = [load.alone + load.passing for load in loads]
-    first, total = (
-        sum(getattr(load, part) * weight for load, weight in zip(loads, weights, strict=True))
-        for part in ("first_wave", "blocks")
-    )
-    return np.minimum(first / total, 1)
+def _loads(flows: list[Traffic]) -> list[Traffic]:
+    return [flow for flow in flows if not flow.access.is_store]
+
+
+def _stores(flows: list[Traffic]) -> list[Traffic]:
+    return [flow for flow in flows if flow.access.is_store]
 
 
 def _largest(values: Iterable[Count]) -> Count:
     return reduce(np.maximum, values)
 
 
+def _share_in_first_wave(loads: list[Traffic]) -> Count:
+    first = sum(load.first_wave * (load.alone + load.passing) for load in loads)
+    total = sum(load.blocks * (load.alone + load.passing) for load in loads)
+    return np.minimum(first / total, 1)
+
+
 def _first_blocks(loads: list[Traffic]) -> Count:
     if not loads:
         return 0.0
-    shared = np.maximum(sum(load.at_banks for load in loads), _largest(load.alone for load in loads))
-    return shared + _largest(load.spreading for load in loads)
+    fetched = np.maximum(sum(load.at_banks for load in loads), _largest(load.alone for load in loads))
+    return fetched + _largest(load.spreading for load in loads)
 
 
 def _reading(loads: list[Traffic]) -> Count:
@@ -116,14 +191,13 @@ def _reading(loads: list[Traffic]) -> Count:
     if not loads:
         return 0.0
     fetchers = [load.move.fetcher for load in loads if load.is_shared]
-    apart = len(fetchers) == len(loads) and ("turn" in fetchers or set(fetchers) == {"diagonal", "antidiagonal"})
-    on_one_core = _largest if apart else sum
-    at_banks, on_links = (
-        sum(load.blocks * load.at_banks for load in loads),
-        _largest(_link_times(loads, with_sharing=False)),
-    )
+    are_on_different_cores = "turn" in fetchers or set(fetchers) == {"diagonal", "antidiagonal"}
+    on_one_core = _largest if are_on_different_cores and len(fetchers) == len(loads) else sum
+    at_port = on_one_core(load.blocks * load.at_port for load in loads)
+    at_banks = sum(load.blocks * load.at_banks for load in loads)
+    on_links = _largest(_link_times(loads, with_sharing=False))
     latency = _largest(load.count * load.latency for load in loads)
-    reading = np.maximum(on_one_core(load.blocks * load.at_port for load in loads) + latency, at_banks)
+    reading = np.maximum(at_port + latency, at_banks)
     # Groups that cross and start at different places keep each other in step, so a chain holds one block at a time.
     in_step = len(fetchers) > 1 and set(fetchers) not in ({"first"}, {"last"})
     passing = sum(load.blocks * (load.spreading if in_step else load.passing) for load in loads)
@@ -131,71 +205,86 @@ def _reading(loads: list[Traffic]) -> Count:
         return np.maximum(reading, on_links) + passing
     # Even when read ahead, a block shares links with the one that is being passed on.
     issuing = 0.0 if set(fetchers) == {"turn"} else on_one_core(load.blocks * load.issuing for load in loads)
-    return np.maximum(reading, np.maximum(issuing, on_links) + passing) + passing / 8
+    return np.maximum(reading, np.maximum(issuing, on_links) + passing) + passing * _PASSING_IN_THE_WAY
 
 
 def _link_times(flows: list[Traffic], with_sharing: bool) -> list[Count]:
-    """For each network, how long its few busiest links are in use."""
+    """For each network, how long its few busiest links are in use: each flow's own, and that of all together."""
     times = []
     for network, together in enumerate(sum(flow.link_shares for flow in flows)):  # type: ignore[arg-type]
         users = [flow for flow in flows if flow.link_shares[network].any()]
         sharing = sum(flow.blocks * flow.sending for flow in flows if with_sharing and flow.network == network)
-        for link in {int(np.argmax(shares)) for shares in (together, *(flow.link_shares[network] for flow in users))}:
-            times.append(sharing + sum(flow.blocks * flow.on_links * flow.link_shares[network, link] for flow in users))
+        busiest = {int(np.argmax(together)), *(int(np.argmax(flow.link_shares[network])) for flow in users)}
+        for link in busiest:
+            carrying = sum(flow.blocks * flow.on_links * flow.link_shares[network, link] for flow in users)
+            times.append(sharing + carrying)
     return times
 
 
-def _exposed(flow: Traffic, same_mover: list[Traffic], work: Work) -> Count:
-    """The time, between the first block and the last, for which the cores wait on this transfer."""
-    again = np.maximum(flow.blocks / flow.slots - 1, 0)
-    if not flow.access.is_store:
-        is_single = flow.move.depth == 1 + (flow.move.ahead and not flow.move.hold)
-        waits = again * (flow.alone + flow.spreading) if is_single else 0.0
-        if not flow.move.hold:
-            return waits
-        # Held blocks all arrive in the first pass over them, which may be too short for that.
-        each = np.maximum(flow.alone, flow.passing) if flow.move.ahead else flow.alone + flow.passing
-        late = np.maximum((flow.blocks if is_single else flow.slots) - flow.first_wave, 0)
-        return np.maximum(waits, late * (each - work.cycles / (flow.blocks * flow.passes)))
-    # A mover cannot fetch the next wave's blocks while it waits to write this one's.
-    blocked = [other for other in same_mover if not other.access.is_store]
-    if blocked:
-        refetch = reduce(np.maximum, (np.where(o.count >= flow.count, o.alone + o.spreading, 0) for o in blocked))
-        return again * np.where(refetch > 0, flow.alone + refetch, 0)
-    if flow.move.depth > 1:
-        return again * flow.alone * _JITTER / flow.move.depth**2
-    return again * (
-        flow.alone
-        if flow.access.name in work.in_place
-        else np.maximum(flow.alone - work.cycles / flow.count + work.last_step, 0)
-    )
+def _refills(flow: Traffic) -> Count:
+    """How many times its slots are used again."""
+    return np.maximum(flow.blocks / flow.slots - 1, 0)
+
+
+def _exposed_load(load: Traffic, work: Work) -> Count:
+    """The time, between the first block and the last, for which the cores wait on a load."""
+    move = load.move
+    has_no_spare_slot = move.depth == 1 + (move.ahead and not move.hold)
+    waits = _refills(load) * (load.alone + load.spreading) if has_no_spare_slot else 0.0
+    if not move.hold:
+        return waits
+    # Held blocks all arrive in the first pass over them, which may be too short for that.
+    arriving = np.maximum(load.alone, load.passing) if move.ahead else load.alone + load.passing
+    using = work.cycles / (load.blocks * load.passes)
+    late_blocks = np.maximum((load.blocks if has_no_spare_slot else load.slots) - load.first_wave, 0)
+    return np.maximum(waits, late_blocks * (arriving - using))
+
+
+def _exposed_store(store: Traffic, same_mover: list[Traffic], work: Work) -> Count:
+    if same_mover:  # It cannot fetch the next wave's blocks while it waits to write this one's.
+        refetch = _largest(np.where(load.count >= store.count, load.alone + load.spreading, 0) for load in same_mover)
+        return _refills(store) * np.where(refetch > 0, store.alone + refetch, 0)
+    if store.move.depth > 1:
+        return _refills(store) * store.alone * _JITTER / store.move.depth**2
+    if store.access.name in work.in_place:
+        return _refills(store) * store.alone
+    until_slot_is_needed = work.cycles / store.count - work.last_step
+    return _refills(store) * np.maximum(store.alone - until_slot_is_needed, 0)
 
 
 def _merging(tiling: Tiling, work: Work) -> Count:
-    machine, total = tiling.problem.machine, 0.0
+    """Gathering the partial results of split loops, in every wave."""
     if not tiling.split_axes():
-        return total
-    partials = [buffer for buffer in work.own_buffers if buffer.queue]
-    nbytes = sum(math.prod(tiling.shape(b.layout, machine.leaf)) * b.dtype.bytes_per_element for b in partials) / 2
+        return 0.0
+    machine = tiling.problem.machine
+    queues = [buffer for buffer in work.own_buffers if buffer.queue]
+    sent_bytes = sum(_bytes_of(buffer, tiling) for buffer in queues) / 2  # Each has a twin that receives.
     mover = next(iter(machine.core.movers.values()))
+    total = 0.0
     for axis in tiling.split_axes():
         for name, level in tiling.levels.items():
             size, network = level.spread(axis), machine.network(name, 0)
             rounds = {"chain": size - 1, "tree": (size - 1).bit_length(), "network": min(size - 1, 1)}[level.combine]
-            latency = (
-                sum(machine.routers(name)) / 2 * network.hop_cycles + 2 * network.entry_cycles + 4 * mover.write_cycles
-            )
-            total = total + rounds * (nbytes / network.bytes_per_cycle + latency + work.merge)
+            crossing = sum(machine.routers(name)) / 2 * network.hop_cycles
+            handshake = 2 * network.entry_cycles + 4 * mover.write_cycles
+            total = total + rounds * (sent_bytes / network.bytes_per_cycle + crossing + handshake + work.merge)
     return total * tiling.trips(tiling.waves())
 
 
-def _bytes_needed(
+def _bytes_of(buffer: Buffer, tiling: Tiling) -> Count:
+    return math.prod(tiling.shape(buffer.layout, tiling.problem.machine.leaf)) * buffer.dtype.bytes_per_element
+
+
+def _fullness(
     tiling: Tiling, work: Work, flows: list[Traffic], level: str, placements: Mapping[str, Placement | None]
 ) -> Count:
     problem, memory = tiling.problem, tiling.problem.machine.memory(level)
     sizes = [flow.buffer_bytes for flow in flows]
     sizes += [problem.bytes_per_bank(name, at) for name, at in placements.items() if at and at.memory == memory.name]
+    parts = []
     if level == problem.machine.leaf:
-        sizes.append(problem.taken)
-        sizes += [math.prod(tiling.shape(b.layout, level)) * b.dtype.bytes_per_element for b in work.own_buffers]
-    return sum(round_up(size, memory.alignment) for size in sizes)
+        sizes += [problem.foreign_bytes, *(_bytes_of(buffer, tiling) for buffer in work.own_buffers)]
+        slots = {load.access.name: load.slots * load.move.depth for load in _loads(flows)}
+        parts = [part.need / part.limit for part in limited_parts(tiling, work.program, slots)]
+    needed = sum(round_up(size, memory.alignment) for size in sizes)
+    return _largest([needed / memory.usable, *parts])

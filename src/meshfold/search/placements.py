@@ -24,6 +24,10 @@ class Boundary:
 
     layouts: Mapping[str, str] = field(default_factory=dict)
 
+    def without_freedom(self) -> "Boundary":
+        """With each free tensor interleaved as usual, which is one of the layouts that it is free to have."""
+        return Boundary({name: "dram" if at.strip().lower() == "free" else at for name, at in self.layouts.items()})
+
     def placements(self, problem: Problem, spread: Mapping[str, int]) -> dict[str, Placement | None]:
         """None stands for a tensor in the home memory whose pages are still to be chosen."""
         machine = problem.machine
@@ -90,7 +94,7 @@ def _best_pitch(tiling: Tiling, tensor: str, layout: tuple[str, ...], page: tupl
         """For each instance, the first few pages of its block along one side."""
         axis, starts = layout[side], everyone * 0
         if cut := tiling.cuts.get(Loop(axis, level)):
-            rank, wave = grid.rank(everyone, grid.digits_of(axis)), step % cut.trips
+            rank, wave = grid.rank(everyone, grid.dimensions_of(axis)), step % cut.trips
             starts = (
                 rank * cut.share + wave * cut.block
                 if tiling.is_blocked(axis, plan)

@@ -11,14 +11,13 @@ from meshfold.dtypes import Array
 from meshfold.errors import Error
 from meshfold.plan.legality import check_block, check_level, check_plan
 from meshfold.plan.pins import Pins
-from meshfold.plan.plan import LevelPlan, Move, Placement, Plan
+from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Placement, Plan
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Tiling, round_up
 from meshfold.search.blocks import block_choices
-from meshfold.search.cost import Cost, estimate
+from meshfold.search.cost import Cost, Model
 from meshfold.search.placements import Boundary, suited
 from meshfold.search.space import Space
-from meshfold.search.traffic import Traffic
 from meshfold.search.work import estimate_work
 
 Estimator = Callable[[Tiling, Mapping[str, Placement | None]], Cost]
@@ -26,8 +25,7 @@ Estimator = Callable[[Tiling, Mapping[str, Placement | None]], Cost]
 
 
 def _pipelined(first: Tiling) -> Estimator:
-    work, transfers = estimate_work(first), dict[object, Traffic]()
-    return lambda tiling, placements: estimate(tiling, work, placements, transfers)
+    return Model(estimate_work(first))
 
 
 class Batch(NamedTuple):
@@ -35,17 +33,24 @@ class Batch(NamedTuple):
     estimate: Estimator
 
 
+class Blocks(NamedTuple):
+    cycles: float
+    """By the model."""
+    sizes: dict[str, int]
+    """Of the cores' blocks."""
+
+
 @dataclass(frozen=True)
 class Candidate:
     family: Plan
-    choices: list[tuple[float, dict[str, int]]]
-    """The model's cycles and the cores' blocks, best first."""
-    even: tuple[float, dict[str, int]] | None = None
+    choices: list[Blocks]
+    """Best first."""
+    even: Blocks | None = None
     """The best of the choices that cut every axis evenly."""
 
     @property
     def cycles(self) -> float:
-        return self.choices[0][0]
+        return self.choices[0].cycles
 
 
 class Ranking:
@@ -63,7 +68,7 @@ class Ranking:
         self.tightest: tuple[float, Plan, dict[str, int]] | None = None
         """The fullness, family and blocks that came nearest to fitting."""
         self._judged: dict[str, Candidate | None] = {}
-        self._batches: dict[str, list[Batch]] = {}
+        self._batches: dict[object, list[Batch]] = {}
 
     def best(self, families: Iterable[Plan]) -> list[Candidate]:
         judged = {}
@@ -89,42 +94,40 @@ class Ranking:
         return pinned(Plan(family.kernel, levels, tensors))
 
     def _judge(self, family: Plan) -> Candidate | None:
+        smallest_blocks = {axis: self.problem.granules[axis] for axis in self.problem.axes}
         for name, level in family.levels.items():
-            check_level(
-                self.problem,
-                name,
-                replace(level, blocks={axis: self.problem.granules[axis] for axis in self.problem.axes}),
-            )
-        placements, choices = self._placements(family), []
-        even: list[tuple[float, dict[str, int]]] = []
+            check_level(self.problem, name, replace(level, blocks=smallest_blocks))
+        placements = self._placements(family)
+        choices: list[Blocks] = []
+        even_choices: list[Blocks] = []
         for blocks, estimator in self._batches_of(family):
             cost = estimator(Tiling(self.problem, self._levels(family, blocks)), placements)
             cycles, fullness = np.broadcast_arrays(*map(np.atleast_1d, cost))
             cycles = np.where(fullness <= 1, cycles, np.inf)
-            for pick in np.argsort(cycles, kind="stable")[: self.blocks_kept]:
-                choices.append((float(cycles[pick]), {axis: int(sizes[pick]) for axis, sizes in blocks.items()}))
+            fastest = np.argsort(cycles, kind="stable")[: self.blocks_kept]
+            choices += [Blocks(float(cycles[pick]), _sizes_at(blocks, pick)) for pick in fastest]
+
             is_ragged = sum(self.problem.extents[axis] % sizes for axis, sizes in blocks.items())
-            if np.isfinite(best := (uncut := np.where(is_ragged, np.inf, cycles))[pick := uncut.argmin()]):
-                even.append((float(best), {axis: int(sizes[pick]) for axis, sizes in blocks.items()}))
-            if (least := float(fullness.min())) > 1 and (not self.tightest or least < self.tightest[0]):
-                smallest = {axis: int(sizes[fullness.argmin()]) for axis, sizes in blocks.items()}
-                self.tightest = least, family, smallest
-        fitting = sorted((choice for choice in choices if math.isfinite(choice[0])), key=lambda choice: choice[0])
-        check_plan(self.problem, replace(family, levels=self._levels(family, (fitting or choices)[0][1])))
-        return Candidate(family, fitting, min(even, key=lambda choice: choice[0], default=None)) if fitting else None
+            even_cycles = np.where(is_ragged, np.inf, cycles)
+            best_even = even_cycles.argmin()
+            if np.isfinite(even_cycles[best_even]):
+                even_choices.append(Blocks(float(even_cycles[best_even]), _sizes_at(blocks, best_even)))
+
+            least_fullness = float(fullness.min())
+            if least_fullness > 1 and (not self.tightest or least_fullness < self.tightest[0]):
+                self.tightest = least_fullness, family, _sizes_at(blocks, fullness.argmin())
+        fitting = sorted((each for each in choices if math.isfinite(each.cycles)), key=lambda each: each.cycles)
+        check_plan(self.problem, replace(family, levels=self._levels(family, (fitting or choices)[0].sizes)))
+        if not fitting:
+            return None
+        return Candidate(family, fitting, min(even_choices, key=lambda each: each.cycles, default=None))
 
     def _batches_of(self, family: Plan) -> list[Batch]:
-        in_step = [
-            Tiling(self.problem, family.levels).shares_along(a, self.problem.machine.leaf)
-            for stop in self.problem.stops.values()
-            for a in sorted(stop.variables)
-        ]
-        key = repr(in_step) + repr(
-            [
-                ([level.spread(a) for a in self.problem.axes], level.deal, level.blocks)
-                for level in family.levels.values()
-            ]
-        )
+        """Families that differ only in how their data travels have the same blocks, and the same computing."""
+        tiling = Tiling(self.problem, family.levels)
+        uneven_axes = [axis for stop in self.problem.stops.values() for axis in sorted(stop.variables)]
+        in_step = [tiling.shares_along(axis, self.problem.machine.leaf) for axis in uneven_axes]
+        key = repr((in_step, [_without_routing(level) for level in family.levels.values()]))
         if key not in self._batches:
             shares = self.problem.extents
             for name, level in family.levels.items():
@@ -163,6 +166,26 @@ class Ranking:
             if given:
                 placements[tensor] = replace(placements[tensor] or family.tensors[tensor], **given)
         return placements
+
+
+def _sizes_at(blocks: Mapping[str, Array], pick: Count) -> dict[str, int]:
+    return {axis: int(sizes[pick]) for axis, sizes in blocks.items()}
+
+
+def _without_routing(level: LevelPlan) -> LevelPlan:
+    """It names the decisions that do not matter, so one that is forgotten here costs time, never a stale price."""
+    spread = sorted({MeshDimension(each.axis, level.spread(each.axis)) for each in level.fold if each.size > 1})
+    return replace(
+        level,
+        fold=tuple(spread),
+        order=(),
+        along="x",
+        width=1,
+        combine="tree",
+        swap_from=None,
+        registers=None,
+        moves={},
+    )
 
 
 def _trimmed(tiling: Tiling, access: NamedAccess, level: str) -> Move:

@@ -22,25 +22,34 @@ from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import Tiling
 from meshfold.search.bound import lower_bound
-from meshfold.search.cost import estimate
+from meshfold.search.cost import Model, Terms
 from meshfold.search.placements import Boundary
-from meshfold.search.ranking import Candidate, Ranking
+from meshfold.search.ranking import Blocks, Candidate, Ranking
 from meshfold.search.sampling import sampled_trace
 from meshfold.search.space import Space
 from meshfold.search.work import estimate_work
 from meshfold.simulator.timing.run import Trace, run_timing
 
 MOST_EVENTS = 40_000_000
+"""The longest run that is simulated in full: about a minute's worth."""
 _FOLDS_EXPLORED = 6
+"""How many of the best starts try the large steps. The model's order of folds is seldom off by more."""
 _CLIMBERS = 2
+"""How many of those then try every small step, which takes far longer."""
+_LEAST_GAIN = 0.998
+"""A climb ends at gains that are well within the model's own error."""
 _FEWEST_TRIALS = 3
+"""The model's favourite and two rivals."""
 _EFFORT = 3_600_000
-"""In simulated events, for 64 cores. A larger machine gets somewhat more."""
+"""In simulated events, for 64 cores: a few seconds. A larger machine gets somewhat more."""
 _EFFORT_TO_LOWER = 150_000
+"""The events that could be simulated while one plan is lowered."""
 _LONG_RUN_BYTES = 600e6
 """A run is long if the banks could deliver this much even in the least time that it can take."""
 _KEPT_FOR_REFINING = 0.55
+"""The share of the effort that the finalists leave, for the winner's neighbours."""
 _NEAR_ENOUGH = 1.02
+"""So near the lower bound, nothing is left to find."""
 _WORTH_A_TRY = 1.15
 """How much slower than the model's favourite a plan may look and still be simulated."""
 
@@ -53,13 +62,27 @@ class Trial:
     model_cycles: float
 
 
-def model_cycles(problem: Problem, plan: Plan) -> float:
+CanEmit = Callable[[Problem, Program], bool]
+
+
+def any_program(problem: Problem, program: Program) -> bool:
+    return True
+
+
+def model_terms(problem: Problem, plan: Plan) -> Terms:
     tiling = Tiling(problem, plan.levels)
-    return float(estimate(tiling, estimate_work(tiling), plan.tensors).cycles)
+    return Terms(*map(float, Model(estimate_work(tiling)).terms(tiling, plan.tensors)))
+
+
+def model_cycles(problem: Problem, plan: Plan) -> float:
+    return float(model_terms(problem, plan).cycles)
 
 
 def try_plan(problem: Problem, plan: Plan, may_sample: bool = False) -> Trial:
-    program = lower(problem, plan)
+    return _simulated(problem, plan, lower(problem, plan), may_sample)
+
+
+def _simulated(problem: Problem, plan: Plan, program: Program, may_sample: bool) -> Trial:
     sample = sampled_trace(Tiling(problem, plan.levels), program) if may_sample else None
     return Trial(plan, program, sample or run_timing(program, problem.machine), model_cycles(problem, plan))
 
@@ -86,10 +109,11 @@ def search(
     boundary: Boundary,
     advance: Callable[[float], None] = lambda fraction: None,
     tune: bool = True,
+    can_emit: CanEmit = any_program,
 ) -> list[Trial]:
     """The plans that were simulated, fastest first. Raises Error if none is legal and fits.
 
-    Without `tune`, only the model's favourite is.
+    Without `tune`, only the model's favourite is. Plans that cannot be emitted count only if no other is found.
     """
     default = {name: problem.default_placement(name) for name in problem.tensors}
     space = Space(problem, pins, lower_bound(problem, default))
@@ -102,16 +126,21 @@ def search(
     climbers = _unlike(explored)[:_CLIMBERS]
     climbed = _sorted(climb(ranking, each, space.neighbours) if each in climbers else each for each in explored)
     advance(0.3)
-    contest = _Contest(problem, ranking, advance)
     # The model's favourites are where its errors gather, so plainer plans compete too.
-    finalists = itertools.chain(*itertools.zip_longest(climbed, _plainest(ranked)))
-    for candidate in filter(None, finalists):
-        if contest.effort_left() > _KEPT_FOR_REFINING or contest.lacks_rivals():
-            contest.enter(candidate.family, candidate.choices[0][1])
-        if contest.trials and not tune:
-            return [in_full(problem, trial) for trial in contest.trials.values()]
+    finalists = list(filter(None, itertools.chain(*itertools.zip_longest(climbed, _plainest(ranked)))))
+    contest = _Contest(problem, ranking, advance, can_emit)
+    contest.admit(finalists, tune)
+    if not contest.trials and contest.has_passed_over:
+        if (usual := boundary.without_freedom()) != boundary:
+            trials = search(problem, pins, usual, advance, tune, can_emit)
+            if can_emit(problem, trials[0].program):
+                return trials
+        contest = _Contest(problem, ranking, advance, any_program)
+        contest.admit(finalists, tune)
     if not contest.trials:
         raise contest.refusal or why_none(problem, ranking)
+    if not tune:
+        return [in_full(problem, trial) for trial in contest.trials.values()]
     contest.refine(space)
     winner, *others = sorted(contest.trials.values(), key=lambda trial: trial.trace.cycles)
     return [in_full(problem, winner), *others]
@@ -129,9 +158,11 @@ def _unlike(ranked: list[Candidate]) -> list[Candidate]:
 def _plainest(ranked: list[Candidate]) -> list[Candidate]:
     """Those that spread the fewest axes, of the starts that are near the best."""
     near = [each for each in ranked if each.cycles <= ranked[0].cycles * _WORTH_A_TRY**2]
-    return sorted(
-        near, key=lambda each: sum(len({d.axis for d in level.fold}) for level in each.family.levels.values())
-    )[:2]
+
+    def axes_spread(candidate: Candidate) -> int:
+        return sum(len({each.axis for each in level.fold}) for level in candidate.family.levels.values())
+
+    return sorted(near, key=axes_spread)[:2]
 
 
 def _sorted(candidates: Iterable[Candidate]) -> list[Candidate]:
@@ -140,7 +171,7 @@ def _sorted(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 def climb(ranking: Ranking, start: Candidate, steps: Callable[[Plan], Iterator[Plan]]) -> Candidate:
     best = start
-    while (better := ranking.best(steps(best.family))) and better[0].cycles < best.cycles * 0.998:
+    while (better := ranking.best(steps(best.family))) and better[0].cycles < best.cycles * _LEAST_GAIN:
         best = better[0]
     return best
 
@@ -157,8 +188,10 @@ def why_none(problem: Problem, ranking: Ranking) -> Error:
 class _Contest:
     """Simulates plans until the effort allowed is spent."""
 
-    def __init__(self, problem: Problem, ranking: Ranking, advance: Callable[[float], None]) -> None:
-        self.problem, self.ranking, self.advance = problem, ranking, advance
+    def __init__(self, problem: Problem, ranking: Ranking, advance: Callable[[float], None], can_emit: CanEmit) -> None:
+        self.problem, self.ranking, self.advance, self.can_emit = problem, ranking, advance, can_emit
+        self.has_passed_over = False
+        """Whether some plan was left out because it could not be emitted."""
         self.trials: dict[str, Trial] = {}
         self.refusal: Error | None = None
         self.leader: tuple[float, Plan] | None = None
@@ -176,6 +209,14 @@ class _Contest:
         samples = (trial.trace.events for trial in self.trials.values() if trial.trace.events_in_full)
         return len(self.trials) < _FEWEST_TRIALS and max(samples, default=0) < MOST_EVENTS / 4
 
+    def admit(self, finalists: Iterable[Candidate], tune: bool) -> None:
+        """Without `tune`, only the first that can be lowered."""
+        for candidate in finalists:
+            if self.effort_left() > _KEPT_FOR_REFINING or self.lacks_rivals():
+                self.enter(candidate.family, candidate.choices[0].sizes)
+            if self.trials and not tune:
+                return
+
     def enter(self, family: Plan, blocks: dict[str, int]) -> bool:
         """Returns whether the plan took the lead."""
         if self.effort_left() < 0 and not self.lacks_rivals():
@@ -183,10 +224,14 @@ class _Contest:
         if repr(plan := self.ranking.plan(family, blocks)) in self.trials:
             return False
         try:
-            self.trials[repr(plan)] = trial = try_plan(self.problem, plan, may_sample=is_long(self.problem))
+            program = lower(self.problem, plan)
         except Infeasible as error:
             self.refusal = self.refusal or error
             return False
+        if not self.can_emit(self.problem, program):
+            self.has_passed_over = True
+            return False
+        self.trials[repr(plan)] = trial = _simulated(self.problem, plan, program, may_sample=is_long(self.problem))
         self.advance(0.7 * (trial.trace.events + _EFFORT_TO_LOWER) / _EFFORT)
         if self.leader and self.leader[0] <= trial.trace.cycles:
             return False
@@ -196,22 +241,21 @@ class _Contest:
     def refine(self, space: Space) -> None:
         """Tries the leader's other blocks and routings, in the model's order, starting over from each new leader."""
         while self.leader and self.effort_left() >= 0:
-            family = self.leader[1]
-            near = self.ranking.best([family, *space.neighbours(family)])
-            options = [(each.cycles, each.family, each.choices[0][1]) for each in near]
-            options += [
-                (cycles, family, other) for each in near if each.family == family for cycles, other in each.choices[1:3]
-            ]
-            options.sort(key=lambda option: option[0])
-            # The model is at its worst on ragged blocks, so the best that have none go first.
-            options[1:1] = [
-                (each.even[0], family, each.even[1]) for each in near if each.family == family and each.even
-            ]
-            # Where the model sees no difference at all, there is seldom any.
-            distinct = {round(option[0], 3): option for option in reversed(options)}
-            best = options[0][0]
-            worthwhile = (
-                each for each in options if distinct[round(each[0], 3)] is each and each[0] <= best * _WORTH_A_TRY
-            )
-            if not any(self.enter(other, sizes) for _, other, sizes in worthwhile):
+            options = self._worth_trying(self.leader[1], space)
+            if not any(self.enter(family, blocks.sizes) for family, blocks in options):
                 return
+
+    def _worth_trying(self, family: Plan, space: Space) -> list[tuple[Plan, Blocks]]:
+        near = self.ranking.best([family, *space.neighbours(family)])
+        own = [each for each in near if each.family == family]
+        options = [(each.family, each.choices[0]) for each in near]
+        options += [(family, blocks) for each in own for blocks in each.choices[1:3]]
+        options.sort(key=lambda option: option[1].cycles)
+        # The model is at its worst on ragged blocks, so the best that have none go first.
+        options[1:1] = [(family, each.even) for each in own if each.even]
+        # Where the model sees no difference at all, there is seldom any.
+        distinct: dict[float, tuple[Plan, Blocks]] = {}
+        for option in options:
+            distinct.setdefault(round(option[1].cycles, 3), option)
+        limit = options[0][1].cycles * _WORTH_A_TRY
+        return [option for option in distinct.values() if option[1].cycles <= limit]

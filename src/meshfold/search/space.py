@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from meshfold.plan.grid import Grid
 from meshfold.plan.pins import Pins, changed
-from meshfold.plan.plan import Combine, Deal, Digit, Fetcher, LevelPlan, Mode, Move, Plan
+from meshfold.plan.plan import Combine, Deal, Fetcher, LevelPlan, MeshDimension, Mode, Move, Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import ceil_div, round_up
 from meshfold.search.bound import Bound
@@ -20,7 +20,11 @@ from meshfold.search.folds import Lay, best_share, lays, lays_of, promising_spre
 
 _SPREADS_OF_CORES = 16
 _SPREADS_OF_OUTER_LEVELS = 3
+"""The spreads of all levels multiply, and each start takes the model some milliseconds."""
 _OTHER_LAYS = 3
+"""Lays come best first, and those after the first few multicast less."""
+_ALL_WAVES = 1 << 20
+"""As an outer level's block, more waves than any inner level has."""
 _FETCHERS: tuple[Fetcher, ...] = ("first", "diagonal", "antidiagonal", "turn", "last")
 
 
@@ -84,7 +88,7 @@ class Space:
     def _relaid(self, name: str, level: LevelPlan, lay: Lay) -> LevelPlan:
         grid, moves = Grid(name, *lay), dict(level.moves)
         for key, move in level.moves.items():
-            if not (access := self.problem.accesses[key]).is_store and not access.is_ordered:
+            if not (access := self.problem.accesses[key]).is_store and not access.stays_in_place:
                 network = self.machine.network(name, self.machine.network_index(name, move.mover))
                 moves[key] = replace(move, share=best_share(self.problem, grid, access, network))
         return replace(level, fold=lay.fold, along=lay.along, width=lay.width, moves=moves)  # type: ignore[arg-type]
@@ -106,22 +110,33 @@ class Space:
                 yield from self._read_aheads(family, name)
                 yield self._shared_alike(family, name, "separate")
                 yield from _others(family, ("levels", name, "swap_from"), level.swap_from, self._swaps(name, level))
-            for access in self.problem.accesses.values():
-                path, move = ("levels", name, "moves", access.name), level.moves[access.name]
+            for key in self.problem.kin:
+                access, move = self.problem.accesses[key], level.moves[key]
                 if access.is_store:
-                    yield changed(family, (*path, "depth"), 3 - min(move.depth, 2))
+                    yield self._moved(family, name, key, depth=1 if move.depth > 1 else 2)
                     continue
                 if move.hold:
-                    yield changed(family, path, replace(move, hold="", depth=2 + move.ahead))
+                    yield self._moved(family, name, key, hold="", depth=2 + move.ahead)
                 for order, hold in self._holds(level, access):
-                    held = changed(family, path, replace(move, hold=hold, depth=1))
+                    held = self._moved(family, name, key, hold=hold, depth=1)
                     yield changed(held, ("levels", name, "order"), order)
+
+    def _moved(self, plan: Plan, level: str, key: str, **decisions: Any) -> Plan:
+        """The plan with other decisions for an access and its kin."""
+        moves = plan.levels[level].moves
+        changes = {name: replace(moves[name], **decisions) for name in self.problem.kin[key]}
+        return changed(plan, ("levels", level, "moves"), moves | changes)
+
+    def _decided(self, level: LevelPlan) -> dict[str, Move]:
+        return {key: move for key, move in level.moves.items() if key in self.problem.kin}
 
     def _read_aheads(self, family: Plan, name: str) -> Iterator[Plan]:
         """Reading ahead pays only if all of a mover's loads do it, so they change together."""
         moves = family.levels[name].moves
         accesses = self.problem.accesses
-        loads = {key: move for key, move in moves.items() if not (accesses[key].is_store or accesses[key].is_ordered)}
+        loads = {
+            key: move for key, move in moves.items() if not (accesses[key].is_store or accesses[key].stays_in_place)
+        }
         if all(move.share == ("separate",) for move in loads.values()):
             return
         ahead = not any(move.ahead for move in loads.values())
@@ -147,29 +162,32 @@ class Space:
         yield from self.large_steps(family)
         yield from self.routings(family)
         for name, level in family.levels.items():
-            for key, move in level.moves.items():
-                for depth in (move.depth + 1, move.depth - 1)[: move.depth]:
-                    yield changed(family, ("levels", name, "moves", key, "depth"), depth)
+            for key, move in self._decided(level).items():
+                yield self._moved(family, name, key, depth=move.depth + 1)
+                if move.depth > 1:
+                    yield self._moved(family, name, key, depth=move.depth - 1)
             for axis in level.order[:-1]:
                 if self.problem.extents[axis] > 1:
                     yield changed(family, ("levels", name, "order"), (*(a for a in level.order if a != axis), axis))
             if name in self.machine.staged[:-1]:
-                for axis, factor in itertools.product(self.problem.axes, (2, 8, 1 << 20)):
-                    yield changed(family, ("levels", name, "blocks", axis), min(level.blocks[axis] * factor, 1 << 20))
+                for axis, factor in itertools.product(self.problem.axes, (2, 8, _ALL_WAVES)):
+                    yield changed(
+                        family, ("levels", name, "blocks", axis), min(level.blocks[axis] * factor, _ALL_WAVES)
+                    )
 
     def routings(self, plan: Plan) -> Iterator[Plan]:
         """Plans with the same blocks and buffers, whose data takes other ways. The simulator judges these best."""
         for name, level in plan.levels.items():
-            spread = {digit.axis: level.spread(digit.axis) for digit in level.fold}
+            spread = {dimension.axis: level.spread(dimension.axis) for dimension in level.fold}
             ordered = tuple((axis, spread[axis]) for axis in self.problem.axes if axis in spread)
             if any(axis not in self.problem.kernel.grid for axis in spread):
                 yield from _others(plan, ("levels", name, "combine"), level.combine, get_args(Combine))
-            for key, move in level.moves.items():
+            for key, move in self._decided(level).items():
                 able = self.machine.movers(name, inward=not self.problem.accesses[key].is_store)
-                yield from _others(plan, ("levels", name, "moves", key, "mover"), move.mover, able)
+                yield from (self._moved(plan, name, key, mover=mover) for mover in able if mover != move.mover)
             for lay in self.lays(name, ordered)[:_OTHER_LAYS]:
                 yield changed(plan, ("levels", name), self._relaid(name, level, lay))
-            for key in level.moves:
+            for key in self._decided(level):
                 yield from self._sharings(plan, name, self.problem.accesses[key])
             yield from (self._shared_alike(plan, name, mode) for mode in get_args(Mode))
 
@@ -191,27 +209,29 @@ class Space:
         return [None, (0, rows - rows // 4), (columns - columns // 4, 0), (columns - columns * 3 // 8, 0)]
 
     def _sharings(self, plan: Plan, name: str, access: NamedAccess) -> Iterator[Plan]:
-        level, path = plan.levels[name], ("levels", name, "moves", access.name)
-        move, digits = level.moves[access.name], Grid.of(name, level).digits_without(access.access.axes)
-        if access.is_store or not digits:
+        level, key = plan.levels[name], access.name
+        move = level.moves[key]
+        dimensions = Grid.of(name, level).dimensions_without(access.access.axes)
+        if access.is_store or not dimensions:
             return
         if move.share != ("separate",):
-            yield from _others(plan, (*path, "fetcher"), move.fetcher, _FETCHERS)
-        modes = itertools.product(("multicast", "forward", "separate"), repeat=min(len(digits), 2))
-        yield from _others(plan, (*path, "share"), move.share, [share[: len(set(share))] for share in modes])
+            yield from (self._moved(plan, name, key, fetcher=each) for each in _FETCHERS if each != move.fetcher)
+        modes = itertools.product(("multicast", "forward", "separate"), repeat=min(len(dimensions), 2))
+        shares = [share[: len(set(share))] for share in modes]
+        yield from (self._moved(plan, name, key, share=share) for share in shares if share != move.share)
         # Cutting a long group in two lets each half spread in its own way.
-        axis, size = level.fold[digits[0]]
+        axis, size = level.fold[dimensions[0]]
         inner = max(d for d in range(1, math.isqrt(size) + 1) if size % d == 0)
-        if len(digits) == 1 and inner > 1 and self.pins.get("levels", name, "fold") is None:
+        if len(dimensions) == 1 and inner > 1 and self.pins.get("levels", name, "fold") is None:
             fold = (
-                *level.fold[: digits[0]],
-                Digit(axis, size // inner),
-                Digit(axis, inner),
-                *level.fold[digits[0] + 1 :],
+                *level.fold[: dimensions[0]],
+                MeshDimension(axis, size // inner),
+                MeshDimension(axis, inner),
+                *level.fold[dimensions[0] + 1 :],
             )
             cut = changed(plan, ("levels", name, "fold"), fold)
             for share in (("separate", move.share[0]), ("forward", "multicast")):
-                yield changed(cut, (*path, "share"), share)
+                yield self._moved(cut, name, key, share=share)
 
 
 def _others(plan: Plan, path: tuple[str, ...], current: Any, choices: Any) -> Iterator[Plan]:

@@ -7,15 +7,15 @@ from functools import lru_cache
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.forking import cached_property
 from meshfold.ir.access import UNIT
 from meshfold.machine.machine import Machine
 from meshfold.machine.routes import link_loads
-from meshfold.plan.grid import Digits, Grid, Stage
+from meshfold.plan.grid import Dimensions, Grid, Stage
 from meshfold.plan.plan import Fetcher, Move, Placement
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Loop, Residency, Tiling, ceil_div
 from meshfold.search.work import passes, visited_share
+from meshfold.support.forking import cached_property
 
 
 @dataclass(frozen=True)
@@ -63,84 +63,101 @@ class Traffic:
 def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement: Placement | None) -> Traffic:
     """`placement` is None if the pages will be chosen to suit the blocks."""
     problem, machine = tiling.problem, tiling.problem.machine
-    move, grid, stages = tiling.levels[level].moves[access.name], tiling.grids[level], tiling.stages(access, level)
-    index = machine.network_index(level, move.mover)
-    network, mover = machine.network(level, index), machine.levels[level].movers[move.mover]
-    dtype, shape = problem.tensors[access.access.tensor].dtype, tiling.shape(access.access.layout, level)
-    nbytes = math.prod(shape) * dtype.bytes_per_element
+    move, stages = tiling.levels[level].moves[access.name], tiling.stages(access, level)
+    network_index = machine.network_index(level, move.mover)
+    network, mover = machine.network(level, network_index), machine.levels[level].movers[move.mover]
+    shape = tiling.shape(access.access.layout, level)
+    nbytes = math.prod(shape) * problem.tensors[access.access.tensor].dtype.bytes_per_element
     residency = tiling.residency(access, level)
     count, blocks, slots = repeats(tiling, access, residency)
 
-    is_first = level == machine.staged[0]
-    source = machine.staged[machine.staged.index(level) - 1]
-    if is_first:
+    # Where a block comes from or goes to, and in how many requests.
+    is_outermost = level == machine.staged[0]
+    if is_outermost:
         source = problem.level_of(placement) if placement else machine.home
+        banks = machine.banks(source)
+    else:
+        source = machine.staged[machine.staged.index(level) - 1]
+        banks = len(machine.memory(source).banks)
     memory = machine.memory(source)
-    banks = machine.banks(source) if is_first else len(memory.banks)
-    packets, reached = ceil_div(nbytes, network.packet_bytes), banks
-    if placement and is_first:
-        packets, reached = _pages(tiling, access, level, placement, shape, packets, banks)
-    wire = nbytes + packets * network.header_bytes
+    packets, banks_reached = ceil_div(nbytes, network.packet_bytes), banks
+    if placement and is_outermost:
+        packets, banks_reached = _pages(tiling, access, level, placement, shape, packets, banks)
+    wire_bytes = nbytes + packets * network.header_bytes
 
-    resting = tuple(digit for axis in tiling.split_axes() for digit in grid.digits_of(axis)) if access.is_store else ()
-    groups = (*stages, Stage("separate", resting)) if resting else tuple(stages)
-    fetcher = "first" if access.is_store else move.fetcher
-    fetchers, loads, hops = _pattern(
-        machine, grid, tiling.levels[level].swap_from, groups, fetcher, index, source, access.is_store
-    )
-    outer = problem.levels[machine.depth(source) * (not is_first) : problem.levels.index(level)]
-    arrays = math.prod(tiling.levels[name].used for name in outer)
+    # Who moves it, and over which links.
+    fetchers, loads, hops = _pattern_of(tiling, access, level, source)
+    levels_between = problem.levels[0 if is_outermost else machine.depth(source) : problem.levels.index(level)]
+    arrays = math.prod(tiling.levels[name].used for name in levels_between)
     rate = min(network.bytes_per_cycle, machine.port_rate(level))
-    busiest = max(float(loads.max()), 1e-9)
-    locality = _locality(tiling, access, level, banks) if placement is None and is_first else 1.0
-
-    send = (nbytes + ceil_div(nbytes, network.packet_bytes) * network.header_bytes) / rate
-    handshake = 2 * network.entry_cycles + 3 * mover.write_cycles + 2 * mover.sync_cycles
+    busiest_load = max(float(loads.max()), 1e-9)
+    locality = _locality(tiling, access, level, banks) if placement is None and is_outermost else 1.0
+    contention = 1 + network.contention_loss * (fetchers > 1)
     issuing = packets * (mover.address_cycles + (mover.write_cycles if access.is_store else mover.read_cycles))
-    passing = spreading = 0.0
-    for mode, digits in stages:
-        size = grid.size(digits)
-        if mode == "multicast":
-            depth = _tree_depth(machine, grid, digits, move.fetcher, index)
-            reserving = (
-                network.multicast_setup_cycles and network.multicast_setup_cycles + 2 * depth * network.hop_cycles
-            )
-            acknowledging = ceil_div(nbytes, network.packet_bytes) * size * network.acknowledge_cycles
-            each = send + handshake + 2 * reserving + acknowledging + 2 * depth * network.hop_cycles
-            passing, spreading = passing + each, spreading + each
-        else:
-            each = send + handshake + hops * network.hop_cycles / 2
-            # Blocks follow each other down a chain only while its head stays put.
-            in_flight = size - 1 if move.fetcher == "turn" else min(size - 1, 2)
-            passing, spreading = passing + each * in_flight, spreading + each * (size - 1)
+
+    sending = (nbytes + ceil_div(nbytes, network.packet_bytes) * network.header_bytes) / rate
+    passing, spreading = _sharing(tiling, access, level, nbytes, sending, hops)
+    steps_that_move = [loop for loop in tiling.steps(access.loops) if loop.axis in access.access.axes]
     return Traffic(
         access=access,
         move=move,
-        network=index,
+        network=network_index,
         buffer_bytes=nbytes * slots * move.depth,
         slots=slots,
         count=count,
         blocks=blocks,
-        first_wave=math.prod(
-            passes(tiling, loop, True) for loop in tiling.steps(access.loops) if loop.axis in access.access.axes
-        ),
+        first_wave=math.prod(passes(tiling, loop, moves_with_it=True) for loop in steps_that_move),
         passes=tiling.trips([loop for loop in residency.held if loop not in residency.moving]),
         latency=memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles,
-        at_port=np.maximum(issuing, wire / rate),
-        at_banks=nbytes * fetchers * arrays / (reached * memory.rate),
-        on_links=wire
-        * fetchers
-        * busiest
-        * locality
-        * (1 + network.contention_loss * (fetchers > 1))
-        / network.bytes_per_cycle,
-        link_shares=loads / busiest,
+        at_port=np.maximum(issuing, wire_bytes / rate),
+        at_banks=nbytes * fetchers * arrays / (banks_reached * memory.rate),
+        on_links=wire_bytes * fetchers * busiest_load * locality * contention / network.bytes_per_cycle,
+        link_shares=loads / busiest_load,
         passing=passing,
         spreading=spreading,
         issuing=issuing,
-        sending=send if stages else 0.0,
+        sending=sending if stages else 0.0,
         is_shared=bool(stages),
     )
+
+
+def _pattern_of(tiling: Tiling, access: NamedAccess, level: str, source: str) -> tuple[int, Array, float]:
+    machine, plan, grid = tiling.problem.machine, tiling.levels[level], tiling.grids[level]
+    move, groups = plan.moves[access.name], tuple(tiling.stages(access, level))
+    fetcher = move.fetcher
+    if access.is_store:  # Of the cores that split a loop, only the first writes.
+        splitting = tuple(dimension for axis in tiling.split_axes() for dimension in grid.dimensions_of(axis))
+        groups, fetcher = (Stage("separate", splitting),) if splitting else (), "first"
+    network_index = machine.network_index(level, move.mover)
+    return _pattern(machine, grid, plan.swap_from, groups, fetcher, network_index, source, access.is_store)
+
+
+def _sharing(
+    tiling: Tiling, access: NamedAccess, level: str, nbytes: Count, sending: Count, hops: float
+) -> tuple[Count, Count]:
+    """A Traffic's `passing` and `spreading`."""
+    machine, grid, move = tiling.problem.machine, tiling.grids[level], tiling.levels[level].moves[access.name]
+    network_index = machine.network_index(level, move.mover)
+    network, mover = machine.network(level, network_index), machine.levels[level].movers[move.mover]
+    # A receiver says that it has room, and is sent the block and a signal.
+    handshake = 2 * network.entry_cycles + 3 * mover.write_cycles + 2 * mover.sync_cycles
+    passing = spreading = 0.0
+    for mode, dimensions in tiling.stages(access, level):
+        size = grid.size(dimensions)
+        if mode == "multicast":
+            round_trip = 2 * _tree_depth(machine, grid, dimensions, move.fetcher, network_index) * network.hop_cycles
+            reserving = network.multicast_setup_cycles + round_trip if network.multicast_setup_cycles else 0
+            acknowledging = ceil_div(nbytes, network.packet_bytes) * size * network.acknowledge_cycles
+            each = sending + handshake + 2 * reserving + acknowledging + round_trip
+            passing = passing + each
+            spreading = spreading + each
+        else:
+            each = sending + handshake + hops * network.hop_cycles / 2
+            # Blocks follow each other down a chain only while its head stays put.
+            in_flight = size - 1 if move.fetcher == "turn" else min(size - 1, 2)
+            passing = passing + each * in_flight
+            spreading = spreading + each * (size - 1)
+    return passing, spreading
 
 
 def _locality(tiling: Tiling, access: NamedAccess, level: str, banks: int) -> Count:
@@ -154,11 +171,11 @@ def _locality(tiling: Tiling, access: NamedAccess, level: str, banks: int) -> Co
     return np.where((tiling.cuts[Loop(axis, level)].trips == 1) | (not tiling.is_blocked(axis, plan)), 0.5, 1.0)
 
 
-def _tree_depth(machine: Machine, grid: Grid, digits: Digits, fetcher: Fetcher, index: int) -> int:
+def _tree_depth(machine: Machine, grid: Grid, dimensions: Dimensions, fetcher: Fetcher, index: int) -> int:
     """Hops to a multicast's farthest receiver. On one-way links, all but the upstream end go right round."""
-    lattice, direction = grid.lattice(digits), machine.network(grid.level, index).direction
+    lattice, direction = grid.lattice(dimensions), machine.network(grid.level, index).direction
     if lattice is None:
-        return grid.size(digits)
+        return grid.size(dimensions)
     goes_round = direction != "both" and fetcher != {"increasing": "first", "decreasing": "last"}[direction]
     spans = ((lattice.columns - 1) * lattice.x_step, (lattice.rows - 1) * lattice.y_step)
     return sum(
@@ -173,13 +190,16 @@ def repeats(tiling: Tiling, access: NamedAccess, residency: Residency) -> tuple[
     for loop in reversed(residency.loops):
         trips = tiling.cuts[loop].trips
         if loop in residency.moving:
-            count, blocks = count * trips, blocks * passes(tiling, loop, True)
+            count = count * trips
+            blocks = blocks * passes(tiling, loop, moves_with_it=True)
             moves_within = moves_within | (trips > 1)
         elif loop not in residency.held:
             again = np.where(moves_within, trips, 1)
             count, blocks = count * again, blocks * again
     if len(access.sites) > 1 and not residency.held:
-        visits = np.where(tiling.trips(tiling.steps(access.loops)) > 1, len(access.sites), 1)
+        # Equal loads in loops of one step find the same block.
+        fetches_again = access.is_pooled | (tiling.trips(tiling.steps(access.loops)) > 1)
+        visits = np.where(fetches_again, len(access.sites), 1)
         count, blocks = count * visits, blocks * visits
     return count, blocks, tiling.slots_held(residency)
 
@@ -231,11 +251,12 @@ def _pattern(
     level, everyone = grid.level, np.arange(grid.used)
     fetching = np.ones(grid.used, bool)
     for stage in stages:
-        fetching &= grid.rank(everyone, stage.digits) == grid.head(everyone, stage, stages, fetcher, 0)
+        fetching &= grid.rank(everyone, stage.dimensions) == grid.head(everyone, stage, stages, fetcher, 0)
     array, outer = machine.array(level), machine.parent(level)
     x, y = grid.position(everyone if fetcher in ("turn", "owner") else everyone[fetching])
     count = len(machine.levels[outer].networks)
-    chosen = (index + ((x >= swap_from[0]) & (y >= swap_from[1]) if swap_from else x * 0)) % count
+    is_swapped = (x >= swap_from[0]) & (y >= swap_from[1]) if swap_from else np.zeros_like(x)
+    chosen = (index + is_swapped) % count
     loads, hops = np.zeros((count, 4 * math.prod(machine.routers(level))), np.float32), 0.0
     for number in np.unique(chosen).tolist():
         network, users = machine.network(level, number), chosen == number
@@ -246,6 +267,8 @@ def _pattern(
         else:
             ports = machine.bank_positions(outer, number) if source == outer else (array.gateway,)
             np.add.at(far, tuple(np.array(ports).T), 1)
-        there, back = link_loads(network, near, far) * users.mean(), link_loads(network, far, near) * users.mean()
-        loads[number], hops = there if writes else back, hops + float(there.sum() + back.sum())
+        there = link_loads(network, near, far) * users.mean()
+        back = link_loads(network, far, near) * users.mean()
+        loads[number] = there if writes else back
+        hops += float(there.sum() + back.sum())
     return int(fetching.sum()), loads, hops

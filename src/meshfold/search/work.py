@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation
 from meshfold.ir import flow
 from meshfold.ir.expr import Expr, var
 from meshfold.lowering import symbols
-from meshfold.lowering.pipeline import outline
+from meshfold.lowering.pipeline import symbolic_program
 from meshfold.lowering.subblocks import best_subblock, capacity, unit_of
 from meshfold.plan.tiling import Count, Loop, Tiling, ceil_div
 from meshfold.simulator.pricing import TICKS, Pricing
@@ -74,7 +74,7 @@ def _masked_steps(tiling: Tiling, axis: str) -> Count:
     """How many blocks of a loop the edge of a mask crosses, for each block of the axes outside it."""
     stop, leaf = tiling.problem.stops.get(axis), tiling.problem.machine.leaf
     if stop is None or not stop.is_affine:
-        return 1.5
+        return 1.5  # One block, or two if the edge falls between them.
     rise = sum(abs(stop.coefficient(other)) * tiling.block(other, leaf) for other in sorted(stop.variables))
     return 1 + (rise - _common_step(tiling, axis)) / tiling.block(axis, leaf)
 
@@ -82,7 +82,7 @@ def _masked_steps(tiling: Tiling, axis: str) -> Count:
 def estimate_work(tiling: Tiling) -> Work:
     problem = tiling.problem
     single = [axis for axis in problem.kernel.loop_axes if np.all(tiling.is_single_step(axis))]
-    return _Estimator(tiling, outline(problem, single, tiling.split_axes())).work()
+    return _Estimator(tiling, symbolic_program(problem, single, tiling.split_axes())).work()
 
 
 class _Estimator:
@@ -136,6 +136,7 @@ class _Estimator:
         if isinstance(op, flow.ComputeOp):
             shape = self.tiling.shape(self.buffers[op.pack.slot.data.buffer].layout, self.leaf)
             rows, columns = np.broadcast_arrays(*map(ceil_div, shape[-2:], unit_of(op, self.problem.machine)))
+            # Many candidates have the same shape. Both sides go in one integer, which NumPy sorts quickly.
             distinct, which = np.unique(rows << 32 | columns, return_inverse=True)
             room = capacity(op, self.problem)
             best = np.array([best_subblock(*divmod(pair, 1 << 32), room) for pair in distinct.tolist()])[which]

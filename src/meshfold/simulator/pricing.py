@@ -1,25 +1,28 @@
 """What compute operations cost on a machine, as expressions of the sizes of their blocks.
 
 The timing simulator evaluates these for each block, and the search for whole arrays of candidates.
-A group's three stages (unpack, arithmetic, pack) overlap, so it takes as long as the slowest, plus its
-set-up and the packing of the last registers.
+A group's steps add up to three stages (unpack, arithmetic, pack). Those overlap, so it takes as long as the slowest,
+plus its set-up and the packing of the last registers.
 """
 
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from meshfold.dtypes import DType
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr, ExprLike, ceil_div, expr, maximum, minimum, product, select
 from meshfold.ir.flow import Buffer
+from meshfold.ir.lines import line_of, tested
+from meshfold.ir.steps import MATRIX, VECTOR, Step
 from meshfold.lowering.subblocks import divided_dimension, edges_of, unit_of
 from meshfold.machine.machine import Machine
-from meshfold.machine.schema import for_type
+from meshfold.plan.units import Units
 
 TICKS = 1024
 """Expressions are in integers, so costs are counted in these parts of a cycle."""
+_TICKS_PER_LANE = TICKS
+"""A processor that moves or writes elements one by one is assumed to take a cycle for each."""
 
 
 class Price(NamedTuple):
@@ -32,11 +35,21 @@ def _ticks(cycles: float) -> int:
     return math.ceil(cycles * TICKS)
 
 
+class _Stages(NamedTuple):
+    """Ticks of the two stages that come before the pack."""
+
+    arithmetic: Expr
+    unpacking: Expr = expr(0)
+
+
 class Pricing:
     def __init__(self, machine: Machine, options: flow.Options, buffers: Mapping[str, Buffer]) -> None:
-        self.machine, self.options, self.buffers = machine, options, buffers
-        self.datapath = machine.core.datapath
-        self.passes = machine.matrix.passes(options.fidelity)
+        self.machine, self.buffers = machine, buffers
+        self.units, self.datapath = Units(machine, options), machine.core.datapath
+
+    def pause(self, op: flow.FenceOp | flow.ConfigureOp) -> int:
+        is_fence = isinstance(op, flow.FenceOp)
+        return _ticks(self.datapath.fence_cycles if is_fence else self.datapath.setting_cycles)
 
     def price(
         self,
@@ -53,10 +66,6 @@ class Pricing:
             ticks = self._fill(op, sizes)
         is_dot = isinstance(op, flow.ComputeOp) and isinstance(op.contraction, tile.DotOp)
         return Price(select(minimum(*sizes.values()) > 0, ticks + _ticks(self.datapath.setup_cycles), 0), is_dot)
-
-    def product_cycles(self, lhs: DType, rhs: DType) -> float:
-        """One step of the matrix unit at its peak."""
-        return max(for_type(self.machine.matrix.cycles, side) for side in (lhs, rhs)) * self.passes
 
     def _largest_share(
         self, op: flow.ComputeOp | flow.MaskOp, sizes: Mapping[str, Expr], datapaths: ExprLike
@@ -78,69 +87,80 @@ class Pricing:
         stack = product(sizes[axis] for axis in target.layout[:-2])
         down, across = (ceil_div(sizes[axis], edge) for axis, edge in zip(target.layout[-2:], unit, strict=True))
         rounds = stack * ceil_div(down, height) * ceil_div(across, width)
+        settings = sum(map(self.pause, tile.find(op, flow.ConfigureOp)))
+        arithmetic, unpacking = rounds * (_ticks(self.datapath.subblock_cycles) + settings), expr(0)
+        for step in op.steps:
+            if step.instruction == "dot":
+                stages = self._dot(op, sizes, (down, across), (height, width))
+                stages = _Stages(stages.arithmetic * stack, stages.unpacking * stack)
+            elif step.instruction == "reduce":
+                stages = self._reduction(step, op, sizes)
+            else:
+                stages = self._elementwise(step, target, sizes)
+            arithmetic += stages.arithmetic
+            unpacking += stages.unpacking
         tiles = self._tiles(target, sizes)
-        arithmetic, unpacking = rounds * _ticks(self.datapath.subblock_cycles), expr(0)
-        for step in op.body.ops:
-            if isinstance(step, tile.DotOp):
-                lhs, rhs = (self._source(side.owner) for side in step.operands)
-                step_depth = self.machine.matrix.shape[2]
-                summed = [axis for axis in lhs.layout if axis in step.over.data]
-                depth = product(ceil_div(sizes[a], step_depth) if a == summed[-1] else sizes[a] for a in summed)
-                each = self.product_cycles(*map(tile.dtype_of, step.operands)) + self.machine.matrix.overhead_cycles
-                arithmetic += stack * down * across * depth * _ticks(each)
-                rows = down * ceil_div(across, width) * self._unpack(lhs, unit[0] * step_depth)
-                columns = across * ceil_div(down, height) * self._unpack(rhs, unit[1] * step_depth)
-                streaming = down * across * self._streamed(lhs, rhs)
-                unpacking += stack * depth * maximum(rows + columns, streaming)
-            elif isinstance(step, tile.ReduceOp):
-                source = self._source(step.value.owner)
-                arithmetic += self._tiles(source, sizes) * self._reduction(step.combine.data)
-                unpacking += self._tiles(source, sizes) * self._unpack(source)
-            elif isinstance(step, flow.UnpackOp) and not (op.contraction and step.result in op.contraction.operands):
-                unpacking += tiles * self._unpack(self._source(step))
-                if not _is_aligned(self._source(step), target, self.machine.tile):
-                    arithmetic += product(sizes[axis] for axis in target.layout) * TICKS
-            elif isinstance(step, tile.ValueOp):
-                arithmetic += tiles * self._elementwise(step, op)
-        per_tile = select(op.pack.accumulate.data, self._pack(target, adding=True), self._pack(target))
+        packing_one = select(op.pack.accumulate.data, self._pack(target, adding=True), self._pack(target))
         last_round = minimum(tiles, height * width * (math.prod(unit) // math.prod(self.machine.tile)))
-        return maximum(arithmetic, unpacking, (tiles - last_round) * per_tile) + last_round * per_tile
+        return maximum(arithmetic, unpacking, (tiles - last_round) * packing_one) + last_round * packing_one
+
+    def _dot(
+        self, group: flow.ComputeOp, sizes: Mapping[str, Expr], counts: tuple[Expr, Expr], subblock: tuple[Expr, Expr]
+    ) -> _Stages:
+        """For one matrix of results, `counts` registers high and wide. A subblock's rows and columns share operands."""
+        dot = group.contraction
+        assert isinstance(dot, tile.DotOp)
+        (down, across), (height, width) = counts, subblock
+        rows, columns, step_depth = self.machine.matrix.shape
+        lhs, rhs = (self.buffers[name] for name in group.contracted)
+        *outer, innermost = (axis for axis in lhs.layout if axis in dot.over.data)
+        depth = product(sizes[axis] for axis in outer) * ceil_div(sizes[innermost], step_depth)
+        each = self.units.product_cycles(*map(tile.dtype_of, dot.operands)) + self.machine.matrix.overhead_cycles
+        left_tiles = down * ceil_div(across, width) * self._unpack(lhs, rows * step_depth)
+        right_tiles = across * ceil_div(down, height) * self._unpack(rhs, columns * step_depth)
+        streaming = down * across * self._streamed(lhs, rhs)
+        return _Stages(down * across * depth * _ticks(each), depth * maximum(left_tiles + right_tiles, streaming))
+
+    def _reduction(self, step: Step, group: flow.ComputeOp, sizes: Mapping[str, Expr]) -> _Stages:
+        reduction = group.contraction
+        assert isinstance(reduction, tile.ReduceOp)
+        source, combine = self.buffers[step.buffers[0]], reduction.combine.data
+        each = self.units.reduction_cycles(combine) if step.unit == MATRIX else self.units.vector_cycles(combine)
+        tiles = self._tiles(source, sizes)
+        return _Stages(tiles * _ticks(each), tiles * self._unpack(source))
+
+    def _elementwise(self, step: Step, target: Buffer, sizes: Mapping[str, Expr]) -> _Stages:
+        tiles = self._tiles(target, sizes)
+        unpacking = tiles * sum(self._unpack(self.buffers[name]) for name in step.buffers)
+        if step.instruction == "rearrange":
+            return _Stages(product(sizes[axis] for axis in target.layout) * _TICKS_PER_LANE, unpacking)
+        return _Stages(tiles * _ticks(self._cycles_per_tile(step, target)), unpacking)
+
+    def _cycles_per_tile(self, step: Step, target: Buffer) -> float:
+        units = self.units
+        if step.unit == MATRIX:
+            return units.matrix_cycles("add" if step.instruction == "broadcast" else step.instruction)
+        if step.draws_line:
+            # Two ramps are spread and scaled, unless their slopes are right. Their difference is shifted or tested.
+            line = line_of(tested(step.position), target.layout[-2:])
+            assert line
+            scalings = (line.across != 1) + (line.down != -1)
+            spreading = 2 * units.matrix_cycles("add") if units.is_on_matrix("add") else 0
+            return spreading + scalings * units.vector_cycles("mul") + 2 * units.vector_cycles("sub")
+        return units.vector_cycles(step.instruction, step.form) if step.unit == VECTOR else 0
 
     def _fill(self, op: flow.MaskOp | flow.PadOp, sizes: Mapping[str, Expr]) -> Expr:
-        """A mask takes each tile through the vector unit; a pad, only the last row or column of them."""
+        """A mask takes each tile through a unit; a pad, only the last row or column of them."""
         buffer = self.buffers[op.slot.data.buffer]
-        work = self._vector("index") + self._vector("select")
+        work = _ticks(self.units.vector_cycles("index")) + _ticks(self.units.vector_cycles("select"))
+        if isinstance(op, flow.MaskOp) and op.is_scalar:
+            work = math.prod(self.machine.tile) * _TICKS_PER_LANE
         each = max(work, self._unpack(buffer), self._pack(buffer))
         if isinstance(op, flow.MaskOp):
             return self._tiles(buffer, sizes) * each
         edge = self.machine.tile[buffer.layout[-2:].index(op.axis.data)]
-        return select(
-            (sizes[op.axis.data] % edge).equals(0), 0, self._tiles(buffer, {**sizes, op.axis.data: expr(1)}) * each
-        )
-
-    def _elementwise(self, step: tile.ValueOp, group: flow.ComputeOp) -> int:
-        if isinstance(step, tile.ConstantOp):
-            return self._vector("fill") if group.pack.value is step.result else 0
-        if not isinstance(step, tile.MapOp):
-            return self._vector("index")
-        function = step.function.data
-        if function == "copy" and tile.dtype_of(step.result).is_float and tile.dtype_of(step.arguments[0]).is_float:
-            return 0  # Unpacking and packing convert between float types.
-        on_matrix = self.machine.matrix.elementwise.get(function)
-        if on_matrix and all(isinstance(argument.owner, flow.UnpackOp) for argument in step.arguments):
-            return _ticks(on_matrix * (self.passes if function == "mul" else 1))
-        return self._vector(function)
-
-    def _reduction(self, combine: str) -> int:
-        on_matrix = self.machine.matrix.reductions.get(combine)
-        return _ticks(on_matrix * (self.passes if combine == "add" else 1)) if on_matrix else self._vector(combine)
-
-    def _vector(self, function: str) -> int:
-        vector = self.machine.vector
-        cycles = vector.cycles.get(function, vector.cycles["default"])
-        if function in ("exp", "exp2") and self.options.exp == "fast":
-            cycles = vector.cycles.get("exp_fast", cycles)
-        return _ticks(cycles * math.prod(self.machine.tile) / vector.lanes)
+        is_whole = (sizes[op.axis.data] % edge).equals(0)
+        return select(is_whole, 0, self._tiles(buffer, {**sizes, op.axis.data: expr(1)}) * each)
 
     def _streamed(self, lhs: Buffer, rhs: Buffer) -> int:
         """A unit that holds one operand reads the other again for every product. It holds the larger."""
@@ -161,12 +181,3 @@ class Pricing:
     def _tiles(self, buffer: Buffer, sizes: Mapping[str, Expr]) -> Expr:
         edges = (1,) * (len(buffer.layout) - 2) + self.machine.tile
         return product(ceil_div(sizes[axis], edge) for axis, edge in zip(buffer.layout, edges, strict=True))
-
-    def _source(self, unpack: object) -> Buffer:
-        assert isinstance(unpack, flow.UnpackOp)
-        return self.buffers[unpack.slot.data.buffer]
-
-
-def _is_aligned(source: Buffer, target: Buffer, tile_shape: tuple[int, int]) -> bool:
-    """Whether tiles map to tiles, transposed or not. If not, elements are moved one by one."""
-    return tile_shape == (1, 1) or set(source.layout[-2:]) - {UNIT} == set(target.layout[-2:]) & set(source.axes)

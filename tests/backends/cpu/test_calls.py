@@ -19,11 +19,13 @@ import meshfold as mf
 from meshfold.backends.cpu.executable import Executable, Schedule
 from meshfold.backends.cpu.pool import aligned_bytes
 from meshfold.cli import app
+from meshfold.driver.planner import Planner
+from meshfold.driver.settings import Settings
+from meshfold.ir.module import Launch
 from meshfold.library import KERNELS
 from meshfold.machine.host import lacking
 from meshfold.machine.load import load_machine
-from meshfold.planner import Planner
-from meshfold.search.native import launch as native_launch
+from meshfold.search.native import kernel as native_launch
 
 QUICK = {"target": "cpu", "tune": False}
 THREADED = QUICK | {"set": native.THREADS, "pin": {"fold": "m:3"}}
@@ -95,11 +97,14 @@ def test_a_forked_child(product):
 
 
 def test_a_schedule_of_launches_with_packed_weights():
-    planner, weights = Planner("cpu", tune=False, pin={"moves.b.pack": "once"}), [whole(40, 70), whole(70, 33)]
+    planner, weights = (
+        Planner("cpu", Settings(tune=False, pin={"moves.b.pack": "once"})),
+        [whole(40, 70), whole(70, 33)],
+    )
     values = [A.copy(), np.empty((50, 70), np.float32), np.empty((50, 33), np.float32)]
     tensors = [{"a": values[n], "b": weights[n].copy(), "c": values[n + 1]} for n in range(2)]
     kernels = [KERNELS["matmul"].trace({"a": each["a"], "b": each["b"]}).kernel for each in tensors]
-    executables = [planner.add(kernel, constants=["b"]).executable for kernel in kernels]
+    executables = [planner.plan_launch(Launch.by_name(kernel)).executable for kernel in kernels]
     schedule = Schedule(zip(executables, tensors, strict=True))
     tensors[0]["b"][...] = np.nan
     values[0] *= 2
@@ -148,9 +153,9 @@ def test_an_index_outside_its_tensor_is_reported(stray):
 
 def test_triton_launches_under_on():
     pytest.importorskip("triton")
-    from meshfold.sources import Source
+    from meshfold.driver.sources import open_function
 
-    host = Source("examples/triton_matmul.py:matmul").function
+    host = open_function("examples/triton_matmul.py:matmul").function
     with mf.on("cpu", tune=False) as launches:
         for a in (A, -A, A[:20]):
             np.testing.assert_array_equal(host(a, B), a @ B)

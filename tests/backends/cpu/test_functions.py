@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from xdsl.ir import Block
 
+from meshfold.backends.cpu import INSTRUCTIONS
 from meshfold.backends.cpu.executable import Executable
 from meshfold.dtypes import as_dtype, f32
 from meshfold.ir import tile
@@ -41,7 +42,7 @@ def operands(values, count):
     return [values, *(np.random.default_rng(seed).permutation(values) for seed in range(1, count))]
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in BITWISE])
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name in INSTRUCTIONS and name not in BITWISE])
 def test_on_floats(name):
     function = FUNCTIONS[name]
     arguments = operands(FLOATS, function.arity)

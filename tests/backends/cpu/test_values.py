@@ -99,19 +99,19 @@ def test_triton_kernels(seed):
     pytest.importorskip("triton")
     from support import triton_kernels as kernels
 
-    from meshfold.sources import Source
+    from meshfold.driver.sources import open_function
 
     def run(host, **arguments):
         return native.natively(host, arguments, native.machine(), lambda problem: native.random_plan(problem, seed))
 
     x, w = normal((37, 41), "f32"), normal((50, 41), "f32").T
-    product = run(Source("examples/triton_matmul.py:matmul").function, a=x, b=w)
+    product = run(open_function("examples/triton_matmul.py:matmul").function, a=x, b=w)
     np.testing.assert_allclose(product, x.astype(float) @ w, atol=41 * 2**-20)
     np.testing.assert_allclose(run(kernels.softmax, x=x), cases.softmax(x.astype(float)), rtol=2**-19)
     run(kernels.axpy, x=x, y=x + 1, out=x)
     run(kernels.triangular_row_sums, x=x)
     q = normal((1, 2, 70, 32), "f32")
-    run(Source("examples/triton_attention.py:attention").function, q=q, k=q[:, ::-1].copy(), v=-q, causal=True)
+    run(open_function("examples/triton_attention.py:attention").function, q=q, k=q[:, ::-1].copy(), v=-q, causal=True)
 
 
 @mf.kernel

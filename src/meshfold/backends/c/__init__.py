@@ -1,10 +1,24 @@
 """Freestanding C11: a program for each engine, against `support/meshfold_runtime.h`. `docs/c.md` describes it."""
 
+from collections.abc import Iterator
+from functools import partial
 from importlib.resources import files
 
+from meshfold.backends.c import scalars
 from meshfold.backends.c.entry import Entry
 from meshfold.backends.c.program import program_files
-from meshfold.backends.request import Request
+from meshfold.backends.request import Request, refusal_of
+from meshfold.errors import Error
+
+INSTRUCTIONS = scalars.INSTRUCTIONS
+
+
+def check(request: Request) -> Iterator[Error]:
+    lacking = {key: each.dtype for key, each in request.module.tensors.items() if each.dtype not in scalars.ELEMENTS}
+    for key, dtype in lacking.items():
+        yield Error(f"{key} is {dtype}, which the C back end lacks. Use bf16 or fp8.")
+    for problem, versions in [] if lacking else request.distinct_items:
+        yield from refusal_of(partial(program_files, problem, versions[0], "program"))
 
 
 def emit(request: Request) -> dict[str, str]:

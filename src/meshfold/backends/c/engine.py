@@ -51,8 +51,8 @@ def _statements(code: Writer, ops: Iterable[Operation], variables: frozenset[str
                 compute.compute(code, op)
             case flow.MaskOp():
                 compute.mask(code, op)
-            case flow.PadOp():
-                pass  # Padding is never read.
+            case flow.PadOp() | flow.FenceOp() | flow.ConfigureOp():
+                pass  # Padding is never read, and one processor does all of an engine's work, in order.
             case _:
                 raise tile.refuse(op, f"the C back end has no counterpart of {op.name}.")
 

@@ -6,26 +6,22 @@ from meshfold.backends.coverage import Turn, turns
 from meshfold.backends.names import identifiers, literal, plain
 from meshfold.backends.request import Request
 from meshfold.dtypes import Tensor
-from meshfold.errors import Error
 
 
 class Entry:
     """It takes the source's tensor arguments, then one for each tensor that the source makes and returns."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.wiring = request, request.wiring()
+        self.request, self.module = request, request.module
         self.symbol = f"meshfold_{identifiers([request.name])[request.name]}"
         self.code = CCode()
         self._live: list[str] = []
-        wiring = self.wiring
-        results = {view.name: Tensor(view.shape, wiring.tensors[view.name].dtype) for view in wiring.results}
-        self.parameters = {key: value for key, value in wiring.arguments.items() if isinstance(value, Tensor)}
+        module = self.module
+        results = {view.name: Tensor(view.shape, module.tensors[view.name].dtype) for view in module.results}
+        self.parameters = {key: value for key, value in module.arguments.items() if isinstance(value, Tensor)}
         self.parameters |= {key: tensor for key, tensor in results.items() if key not in self.parameters}
-        self.temporaries = {key: tensor for key, tensor in wiring.temporaries.items() if key not in results}
-        self.written = request.written(wiring)
-        for key, tensor in wiring.tensors.items():
-            if tensor.dtype not in scalars.ELEMENTS:
-                raise Error(f"{key} is {tensor.dtype}, which the C back end lacks. Use bf16 or fp8.")
+        self.temporaries = {key: tensor for key, tensor in module.made.items() if key not in results}
+        self.written = module.written
 
     def program_symbol(self, launch: int, rank: int) -> str:
         return f"{self.symbol}_launch{launch}_plan{rank}"
@@ -34,7 +30,7 @@ class Entry:
         notes = [f"{self._name(key)}: {tensor}, {self._role(key)}" for key, tensor in self.parameters.items()]
         notes += [
             f"planned with {key} = {literal(value)}"
-            for key, value in self.wiring.arguments.items()
+            for key, value in self.module.arguments.items()
             if key not in self.parameters
         ]
         lines = [
@@ -51,7 +47,7 @@ class Entry:
             refusal = plain(f"{key} must be {tensor}, as it was planned")
             planned = f"(mf_tensor){_described('NULL', tensor)}"
             code.line(f'if (!mf_matches({self._name(key)}, {planned})) return "{refusal}";')
-        for launch, turn in enumerate(turns(self.request, self.wiring)):
+        for launch, turn in enumerate(turns(self.module)):
             self._launch(launch, turn)
         code.line("return NULL;")
         lines = ["// Written by meshfold.", '#include "entry.h"', ""]
@@ -64,7 +60,7 @@ class Entry:
     def main(self) -> str:
         rows = [
             f"        {{{_described('NULL', tensor)}, "
-            f"{_truth(key in self.wiring.arguments)}, {_truth(key in self.written)}}},"
+            f"{_truth(key in self.module.arguments)}, {_truth(key in self.written)}}},"
             for key, tensor in self.parameters.items()
         ]
         passed = ", ".join(f"given[{number}].tensor" for number in range(len(rows)))
@@ -92,7 +88,7 @@ class Entry:
         return self._name(key) + ".data" * (key in self.parameters)
 
     def _bytes(self, key: str) -> int:
-        return self.wiring.tensors[key].dtype.nbytes(self.wiring.tensors[key].size)
+        return self.module.tensors[key].dtype.nbytes(self.module.tensors[key].size)
 
     def _head(self) -> str:
         return f"const char *{self.symbol}({', '.join(f'mf_tensor {self._name(key)}' for key in self.parameters)})"
@@ -101,7 +97,7 @@ class Entry:
         return self.code.name(key, "given" if key in self.parameters else "between")
 
     def _role(self, key: str) -> str:
-        return "a result" if key not in self.wiring.arguments else "written in place" if key in self.written else "read"
+        return "a result" if key not in self.module.arguments else "written in place" if key in self.written else "read"
 
 
 def _described(data: str, tensor: Tensor) -> str:

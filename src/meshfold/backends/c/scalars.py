@@ -34,6 +34,7 @@ _ON_INTEGERS = {
     **{"floor": "{}", "ceil": "{}", "pow": "mf_power({}, {})"},
     **_COMPARISONS,
 }
+INSTRUCTIONS = (*_ON_FLOATS, *_ON_INTEGERS, "copy", "select")
 
 
 class Scalar(NamedTuple):

@@ -1,16 +1,24 @@
 """Native code for processors, by way of LLVM. `docs/cpu.md` describes it, and `module.py` is where to start."""
 
-from meshfold import jit
+from meshfold.backends.cpu import functions
 from meshfold.backends.cpu.module import build_module
 from meshfold.backends.request import Request
 from meshfold.errors import Error
+from meshfold.support import jit
+
+INSTRUCTIONS = functions.INSTRUCTIONS
+WRITES_HOST_CODE = False
+
+
+def check(request: Request) -> list[Error]:
+    """A kernel that was planned for a processor has already been compiled."""
+    machines = {item.problem.machine for item in request.items if not item.problem.machine.is_native}
+    return [Error(f"llvm is for processors, and {each.name} has none. Use the target cpu.") for each in machines]
 
 
 def emit(request: Request) -> dict[str, str]:
     files = {}
     for number, (problem, versions) in enumerate(request.items):
-        if not problem.machine.is_native:
-            raise Error(f"llvm is for processors, and {problem.machine.name} has none. Use the target cpu.")
         processor = problem.machine.processor
         target = processor.triple, processor.model, processor.features
         for rank, version in enumerate(versions, 1):

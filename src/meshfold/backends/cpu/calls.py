@@ -11,8 +11,8 @@ from meshfold.backends.coverage import is_overwritten
 from meshfold.backends.cpu.executable import Executable, Schedule
 from meshfold.backends.cpu.pool import address_of
 from meshfold.backends.cpu.views import ALIGNMENT
-from meshfold.backends.request import View, Wiring
 from meshfold.dtypes import Array, Tensor
+from meshfold.ir.module import Module, View
 
 _WORTH_ALIGNING = 1 << 17
 
@@ -20,21 +20,21 @@ _WORTH_ALIGNING = 1 << 17
 class QuickCall:
     """Serves the usual call, with dense tensors. For any other it returns None."""
 
-    def __init__(self, executable: Executable, wiring: Wiring) -> None:
-        self.arguments = wiring.arguments
+    def __init__(self, executable: Executable, module: Module) -> None:
+        self.arguments = module.arguments
         self.names = names = [name for name, value in self.arguments.items() if isinstance(value, Tensor)]
         self.leading = len(names) if list(self.arguments)[: len(names)] == names else -1
         """How many arguments a call has that gives just the tensors, by position."""
         problem, places = executable.problem, {name: n for n, name in enumerate(executable.problem.tensors)}
-        given: list[Tensor] = [wiring.arguments[name] for name in names]
+        given: list[Tensor] = [module.arguments[name] for name in names]
         self.inputs = [
             (places.get(name), tensor.shape, tensor.dtype.numpy, tensor.dtype.bits // 8)
             for name, tensor in zip(names, given, strict=True)
         ]
-        self.is_single = isinstance(wiring.returned, View)
+        self.is_single = isinstance(module.returned, View)
         self.results = [
             (places[name], _maker(Tensor(shape, problem.tensors[name].dtype), is_overwritten(problem.kernel, name)))
-            for name, shape in wiring.results
+            for name, shape in module.results
         ]
         # These stand in until the first call. They are never touched, so they take no memory.
         blanks = {name: np.empty(tensor.shape, tensor.dtype.numpy) for name, tensor in problem.tensors.items()}
@@ -42,11 +42,11 @@ class QuickCall:
         self.table, self.pool = self.schedule.tables[0], self.schedule.pool
 
     @staticmethod
-    def of(executable: Executable, wiring: Wiring) -> "QuickCall | None":
+    def of(executable: Executable, module: Module) -> "QuickCall | None":
         """None unless the kernel writes only the tensors that it makes and returns."""
-        made = sorted(name for name, _ in wiring.results)
-        if made == sorted(executable.outputs) == sorted(wiring.temporaries) and not executable.needs.packed:
-            return QuickCall(executable, wiring)
+        made = sorted(name for name, _ in module.results)
+        if made == sorted(executable.outputs) == sorted(module.made) and not executable.needs.packed:
+            return QuickCall(executable, module)
         return None
 
     def _tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:

@@ -7,7 +7,7 @@ from meshfold.backends.cpu import functions, memory
 from meshfold.backends.cpu.blocks import Position, Strip, strips
 from meshfold.backends.cpu.code import BIT, Value, lanes
 from meshfold.backends.cpu.groups import Group
-from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.memory import BlockInMemory
 from meshfold.backends.cpu.numbers import convert, held, number
 from meshfold.backends.cpu.prefetch import Prefetcher
 from meshfold.backends.cpu.views import Storage
@@ -22,7 +22,7 @@ _MOST_STEPS_IN_REGISTERS = 10
 
 
 class Contraction:
-    def __init__(self, group: Group, storage: Storage, tensors: Callable[[str], View]) -> None:
+    def __init__(self, group: Group, storage: Storage, tensors: Callable[[str], BlockInMemory]) -> None:
         op = group.op.contraction
         assert op
         self.group, self.block, self.code, self.storage = group, group.block, group.code, storage

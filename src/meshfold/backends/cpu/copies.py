@@ -6,7 +6,7 @@ from meshfold.backends.cpu import memory
 from meshfold.backends.cpu.blocks import Block, Position, strips
 from meshfold.backends.cpu.code import index
 from meshfold.backends.cpu.groups import cover
-from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.memory import BlockInMemory
 from meshfold.backends.cpu.numbers import STORED
 from meshfold.backends.cpu.views import Format
 from meshfold.ir.access import UNIT
@@ -23,7 +23,7 @@ class Period(NamedTuple):
     leap: int
 
 
-def copy(block: Block, source: View, target: View, lanes: int) -> None:
+def copy(block: Block, source: BlockInMemory, target: BlockInMemory, lanes: int) -> None:
     form, run = source.format, target.format.run
     is_awkward = form.is_masked if form.walks(run) else form.run == UNIT and run in form.axes
     others = [axis for axis in block.sizes if axis != run] if form.access and is_awkward else []
@@ -37,7 +37,7 @@ def copy(block: Block, source: View, target: View, lanes: int) -> None:
             memory.store(block, target, strip, value, is_rounded=True)
 
 
-def _copy_periodic(block: Block, source: View, target: View, lanes: int, period: Period) -> None:
+def _copy_periodic(block: Block, source: BlockInMemory, target: BlockInMemory, lanes: int, period: Period) -> None:
     """Masks and scattered offsets cost more than the loads, so each is worked out once for all its repeats."""
     code, run, (axis, length, leap) = block.code, target.format.run, period
     outer = [name for name in block.sizes if name not in (run, axis)]

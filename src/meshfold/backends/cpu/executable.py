@@ -4,19 +4,20 @@ import ctypes
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple
+from typing import Any
 
 import numpy as np
 
-from meshfold import jit
 from meshfold.backends.cpu.module import Needs, build_module
-from meshfold.backends.cpu.pool import address_of, aligned_bytes, shared_pool
+from meshfold.backends.cpu.pool import STEP_WORDS, address_of, aligned_bytes, shared_pool
 from meshfold.dtypes import Array
 from meshfold.errors import Error
-from meshfold.forking import cached_property
 from meshfold.ir import tile
 from meshfold.machine.host import lacking
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
+from meshfold.support import jit
+from meshfold.support.forking import cached_property
 
 
 def _is_dense(array: Array) -> bool:
@@ -26,6 +27,10 @@ def _is_dense(array: Array) -> bool:
 class Executable:
     def __init__(self, problem: Problem, code: bytes, needs: Needs) -> None:
         self.problem, self.code, self.needs = problem, code, needs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The code is loaded again on first use."""
+        return Executable, (self.problem, self.code, self.needs)
 
     @staticmethod
     def build(problem: Problem, plan: Plan) -> "Executable":
@@ -126,6 +131,15 @@ class Schedule:
     def run(self) -> None:
         with self.pool.lock:
             self.run_locked()
+
+    def run_packing_each(self) -> None:
+        """For operands that are packed `once` and yet change: each launch's are packed again just before it."""
+        packs, step_bytes = self._steps("pack"), STEP_WORDS * 8
+        with self.pool.lock:
+            for number, executable in enumerate(self.executables):
+                for steps in (ctypes.addressof(packs), self._address):
+                    if fault := self.pool.run(steps + number * step_bytes, 1, self._threads, self._workspace_bytes):
+                        raise executable.fault(fault[1])
 
     def run_locked(self) -> None:
         """For a caller that holds the pool's lock, so as to change `tables` first."""

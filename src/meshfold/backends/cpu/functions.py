@@ -167,6 +167,9 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = {
 }
 
 
+INSTRUCTIONS = (*_ON_FLOATS, *_ON_INTEGERS, *_RELATIONS, "copy", "select")
+
+
 def is_known(function: str, dtypes: Sequence[DType]) -> bool:
     """`dtypes` are the result's and the arguments'."""
     table = _ON_FLOATS if any(dtype.is_float for dtype in dtypes) else _ON_INTEGERS

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from meshfold.backends.cpu import functions, memory
 from meshfold.backends.cpu.blocks import Block, Position, Strip
 from meshfold.backends.cpu.code import I64, Value, index
-from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.memory import BlockInMemory
 from meshfold.backends.cpu.numbers import number, rounded
 from meshfold.backends.cpu.views import ALIGNMENT
 from meshfold.dtypes import boolean
@@ -20,7 +20,7 @@ from meshfold.ir.access import UNIT
 from meshfold.ir.expr import FALSE, TRUE
 from meshfold.ir.flow import Slot
 
-Views = Callable[[Slot], View]
+Views = Callable[[Slot], BlockInMemory]
 
 _INTERLEAVED = 4
 """Vectors that go through a chain of operations together, which hides each one's latency."""
@@ -43,7 +43,7 @@ class Group:
         self.coming = [(views(Slot(name)), share) for name, share in coming]
         self.op, self.block, self.code = op, block, block.code
         self.target = views(op.pack.slot.data)
-        self.sources: dict[SSAValue, View] = {
+        self.sources: dict[SSAValue, BlockInMemory] = {
             step.result: views(step.slot.data) for step in tile.find(op, flow.UnpackOp)
         }
 
@@ -122,7 +122,7 @@ def _compute(group: Group, lanes: int) -> None:
         group.finish(rows, axis)
 
 
-def mask(op: flow.MaskOp, block: Block, target: View, lanes: int) -> None:
+def mask(op: flow.MaskOp, block: Block, target: BlockInMemory, lanes: int) -> None:
     for (strip,), _ in cover(block, target, [], lanes, is_plain=False):
         keep = block.indices(strip.start, True, strip.axis, strip.width).test(op.keep.data)
         value = block.code.select(keep, memory.load(block, target, strip), number(op.fill.data, target.dtype, lanes))
@@ -130,7 +130,7 @@ def mask(op: flow.MaskOp, block: Block, target: View, lanes: int) -> None:
 
 
 def cover(
-    block: Block, target: View, sources: Sequence[View], lanes: int, is_plain: bool
+    block: Block, target: BlockInMemory, sources: Sequence[BlockInMemory], lanes: int, is_plain: bool
 ) -> Iterator[tuple[list[Strip], str]]:
     """Loops over a block in the target's order. Yields strips, and the axis along which they follow each other."""
     forms = [view.format for view in (target, *sources)]

@@ -18,7 +18,7 @@ from meshfold.lowering.vectorize import SPARSEST
 _ROWS_AHEAD, _BYTES_AHEAD = 2, 4096
 
 
-class View(NamedTuple):
+class BlockInMemory(NamedTuple):
     base: Value
     format: Format
     dtype: DType
@@ -27,7 +27,7 @@ class View(NamedTuple):
     """Where to report an index outside the tensor, and as what."""
 
 
-def address(block: Block, view: View, position: Position) -> Value:
+def address(block: Block, view: BlockInMemory, position: Position) -> Value:
     """Shifts become constant displacements, so that a tile needs few registers for its addresses."""
     form, element = view.format, STORED[view.format.dtype]
     strides = {axis: form.stride(axis) for axis in position.shifts}
@@ -36,13 +36,13 @@ def address(block: Block, view: View, position: Position) -> Value:
     return block.code.at(pointer, sum(by * (strides[axis] or 0) for axis, by in position.shifts.items()), element)
 
 
-def prefetch(block: Block, view: View, strip: Strip) -> None:
+def prefetch(block: Block, view: BlockInMemory, strip: Strip) -> None:
     if view.format.walks(strip.axis):
         for column in range(0, strip.count, ALIGNMENT * 8 // view.format.dtype.bits):
             block.code.prefetch(address(block, view, strip.start.shifted(strip.axis, column)))
 
 
-def prefetch_rows(block: Block, view: View, strip: Strip) -> None:
+def prefetch_rows(block: Block, view: BlockInMemory, strip: Strip) -> None:
     """Asks for the same strip some rows on, as a block's rows are too short for the hardware to run ahead in them."""
     form = view.format
     others = [axis for axis in sorted(form.axes - {strip.axis}) if block.largest(axis) > 1 and form.stride(axis)]
@@ -52,7 +52,7 @@ def prefetch_rows(block: Block, view: View, strip: Strip) -> None:
         prefetch(block, view, strip.shifted(down, ahead))
 
 
-def load(block: Block, view: View, strip: Strip) -> Value:
+def load(block: Block, view: BlockInMemory, strip: Strip) -> Value:
     code, form = block.code, view.format
     element, alignment = STORED[form.dtype], form.dtype.bits // 8
     if strip.axis not in form.axes and not form.is_masked:
@@ -67,7 +67,7 @@ def load(block: Block, view: View, strip: Strip) -> Value:
     return reader(block, view, strip)(0)
 
 
-def reader(block: Block, view: View, strip: Strip) -> Callable[[Value | int], Value]:
+def reader(block: Block, view: BlockInMemory, strip: Strip) -> Callable[[Value | int], Value]:
     """Finds a masked or scattered strip's lanes. The result reads them, so many elements further on."""
     code, form, mask = block.code, view.format, _mask(block, view, strip)
     element, alignment = STORED[form.dtype], form.dtype.bits // 8
@@ -105,7 +105,7 @@ def _steps(pace: int, model: Value) -> Value:
     return lanes([pace * lane for lane in range(model.type.count)], model.type.element)
 
 
-def load_rows(block: Block, view: View, rows: Sequence[Strip], axis: str) -> list[Value]:
+def load_rows(block: Block, view: BlockInMemory, rows: Sequence[Strip], axis: str) -> list[Value]:
     """If the strips follow each other along `axis`, and memory runs that way, a square is read and transposed."""
     first, form = rows[0], view.format
     if len(rows) < 2 or not axis or not form.walks(axis) or first.axis not in form.axes:
@@ -128,7 +128,7 @@ def _transposed(block: Block, rows: list[Value]) -> list[Value]:
     return rows
 
 
-def store(block: Block, view: View, strip: Strip, value: Value, is_rounded: bool = False) -> None:
+def store(block: Block, view: BlockInMemory, strip: Strip, value: Value, is_rounded: bool = False) -> None:
     code, form = block.code, view.format
     if form.access and form.access.combine:
         _combine(block, view, strip, value)
@@ -154,7 +154,7 @@ def store(block: Block, view: View, strip: Strip, value: Value, is_rounded: bool
     code.intrinsic(name, value, place, constant(I32, alignment), mask, returns=VOID, overloads=[value.type, place.type])
 
 
-def _combine(block: Block, view: View, strip: Strip, values: Value) -> None:
+def _combine(block: Block, view: BlockInMemory, strip: Strip, values: Value) -> None:
     """An atomic store, a lane at a time, as lanes and threads may meet at one element."""
     code, dtype, mask = block.code, view.dtype, _mask(block, view, strip)
     assert view.format.access
@@ -170,7 +170,7 @@ def _combine(block: Block, view: View, strip: Strip, values: Value) -> None:
                 code.branch(after)
 
 
-def _mask(block: Block, view: View, strip: Strip) -> Value:
+def _mask(block: Block, view: BlockInMemory, strip: Strip) -> Value:
     """The lanes to touch. One that the kernel would touch outside its tensor is left out, and reported."""
     code, form = block.code, view.format
     mask = lanes([lane < strip.count for lane in range(strip.width)], BIT)
@@ -186,7 +186,7 @@ def _mask(block: Block, view: View, strip: Strip) -> Value:
     return inside
 
 
-def _offsets(block: Block, view: View, strip: Strip, mask: Value) -> Value:
+def _offsets(block: Block, view: BlockInMemory, strip: Strip, mask: Value) -> Value:
     """Lanes that are masked point at the first element, which is always there to read."""
     offsets = block.indices(strip.start, bool(view.format.access), strip.axis, strip.width).lanes(view.format.offset)
     return block.code.select(mask, offsets, constant(offsets.type, 0))

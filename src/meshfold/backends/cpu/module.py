@@ -18,7 +18,7 @@ from meshfold.backends.cpu.blocks import Block
 from meshfold.backends.cpu.code import I8, I64, POINTER, Code, Value, index
 from meshfold.backends.cpu.contractions import Contraction
 from meshfold.backends.cpu.indices import Indices, Table
-from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.memory import BlockInMemory
 from meshfold.backends.cpu.numbers import STORED
 from meshfold.backends.cpu.prefetch import between_passes
 from meshfold.backends.cpu.views import Storage
@@ -158,13 +158,13 @@ class _Function:
                 else:
                     groups.compute(group, self.lanes)
 
-    def _tensor(self, name: str) -> View:
+    def _tensor(self, name: str) -> BlockInMemory:
         form = self.storage.of_tensor(self.nest.problem.accesses[name].access)
         assert form.access
         number = list(self.nest.problem.accesses).index(name) + 1
-        return View(self.tensors[form.access.tensor], form, form.dtype, (self.fault, number))
+        return BlockInMemory(self.tensors[form.access.tensor], form, form.dtype, (self.fault, number))
 
-    def _view(self, slot: Slot) -> View:
+    def _view(self, slot: Slot) -> BlockInMemory:
         code, storage, name = self.code, self.storage, slot.buffer
         form = storage.formats[name]
         if form.access:
@@ -173,7 +173,7 @@ class _Function:
             base, place = self.packed[name], self.scalars.scalar(storage.number(name)[0])
         else:
             base, place = code.at(self.workspace, storage.addresses[name], I8), self._place_in_ring(slot)
-        return View(code.at(base, code.times(place, form.nbytes), I8), form, storage.buffers[name].dtype)
+        return BlockInMemory(code.at(base, code.times(place, form.nbytes), I8), form, storage.buffers[name].dtype)
 
     def _place_in_ring(self, slot: Slot) -> Value:
         if (slot.buffer, slot.end) not in self.cursors:

@@ -6,10 +6,10 @@ from functools import cache
 
 from llvmlite import ir
 
-from meshfold import jit
 from meshfold.backends.cpu.code import FLOAT, I64, POINTER, Code, vector
 from meshfold.backends.cpu.functions import multiply_add
 from meshfold.machine.host import own_instruction_set
+from meshfold.support import jit
 
 _CHAINS = 12
 _STEPS = 50_000

@@ -13,11 +13,11 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from meshfold import jit
 from meshfold.backends.cpu.code import I8, I32, I64, POINTER, VOID, Code, Value, index
 from meshfold.backends.cpu.views import ALIGNMENT
 from meshfold.dtypes import Array
 from meshfold.machine.host import own_instruction_set
+from meshfold.support import jit
 
 STEP_WORDS = 3
 """A launch is its function, its table of tensors, and how many instances it has."""

@@ -13,7 +13,7 @@ from meshfold.backends.cpu import memory
 from meshfold.backends.cpu.blocks import Position, Strip
 from meshfold.backends.cpu.code import I8, I64, Value, index
 from meshfold.backends.cpu.groups import Group, Share
-from meshfold.backends.cpu.memory import View
+from meshfold.backends.cpu.memory import BlockInMemory
 from meshfold.backends.cpu.views import ALIGNMENT, Storage
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -51,7 +51,7 @@ class _Stream(NamedTuple):
 class Prefetcher:
     """For one product."""
 
-    def __init__(self, group: Group, storage: Storage, tensors: Callable[[str], View], depth: int) -> None:
+    def __init__(self, group: Group, storage: Storage, tensors: Callable[[str], BlockInMemory], depth: int) -> None:
         """`tensors` gives an access's view of its tensor. `depth` is the steps in one turn of the innermost loop."""
         assert group.op.contraction
         self.group, self.block, self.code, self.storage = group, group.block, group.code, storage
@@ -62,7 +62,7 @@ class Prefetcher:
         """The bytes a turn at which a stream ends with the product."""
         target, is_far = group.target.format, storage.is_far and not sweep.sums_lanes
         self.wants_results = target.walks(sweep.lanes) and (is_far if target.access else target.nbytes > nearest.size)
-        self.slivers: list[View] = []
+        self.slivers: list[BlockInMemory] = []
         self.streams: list[_Stream] = []
         for name, side in zip(operands_of(group.op), group.op.contraction.operands, strict=True) if is_far else ():
             view, is_kept = group.sources[side], name in storage.packed_once or storage.buffers[name].slots > 1
@@ -78,7 +78,7 @@ class Prefetcher:
         if self.pace <= _MOST_LINES_A_TURN * ALIGNMENT:
             self.streams.append(_Stream(start, length, pitch, self.code.variable(index(0))))
 
-    def _follow_tensor(self, name: str, view: View) -> None:
+    def _follow_tensor(self, name: str, view: BlockInMemory) -> None:
         """The block that will be packed next, if it is a plain window."""
         storage, form = self.storage, view.format
         moving = [loop.axis for loop in storage.loops_of(name) if storage.nest.cuts[loop].trips > 1]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from meshfold.backends.code import stride_of
 from meshfold.dtypes import DType, f32
-from meshfold.forking import cached_property
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import TRUE, Expr, all_of, expr, var
@@ -16,6 +15,7 @@ from meshfold.lowering.vectorize import Vectors, register_tile, walks
 from meshfold.plan.native import flat_offset, unproved_bounds
 from meshfold.plan.nest import Nest
 from meshfold.plan.tiling import Loop, ceil_div, round_up
+from meshfold.support.forking import cached_property
 
 ALIGNMENT = 64
 

@@ -1,6 +1,7 @@
 """IBM's Dataflow IR: `global.mlir`, which binds addresses and calls the schedules, and a file for each schedule."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
@@ -15,7 +16,7 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute, Block, Region
 
-from meshfold.backends.dfir import dialects
+from meshfold.backends.dfir import dialects, vectors
 from meshfold.backends.dfir.builder import Builder, name_hint
 from meshfold.backends.dfir.compute import ComputeWriter
 from meshfold.backends.dfir.engine import Schedule
@@ -24,34 +25,56 @@ from meshfold.backends.dfir.text import to_text
 from meshfold.backends.dfir.units import Units, check_names
 from meshfold.backends.dfir.vectors import ELEMENTS, in_memory
 from meshfold.backends.names import plain
-from meshfold.backends.request import Request, Version, Wiring
+from meshfold.backends.request import Request, Version, refusal_of
 from meshfold.dtypes import Tensor
 from meshfold.errors import Error
-from meshfold.ir import tile
+from meshfold.ir import flow, tile
 from meshfold.ir.expr import var
+from meshfold.ir.flow import Program
+from meshfold.ir.module import Module
 from meshfold.machine.machine import COMPUTE, Machine
 from meshfold.plan.problem import Problem
 
+INSTRUCTIONS = vectors.INSTRUCTIONS
+
+
+def check(request: Request) -> Iterator[Error]:
+    for problem, versions in request.distinct_items:
+        machine, symbols = problem.machine, dict.fromkeys(problem.tensors, -1)
+        obstacles = refusal_of(partial(_check_machine, machine)) or list(_check_kernel(problem))
+        obstacles = obstacles or list(check_program(problem, versions[0].program))
+        yield from obstacles or refusal_of(partial(_schedule, "schedule", machine, versions[0], symbols))
+
+
+def check_program(problem: Problem, program: Program) -> Iterator[Error]:
+    """The obstacles that another plan might not meet."""
+    for home in program.homes.values():
+        if home.level != problem.machine.home:
+            yield tile.refuse(
+                program,
+                f"{home.name} is sharded over the scratchpads, and a symbol of Dataflow IR holds only one address. "
+                f"It still plans and runs. To emit it, add --layout {home.name}=dram.",
+            )
+    for op in tile.find(program, flow.CollectOp):
+        yield tile.refuse(op, "Dataflow IR cannot express a sum that the network makes. Pin combine=tree.")
+
 
 def emit(request: Request) -> dict[str, str]:
-    for problem, _ in request.items:
-        _check(problem)
-    wiring = request.wiring()
-    used = {storage for launch in wiring.launches for storage in launch.values()}
-    tensors = {name: tensor for name, tensor in wiring.tensors.items() if name in used}
+    module = request.module
+    used = {storage for launch in module.launches for storage in launch.bound.values()}
+    tensors = {name: tensor for name, tensor in module.tensors.items() if name in used}
     symbols = {name: -number for number, name in enumerate(tensors, 1)}
     names = [f"local-schedule-{number}" for number in range(len(request.items))]
-    files = {"global.mlir": to_text(_entry(request.name, wiring, tensors, symbols, names))}
-    for name, (problem, versions), launch in zip(names, request.items, wiring.launches, strict=True):
-        own_symbols = {tensor: symbols[storage] for tensor, storage in launch.items()}
+    files = {"global.mlir": to_text(_entry(request.name, module, tensors, symbols, names))}
+    for name, (problem, versions), launch in zip(names, request.items, module.launches, strict=True):
+        own_symbols = {tensor: symbols[storage] for tensor, storage in launch.bound.items()}
         for rank, version in enumerate(versions, 1):
             folder = f"plan{rank}/" if rank > 1 else ""
             files[f"{folder}{name}.mlir"] = _schedule(name, problem.machine, version, own_symbols)
     return files
 
 
-def _check(problem: Problem) -> None:
-    machine = problem.machine
+def _check_machine(machine: Machine) -> None:
     if machine.header.signals != "ordered":
         raise Error(
             f"Dataflow IR's signals carry no names, unlike {machine.name}'s. Plan for spyre or for a device file, "
@@ -63,21 +86,24 @@ def _check(problem: Problem) -> None:
             f"products {machine.matrix.shape[1]} wide. Plan for spyre or for a device file."
         )
     check_names(machine)
+
+
+def _check_kernel(problem: Problem) -> Iterator[Error]:
     for op in problem.kernel.body.walk(region_first=True):
         for table in sorted(tile.tables_in(op)):
-            raise tile.refuse(op, f"Dataflow IR cannot express the lookup in {table}. It still plans and runs.")
+            yield tile.refuse(op, f"Dataflow IR cannot express the lookup in {table}. It still plans and runs.")
     for name, tensor in problem.tensors.items():
         if tensor.dtype not in ELEMENTS:
-            raise tile.refuse(problem.kernel, f"Dataflow IR cannot express {name}'s type, {tensor.dtype}. Use f16.")
+            yield tile.refuse(problem.kernel, f"Dataflow IR cannot express {name}'s type, {tensor.dtype}. Use f16.")
 
 
 def _entry(
-    title: str, wiring: Wiring, tensors: Mapping[str, Tensor], symbols: Mapping[str, int], schedules: list[str]
+    title: str, module: Module, tensors: Mapping[str, Tensor], symbols: Mapping[str, int], schedules: list[str]
 ) -> ModuleOp:
     """Its arguments are the tensors' addresses, or whatever the source computes those from."""
-    addresses = {name: wiring.addresses.get(name, var(name)) for name in tensors}
+    addresses = {name: module.addresses.get(name, var(name)) for name in tensors}
     needed = frozenset().union(*(address.variables for address in addresses.values()))
-    parameters = [name for name in dict.fromkeys([*wiring.addresses, *tensors, *sorted(needed)]) if name in needed]
+    parameters = [name for name in dict.fromkeys([*module.addresses, *tensors, *sorted(needed)]) if name in needed]
     block = Block(arg_types=[dialects.INDEX] * len(parameters))
     code = Builder(block, {})
     for name, argument in zip(parameters, block.args, strict=True):
@@ -97,13 +123,6 @@ def _entry(
 
 
 def _schedule(name: str, machine: Machine, version: Version, symbols: Mapping[str, int]) -> str:
-    for home in version.program.homes.values():
-        if home.level != machine.home:
-            raise tile.refuse(
-                version.program,
-                f"{home.name} is sharded over the scratchpads, and a symbol of Dataflow IR holds only one address. "
-                f"It still plans and runs. To emit it, add --layout {home.name}=dram.",
-            )
     block, programs = Block(), []
     schedule = Schedule(version.program, machine, Units(machine, block), symbols)
     for op in version.program.engines:

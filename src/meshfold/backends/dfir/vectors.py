@@ -1,7 +1,6 @@
 """Element-wise functions, as chains of `vectorchain` operations."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -98,7 +97,7 @@ class Vectors:
             return self._op(dialects.SelectionOp, cast, dtype)
         kinds = {x.dtype for x in arguments} | ({dtype} if function not in _COMPARISONS else set())
         working = f32 if any(kind.is_float for kind in kinds) else max(kinds, key=lambda kind: (kind.bits, kind is i8))
-        if len(kinds) == 1 and function not in _FLOAT_RECIPES:
+        if len(kinds) == 1:
             (working,) = kinds
         return self.cast(self._call(function, *(self.cast(x, working) for x in arguments)), dtype)
 
@@ -154,16 +153,7 @@ class Vectors:
             return self._op(dialects.CompareOp, arguments, boolean, compare_op=ComparisonAttr(_COMPARISONS[function]))
         if function in _UNARY:
             return self._op(_UNARY[function], arguments, dtype)
-        if function in ("fmax", "fmin"):
-            a, b = arguments
-            return self._call(function[1:], self._unless_nan(a, b), self._unless_nan(b, a))
-        if function not in _RECIPES | _FLOAT_RECIPES:
-            raise Inexpressible(f"the function {function}")
-
-        def call(name: str, *given: Vector | float) -> Vector:
-            return self._call(name, *(x if isinstance(x, Vector) else self.constant(x, dtype) for x in given))
-
-        return (_RECIPES | _FLOAT_RECIPES)[function](call, *arguments)
+        raise Inexpressible(f"the function {function}")
 
     def _unless_nan(self, x: Vector, otherwise: Vector) -> Vector:
         return self._op(dialects.SelectionOp, [self._call("eq", x, x), x, otherwise], x.dtype)
@@ -186,18 +176,4 @@ class Vectors:
 
 _UNARY = {"neg": dialects.NegOp, "floor": dialects.FloorOp, "exp": dialects.ExpOp, "log": dialects.LogOp}
 _UNARY |= {"recip": dialects.ReciprocalOp, "rsqrt": dialects.RsqrtOp}
-_RECIPES: dict[str, Callable[..., Vector]] = {
-    "abs": lambda call, x: call("max", x, call("neg", x)),
-    "ceil": lambda call, x: call("neg", call("floor", call("neg", x))),
-    "xor": lambda call, a, b: (
-        call("ne", a, b) if a.dtype is boolean else call("sub", call("or", a, b), call("and", a, b))
-    ),
-}
-_FLOAT_RECIPES: dict[str, Callable[..., Vector]] = {
-    "div": lambda call, a, b: call("mul", a, call("recip", b)),
-    "sqrt": lambda call, x: call("recip", call("rsqrt", x)),
-    "exp2": lambda call, x: call("exp", call("mul", x, math.log(2))),
-    "log2": lambda call, x: call("mul", call("log", x), 1 / math.log(2)),
-    "sigmoid": lambda call, x: call("recip", call("add", call("exp", call("neg", x)), 1)),
-}
-"""These round more than once, so they work in f32."""
+INSTRUCTIONS = (*_UNARY, *_BINARY, *_COMPARISONS, "copy", "select")

@@ -1,18 +1,29 @@
 """Triton: each launch's kernel with its best few configurations, and `op.py`. `docs/gpu.md` describes it.
 
-Triton owns shared memory, transfers and pipelining, so this spells the Program before it has those: the outline, in
-which blocks are still symbols. They become `tl.constexpr` parameters, and each plan a configuration.
+Triton owns shared memory, transfers and pipelining, so this spells the Program before it has those: the symbolic
+program. Its blocks become `tl.constexpr` parameters, and each plan a configuration.
 """
 
+from collections.abc import Iterator
+from functools import partial
+
+from meshfold.backends.gpu import values
 from meshfold.backends.gpu.configuration import configure
 from meshfold.backends.gpu.entry import op_source
 from meshfold.backends.gpu.module import kernel_source
-from meshfold.backends.request import Request
+from meshfold.backends.request import Request, refusal_of
+from meshfold.errors import Error
 
+INSTRUCTIONS = values.INSTRUCTIONS
 TOP = 3
 """The plans to emit, unless the user says."""
 distinction = configure
 """Plans that differ only in what Triton decides for itself count as one."""
+
+
+def check(request: Request) -> Iterator[Error]:
+    for item in request.distinct_items:
+        yield from refusal_of(partial(kernel_source, item))
 
 
 def emit(request: Request) -> dict[str, str]:

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from meshfold.backends.coverage import turns
 from meshfold.backends.gpu.module import support, torch_type
 from meshfold.backends.names import identifiers, literal, names_in
-from meshfold.backends.request import Request, View, Wiring
+from meshfold.backends.python import parameters, returning
+from meshfold.backends.request import Request
 from meshfold.dtypes import Tensor
+from meshfold.ir.module import Module, View
 
 
 def op_source(request: Request, modules: Sequence[str]) -> str:
@@ -15,32 +17,32 @@ def op_source(request: Request, modules: Sequence[str]) -> str:
     fixed = support("op.py")
     name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY"})[request.name]
     lines = ["", "LAUNCHES += [", *(f"    _configs({path!r})," for path in modules), "]", "", ""]
-    lines += [*_entry(name, request, request.wiring()), "", "", f"ENTRY = {name}"]
+    lines += [*_entry(name, request, request.module), "", "", f"ENTRY = {name}"]
     return fixed + "\n" + "\n".join(lines) + "\n"
 
 
-def _entry(name: str, request: Request, wiring: Wiring) -> Iterator[str]:
-    names = identifiers([*wiring.arguments, *wiring.temporaries], ["torch"])
-    yield f"def {name}({wiring.parameters(names)}):"
+def _entry(name: str, request: Request, module: Module) -> Iterator[str]:
+    names = identifiers([*module.arguments, *module.made], ["torch"])
+    yield f"def {name}({parameters(module, names)}):"
     yield '    """Takes and returns contiguous torch tensors on one GPU."""'
-    given = [names[key] for key, value in wiring.arguments.items() if isinstance(value, Tensor)]
-    for key, value in wiring.arguments.items():
+    given = [names[key] for key, value in module.arguments.items() if isinstance(value, Tensor)]
+    for key, value in module.arguments.items():
         if isinstance(value, Tensor):
             yield f"    _expect_tensor({key!a}, {names[key]}, {value.shape}, {torch_type(value.dtype)})"
         else:
             yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
     yield f"    _device = _device_of({', '.join(given)})"
-    for key in request.written(wiring):
-        if key in wiring.arguments and (others := [name for name in given if name != names[key]]):
+    for key in module.written:
+        if key in module.arguments and (others := [name for name in given if name != names[key]]):
             yield f"    _expect_apart({key!a}, {names[key]}, {', '.join(others)})"
-    for number, turn in enumerate(turns(request, wiring)):
+    for number, turn in enumerate(turns(module)):
         for key in turn.made:
-            tensor, make = wiring.temporaries[key], "zeros" if key in turn.cleared else "empty"
+            tensor, make = module.made[key], "zeros" if key in turn.cleared else "empty"
             yield f"    {names[key]} = torch.{make}({tensor.shape}, dtype={torch_type(tensor.dtype)}, device=_device)"
         yield f"    _launch({number}, {', '.join(names[key] for key in turn.tensors)})"
         yield from (f"    del {names[key]}" for key in turn.dropped)
 
     def result(view: View) -> str:
-        return names[view.name] + ("" if wiring.tensors[view.name].shape == view.shape else f".view({view.shape})")
+        return names[view.name] + ("" if module.tensors[view.name].shape == view.shape else f".view({view.shape})")
 
-    yield from (f"    {line}" for line in wiring.returning(result))
+    yield from (f"    {line}" for line in returning(module, result))

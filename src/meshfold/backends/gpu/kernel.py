@@ -13,13 +13,13 @@ from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, TRUE, Expr, ceil_div, expr, minimum, var
 from meshfold.ir.ranges import greatest
 from meshfold.lowering import symbols
-from meshfold.lowering.pipeline import outline
+from meshfold.lowering.pipeline import symbolic_program
 
 
 class KernelWriter:
     def __init__(self, code: Writer) -> None:
         self.code, self.problem, self.form = code, code.problem, code.form
-        self.program = outline(self.problem, self.form.single, [self.form.split] if self.form.split else [])
+        self.program = symbolic_program(self.problem, self.form.single, [self.form.split] if self.form.split else [])
         loads = {op.subject.data: op.access.data for op in tile.find(self.program, flow.LoadOp)}
         zero_padded = {name for name, access in loads.items() if access.valid == TRUE or access.fill == 0}
         self.computer = Computer(code, self.program.buffers, zero_padded)
@@ -51,7 +51,7 @@ class KernelWriter:
         return f"triton.cdiv({self.problem.extents[self.form.split]}, {self.code.constant(self.form.split, 'SHARE')})"
 
     def _place(self) -> None:
-        """Takes the program's number apart, from its fastest digit on."""
+        """Takes the program's number apart, from its fastest dimension on."""
         code, form = self.code, self.form
         if form.grid or form.split:
             code.line(f"program = tl.program_id(0){self.widening}")

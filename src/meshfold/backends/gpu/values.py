@@ -36,6 +36,7 @@ _ON_FLOATS = {
     **{name: f"{name}({{}})" for name in ("exp", "tanh", "sigmoid")},
     **{"max": "maximum({}, {})", "min": "minimum({}, {})", "pow": "power({}, {})"},
 }
+INSTRUCTIONS = (*_ON_FLOATS, *_ON_INTEGERS, "copy", "select")
 _FAST = {"exp": "tl.exp({})", "sigmoid": "tl.sigmoid({})"}
 
 

@@ -7,6 +7,7 @@ from xdsl.ir import Operation
 from meshfold.backends.code import CCode
 from meshfold.backends.metalium.resources import Resources, slot_tiles
 from meshfold.backends.names import plain
+from meshfold.errors import Fault
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import TRUE
 from meshfold.ir.ranges import bounds
@@ -76,7 +77,7 @@ class EngineWriter:
             case flow.ReserveOp() | flow.PushOp() | flow.WaitOp() | flow.PopOp():
                 self._queue(op)
             case _:
-                raise tile.refuse(op, f"Metalium has no counterpart of {op.name}. Plan for wormhole or blackhole.")
+                raise Fault(f"{op.name} reached the writer of a Metalium kernel, which has no counterpart of it.")
 
     def cb(self, name: str) -> str:
         """The identifier of a circular buffer, declared on first use."""

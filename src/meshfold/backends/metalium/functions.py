@@ -4,6 +4,8 @@ import math
 import struct
 from typing import NamedTuple
 
+from meshfold.ir.steps import Immediate, Step
+
 
 class Call(NamedTuple):
     header: str
@@ -50,11 +52,13 @@ UNARY = {
     "sigmoid": _call(_GENERAL, "sigmoid"),
 }
 
-_ARITHMETIC = ("add", "sub", "rsub", "mul")
+_ARITHMETIC = ("add", "sub", "mul")
 _EXTREMES = {"max": "max", "fmax": "max", "min": "min", "fmin": "min"}
+_TURNED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}
+"""Each comparison, and the one that gives the same with its operands exchanged."""
 
 BINARY = {
-    **{name: _call("eltwise_binary_sfpu", f"{name}_binary") for name in (*_ARITHMETIC, "div", "lt", "le", "eq", "ne")},
+    **{name: _call("eltwise_binary_sfpu", f"{name}_binary") for name in (*_ARITHMETIC, "div", *_TURNED)},
     **{name: _call("binary_max_min", f"binary_{kind}") for name, kind in _EXTREMES.items()},
     "pow": Call(_OURS, "any_power_tile", "power_binary_tile_init"),
     # Truth values are 0.0 and 1.0 in the registers.
@@ -63,22 +67,38 @@ BINARY = {
     "xor": _call("eltwise_binary_sfpu", "ne_binary"),
 }
 
-WITH_SCALAR = {
-    **{
-        name: _call("eltwise_unary/binop_with_scalar", f"{name}_unary", init="binop_with_scalar")
-        for name in _ARITHMETIC
-    },
+
+def _with_scalar(name: str) -> Call:
+    return _call("eltwise_unary/binop_with_scalar", f"{name}_unary", init="binop_with_scalar")
+
+
+IMMEDIATE_LAST = {
+    **{name: _with_scalar(name) for name in _ARITHMETIC},
     **{name: _call(_GENERAL, f"unary_{kind}") for name, kind in _EXTREMES.items()},
+    **{name: _call("eltwise_unary/comp", f"unary_{name}") for name in _TURNED},
 }
-"""The second operand is the bits of a float."""
-
-INDEX_TESTS = {
-    "neg": _call("eltwise_unary/comp", "unary_lt"),
-    "zero": _call("eltwise_unary/comp", "unary_eq"),
+"""These take a register, and the bits of a float."""
+IMMEDIATE_FIRST = {
+    **IMMEDIATE_LAST,
+    "sub": _with_scalar("rsub"),
+    **{name: _call("eltwise_unary/comp", f"unary_{turned}") for name, turned in _TURNED.items()},
 }
-"""An index expression's tests, as comparisons with the bits of a float."""
-
-SWAPPED = {"add": "add", "mul": "mul", "sub": "rsub", **_EXTREMES}
-"""The function that gives the same with its operands exchanged."""
 
 SELECT = Call("api/compute/eltwise_unary/where.h", "where_tile<DataFormat::{}>", "where_tile_init")
+_HELD_AS = {"f32": "Float32", "bf16": "Float16_b"}
+
+INSTRUCTIONS = (*UNARY, *BINARY, "copy", "select")
+
+
+def call_for(step: Step, accumulate: str) -> Call | None:
+    """The call that a step of the vector unit is, if Metalium has one."""
+    immediates = [isinstance(operand, Immediate) for operand in step.operands]
+    if step.instruction == "fill" or step.form == "uniform":
+        return FILL
+    if any(immediates):
+        return (IMMEDIATE_FIRST if immediates[0] else IMMEDIATE_LAST).get(step.instruction)
+    if step.instruction == "copy":
+        return TO_TRUTH
+    if step.instruction == "select":
+        return SELECT._replace(function=SELECT.function.format(_HELD_AS[accumulate]))
+    return FAST_EXP if step.form == "fast" else UNARY.get(step.instruction) or BINARY.get(step.instruction)

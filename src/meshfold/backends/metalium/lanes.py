@@ -5,74 +5,55 @@ the unpacker's processor writes the lanes in L1, which is slower but is exact in
 """
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from meshfold.backends.metalium.functions import float_bits
-from meshfold.backends.metalium.lines import first_lane, line_of
-from meshfold.backends.metalium.resources import CONSTANTS, EDGE, FENCE, tile_count, tile_index
+from meshfold.backends.metalium.resources import EDGE, first_lane, tile_count, tile_index
+from meshfold.backends.metalium.steps import template_of
+from meshfold.backends.metalium.unpacker import UnpackingWriter
 from meshfold.backends.names import plain
-from meshfold.dtypes import BlockFloat, bfp4
-from meshfold.ir import flow, tile
+from meshfold.dtypes import BlockFloat
+from meshfold.ir import flow
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr
 from meshfold.ir.flow import Buffer
-
-if TYPE_CHECKING:
-    from meshfold.backends.metalium.compute import ComputeWriter
-
-
-def excesses(op: flow.MaskOp, buffer: Buffer) -> list[Expr]:
-    """Straight lines that are all negative exactly in the kept lanes. Empty if the mask is of another kind."""
-    found = []
-    for test in op.keep.data.conjuncts():
-        if test.variables.isdisjoint(buffer.layout[-2:]):
-            found.append(-test)
-        elif test.call and test.call.op == "neg" and line_of(test.call.args[0], buffer):
-            found.append(test.call.args[0])
-        else:
-            return []
-    return found
+from meshfold.ir.lines import excess_of, line_of
+from meshfold.ir.steps import CONSTANTS
 
 
-def mask(op: flow.MaskOp, writer: "ComputeWriter") -> None:
+def mask(op: flow.MaskOp, writer: UnpackingWriter) -> None:
     code, slot = writer.code, op.slot.data
     buffer = writer.buffers[slot.buffer]
     code.line(plain(f"// {buffer.name} is {op.fill.data:g} unless {op.keep.data}"))
-    if not (lines := excesses(op, buffer)):
+    if op.is_scalar:
         _write_lanes(op, writer)
         return
-    cbs = f"{writer.cb(slot.buffer)}, {writer.cb(CONSTANTS)}"
-    for excess in lines:
-        writer.prepare_to_pack(buffer.name, reading={buffer.name})
-        with ExitStack() as loops:
-            at = {
-                axis: loops.enter_context(code.loop(f"{axis}.at", tile_count(buffer, axis, op.span.data)))
-                for axis in buffer.axes
-            }
-            limit = -excess.substitute(first_lane(buffer, op.span.data, at))
-            numbers = ", ".join(map(code.text, (writer.unpack_index(slot, at), tile_index(buffer, at), limit)))
-            code.line(f"keep_below{line_of(excess, buffer)}({cbs}, {numbers}, {float_bits(op.fill.data)});")
-    writer.configuration.forget("srca", "srcb")
+    excess = excess_of(op.keep.data, buffer.layout[-2:])
+    assert excess is not None
+    with code.block(), ExitStack() as loops:
+        at = {
+            axis: loops.enter_context(code.loop(f"{axis}.at", tile_count(buffer, axis, op.span.data)))
+            for axis in buffer.axes
+        }
+        limit = -excess.substitute(first_lane(buffer, op.span.data, at))
+        cbs = f"{writer.cb(slot.buffer)}, {writer.cb(CONSTANTS)}"
+        numbers = ", ".join(map(code.text, (writer.unpack_index(slot, at), tile_index(buffer, at), limit)))
+        line = template_of(line_of(excess, buffer.layout[-2:]))
+        code.line(f"keep_below{line}({cbs}, {numbers}, {float_bits(op.fill.data)});")
 
 
-def pad(op: flow.PadOp, writer: "ComputeWriter") -> None:
+def pad(op: flow.PadOp, writer: UnpackingWriter) -> None:
     writer.code.line(plain(f"// {op.slot.data.buffer} is {op.fill.data:g} past the end of {op.axis.data}"))
     with writer.code.when(~(_size(op) % EDGE).equals(0)):
         _write_lanes(op, writer)
 
 
-def _write_lanes(op: flow.MaskOp | flow.PadOp, writer: "ComputeWriter") -> None:
+def _write_lanes(op: flow.MaskOp | flow.PadOp, writer: UnpackingWriter) -> None:
     code, slot = writer.code, op.slot.data
     buffer = writer.buffers[slot.buffer]
     raw, (rows, columns) = _encoded_fill(op, buffer), buffer.layout[-2:]
     fill = f"0x{int.from_bytes(raw, 'little'):x}"
-    # An input needs no fence, unless the unpacker may still be reading other padding from it.
-    fills = {each.fill.data for each in tile.find(writer.engine, flow.PadOp) if each.slot.data.buffer == slot.buffer}
-    fence = writer.cb(FENCE) if slot.end != "front" or len(fills) > 1 else ""
-    if fence:
-        code.line(f"hold_packer({fence});")
     with code.block("if constexpr (IS_UNPACKER)"), ExitStack() as loops:
         at = {}
         for axis in buffer.axes:
@@ -96,17 +77,11 @@ def _write_lanes(op: flow.MaskOp | flow.PadOp, writer: "ComputeWriter") -> None:
                 with code.when(~op.keep.data.substitute(lane)):
                     code.line(f"lanes.at({code.text(row)}, {code.text(column)}) = {fill};")
         code.line("lanes.settle();")
-    if fence:
-        code.line(f"release_packer({fence});")
 
 
 def _encoded_fill(op: flow.MaskOp | flow.PadOp, buffer: Buffer) -> bytes:
     if not isinstance(buffer.dtype, BlockFloat):
         return buffer.dtype.encode(np.asarray(op.fill.data)).tobytes()
-    if op.fill.data != 0 or buffer.dtype is bfp4:
-        raise tile.refuse(
-            op, f"lanes of {buffer.dtype} cannot be set to {op.fill.data:g}. Pass bf16, or whole tiles of {EDGE}."
-        )
     return b"\0"
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from xdsl.ir import Operation
 
 from meshfold.backends.metalium.engine import EngineWriter
-from meshfold.backends.metalium.pages import check_transfer, page_of
+from meshfold.backends.metalium.pages import page_of
 from meshfold.backends.metalium.resources import (
     EDGE,
     ONE,
@@ -58,7 +58,6 @@ class MoverWriter(EngineWriter):
     def _transfer(self, op: flow.TensorTransferOp) -> None:
         code, buffer = self.code, self.buffers[op.slot.data.buffer]
         home, size = self.resources.program.homes[op.access.data.tensor], tile_bytes(buffer.dtype)
-        check_transfer(op, buffer, home, self.problem)
         with code.block(), ExitStack() as loops:
             code.line(f"const uint32_t block = {self._address(op.slot.data)};")
             first, counts = {}, {}
@@ -77,7 +76,7 @@ class MoverWriter(EngineWriter):
 
     def _send(self, op: flow.SendOp) -> None:
         peers, size = op.peers.data, self.buffers[op.source.data.buffer].slot_bytes
-        source, target = self._address(op.source.data), self._remote(op, peers, self._address(op.target.data))
+        source, target = self._address(op.source.data), self._remote(peers, self._address(op.target.data))
         if not is_multicast(peers):
             self.code.line(f"noc_async_write({source}, {target}, {size});")
             return
@@ -92,7 +91,7 @@ class MoverWriter(EngineWriter):
 
     def _signal(self, op: flow.SignalOp) -> None:
         peers = op.peers.data
-        target = self._remote(op, peers, self._semaphore(op.subject.data))
+        target = self._remote(peers, self._semaphore(op.subject.data))
         if is_multicast(peers):
             others = peers.columns * peers.rows - 1
             self.code.line(f"noc_semaphore_set_multicast({self._semaphore(ONE)}, {target}, {others});")
@@ -116,9 +115,7 @@ class MoverWriter(EngineWriter):
             return start
         return f"round_ring({cb}, {start} + {self.code.text(slot.offset * self.buffers[slot.buffer].slot_bytes)})"
 
-    def _remote(self, op: Operation, peers: Peers, address: str) -> str:
-        if (peers.columns > 1 and peers.x_step != 1) or (peers.rows > 1 and peers.y_step != 1):
-            raise tile.refuse(op, "a NoC multicasts to rectangles only. Plan for wormhole or blackhole.")
+    def _remote(self, peers: Peers, address: str) -> str:
         first = len(self.resources.tensors)
         self.declarations["cores"] = f"using cores = Cores<{first}, {first + self.resources.columns}>;"
         corner = f"{self.code.text(peers.x)}, {self.code.text(peers.y)}"

@@ -1,11 +1,11 @@
 """Which of a core's processors runs each engine. That decides its NoC, and may differ from core to core."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import product
 
 from meshfold.backends.metalium.resources import Resources
-from meshfold.ir import flow, tile
+from meshfold.ir import flow
 from meshfold.machine.machine import COMPUTE
 
 Rectangle = tuple[int, int, int, int]
@@ -16,22 +16,31 @@ Placement = dict[str, list[Rectangle]]
 
 def place_engines(resources: Resources) -> dict[flow.EngineOp, Placement]:
     placements: dict[flow.EngineOp, Placement] = {}
-    taken: set[tuple[str, int, int]] = set()
     for op in resources.program.engines:
-        engine, cores = op.engine.data, defaultdict(list)
-        for x, y in product(range(resources.columns), range(resources.rows)):
-            network = engine.network.at({resources.x: x, resources.y: y})
-            processor = "compute" if engine.name == COMPUTE else f"noc{network}"
-            if network > 1 or (processor, x, y) in taken:
-                raise tile.refuse(
-                    resources.program,
-                    f"on Metalium each of two movers keeps to a NoC of its own, unlike {engine.name}. Plan for "
-                    "wormhole or blackhole with their own movers.",
-                )
-            taken.add((processor, x, y))
-            cores[processor].append((x, y))
+        cores = defaultdict(list)
+        for core in _cores(resources):
+            cores[_processor(op.engine.data, core, resources)].append(core)
         placements[op] = {processor: rectangles(each) for processor, each in cores.items()}
     return placements
+
+
+def has_a_processor_each(resources: Resources) -> bool:
+    """Whether, on every core, each engine can have a processor to itself."""
+    engines = [op.engine.data for op in resources.program.engines]
+    for core in _cores(resources):
+        wanted = {_processor(engine, core, resources) for engine in engines}
+        if len(wanted) < len(engines) or not wanted <= {"compute", "noc0", "noc1"}:
+            return False
+    return True
+
+
+def _cores(resources: Resources) -> Iterator[tuple[int, int]]:
+    return product(range(resources.columns), range(resources.rows))
+
+
+def _processor(engine: flow.Engine, core: tuple[int, int], resources: Resources) -> str:
+    network = engine.network.at({resources.x: core[0], resources.y: core[1]})
+    return "compute" if engine.name == COMPUTE else f"noc{network}"
 
 
 def rectangles(cores: Collection[tuple[int, int]]) -> list[Rectangle]:

@@ -6,20 +6,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshfold.dtypes import DType, bf16, bfp4, bfp8, boolean, f32
-from meshfold.errors import Error
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr, ceil_div, expr
 from meshfold.ir.flow import Buffer, Program
+from meshfold.ir.steps import CONSTANTS
 from meshfold.machine.machine import Machine
-from meshfold.plan.problem import Problem
 
 EDGE = 32
 """Of a tile."""
 TTNN_TYPES = {bf16: "bfloat16", f32: "float32", bfp8: "bfloat8_b", bfp4: "bfloat4_b", boolean: "bfloat4_b"}
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
-CONSTANTS, FENCE, ONE = "tile constants", "pack fence", "always one"
-"""What the headers in `support/` need beside the Program's own. The machine files keep room for them."""
+FENCE, ONE = "pack fence", "always one"
+"""With `CONSTANTS`, what the headers in `support/` need beside the Program's own. The machine files keep room."""
 _FENCE_BYTES = 64
 
 
@@ -28,31 +27,6 @@ class CircularBuffer(NamedTuple):
     dtype: DType
     page_bytes: int
     pages: int
-
-
-def check_problem(problem: Problem) -> None:
-    """Refuses the machines and types that no plan could run on Tensix."""
-    machine = problem.machine
-    if len(machine.names) != 2 or machine.tile != (EDGE, EDGE) or problem.options.fidelity not in FIDELITIES:
-        raise Error(f"{machine.name} is not a chip of Tensix cores, which Metalium needs. Use wormhole or blackhole.")
-    if machine.header.signals == "ordered":
-        raise Error(f"Metalium's signals have names, and {machine.name} has signals=ordered. Leave that setting out.")
-    for op in reversed(list(problem.kernel.walk())):
-        if tables := tile.tables_in(op):
-            raise tile.refuse(
-                op,
-                f"this looks up {tile.names(tables)}, and the Metalium back end has no gathers or bounds that depend "
-                "on data. Do that step with ttnn, and emit the rest.",
-            )
-    for op in problem.kernel.accesses:
-        name = op.access.data.tensor
-        if op.access.data.combine or op.access.data.repeats:
-            raise tile.refuse(
-                op, f"the Metalium back end has no atomic or repeated store, as to {name}. Store each element once."
-            )
-        if (dtype := problem.tensors[name].dtype) not in TTNN_TYPES:
-            lack = "ttnn's tensors lack" if dtype.is_float else "the Metalium back end does not compute with"
-            raise tile.refuse(op, f"{name} is {dtype}, which {lack}. Pass bf16, or one of f32, bfp8 and bfp4.")
 
 
 def on_device(dtype: DType) -> DType:
@@ -96,11 +70,6 @@ class Resources:
         self.tensors = list(program.homes)
         self.circular: dict[str, CircularBuffer] = {}
         for name, buffer in self.buffers.items():
-            if buffer.dtype not in TTNN_TYPES:
-                user = next(op for op in program.walk() if name in (slot.buffer for slot in flow.slots_of(op)))
-                raise tile.refuse(
-                    user, f"a value of type {buffer.dtype} must be kept in L1, which Metalium does not do. Use bf16."
-                )
             self._add(name, buffer.dtype, tile_bytes(buffer.dtype), buffer.slots * slot_tiles(buffer))
         self.flags = {op.subject.data for op in tile.find(program, flow.SignalOp) if is_multicast(op.peers.data)}
         """The semaphores that a multicast sets. The others count up for ever."""
@@ -126,3 +95,12 @@ class Resources:
 
 def is_multicast(peers: flow.Peers) -> bool:
     return peers.columns * peers.rows > 1
+
+
+def first_lane(buffer: Buffer, span: flow.Span, position: Mapping[str, Expr]) -> dict[str, Expr]:
+    """Where a tile of a block starts, along each of the kernel's axes."""
+    return {
+        axis: origin + position[axis] * (EDGE if axis in buffer.layout[-2:] else 1)
+        for axis, origin, _ in span
+        if axis in buffer.axes
+    }

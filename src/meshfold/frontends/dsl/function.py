@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from types import NoneType
@@ -12,7 +12,6 @@ import numpy as np
 
 from meshfold.dtypes import Array, BlockFloat, Tensor
 from meshfold.errors import Error
-from meshfold.forking import cached_property
 from meshfold.frontends.dsl import trace as tracing
 from meshfold.frontends.dsl.rewriting import with_carried_variables
 from meshfold.frontends.dsl.values import TensorRef
@@ -31,6 +30,7 @@ from meshfold.ir.independence import check_block_independence
 from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
 from meshfold.ir.tile import Kernel, Signature
 from meshfold.ir.verify import verify_kernel
+from meshfold.support.forking import cached_property
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ class Traced:
 
     kernel: Kernel
     returned: Any
+
+    @property
+    def results(self) -> Sequence[Any]:
+        return self.returned if isinstance(self.returned, tuple | list) else [self.returned]
 
     def call(self, arguments: Mapping[str, Any], launcher: Launcher) -> Any:
         given = {name: as_array(value) for name, value in arguments.items() if is_tensor(value)}
@@ -90,6 +94,10 @@ class KernelFunction:
         functools.update_wrapper(self, function)
         self._function = function
 
+    def __reduce__(self) -> str:
+        """By name, as a plain function is."""
+        return self._function.__qualname__
+
     @cached_property
     def _rewritten(self) -> Callable[..., Any]:
         return with_carried_variables(self._function)
@@ -128,10 +136,11 @@ class KernelFunction:
         verify_kernel(kernel)
         check_block_independence(kernel)
         infer_combines(kernel)
-        for value in returned if isinstance(returned, tuple | list) else [returned]:
+        traced = Traced(kernel, returned)
+        for value in traced.results:
             if isinstance(value, TensorRef) and value.name not in (*tensors, *kernel.outputs):
                 raise Error(f"{place}: {value.name} is returned, but nothing is stored to it.")
-        return Traced(kernel, returned)
+        return traced
 
 
 def kernel(function: Callable[..., Any]) -> KernelFunction:

@@ -8,6 +8,7 @@ from meshfold.frontends.dsl.trace import current, refuse
 from meshfold.frontends.dsl.values import Index, Operand, TensorRef, Tile, apply, as_tile, axis_name, contract
 from meshfold.ir import tile
 from meshfold.ir.expr import var
+from meshfold.ir.functions import FUNCTIONS
 
 
 def empty(shape: Sequence[int], dtype: object, name: str = "out") -> TensorRef:
@@ -65,9 +66,13 @@ def require(condition: bool, message: str) -> None:
         raise refuse(message)
 
 
-def _elementwise(function: str) -> Callable[[Operand], Tile]:
-    return lambda x: apply(function, x, floats=True)
+def _elementwise(function: str) -> Callable[..., Tile]:
+    def call(x: Operand, *more: Operand) -> Tile:
+        if 1 + len(more) != (arity := FUNCTIONS[function].arity):
+            raise refuse(f"mf.{function} takes {arity} values, not {1 + len(more)}.")
+        return apply(function, x, *more, floats=True)
+
+    return call
 
 
-exp, log, sqrt, rsqrt = map(_elementwise, ("exp", "log", "sqrt", "rsqrt"))
-sin, cos, tanh, erf, sigmoid = map(_elementwise, ("sin", "cos", "tanh", "erf", "sigmoid"))
+ELEMENTWISE = {name: _elementwise(name) for name, row in FUNCTIONS.items() if row.is_public}

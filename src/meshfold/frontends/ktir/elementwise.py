@@ -15,7 +15,7 @@ from meshfold.ir.expr import Expr, ceil_div, expr, maximum, minimum
 from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.ranges import bounds, is_bounded
 from meshfold.ir.simplify import constant_of
-from meshfold.mlir_syntax import AffineMap, Constant, Type
+from meshfold.support.mlir_syntax import AffineMap, Constant, Type
 
 MAX_LISTED = 64
 _ARITH = {

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from xdsl.ir import Block
 from meshfold import dtypes
 from meshfold.dtypes import Array, boolean, i64
 from meshfold.errors import Error, unknown
-from meshfold.files import read_text
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir import control, elementwise, launches, memory, programs, shapes, structured, tiles, views
 from meshfold.frontends.ktir.lifter import Lifter, Trace
@@ -25,8 +25,10 @@ from meshfold.frontends.launching import as_array, check_written, current_launch
 from meshfold.frontends.strided import Strided
 from meshfold.ir.attributes import location
 from meshfold.ir.expr import FALSE, Expr, expr, var
+from meshfold.ir.module import Launch, Module, View, variables_for
 from meshfold.ir.tile import Kernel
-from meshfold.mlir_syntax import Constant, Type
+from meshfold.support.files import read_text
+from meshfold.support.mlir_syntax import Constant, Type
 
 MAX_PROGRAMS = 1 << 24
 _MOST_SWIZZLED = 1 << 12
@@ -117,10 +119,25 @@ class KtirFunction:
             if memories[name].is_read and arguments.get(name) is None
         }
 
-    def in_scratchpads(self, arguments: Arguments) -> list[str]:
-        return [name for name, known in self._trace(arguments).memories.items() if known.is_local]
+    def to_module(self, given: Arguments) -> Module:
+        """`given` has a Tensor for each tensor that the caller passes. The Module returns those that are written."""
+        tensors, kernels = self.tensors_for(given), self.kernels(given)
+        outputs = {name for kernel in kernels for name in kernel.outputs}
+        written = [View(name, tensor.shape) for name, tensor in tensors.items() if name in outputs]
+        variables = variables_for(given, {name: tensors[name] for name in tensors if name not in given}, written)
+        for name, known in self._trace(given).memories.items():
+            if known.is_local and name in variables:
+                variables[name] = replace(variables[name], layout="l1")
+        return Module(
+            name=self.__name__,
+            parameters=given,
+            variables=variables,
+            launches=list(map(Launch.by_name, kernels)),
+            returned=written if len(written) > 1 else written[0],
+            addresses=self._start_addresses(given),
+        )
 
-    def start_addresses(self, arguments: Arguments) -> dict[str, Expr]:
+    def _start_addresses(self, arguments: Arguments) -> dict[str, Expr]:
         """In elements, as expressions of the arguments. An address in a scratchpad is not kept."""
         memories, fixed = self._trace(arguments).memories, self.parameters.addresses
         plain, starts = {ARGUMENT + name: var(name) for name in self.parameters.scalars}, {}

@@ -21,7 +21,7 @@ from meshfold.frontends.ktir.values import Asking, Drafting, Element, Index, Loo
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, expr, linear
 from meshfold.ir.ranges import simplify
-from meshfold.mlir_syntax import AffineExpr, evaluate
+from meshfold.support.mlir_syntax import AffineExpr, evaluate
 
 Kind = TypeVar("Kind")
 Handler = Callable[["Lifter", Op], Sequence[object]]

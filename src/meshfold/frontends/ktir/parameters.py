@@ -4,7 +4,7 @@ import keyword
 import re
 
 from meshfold.frontends.ktir.syntax import Function, Op
-from meshfold.mlir_syntax import Constant
+from meshfold.support.mlir_syntax import Constant
 
 _VIEW = "ktdp.construct_memory_view"
 _SUMS = ("arith.addi", "arith.index_cast", "arith.index_castui")

@@ -17,7 +17,7 @@ from meshfold.frontends.ktir.syntax import Op
 from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor, shape_of
 from meshfold.frontends.ktir.views import membership
 from meshfold.ir.expr import Expr, expr, var
-from meshfold.mlir_syntax import AffineSet, Pair
+from meshfold.support.mlir_syntax import AffineSet, Pair
 
 MAX_COOPERATING = 1024
 

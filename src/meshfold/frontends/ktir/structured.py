@@ -16,7 +16,7 @@ from meshfold.ir.expr import Expr, expr, var
 from meshfold.ir.functions import COMBINES, identity
 from meshfold.ir.ranges import bounds
 from meshfold.ir.simplify import constant_of
-from meshfold.mlir_syntax import AffineMap, Parametric
+from meshfold.support.mlir_syntax import AffineMap, Parametric
 
 _PRODUCTS = {
     "linalg.dot": "k k ",

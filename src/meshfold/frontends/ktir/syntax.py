@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from meshfold.errors import Error, unknown
-from meshfold.mlir_syntax import AffineExpr, AffineMap, Attribute, Place, Reader, Type
+from meshfold.support.mlir_syntax import AffineExpr, AffineMap, Attribute, Place, Reader, Type
 
 MAX_RESULTS = 64
 TERMINATORS = ("scf.yield", "linalg.yield", "tensor.yield", "ktdp.yield_partial", "ktdp.yield_reduced", "func.return")

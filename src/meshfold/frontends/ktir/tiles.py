@@ -9,10 +9,10 @@ from meshfold.dtypes import DType
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.syntax import Op, Subscript
 from meshfold.frontends.ktir.values import MAX_EXTENT, refuse_missing, shape_of
-from meshfold.frontends.ktir.views import View, at, lane, lanes_of, least, membership, without_missing
+from meshfold.frontends.ktir.views import MemoryView, at, lane, lanes_of, least, membership, without_missing
 from meshfold.ir.access import Access
 from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, lookup, var
-from meshfold.mlir_syntax import AffineMap, AffineSet
+from meshfold.support.mlir_syntax import AffineMap, AffineSet
 
 _WIDEST_STEP = 256
 _SAMPLED = 1 << 10
@@ -59,7 +59,9 @@ def _progression(op: Op, inside: Expr, name: str, count: int) -> tuple[int, int]
     return int(allowed[0]), max(steps, default=1)
 
 
-def _tile(lifter: Lifter, op: Op, view: View, shape: tuple[int, ...], index: Sequence[Expr], inside: Expr) -> Tile:
+def _tile(
+    lifter: Lifter, op: Op, view: MemoryView, shape: tuple[int, ...], index: Sequence[Expr], inside: Expr
+) -> Tile:
     if len(index) != len(view.shape):
         raise op.error(f"the view has {len(view.shape)} dimensions, and this tile gives {len(index)} indices.")
     parts = []
@@ -84,7 +86,7 @@ def _tile(lifter: Lifter, op: Op, view: View, shape: tuple[int, ...], index: Seq
 
 
 def _access_tile(lifter: Lifter, op: Op) -> list[Tile]:
-    view = lifter.get(op.operands[0], View)
+    view = lifter.get(op.operands[0], MemoryView)
     anchor = [lifter.affine(op, each, may_be_missing=True) for each in op.settings["anchor"]]
     if "base_map" in op.settings:
         function = op.setting("base_map", AffineMap)
@@ -96,7 +98,7 @@ def _access_tile(lifter: Lifter, op: Op) -> list[Tile]:
 
 
 def _indirect_tile(lifter: Lifter, op: Op) -> list[Tile]:
-    view, variables = lifter.get(op.operands[0], View), op.settings["variables"]
+    view, variables = lifter.get(op.operands[0], MemoryView), op.settings["variables"]
     shape, point, inside = _points(lifter, op, "variables_space")
     if len(variables) != len(point):
         raise op.error(f"{op.types[0]} has {len(point)} dimensions, and {len(variables)} intermediate variables.")
@@ -112,7 +114,7 @@ def _subscript(lifter: Lifter, op: Op, subscript: Subscript, bound: Mapping[str,
     index = [lifter.affine(op, each, bound) for each in subscript.indices]
     if subscript.table is None:
         return index[0]
-    table = lifter.get(subscript.table, View)
+    table = lifter.get(subscript.table, MemoryView)
     if table.dtype.is_float or len(table.parts) > 1 or len(index) != len(table.shape):
         raise op.error(f"{subscript.table.name} must be a plain view of integers, with {len(index)} dimensions.")
     entry = at(table.parts[0], index)

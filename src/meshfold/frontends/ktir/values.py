@@ -18,7 +18,7 @@ from meshfold.ir import tile
 from meshfold.ir.attributes import location
 from meshfold.ir.expr import Expr, expr, var
 from meshfold.ir.ranges import simplify
-from meshfold.mlir_syntax import Type
+from meshfold.support.mlir_syntax import Type
 
 MAX_OPERATIONS = 4000
 MAX_RANK = 8

@@ -14,7 +14,7 @@ from meshfold.frontends.ktir.values import ARGUMENT, MAX_EXTENT, Asking, dtype_o
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, all_of, expr, linear, var
 from meshfold.ir.ranges import bounds, is_bounded
-from meshfold.mlir_syntax import AffineSet, Parametric
+from meshfold.support.mlir_syntax import AffineSet, Parametric
 
 _LOCAL_SPACES = ("ct_local", "LX")
 
@@ -38,7 +38,7 @@ def at(access: Access, index: Sequence[Expr], ask: Asking | None = None) -> Acce
 
 
 @dataclass(frozen=True)
-class View:
+class MemoryView:
     shape: tuple[int, ...]
     dtype: DType
     parts: tuple[Access, ...]
@@ -73,7 +73,7 @@ def least(condition: Expr, name: str) -> int:
     return max(found, default=0)
 
 
-def _memory_view(lifter: Lifter, op: Op) -> list[View]:
+def _memory_view(lifter: Lifter, op: Op) -> list[MemoryView]:
     kind, (name, address) = op.types[0], lifter.trace.bases[op]
     sizes, strides = (lifter.numbers(op, op.settings[key], key) for key in ("sizes", "strides"))
     declared = tuple(size if given is None else given for size, given in zip(sizes, kind.shape, strict=False))
@@ -91,7 +91,7 @@ def _memory_view(lifter: Lifter, op: Op) -> list[View]:
             expr(size) for size, given in zip(shape, op.settings["sizes"], strict=True) if type(given) is not int
         ]
         coordinates = membership(op, op.setting("coordinate_set", AffineSet), list(map(var, lanes_of(shape))), dynamic)
-    return [View(shape, dtype, (Access(name, (offset,), _inside(shape)),), coordinates)]
+    return [MemoryView(shape, dtype, (Access(name, (offset,), _inside(shape)),), coordinates)]
 
 
 def _placed(lifter: Lifter, op: Op, memory: Memory, start: Expr, within: Expr, shape: tuple[int, ...]) -> Expr:
@@ -120,8 +120,8 @@ def without_missing(value: Expr) -> Expr:
     return value.substitute({name: 0 for name in value.variables if name.startswith(ARGUMENT)})
 
 
-def _distributed_view(lifter: Lifter, op: Op) -> list[View]:
-    views = [lifter.get(use, View) for use in op.operands]
+def _distributed_view(lifter: Lifter, op: Op) -> list[MemoryView]:
+    views = [lifter.get(use, MemoryView) for use in op.operands]
     dtype, rank = dtype_of(op.types[0], op), len(op.types[0].shape)
     if not views or any(view.dtype is not dtype or len(view.shape) != rank or len(view.parts) > 1 for view in views):
         raise op.error(f"the parts of {op.types[0]} must be plain views of its rank and element type.")
@@ -140,7 +140,7 @@ def _distributed_view(lifter: Lifter, op: Op) -> list[View]:
         covered += math.prod(view.shape) * (is_box and min(corner, default=0) >= 0 and all(np.less_equal(end, shape)))
     if covered == math.prod(shape) and len({(part.tensor, part.index) for part in parts}) == 1:
         parts = [replace(parts[0], valid=_inside(shape))]
-    return [View(shape, dtype, tuple(parts))]
+    return [MemoryView(shape, dtype, tuple(parts))]
 
 
 HANDLERS: dict[str, Handler] = {

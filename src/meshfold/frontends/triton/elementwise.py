@@ -5,9 +5,9 @@ from dataclasses import replace
 from xdsl.ir import Operation
 
 from meshfold.dtypes import boolean, f32, i64
-from meshfold.frontends.composed import COMPOSED, is_signed
 from meshfold.frontends.triton.lifter import Handler, Lifter, name_of, setting
 from meshfold.frontends.triton.values import Data, Known, Symbolic, parse_number, shape_of
+from meshfold.ir import functions
 from meshfold.ir.expr import expr
 
 _ARITH = {
@@ -27,10 +27,12 @@ _ARITH = {
     "minnumf": "fmin",
     "select": "select",
 }
-_MATHS = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "pow")
+_OTHERWISE_IN_LIBM = ("remainder",)
+"""libm's rounds the quotient to the nearest, and ours towards zero."""
 FUNCTIONS = {
     **{f"arith.{name}": function for name, function in _ARITH.items()},
-    **{name: name for name in (*_MATHS, "fmax", "fmin")},
+    **{name: name for name in functions.FUNCTIONS if name not in _OTHERWISE_IN_LIBM},
+    "nearbyint": "rint",
     **dict.fromkeys(("absf", "absi", "abs", "fabs"), "abs"),
     **dict.fromkeys(("tt.precise_divf", "divide"), "div"),
     "fmod": "remainder",
@@ -63,9 +65,8 @@ def function_name(op: Operation) -> str:
 
 def function(lifter: Lifter, op: Operation, *operands: Known) -> Known:
     name, dtype = function_name(op), lifter.dtype(op.results[0]) if op.results else f32
-    if name in COMPOSED:
-        result: Known = COMPOSED[name](lifter.apply, *operands)
-        return result if result.dtype is dtype else lifter.apply("copy", result, dtype=dtype)
+    if name in functions.FUNCTIONS and functions.FUNCTIONS[name].gives_truth:  # libdevice gives it as an integer.
+        return lifter.apply("copy", lifter.apply(name, *operands, dtype=boolean), dtype=dtype)
     if on_unsigned := _ON_UNSIGNED.get(name.removeprefix("arith.")):
         widened = [_unsigned(lifter, operand) for operand in operands]
         return lifter.apply("copy", lifter.apply(on_unsigned, *widened), dtype=dtype)
@@ -111,7 +112,7 @@ def _compare(lifter: Lifter, op: Operation, *operands: Known) -> Known:
 def _shift(lifter: Lifter, op: Operation, value: Known, places: Known) -> Known:
     f, dtype, count = lifter.apply, lifter.dtype(op.results[0]), lifter.number(places)
     if isinstance(value, Data) and value.as_bits and name_of(op) == "arith.shrui" and count == dtype.bits - 1:
-        return f("copy", is_signed(f, replace(value, as_bits=False)), dtype=dtype)
+        return f("copy", f("signbit", replace(value, as_bits=False), dtype=boolean), dtype=dtype)
     if count is not None:
         factor: Known = Symbolic(expr(1 << min(max(int(count), 0), 62)), (), i64)
     else:

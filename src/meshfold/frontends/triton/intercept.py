@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,15 @@ from xdsl.dialects.builtin import StringAttr
 
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
-from meshfold.frontends.launching import VARIANTS, as_array, check_written, current_launcher, is_tensor, launching
+from meshfold.frontends.launching import (
+    Variants,
+    as_array,
+    check_written,
+    current_launcher,
+    is_tensor,
+    launching,
+    no_variants,
+)
 from meshfold.frontends.recover import recover
 from meshfold.frontends.strided import Strided
 from meshfold.frontends.triton.lift import lift
@@ -71,23 +79,29 @@ def _launch_tuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
 
     def retraced(other: Any) -> list[Kernel]:
         found: list[Kernel] = []
-        with suppress(Error), launching(lambda kernel, tensors: found.append(kernel.clone())):
+        with suppress(Error), launching(lambda kernel, *_: found.append(kernel)):
             tuner.fn.run(*args, **kwargs, **other.all_kwargs())
-        for kernel in found:
-            kernel.title = StringAttr("_".join([kernel.title.data, *map(str, other.kwargs.values())]))
-        return found
+        return [_retitled(kernel, "_".join(map(str, other.kwargs.values()))) for kernel in found]
 
-    def launch(kernel: Kernel, tensors: Mapping[str, Array]) -> None:
-        if kernel not in VARIANTS and any(axis.block for axis in kernel.axes.values()):
-            distinct = {
-                repr(each.kwargs): each for each in others if not each.pre_hook and each.kwargs != config.kwargs
-            }
-            variants = (each for other in list(distinct.values())[:_MOST_VARIANTS] for each in retraced(other))
-            VARIANTS[kernel] = [each for each in variants if each.tensors == kernel.tensors]
-        launcher(kernel, tensors)
+    def launch(kernel: Kernel, tensors: Mapping[str, Array], _: Variants = no_variants) -> None:
+        def variants() -> tuple[Kernel, ...]:
+            usable = (each for each in others if not each.pre_hook and each.kwargs != config.kwargs)
+            distinct = list({repr(each.kwargs): each for each in usable}.values())
+            traced = (variant for other in distinct[:_MOST_VARIANTS] for variant in retraced(other))
+            return tuple(variant for variant in traced if variant.tensors == kernel.tensors)
+
+        has_fixed_blocks = any(axis.block for axis in kernel.axes.values())
+        launcher(kernel, tensors, variants if has_fixed_blocks else no_variants)
 
     with launching(launch):
         tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+@lru_cache(maxsize=_LAUNCHES_KEPT)
+def _retitled(kernel: Kernel, suffix: str) -> Kernel:
+    variant = kernel.clone()
+    variant.title = StringAttr(f"{kernel.title.data}_{suffix}".removesuffix("_"))
+    return variant
 
 
 def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:

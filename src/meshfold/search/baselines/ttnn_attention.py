@@ -9,7 +9,7 @@ from meshfold.errors import Error, Infeasible
 from meshfold.ir import tile
 from meshfold.ir.layout import Layouts
 from meshfold.plan.grid import Grid
-from meshfold.plan.plan import Digit, LevelPlan, Move, Plan
+from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import ceil_div
 from meshfold.search.search import Trial, model_cycles, try_plan
@@ -65,12 +65,12 @@ def prefill_plan(problem: Problem, query_chunk: int, key_chunk: int) -> Plan:
         # TTNN mirrors chunks only when each core has an even number. Always doing so is no slower.
         return replace(plan, levels={problem.machine.leaf: replace(level, deal="snake")})
     grid = Grid.of(problem.machine.leaf, level)
-    row = grid.lattice(grid.digits_of(queries))
+    row = grid.lattice(grid.dimensions_of(queries))
     share = "multicast" if row and row.rows == 1 and row.is_rectangle else "forward"
     moves = dict(level.moves)
     for name, named in problem.accesses.items():
-        digits = grid.digits_without(named.access.axes)
-        modes = tuple(share if level.fold[digit].axis == queries else "separate" for digit in digits)
+        dimensions = grid.dimensions_without(named.access.axes)
+        modes = tuple(share if level.fold[dimension].axis == queries else "separate" for dimension in dimensions)
         moves[name] = replace(moves[name], share=modes or ("separate",))  # type: ignore[arg-type]
     return replace(plan, levels={problem.machine.leaf: replace(level, moves=moves)})
 
@@ -92,7 +92,7 @@ def _plan(problem: Problem, spread: dict[str, int], sizes: dict[str, int]) -> Pl
     level = LevelPlan(
         blocks={axis: sizes.get(axis, 1) for axis in problem.axes},
         order=problem.kernel.grid,
-        fold=tuple(Digit(axis, size) for axis, size in spread.items() if size > 1),
+        fold=tuple(MeshDimension(axis, size) for axis, size in spread.items() if size > 1),
         width=machine.array(machine.leaf).shape[0],
         moves={name: Move(writer, 1) if named.is_store else Move(reader) for name, named in problem.accesses.items()},
     )

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from meshfold.ir import tile
 from meshfold.ir.layout import Layouts
-from meshfold.plan.plan import Digit, LevelPlan, Move, Plan
+from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import ceil_div
 from meshfold.search.placements import sharded
@@ -103,7 +103,7 @@ def matmul_plan(problem: Problem, config: Config, in_scratchpads: frozenset[str]
     level = LevelPlan(
         blocks={axis: sizes.get(axis, 1) for axis in problem.axes},
         order=problem.kernel.grid,
-        fold=tuple(Digit(axis, size) for axis, size in spread.items() if size > 1),
+        fold=tuple(MeshDimension(axis, size) for axis, size in spread.items() if size > 1),
         width=width,
         swap_from=(width // 2 + 1, 1) if config.program == "mcast_2d" and not in_scratchpads else None,
         moves=moves,

@@ -12,8 +12,9 @@ from xdsl.ir import Block
 
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
+from meshfold.ir.costs import function_cycles
 from meshfold.ir.expr import FALSE, TRUE
-from meshfold.lowering.pipeline import outline
+from meshfold.lowering.pipeline import symbolic_program
 from meshfold.lowering.vectorize import ROWS_OF_SUMS, Sweep, Vectors, operands_of, register_tile, walks
 from meshfold.plan.native import flat_offset, unproved_bounds
 from meshfold.plan.plan import Placement
@@ -43,19 +44,29 @@ _UNPACKED = 2.5
 """How much more a miss costs when each step of a product is on another line and page."""
 _UNEVEN = 1.5
 """How much longer a stream takes than at its cache's peak rate."""
+_SHARPNESS = 8
+_STARTS_TO_MISS, _ALWAYS_MISSES = 0.6, 1.3
+"""Footprints, over a cache's size."""
 _LINE_BYTES, _PAGE_BYTES = 64, 4096
 _STREAMS_FOLLOWED = 16
+"""By a core's prefetchers, at once."""
 _DRAM_BYTES_PER_CYCLE = 6
 """The most that one core's outstanding misses can draw."""
+
+
+def _nearly_the_largest(*times: Count) -> Count:
+    """Ports that are nearly as busy as the busiest still delay it now and then."""
+    return sum(time**_SHARPNESS for time in times) ** (1 / _SHARPNESS)
 
 
 class CacheModel:
     """For one batch of candidate blocks."""
 
     def __init__(self, tiling: Tiling) -> None:
-        self.problem, self.machine = problem, machine = tiling.problem, tiling.problem.machine
+        self.problem = problem = tiling.problem
+        self.machine = machine = problem.machine
         single = [axis for axis in problem.kernel.loop_axes if np.all(tiling.is_single_step(axis))]
-        self.program = outline(problem, single, ())
+        self.program = symbolic_program(problem, single, ())
         self.vectors, self.lanes = Vectors(self.program, problem), machine.vector.lanes
         self.sizes = {UNIT: 1} | {axis: tiling.block(axis, machine.leaf) for axis in problem.extents}
         self.nbytes = {name: 4.0 * self._elements(buffer.axes) for name, buffer in self.vectors.buffers.items()}
@@ -71,7 +82,9 @@ class CacheModel:
         missing: Count = 0.0
         for name in filter(self.nbytes.__contains__, self.problem.accesses):
             exposed, hidden, held = self._access(name)
-            cycles, missing, need = cycles + exposed, missing + hidden, need + held
+            cycles = cycles + exposed
+            missing = missing + hidden
+            need = need + held
         cycles = np.maximum(cycles + _UNHIDDEN * missing, missing) + _TO_JOIN_THREADS * (self.threads > 1)
         return Cost(cycles, need / self.machine.memory(self.machine.leaf).usable)
 
@@ -86,7 +99,8 @@ class CacheModel:
         total: Count = 0.0
         for cache, hit, miss in zip(caches, costs, costs[1:], strict=False):
             room = cache.size / min(cache.shared_by, self.threads) * (1 - 1 / (cache.ways + 1))
-            total = total + np.clip((footprint / room - 0.6) / 0.7, 0, 1) * (miss - hit)
+            missing = np.clip((footprint / room - _STARTS_TO_MISS) / (_ALWAYS_MISSES - _STARTS_TO_MISS), 0, 1)
+            total = total + missing * (miss - hit)
         return total + (footprint > processor.tlb_reach) * _TO_START_STREAM / _PAGE_BYTES
 
     def _access(self, name: str) -> tuple[Count, Count, Count]:
@@ -116,8 +130,8 @@ class CacheModel:
     def _copy(self, name: str, slots: Count) -> Count:
         """Cycles to pack one block, which shares the caches with its source."""
         run, nbytes = self.vectors.runs[name], self.nbytes[name]
-        awkwardness = self._awkwardness(name, run, may_transpose=True)
-        each = 1 + max(min(awkwardness, _TO_TRANSPOSE), _OF_A_PACKING_COPY * awkwardness)
+        layout_cost = self._layout_cost(name, run, may_transpose=True)
+        each = 1 + max(min(layout_cost, _TO_TRANSPOSE), _OF_A_PACKING_COPY * layout_cost)
         row = ceil_div(self.sizes[run], self.lanes) * each + _TO_START_ROW
         return nbytes / 4 / self.sizes[run] * row + _TO_START_GROUP + nbytes * self._miss(nbytes * (slots + 1.5))
 
@@ -129,7 +143,7 @@ class CacheModel:
             length = np.where(length == offset.coefficient(axis), length * self.sizes[axis], length)
         return np.maximum(length, 1 if offset.is_affine else 4 * self.lanes)
 
-    def _awkwardness(self, name: str, lanes: str, may_transpose: bool = False) -> float:
+    def _layout_cost(self, name: str, lanes: str, may_transpose: bool = False) -> float:
         """What a vector costs beyond a plain load, when it comes straight from its tensor."""
         access, offset = self.problem.accesses[name].access, self.offsets[name]
         masking = _TO_MASK * bool(access.valid != TRUE or unproved_bounds(self.problem, access))
@@ -173,9 +187,9 @@ class CacheModel:
         if isinstance(op, flow.MaskOp):
             return 2 * vectors + self.nbytes[target] * self.spill
         prices, sources = self.machine.vector.cycles, {step.slot.data.buffer for step in tile.find(op, flow.UnpackOp)}
-        each = sum(prices.get(step.function.data, prices["default"]) for step in tile.find(op, tile.MapOp))
+        each = sum(function_cycles(step.function.data, prices) for step in tile.find(op, tile.MapOp))
         direct = sources.difference(operands_of(op) if op.contraction else ())
-        each += sum(self._awkwardness(name, run, not op.contraction) for name in sorted(direct) if self._stays(name))
+        each += sum(self._layout_cost(name, run, not op.contraction) for name in sorted(direct) if self._stays(name))
         spilling = sum(self.nbytes[name] for name in sorted({*sources, target})) * self.spill
         if not op.contraction:
             return vectors * max(each, 1) + rows * _TO_START_ROW + spilling
@@ -187,7 +201,7 @@ class CacheModel:
     def _sum_lanes(self, op: flow.ComputeOp, sweep: Sweep) -> Count:
         rows, length = self._elements((*sweep.outer, sweep.rows)), self.sizes[sweep.lanes]
         loads = self._elements(sweep.summed) / length * ceil_div(length, self.lanes)
-        each = 1 + sum(self._awkwardness(name, sweep.lanes) for name in operands_of(op) if self._stays(name))
+        each = 1 + sum(self._layout_cost(name, sweep.lanes) for name in operands_of(op) if self._stays(name))
         tiles = self._elements(sweep.outer) * ceil_div(self.sizes[sweep.rows], ROWS_OF_SUMS)
         return rows * (loads * each + _TO_FOLD_LANES) + tiles * _TO_START_TILE
 
@@ -199,17 +213,18 @@ class CacheModel:
         streaming: Count = 0.0
         stalls: Count = 0.0
         for name in operands_of(op):
-            awkwardness = self._awkwardness(name, sweep.lanes) if self._stays(name) else 0
+            layout_cost = self._layout_cost(name, sweep.lanes) if self._stays(name) else 0
             if sweep.lanes in self.vectors.axes(name):
-                per_vector = per_vector + awkwardness
+                per_vector = per_vector + layout_cost
                 streaming = streaming + 4 * self.lanes * self._streaming(name, sweep, depth)
             else:
-                per_row, stalls = per_row + awkwardness, stalls + self._sliver(name, sweep, height, depth)
+                per_row, stalls = per_row + layout_cost, stalls + self._sliver(name, sweep, height, depth)
         vectors, total = ceil_div(columns, self.lanes), 0.0
         for down, tall in ((rows // height, height), (rows % height > 0, rows % height)):
             for across, wide in ((vectors // width, width), (vectors % width > 0, vectors % width)):
                 summing = np.maximum(tall * wide / 2, self.machine.processor.latency_cycles)
-                step = (summing**8 + (tall * per_row + wide * per_vector) ** 8 + (wide * streaming) ** 8) ** (1 / 8)
+                loading = tall * per_row + wide * per_vector
+                step = _nearly_the_largest(summing, loading, wide * streaming)
                 total = total + down * across * (depth * (step + _TO_STEP + tall * stalls) + _TO_START_TILE)
         return total * self._elements(sweep.outer)
 

@@ -15,6 +15,7 @@ from meshfold.search.bound import Bound
 from meshfold.search.space import Space
 
 _FOLDS = 5
+"""A few threads can be spread in few ways that differ."""
 
 
 class NativeSpace(Space):
@@ -49,15 +50,17 @@ class NativeSpace(Space):
 
     def neighbours(self, family: Plan) -> Iterator[Plan]:
         level = family.levels[self.machine.leaf]
-        for name, named in self.problem.accesses.items():
-            path, move = (*self.path, "moves", name), level.moves[name]
+        for name, kin in self.problem.kin.items():
+            named, move = self.problem.accesses[name], level.moves[name]
             is_multiplied = self.multiplies and bool(named.loops or not named.is_store)
             is_plain = named.access.valid == TRUE and not named.access.is_gather
-            for pack in self._packings(named):
-                if (pack, move.hold) != (move.pack, "") and (is_multiplied or not is_plain or move.pack != "never"):
-                    yield changed(family, path, replace(move, pack=pack, hold=""))
+            gains_nothing_by_packing = is_plain and not is_multiplied and move.pack == "never"
+            for pack in [] if gains_nothing_by_packing else self._packings(named):
+                suits_all = all(pack in self._packings(self.problem.accesses[other]) for other in kin[1:])
+                if suits_all and (pack, move.hold) != (move.pack, ""):
+                    yield self._moved(family, self.machine.leaf, name, pack=pack, hold="")
             for order, hold in self._holds(level, named) if is_multiplied and not named.is_store else ():
-                held = changed(family, path, replace(move, pack="always", hold=hold))
+                held = self._moved(family, self.machine.leaf, name, pack="always", hold=hold)
                 yield changed(held, (*self.path, "order"), order)
         for axis in level.order[:-1]:
             if self.problem.extents[axis] > 1 and self.multiplies:

@@ -25,15 +25,21 @@ from meshfold.search.ranking import Ranking
 from meshfold.search.search import climb, why_none
 
 _CLIMBERS = 2
+"""Folds that are climbed. Over a few threads, folds differ little."""
 _BLOCKS_KEPT = 100
+"""For each family. Most are too like a better one to be finalists."""
 _FINALISTS = 8
+"""Each takes LLVM a good part of a second."""
 _WORTH_A_TRY = 1.12
+"""How much slower than the model's favourite a plan may look and still be timed."""
 _ANOTHER_SIZE = 1.9
 """Blocks within this factor of each other behave alike."""
 _ROUNDS = 5
+"""The finalists take turns, so that a slow spell of the computer falls on all of them."""
 _SECONDS_A_TURN = 0.004
 _SECONDS_IN_ALL = 3.0
 _HOPELESS = 1.15
+"""A plan that is this far behind after two rounds drops out."""
 _MOST_BYTES_TIMED = 1 << 30
 _LONGEST_TIMED_SECONDS = 10.0
 
@@ -51,7 +57,7 @@ def model_cycles(problem: Problem, plan: Plan) -> float:
     return float(CacheModel(tiling)(tiling, plan.tensors).cycles)
 
 
-def finalists(problem: Problem, pins: Pins, constants: Collection[str]) -> list[Plan]:
+def finalists(problem: Problem, pins: Pins, constants: Collection[str], with_rivals: bool = True) -> list[Plan]:
     """The model's favourite, then the best few that differ from it and from each other."""
     check_kernel(problem)
     default = {name: problem.default_placement(name) for name in problem.tensors}
@@ -61,6 +67,8 @@ def finalists(problem: Problem, pins: Pins, constants: Collection[str]) -> list[
         raise why_none(problem, ranking)
     climbed = [climb(ranking, each, space.neighbours) for each in ranked[:_CLIMBERS]]
     best = min(climbed, key=lambda each: each.cycles)
+    if not with_rivals:
+        return [ranking.plan(best.family, best.choices[0].sizes)]
     families = ranking.best([*(each.family for each in climbed), *space.neighbours(best.family)])
     options = [(cycles, each.family, blocks) for each in families for cycles, blocks in each.choices]
     chosen: list[tuple[Plan, dict[str, int]]] = []

@@ -101,6 +101,8 @@ class Assembler:
                 height, width = op.subblock.data if isinstance(op, flow.ComputeOp) else (1, 1)
                 ticks, on_matrix = self.pricing.price(op, (height, width), self._datapaths)
                 self._emit(Op.BUSY, Cause.MATRIX if on_matrix else Cause.VECTOR, self._value(ticks))
+            case flow.FenceOp() | flow.ConfigureOp() if pause := self.pricing.pause(op):
+                self._emit(Op.BUSY, Cause.VECTOR, self._value(expr(pause)))
 
     def _to_peers(self, kind: Op, peers: flow.Peers, **fields: int) -> None:
         lattice = {"columns": peers.columns, "rows": peers.rows, "x_step": peers.x_step, "y_step": peers.y_step}

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from meshfold import jit
 from meshfold.errors import Error
-from meshfold.files import cache_folder, read_sealed, write_sealed
 from meshfold.machine import routes
 from meshfold.machine.host import own_instruction_set
 from meshfold.simulator import pricing
 from meshfold.simulator.timing.tables import State
+from meshfold.support import jit
+from meshfold.support.files import cache_folder, read_sealed, write_sealed
 
 _NAME = "meshfold_advance"
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from meshfold.ir.access import Access
 from meshfold.ir.expr import Expr, expr, maximum, minimum, var
-from meshfold.ir.flow import Home, Span
+from meshfold.ir.flow import PlacedTensor, Span
 from meshfold.ir.ranges import Extents, bounds
 
 _SCATTER = 7919
@@ -24,14 +24,14 @@ class Windows(NamedTuple):
     picked: Expr
 
 
-def table_access(table: Home, offset: Expr) -> Access:
+def table_access(table: PlacedTensor, offset: Expr) -> Access:
     width = table.shape[-1] if table.shape else 1
     row, column = offset.divided(width) if len(table.shape) > 1 else (expr(0), offset)
     leading = (row // math.prod(table.shape[d + 1 : -1]) % size for d, size in enumerate(table.shape[:-1]))
     return Access(table.name, (*leading, column)[: len(table.shape)])
 
 
-def windows(access: Access, home: Home, span: Span, ranges: Extents, is_known: bool) -> Windows:
+def windows(access: Access, home: PlacedTensor, span: Span, ranges: Extents, is_known: bool) -> Windows:
     """`is_known` says whether the tables that the access looks up are."""
     *stack, rows, columns = shape = (1, 1, *home.shape)
     *_, down, across = (None, None, *access.runs)

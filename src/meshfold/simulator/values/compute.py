@@ -3,18 +3,19 @@
 from collections.abc import Callable
 
 import numpy as np
-from xdsl.ir import SSAValue
 
 from meshfold.dtypes import Array, BlockFloat, DType, as_dtype, f32
-from meshfold.ir import arithmetic, flow, tile
+from meshfold.ir import arithmetic, flow
 from meshfold.ir.access import UNIT, Window, block_shape
 from meshfold.ir.arithmetic import Block
 from meshfold.ir.flow import Buffer, Slot
+from meshfold.ir.steps import Immediate, Operand, Register, Step, Tiles
+from meshfold.simulator.values.memory import Misuse
 
 Reader = Callable[[Slot], tuple[Buffer, Array]]
 
 
-class Units:
+class Datapath:
     def __init__(self, tile_shape: tuple[int, int], options: flow.Options) -> None:
         self.tile, self.accumulator = tile_shape, as_dtype(options.accumulate)
 
@@ -35,22 +36,46 @@ class Units:
         return values
 
     def _compute(self, op: flow.ComputeOp, target: Buffer, window: Window, read: Reader) -> Array:
-        blocks: dict[SSAValue, Block] = {}
-        unpacked: dict[SSAValue, tuple[Buffer, Array]] = {
-            step.result: read(step.slot.data) for step in op.body.ops if isinstance(step, flow.UnpackOp)
-        }
+        """Runs the group's steps, so that a wrong register gives wrong values here as it would on a chip."""
+        unpacked = {name: read(slot) for name, slot in op.sources.items()}
         # Units work on whole tiles, so padding takes part, and poisons any sum that it is not masked from.
         padded = self._padded(target.layout, window)
         if op.contraction:
-            summed = self._padded(unpacked[op.contraction.operands[0]][0].layout, window)
+            summed = self._padded(unpacked[op.contracted[0]][0].layout, window)
             padded |= {axis: summed[axis] for axis in op.contraction.over.data}
-        for step in op.body.ops:
-            if isinstance(step, flow.UnpackOp):
-                blocks[step.result] = _fitted(*unpacked[step.result], padded)
-            elif isinstance(step, tile.ValueOp):
-                values, layout = arithmetic.evaluate(step, [blocks[v] for v in step.operands], padded, np.float32)
-                blocks[step.result] = Block(self._held(tile.dtype_of(step.result)).round(values), layout)
-        return np.broadcast_to(blocks[op.pack.value].as_(target.layout), block_shape(target.layout, padded))
+        registers: dict[int, Block] = {}
+
+        def fetch(operand: Operand) -> Block:
+            if isinstance(operand, Tiles):
+                return _fitted(*unpacked[operand.buffer], padded)
+            if isinstance(operand, Immediate):
+                return Block(np.asarray(operand.value))
+            if operand.number not in registers:
+                raise Misuse(f"reads register {operand.number}, which holds nothing")
+            return registers.pop(operand.number)
+
+        for step in op.steps:
+            block = self._execute(step, op, list(map(fetch, step.operands)), padded)
+            if step.draws_line:
+                registers.pop(step.result + 1, None)
+            registers[step.result] = block
+        return np.broadcast_to(fetch(Register(0)).as_(target.layout), block_shape(target.layout, padded))
+
+    def _execute(self, step: Step, group: flow.ComputeOp, operands: list[Block], window: Window) -> Block:
+        match step.instruction:
+            case "unpack" | "transpose" | "broadcast" | "rearrange":
+                return operands[0]
+            case "dot" | "reduce":
+                assert group.contraction
+                block = arithmetic.evaluate(group.contraction, operands, window, np.float32)
+            case "index":
+                block = arithmetic.index_block(step.position, window)
+            case "fill":
+                block = operands[0]
+            case function:
+                block = arithmetic.map_blocks(function, operands, step.dtype, np.float32)
+        working = np.dtype(np.float32) if step.dtype.is_float else step.dtype.working
+        return Block(self._held(step.dtype).round(block.values.astype(working, copy=False)), block.layout)
 
     def _held(self, dtype: DType) -> DType:
         return self.accumulator if dtype is f32 else dtype

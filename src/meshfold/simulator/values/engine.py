@@ -18,7 +18,7 @@ from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import TRUE
 from meshfold.ir.flow import Buffer, Slot
 from meshfold.simulator.instances import Instances
-from meshfold.simulator.values.compute import Units
+from meshfold.simulator.values.compute import Datapath
 from meshfold.simulator.values.memory import Misuse, Queue, Scratchpad
 
 
@@ -30,7 +30,7 @@ class World:
     buffers: Mapping[str, Buffer]
     tensors: Mapping[str, Array]
     tables: Tables
-    units: Units
+    units: Datapath
     memories: dict[tuple[str, int], Scratchpad] = field(default_factory=dict)
     queues: dict[tuple[str, int], Queue] = field(default_factory=dict)
     changed: list[tuple[str, int]] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Blocked(NamedTuple):
     wants: str
 
 
-class Place(NamedTuple):
+class SlotInMemory(NamedTuple):
     memory: Scratchpad
     buffer: Buffer
     slot: int
@@ -59,7 +59,7 @@ class Engine:
         self.world, self.op, self.number, self.level = world, op, number, op.engine.data.level
         at = world.instances.coordinates(self.level, np.asarray(number))
         self.values: dict[str, Any] = {name: int(value) for name, value in at.items()} | dict(world.tables)
-        self.in_flight: defaultdict[str, list[tuple[Place, Callable[[], None]]]] = defaultdict(list)
+        self.in_flight: defaultdict[str, list[tuple[SlotInMemory, Callable[[], None]]]] = defaultdict(list)
 
     def __str__(self) -> str:
         return f"{self.op.engine.data.name} of {self.world.instances.label(self.level, self.number)}"
@@ -123,7 +123,7 @@ class Engine:
                 self.world.changed.append((op.subject.data, peer))
         elif isinstance(op, flow.PeerTransferOp):
             self._exchange(op)
-        else:
+        elif not isinstance(op, flow.FenceOp | flow.ConfigureOp):  # Here a pack lands at once, in any format.
             assert isinstance(
                 op, flow.TensorTransferOp | flow.StagedTransferOp | flow.ComputeOp | flow.MaskOp | flow.PadOp
             )
@@ -205,10 +205,10 @@ class Engine:
         check_peers()
         self.in_flight["sends" if sends else "reads"].append((place, land))
 
-    def _place(self, slot: Slot) -> Place:
+    def _place(self, slot: Slot) -> SlotInMemory:
         buffer = self.world.buffers[slot.buffer]
         index = self.queue(slot.buffer).slot(self, slot.end, slot.offset.at(self.values)) if buffer.queue else 0
-        return Place(self.world.memories[buffer.level, self._key(slot.buffer)[1]], buffer, index)
+        return SlotInMemory(self.world.memories[buffer.level, self._key(slot.buffer)[1]], buffer, index)
 
     def _key(self, buffer: str) -> tuple[str, int]:
         return buffer, self.number // self.world.instances.within(self.world.buffers[buffer].level, self.level)

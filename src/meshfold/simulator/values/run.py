@@ -12,7 +12,7 @@ from meshfold.ir import flow, tile
 from meshfold.ir.expr import as_tables
 from meshfold.machine.machine import Machine
 from meshfold.simulator.instances import Instances
-from meshfold.simulator.values.compute import Units
+from meshfold.simulator.values.compute import Datapath
 from meshfold.simulator.values.engine import Blocked, Engine, World
 from meshfold.simulator.values.memory import Misuse, Queue, Scratchpad
 
@@ -28,7 +28,7 @@ def run_values(
 ) -> None:
     """Fills the tensors that the program writes. `seed` chooses the order in which engines run."""
     tables = as_tables({name: tensors[name] for name in tile.tables_in(program)})
-    world = World(Instances(machine), program.buffers, tensors, tables, Units(machine.tile, program.options.data))
+    world = World(Instances(machine), program.buffers, tensors, tables, Datapath(machine.tile, program.options.data))
     engines = [engine for op in program.engines for engine in _start(world, op)]
     runs = {engine: engine.run() for engine in engines}
     ready, order = list(engines), random.Random(seed)

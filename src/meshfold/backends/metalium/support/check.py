@@ -127,7 +127,9 @@ def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
     for name, value in arguments.items():
         if isinstance(value, Input):
             noise = random.standard_normal(value.shape)
-            arguments[name] = op.upload(name, noise > 0 if value.is_truth else noise, device)
+            # Padding may hold anything. In a block float, NaN would spoil the exponent that it shares.
+            padding = math.nan if op.TENSORS[name][1] in (ttnn.bfloat16, ttnn.float32) else 0.0
+            arguments[name] = op.upload(name, noise > 0 if value.is_truth else noise, device, padding)
     return arguments
 
 

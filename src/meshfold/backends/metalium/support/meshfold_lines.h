@@ -23,6 +23,28 @@ inline void draw_line(uint32_t constants, uint32_t result, uint32_t spare) {
     sub_binary_tile(result, spare, result);
 }
 
+// That line plus a number, whether it is below one, and whether it equals one. Numbers are the bits of floats.
+template <int32_t DOWN, int32_t ACROSS>
+inline void line_plus(uint32_t constants, uint32_t result, uint32_t spare, uint32_t number) {
+    draw_line<DOWN, ACROSS>(constants, result, spare);
+    binop_with_scalar_tile_init();
+    add_unary_tile(result, number);
+}
+
+template <int32_t DOWN, int32_t ACROSS>
+inline void line_below(uint32_t constants, uint32_t result, uint32_t spare, uint32_t number) {
+    draw_line<DOWN, ACROSS>(constants, result, spare);
+    unary_lt_tile_init();
+    unary_lt_tile(result, number);
+}
+
+template <int32_t DOWN, int32_t ACROSS>
+inline void line_equals(uint32_t constants, uint32_t result, uint32_t spare, uint32_t number) {
+    draw_line<DOWN, ACROSS>(constants, result, spare);
+    unary_eq_tile_init();
+    unary_eq_tile(result, number);
+}
+
 // Sets a tile's lanes to `fill`, but for those where DOWN * row + ACROSS * column < limit.
 // The unpacker and the packer each count tiles from their own pointer. The packer must be set for `cb`.
 template <int32_t DOWN, int32_t ACROSS>
@@ -31,9 +53,7 @@ inline void keep_below(uint32_t cb, uint32_t constants, int32_t unpacked, int32_
     tile_regs_acquire();
     if (31 * (least(DOWN, 0) + least(ACROSS, 0)) < limit) {
         reconfig_data_format(constants, constants);
-        draw_line<DOWN, ACROSS>(constants, 0, 1);
-        unary_lt_tile_init();
-        unary_lt_tile(0, bits_of(limit));
+        line_below<DOWN, ACROSS>(constants, 0, 1, bits_of(limit));
         reconfig_data_format_srca(cb);
         copy_init(cb);
         copy_tile(cb, unpacked, 1);

@@ -4,6 +4,7 @@
 If there are several plans it times each, and from then on this file uses the fastest.
 """
 
+import hashlib
 import json
 import sys  # noqa: F401
 from collections.abc import Sequence
@@ -45,12 +46,34 @@ class Plan(NamedTuple):
     accumulates_in_f32: bool
     shards: dict[str, Shards]
     """The tensors that are not interleaved in DRAM, but lie in L1."""
+    reserved: int
+    """The bytes of each core's L1 that the plan leaves to others."""
+
+
+class Resident(NamedTuple):
+    """A temporary that is interleaved in L1. ttnn would place it in the order of allocation, and leave gaps."""
+
+    arena: Any
+    offset: int
 
 
 TENSORS: dict[str, tuple[tuple[int, ...], Any]] = {}
 """The shape and the type of each tensor argument."""
 LAUNCHES: list[list[Plan]] = []
 """The plans of each launch. The first is the one in use."""
+SOURCES: dict[str, tuple[int, str]] = {}
+"""For each plan's folder, when this file was written, and a digest of the kernels."""
+
+
+def note_sources() -> None:
+    """ttnn knows a kernel by its path and its defines, not by its text. So the text's digest is one of the defines."""
+    for plan in (plan for plans in LAUNCHES for plan in plans):
+        files = sorted(path for path in (HERE / plan.folder).iterdir() if path.suffix in (".cpp", ".h"))
+        SOURCES[plan.folder] = _written(), hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
+
+
+def _written() -> int:
+    return Path(__file__).stat().st_mtime_ns
 
 
 def recall_fastest() -> None:
@@ -67,7 +90,7 @@ def fingerprint() -> list[str]:
 
 
 def memory_config(name: str) -> Any:
-    """Where the plans in use have a tensor. An argument that lies elsewhere gives the same values, in another time."""
+    """Where the plans in use have a tensor. An argument may lie elsewhere, if the plan's buffers still fit."""
     shards = next((plans[0].shards[name] for plans in LAUNCHES if name in plans[0].shards), None)
     if not shards:
         return ttnn.DRAM_MEMORY_CONFIG
@@ -77,10 +100,12 @@ def memory_config(name: str) -> Any:
     return ttnn.MemoryConfig(ttnn.BufferType.L1, ttnn.NdShardSpec(ttnn.Shape(shards.shape), cores))
 
 
-def upload(name: str, values: Any, device: Any) -> Any:
+def upload(name: str, values: Any, device: Any, padding: float = 0.0) -> Any:
     """A NumPy array as one of the tensor arguments."""
     flat, dtype = values.astype("float32").ravel().tolist(), TENSORS[name][1]
-    return ttnn.Tensor(flat, list(values.shape), dtype, ttnn.TILE_LAYOUT, device, memory_config(name))
+    return ttnn.Tensor(
+        flat, list(values.shape), dtype, ttnn.TILE_LAYOUT, device, memory_config(name), pad_value=padding
+    )
 
 
 def load_weights(device: Any) -> dict[str, Any]:
@@ -114,7 +139,47 @@ def _empty(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
 
 
 def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-    return ttnn.zeros(ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, memory_config(name))
+    """The device clears it. `ttnn.zeros` writes from the host, which a trace cannot hold."""
+    tensor = _empty(name, shape, dtype, device)
+    ttnn.fill(tensor, 0.0, output_tensor=tensor)
+    return tensor
+
+
+def _arena(nbytes: int, cores: int, device: Any) -> Any:
+    """So many bytes at one address of every core's L1."""
+    banks = ttnn.get_memory_view(device, ttnn.BufferType.L1).num_banks
+    if banks < cores:
+        raise ValueError(f"this keeps tensors in {cores} cores, and the device has {banks}. {_advice(device)}")
+    shape = ttnn.Shape([banks, nbytes // 2])
+    return ttnn.allocate_tensor_on_device(shape, ttnn.bfloat16, ttnn.ROW_MAJOR_LAYOUT, device, ttnn.L1_MEMORY_CONFIG)
+
+
+def _advice(device: Any) -> str:
+    grid = device.compute_with_storage_grid_size()
+    target = "blackhole" if "BLACKHOLE" in str(device.arch()) else "wormhole"
+    if (target, grid.x, grid.y) == ("blackhole", 11, 10):
+        return "Plan again with -t blackhole-120."
+    return f"Plan again with -t {target} --set chip.array.shape={grid.x}x{grid.y}."
+
+
+def _expect_room(plan: Plan, device: Any) -> None:
+    """Circular buffers grow up from the bottom of L1, and tensors down from the top."""
+    columns, rows = plan.grid
+    grid = device.compute_with_storage_grid_size()
+    if columns > grid.x or rows > grid.y:
+        raise ValueError(
+            f"this plan uses {columns}x{rows} cores, and the device has {grid.x}x{grid.y}. {_advice(device)}"
+        )
+    view = ttnn.get_memory_view(device, ttnn.BufferType.L1)
+    taken = [int(block["address"]) for block in view.block_table if block["allocated"] == "yes"]
+    room = min(taken, default=view.total_bytes_per_bank)
+    needed = sum(page_bytes * pages for _, page_bytes, pages in plan.buffers)
+    if needed > room:
+        raise ValueError(
+            f"this plan's buffers need {needed:,} bytes of each core's L1, and the tensors there leave {room:,}. "
+            "Move them to DRAM, or plan again with --layout NAME=l1 for an argument, or with "
+            f"--set core.memory.reserved={plan.reserved + view.total_bytes_per_bank - room}."
+        )
 
 
 def _reshaped(tensor: Any, shape: tuple[int, ...]) -> Any:
@@ -136,16 +201,17 @@ def _config(processor: str, plan: Plan) -> Any:
     return config
 
 
-def _launch(number: int, tensors: Sequence[Any]) -> None:
+def _launch(number: int, given: Sequence[Any]) -> None:
+    tensors = [each.arena if isinstance(each, Resident) else each for each in given]
+    offsets = [each.offset if isinstance(each, Resident) else 0 for each in given]
     plan, device = LAUNCHES[number][0], tensors[0].device()
-    (columns, rows), available = plan.grid, device.compute_with_storage_grid_size()
-    if columns > available.x or rows > available.y:
-        raise ValueError(
-            f"this plan uses {columns}x{rows} cores, and the device has {available.x}x{available.y}. "
-            f"Plan again with --set chip.array.shape={available.x}x{available.y}."
-        )
+    written, digest = SOURCES[plan.folder]
+    if written != _written():
+        raise RuntimeError(f"{HERE} was emitted again after it was imported. Use importlib.reload.")
+    _expect_room(plan, device)
+    columns, rows = plan.grid
     cores = _cores([(0, 0, columns - 1, rows - 1)])
-    arguments = [tensor.buffer_address() for tensor in tensors]
+    arguments = [tensor.buffer_address() + offset for tensor, offset in zip(tensors, offsets, strict=True)]
     arguments += [device.worker_core_from_logical_core(ttnn.CoreCoord(x, 0)).x for x in range(columns)]
     arguments += [device.worker_core_from_logical_core(ttnn.CoreCoord(0, y)).y for y in range(rows)]
     layouts = [ttnn.TensorAccessorArgs(tensor).get_compile_time_args() for tensor in tensors]
@@ -155,6 +221,7 @@ def _launch(number: int, tensors: Sequence[Any]) -> None:
             core_ranges=_cores(kernel.cores),
             compile_time_args=[word for each in kernel.tensors for word in layouts[each]],
             common_runtime_args=[] if kernel.processor == "compute" else arguments,
+            defines=[("MESHFOLD_SOURCES", f"0x{digest}")],
             config=_config(kernel.processor, plan),
         )
         for kernel in plan.kernels

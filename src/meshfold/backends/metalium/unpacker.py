@@ -1,0 +1,57 @@
+"""Where the unpacker finds a slot's tiles, and the part of the compute kernel's writer that knows."""
+
+from collections.abc import Mapping
+
+from xdsl.ir import Operation
+
+from meshfold.backends.metalium.engine import EngineWriter
+from meshfold.backends.metalium.resources import Resources, slot_tiles, tile_index
+from meshfold.ir import flow
+from meshfold.ir.expr import FALSE, Expr, expr, var
+from meshfold.ir.flow import Slot
+from meshfold.ir.ranges import bounds
+
+
+class UnpackingWriter(EngineWriter):
+    """Scratch buffers are circular buffers that are never pushed, so that their tiles keep their indices."""
+
+    def __init__(self, engine: flow.EngineOp, resources: Resources) -> None:
+        super().__init__(engine, resources)
+        self.cursors = {name for op in engine.walk() for name in self._cursors_for(op)}
+
+    def body(self) -> None:
+        for name in sorted(self.cursors):
+            self.declarations[self.code.name(f"{name}.slot")] = f"int32_t {self.code.name(f'{name}.slot')} = 0;"
+            self.code.extents[f"{name}.slot"] = self.buffers[name].slots
+        super().body()
+
+    def statement(self, op: Operation) -> None:
+        super().statement(op)
+        if isinstance(op, flow.PushOp | flow.PopOp) and op.subject.data in self.cursors:
+            cursor = var(f"{op.subject.data}.slot")
+            following = (cursor + op.count.data) % self.buffers[op.subject.data].slots
+            self.code.line(f"{self.code.text(cursor)} = {self.code.text(following)};")
+
+    def unpack_index(self, slot: Slot, position: Mapping[str, Expr]) -> Expr:
+        """Counts from the unpacker's pointer, which follows the front of an input and stays put otherwise."""
+        buffer = self.buffers[slot.buffer]
+        cursor = var(f"{slot.buffer}.slot") if slot.buffer in self.cursors else expr(0)
+        place = (cursor + slot.offset) % buffer.slots if slot.buffer in self.cursors else slot.offset
+        return (place - cursor if slot.end == "front" else place) * slot_tiles(buffer) + tile_index(buffer, position)
+
+    def _cursors_for(self, op: Operation) -> list[str]:
+        """The queues whose place in the ring `op` needs to know."""
+        if not isinstance(op, flow.UnpackOp | flow.MaskOp | flow.PadOp):
+            return []
+        slot = op.slot.data
+        slots = self.buffers[slot.buffer].slots
+        if slot.end == "back":
+            return [slot.buffer] if slots > 1 else []
+        extents, parent = dict(self.code.extents), op.parent_op()
+        while parent:
+            if isinstance(parent, flow.ForOp):
+                extents[parent.variable.data] = bounds(parent.count.data, self.code.extents)[1]
+            parent = parent.parent_op()
+        stride = self.stride(slot.buffer, flow.PopOp)
+        wraps = slot.offset != FALSE and stride < slots and bounds(slot.offset, extents)[1] >= stride
+        return [slot.buffer] if wraps else []

@@ -1,0 +1,23 @@
+"""The flags that steer the planner, as Settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from meshfold.driver import inputs
+from meshfold.driver.settings import FLAGS, Settings
+
+
+def settings_of(steering: Mapping[str, Any]) -> Settings:
+    """`steering` has what was typed for each flag, by the name of its setting, or None."""
+    return Settings(**{name: _parsed(name, typed) for name, typed in steering.items() if typed not in (None, False)})
+
+
+def _parsed(name: str, typed: Any) -> Any:
+    match FLAGS[name].kind:
+        case "switch":
+            return not getattr(Settings(), name)
+        case "keys":
+            return inputs.settings(FLAGS[name].name, typed)
+        case "layouts":
+            return inputs.layouts(typed)
+    return typed

@@ -1,0 +1,116 @@
+"""A Compiled: what can be done with a source once it is planned."""
+
+import html
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from meshfold.backends import Backend, backend_named, usual_backend
+from meshfold.backends.output import write_files
+from meshfold.driver import emitting
+from meshfold.driver.running import Execute
+from meshfold.driver.settings import PathLike
+from meshfold.dtypes import BlockFloat, Tensor
+from meshfold.errors import Error
+from meshfold.frontends.launching import describe, is_tensor
+from meshfold.ir.module import Module
+from meshfold.plan import file
+from meshfold.plan.plan import Plan
+from meshfold.report import words
+from meshfold.search.module import PlannedModule
+from meshfold.search.result import PlannedLaunch, Timing, total_timing
+from meshfold.support.files import write_atomically
+from meshfold.support.forking import cached_property
+
+
+class Compiled(ABC):
+    """A source planned for one machine and one set of shapes. Call it to run it, natively or on the simulator."""
+
+    def __init__(self, planned: PlannedModule) -> None:
+        self._planned = planned
+
+    @abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @property
+    def plan(self) -> Plan | tuple[Plan, ...]:
+        """The Plan, or one for each launch if there are several. `compile` replays it."""
+        plans = tuple(launch.plan for launch in self._launches)
+        return plans[0] if len(plans) == 1 else plans
+
+    @property
+    def timing(self) -> Timing:
+        return total_timing(self._launches)
+
+    def __str__(self) -> str:
+        rows = words.emission_rows(self._backend.name, self._obstacles, emitting.warnings(self._planned))
+        return "\n".join([self._describe(), *words.aligned(rows)])
+
+    def save_plan(self, path: PathLike) -> None:
+        write_atomically(Path(path), file.to_json([launch.plan for launch in self._launches]))
+
+    def report(self, path: PathLike) -> None:
+        """Writes a page that shows the plan, the chip and where the time goes. It needs no network."""
+        write_atomically(Path(path), self._page())
+
+    def trace(self, path: PathLike) -> None:
+        """Writes each engine's timeline as JSON, for Perfetto."""
+        from meshfold.report.perfetto import trace_json
+
+        write_atomically(Path(path), trace_json(self._launches, self._labels))
+
+    def emit(self, to: str, folder: PathLike, top: int | None = None) -> list[Path]:
+        """Writes each launch's best `top` plans (by default 1; 3 in Triton) in a back end's language."""
+        return write_files(Path(folder), emitting.emit(backend_named(to), self._planned, self._standalone, top))
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self._page())
+        return f'<iframe style="width:100%;height:900px;border:0" sandbox="allow-scripts" srcdoc="{page}"></iframe>'
+
+    @abstractmethod
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute) -> Any:
+        """A call in which `execute` carries out each launch."""
+
+    @abstractmethod
+    def _describe(self) -> str: ...
+
+    def _standalone(self) -> Module:
+        """The Module, with no host code beside it. Raises Error if the source does more than launch kernels."""
+        return self._planned.module
+
+    @property
+    def _launches(self) -> tuple[PlannedLaunch, ...]:
+        return self._planned.launches
+
+    @property
+    def _backend(self) -> Backend:
+        return usual_backend(self._planned.machine)
+
+    @cached_property
+    def _obstacles(self) -> list[str]:
+        """Why the target's own back end cannot emit this."""
+        return emitting.obstacles(self._backend, self._planned, self._standalone)
+
+    @property
+    def _labels(self) -> list[str]:
+        pairs = zip(self._planned.module.launches, self._launches, strict=True)
+        return [launch.labels[0] if launch.labels else planned.plan.kernel for launch, planned in pairs]
+
+    def _page(self) -> str:
+        from meshfold.report.page import render
+
+        return render(self._planned.module.name, self._launches, self._labels)
+
+
+def check_argument(name: str, given: Any, declared: Any) -> None:
+    if isinstance(given, Tensor):
+        raise Error(f"{name} is an mf.Tensor, which has no data. Pass an array.")
+    if is_tensor(given):
+        given = describe(given)
+        if isinstance(declared, Tensor) and isinstance(declared.dtype, BlockFloat) and given.dtype.is_float:
+            given = Tensor(given.shape, declared.dtype)
+    if given != declared and repr(given) != repr(declared):  # NaN is unequal to itself.
+        shown = reprlib.repr(given) if isinstance(given, list | tuple) else given
+        raise Error(f"{name} is {shown}, but this was compiled for {declared}. Compile it again.")

@@ -1,0 +1,95 @@
+"""Puts a planned Module to a back end: to learn what stands in the way, or to get its files."""
+
+import io
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from meshfold.backends import Backend
+from meshfold.backends.request import Item, Request, Version
+from meshfold.errors import Error, Infeasible
+from meshfold.ir.module import Module
+from meshfold.lowering.pipeline import lower
+from meshfold.report.words import amount, describe_plan
+from meshfold.search.module import PlannedModule
+from meshfold.search.result import PlannedLaunch
+
+_MOST_BYTES_OBSERVED = 1 << 28
+"""Seeing what a host function does fills all its tensors. Past this size, only `emit` does that."""
+
+
+def warnings(planned: PlannedModule) -> list[str]:
+    """Why this could not run on its machine, although each launch can."""
+    machine = planned.machine
+    memory, need = machine.memory(machine.home), planned.home_bytes()
+    room = memory.usable * machine.instances(machine.home)
+    if need <= room:
+        return []
+    return [
+        f"{planned.module.name} needs {amount(need)} of {memory.name} at once, and {machine.name} has {amount(room)}. "
+        f"Use narrower types, smaller shapes, or a machine with a larger {machine.home}.memory.size."
+    ]
+
+
+def obstacles(backend: Backend, planned: PlannedModule, standalone: Callable[[], Module]) -> list[str]:
+    """Every reason for which `emit` would refuse, each with its source line."""
+    nbytes = sum(tensor.dtype.nbytes(tensor.size) for tensor in planned.module.tensors.values())
+    return _prepare(backend, planned, standalone if nbytes <= _MOST_BYTES_OBSERVED else None, top=1)[1]
+
+
+def emit(
+    backend: Backend, planned: PlannedModule, standalone: Callable[[], Module], top: int | None
+) -> dict[str, str | bytes]:
+    if top is not None and top < 1:
+        raise Error(f"top is {top}, which would emit nothing. Use 1 or more.")
+    request, found = _prepare(backend, planned, standalone, top or backend.top)
+    if found:
+        raise Error("\n".join(found))
+    return {**backend.emit(request), **_weights(request.module)}
+
+
+def _prepare(
+    backend: Backend, planned: PlannedModule, standalone: Callable[[], Module] | None, top: int
+) -> tuple[Request, list[str]]:
+    found, module = warnings(planned), planned.module
+    if standalone and backend.writes_host_code and not found:
+        try:
+            module = standalone()
+        except Error as obstacle:
+            found.append(str(obstacle))
+    items = {id(launch): launch for launch in planned.launches}  # Equal layers share one.
+    prepared = {key: _item(backend, launch, top) for key, launch in items.items()}
+    request = Request(module, planned.memory, [prepared[id(launch)] for launch in planned.launches])
+    return request, [*found, *backend.check(request)]
+
+
+def _item(backend: Backend, launch: PlannedLaunch, top: int) -> Item:
+    """A launch's best plans. A runner-up is left out if it cannot be emitted, or comes out like a better one."""
+    problem = launch.problem.expanded_for(backend.instructions)
+    program = launch.program if problem is launch.problem else lower(problem, launch.plan)
+    versions = [Version(launch.plan, program, launch.trace.cycles, describe_plan(problem, launch.plan, program))]
+    seen: set[Hashable] = set()
+    for plan, cycles, _ in launch.runners_up:
+        if len(versions) == top:
+            break
+        seen = seen or {backend.distinction(problem, launch.plan)}
+        try:
+            program = lower(problem, plan)
+        except Infeasible:  # It was found for a like kernel.
+            continue
+        distinction = backend.distinction(problem, plan)
+        if distinction not in seen and backend.can_emit(problem, program):
+            seen.add(distinction)
+            versions.append(Version(plan, program, cycles, describe_plan(problem, plan, program)))
+    return Item(problem, versions)
+
+
+def _weights(module: Module) -> dict[str, bytes]:
+    """What the Module owns, in types that NumPy can store."""
+    arrays: dict[str, Any] = {}
+    for name, variable in module.variables.items():
+        if variable.value:
+            arrays[name] = variable.value().astype(variable.tensor.dtype.working).reshape(variable.tensor.shape)
+    np.savez(archive := io.BytesIO(), **arrays)
+    return {"weights.npz": archive.getvalue()} if arrays else {}

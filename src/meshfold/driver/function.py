@@ -1,0 +1,82 @@
+"""A compiled function. A call runs the function again, and each kernel that it launches by its plan."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from meshfold.driver.compiled import Compiled, check_argument
+from meshfold.driver.running import Execute, execute
+from meshfold.driver.sources import DslSource, Source, described
+from meshfold.dtypes import Array
+from meshfold.errors import Error
+from meshfold.frontends.launching import Variants, is_tensor, no_variants
+from meshfold.ir.module import Module
+from meshfold.ir.text import text_of
+from meshfold.ir.tile import Kernel
+from meshfold.report import words
+from meshfold.search.module import PlannedModule
+from meshfold.support.forking import cached_property
+
+if TYPE_CHECKING:
+    from meshfold.backends.cpu.calls import QuickCall
+
+
+class CompiledFunction(Compiled):
+    def __init__(self, planned: PlannedModule, source: Source, arguments: Mapping[str, Any]) -> None:
+        super().__init__(planned)
+        self._source, self._declared = source, described(arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledFunction, (self._planned, self._source, self._declared)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (quick := self._quick) and (result := quick.run(args, kwargs)) is not None:
+            return result
+        return self._run(args, kwargs, execute)
+
+    @cached_property
+    def _quick(self) -> "QuickCall | None":
+        """A DSL kernel's native code, without tracing it again."""
+        executable = self._launches[0].executable
+        if not executable or not isinstance(self._source, DslSource):
+            return None
+        from meshfold.backends.cpu.calls import QuickCall
+
+        with suppress(Error):
+            return QuickCall.of(executable, self._standalone())
+        return None
+
+    def _standalone(self) -> Module:
+        return self._source.standalone(self._planned.module, self._declared)
+
+    def _describe(self) -> str:
+        parts = [words.describe_launch(launch) for launch in self._launches]
+        if len(parts) > 1:
+            parts.append(f"{len(parts)} launches: {self.timing.cycles:,} cycles, {words.duration(self.timing.seconds)}")
+        return "\n\n".join(parts)
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute) -> Any:
+        arguments = self._checked(args, kwargs)
+        kernels = (launch.kernel for launch in self._planned.module.launches)
+        by_text = dict(zip(map(text_of, kernels), self._launches, strict=True))
+
+        def launcher(kernel: Kernel, tensors: Mapping[str, Array], variants: Variants = no_variants) -> None:
+            if text_of(kernel) not in by_text:
+                raise Error(
+                    f"{kernel.title.data} is launched with other shapes, strides or scalars than it was compiled for. "
+                    "Compile it with these tensors, or use mf.on if its launches depend on data."
+                )
+            execute(by_text[text_of(kernel)], tensors)
+
+        return self._source.call(arguments, self._declared, launcher)
+
+    def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments by name. One that is no tensor may be left out, and is then as it was compiled."""
+        parameters = self._source.signature.parameters
+        positional = list(parameters)[: len(args)]
+        scalars = {name: x for name, x in self._declared.items() if not is_tensor(x) and name not in positional}
+        arguments = self._source.bind(args, scalars | dict(kwargs))
+        for name in dict.fromkeys([*self._declared, *arguments]):
+            default = parameters[name].default
+            check_argument(name, arguments.get(name, default), self._declared.get(name, default))
+        return arguments

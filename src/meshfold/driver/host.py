@@ -1,0 +1,123 @@
+"""The Module of a host function, found by running it. Tensors are told apart by their memory.
+
+`Recorder` runs it on zeros, which take no room, and so learns what it launches. `Observer` runs it on noise, with
+launches that only fill their outputs with more, and so learns whether it does anything else.
+"""
+
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from meshfold.backends.coverage import is_overwritten
+from meshfold.dtypes import Array, Tensor
+from meshfold.errors import Error
+from meshfold.frontends.launching import Variants, as_array, is_tensor, no_variants
+from meshfold.ir.module import Launch, Module, View, variables_for
+from meshfold.ir.text import text_of
+from meshfold.ir.tile import Kernel
+
+_REMEDY = "Emitted code only launches kernels, so do that in a kernel, or outside this function."
+
+
+class Recorder:
+    def __init__(self, name: str, parameters: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+        self.name, self.parameters = name, parameters
+        self.arrays = {
+            key: as_array(value) for key, value in arguments.items() if isinstance(parameters.get(key), Tensor)
+        }
+        """Each variable's memory. It is kept, so that no later tensor is given the same."""
+        self.made: dict[str, Tensor] = {}
+        self.launches: list[Launch] = []
+
+    def launch(self, kernel: Kernel, tensors: Mapping[str, Array], variants: Variants = no_variants) -> None:
+        bound = {
+            own: self._find(array) or self._make(own, kernel.tensors[own], array) for own, array in tensors.items()
+        }
+        self.launches.append(Launch(kernel, bound, variants()))
+
+    def module(self, result: Any) -> Module:
+        """A result that the host computed is no variable, and is left out."""
+        is_several = isinstance(result, tuple | list)
+        tensors = [each for each in (result if is_several else [result]) if is_tensor(each) and _is_array(each)]
+        views = [View(name, tuple(each.shape)) for each in tensors if (name := self._find(as_array(each)))]
+        variables = variables_for(self.parameters, self.made, views)
+        returned = views if is_several else next(iter(views), None)
+        return Module(self.name, self.parameters, variables, self.launches, returned, is_hosted=True)
+
+    def _find(self, array: Array) -> str | None:
+        return next((name for name, known in self.arrays.items() if np.may_share_memory(array, known)), None)
+
+    def _make(self, name: str, tensor: Tensor, array: Array) -> str:
+        while name in self.parameters or name in self.made:
+            name += "_"
+        self.made[name], self.arrays[name] = tensor, array
+        return name
+
+
+class Observer(Recorder):
+    """Refuses any tensor whose contents the host made or changed."""
+
+    def __init__(self, recorded: Module, declared: Mapping[str, Any], place: str) -> None:
+        self.recorded, self.place = recorded, place
+        self.random = np.random.default_rng(0)
+        self.arguments = {name: self._noise(x) if isinstance(x, Tensor) else x for name, x in declared.items()}
+        super().__init__(recorded.name, recorded.parameters, self.arguments)
+        self.contents = {name: array.tobytes() for name, array in self.arrays.items()}
+        """As the caller or the last launch left each variable."""
+
+    def launch(self, kernel: Kernel, tensors: Mapping[str, Array], variants: Variants = no_variants) -> None:
+        place = self._line_of_launch()
+        expected = self.recorded.launches[len(self.launches) :]
+        if not expected or text_of(kernel) != text_of(expected[0].kernel):
+            raise Error(f"{place}: this launch depends on the values or the strides of tensors. {_REMEDY}")
+        for own, array in tensors.items():
+            is_known = self._check(array, own, place)
+            if not is_known and not is_overwritten(kernel, own) and np.ascontiguousarray(array).view(np.uint8).any():
+                raise Error(f"{place}: {own} is computed on the host before this launch. {_REMEDY}")
+        super().launch(kernel, tensors)
+        for own, array in tensors.items():
+            if own in kernel.outputs:
+                array[...] = self._noise(kernel.tensors[own])
+            self.contents[self.launches[-1].bound[own]] = array.tobytes()
+
+    def module(self, result: Any) -> Module:
+        if len(self.launches) != len(self.recorded.launches):
+            raise Error(f"{self.place}: the launches of {self.name} depend on its tensors' values. {_REMEDY}")
+        for name in self.arrays.keys() - self.made.keys():
+            self._check(self.arrays[name], name, self.place)
+        for each in result if isinstance(result, tuple | list) else [] if result is None else [result]:
+            if not (is_tensor(each) and _is_array(each) and self._check(as_array(each), "the result", self.place)):
+                raise Error(f"{self.place}: the result of {self.name} is computed on the host. {_REMEDY}")
+        return replace(super().module(result), is_hosted=False)
+
+    def _check(self, array: Array, role: str, place: str) -> bool:
+        """Whether the array is a variable. It must be the whole of one, as that was left."""
+        if (name := self._find(array)) is None:
+            return False
+        known = self.arrays[name]
+        is_same = (array.ctypes.data, array.size, array.dtype) == (known.ctypes.data, known.size, known.dtype)
+        if not (is_same and array.flags.c_contiguous and known.flags.c_contiguous):
+            raise Error(f"{place}: {role} is a slice or a transpose of {name}. {_REMEDY}")
+        if array.tobytes() != self.contents[name]:
+            raise Error(f"{place}: {role} is changed on the host. {_REMEDY}")
+        return True
+
+    def _line_of_launch(self) -> str:
+        file = self.place.rpartition(":")[0]
+        callers = [frame for frame in traceback.extract_stack() if frame.filename == file]
+        return f"{file}:{callers[-1].lineno}" if callers else self.place
+
+    def _noise(self, tensor: Tensor) -> Array:
+        return np.asarray(self.random.standard_normal(tensor.shape, np.float32) * 4).astype(tensor.dtype.numpy)
+
+
+def _is_array(tensor: Any) -> bool:
+    """Whether it has memory that a kernel could have written."""
+    try:
+        as_array(tensor)
+    except Error:
+        return False
+    return not isinstance(tensor, Tensor)

@@ -1,0 +1,152 @@
+"""Turns a user's settings into the steering of each launch, and plans those."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from meshfold.backends import usual_backend
+from meshfold.driver.settings import PathLike, Settings
+from meshfold.dtypes import Array
+from meshfold.errors import Error, Infeasible, NoRule, unknown
+from meshfold.ir.flow import Options
+from meshfold.ir.module import Launch, Module, Role
+from meshfold.ir.text import likeness_of, text_of
+from meshfold.ir.tile import Kernel
+from meshfold.lowering.pipeline import within_buffer_limit
+from meshfold.machine.load import load_machine
+from meshfold.plan import file
+from meshfold.plan.memory import MemoryPlan
+from meshfold.plan.pins import for_launch
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+from meshfold.report import progress
+from meshfold.search.kernel import plan_kernel, with_integers
+from meshfold.search.module import PlannedModule, plan_memory
+from meshfold.search.placements import EVERY_TENSOR, Boundary
+from meshfold.search.result import PlannedLaunch
+from meshfold.search.steering import Steering
+from meshfold.support.files import read_text
+
+
+class Planner:
+    """Plans the launches of one compilation. Equal kernels are planned once, and like ones searched once."""
+
+    def __init__(self, target: PathLike, settings: Settings, show: progress.Progress = progress.silent) -> None:
+        self.settings, self.show = settings, show
+        self.machine = load_machine(target, settings.set)
+        self.backend = usual_backend(self.machine)
+        self.options = Options(settings.fidelity or "", settings.accumulate, settings.exp.lower())
+        self.replay = _plans_in(settings)
+        self.layouts = {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}
+        self._planned: dict[tuple[str, str, int], PlannedLaunch] = {}
+        self._searched: dict[tuple[str, str, int], PlannedLaunch] = {}
+
+    def plan_module(self, module: Module) -> PlannedModule:
+        self._check_steering(module)
+        memory = plan_memory(module, self.machine, may_reside=not self.settings.baseline)
+        launches = []
+        for number, launch in enumerate(module.launches):
+            steering = self._steering_within(module, memory, number)
+            foreign_bytes = memory.foreign_bytes(launch)
+            try:
+                planned = self._plan(launch, steering, foreign_bytes)
+            except NoRule:
+                if not launch.labels:
+                    raise
+                # A baseline has rules for few of a model's operators. The others get our best plan.
+                planned = self._plan(launch, replace(steering, baseline=""), foreign_bytes)
+            examples = {own: module.examples[name] for own, name in launch.bound.items() if name in module.examples}
+            launches.append(with_integers(planned, examples))
+        return PlannedModule(module, self.machine, memory, tuple(launches))
+
+    def plan_launch(self, launch: Launch, number: int = 0, tensors: Mapping[str, Array] | None = None) -> PlannedLaunch:
+        """A launch of no Module. The integers among `tensors` are what its lookups are timed on."""
+        return with_integers(self._plan(launch, self._steering(number), foreign_bytes=0), tensors or {})
+
+    def problem_of(self, kernel: Kernel) -> Problem:
+        return within_buffer_limit(Problem.of(kernel, self.machine, self.options, self.backend.instructions))
+
+    def _steering(self, number: int) -> Steering:
+        if self.replay is not None and number >= len(self.replay):
+            raise Error(f"the plan file has {len(self.replay)} launches, and this source makes more. Plan it again.")
+        return Steering(
+            pins=for_launch(self.settings.pin or {}, number),
+            boundary=Boundary(self.layouts),
+            replay=self.replay[number] if self.replay else None,
+            baseline=self.settings.baseline or "",
+            tune=self.settings.tune,
+            use_cache=not self.settings.no_cache,
+        )
+
+    def _steering_within(self, module: Module, memory: MemoryPlan, number: int) -> Steering:
+        launch, steering, machine = module.launches[number], self._steering(number), self.machine
+        variables = {own: module.variables[name] for own, name in launch.bound.items()}
+        scratchpad = machine.memory(machine.leaf).name
+        resident = {f"tensors.{own}.memory": scratchpad for own in memory.resident_in(launch)}
+        is_up_to_source = EVERY_TENSOR not in self.layouts and machine.staged == (machine.leaf,)
+        layouts = {own: variable.layout for own, variable in variables.items() if variable.layout and is_up_to_source}
+        return replace(
+            steering,
+            pins={**resident, **steering.pins},
+            boundary=Boundary({**layouts, **self.layouts}),
+            constants=tuple(own for own, variable in variables.items() if variable.role is Role.WEIGHT),
+        )
+
+    def _plan(self, launch: Launch, steering: Steering, foreign_bytes: int) -> PlannedLaunch:
+        key = text_of(launch.kernel), repr(steering), foreign_bytes
+        if key not in self._planned:
+            with self.show(f"planning {launch.kernel.title.data}") as advance:
+                self._planned[key] = self._fastest(_variants(launch, steering), steering, foreign_bytes, advance)
+        return self._planned[key]
+
+    def _fastest(
+        self, kernels: Sequence[Kernel], steering: Steering, foreign_bytes: int, advance: Callable[[float], None]
+    ) -> PlannedLaunch:
+        launches, refusals = [], []
+        for kernel in kernels:
+            try:
+                problem = replace(self.problem_of(kernel), foreign_bytes=foreign_bytes)
+                launches.append(self._search(problem, steering, lambda share: advance(share / len(kernels))))
+            except Error as refusal:
+                refusals.append(refusal)
+        if not launches:
+            raise refusals[0]
+        return min(launches, key=lambda launch: launch.timing.cycles)
+
+    def _search(self, problem: Problem, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:
+        """The steps of an unrolled loop differ only in offsets and constants, and all take the first one's plan."""
+        key = likeness_of(problem.kernel), repr(steering), problem.foreign_bytes
+        if like := self._searched.get(key):
+            with suppress(Infeasible):
+                replayed = plan_kernel(problem, replace(steering, replay=like.plan), advance)
+                return replace(replayed, runners_up=like.runners_up)
+        self._searched[key] = plan_kernel(problem, steering, advance, self.backend.can_emit)
+        return self._searched[key]
+
+    def _check_steering(self, module: Module) -> None:
+        """Refuses layouts, pins and plans that are for other launches than these."""
+        count = len(module.launches)
+        tensors = dict.fromkeys(own for launch in module.launches for own in launch.bound)
+        for tensor in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
+            raise unknown("tensor", tensor, tensors, "--layout")
+        for key, value in (self.settings.pin or {}).items():
+            if not any(for_launch({key: value}, number) for number in range(count)):
+                raise Error(f"--pin {key}: there are {count} launches, counted from 0.")
+        if self.replay is not None and len(self.replay) != count:
+            raise Error(f"the plan file has {len(self.replay)} launches, and {module.name} makes {count}.")
+
+
+def _plans_in(settings: Settings) -> Sequence[Plan] | None:
+    if isinstance(settings.plan, str | os.PathLike):
+        return file.from_json(read_text(Path(settings.plan)), os.fspath(settings.plan))
+    return [settings.plan] if isinstance(settings.plan, Plan) else settings.plan
+
+
+def _variants(launch: Launch, steering: Steering) -> list[Kernel]:
+    """A plan names its variant. Pins and baselines are for the kernel as it was first traced."""
+    if steering.replay:
+        named = [variant for variant in launch.variants if variant.title.data == steering.replay.kernel]
+        return named[:1] or [launch.kernel]
+    return [launch.kernel] if steering.pins or steering.baseline else [launch.kernel, *launch.variants]

@@ -1,0 +1,69 @@
+"""Everything that steers a compilation, as one record. Its fields are `mf.compile`'s keywords, and make the flags.
+
+This module loads nothing heavy, as `meshfold --help` reads it.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from meshfold.errors import Error, unknown
+
+if TYPE_CHECKING:
+    from meshfold.plan.plan import Plan
+
+PathLike = str | os.PathLike[str]
+
+
+class Flag(NamedTuple):
+    name: str
+    kind: Literal["text", "path", "switch", "keys", "layouts"]
+    """A switch reverses its field's default. The last two may be repeated, as KEY=VALUE."""
+    help: str
+    metavar: str | None = None
+
+
+def _setting(default: Any, *flag: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(*flag)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    pin: Mapping[str, Any] | None = _setting(
+        None, "--pin", "keys", "Fix one key of the plan, and search the rest.", "KEY=VALUE"
+    )
+    set: Mapping[str, Any] | None = _setting(None, "--set", "keys", "Change one key of the machine file.", "KEY=VALUE")
+    plan: "PathLike | Plan | Sequence[Plan] | None" = _setting(  # noqa: RUF009
+        None, "--plan", "path", "Replay a saved plan instead of searching."
+    )
+    baseline: str | None = _setting(None, "--baseline", "text", "Use a fixed rule instead of the search.", "NAME")
+    layout: str | Mapping[str, str] | None = _setting(
+        None, "--layout", "layouts", "Place one tensor, or all if NAME= is left out.", "NAME=dram|l1|free"
+    )
+    no_cache: bool = _setting(False, "--no-cache", "switch", "Neither read nor write cached plans.")
+    tune: bool = _setting(True, "--no-tune", "switch", "Take the model's best plan, and try no others.")
+    fidelity: str | None = _setting(None, "--fidelity", "text", "The matrix unit's passes, such as HiFi2.")
+    accumulate: str = _setting("f32", "--accumulate", "text", "The type of intermediate values.", "f32|bf16")
+    exp: str = _setting("accurate", "--exp", "text", "Which exponential to use.", "accurate|fast")
+
+    def __post_init__(self) -> None:
+        for name, flag in FLAGS.items():
+            value, kind = getattr(self, name), {"text": str, "keys": Mapping}.get(flag.kind, object)
+            if value is not None and not isinstance(value, kind):
+                raise Error(
+                    f"{name}= steers the planner, and takes a {kind.__name__}, not {type(value).__name__}. "
+                    "If the source has an argument of that name, pass it by position."
+                )
+        if self.plan is not None and self.baseline:
+            raise Error("a plan to replay and a baseline each decide everything. Give one of them.")
+
+    @staticmethod
+    def of(keywords: Mapping[str, Any], what: str, place: str, others: Sequence[str] = ()) -> "Settings":
+        """Refuses a keyword that is none of these. `others` are those that the caller has taken for itself."""
+        for name in keywords.keys() - FLAGS.keys():
+            raise unknown(what, name, [*others, *FLAGS], place)
+        return Settings(**keywords)
+
+
+FLAGS: dict[str, Flag] = {setting.name: setting.metadata["flag"] for setting in fields(Settings)}

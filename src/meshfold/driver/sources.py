@@ -1,0 +1,292 @@
+"""What a user can compile: a library kernel, a DSL kernel, a KTIR file, or a host function that launches kernels."""
+
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from meshfold.driver.host import Observer, Recorder
+from meshfold.dtypes import BlockFloat, Tensor
+from meshfold.errors import Error, Fault, install_hint, unknown
+from meshfold.frontends.dsl.function import KernelFunction, Traced
+from meshfold.frontends.dsl.values import TensorRef
+from meshfold.frontends.ktir import is_ktir
+from meshfold.frontends.launching import Launcher, as_array, as_torch, describe, is_tensor, is_torch, launching
+from meshfold.ir.module import Launch, Module, View, variables_for
+from meshfold.library import KERNELS
+from meshfold.support.forking import cached_property
+from meshfold.support.importing import after_import
+
+if TYPE_CHECKING:
+    from meshfold.frontends.ktir.function import KtirFunction
+
+MAX_RANK = 8
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+@contextmanager
+def intercepting(launcher: Launcher) -> Iterator[None]:
+    """Hands every kernel that is launched within to `launcher`."""
+    with launching(launcher), after_import("triton", _intercept_triton):
+        yield
+
+
+def _intercept_triton() -> None:
+    from meshfold.frontends.triton.intercept import intercept
+
+    intercept()
+
+
+class Source(ABC):
+    """A function, with the names of its parameters."""
+
+    def __init__(self, function: Callable[..., Any], origin: str | None = None) -> None:
+        """`origin` is the text by which it was found, if it was not given."""
+        self.function, self.origin = function, origin
+        self.name: str = getattr(function, "__name__", "the function")
+        self.signature = inspect.signature(function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_function, (self.origin or self.function,)
+
+    def __deepcopy__(self, memo: object) -> "Source":
+        return self
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        parameters = self.signature.parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            for name in kwargs.keys() - parameters.keys():
+                raise unknown(f"argument of {self.name}", name, parameters)
+        try:
+            bound = dict(self.signature.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            remedy = " Give it, as in -i NAME=64x64:bf16." * str(error).startswith("missing")
+            raise Error(f"{self.name}({', '.join(parameters)}): {error}.{remedy}") from None
+        for name, value in bound.items():
+            if is_tensor(value) and len(value.shape) > MAX_RANK:
+                raise Error(f"{name} has {len(value.shape)} dimensions, and the limit is {MAX_RANK}. Merge some.")
+        return bound | {name: tensor for name, (tensor, _) in self.omitted(bound).items()}
+
+    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
+        """Inputs that the source describes, so that they need not be given. With each, the size of what it indexes."""
+        return {}
+
+    @abstractmethod
+    def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+        """What a call launches. No kernel is run."""
+
+    def standalone(self, module: Module, declared: Mapping[str, Any]) -> Module:
+        """Its Module, as emitted code can stand for it. Raises Error if the source does more than that says."""
+        return module
+
+    def call(self, arguments: Mapping[str, Any], declared: Mapping[str, Any], launcher: Launcher) -> Any:
+        """`declared` has the arguments as they were compiled, which may be of types that NumPy lacks."""
+        given = {name: self._as_host_likes(value) for name, value in arguments.items()}
+        bound = inspect.BoundArguments(self.signature, given)  # type: ignore[arg-type, unused-ignore]
+        with _users_code(), intercepting(launcher):
+            return self.function(*bound.args, **bound.kwargs)
+
+    def _parameters(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Every named parameter, in order, with its default if it is not given."""
+        bound = inspect.BoundArguments(self.signature, described(arguments))  # type: ignore[arg-type, unused-ignore]
+        bound.apply_defaults()
+        return {
+            name: bound.arguments[name]
+            for name, parameter in self.signature.parameters.items()
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+
+    @property
+    def place(self) -> str:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code else self.name
+
+    @cached_property
+    def _imports_torch(self) -> bool:
+        names = getattr(inspect.unwrap(self.function), "__globals__", {}).values()
+        return any(isinstance(name, ModuleType) and name.__name__.partition(".")[0] == "torch" for name in names)
+
+    def _as_host_likes(self, value: Any) -> Any:
+        if self._imports_torch:
+            return as_torch(value) if isinstance(value, np.ndarray) else value
+        return as_array(value) if is_torch(value) else value
+
+
+class DslSource(Source):
+    function: KernelFunction
+    _traced: tuple[Mapping[str, Any], Traced] | None = None
+
+    def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+        with _users_code():
+            traced = self.function.trace(arguments)
+        kernel, parameters = traced.kernel, self._parameters(arguments)
+        views = [View(value.name, value.shape) for value in traced.results if isinstance(value, TensorRef)]
+        made = {name: tensor for name, tensor in kernel.tensors.items() if not is_tensor(parameters.get(name))}
+        tables = {name: arguments[name] for name in kernel.tables if not isinstance(arguments[name], Tensor)}
+        return Module(
+            name=self.name,
+            parameters=parameters,
+            variables=variables_for(parameters, made, views),
+            launches=[Launch.by_name(kernel)],
+            returned=views if isinstance(traced.returned, tuple | list) else next(iter(views), None),
+            is_hosted=len(views) < len([value for value in traced.results if value is not None]),
+            examples={name: as_array(table).copy() for name, table in tables.items()},
+        )
+
+    def standalone(self, module: Module, declared: Mapping[str, Any]) -> Module:
+        if module.is_hosted:
+            raise Error(f"{self.place}: {self.name} returns something other than tensors. Return only those.")
+        return module
+
+    def call(self, arguments: Mapping[str, Any], declared: Mapping[str, Any], launcher: Launcher) -> Any:
+        with _users_code():
+            if not (known := self._traced) or known[0] is not declared:
+                self._traced = known = declared, self.function.trace(declared)
+            return known[1].call(arguments, launcher)
+
+
+class KtirSource(Source):
+    function: "KtirFunction"
+
+    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
+        return self.function.inputs(arguments)
+
+    def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+        given = {name: value for name, value in self._parameters(arguments).items() if value is not None}
+        return self.function.to_module(given)
+
+
+class HostSource(Source):
+    """A plain function that launches Triton or DSL kernels."""
+
+    def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+        # An array that is passed twice stays one array.
+        copies = {id(value): _placeholder(name, value) for name, value in arguments.items()}
+        placeholders = {
+            name: _placeholder(name, value) if isinstance(value, Tensor) else copies[id(value)]
+            for name, value in arguments.items()
+        }
+        recorder = Recorder(self.name, self._parameters(arguments), placeholders)
+        result = self.call(placeholders, arguments, recorder.launch)
+        if not recorder.launches:
+            raise Error(f"{self.name} launched no kernel. It must call a Triton kernel or an @mf.kernel function.")
+        return recorder.module(result)
+
+    def standalone(self, module: Module, declared: Mapping[str, Any]) -> Module:
+        observer = Observer(module, declared, self.place)
+        return observer.module(self.call(observer.arguments, declared, observer.launch))
+
+
+def open_function(source: str | os.PathLike[str] | Callable[..., Any]) -> Source:
+    """A library kernel's name, a KTIR file, `file.py:function`, or the function itself."""
+    if isinstance(source, str | os.PathLike):
+        text = os.fspath(source)
+        origin = text if text in KERNELS else os.path.abspath(text)
+        if ktir := _read_ktir(text):
+            return KtirSource(ktir, origin)
+        function = _find(text)
+    else:
+        function, origin = source, None
+    if _is_triton_kernel(function):
+        from meshfold.frontends.triton.intercept import refuse_bare_kernel
+
+        raise refuse_bare_kernel(function)
+    return DslSource(function, origin) if isinstance(function, KernelFunction) else HostSource(function, origin)
+
+
+def described(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With each tensor's shape and type in its place."""
+    return {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
+
+
+def _placeholder(name: str, value: Any) -> Any:
+    """Zeros that take no memory until written. Real tensors are copied, strides and all: the host may write them."""
+    if isinstance(value, Tensor):
+        if isinstance(value.dtype, BlockFloat):
+            raise Error(f"{name} is {value.dtype}, which a host function's arrays cannot hold. Pass bf16.")
+        return np.zeros(value.shape, value.dtype.numpy)
+    if not is_tensor(value):
+        return value
+    array = as_array(value)
+    if array.size == 0 or min(array.strides, default=0) < 0:
+        copy = array.copy()
+    else:
+        reach = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+        copy = np.ndarray(array.shape, array.dtype, np.zeros(reach + array.itemsize, np.uint8), strides=array.strides)
+        copy[...] = array
+    return as_torch(copy) if is_torch(value) else copy
+
+
+@contextmanager
+def _users_code() -> Iterator[None]:
+    """An exception that the user's own code raises is refused input, not a fault of ours."""
+    try:
+        yield
+    except (Error, Fault):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        after_ours = frames[max(n for n, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)) + 1 :]
+        theirs = [frame for frame in after_ours if "-packages" not in frame.filename and frame.filename[0] != "<"]
+        if isinstance(error, SyntaxError):
+            raise Error(f"{error.filename}:{error.lineno}: {error.msg}.") from error
+        if not theirs:
+            raise
+        reason = f"{type(error).__name__}: {error}" if str(error) else f"{type(error).__name__} at `{theirs[-1].line}`"
+        if isinstance(error, ModuleNotFoundError) and error.name in ("triton", "torch", "onnx"):
+            reason += f". {install_hint(error.name)}"
+        raise Error(f"{theirs[-1].filename}:{theirs[-1].lineno}: {reason}") from error
+
+
+def _read_ktir(source: str) -> "KtirFunction | None":
+    file, _, name = (source, "", "") if is_ktir(source) else source.rpartition(":")
+    if not is_ktir(file):
+        return None
+    from meshfold.frontends.ktir.function import read_ktir
+
+    return read_ktir(Path(file), name)
+
+
+def _find(source: str) -> Callable[..., Any]:
+    if source in KERNELS:
+        return KERNELS[source]
+    file, _, name = source.rpartition(":") if not source.endswith(".py") else (source, "", "")
+    if not file.endswith(".py"):
+        raise Error(f"{unknown('kernel', source, KERNELS)} Or give a KTIR file, or file.py:function.")
+    module = _import(Path(file))
+    own = [key for key, value in vars(module).items() if _is_function(value)]
+    if not name:
+        raise Error(f"{file}: name the function too, as in {file}:{own[-1] if own else 'function'}.")
+    if name not in own:
+        raise unknown("function", name, own, file)
+    function: Callable[..., Any] = getattr(module, name)
+    return function
+
+
+def _is_triton_kernel(value: object) -> bool:
+    return type(value).__module__.startswith("triton.runtime")
+
+
+def _is_function(value: object) -> bool:
+    return _is_triton_kernel(value) or (callable(value) and not isinstance(value, type))
+
+
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_meshfold_source_{path.stem}", path.resolve())
+    if not path.is_file() or not spec or not spec.loader:
+        raise Error(f"cannot read {path}: there is no such file.")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    with _users_code():
+        spec.loader.exec_module(module)
+    return module

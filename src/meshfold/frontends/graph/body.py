@@ -1,0 +1,49 @@
+"""A kernel of a model while its tensors are still flat. `tensors.py` gives them rows."""
+
+from dataclasses import dataclass, field
+
+from xdsl.ir import Block
+
+from meshfold.frontends.graph.nodes import Node, Shape
+from meshfold.frontends.graph.positions import Position
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.expr import TRUE, Expr, var
+from meshfold.support.forking import cached_property
+
+
+@dataclass(eq=False)
+class Body:
+    title: str
+    labels: list[str] = field(default_factory=list)
+    """The source's operators that it carries out, its own first."""
+    block: Block = field(default_factory=Block)
+    extents: dict[str, int] = field(default_factory=dict)
+    grid: list[str] = field(default_factory=list)
+    tensors: dict[Node, str] = field(default_factory=dict)
+    """Named by their order, so that like layers give the very same kernel."""
+    positions: dict[tuple[str, Expr, Expr], Position] = field(default_factory=dict)
+    """By the tensor, the offset and the predicate of each access."""
+
+    @property
+    def batch(self) -> list[str]:
+        return [axis for axis in self.grid if axis.startswith("b")]
+
+    @cached_property
+    def reduces_its_products(self) -> bool:
+        """Whether one loop both multiplies and reduces, as an attention's does. It then keeps much for each row."""
+        loops = tile.find(self.block, tile.ForOp)
+        return any(any(tile.find(loop, tile.DotOp)) and any(tile.find(loop, tile.ReduceOp)) for loop in loops)
+
+
+def write_copy(source: Node, target: Node, space: Shape) -> Body:
+    """Copies the elements in order, as blocks of `space`."""
+    names = [f"b{d}" for d in range(len(space) - 2)] + ["m", "n"]
+    extents = {name: size for name, size in zip(names, space, strict=True) if size > 1}
+    position = Position(space, tuple(var(name) * (name in extents) for name in names))
+    body, offset = Body("copy", extents=extents, grid=list(extents)), position.offset(extents)
+    body.tensors = {source: "x0", target: "y"}
+    body.positions = {(name, offset, TRUE): position for name in ("x0", "y")}
+    load = tile.LoadOp(Access("x0", (offset,)), source.dtype)
+    body.block.add_ops([load, tile.StoreOp(load.result, Access("y", (offset,)))])
+    return body

@@ -1,0 +1,93 @@
+"""The values of constant nodes, in NumPy."""
+
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from meshfold.dtypes import Array
+from meshfold.errors import Error
+from meshfold.frontends.graph.nodes import (
+    GATHERED,
+    Attention,
+    Constant,
+    Map,
+    Node,
+    Product,
+    Reduce,
+    Reindex,
+    Reshape,
+    in_order,
+)
+from meshfold.ir.expr import TRUE
+from meshfold.ir.functions import COMBINES, FUNCTIONS, identity
+
+_SMALL = 1 << 16
+_values: WeakKeyDictionary[Node, Array] = WeakKeyDictionary()
+
+
+def value_of(node: Node, inputs: Mapping[Node, Array] | None = None) -> Array:
+    """`inputs` stand in for the nodes that are not constant."""
+    found, given = dict[Node, Array](), inputs or {}
+    order = in_order([node], lambda each: each in _values or not each.size)
+    last_users = {operand: each for each in order for operand in each.operands}
+    for each in order:
+        if isinstance(each, Constant):
+            found[each] = each.array
+        elif not each.size:
+            found[each] = np.empty(each.shape, each.dtype.numpy)
+        elif each in given or each in _values:
+            found[each] = given[each] if each in given else _values[each]
+        else:
+            with np.errstate(all="ignore"):
+                value = np.asarray(_computed(each, [found[operand] for operand in each.operands]))
+                found[each] = np.broadcast_to(value.astype(each.dtype.numpy, copy=False), each.shape)
+            if each.is_constant and each.size <= _SMALL:
+                _values[each] = found[each]
+        for operand in each.operands:
+            if last_users[operand] is each:
+                found.pop(operand, None)
+    return found[node]
+
+
+def _computed(node: Node, operands: list[Array]) -> Array:
+    if isinstance(node, Reshape):
+        return operands[0].reshape(node.shape)
+    if isinstance(node, Reindex):
+        return _reindexed(node, *operands)
+    wide = [x.astype(each.dtype.working, copy=False) for x, each in zip(operands, node.operands, strict=True)]
+    if isinstance(node, Map):
+        return FUNCTIONS[node.function].evaluate(*wide)
+    if isinstance(node, Reduce):
+        empty = identity(node.combine, node.dtype)
+        return np.asarray(COMBINES[node.combine].reduce(wide[0], -1, initial=wide[0].dtype.type(empty)))
+    if isinstance(node, Attention):
+        scores = np.where(np.tri(*wide[0].shape[-2:]) + (not node.causal), wide[0], -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        wide[0] = weights / weights.sum(-1, keepdims=True)
+        wide[0] = np.where(node.safe & (scores == -np.inf), 0, wide[0])
+    assert isinstance(node, Product | Attention)
+    return np.asarray(wide[0] @ wide[1])
+
+
+def _reindexed(node: Reindex, source: Array, gathered: Array | None = None) -> Array:
+    if node.order:
+        return source.transpose(node.order)
+    lanes = {f"d{d}": at for d, at in enumerate(np.ix_(*map(np.arange, node.shape)))} | {GATHERED: gathered}
+    valid = node.valid.evaluate(lanes) != 0
+    index = tuple(np.where(valid, each.evaluate(lanes), 0) for each in node.index)
+    if any(((at < 0) | (at >= size)).any() for at, size in zip(index, source.shape, strict=True)) and source.size:
+        raise Error(f"a constant index is outside a tensor of shape {source.shape}.")
+    picked = source[index] if source.size else np.zeros((), source.dtype)
+    return np.asarray(picked if node.valid == TRUE else np.where(valid, picked, source.dtype.type(node.fill)))
+
+
+def number_of(node: Node) -> float | None:
+    """The one number that all of a node's elements are, if that is plain to see."""
+    while isinstance(node, Reshape) or (isinstance(node, Reindex) and node.valid == TRUE):
+        node = node.operands[0]
+    if not node.is_constant or not 0 < node.size <= _SMALL:
+        return None
+    values = value_of(node)
+    first = values.flat[0]
+    return (float(first) if node.dtype.is_float else int(first)) if (values == first).all() else None

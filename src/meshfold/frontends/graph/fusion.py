@@ -1,0 +1,253 @@
+"""Decides which nodes are written to memory. Each is then the root of a kernel, which computes the rest inline.
+
+1. A product or an attention takes the element-wise work that follows it, and the views that its store can absorb.
+2. From the outputs back, a reduction joins the kernel that spreads it over the same rows again, as in a norm.
+3. Any other element-wise node is computed wherever it is used, if the machine does that faster than it stores it.
+
+No kernel grows past what `Growth` allows, so a graph's compile time is about linear in its size.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from meshfold.frontends.graph.graph import Graph, own
+from meshfold.frontends.graph.growth import Growth, loaded_operands
+from meshfold.frontends.graph.nodes import (
+    MOST_LOADS,
+    MOST_OPERATIONS,
+    Attention,
+    Input,
+    Map,
+    Node,
+    Product,
+    Reduce,
+    Reindex,
+    Reshape,
+    View,
+    in_order,
+    is_folded,
+)
+from meshfold.frontends.graph.positions import Position
+from meshfold.ir.costs import function_cycles
+from meshfold.ir.expr import Expr, var
+from meshfold.machine.machine import Machine
+
+LONGEST_WHOLE = 256
+"""The most elements of a head that a kernel takes at once."""
+_LAUNCH_CYCLES = 2000
+"""What a kernel's filling and draining costs, roughly."""
+_TILE_EDGE, _BLOCK = 32, 512
+"""The narrowest and a typical block of a product. Each block across it computes an inline operand again."""
+_MOST_REPEATS_OF_ROWS = 8
+"""How often a kernel may compute what needs a row's statistics, before storing it is cheaper."""
+_DEEPEST = 100
+"""The longest chain of nodes between two products that one kernel computes. Kernels are written by recursion."""
+
+
+@dataclass(eq=False)
+class Group:
+    root: Node
+    anchor: Node | None = None
+    """The product, attention or reduction whose elements the kernel's lanes are."""
+    row: int = 0
+    """In a kernel that reduces rows and spreads the results over them again, their length."""
+    members: set[Node] = field(default_factory=set)
+    views: list[Node] = field(default_factory=list)
+    """From the last node that is computed to the root, if the store absorbs any."""
+
+
+def fuse(graph: Graph, machine: Machine) -> list[Group]:
+    """In an order in which they can run."""
+    return _Fusion(graph, machine).groups()
+
+
+def stored(node: Node) -> Node:
+    while isinstance(node, Reshape) and not is_folded(node):
+        node = node.operands[0]
+    return node
+
+
+def stored_at(views: list[Node], position: Position, extents: dict[str, int]) -> Position:
+    """Where a chain of reshapes and transposes takes an element."""
+    for view in views:
+        if isinstance(view, Reindex) and view.order:
+            index = position.within(view.operands[0].shape, extents)
+            position = Position(view.shape, tuple(index[d] for d in view.order))
+    return position
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self.graph, self.machine = graph, machine
+        needed = in_order(graph.outputs, is_folded)
+        self.order = [node for node in needed if not isinstance(node, Input) and not is_folded(node)]
+        self.place = {node: number for number, node in enumerate(self.order)}
+        self.users: defaultdict[Node, list[Node]] = defaultdict(list)
+        for node in self.order:
+            for operand in dict.fromkeys(node.operands):
+                self.users[operand].append(node)
+        self.forced = {stored(node) for node in graph.outputs}
+        """The nodes that are stored whatever it costs."""
+        depths = dict[Node, int]()
+        for node in self.order:
+            inline_depths = [depths.get(each, 0) for each in node.operands if each not in self.forced]
+            depths[node] = 0 if isinstance(node, Product | Attention) else 1 + max(inline_depths, default=0)
+            if depths[node] > _DEEPEST and isinstance(node, Map):
+                self.forced.add(node)
+            if isinstance(node, Reindex) and node.operands[1:]:  # A gather's ids are looked up in memory.
+                self.forced.add(_viewed(node.operands[1]))
+            if not graph.fuses and node in graph.results:
+                self.forced.add(_viewed(node))
+        self.homes: dict[Node, list[Group]] = {}
+        self.times: dict[Node, float] = {}
+        """How many elements of each node are computed, in all."""
+        self.growth = Growth[Group]()
+
+    def groups(self) -> list[Group]:
+        for node in self.order:
+            if isinstance(node, Attention):
+                self._take_scores(self._anchor(node), node.operands[0])
+        for node in self.order:
+            if isinstance(node, Product) and node not in self.homes:
+                self._anchor(node)
+        needs_rows = set[Node]()
+        for node in (node for node in self.order if node not in self.homes):
+            if isinstance(node, Reduce) or any(
+                each in needs_rows and each not in self.forced for each in node.operands
+            ):
+                needs_rows.add(node)
+        for node in reversed(self.order):
+            if node not in self.homes:
+                self._place(node, node in needs_rows)
+        return [group for node in self.order for group in self.homes[node] if group.root is node]
+
+    def _join(self, node: Node, groups: list[Group], times: float) -> None:
+        self.homes[node], self.times[node] = groups, times
+        for group in groups:
+            group.members.add(node)
+            self.growth.join(group, node)
+
+    def _anchor(self, anchor: Node) -> Group:
+        """The epilogue ends at the last node that all the paths from the anchor pass through."""
+        taken, waiting, best = [anchor], set(self.users[anchor]), 1
+        loads = set(anchor.operands)
+        while waiting and taken[-1] not in self.forced:
+            waiting.remove(node := min(waiting, key=self.place.__getitem__))
+            loads.update(operand for operand in loaded_operands(node) if operand not in taken)
+            if not isinstance(node, Map | Reshape) or node in self.homes or len(loads) > MOST_LOADS:
+                break
+            taken.append(node)
+            best = len(taken) if not waiting and isinstance(node, Map) else best
+            waiting.update(self.users[node])
+        group = Group(taken[best - 1], anchor)
+        self._absorb_views(group, anchor)
+        for node in reversed((*taken[:best], *group.views)):
+            self._join(node, [group], node.size)
+        return group
+
+    def _absorb_views(self, group: Group, anchor: Node) -> None:
+        extents = {f"d{d}": size for d, size in enumerate(anchor.shape)}
+        views, node = list[Node](), group.root
+        while node not in self.forced and len(self.users[node]) == 1:
+            (node,) = self.users[node]
+            if node in self.homes or not (isinstance(node, Reshape) or (isinstance(node, Reindex) and node.order)):
+                return
+            views = [*views, node]
+            offset = stored_at(views, Position(anchor.shape, tuple(own(anchor.shape))), extents).offset(extents)
+            if offset.operations > MOST_OPERATIONS:
+                return
+            if isinstance(node, Reindex) and offset.is_affine and offset.coefficient(f"d{anchor.rank - 1}") == 1:
+                group.root, group.views = node, views
+
+    def _take_scores(self, group: Group, scores: Node) -> None:
+        """The chain from a product of heads to the scores is computed a block at a time, and never stored."""
+
+        def chain(node: Node) -> list[Node]:
+            if node not in self.place or node in self.homes or node in self.forced or len(self.users[node]) > 1:
+                return []
+            if isinstance(node, Product):
+                is_of_heads = node.operands[0].shape[-1] <= LONGEST_WHOLE and node.shape[-2:] == scores.shape[-2:]
+                return [node] if is_of_heads else []
+            found = (chain(operand) for operand in node.operands if isinstance(node, Map | Reshape))
+            return next(([node, *rest] for rest in found if rest), [])
+
+        for node in chain(scores):
+            self._join(node, [group], node.size)
+
+    def _place(self, node: Node, needs_rows: bool) -> None:
+        groups = list(dict.fromkeys(group for user in self.users[node] for group in self.homes[user]))
+        demands = [(self.homes[user], self._demand(user, node)) for user in self.users[node]]
+        # Within one kernel, users at the same position share the work.
+        times = sum(max(n / len(homes) for homes, n in demands if group in homes) for group in groups)
+        if node in self.forced or not (node.is_constant or all(self.growth.allows(each, node) for each in groups)):
+            is_inline = False
+        elif isinstance(node, View) or node.is_constant:
+            is_inline = True
+        elif isinstance(node, Reduce):
+            is_inline = len(groups) == 1 and _is_spread_over_its_rows(groups[0], node)
+            if is_inline:
+                groups[0].row, times = node.operands[0].shape[1], node.size
+        elif needs_rows:
+            is_inline = len(groups) == 1 and not groups[0].anchor and times <= _MOST_REPEATS_OF_ROWS * node.size
+        else:
+            is_inline = self._is_cheaper_inline(node, times)
+        if is_inline:
+            self._join(node, groups, times)
+        else:
+            self._join(node, [Group(node, node if isinstance(node, Reduce) else None)], node.size)
+
+    def _demand(self, user: Node, node: Node) -> float:
+        """How many elements of `node` are computed for one of its users."""
+        if isinstance(user, Product | Attention):
+            side = user.operands.index(node)
+            across = 1 if isinstance(user, Attention) and side == 0 else user.shape[-1 - side]
+            cores = self.machine.instances(self.machine.leaf)
+            blocks_across = min(across / _TILE_EDGE, max(math.sqrt(cores), across / _BLOCK))
+            return node.size * max(1, blocks_across)
+        return (
+            self.times[user] * node.size / user.size if isinstance(user, Reduce) or _spreads(user) else self.times[user]
+        )
+
+    def _is_cheaper_inline(self, node: Node, times: float) -> bool:
+        machine, vector = self.machine, self.machine.vector
+        assert isinstance(node, Map)
+        each = function_cycles(node.function, vector.cycles) / vector.lanes / machine.instances(machine.leaf)
+        moving = node.dtype.bytes_per_element / machine.peak_bandwidth
+        more_loads = sum(not _spreads(operand) for operand in node.operands) - 1
+        computing_again = (times - node.size) * (each + more_loads * moving)
+        storing_and_loading = 2 * node.size * moving + _LAUNCH_CYCLES
+        return computing_again < storing_and_loading
+
+
+def _spreads(node: Node) -> bool:
+    """Whether this is a plain broadcast, whose operand a block computes once for all its lanes."""
+    plain = isinstance(node, Reindex) and all(len(at.terms) < 2 and at.is_affine for at in node.index)
+    return plain and node.size > node.operands[0].size
+
+
+def _viewed(node: Node) -> Node:
+    while isinstance(node, View) and not is_folded(node) and not node.operands[1:]:
+        node = node.operands[0]
+    return node
+
+
+def _is_spread_over_its_rows(group: Group, reduction: Reduce) -> bool:
+    rows, columns = reduction.operands[0].shape
+    if group.anchor or group.root.size != rows * columns or group.row not in (0, columns):
+        return False
+    extents, seen = {"m": rows, "n": columns}, set[tuple[Node, Position]]()
+    whole = Position((rows, columns), (var("m") * (rows > 1), var("n")))
+
+    def offsets(node: Node, position: Position) -> Iterator[Expr | None]:
+        if node is reduction:
+            yield position.offset(extents) if position.valid.is_const else None
+        elif node in group.members and (node, position) not in seen:
+            seen.add((node, position))
+            if isinstance(node, Reindex):
+                position = position.through(node, extents)[0]
+            for operand in node.operands[: 1 if isinstance(node, Reindex) else None]:  # A gather's ids are stored.
+                yield from offsets(operand, whole if isinstance(node, Reduce) else position)
+
+    return set(offsets(group.root, whole)) == {whole.index[0]}

@@ -1,0 +1,65 @@
+"""Keeps kernels small, as fusion takes node after node into them.
+
+A node that is computed inline is computed at each position where the kernel needs it. Every round of a stencil adds
+positions, and every round of reshapes and transposes makes their indices several times longer.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+from meshfold.frontends.graph.folding import number_of
+from meshfold.frontends.graph.nodes import MOST_LOADS, MOST_OPERATIONS, Map, Node, Reindex, Reshape
+from meshfold.frontends.graph.positions import Position
+from meshfold.ir.expr import Expr, var
+
+Group = TypeVar("Group", bound=Hashable)
+Needs = dict[Node, dict[tuple[Expr, Expr], Position]]
+"""For each node, the positions at which it is needed, by their offsets and predicates."""
+
+
+def loaded_operands(node: Node) -> list[Node]:
+    """The others are plain numbers."""
+    return [operand for operand in node.operands if number_of(operand) is None]
+
+
+class Growth(Generic[Group]):
+    """Nodes join a group from its root back, each after its users there."""
+
+    def __init__(self) -> None:
+        self.loads: defaultdict[Group, Needs] = defaultdict(dict)
+        """What each group would load, if no more nodes joined it."""
+        self.extents: dict[str, int] = {}
+
+    def allows(self, group: Group, node: Node) -> bool:
+        before, after = self.loads[group], self._with(group, node)
+        new_offsets = (offset for operand in node.operands for offset, _ in after.get(operand, ()))
+        is_simple = all(offset.operations <= MOST_OPERATIONS for offset in new_offsets)
+        return is_simple and _count(after) <= max(MOST_LOADS, _count(before))
+
+    def join(self, group: Group, node: Node) -> None:
+        self.loads[group] = self._with(group, node)
+
+    def _with(self, group: Group, node: Node) -> Needs:
+        loads = dict(self.loads[group])
+        positions = list(loads.pop(node, {}).values()) or [self._anywhere_in(node)]
+        for operand in loaded_operands(node):
+            if isinstance(node, Reindex) and operand is node.operands[0]:
+                needed = [position.through(node, self.extents)[0] for position in positions]
+            elif isinstance(node, Map | Reshape | Reindex):
+                needed = positions
+            else:
+                needed = [self._anywhere_in(operand)]
+            by_offset = {(each.offset(self.extents), each.valid): each for each in needed}
+            loads[operand] = loads.get(operand, {}) | by_offset
+        return loads
+
+    def _anywhere_in(self, node: Node) -> Position:
+        """Nodes of one shape share their axes, so that equal positions count once."""
+        axes = {f"d{d}_{size}": max(size, 1) for d, size in enumerate(node.shape)}
+        self.extents |= axes
+        return Position(node.shape, tuple(map(var, axes)))
+
+
+def _count(loads: Needs) -> int:
+    return sum(map(len, loads.values()))

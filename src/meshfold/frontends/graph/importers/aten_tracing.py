@@ -1,0 +1,150 @@
+"""Traces a module to core ATen operators, without mutation, for one set of shapes."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+from meshfold.frontends.graph.importers.aten_operators import OPERATORS
+
+aten = torch.ops.aten
+
+_RULED = ("arange", "sum")
+"""Their other overloads decompose to the one that meshfold has."""
+
+
+class Untraceable(Exception):
+    """PyTorch could not trace a graph, and says why."""
+
+
+def as_traced(module: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Dynamo passes a float that it has made symbolic as a tensor, which the graph only unwraps. This does."""
+    placeholders = (node for node in module.graph.nodes if node.op == "placeholder")
+    return [
+        np.float64(value.item()) if _is_wrapped_float(node, value) else value
+        for node, value in zip(placeholders, arguments, strict=False)
+    ]
+
+
+def _is_wrapped_float(placeholder: Any, value: Any) -> bool:
+    if not torch.is_tensor(value) or value.dtype is not torch.float64 or value.dim():
+        return False
+    return all(user.op == "call_method" and user.target == "item" for user in placeholder.users)
+
+
+def trace(module: Any, arguments: Sequence[Any]) -> Any:
+    """Its inputs are the tensors among `arguments`. Those that the module changes are written at the end."""
+    places = [number for number, value in enumerate(arguments) if torch.is_tensor(value)]
+
+    def of_tensors(*given: Any) -> Any:
+        replaced = dict(zip(places, given, strict=True))
+        return module(*(replaced.get(number, value) for number, value in enumerate(arguments)))
+
+    def once(function: Callable[..., Any], is_pure: bool = True) -> Any:
+        prepared = torch.func.functionalize(function) if is_pure else function
+        tracer = make_fx(prepared, _decompositions(), "fake", _allow_non_fake_inputs=True)
+        try:
+            with torch.no_grad():
+                return tracer(*(arguments[number].detach() for number in places))
+        except (RuntimeError, AssertionError, NotImplementedError) as error:
+            raise Untraceable(str(error).strip().partition("\n")[0]) from error
+
+    # Mutation cannot be removed under a transform such as vmap, but a first trace flattens those.
+    traced = once(once(of_tensors, is_pure=False) if _has_transforms(module) else of_tensors)
+    # A decomposition may itself work in place.
+    if any(
+        _is_aten(node.target) and node.target._schema.is_mutable and not is_update(node) for node in traced.graph.nodes
+    ):
+        traced = once(traced)
+    _return_changed_inputs(traced.graph)
+    traced.graph.eliminate_dead_code()
+    return traced
+
+
+def _has_transforms(module: Any) -> bool:
+    return any("increment_nesting" in getattr(node.target, "__name__", "") for node in module.graph.nodes)
+
+
+def _is_aten(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+
+
+def name_of(target: Any) -> str:
+    return str(target.overloadpacket.__name__ if _is_aten(target) else target)
+
+
+def is_update(node: Any) -> bool:
+    """Whether this writes an input's new value back."""
+    return node.target is aten.copy_.default and node.args[0].op == "placeholder"
+
+
+def is_view(node: Any) -> bool:
+    """Whether this shares its first operand's memory."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return _is_aten(node.target) and bool(node.target.is_view)
+
+
+def _return_changed_inputs(graph: Any) -> None:
+    """A result that is a changed input, or a view of one, must share that input's memory."""
+    inputs, end = {node.args[1]: node.args[0] for node in graph.nodes if is_update(node)}, graph.output_node()
+
+    def shared(value: Any) -> Any:
+        if value not in inputs and is_view(value) and (base := shared(value.args[0])) is not value.args[0]:
+            inputs[value] = graph.node_copy(value, lambda each: base if each is value.args[0] else each)
+        return inputs.get(value, value)
+
+    with graph.inserting_before(end):
+        end.args = torch.fx.node.map_arg(end.args, shared)
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    more = [aten._adaptive_avg_pool2d, aten.elu]
+    rules = {**core_aten_decompositions(), **get_decompositions(more)}
+    return {op: rule for op, rule in rules.items() if name_of(op) not in OPERATORS or name_of(op) in _RULED} | {
+        aten._native_multi_head_attention.default: _multi_head_attention,
+        aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    }
+
+
+def _multi_head_attention(
+    query: Any, key: Any, value: Any, width: int, heads: int, in_weight: Any, in_bias: Any, out_weight: Any,
+    out_bias: Any, mask: Any = None, need_weights: bool = True, average: bool = True, mask_type: int | None = None,
+) -> tuple[Any, Any]:  # fmt: skip
+    """`nn.MultiheadAttention` in inference. A mask of type 1 is of each sequence's keys."""
+    sides = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    q, k, v = (functional.linear(*side).unflatten(-1, (heads, -1)).transpose(1, 2) for side in sides)
+    scores = q @ k.transpose(-1, -2) * (width // heads) ** -0.5
+    if mask is not None:
+        scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask) != 0, -math.inf)
+    weights = scores.softmax(-1)
+    result = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return result, (weights.mean(1) if average else weights) if need_weights else None
+
+
+def _encoder_layer(x: Any, *settings: Any) -> Any:
+    """`nn.TransformerEncoderLayer` in inference."""
+    attention, (is_gelu, norm_first, eps), weights, masking = settings[:6], settings[6:9], settings[9:17], settings[17:]
+    mask, mask_type = (*masking, None, None)[:2]
+
+    def attend(y: Any) -> Any:
+        return _multi_head_attention(y, y, y, *attention, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+
+    def feed(y: Any) -> Any:
+        activation = functional.gelu if is_gelu else functional.relu
+        return functional.linear(activation(functional.linear(y, *weights[4:6])), *weights[6:])
+
+    for layer, (gain, bias) in ((attend, weights[:2]), (feed, weights[2:4])):
+        if norm_first:
+            x = x + layer(functional.layer_norm(x, x.shape[-1:], gain, bias, eps))
+        else:
+            x = functional.layer_norm(x + layer(x), x.shape[-1:], gain, bias, eps)
+    return x

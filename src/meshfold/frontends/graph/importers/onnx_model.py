@@ -1,0 +1,218 @@
+"""Reads an ONNX file into a graph, for inputs of given shapes."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from meshfold.dtypes import DType, Tensor, bf16, f16, f32
+from meshfold.errors import Error, unknown
+from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
+from meshfold.frontends.graph.importers.onnx_operators import EXPANDED, OPERATORS, Operator
+from meshfold.frontends.graph.nodes import Node
+from meshfold.frontends.launching import as_array, describe, is_tensor
+
+_STANDARD = ("", "ai.onnx")
+
+
+def load(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf")
+    except OSError as error:
+        raise Error(f"cannot read {error.filename or path}: {error.strerror or error}.") from None
+    except (DecodeError, onnx.checker.ValidationError, ValueError, TypeError) as error:
+        raise Error(f"{path}: this is not a sound ONNX model: {error}") from None
+    if not model.graph.output:
+        raise Error(f"{path}: this ONNX model has no outputs.")
+    return model
+
+
+def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [each for each in model.graph.input if each.name not in weights]
+
+
+def declare(model: onnx.ModelProto, given: Mapping[str, Any], place: str) -> dict[str, Tensor]:
+    """Each input's shape and type, from the tensors and the sizes of symbolic dimensions that are given."""
+    inputs = {each.name: each.type.tensor_type for each in inputs_of(model)}
+    symbols = {dim.dim_param for kind in inputs.values() for dim in kind.shape.dim if dim.dim_param}
+    for name in given.keys() - inputs.keys() - symbols:
+        raise unknown("input or dimension", name, [*inputs, *sorted(symbols)], place)
+    sizes = {name: value for name, value in given.items() if name not in inputs}
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise Error(f"{place}: the dimension {name} is {size}. Give a whole number, 1 or more.")
+    found = {}
+    for name in sorted(inputs, key=lambda name: name not in given):
+        dims, dtype = inputs[name].shape.dim, _element(inputs[name].elem_type, f"{place}: {name}")
+        wanted = [
+            sizes.get(dim.dim_param, dim.dim_param or "?") if not dim.HasField("dim_value") else dim.dim_value
+            for dim in dims
+        ]
+        shown = f"{'x'.join(map(str, wanted))}:{dtype}"
+        if name not in given:
+            if not all(isinstance(size, int) for size in wanted):
+                raise Error(f"{place}: {name} is {shown}. Give its shape with -i {name}=..., or each size by its name.")
+            found[name] = Tensor(wanted, dtype)
+            continue
+        tensor = describe(given[name] if is_tensor(given[name]) else np.asarray(given[name], dtype.numpy))
+        agree = (size == other or isinstance(size, str) for size, other in zip(wanted, tensor.shape, strict=False))
+        if inputs[name].HasField("shape") and (len(wanted) != len(tensor.shape) or not all(agree)):
+            raise Error(f"{place}: {name} is {tensor}, but the model takes {shown}.")
+        if tensor.dtype is not dtype:
+            raise Error(f"{place}: {name} is {tensor}, but the model takes {dtype}. Convert it.")
+        sizes |= {dim.dim_param: size for dim, size in zip(dims, tensor.shape, strict=False) if dim.dim_param}
+        found[name] = tensor
+    return {name: found[name] for name in inputs}
+
+
+def _element(number: int, place: str) -> DType:
+    try:
+        return type_of(helper.tensor_dtype_to_np_dtype(number))
+    except (Unsupported, KeyError):
+        raise Error(
+            f"{place} is not a tensor of {f32}, {f16}, {bf16}, i8, i32, i64 or bool, so it is not supported."
+        ) from None
+
+
+def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
+    """Raises Error with all the nodes that are not supported."""
+    opset = max((each.version for each in model.opset_import if each.domain in _STANDARD), default=1)
+    importer = _Importer(graph, opset, {(each.domain, each.name, each.overload): each for each in model.functions})
+    values: dict[str, Node | None] = {"": None}
+    for name, tensor in declared.items():
+        value = given.get(name)
+        is_known = value is not None and not isinstance(value, Tensor)
+        values[name] = graph.input(
+            name,
+            tensor.shape,
+            tensor.dtype,
+            as_array(value).astype(tensor.dtype.numpy, copy=False) if is_known else None,
+        )
+    weights, refused = {tensor.name: tensor for tensor in model.graph.initializer}, dict[str, list[str]]()
+    for number, node in enumerate(model.graph.node):
+        graph.label = node.name or f"{node.op_type}_{number}"
+        try:
+            importer.check(node)
+            for name in weights.keys() & set(node.input) - values.keys():
+                values[name] = graph.constant(numpy_helper.to_array(weights[name]))
+            if all(name in values for name in node.input):
+                values |= importer.results(node, [values[name] for name in node.input])
+            elif not refused:
+                raise Error("one of its inputs is the output of no earlier node")
+        except Unsupported as reason:
+            refused.setdefault(f"{node.op_type}{f' ({reason})' if str(reason) else ''}", []).append(graph.label)
+        except (Error, ValueError, LookupError, TypeError, ArithmeticError) as error:
+            raise Error(f"{graph.name}: node {graph.label} ({node.op_type}): {str(error).rstrip('.')}.") from None
+    if refused:
+        lines = (f"  {kind}: {', '.join(names)}" for kind, names in refused.items())
+        raise Error(
+            "\n".join([f"{graph.name} has nodes that are not supported. docs/models.md lists what is.", *lines])
+        )
+    for output in model.graph.output:
+        result = (
+            graph.constant(numpy_helper.to_array(weights[output.name]))
+            if output.name in weights
+            else values.get(output.name)
+        )
+        if result is None:
+            raise Error(f"{graph.name}: no node gives the output {output.name}.")
+        graph.outputs.append(result)
+
+
+class _Importer(NamedTuple):
+    graph: Graph
+    opset: int
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    """Those that the model defines."""
+
+    def check(self, node: onnx.NodeProto) -> None:
+        is_known = node.domain in _STANDARD and (node.op_type in OPERATORS or node.op_type in EXPANDED)
+        if not is_known and (node.domain, node.op_type, node.overload) not in self.functions:
+            raise Unsupported("")
+
+    def results(self, node: onnx.NodeProto, operands: list[Node | None]) -> dict[str, Node]:
+        results: Sequence[Node | None]
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            results = self._called(function, node, operands, function.attribute_proto)
+        elif node.op_type in EXPANDED:
+            results = self._expanded(node, operands)
+        else:
+            results = self._handled(node, operands)
+        if any(node.output[len(results) :]):
+            raise Unsupported(f"only its first {len(results)} outputs are supported")
+        found = {name: result for name, result in zip(node.output, results, strict=False) if name and result}
+        self.graph.results.update(found.values())
+        return found
+
+    def _handled(self, node: onnx.NodeProto, operands: list[Node | None]) -> Sequence[Node]:
+        handler, attributes = OPERATORS[node.op_type], {each.name: _attribute(each) for each in node.attribute}
+        operator = Operator(self.graph, self.opset, len(node.output))
+        try:
+            inspect.signature(handler).bind(operator, *operands, **attributes)
+        except TypeError as error:
+            raise Unsupported(str(error).replace("keyword argument", "attribute")) from None
+        returned = handler(operator, *operands, **attributes)
+        return [returned] if isinstance(returned, Node) else returned
+
+    def _expanded(self, node: onnx.NodeProto, operands: list[Node | None]) -> list[Node | None]:
+        if not onnx.defs.has(node.op_type, self.opset):
+            raise Unsupported(f"opset {self.opset} has none")
+        schema: Any = onnx.defs.get_schema(node.op_type, self.opset)
+        if schema.has_context_dependent_function:
+            types = [_type_proto(each).SerializeToString() for each in operands]
+            text = schema.get_context_dependent_function(node.SerializeToString(), types)
+            function = onnx.FunctionProto.FromString(text)
+        else:
+            function = schema.function_body if schema.has_function else onnx.FunctionProto()
+        if not function.node:
+            raise Unsupported("the standard does not define this form of it by other operators")
+        defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
+        return self._called(function, node, operands, defaults)
+
+    def _called(
+        self,
+        function: onnx.FunctionProto,
+        call: onnx.NodeProto,
+        operands: list[Node | None],
+        defaults: Iterable[onnx.AttributeProto],
+    ) -> list[Node | None]:
+        given = {each.name: each for each in (*defaults, *call.attribute)}
+        values = dict.fromkeys(["", *function.input]) | dict(zip(function.input, operands, strict=False))
+        key = function.domain, function.name, function.overload
+        within = self._replace(functions={other: each for other, each in self.functions.items() if other != key})
+        for node in function.node:
+            try:
+                within.check(node)
+                values |= within.results(_bound(node, given), [values[name] for name in node.input])
+            except Unsupported as reason:
+                raise Unsupported(f"it holds {node.op_type}{f', and {reason}' if str(reason) else ''}") from None
+        return [values.get(name) for name in function.output]
+
+
+def _type_proto(node: Node | None) -> onnx.TypeProto:
+    if node is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(node.dtype.numpy), node.shape)
+
+
+def _bound(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
+    """A node of a function, with the caller's attributes where it refers to them."""
+    bound = helper.make_node(node.op_type, node.input, node.output, domain=node.domain, overload=node.overload)
+    for each in node.attribute:
+        if value := given.get(each.ref_attr_name) if each.ref_attr_name else each:
+            bound.attribute.append(value)
+            bound.attribute[-1].name = each.name
+    return bound
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return value.decode() if isinstance(value, bytes) else value

@@ -1,0 +1,140 @@
+"""Gives each stored node one shape, as a matrix, and turns the flat accesses of all its kernels into windows of it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshfold.errors import verifying
+from meshfold.frontends.graph.body import Body, write_copy
+from meshfold.frontends.graph.nodes import Input, Node, Shape
+from meshfold.frontends.graph.positions import Position
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.attributes import AccessAttr, location
+from meshfold.ir.expr import Expr
+from meshfold.ir.ranges import Extents, bounds_where, rejoined, simplify
+from meshfold.ir.simplify import infer_combines
+from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
+from meshfold.ir.verify import check_extents, verify_kernel
+
+# The cost of a layout is the base-2 logarithm of how many times slower it makes an access.
+_GATHERED = 8
+"""A request for each element, where a plain access makes one for some hundreds."""
+_BY_ROWS = 2
+"""A request for each row of a tile, which is still a run of elements."""
+_BATCH_AS_ROWS = 7
+"""Worse than tiles that are mostly padding, which is at most 5, and better than a gather."""
+_TURNED = 0.5
+"""A vector that lies across its result is transposed. That only breaks ties."""
+_TILE_EDGE = 32
+
+
+class _Site(NamedTuple):
+    body: Body
+    op: tile.LoadOp | tile.StoreOp
+
+    @property
+    def position(self) -> Position:
+        access = self.op.access.data
+        return self.body.positions[access.tensor, access.index[0], access.valid]
+
+    def seen(self, width: int) -> Access:
+        """Its access, if the tensor's rows are this long."""
+        access = self.op.access.data
+        return replace(access, index=_index(access.index[0], self.position, width, self.body.extents))
+
+    def takes_batch_as_rows(self, seen: Access) -> bool:
+        """A block would then hold a whole tile's rows of sequences or heads, each with products of its own."""
+        return self.body.reduces_its_products and seen.layout[-2] in self.body.batch
+
+
+def _sites(bodies: Sequence[Body]) -> dict[Node, list[_Site]]:
+    sites: defaultdict[Node, list[_Site]] = defaultdict(list)
+    for body in bodies:
+        nodes = {name: node for node, name in body.tensors.items()}
+        for op in body.block.walk():
+            if isinstance(op, tile.LoadOp | tile.StoreOp):
+                sites[nodes[op.access.data.tensor]].append(_Site(body, op))
+    return sites
+
+
+def _width(node: Node, sites: Sequence[_Site], is_tiled: bool) -> int:
+    """The length of a row is the one at which the accesses move most easily."""
+    views = [node.shape, *(site.position.shape for site in sites)]
+    widths = dict.fromkeys(math.prod(view[d:]) for view in views for d in reversed(range(len(view))))
+    return min([*widths, 1], key=lambda width: sum(_layout_cost(site, width, is_tiled) for site in sites))
+
+
+def with_copies(bodies: Sequence[Body]) -> list[Body]:
+    """On a machine with tiles, a kernel that reduces its products gets a copy of a tensor whose rows are its batch."""
+    before, after = defaultdict[Body, list[Body]](list), defaultdict[Body, list[Body]](list)
+    for node, sites in _sites(bodies).items():
+        if not any(site.body.reduces_its_products for site in sites):
+            continue
+        width = _width(node, sites, is_tiled=True)
+        for site in sites:
+            body, seen = site.body, site.seen(width)
+            if site.takes_batch_as_rows(seen) and node in body.tensors:
+                head = math.gcd(body.extents.get(seen.layout[-1], 1), width)
+                space = node.size // width, width // head, head
+                own = Input(space, node.dtype, (), "copy")
+                body.tensors = {own if each is node else each: name for each, name in body.tensors.items()}
+                is_result = isinstance(site.op, tile.StoreOp)
+                copy = write_copy(own, node, space) if is_result else write_copy(node, own, space)
+                copy.labels = body.labels[:1]
+                (after if is_result else before)[body].append(copy)
+    return [each for body in bodies for each in (*before[body], body, *after[body])]
+
+
+def choose_shapes(bodies: Sequence[Body], is_tiled: bool) -> dict[Node, Shape]:
+    shapes: dict[Node, Shape] = {node: (1, node.size) for body in bodies for node in body.tensors}
+    for node, sites in _sites(bodies).items():
+        width = _width(node, sites, is_tiled)
+        shapes[node] = node.size // width, width
+        for site in sites:
+            site.op.access = AccessAttr(site.seen(width))
+    return shapes
+
+
+def _index(offset: Expr, position: Position, width: int, extents: Extents) -> tuple[Expr, Expr]:
+    rows = math.prod(position.shape) // width
+    if any(math.prod(position.shape[d:]) == width for d in range(len(position.shape) + 1)):
+        row, column = position.within((rows, width), extents)
+        if offset.is_affine <= (row.is_affine and column.is_affine):
+            return rejoined(row), rejoined(column)
+    row, column = offset.divided(width)
+    low, high = bounds_where(column, position.facts(), extents)
+    if low // width == high // width:
+        return row + low // width, column - low // width * width
+    return simplify(offset // width, extents), simplify(offset % width, extents)
+
+
+def _layout_cost(site: _Site, width: int, is_tiled: bool) -> float:
+    body, seen = site.body, site.seen(width)
+    if is_tiled and site.takes_batch_as_rows(seen):
+        return _BATCH_AS_ROWS
+    rows, columns = (body.extents.get(axis, 1) for axis in seen.layout[-2:])
+    whole = sorted((body.extents[axis] for axis in seen.axes), reverse=True)
+    could_fill = math.prod(min(size, _TILE_EDGE) for size in whole[:2])
+    fills = min(rows, _TILE_EDGE) * min(columns, _TILE_EDGE)
+    is_turned = len(seen.axes) == 1 and (seen.layout[-2] == "m") != ("m" in seen.axes)
+    return (
+        _GATHERED * seen.is_gather + _BY_ROWS * seen.moves_by_rows + math.log2(could_fill / fills) + _TURNED * is_turned
+    )
+
+
+def finished(body: Body, shapes: dict[Node, Shape]) -> Kernel:
+    used = tile.tables_in(body.block) | {
+        op.access.data.tensor for op in body.block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)
+    }
+    parameters = tuple(Parameter(name, shapes[node], node.dtype) for node, name in body.tensors.items() if name in used)
+    axes = tuple(Axis(name, extent) for name, extent in body.extents.items())
+    kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid)), body.block)
+    kernel.location = location(body.labels[0], 1)
+    infer_combines(kernel)
+    check_extents(kernel)
+    with verifying("fusion"):
+        verify_kernel(kernel)
+    return kernel

@@ -1,0 +1,83 @@
+"""Replaces the divisions that have a cheaper form, which is then what is priced, simulated and emitted.
+
+    x / 4  =>  x * 0.25        1 / x  =>  recip(x)
+
+Unless the divisor is a power of two, its reciprocal is rounded, and the product may differ from the quotient in the
+last bit of an f32. So that is done only where the bit cannot show: floor(x / 3) must be 1 at 3.
+"""
+
+import math
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from meshfold.dtypes import f32
+from meshfold.ir import tile
+from meshfold.ir.attributes import like
+from meshfold.ir.functions import FUNCTIONS
+from meshfold.ir.simplify import constant_of, remove_dead
+from meshfold.ir.tile import Kernel, axes_of, dtype_of
+
+
+def reduce_divisions(kernel: Kernel) -> Kernel:
+    """A copy, or the kernel itself if no division has a constant operand."""
+    if not _divisions(kernel):
+        return kernel
+    reduced = kernel.clone()
+    exposed = _exposed_values(reduced)
+    for op in _divisions(reduced):
+        if replacement := _cheaper(op, needs_last_bit=op.result in exposed):
+            Rewriter.replace_op(op, [like(op, each) for each in replacement])
+    remove_dead(reduced.body.block)
+    return reduced
+
+
+def _divisions(kernel: Kernel) -> list[tile.MapOp]:
+    return [
+        op
+        for op in tile.find(kernel, tile.MapOp)
+        if op.function.data == "div"
+        and dtype_of(op.result).is_float
+        and any(constant_of(operand) is not None for operand in op.arguments)
+    ]
+
+
+def _cheaper(op: tile.MapOp, needs_last_bit: bool) -> list[Operation]:
+    dividend, divisor = op.arguments
+    dtype, axes = dtype_of(op.result), axes_of(op.result)
+    if constant_of(dividend) == 1:
+        return [tile.MapOp("recip", [divisor], dtype, axes)]
+    if (written := constant_of(divisor)) is None:
+        return []
+    number = float(dtype_of(divisor).round(np.asarray(written)))
+    has_normal_reciprocal = 2.0**-126 <= abs(number) <= 2.0**126
+    is_power_of_two = abs(math.frexp(number)[0]) == 0.5
+    if not has_normal_reciprocal or (needs_last_bit and not is_power_of_two):
+        return []
+    reciprocal = tile.ConstantOp(1 / number, f32)
+    return [reciprocal, tile.MapOp("mul", [dividend, reciprocal.result], dtype, axes)]
+
+
+def _exposed_values(kernel: Kernel) -> set[SSAValue]:
+    """Those that are stored as they are in f32, and all that go into a function with jumps or into an integer."""
+    pending: list[SSAValue] = []
+    for op in tile.find(kernel, tile.MapOp):
+        if FUNCTIONS[op.function.data].jumps or not dtype_of(op.result).is_float:
+            pending += op.arguments
+    exposed: set[SSAValue] = set()
+    while pending:
+        if (value := pending.pop()) not in exposed:
+            exposed.add(value)
+            pending += _sources(value)
+    stores = tile.find(kernel, tile.StoreOp)
+    return exposed | {op.value for op in stores if kernel.tensors[op.access.data.tensor].dtype is f32}
+
+
+def _sources(value: SSAValue) -> list[SSAValue]:
+    """The values that it may be computed from. What a loop carries may come from all that it carries."""
+    owner = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
+    if isinstance(owner, tile.CarryingOp):
+        blocks = [block for region in owner.regions for block in region.blocks]
+        return [*owner.initial, *(each for block in blocks for each in tile.yielded(block))]
+    return list(owner.operands) if owner else []

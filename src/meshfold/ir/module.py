@@ -1,0 +1,131 @@
+"""The Module: what happens between launches. Every front end makes one.
+
+It names the tensors that a source takes, owns and makes, and lists the launches that bind them to kernels.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+from meshfold.dtypes import Array, Tensor
+from meshfold.ir.expr import Expr
+from meshfold.ir.tile import Kernel
+
+
+class Role(Enum):
+    INPUT = "the caller passes it, and a launch may write it"
+    WEIGHT = "the Module owns it, and it never changes"
+    STATE = "it outlives a call, and may change between calls"
+    TEMPORARY = "it passes from one launch to others. Any element that none writes is zero"
+    OUTPUT = "it is made as a temporary is, and returned"
+
+
+@dataclass(frozen=True)
+class Variable:
+    tensor: Tensor
+    role: Role
+    value: Callable[[], Array] | None = None
+    """Gives the present contents of a weight or of state. Planning never asks."""
+    layout: str = ""
+    """Where the source itself says that it lives, in the words of `--layout`."""
+    is_written_whole: bool = False
+    """Whether its source promises that launches write all of it, so that it need not start as zeros."""
+    source_name: str = ""
+    """What the source calls it, if that is something else."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    bound: Mapping[str, str]
+    """The variable for each of the kernel's tensors, which may see it in another shape."""
+    variants: tuple[Kernel, ...] = ()
+    """Kernels with other fixed blocks, which the source says give the same result."""
+    labels: tuple[str, ...] = ()
+    """The operators of a model that it carries out, its own first."""
+
+    @staticmethod
+    def by_name(kernel: Kernel) -> "Launch":
+        """For a kernel whose tensors have the names of their variables."""
+        return Launch(kernel, {name: name for name in kernel.tensors})
+
+
+class View(NamedTuple):
+    """All the elements of a variable, in row-major order, in some shape."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+class Lifetime(NamedTuple):
+    """The numbers of the first and the last launch that need a variable."""
+
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    parameters: Mapping[str, Any]
+    """In the order of the source's signature: a Tensor for each input, and the value of anything else."""
+    variables: Mapping[str, Variable]
+    launches: Sequence[Launch]
+    returned: View | list[View] | None = None
+    is_hosted: bool = False
+    """Whether the source's own code runs between the launches, where it may read or change any variable."""
+    examples: Mapping[str, Array] = field(default_factory=dict)
+    """Inputs as they were when the source was compiled. Lookups are timed on them."""
+    assumed: tuple[str, ...] = ()
+    """The examples whose values decided a shape, and so must be the same in every call."""
+    addresses: Mapping[str, Expr] = field(default_factory=dict)
+    """Where the source itself says a variable starts, in elements, as an expression of its parameters."""
+
+    def having(self, *roles: Role) -> dict[str, Tensor]:
+        return {name: variable.tensor for name, variable in self.variables.items() if variable.role in roles}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.having(*Role)
+
+    @property
+    def made(self) -> dict[str, Tensor]:
+        """The variables that each call makes afresh."""
+        return self.having(Role.TEMPORARY, Role.OUTPUT)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What emitted code takes: the parameters, then what the Module owns."""
+        return {**self.parameters, **self.having(Role.WEIGHT, Role.STATE)}
+
+    @property
+    def results(self) -> list[View]:
+        return [self.returned] if isinstance(self.returned, View) else self.returned or []
+
+    @property
+    def written(self) -> list[str]:
+        return list(dict.fromkeys(launch.bound[name] for launch in self.launches for name in launch.kernel.outputs))
+
+    @property
+    def lifetimes(self) -> dict[str, Lifetime]:
+        """Of the variables that some launch binds. Only a temporary is ever let go."""
+        uses: dict[str, list[int]] = {}
+        for number, launch in enumerate(self.launches):
+            for name in launch.bound.values():
+                uses.setdefault(name, []).append(number)
+        end, found = len(self.launches) - 1, {}
+        for name, numbers in uses.items():
+            role = self.variables[name].role
+            first = numbers[0] if role in (Role.TEMPORARY, Role.OUTPUT) else 0
+            found[name] = Lifetime(first, numbers[-1] if role is Role.TEMPORARY else end)
+        return found
+
+
+def variables_for(given: Mapping[str, Any], made: Mapping[str, Tensor], results: Sequence[View]) -> dict[str, Variable]:
+    """For a source that owns nothing: the tensors among its arguments, then those that it makes."""
+    returned = {view.name for view in results}
+    inputs = {name: Variable(value, Role.INPUT) for name, value in given.items() if isinstance(value, Tensor)}
+    return inputs | {
+        name: Variable(tensor, Role.OUTPUT if name in returned else Role.TEMPORARY) for name, tensor in made.items()
+    }

@@ -1,0 +1,87 @@
+"""How a compute group runs: its steps, and on a core with a packer the settings that they need."""
+
+from dataclasses import dataclass
+
+from meshfold.dtypes import DType, f32
+from meshfold.ir.expr import FALSE, Expr
+
+UNPACKER, MATRIX, VECTOR, SCALAR = "unpacker", "matrix", "vector", "scalar"
+"""The units. The last is the processor that drives the unpacker."""
+
+CONSTANTS = "tile constants"
+"""A buffer that a core with a packer keeps beside a Program's own: zeros, a reduction's scaler, and a ramp."""
+
+
+@dataclass(frozen=True)
+class Register:
+    """It holds one subblock."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Read from the slot that the group unpacks from this buffer."""
+
+    buffer: str
+
+
+@dataclass(frozen=True)
+class Immediate:
+    value: float
+
+
+Operand = Register | Tiles | Immediate
+
+
+@dataclass(frozen=True)
+class Step:
+    """One instruction of one unit, on each tile of a subblock.
+
+    The instruction is an element-wise function, or one of these:
+
+    unpack, transpose   tiles as they lie, or each turned over
+    broadcast           tiles whose one row, column or element repeats, as `form` says
+    rearrange           elements one by one, where tiles do not map to tiles
+    fill                an immediate, in every lane
+    index               `position`. Its form is `uniform` within a tile, a straight `line`, or any at all
+    dot, reduce         the group's contraction
+    """
+
+    instruction: str
+    unit: str = ""
+    """Empty for a conversion that takes no work, as the registers hold both types alike."""
+    result: int = 0
+    operands: tuple[Operand, ...] = ()
+    form: str = ""
+    position: Expr = FALSE
+    dtype: DType = f32
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return tuple(operand.buffer for operand in self.operands if isinstance(operand, Tiles))
+
+    @property
+    def draws_line(self) -> bool:
+        return (self.instruction, self.form) == ("index", "line")
+
+    @property
+    def registers(self) -> int:
+        """How many it reaches up to. Drawing a line takes the one after its result too."""
+        return self.result + 1 + self.draws_line
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A change to one part of a core's datapath. The parts are:
+
+    all            the first setting of the two sources and the packer, for three `buffers`
+    first, second  the format that a source register of the matrix unit is unpacked from
+    packer         the format that is packed to
+    accumulate     whether the packer adds to what a slot holds
+    unit           the mode of the unit that runs the next step
+    """
+
+    part: str
+    buffers: tuple[str, ...] = ()
+    accumulate: Expr = FALSE

@@ -1,0 +1,165 @@
+"""Turns each compute group into steps, each with a unit and registers, and splits a group that does not fit.
+
+    compute { pack(x * 0.25 + exp(y)) }   =>   r0 = unpack x;  r0 = mul r0, 0.25     on the vector unit
+                                               r1 = unpack y;  r1 = exp r1
+                                               r0 = add r0, r1
+
+Operands are computed neediest first, after Sethi and Ullman. A contraction goes before all, as it adds to a register
+that must still be clear. Where that takes too many registers, an operand becomes a group of its own, and is read back
+from a buffer. Masks get their units here too.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from meshfold.dtypes import boolean
+from meshfold.ir import flow, tile
+from meshfold.ir.attributes import like
+from meshfold.ir.flow import Buffer, Program, Slot
+from meshfold.ir.lines import excess_of
+from meshfold.ir.steps import MATRIX, SCALAR, VECTOR, Immediate, Operand, Register, Step
+from meshfold.lowering import symbols
+from meshfold.lowering.editing import detach_all
+from meshfold.lowering.selection import Choice, Selector
+from meshfold.plan.problem import Problem
+
+_FEWEST_REGISTERS = 2
+"""Any core can add two values, whatever its file says of its registers."""
+
+
+def assign_registers(program: Program, problem: Problem) -> None:
+    spills = _Spills(program, problem)
+    for group in tile.find(program, flow.ComputeOp):
+        spills.start_group()
+        _Allocator(group, spills, problem).run()
+    for mask in tile.find(program, flow.MaskOp) if problem.machine.has_packer else ():
+        _choose_mask_unit(mask, spills.buffers[mask.slot.data.buffer])
+
+
+def _choose_mask_unit(mask: flow.MaskOp, buffer: Buffer) -> None:
+    """The vector unit cuts along one straight line at a time. For any other mask, a processor writes the lanes."""
+    tests = mask.keep.data.conjuncts()
+    if any(excess_of(test, buffer.layout[-2:]) is None for test in tests):
+        mask.unit = StringAttr(SCALAR)
+        return
+    cuts = [like(mask, flow.MaskOp(mask.slot.data, test, mask.fill.data, mask.span.data)) for test in tests]
+    for cut in cuts:
+        cut.unit = StringAttr(VECTOR)
+    Rewriter.replace_op(mask, cuts)
+
+
+class _Spills:
+    """Buffers for what leaves the registers. Each is read once, by its own group, so all groups share them."""
+
+    def __init__(self, program: Program, problem: Problem) -> None:
+        self.program, self.problem, self.buffers = program, problem, program.buffers
+        self.names: dict[tuple[Buffer, int], str] = {}
+        self.taken: Counter[Buffer] = Counter()
+
+    def start_group(self) -> None:
+        self.taken.clear()
+
+    def take(self, value: SSAValue, layout: tuple[str, ...]) -> Slot:
+        kind = Buffer("", layout, self.problem.held_as(tile.dtype_of(value)))
+        self.taken[kind] += 1
+        if (key := (kind, self.taken[kind])) not in self.names:
+            self.names[key] = name = f"spill.{len(self.names)}"
+            self.buffers[name] = replace(kind, name=name)
+            self.program.declare(self.buffers[name])
+        return Slot(self.names[key])
+
+
+class _Allocator:
+    def __init__(self, group: flow.ComputeOp, spills: _Spills, problem: Problem) -> None:
+        self.group, self.spills = group, spills
+        self.target = spills.buffers[group.pack.slot.data.buffer]
+        self.selector = Selector(problem.units, spills.buffers, self.target)
+        self.limit = max(problem.units.registers, _FEWEST_REGISTERS)
+        self.has_packer = problem.machine.has_packer
+        self.needs: dict[Choice, int] = {}
+        """How many registers computing each takes."""
+        self.contracting: set[Choice] = set()
+
+    def run(self) -> None:
+        root = self.selector.choose(self.group.pack.value)
+        self._fit(root)
+        self._schedule(self.group, root)
+
+    def _fit(self, choice: Choice) -> None:
+        for operand in _in_registers(choice):
+            self._fit(operand)
+        while self._measure(choice) > self.limit:
+            candidates = [each for each in _in_registers(choice) if self.needs[each] > 1 and _can_spill(each)]
+            if not candidates:
+                return
+            neediest = max(candidates, key=self.needs.__getitem__)
+            choice.operands[choice.operands.index(neediest)] = self._spill(neediest)
+
+    def _measure(self, choice: Choice) -> int:
+        operands = self._in_order(choice)
+        if choice.step.instruction in ("dot", "reduce") or self.contracting.intersection(operands):
+            self.contracting.add(choice)
+        else:
+            self.contracting.discard(choice)
+        held_meanwhile = (held + self.needs[operand] for held, operand in enumerate(operands))
+        self.needs[choice] = max(held_meanwhile, default=choice.step.registers)
+        return self.needs[choice]
+
+    def _in_order(self, choice: Choice) -> list[Choice]:
+        return sorted(_in_registers(choice), key=lambda each: (each not in self.contracting, -self.needs[each]))
+
+    def _spill(self, choice: Choice) -> Choice:
+        """Moves a value's operations to a group before this one. Gives the choice that reads the value back."""
+        group, value = self.group, choice.value
+        assert value
+        slot = self.spills.take(value, self.target.layout)
+        reload = flow.UnpackOp(slot, value.type)
+        value.replace_all_uses_with(reload.result)
+        Rewriter.insert_op(reload, InsertPoint.before(choice.source))
+        moved = _operations_of(value)
+        body = detach_all(op for op in group.body.ops if op in moved)
+        plain_span = symbols.span(self.target.layout)
+        span = group.span.data if choice in self.contracting else plain_span
+        earlier = like(group, flow.ComputeOp(span, [*body, flow.PackOp(value, slot)]))
+        if choice in self.contracting:
+            group.span = flow.SpanAttr(plain_span)
+        self._schedule(earlier, choice)
+        Rewriter.insert_op(earlier, InsertPoint.before(group))
+        self._fit(reloading := self.selector.choose(reload.result))
+        return reloading
+
+    def _schedule(self, group: flow.ComputeOp, root: Choice) -> None:
+        steps: list[flow.StepOp] = []
+        self._append_steps(root, 0, steps)
+        group.add_region(Region(Block(steps)))
+
+    def _append_steps(self, choice: Choice, result: int, steps: list[flow.StepOp]) -> None:
+        """They leave `choice` in the register `result`, and may overwrite those above."""
+        registers = {operand: result + held for held, operand in enumerate(self._in_order(choice))}
+        for operand, register in registers.items():
+            self._append_steps(operand, register, steps)
+        adds_to_register = self.has_packer and (choice.step.unit, choice.step.instruction) == (MATRIX, "mul")
+        if adds_to_register and any(result < earlier.step.data.registers for earlier in steps):
+            steps.append(like(choice.source, flow.StepOp(Step("fill", VECTOR, result, (Immediate(0.0),)))))
+        operands: list[Operand] = [Register(registers[x]) if isinstance(x, Choice) else x for x in choice.operands]
+        steps.append(like(choice.source, flow.StepOp(replace(choice.step, result=result, operands=tuple(operands)))))
+
+
+def _in_registers(choice: Choice) -> list[Choice]:
+    return [operand for operand in choice.operands if isinstance(operand, Choice)]
+
+
+def _can_spill(choice: Choice) -> bool:
+    """A position stays in registers: as an integer, a core might have no buffer for it."""
+    dtype = choice.step.dtype
+    is_position = isinstance(choice.source, tile.IndexOp) and not dtype.is_float and dtype is not boolean
+    return choice.value is not None and not is_position
+
+
+def _operations_of(value: SSAValue) -> set[Operation]:
+    assert isinstance(value.owner, Operation)
+    return {value.owner}.union(*map(_operations_of, value.owner.operands))

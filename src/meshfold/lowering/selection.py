@@ -1,0 +1,137 @@
+"""Instruction selection: the unit and the instruction for each operation of a compute group, before any registers."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+
+from meshfold.dtypes import DType, boolean, i64
+from meshfold.ir import flow, tile
+from meshfold.ir.access import UNIT
+from meshfold.ir.expr import Expr
+from meshfold.ir.flow import Buffer
+from meshfold.ir.functions import COMBINES
+from meshfold.ir.lines import line_of, tested
+from meshfold.ir.steps import MATRIX, UNPACKER, VECTOR, Immediate, Step, Tiles
+from meshfold.ir.tile import dtype_of
+from meshfold.plan.units import Units
+
+_BROADCASTS = {(False, False): "", (True, False): "row", (False, True): "column", (True, True): "element"}
+"""What repeats, by whether an operand lacks the result's rows and its columns."""
+
+
+@dataclass(eq=False)
+class Choice:
+    """A step, whose operands in registers are still the choices that compute them."""
+
+    step: Step
+    source: Operation
+    operands: list["Choice | Tiles | Immediate"] = field(default_factory=list)
+    value: SSAValue | None = None
+    """The group's value that it computes, unless it is only a part of one."""
+
+
+class Selector:
+    def __init__(self, units: Units, buffers: dict[str, Buffer], target: Buffer) -> None:
+        self.units, self.machine, self.buffers = units, units.machine, buffers
+        self.plane = target.layout[-2:]
+
+    def choose(self, value: SSAValue) -> Choice:
+        match op := value.owner:
+            case flow.UnpackOp():
+                choice = Choice(self._unpacking(op), op, [_tiles(value)])
+            case tile.ConstantOp():
+                choice = Choice(Step("fill", VECTOR), op, [_immediate(op)])
+            case tile.IndexOp():
+                choice = self._index(op, op.index.data)
+            case tile.DotOp():
+                choice = Choice(Step("dot", MATRIX), op, [_tiles(op.lhs), _tiles(op.rhs)])
+            case tile.ReduceOp():
+                unit = MATRIX if self.units.reduces_on_matrix(op.combine.data) else VECTOR
+                choice = Choice(Step("reduce", unit), op, [_tiles(op.value)])
+            case _:
+                assert isinstance(op, tile.MapOp)
+                choice = self._on_matrix_unit(op) or self._on_vector_unit(op)
+        choice.step, choice.value = replace(choice.step, dtype=dtype_of(value)), value
+        return choice
+
+    def _unpacking(self, op: flow.UnpackOp) -> Step:
+        source = self.buffers[op.slot.data.buffer]
+        own = source.layout[-2:]
+        if self.machine.tile == (1, 1) or own == self.plane:
+            return Step("unpack", UNPACKER)
+        if set(own) - {UNIT} != set(self.plane) & set(source.axes):
+            return Step("rearrange", UNPACKER)
+        is_turned = any(axis not in (UNIT, wanted) for axis, wanted in zip(own, self.plane, strict=True))
+        rows, columns = own[::-1] if is_turned else own
+        repeated = _BROADCASTS[rows != self.plane[0], columns != self.plane[1]]
+        if is_turned:
+            return Step("transpose", UNPACKER, form=repeated)
+        # With a packer, an operand is spread by adding it to a tile of zeros.
+        adds_to_zeros = self.machine.has_packer and self.units.is_on_matrix("add")
+        return Step("broadcast", MATRIX if adds_to_zeros else UNPACKER, form=repeated)
+
+    def _on_matrix_unit(self, op: tile.MapOp) -> Choice | None:
+        """It takes its operands from memory, and can broadcast only the last."""
+        function = op.function.data
+        unpacks = [value.owner for value in op.arguments if isinstance(value.owner, flow.UnpackOp)]
+        if not self.units.is_on_matrix(function) or len(unpacks) < len(op.arguments):
+            return None
+        for order in (unpacks, unpacks[::-1]) if function in COMBINES else (unpacks,):
+            *others, last = map(self._unpacking, order)
+            if all(each.instruction == "unpack" for each in others) and last.instruction in ("unpack", "broadcast"):
+                return Choice(Step(function, MATRIX, form=last.form), op, [_tiles(each.result) for each in order])
+        return None
+
+    def _on_vector_unit(self, op: tile.MapOp) -> Choice:
+        function = op.function.data
+        if function == "copy" and self._is_free(dtype_of(op.arguments[0]), dtype_of(op.result)):
+            return Choice(Step("copy"), op, [self.choose(op.arguments[0])])
+        operands: list[Choice | Tiles | Immediate] = []
+        for value in op.arguments:
+            if isinstance(value.owner, tile.ConstantOp) and function in self.units.immediates:
+                operands.append(_immediate(value.owner))
+            else:
+                operands.append(self.choose(value))
+        if not any(isinstance(operand, Choice) for operand in operands):  # An instruction needs a register to work on.
+            operands[0] = self.choose(op.arguments[0])
+        is_fast = function == "exp" and self.units.options.exp == "fast"
+        return Choice(Step(function, VECTOR, form="fast" if is_fast else ""), op, operands)
+
+    def _is_free(self, source: DType, target: DType) -> bool:
+        """Unpacking and packing convert between floats. A packer's registers hold truths and positions as floats."""
+        return target.is_float and (source.is_float or self.machine.has_packer)
+
+    def _index(self, op: tile.IndexOp, position: Expr) -> Choice:
+        """A core with a packer has no lane numbers. It draws straight lines, and combines those."""
+        dtype = dtype_of(op.result) if position is op.index.data else _type_of(position)
+        step = Step("index", VECTOR, position=position, dtype=dtype)
+        if not self.machine.has_packer:
+            return Choice(step, op)
+        if position.variables.isdisjoint(self.plane):
+            return Choice(replace(step, form="uniform"), op)
+        if line_of(tested(position), self.plane):
+            return Choice(replace(step, form="line"), op)
+        call = position.call
+        if call and call.op == "zero":
+            return Choice(Step("eq", VECTOR, dtype=dtype), op, [self._index(op, call.args[0]), Immediate(0)])
+        if call and call.op in ("and", "or", "min", "max"):
+            return Choice(Step(call.op, VECTOR, dtype=dtype), op, [self._index(op, part) for part in call.args])
+        return Choice(step, op)
+
+
+def _type_of(part: Expr) -> DType:
+    """For a part of an index expression."""
+    is_test = part.call is not None and part.call.op in ("neg", "zero", "and", "or")
+    return boolean if is_test else i64
+
+
+def _tiles(value: SSAValue) -> Tiles:
+    return Tiles(flow.unpacked_from(value))
+
+
+def _immediate(op: tile.ConstantOp) -> Immediate:
+    dtype = dtype_of(op.result)
+    with np.errstate(over="ignore"):
+        held = dtype.round(np.asarray(op.value.data))
+    return Immediate(float(held) if dtype.is_float else int(held))

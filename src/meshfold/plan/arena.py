@@ -1,0 +1,56 @@
+"""Places tensors in one block of memory, so that those alive together never overlap."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+ALIGNMENT = 64
+
+
+class Life(NamedTuple):
+    nbytes: int
+    first: int
+    last: int
+    """The launches from the one that writes it to the last that reads it."""
+
+    def overlaps(self, other: "Life") -> bool:
+        return self.first <= other.last and other.first <= self.last
+
+
+class Arena:
+    """The largest first, each in the tightest gap: Pisarchyk and Lee's greedy by size (2020)."""
+
+    def __init__(self, lives: Mapping[str, Life]) -> None:
+        self.lives = {
+            name: life._replace(nbytes=-(-life.nbytes // ALIGNMENT) * ALIGNMENT) for name, life in lives.items()
+        }
+        self.offsets: dict[str, int] = {}
+        for name in sorted(self.lives, key=lambda name: -self.lives[name].nbytes):
+            self.offsets[name] = self._tightest_gap(self.lives[name])
+
+    def _tightest_gap(self, life: Life) -> int:
+        neighbours = [name for name in self.offsets if self.lives[name].overlaps(life)]
+        gaps, end = [], 0
+        for neighbour in sorted(neighbours, key=self.offsets.__getitem__):
+            room = self.offsets[neighbour] - end
+            if room >= life.nbytes:
+                gaps.append((room, end))
+            end = max(end, self.end_of(neighbour))
+        return min(gaps)[1] if gaps else end
+
+    def end_of(self, name: str) -> int:
+        return self.offsets[name] + self.lives[name].nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return max(map(self.end_of, self.offsets), default=0)
+
+    @property
+    def peak(self) -> int:
+        return peak_of(self.lives)
+
+
+def peak_of(lives: Mapping[str, Life]) -> int:
+    """The most bytes that are alive at once, which no arena can be smaller than."""
+    starts = {life.first for life in lives.values()}
+    alive = (sum(life.nbytes for life in lives.values() if life.first <= start <= life.last) for start in starts)
+    return max(alive, default=0)

@@ -1,0 +1,78 @@
+"""Plans one kernel: by replaying a plan, by a baseline's rule, from the cache, or by a search."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from meshfold.dtypes import Array
+from meshfold.errors import Infeasible, unknown
+from meshfold.plan import file
+from meshfold.plan.pins import Pins
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+from meshfold.search import cache
+from meshfold.search.baselines import BASELINES
+from meshfold.search.bound import lower_bound
+from meshfold.search.cache import Ranked
+from meshfold.search.result import PlannedLaunch, Timing
+from meshfold.search.search import CanEmit, Trial, any_program, search, time_plan
+from meshfold.search.steering import Steering
+from meshfold.simulator.timing.run import run_timing
+
+
+def plan_kernel(
+    problem: Problem, steering: Steering, advance: Callable[[float], None], can_emit: CanEmit = any_program
+) -> PlannedLaunch:
+    pins = Pins(problem, steering.pins)
+    if problem.machine.is_native:
+        from meshfold.search.native.kernel import plan_natively  # It loads LLVM.
+
+        return plan_natively(problem, pins, steering, advance)
+    if given := steering.replay or _baseline(problem, steering):
+        return _launch(problem, time_plan(problem, pins.impose(given)), [])
+    entry = cache.entry_for(problem, steering)
+    if steering.use_cache and (known := cache.load(entry)):
+        with suppress(Infeasible):  # The search replaces an entry that is not sound.
+            return _launch(problem, time_plan(problem, known[0].plan), known[1:])
+    trials = search(problem, pins, steering.boundary, advance, steering.tune, can_emit)
+    ranked = [Ranked(trial.plan, trial.trace.cycles, trial.trace.bottleneck) for trial in trials]
+    if steering.use_cache:
+        cache.save(entry, ranked)
+    return _launch(problem, trials[0], ranked[1:])
+
+
+def _baseline(problem: Problem, steering: Steering) -> Plan | None:
+    if not steering.baseline:
+        return None
+    if steering.baseline not in BASELINES:
+        raise unknown("baseline", steering.baseline, BASELINES)
+    return BASELINES[steering.baseline](problem, steering.boundary)
+
+
+def with_integers(launch: PlannedLaunch, tensors: Mapping[str, Array]) -> PlannedLaunch:
+    """The same plan, timed on the integers that its bounds and addresses look up instead of on the worst case."""
+    problem, tables = launch.problem, launch.problem.kernel.tables
+    if not tables or not tables <= tensors.keys() or problem.machine.is_native:
+        return launch
+    problem = replace(problem, integers={name: tensors[name].copy() for name in tables})
+    trace = run_timing(launch.program, problem.machine, problem.integers)
+    return _launch(problem, Trial(launch.plan, launch.program, trace, launch.timing.model_cycles), [])
+
+
+def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> PlannedLaunch:
+    machine, bound, cycles = problem.machine, lower_bound(problem, trial.plan.tensors), math.ceil(trial.trace.cycles)
+    buffers = [buffer for buffer in trial.program.buffers.values() if buffer.level == machine.leaf]
+    timing = Timing(
+        cycles=cycles,
+        seconds=machine.seconds(cycles),
+        bound_cycles=math.ceil(bound.cycles),
+        model_cycles=round(trial.model_cycles),
+        utilization=bound.matrix_cycles / cycles,
+        dram_bytes=trial.trace.dram_bytes,
+        scratchpad_bytes=max(buffer.address + buffer.nbytes for buffer in buffers)
+        - machine.memory(machine.leaf).reserved,
+        bottleneck=trial.trace.bottleneck,
+        plan=file.to_document([trial.plan]),
+    )
+    return PlannedLaunch(problem, trial.plan, trial.trace, timing, tuple(runners_up), lowered=trial.program)

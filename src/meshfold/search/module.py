@@ -1,0 +1,73 @@
+"""The decisions between a Module's launches, and the Module with all its launches planned."""
+
+from dataclasses import dataclass, replace
+
+from meshfold.ir.flow import Options
+from meshfold.ir.module import Module, Role
+from meshfold.machine.machine import Machine
+from meshfold.plan.arena import Arena, Life, peak_of
+from meshfold.plan.memory import MemoryPlan
+from meshfold.plan.problem import Problem
+from meshfold.search.result import PlannedLaunch
+
+_RESIDENT_SHARE = 0.4
+"""The most of each scratchpad that tensors between kernels may take from the kernels' own buffers."""
+
+
+@dataclass(frozen=True)
+class PlannedModule:
+    module: Module
+    machine: Machine
+    memory: MemoryPlan
+    launches: tuple[PlannedLaunch, ...]
+
+    def home_bytes(self) -> int:
+        """The most of the home memory that is in use at once, with the padding of tiles and of banks."""
+        home = self.machine.memory(self.machine.home)
+        sizes: dict[str, int] = {}
+        for launch, planned in zip(self.module.launches, self.launches, strict=True):
+            for own, placement in planned.plan.tensors.items():
+                if placement.memory == home.name:
+                    nbytes = planned.problem.bytes_per_bank(own, placement) * self.machine.banks(self.machine.home)
+                    sizes[launch.bound[own]] = max(nbytes, sizes.get(launch.bound[own], 0))
+        lifetimes = self.module.lifetimes
+        return peak_of({name: Life(nbytes, *lifetimes[name]) for name, nbytes in sizes.items()})
+
+
+def plan_memory(module: Module, machine: Machine, may_reside: bool) -> MemoryPlan:
+    lifetimes = module.lifetimes
+    temporaries = {} if module.is_hosted else module.having(Role.TEMPORARY)
+    lives = {name: Life(tensor.dtype.nbytes(tensor.size), *lifetimes[name]) for name, tensor in temporaries.items()}
+    shares = _shares(module, machine, lives) if may_reside and _can_hold_tensors(machine) else {}
+    room = machine.memory(machine.leaf).usable * _RESIDENT_SHARE
+    return MemoryPlan(Arena(lives), _fitting(shares, room))
+
+
+def _can_hold_tensors(machine: Machine) -> bool:
+    """A resident tensor is interleaved, so every core must reach every other's scratchpad directly."""
+    if machine.is_native or len(machine.staged) > 1:
+        return False
+    return machine.network(machine.leaf, 0).peers and machine.memory(machine.leaf).keeps_tensors
+
+
+def _shares(module: Module, machine: Machine, lives: dict[str, Life]) -> dict[str, Life]:
+    """The same lives, with the bytes that each core would hold."""
+    shares = {}
+    for launch in module.launches:
+        problem = Problem(launch.kernel, machine, Options())
+        for own in launch.kernel.outputs:
+            if launch.bound[own] in lives:
+                placement = replace(problem.default_placement(own), memory=machine.memory(machine.leaf).name)
+                nbytes = problem.bytes_per_bank(own, placement)
+                shares[launch.bound[own]] = lives[launch.bound[own]]._replace(nbytes=nbytes)
+    return shares
+
+
+def _fitting(lives: dict[str, Life], room: float) -> Arena:
+    """Those that hold the most room for longest give way first."""
+    kept = {name: life for name, life in lives.items() if life.nbytes <= room}
+    while (arena := Arena(kept)).nbytes > room:
+        overflowing = next(life for name, life in kept.items() if arena.end_of(name) > room)
+        crowd = [name for name, life in kept.items() if life.overlaps(overflowing)]
+        del kept[max(crowd, key=lambda name: kept[name].nbytes * (kept[name].last - kept[name].first))]
+    return arena

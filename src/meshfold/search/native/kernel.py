@@ -1,0 +1,89 @@
+"""One kernel on a processor: its plan, its object code, and its time, each from the cache if it is there."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from meshfold.backends.cpu.executable import Executable
+from meshfold.backends.cpu.peak import multiply_adds_per_second
+from meshfold.errors import Error, Infeasible
+from meshfold.machine.host import lacking
+from meshfold.plan import file
+from meshfold.plan.pins import Pins
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+from meshfold.search import cache
+from meshfold.search.bound import lower_bound
+from meshfold.search.cache import Ranked
+from meshfold.search.native.tuning import finalists, is_small_enough_to_time, measured_cycles, model_cycles
+from meshfold.search.result import PlannedLaunch, Timing
+from meshfold.search.steering import Steering
+from meshfold.simulator.timing.run import Trace
+from meshfold.support.files import read_sealed, write_sealed
+
+_CLEAR_LEAD = 1.01
+"""A plan must beat the model's favourite by more than the clock's noise."""
+
+
+def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:
+    machine = problem.machine
+    if steering.baseline or set(steering.boundary.layouts.values()) - {"dram", "free"}:
+        raise Error(f"{machine.name} has no baselines, and its tensors stay where they are. Leave those flags out.")
+    can_run = not lacking(machine.processor.triple, machine.processor.features)
+    tune = steering.tune and can_run and is_small_enough_to_time(problem)
+    entry = cache.entry_for(problem, replace(steering, tune=tune))
+    if steering.use_cache and (known := cache.load(entry)):
+        with contextlib.suppress(Infeasible):  # The search replaces an entry that is not sound.
+            return _launch(problem, known, _executable(problem, known[0].plan, True), tune)
+    plans = [pins.impose(steering.replay)] if steering.replay else finalists(problem, pins, steering.constants, tune)
+    executables = []
+    for plan in plans if tune else plans[:1]:
+        executables.append(_executable(problem, plan, steering.use_cache))
+        advance(0.7 / len(plans))
+    cycles = measured_cycles(problem, executables, advance) if tune else [model_cycles(problem, plan) for plan in plans]
+    order = [n for n in range(len(plans)) if math.isfinite(cycles[n])]
+    order.sort(key=lambda n: cycles[n] * (_CLEAR_LEAD if n else 1) if tune else n)
+    ranked = [Ranked(plans[n], cycles[n], "") for n in order]
+    if steering.use_cache:
+        cache.save(entry, ranked)
+    return _launch(problem, ranked, executables[order[0]], tune)
+
+
+def _executable(problem: Problem, plan: Plan, use_cache: bool) -> Executable:
+    if not use_cache:
+        return Executable.build(problem, plan)
+    entry = cache.entry_for(problem, plan, kind="object")
+    if stored := read_sealed(entry):
+        return Executable.from_bytes(problem, stored)
+    executable = Executable.build(problem, plan)
+    with contextlib.suppress(Error):
+        write_sealed(entry, executable.to_bytes())
+    return executable
+
+
+def _launch(problem: Problem, ranked: list[Ranked], executable: Executable, is_measured: bool) -> PlannedLaunch:
+    machine, (plan, cycles, _) = problem.machine, ranked[0]
+    bound = lower_bound(problem, plan.tensors)
+    if is_measured:
+        # The clock that a core really runs at is rarely the one that its system reports.
+        assumed = math.prod(machine.matrix.shape) / machine.matrix.cycles["default"] / machine.seconds(1)
+        bound = bound._replace(matrix_cycles=bound.matrix_cycles * assumed / multiply_adds_per_second())
+    streaming = bound.dram_cycles / machine.memory(machine.home).efficiency
+    # Tensors that stay in the caches move faster than the memory could stream them.
+    loads = {"matrix": bound.matrix_cycles / cycles, "vector": 0.0, "dram": min(streaming / cycles, 1)}
+    busiest = max(loads, key=loads.__getitem__)
+    timing = Timing(
+        cycles=math.ceil(cycles),
+        seconds=machine.seconds(cycles),
+        bound_cycles=math.ceil(bound.cycles),
+        model_cycles=round(model_cycles(problem, plan)),
+        utilization=loads["matrix"],
+        dram_bytes=bound.dram_bytes,
+        scratchpad_bytes=executable.needs.workspace_bytes,
+        bottleneck=busiest if loads[busiest] >= 0.5 else "vector",
+        plan=file.to_document([plan]),
+        method="measured" if is_measured else "estimated",
+    )
+    trace = Trace(cycles, cycles, bound.dram_bytes, loads | {"noc": 0.0}, {}, 0)
+    return PlannedLaunch(problem, plan, trace, timing, tuple(ranked[1:]), executable)

@@ -1,0 +1,80 @@
+"""One kernel, planned: its Plan, its Program, and how long that takes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from meshfold.ir.flow import Program
+from meshfold.lowering.pipeline import lower
+from meshfold.plan import file
+from meshfold.plan.plan import Plan
+from meshfold.plan.problem import Problem
+from meshfold.search.cache import Ranked
+from meshfold.simulator.timing.run import Trace
+from meshfold.support.forking import cached_property
+
+if TYPE_CHECKING:
+    from meshfold.backends.cpu.executable import Executable
+
+
+@dataclass(frozen=True)
+class Timing:
+    """With several launches the figures are totals, and `kernels` has each one's."""
+
+    cycles: int
+    seconds: float
+    bound_cycles: int
+    model_cycles: int
+    utilization: float
+    dram_bytes: int
+    scratchpad_bytes: int
+    bottleneck: str
+    plan: dict[str, Any] = field(repr=False)
+    kernels: tuple["Timing", ...] = field(default=(), repr=False)
+    method: str = "simulated"
+    """On a processor, `measured`, or `estimated` by the model alone."""
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in asdict(self).items() if name != "kernels"}
+        return fields | ({"kernels": [each.as_json() for each in self.kernels]} if self.kernels else {})
+
+
+@dataclass(frozen=True)
+class PlannedLaunch:
+    """`mf.on` shows these to users."""
+
+    problem: Problem
+    plan: Plan
+    trace: Trace = field(repr=False)
+    timing: Timing
+    runners_up: tuple[Ranked, ...] = field(repr=False)
+    executable: "Executable | None" = field(default=None, repr=False)
+    """On a processor, the object code."""
+    lowered: Program | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def program(self) -> Program:
+        """A processor runs without it, so there it is made only on demand."""
+        return self.lowered or lower(self.problem, self.plan)
+
+
+def total_timing(launches: Sequence[PlannedLaunch]) -> Timing:
+    parts = tuple(launch.timing for launch in launches)
+    if not parts:
+        return Timing(0, 0.0, 0, 0, 0.0, 0, 0, "latency", file.to_document([]))
+    if len(parts) == 1:
+        return parts[0]
+    cycles = sum(part.cycles for part in parts)
+    return Timing(
+        cycles=cycles,
+        seconds=sum(part.seconds for part in parts),
+        bound_cycles=sum(part.bound_cycles for part in parts),
+        model_cycles=sum(part.model_cycles for part in parts),
+        utilization=sum(part.utilization * part.cycles for part in parts) / cycles,
+        dram_bytes=sum(part.dram_bytes for part in parts),
+        scratchpad_bytes=max(part.scratchpad_bytes for part in parts),
+        bottleneck=max(parts, key=lambda part: part.cycles).bottleneck,
+        plan=file.to_document([launch.plan for launch in launches]),
+        kernels=parts,
+        method=parts[0].method,
+    )

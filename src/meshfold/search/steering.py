@@ -1,0 +1,23 @@
+"""What the caller asks of one launch's search."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshfold.plan.plan import Plan
+from meshfold.search.placements import Boundary
+
+
+@dataclass(frozen=True)
+class Steering:
+    """Its text is part of the key under which a result is cached, so a new field needs no more than to be added."""
+
+    pins: Mapping[str, Any] = field(default_factory=dict)
+    boundary: Boundary = field(default_factory=Boundary)
+    replay: Plan | None = None
+    baseline: str = ""
+    tune: bool = True
+    """Whether the best few plans are timed or simulated, to choose between them."""
+    constants: tuple[str, ...] = ()
+    """The tensors that a processor may pack ahead of time."""
+    use_cache: bool = True

@@ -1,0 +1,60 @@
+"""Runs a Module's launches in order, and checks that what lies in the scratchpads between them is left alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from meshfold.dtypes import Array
+from meshfold.errors import Fault
+from meshfold.ir.flow import Program
+from meshfold.ir.module import Launch, Module
+from meshfold.machine.machine import Machine
+from meshfold.plan.memory import MemoryPlan
+
+
+def run_module(
+    module: Module,
+    memory: MemoryPlan,
+    machine: Machine,
+    programs: Sequence[Program],
+    arrays: Mapping[str, Array],
+    run_launch: Callable[[int, Mapping[str, Array]], None],
+) -> None:
+    """`arrays` has every variable. `programs` has each launch's, or none on a machine without scratchpads."""
+    scratchpads = _Scratchpads(memory, machine)
+    for number, launch in enumerate(module.launches):
+        if programs:
+            scratchpads.enter(number, launch, programs[number])
+        tensors = launch.kernel.tensors
+        run_launch(number, {own: arrays[name].reshape(tensors[own].shape) for own, name in launch.bound.items()})
+
+
+class _Scratchpads:
+    """All cores have a resident tensor's pages at the same addresses, so one map serves them all."""
+
+    def __init__(self, memory: MemoryPlan, machine: Machine) -> None:
+        self.arena, self.leaf = memory.resident, machine.leaf
+        self.base = machine.memory(machine.leaf).reserved
+        self.intact: set[str] = set()
+        self.overwritten_by: dict[str, str] = {}
+
+    def enter(self, number: int, launch: Launch, program: Program) -> None:
+        resident = {own: launch.bound[own] for own, home in program.homes.items() if home.level == self.leaf}
+        resident = {own: name for own, name in resident.items() if name in self.arena.offsets}
+        for buffer in program.buffers.values():
+            if buffer.level == self.leaf:
+                start = buffer.address - self.base
+                self._overwrite(start, start + buffer.nbytes, f"the buffer {buffer.name} of launch {number}")
+        for own in set(launch.kernel.outputs).intersection(resident):
+            name = resident[own]
+            self._overwrite(self.arena.offsets[name], self.arena.end_of(name), name)
+            self.intact.add(name)
+            self.overwritten_by.pop(name, None)
+        # A launch's buffers and results are written while it still reads, so those have counted already.
+        for name in resident.values():
+            if name in self.overwritten_by:
+                raise Fault(f"launch {number} reads {name}, which {self.overwritten_by[name]} has overwritten.")
+
+    def _overwrite(self, start: int, end: int, culprit: str) -> None:
+        for name in list(self.intact):
+            if start < self.arena.end_of(name) and self.arena.offsets[name] < end:
+                self.intact.remove(name)
+                self.overwritten_by[name] = culprit

@@ -1,0 +1,99 @@
+"""What op.py does around its launches: in L1, between imports, and for a card with another grid."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from stack.install import HERE
+from stack.session import run_on_stack
+from support.stages import TWO_BY_TWO, bf16, elementwise
+
+import meshfold as mf
+
+OPENING = "import importlib, numpy as np, op, ttnn\ndevice = ttnn.open_device(device_id=0)\n"
+
+
+def run_beside(folder, text, chip="wormhole", mock=False):
+    (script := folder / "script.py").write_text(OPENING + text)
+    return run_on_stack(chip, script, mock=mock)
+
+
+@pytest.mark.quick
+def test_a_model_whose_tensors_only_fit_l1_as_an_arena_launches(tmp_path):
+    from support.graphs import chain_of_products
+
+    model = chain_of_products(tmp_path, 2048, [2048, 3584, 4096, 4352, 2048])
+    mf.compile(model, target="wormhole", tune=False).emit("metalium", tmp_path)
+    assert (tmp_path / "op.py").read_text().count("= Resident(arena") >= 2
+    finished = run_on_stack("wormhole", HERE / "launch.py", tmp_path, mock=True)
+    assert finished.status == 0, finished.output
+
+
+def test_a_second_emit_is_refused_until_it_is_loaded_and_then_runs(tmp_path):
+    for factor in (2, 3):
+        kernel = elementwise(lambda x, y, factor=factor: x * factor)
+        mf.compile(kernel, bf16(32, 32), bf16(32, 32), **TWO_BY_TWO).emit("metalium", tmp_path / str(factor))
+    finished = run_beside(
+        tmp_path / "2",
+        "import shutil\n"
+        "x = op.upload('x', np.ones((32, 32)), device)\n"
+        "print('first', op.mapped(x, x).cpu().to_list()[0][0])\n"
+        "shutil.copytree(op.HERE / '../3', op.HERE, dirs_exist_ok=True)\n"
+        "try:\n    op.mapped(x, x)\nexcept RuntimeError as error:\n    print(error)\n"
+        "importlib.reload(op)\n"
+        "print('second', op.mapped(x, x).cpu().to_list()[0][0])\n",
+    )
+    assert all(text in finished.output for text in ("first 2.0", "emitted again", "second 3.0")), finished.output
+
+
+def test_an_argument_that_crowds_l1_is_refused_with_a_remedy_that_works(tmp_path):
+    script = (
+        "a = ttnn.allocate_tensor_on_device(ttnn.Shape([4096, 4096]), ttnn.bfloat16, ttnn.TILE_LAYOUT, device, "
+        "ttnn.L1_MEMORY_CONFIG)\nop.matmul(a, a)\n"
+    )
+    a, pin = bf16(4096, 4096), {"blocks.m": 512, "blocks.n": 256, "blocks.k": 128}
+    mf.compile("matmul", a, a, target="wormhole", pin=pin, tune=False).emit("metalium", tmp_path)
+    refused = run_beside(tmp_path, script, mock=True)
+    assert refused.status == 1 and "--set core.memory.reserved=" in refused.output, refused.output
+    reserved = int(refused.output.rpartition("core.memory.reserved=")[2].split(".")[0])
+    mf.compile("matmul", a, a, target="wormhole", set={"core.memory.reserved": reserved}).emit("metalium", tmp_path)
+    finished = run_beside(tmp_path, script, mock=True)
+    assert finished.status == 0, finished.output
+
+
+def test_a_card_with_fewer_cores_names_its_preset(tmp_path):
+    a = bf16(13 * 32, 10 * 32)
+    mf.compile(elementwise(mf.maximum), a, a, target="blackhole", pin={"fold": "n:10 m:13"}).emit("metalium", tmp_path)
+    finished = run_on_stack("blackhole-120", HERE / "launch.py", tmp_path, mock=True)
+    assert finished.status == 1 and "-t blackhole-120" in finished.output, finished.output
+
+
+@pytest.mark.parametrize("layout", ["dram", "l1"])
+def test_the_device_clears_what_no_launch_writes(layout, tmp_path):
+    @mf.kernel
+    def upper_half(x):
+        y = mf.empty((64, 64), x.dtype)
+        for m, n in mf.grid(m=32, n=64):
+            y[m, n] = x[m, n]
+        return y
+
+    mf.compile(upper_half, bf16(32, 64), layout={"out": layout}, **TWO_BY_TWO).emit("metalium", tmp_path)
+    finished = run_beside(
+        tmp_path,
+        "ttnn.zeros = None\n"
+        "ttnn.Tensor([7.0] * 4096, [64, 64], ttnn.bfloat16, ttnn.TILE_LAYOUT, device, op.memory_config('out'))\n"
+        "y = op.upper_half(op.upload('x', np.ones((32, 64)), device))\n"
+        "print('sums', np.array(y.cpu().to_list()).reshape(2, -1).sum(1).tolist())\n",
+    )
+    assert "sums [2048.0, 0.0]" in finished.output, finished.output
+
+
+@pytest.mark.quick
+def test_the_runner_exits_with_its_scripts_status(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import sys, ttnn\n"
+        "sys.exit(ttnn.open_device(device_id=0).compute_with_storage_grid_size().y + int(sys.argv[1]))"
+    )
+    command = [sys.executable, Path(__file__).with_name("run.py"), "wormhole", "--mock", script, "30"]
+    assert subprocess.run(command, capture_output=True).returncode == 38
