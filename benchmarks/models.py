@@ -111,7 +111,9 @@ def compiled(subject: Subject, **steering: object) -> tuple[Callable, list]:
         model = mf.compile(subject.onnx, *subject.inputs, **steering)
         return model, [model]
     torch._dynamo.reset()
-    return torch.compile(subject.module, backend="meshfold", options=steering | {"planned": (planned := [])}), planned
+    planned: list[mf.Compiled] = []
+    options = steering | {"planned": planned, "freeze": True}
+    return torch.compile(subject.module, backend="meshfold", options=options), planned
 
 
 def error(subject: Subject, run: Callable) -> float:

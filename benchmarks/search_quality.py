@@ -10,7 +10,7 @@ from meshfold.plan.pins import Pins
 from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
 from meshfold.plan.problem import Problem
 from meshfold.search.placements import Boundary
-from meshfold.search.search import search, try_plan
+from meshfold.search.search import model_cycles, search, try_plan
 
 WORK = [
     *(
@@ -65,8 +65,11 @@ def main() -> None:
     print("| Machine | Plans simulated | Model's median error | 90th percentile |\n|---|---|---|---|")
     for target in ("wormhole", "blackhole", "softhier"):
         problems = [problem_of(kernel, shapes, target) for kernel, shapes in WORK]
-        trials = [trial for problem in problems for trial in search(problem, Pins(problem, {}), Boundary())]
-        errors = [abs(trial.model_cycles / trial.trace.cycles - 1) for trial in trials]
+        errors = [
+            abs(model_cycles(problem, trial.plan) / trial.trace.cycles - 1)
+            for problem in problems
+            for trial in search(problem, Pins(problem, {}), Boundary())
+        ]
         median, tail = statistics.median(errors), statistics.quantiles(errors, n=10)[-1]
         print(f"| {target} | {len(errors)} | {median:.1%} | {tail:.1%} |", flush=True)
 

@@ -57,7 +57,7 @@ def natively(function, arguments, machine, choose_plan):
         problem = Problem.of(kernel, machine, instructions=INSTRUCTIONS)
         plan = choose_plan(problem)
         try:
-            run_guarded(Executable.build(problem, plan), tensors)
+            run_guarded(Executable.of(problem, plan), tensors)
         except AssertionError as error:
             error.add_note(str(plan))
             raise

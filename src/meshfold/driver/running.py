@@ -66,11 +66,9 @@ class Runner:
         run_module(self.module, self.planned.memory, self.planned.machine, programs, arrays, launch)
 
     def _run_natively(self, own: Mapping[str, Array]) -> None:
-        from meshfold.backends.cpu.pool import address_of
-
         schedule = self._schedule
         for launch, slot, name in self._changing:
-            schedule.tables[launch][slot] = address_of(own[name])
+            schedule.bind(launch, slot, own[name])
         if self._packs_what_changes:
             schedule.run_packing_each()
         else:

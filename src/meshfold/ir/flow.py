@@ -8,7 +8,7 @@ kind of engine. All instances of a level run the same code, and know where they 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -667,16 +667,18 @@ class Program(Scope):
 
     def verify_(self) -> None:
         buffers, semaphores = self.buffers, self.semaphores
-        for op in self.body.walk():
-            used = [slot.buffer for slot in slots_of(op)]
+        for op in tile.walk(self.block):
             if isinstance(op, CountingOp | SignalOp | SiteOp):
-                used.append(op.subject.data)
-            declared = semaphores if isinstance(op, AcquireOp | SignalOp) else buffers
-            if missing := set(used).difference(declared):
-                raise tile.refuse(op, f"{op.name} uses {tile.names(missing)}, which is not declared.")
+                _check_declared(op, op.subject.data, semaphores if isinstance(op, AcquireOp | SignalOp) else buffers)
             for slot in slots_of(op):
+                _check_declared(op, slot.buffer, buffers)
                 if buffers[slot.buffer].queue != (slot.end in ("front", "back")):
                     raise tile.refuse(op, f"a slot of {slot.buffer} has an end exactly if that is a queue.")
+
+
+def _check_declared(op: Operation, name: str, declared: Container[str]) -> None:
+    if name not in declared:
+        raise tile.refuse(op, f"{op.name} uses {name}, which is not declared.")
 
 
 def unpacked_from(value: SSAValue) -> str:
@@ -685,7 +687,7 @@ def unpacked_from(value: SSAValue) -> str:
 
 
 def slots_of(op: Operation) -> list[Slot]:
-    return [held.data for held in op.properties.values() if isinstance(held, SlotAttr)]
+    return [held.data for held in op.properties.values() if type(held) is SlotAttr]
 
 
 Flow = Dialect(

@@ -362,9 +362,26 @@ class AllReduceOp(CarryingOp):
 Kind = TypeVar("Kind")
 
 
+def walk(root: Operation | Block) -> list[Operation]:
+    """What `root.walk()` yields. That passes each operation up through three generators a level, and is slow."""
+    found: list[Operation] = []
+
+    def visit(op: Operation) -> None:
+        found.append(op)
+        for region in op.regions:
+            inner = region.first_block and region.first_block.first_op  # Our regions have one block.
+            while inner:
+                visit(inner)
+                inner = inner.next_op
+
+    for op in root.ops if isinstance(root, Block) else [root]:
+        visit(op)
+    return found
+
+
 def find(root: Operation | Block, kind: type[Kind]) -> Iterator[Kind]:
     """The operations of one kind within `root`, in order. They may be changed along the way."""
-    return iter([op for op in root.walk() if isinstance(op, kind)])
+    return (op for op in walk(root) if isinstance(op, kind))
 
 
 def loops_around(op: Operation) -> list[ForOp]:
@@ -377,7 +394,7 @@ def loops_around(op: Operation) -> list[ForOp]:
 
 def tables_in(root: Operation | Block) -> frozenset[str]:
     held = (
-        each.data for op in root.walk() for each in op.properties.values() if isinstance(each, AccessAttr | ExprAttr)
+        each.data for op in walk(root) for each in op.properties.values() if isinstance(each, AccessAttr | ExprAttr)
     )
     return frozenset().union(*(each.tables for each in held))
 

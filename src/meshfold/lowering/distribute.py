@@ -42,7 +42,7 @@ def _bind_symbols(program: Program, nest: Nest) -> None:
         _, values[symbols.origin(axis)], values[symbols.size(axis)] = nest.extent(axis, nest.machine.leaf)
     for axis in nest.problem.kernel.loop_axes:
         values[symbols.step(axis)] = sum(map(nest.counter, nest.steps((axis,))), expr(0))
-    for op in program.walk():
+    for op in tile.walk(program):
         for key, held in op.properties.items():
             if isinstance(held, ExprAttr) and not held.data.variables.isdisjoint(values):
                 op.properties[key] = ExprAttr(nest.simplify(held.data.substitute(values)))
@@ -54,7 +54,7 @@ def _expand(loop: flow.ForOp, nest: Nest) -> None:
     axis, stop = loop.variable.data, loop.count.data
     levels = [(each, nest.count(each, stop)) for each in nest.steps((axis,))]
     has_work = nest.has_work(axis, stop)
-    for op in list(loop.walk()):
+    for op in tile.walk(loop):
         if isinstance(op, Work):
             guard(op, has_work)
     Rewriter.replace_op(loop, [like(loop, op) for op in _nested(levels, detach_all(loop.block.ops))])

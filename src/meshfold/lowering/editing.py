@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from meshfold.ir import flow
+from meshfold.ir import flow, tile
 from meshfold.ir.expr import TRUE, Expr
 
 _ENGINE = "engine"
@@ -17,7 +17,7 @@ def on(level: str, engine: str, ops: Iterable[Operation]) -> list[Operation]:
     """Gives operations to an engine. Those that are given to none run on the cores' compute engine."""
     given = list(ops)
     for op in given:
-        for inner in op.walk():
+        for inner in tile.walk(op):
             inner.attributes[_ENGINE] = StringAttr(f"{level}.{engine}")
     return given
 

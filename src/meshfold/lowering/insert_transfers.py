@@ -54,7 +54,7 @@ class _Router:
         self.fetches: defaultdict[tuple[Operation, str], list[tuple[int, list[Operation]]]] = defaultdict(list)
         self.waits: list[tuple[Operation, list[Operation]]] = []
         self.starts: dict[Operation, Operation] = {
-            op: _first_load_beside(op) for op in program.walk() if isinstance(op, flow.LoadOp | flow.ForOp)
+            op: _first_load_beside(op) for op in tile.walk(program) if isinstance(op, flow.LoadOp | flow.ForOp)
         }
         self.needed: dict[tuple[str, str], Slot] = {}
         """The slot of each access and level that holds the current block."""
@@ -89,7 +89,7 @@ class _Router:
         if len(pads) == 1 and len(sites) == 1:
             guard(pads[0], self._first_pass(moving, held))  # A held block stays padded.
         if level == self.machine.leaf and offset != FALSE:
-            for op in self.program.walk():
+            for op in tile.walk(self.program):
                 if Slot(queue, "front") in flow.slots_of(op) and "slot" in op.properties:
                     op.properties["slot"] = flow.SlotAttr(self.needed[access.name, level])
 
@@ -212,7 +212,7 @@ class _Router:
 def _first_load_beside(op: Operation) -> Operation:
     """Fetches gather at the first load since the last loop or store, so that they start together."""
     start, earlier = op, op.prev_op
-    while earlier and not any(isinstance(each, flow.ForOp | flow.StoreOp | flow.PushOp) for each in earlier.walk()):
+    while earlier and not any(isinstance(each, flow.ForOp | flow.StoreOp | flow.PushOp) for each in tile.walk(earlier)):
         start = earlier if isinstance(earlier, flow.LoadOp) else start
         earlier = earlier.prev_op
     return start
@@ -233,5 +233,5 @@ def _ancestor_in(block: Block, op: Operation) -> Operation:
 
 def _first_write(block: Block, queue: str, site: Operation) -> Operation:
     """Where in `block` a store's data first starts outward."""
-    pushes = (op for op in block.walk() if isinstance(op, flow.PushOp) and op.subject.data == queue)
+    pushes = (op for op in tile.walk(block) if isinstance(op, flow.PushOp) and op.subject.data == queue)
     return _ancestor_in(block, next(pushes, site))

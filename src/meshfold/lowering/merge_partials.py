@@ -28,7 +28,7 @@ def merge_partials(program: Program, nest: Nest) -> None:
         following = merge.next_op
         later = []
         while following:
-            later += [op for op in following.walk() if isinstance(op, Work)]
+            later += [op for op in tile.walk(following) if isinstance(op, Work)]
             following = following.next_op
         for op in later:
             guard(op, nest.is_root(nest.machine.leaf))

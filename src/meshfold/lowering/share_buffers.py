@@ -74,7 +74,7 @@ class _Sharing:
             return False
         if keeper.queue and not (kept in self.senders and self._only_while_reserved(dropped, self.senders[kept])):
             return False
-        for op in self.program.walk():
+        for op in tile.walk(self.program):
             for key, held in op.properties.items():
                 if isinstance(held, flow.SlotAttr) and held.data.buffer == dropped:
                     op.properties[key] = flow.SlotAttr(Slot(kept, "back" if keeper.queue else ""))
@@ -130,7 +130,7 @@ def _written(op: Operation) -> str:
 
 
 def _touched(op: Operation) -> list[str]:
-    return [slot.buffer for inner in op.walk() for slot in flow.slots_of(inner)]
+    return [slot.buffer for inner in tile.walk(op) for slot in flow.slots_of(inner)]
 
 
 def _mentions(name: str, ops: Iterable[Operation]) -> int:

@@ -15,7 +15,7 @@ from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Options
 from meshfold.ir.functions import COMBINES, FUNCTIONS
 from meshfold.ir.layout import Layouts
-from meshfold.ir.text import to_text
+from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
 from meshfold.machine.schema import for_type
@@ -67,7 +67,7 @@ class Problem:
 
     def fingerprint(self) -> str:
         """Equal for problems that have the same plans."""
-        texts = {"kernel": to_text(self.kernel), "machine": self.machine.fingerprint()}
+        texts = {"kernel": text_of(self.kernel), "machine": self.machine.fingerprint()}
         return repr({each.name: texts.get(each.name) or getattr(self, each.name) for each in fields(self)})
 
     def expanded_for(self, instructions: Collection[str]) -> "Problem":

@@ -156,7 +156,7 @@ def describe_launch(launch: PlannedLaunch) -> str:
 
 def emission_rows(backend: str, obstacles: Sequence[str], warnings: Sequence[str]) -> Iterator[Row]:
     """The warnings are obstacles too, to any back end."""
-    yield "emit", f"cannot be emitted with --to {backend}:" if obstacles else f"ready for --to {backend}"
+    yield "emit", f"refused by --to {backend}, for what follows" if obstacles else f"ready for --to {backend}"
     yield from (("warning" if obstacle in warnings else "", obstacle) for obstacle in obstacles)
 
 

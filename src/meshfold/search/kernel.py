@@ -16,7 +16,7 @@ from meshfold.search.baselines import BASELINES
 from meshfold.search.bound import lower_bound
 from meshfold.search.cache import Ranked
 from meshfold.search.result import PlannedLaunch, Timing
-from meshfold.search.search import CanEmit, Trial, any_program, search, time_plan
+from meshfold.search.search import CanEmit, Trial, any_program, model_cycles, search, time_plan
 from meshfold.search.steering import Steering
 from meshfold.simulator.timing.run import run_timing
 
@@ -57,7 +57,7 @@ def with_integers(launch: PlannedLaunch, tensors: Mapping[str, Array]) -> Planne
         return launch
     problem = replace(problem, integers={name: tensors[name].copy() for name in tables})
     trace = run_timing(launch.program, problem.machine, problem.integers)
-    return _launch(problem, Trial(launch.plan, launch.program, trace, launch.timing.model_cycles), [])
+    return _launch(problem, Trial(launch.plan, launch.program, trace), [])
 
 
 def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> PlannedLaunch:
@@ -67,7 +67,7 @@ def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> Pla
         cycles=cycles,
         seconds=machine.seconds(cycles),
         bound_cycles=math.ceil(bound.cycles),
-        model_cycles=round(trial.model_cycles),
+        model_cycles=round(model_cycles(problem, trial.plan)),
         utilization=bound.matrix_cycles / cycles,
         dram_bytes=trial.trace.dram_bytes,
         scratchpad_bytes=max(buffer.address + buffer.nbytes for buffer in buffers)

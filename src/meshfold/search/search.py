@@ -59,7 +59,6 @@ class Trial:
     plan: Plan
     program: Program
     trace: Trace
-    model_cycles: float
 
 
 CanEmit = Callable[[Problem, Program], bool]
@@ -84,7 +83,7 @@ def try_plan(problem: Problem, plan: Plan, may_sample: bool = False) -> Trial:
 
 def _simulated(problem: Problem, plan: Plan, program: Program, may_sample: bool) -> Trial:
     sample = sampled_trace(Tiling(problem, plan.levels), program) if may_sample else None
-    return Trial(plan, program, sample or run_timing(program, problem.machine), model_cycles(problem, plan))
+    return Trial(plan, program, sample or run_timing(program, problem.machine))
 
 
 def is_long(problem: Problem) -> bool:

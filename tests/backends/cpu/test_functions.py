@@ -34,7 +34,7 @@ def apply(function, dtype, *arguments):
     problem = Problem.of(kernel, load_machine("cpu"))
     level = LevelPlan({"i": 1 << 20}, ("i",), moves=dict.fromkeys(tensors, Move("copy", pack="never")))
     placements = {name: problem.default_placement(name) for name in tensors}
-    Executable.build(problem, Plan(function, {"core": level}, placements)).run(tensors)
+    Executable.of(problem, Plan(function, {"core": level}, placements)).run(tensors)
     return tensors["y"]
 
 

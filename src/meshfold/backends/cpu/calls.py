@@ -31,6 +31,7 @@ class QuickCall:
             (places.get(name), tensor.shape, tensor.dtype.numpy, tensor.dtype.bits // 8)
             for name, tensor in zip(names, given, strict=True)
         ]
+        self.skipped_bytes = executable.skipped_bytes
         self.is_single = isinstance(module.returned, View)
         self.results = [
             (places[name], _maker(Tensor(shape, problem.tensors[name].dtype), is_overwritten(problem.kernel, name)))
@@ -82,7 +83,7 @@ class QuickCall:
                 if not address or address % itemsize:
                     return None
                 if place is not None:
-                    table[place] = address
+                    table[place] = address + self.skipped_bytes[place]
             for place, make in self.results:
                 results.append(result := make())
                 table[place] = address_of(result)

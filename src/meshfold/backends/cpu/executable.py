@@ -2,14 +2,15 @@
 
 import ctypes
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import astuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 
 from meshfold.backends.cpu.module import Needs, build_module
 from meshfold.backends.cpu.pool import STEP_WORDS, address_of, aligned_bytes, shared_pool
+from meshfold.backends.cpu.rebasing import rebase
 from meshfold.dtypes import Array
 from meshfold.errors import Error
 from meshfold.ir import tile
@@ -24,35 +25,50 @@ def _is_dense(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned
 
 
-class Executable:
-    def __init__(self, problem: Problem, code: bytes, needs: Needs) -> None:
-        self.problem, self.code, self.needs = problem, code, needs
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The code is loaded again on first use."""
-        return Executable, (self.problem, self.code, self.needs)
+@dataclass(frozen=True)
+class ObjectCode:
+    code: bytes
+    needs: Needs
 
     @staticmethod
-    def build(problem: Problem, plan: Plan) -> "Executable":
+    def build(problem: Problem, plan: Plan) -> "ObjectCode":
         text, needs = build_module(problem, plan)
         processor = problem.machine.processor
-        return Executable(problem, jit.object_code(text, processor.triple, processor.model, processor.features), needs)
+        return ObjectCode(jit.object_code(text, processor.triple, processor.model, processor.features), needs)
 
     def to_bytes(self) -> bytes:
         return json.dumps(astuple(self.needs)).encode() + b"\n" + self.code
 
     @staticmethod
-    def from_bytes(problem: Problem, content: bytes) -> "Executable":
+    def from_bytes(content: bytes) -> "ObjectCode":
         header, _, code = content.partition(b"\n")
         instances, workspace_bytes, packed = json.loads(header)
-        return Executable(problem, code, Needs(instances, workspace_bytes, tuple(packed)))
+        return ObjectCode(code, Needs(instances, workspace_bytes, tuple(packed)))
+
+
+class Executable:
+    def __init__(self, problem: Problem, compiled: ObjectCode, skipped_bytes: tuple[int, ...]) -> None:
+        """The code is that of the problem once it is rebased, which skips so many bytes of each tensor."""
+        self.problem, self.compiled, self.skipped_bytes = problem, compiled, skipped_bytes
+        self.needs = compiled.needs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The code is loaded again on first use."""
+        return Executable, (self.problem, self.compiled, self.skipped_bytes)
+
+    @staticmethod
+    def of(
+        problem: Problem, plan: Plan, build: Callable[[Problem, Plan], ObjectCode] = ObjectCode.build
+    ) -> "Executable":
+        rebased, skipped_bytes = rebase(problem)
+        return Executable(problem, build(rebased, plan), skipped_bytes)
 
     @cached_property
     def loaded(self) -> jit.Loaded:
         machine = self.problem.machine
         if missing := lacking(machine.processor.triple, machine.processor.features):
             raise Error(f"{machine.name} needs {', '.join(missing)}, which this computer lacks. Use the target cpu.")
-        return jit.Loaded(self.code, ["kernel", "pack"])
+        return jit.Loaded(self.compiled.code, ["kernel", "pack"])
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -109,6 +125,8 @@ class Schedule:
             self.executables.append(executable)
             self.tables.append((ctypes.c_void_p * len(arrays))(*map(address_of, arrays)))
             self._arrays += arrays
+            for slot, name in enumerate(executable.problem.tensors):
+                self.bind(len(self.tables) - 1, slot, tensors[name])
         self.pool = shared_pool()
         self._threads = max((each.needs.instances for each in self.executables), default=1)
         self._workspace_bytes = max((each.needs.workspace_bytes for each in self.executables), default=0)
@@ -118,6 +136,10 @@ class Schedule:
             packs = self._steps("pack")
             with self.pool.lock:
                 self.pool.run(ctypes.addressof(packs), len(self.executables), self._threads, 0)
+
+    def bind(self, launch: int, slot: int, array: Array) -> None:
+        """Gives a launch another array for one of its tensors. The caller keeps that alive."""
+        self.tables[launch][slot] = address_of(array) + self.executables[launch].skipped_bytes[slot]
 
     def _steps(self, function: str) -> "ctypes.Array[ctypes.c_uint64]":
         steps = zip(self.executables, self.tables, strict=True)

@@ -74,11 +74,9 @@ def reader(block: Block, view: BlockInMemory, strip: Strip) -> Callable[[Value |
     fill = number(form.access.fill if form.access else 0, form.dtype, strip.width)
     pace, first = form.offset.coefficient(strip.axis), address(block, view, strip.start)
     is_dense, is_even = 0 < pace <= SPARSEST, form.stride(strip.axis) is not None
-    offsets = _offsets(block, view, strip, mask)
-    # A window that slides over an image keeps its pace, except where a strip runs on into the next row.
-    start = block.indices(strip.start, bool(form.access)).scalar(form.offset)
-    paced = code.add(code.splat(code.trunc(start, offsets.type.element), strip.width), _steps(pace * is_dense, offsets))
-    strays = code.any(code.and_(code.compare(offsets, "!=", paced), mask))
+    # Each of these is worked out here, once for all the reads, and only if it is needed.
+    offsets = None if is_dense and is_even else _offsets(block, view, strip, mask)
+    strays = _strays(block, view, strip, mask, offsets) if is_dense and not is_even else None
 
     def spaced(further: Value | int) -> Value:
         kind = vector(element, strip.width * pace)
@@ -99,6 +97,15 @@ def reader(block: Block, view: BlockInMemory, strip: Strip) -> Callable[[Value |
         return code.select(mask, decode(code, loaded, form.dtype), fill)
 
     return read
+
+
+def _strays(block: Block, view: BlockInMemory, strip: Strip, mask: Value, offsets: Value) -> Value:
+    """A window that slides over an image keeps its pace, except where a strip runs on into the next row."""
+    code, form = block.code, view.format
+    start = block.indices(strip.start, bool(form.access)).scalar(form.offset)
+    first = code.splat(code.trunc(start, offsets.type.element), strip.width)
+    paced = code.add(first, _steps(form.offset.coefficient(strip.axis), offsets))
+    return code.any(code.and_(code.compare(offsets, "!=", paced), mask))
 
 
 def _steps(pace: int, model: Value) -> Value:

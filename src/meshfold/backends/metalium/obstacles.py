@@ -48,7 +48,7 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
             )
     for collect in tile.find(program, flow.CollectOp):
         yield refuse(collect, "a NoC cannot add on the way. Pin combine=tree.")
-    for op in program.walk():
+    for op in tile.walk(program):
         if isinstance(op, flow.SendOp | flow.SignalOp) and not _is_rectangle(op.peers.data):
             yield refuse(op, "a NoC multicasts to rectangles only. Plan for wormhole or blackhole.")
     if not has_a_processor_each(Resources(program, problem.machine)):

@@ -88,7 +88,7 @@ class _Fusion:
         for node in self.order:
             for operand in dict.fromkeys(node.operands):
                 self.users[operand].append(node)
-        self.forced = {stored(node) for node in graph.outputs}
+        self.forced = {stored(node) for node in graph.outputs} | graph.barriers
         """The nodes that are stored whatever it costs."""
         depths = dict[Node, int]()
         for node in self.order:

@@ -60,6 +60,8 @@ class Graph:
         self.labels: dict[Node, str] = {}
         self.results: set[Node] = set()
         """The nodes that are results of the source's own operators."""
+        self.barriers: set[Node] = set()
+        """Nodes that are stored whatever fusion would prefer."""
         self.remarks: dict[tuple[str, Node], Any] = {}
         """How a node was made, for the rewrites that look back at that."""
         self._nodes: dict[object, Node] = {}
@@ -198,7 +200,9 @@ class Graph:
         if len(parts) > MOST_LOADS:
             # Each part is padded to the whole, so many are joined a few at a time.
             runs = [parts[start : start + MOST_LOADS] for start in range(0, len(parts), MOST_LOADS)]
-            return self.concatenate([self.concatenate(run, axis) for run in runs], axis)
+            joined_runs = [self.concatenate(run, axis) for run in runs]
+            self.barriers.update(run for run in joined_runs if isinstance(run, Map) and not run.is_constant)
+            return self.concatenate(joined_runs, axis)
         total, start, joined, none = sum(part.shape[axis] for part in parts), 0, None, (0,) * parts[0].rank
         for part in parts:
             end = start + part.shape[axis]

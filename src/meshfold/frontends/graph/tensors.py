@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from meshfold.errors import verifying
@@ -14,7 +15,7 @@ from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr, location
 from meshfold.ir.expr import Expr
-from meshfold.ir.ranges import Extents, bounds_where, rejoined, simplify
+from meshfold.ir.ranges import bounds_where, rejoined, simplify
 from meshfold.ir.simplify import infer_combines
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
 from meshfold.ir.verify import check_extents, verify_kernel
@@ -43,7 +44,7 @@ class _Site(NamedTuple):
     def seen(self, width: int) -> Access:
         """Its access, if the tensor's rows are this long."""
         access = self.op.access.data
-        return replace(access, index=_index(access.index[0], self.position, width, self.body.extents))
+        return replace(access, index=_index(access.index[0], self.position, width, tuple(self.body.extents.items())))
 
     def takes_batch_as_rows(self, seen: Access) -> bool:
         """A block would then hold a whole tile's rows of sequences or heads, each with products of its own."""
@@ -98,7 +99,9 @@ def choose_shapes(bodies: Sequence[Body], is_tiled: bool) -> dict[Node, Shape]:
     return shapes
 
 
-def _index(offset: Expr, position: Position, width: int, extents: Extents) -> tuple[Expr, Expr]:
+@lru_cache(maxsize=1024)  # A model's like layers ask the same.
+def _index(offset: Expr, position: Position, width: int, axes: tuple[tuple[str, int], ...]) -> tuple[Expr, Expr]:
+    extents = dict(axes)
     rows = math.prod(position.shape) // width
     if any(math.prod(position.shape[d:]) == width for d in range(len(position.shape) + 1)):
         row, column = position.within((rows, width), extents)

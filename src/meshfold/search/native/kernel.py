@@ -4,8 +4,11 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
 
-from meshfold.backends.cpu.executable import Executable
+from meshfold.backends.cpu.executable import Executable, ObjectCode
 from meshfold.backends.cpu.peak import multiply_adds_per_second
 from meshfold.errors import Error, Infeasible
 from meshfold.machine.host import lacking
@@ -24,6 +27,8 @@ from meshfold.support.files import read_sealed, write_sealed
 
 _CLEAR_LEAD = 1.01
 """A plan must beat the model's favourite by more than the clock's noise."""
+_in_use: WeakValueDictionary[Path, ObjectCode] = WeakValueDictionary()
+"""By its entry in the cache. Launches that come out alike share their code, even where there is no cache."""
 
 
 def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:
@@ -51,15 +56,21 @@ def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Cal
 
 
 def _executable(problem: Problem, plan: Plan, use_cache: bool) -> Executable:
-    if not use_cache:
-        return Executable.build(problem, plan)
+    return Executable.of(problem, plan, partial(_object_code, use_cache=use_cache))
+
+
+def _object_code(problem: Problem, plan: Plan, use_cache: bool) -> ObjectCode:
     entry = cache.entry_for(problem, plan, kind="object")
-    if stored := read_sealed(entry):
-        return Executable.from_bytes(problem, stored)
-    executable = Executable.build(problem, plan)
-    with contextlib.suppress(Error):
-        write_sealed(entry, executable.to_bytes())
-    return executable
+    compiled = _in_use.get(entry)
+    if not compiled and use_cache and (stored := read_sealed(entry)):
+        compiled = ObjectCode.from_bytes(stored)
+    if not compiled:
+        compiled = ObjectCode.build(problem, plan)
+        if use_cache:
+            with contextlib.suppress(Error):
+                write_sealed(entry, compiled.to_bytes())
+    _in_use[entry] = compiled
+    return compiled
 
 
 def _launch(problem: Problem, ranked: list[Ranked], executable: Executable, is_measured: bool) -> PlannedLaunch:
