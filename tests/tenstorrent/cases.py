@@ -218,7 +218,7 @@ CASES = {
         {"x": "64x64:bf16"},
         by_position,
         {"fold": "m:2 n:2"},
-        spelled=("draw_line",),
+        spelled=("line_below<", "line_equals<", "line_plus<"),
     ),
     "truth-values": Case(
         device_kernels.chosen,

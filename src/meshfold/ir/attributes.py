@@ -54,9 +54,16 @@ def _write(value: Any) -> str:
         items = ", ".join(f"{type(x).__name__}({_write(x)})" if _is_record(type(x)) else _write(x) for x in value)
         return f"({items})" if hasattr(value, "_fields") else f"[{items}]"
     if dataclasses.is_dataclass(value) and not isinstance(value, Expr | DType):
-        given = [f.name for f in dataclasses.fields(value) if repr(getattr(value, f.name)) != repr(f.default)]
+        given = [
+            field.name for field in dataclasses.fields(value) if not _is_default(getattr(value, field.name), field)
+        ]
         return ", ".join(f"{name}={_write(getattr(value, name))}" for name in given)
     return repr(value)
+
+
+def _is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
+    """By their text, as 0.0 equals -0.0."""
+    return field.default is not dataclasses.MISSING and repr(value) == repr(field.default)
 
 
 def _read(node: ast.expr, kind: Any) -> Any:

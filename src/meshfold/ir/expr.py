@@ -262,13 +262,12 @@ class Expr:
         total = self.const
         for atom, k in self.terms:
             if isinstance(atom, str):
-                total = total + values[atom] * k
-                continue
-            if atom not in seen:
+                value = values[atom]
+            elif (value := seen.get(atom)) is None:
                 args = [arg._evaluate(values, operations, seen) for arg in atom.args]
                 operation = operations.get(atom.op)
-                seen[atom] = operation(*args) if operation else _element(values[atom.op], *args)
-            total = total + seen[atom] * k
+                value = seen[atom] = operation(*args) if operation else _element(values[atom.op], *args)
+            total = total + (value if k == 1 else value * k)
         return total
 
     @cached_property

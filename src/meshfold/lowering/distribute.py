@@ -40,7 +40,7 @@ def _bind_symbols(program: Program, nest: Nest) -> None:
     values = {}
     for axis in nest.problem.extents:
         _, values[symbols.origin(axis)], values[symbols.size(axis)] = nest.extent(axis, nest.machine.leaf)
-    for axis in nest.problem.kernel.loop_axes:
+    for axis in nest.problem.loop_axes:
         values[symbols.step(axis)] = sum(map(nest.counter, nest.steps((axis,))), expr(0))
     for op in tile.walk(program):
         for key, held in op.properties.items():

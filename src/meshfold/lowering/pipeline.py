@@ -126,4 +126,4 @@ def _finish(stage: str, result: Operation, observe: Observer | None) -> None:
 
 
 def _single_steps(nest: Nest) -> list[str]:
-    return [axis for axis in nest.problem.kernel.loop_axes if nest.is_single_step(axis)]
+    return [axis for axis in nest.problem.loop_axes if nest.is_single_step(axis)]

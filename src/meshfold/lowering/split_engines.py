@@ -35,8 +35,9 @@ def _network(nest: Nest, level: str, mover: str) -> Expr:
 
 
 def _keep(block: Block, engine: str, once: set[str]) -> list[Operation]:
+    """Takes an engine's operations out of `block`, within copies of the loops and tests around them."""
     kept: list[Operation] = []
-    for op in block.ops:
+    for op in list(block.ops):
         if isinstance(op, flow.ForOp):
             body = _keep(op.block, engine, once)
             needless = not body or (op.variable.data in once and op.count.data == TRUE)
@@ -44,8 +45,8 @@ def _keep(block: Block, engine: str, once: set[str]) -> list[Operation]:
         elif isinstance(op, flow.IfOp):
             _extend(kept, when(op.condition.data, *_keep(op.block, engine, once)))
         elif engine_of(op) == engine:
-            kept.append(copy := op.clone())
-            copy.attributes.clear()
+            kept.append(block.detach_op(op))
+            op.attributes.clear()
     return kept
 
 

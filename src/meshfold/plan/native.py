@@ -63,7 +63,7 @@ def check_native(problem: Problem, name: str, level: LevelPlan) -> None:
             raise Error(f"{name}.moves.{key}.pack is {move.pack}, but here it must be {' or '.join(allowed)}.")
         if machine.is_native and (set(move.share) != {"separate"} or move.ahead):
             raise Error(f"{name}.moves.{key}: threads share data through their caches. Use separate, and no ahead.")
-    if machine.is_native and (split := [axis for axis in problem.kernel.loop_axes if level.spread(axis) > 1]):
+    if machine.is_native and (split := [axis for axis in problem.loop_axes if level.spread(axis) > 1]):
         raise Error(f"{name}.fold splits the loop over {split[0]}, which threads cannot do. Spread the grid's axes.")
     if level.registers:
         (rows, vectors), room = level.registers, vector_registers(machine)

@@ -121,9 +121,13 @@ class Problem:
         return self.kernel.tensors
 
     @cached_property
+    def loop_axes(self) -> tuple[str, ...]:
+        return self.kernel.loop_axes
+
+    @cached_property
     def axes(self) -> tuple[str, ...]:
         """The axes that are cut into blocks."""
-        return (*self.kernel.grid, *self.kernel.loop_axes)
+        return (*self.kernel.grid, *self.loop_axes)
 
     @cached_property
     def levels(self) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ def block_choices(problem: Problem, shares: Mapping[str, int], pins: Pins) -> It
     for axis in problem.axes:
         given = pins.get("levels", leaf, "blocks", axis) or problem.kernel.axes[axis].block
         sizes[axis] = np.array([given] if given else choose(shares[axis], problem.granules[axis], most))
-    loops = problem.kernel.loop_axes
+    loops = problem.loop_axes
     for single in itertools.product((False, True), repeat=len(loops)):
         chosen = sizes | {a: sizes[a][(sizes[a] >= shares[a]) == one] for a, one in zip(loops, single, strict=True)}
         blocks = {a: grid.ravel() for a, grid in zip(chosen, np.meshgrid(*chosen.values(), indexing="ij"), strict=True)}

@@ -61,8 +61,8 @@ def _grown(first: Trace, longer: Sequence[tuple[Trace, float]]) -> Trace:
 def _steps_to_cut(tiling: Tiling) -> list[Loop]:
     """In a very long run of a kernel with one loop, that loop at the outermost level where it has many steps."""
     problem = tiling.problem
-    steps, cores = tiling.steps(problem.kernel.loop_axes), problem.machine.instances(problem.machine.leaf)
-    is_simple = len(problem.kernel.loop_axes) == 1 and not problem.stops
+    steps, cores = tiling.steps(problem.loop_axes), problem.machine.instances(problem.machine.leaf)
+    is_simple = len(problem.loop_axes) == 1 and not problem.stops
     if not is_simple or cores * tiling.trips([*tiling.waves(), *steps]) <= _MOST_STEPS:
         return []
     return [loop for loop in _alike(tiling, steps) if tiling.cuts[loop].trips > 4 * _STEPS_SAMPLED][:1]

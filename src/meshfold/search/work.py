@@ -81,7 +81,7 @@ def _masked_steps(tiling: Tiling, axis: str) -> Count:
 
 def estimate_work(tiling: Tiling) -> Work:
     problem = tiling.problem
-    single = [axis for axis in problem.kernel.loop_axes if np.all(tiling.is_single_step(axis))]
+    single = [axis for axis in problem.loop_axes if np.all(tiling.is_single_step(axis))]
     return _Estimator(tiling, symbolic_program(problem, single, tiling.split_axes())).work()
 
 

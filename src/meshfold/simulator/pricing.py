@@ -89,6 +89,7 @@ class Pricing:
         rounds = stack * ceil_div(down, height) * ceil_div(across, width)
         settings = sum(map(self.pause, tile.find(op, flow.ConfigureOp)))
         arithmetic, unpacking = rounds * (_ticks(self.datapath.subblock_cycles) + settings), expr(0)
+        tiles = self._tiles(target, sizes)
         for step in op.steps:
             if step.instruction == "dot":
                 stages = self._dot(op, sizes, (down, across), (height, width))
@@ -96,10 +97,9 @@ class Pricing:
             elif step.instruction == "reduce":
                 stages = self._reduction(step, op, sizes)
             else:
-                stages = self._elementwise(step, target, sizes)
+                stages = self._elementwise(step, target, sizes, tiles)
             arithmetic += stages.arithmetic
             unpacking += stages.unpacking
-        tiles = self._tiles(target, sizes)
         packing_one = select(op.pack.accumulate.data, self._pack(target, adding=True), self._pack(target))
         last_round = minimum(tiles, height * width * (math.prod(unit) // math.prod(self.machine.tile)))
         return maximum(arithmetic, unpacking, (tiles - last_round) * packing_one) + last_round * packing_one
@@ -129,8 +129,7 @@ class Pricing:
         tiles = self._tiles(source, sizes)
         return _Stages(tiles * _ticks(each), tiles * self._unpack(source))
 
-    def _elementwise(self, step: Step, target: Buffer, sizes: Mapping[str, Expr]) -> _Stages:
-        tiles = self._tiles(target, sizes)
+    def _elementwise(self, step: Step, target: Buffer, sizes: Mapping[str, Expr], tiles: Expr) -> _Stages:
         unpacking = tiles * sum(self._unpack(self.buffers[name]) for name in step.buffers)
         if step.instruction == "rearrange":
             return _Stages(product(sizes[axis] for axis in target.layout) * _TICKS_PER_LANE, unpacking)

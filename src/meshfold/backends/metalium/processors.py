@@ -27,7 +27,8 @@ def place_engines(resources: Resources) -> dict[flow.EngineOp, Placement]:
 def has_a_processor_each(resources: Resources) -> bool:
     """Whether, on every core, each engine can have a processor to itself."""
     engines = [op.engine.data for op in resources.program.engines]
-    for core in _cores(resources):
+    is_uniform = all(engine.network.is_const for engine in engines)
+    for core in [(0, 0)] if is_uniform else _cores(resources):
         wanted = {_processor(engine, core, resources) for engine in engines}
         if len(wanted) < len(engines) or not wanted <= {"compute", "noc0", "noc1"}:
             return False

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from meshfold.dtypes import DType, bf16, bfp4, bfp8, boolean, f32
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -76,13 +78,10 @@ class Resources:
         self.semaphores = [*program.semaphores, *([ONE] if self.flags else [])]
         columns, rows = machine.array(machine.leaf).shape
         self.x, self.y = f"{machine.leaf}.x", f"{machine.leaf}.y"
-        active = [
-            (x, y)
-            for x in range(columns)
-            for y in range(rows)
-            if any(op.engine.data.active.at({self.x: x, self.y: y}) for op in program.engines)
-        ]
-        self.columns, self.rows = (max(side) + 1 for side in zip(*active, strict=True))
+        xs, ys = np.indices((columns, rows))
+        activities = (op.engine.data.active.evaluate({self.x: xs, self.y: ys}) for op in program.engines)
+        is_active = sum(activities, np.zeros_like(xs)) > 0
+        self.columns, self.rows = int(xs[is_active].max()) + 1, int(ys[is_active].max()) + 1
 
     def require(self, name: str) -> None:
         """Adds `CONSTANTS` or `FENCE`, after the Program's buffers."""

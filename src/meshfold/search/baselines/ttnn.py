@@ -18,9 +18,9 @@ def ttnn(problem: Problem, boundary: Boundary) -> Plan:
         raise Error("--baseline ttnn has TTNN's rules for tensors interleaved in DRAM. Leave out --layout.")
     dots = list(tile.find(problem.kernel, tile.DotOp))
     is_convolution = any(each.access.is_gather or each.access.moves_by_rows for each in problem.accesses.values())
-    if len(dots) == 1 and not is_convolution and dots[0].over.data == problem.kernel.loop_axes:
+    if len(dots) == 1 and not is_convolution and dots[0].over.data == problem.loop_axes:
         return default_matmul_plan(problem)
-    if len(dots) == 2 and dots[1].over.data == problem.kernel.loop_axes:
+    if len(dots) == 2 and dots[1].over.data == problem.loop_axes:
         return attention_plan(problem)
     raise NoRule(
         f"TTNN has rules for matmul, attention and decode, and {problem.kernel.title.data} is none. Try naive."

@@ -65,7 +65,7 @@ class CacheModel:
     def __init__(self, tiling: Tiling) -> None:
         self.problem = problem = tiling.problem
         self.machine = machine = problem.machine
-        single = [axis for axis in problem.kernel.loop_axes if np.all(tiling.is_single_step(axis))]
+        single = [axis for axis in problem.loop_axes if np.all(tiling.is_single_step(axis))]
         self.program = symbolic_program(problem, single, ())
         self.vectors, self.lanes = Vectors(self.program, problem), machine.vector.lanes
         self.sizes = {UNIT: 1} | {axis: tiling.block(axis, machine.leaf) for axis in problem.extents}
