@@ -66,8 +66,9 @@ def test_an_activation(layer, tmp_path):
     finished = run_on_stack("wormhole", tmp_path / "op.py", "--repeats", 0, "--save", tmp_path / "run.npz")
     assert finished.status == 0, finished.output
     x, computed = np.load(tmp_path / "run.npz").values()
-    # The result is rounded to bf16, and three functions come before it.
-    np.testing.assert_allclose(computed, module(torch.from_numpy(x)), rtol=2**-8 + 3 * EACH_STEP)
+    # The result is rounded to bf16. Before that come up to two products, for which HiFi2 cuts an f32 to 7 bits,
+    # and half a dozen readings from L1, which cut it to 11.
+    np.testing.assert_allclose(computed, module(torch.from_numpy(x)), rtol=2**-8 + 2 * 2**-6 + 6 * 2**-10)
 
 
 EXTREMES = {

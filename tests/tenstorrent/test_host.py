@@ -97,3 +97,20 @@ def test_the_runner_exits_with_its_scripts_status(tmp_path):
     )
     command = [sys.executable, Path(__file__).with_name("run.py"), "wormhole", "--mock", script, "30"]
     assert subprocess.run(command, capture_output=True).returncode == 38
+
+
+def test_code_that_a_core_cannot_hold_is_refused_when_it_is_emitted_or_else_launched(tmp_path):
+    def unrolled(steps):
+        def chain(x, y):
+            for _ in range(steps):
+                x = x * y - y
+            return x
+
+        return mf.compile(elementwise(chain), bf16(256, 256), bf16(256, 256), **TWO_BY_TWO)
+
+    with pytest.raises(mf.Error, match=r"groups of operations take at least .* a core has 70,656"):
+        unrolled(30).emit("metalium", tmp_path)
+    for steps, status in ((28, 1), (15, 0)):
+        unrolled(steps).emit("metalium", tmp_path)
+        finished = run_on_stack("wormhole", HERE / "launch.py", tmp_path, mock=True)
+        assert finished.status == status == ("more than a core can hold" in finished.output), finished.output

@@ -1,9 +1,10 @@
-"""Two things that Tensix does and wolfpine 2.2 does not. Tenstorrent's own matmuls rely on both."""
+"""Things that Tensix does and wolfpine 2.2 does not. Tenstorrent's own matmuls and `where` rely on them."""
 
 import numpy as np
 from block_floats import memory_replaced
 from framework.network import tt_noc
 from framework.pe.tensix.backends.packer import PackerUnit
+from framework.pe.tensix.backends.vector import VectorUnit
 
 INCLUDE_SENDER = 1 << 17
 """NOC_CMD_BRCST_SRC_INCLUDE in noc_parameters.h."""
@@ -57,3 +58,18 @@ def accumulate_in_l1():
             return pack(self, instruction, thread, arguments)
 
     PackerUnit.handle_pacr = pack_or_add
+
+
+def load_unsigned_halves():
+    """SFPLOAD in the mode UINT16 gives a lane the 16 bits of DST as they are, and zeros above them."""
+    load = VectorUnit.handle_sfpload
+
+    def load_in_any_mode(self, instruction, thread, arguments):
+        if arguments["instr_mod0"] != VectorUnit.MOD0_FMT_UINT16:
+            return load(self, instruction, thread, arguments)
+        register = self.lregs[arguments["lreg_ind"]]
+        for lane in filter(self.isLaneEnabled, range(32)):
+            register[lane] = 0
+        return load(self, instruction, thread, {**arguments, "instr_mod0": VectorUnit.MOD0_FMT_LO16_ONLY})
+
+    VectorUnit.handle_sfpload = load_in_any_mode

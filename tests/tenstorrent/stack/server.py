@@ -15,6 +15,7 @@ def main():
     chip = os.environ["SIMULATED_CHIP"]
     amendments.multicast_only_to_other_cores(chip)
     amendments.accumulate_in_l1()
+    amendments.load_unsigned_halves()
     block_floats.add_block_floats()
     if "CYCLES_FILE" in os.environ:
         cycles.count_into(os.environ["CYCLES_FILE"])

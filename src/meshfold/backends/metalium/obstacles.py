@@ -1,12 +1,13 @@
 """Everything that Metalium cannot spell, each with its place and a remedy. The writers assume that there is none."""
 
+import math
 from collections.abc import Iterator
 
 from meshfold.backends.metalium import functions
 from meshfold.backends.metalium.host import reshapes_in_place
 from meshfold.backends.metalium.pages import is_as_ttnn_has_it, moves_whole_tiles
 from meshfold.backends.metalium.processors import has_a_processor_each
-from meshfold.backends.metalium.resources import EDGE, FIDELITIES, TTNN_TYPES, Resources
+from meshfold.backends.metalium.resources import EDGE, FIDELITIES, TTNN_TYPES, Resources, slot_tiles
 from meshfold.backends.metalium.steps import ON_MATRIX, POOLS
 from meshfold.backends.request import Request
 from meshfold.dtypes import BlockFloat, Tensor, bfp4, boolean
@@ -22,6 +23,11 @@ from meshfold.plan.problem import Problem
 
 _DST_BYTES = 16384
 """Of the half of DST that one round has."""
+_CODE_BYTES = 70656
+"""ttnn's room for all the kernels of a core."""
+_BYTES_BESIDE_GROUPS, _BYTES_PER_STEP = 4000, 60
+_BYTES_PER_ROUND, _BYTES_PER_LOOP_OF_ROUNDS = 500, 1100
+"""Near the least that SFPI 7.87 gives, so as not to refuse a kernel that fits. `op.py` explains any that then fails."""
 
 
 def check(request: Request) -> Iterator[Error]:
@@ -32,6 +38,7 @@ def check(request: Request) -> Iterator[Error]:
         yield from _kernel(problem)
         yield from check_program(problem, versions[0].program)
         yield from _computing(problem, versions[0].program)
+        yield from _size(versions[0].program)
     yield from _host(request)
 
 
@@ -120,6 +127,21 @@ def _computing(problem: Problem, program: Program) -> Iterator[Error]:
             dtype, fill = buffers[op.slot.data.buffer].dtype, op.fill.data
             if dtype in (bfp4, boolean) or (isinstance(dtype, BlockFloat) and fill != 0):
                 yield refuse(op, f"lanes of {dtype} cannot be set to {fill:g}. Pass bf16, or whole tiles of {EDGE}.")
+
+
+def _size(program: Program) -> Iterator[Error]:
+    buffers, groups = program.buffers, list(tile.find(program, flow.ComputeOp))
+    least = _BYTES_BESIDE_GROUPS
+    for group in groups:
+        is_one_round = slot_tiles(buffers[group.pack.slot.data.buffer]) <= math.prod(group.subblock.data)
+        least += _BYTES_PER_ROUND if is_one_round else _BYTES_PER_LOOP_OF_ROUNDS
+        least += _BYTES_PER_STEP * len(group.steps)
+    if least > _CODE_BYTES:
+        yield refuse(
+            groups[-1],
+            f"{len(groups)} groups of operations take at least {least:,} bytes of code, and a core has "
+            f"{_CODE_BYTES:,}. Use a loop where the source is unrolled, or split the kernel in two.",
+        )
 
 
 def _transfer(op: flow.TensorTransferOp, buffer: Buffer, home: flow.PlacedTensor, problem: Problem) -> Iterator[Error]:

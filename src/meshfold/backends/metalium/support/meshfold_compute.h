@@ -22,7 +22,8 @@ ALWI void hold_packer(uint32_t fence) {
     cb_wait_front(fence, 1);
 }
 
-ALWI void wait_for_packer(uint32_t fence) {
+// Not inlined, as a long kernel has dozens, and a core has only 69 KiB for its code.
+__attribute__((noinline)) inline void wait_for_packer(uint32_t fence) {
     hold_packer(fence);
     cb_pop_front(fence, 1);
 }

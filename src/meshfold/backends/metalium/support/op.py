@@ -240,4 +240,10 @@ def _launch(number: int, given: Sequence[Any]) -> None:
     ]
     # ttnn wants an input and an output, even if they are one tensor.
     at_least_two = [*tensors] * (2 if len(tensors) == 1 else 1)
-    ttnn.generic_op(at_least_two, ttnn.ProgramDescriptor(kernels=kernels, semaphores=semaphores, cbs=buffers))
+    try:
+        ttnn.generic_op(at_least_two, ttnn.ProgramDescriptor(kernels=kernels, semaphores=semaphores, cbs=buffers))
+    except RuntimeError as error:
+        if "too large for kernel config buffer" not in str(error):
+            raise
+        remedy = "Use a loop where its source is unrolled, or split the kernel in two."
+        raise ValueError(f"the code in {plan.folder} is more than a core can hold. {remedy}") from error
