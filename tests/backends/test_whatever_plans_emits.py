@@ -13,7 +13,7 @@ from support.cases import normal
 from support.expressions import draw_expression, in_numpy, kernel_of
 from support.plans import draw_plan
 from support.runs import as_json, examples
-from support.stages import TWO_BY_TWO, all_of, bf16
+from support.stages import TWO_BY_TWO, all_of, bf16, elementwise
 
 import meshfold as mf
 from meshfold.dtypes import as_dtype
@@ -85,6 +85,12 @@ def test_plan_lists_every_obstacle_with_its_line(tmp_path):
     found = as_json("plan", f"{source}:awkward", "-t", "wormhole", "-i", "x=32x64:bf16", "-i", "h=32x32:f16")
     assert (found["backend"], found["emittable"]) == ("metalium", False)
     assert sorted(re.search(r"kernels\.py:(\d+)", each)[1] for each in found["obstacles"]) == ["6", "7"]
+
+
+def test_dataflow_ir_lists_every_function_that_it_lacks():
+    kernel = elementwise(lambda x, y: mf.sin(x) + mf.cos(x) ** y)
+    compiled = mf.compile(kernel, bf16(8, 64), bf16(8, 64), target="spyre", tune=False)
+    assert re.findall(r"express the function (\w+)", str(compiled)) == ["sin", "cos", "pow"]
 
 
 @pytest.mark.parametrize("steering", [{"layout": "free"}, {"accumulate": "bf16"}])

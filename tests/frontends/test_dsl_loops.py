@@ -18,13 +18,30 @@ class Slotted:
     __slots__ = ("total",)
 
 
+STEPS = 0
+
+
+def schedule():
+    calls = 0
+
+    def rate():
+        nonlocal calls
+        calls += 1
+        return 0.1 if calls < 4 else 1.0
+
+    return rate
+
+
 @mf.kernel
 def running_sum(x, kept_in):
+    global STEPS
     y = mf.empty(x.shape, x.dtype)
     for m in mf.grid(m=x.shape[0]):
         number, nothing, pair, at = np.float32(0), None, (0.0, 1.0), m
         listed, nested, slotted = [mf.zeros(m)], {"a": types.SimpleNamespace(b=[0.0])}, Slotted()
         slotted.total, seen, counts, ticks, enclosed = 0.0, [], np.zeros(1), itertools.count(), 0.0
+
+        older, weights, opaque, warm_up = (mf.zeros(m),) * 2, iter([1.0] * 9), map(float, range(9)), schedule()
 
         def enclose(term):
             nonlocal enclosed
@@ -58,7 +75,17 @@ def running_sum(x, kept_in):
                 at = at + 1
                 y[m, n] = at
             if kept_in == "something":
-                y[m, n] = term * next(ticks)
+                y[m, n] = term * next(opaque)
+            if kept_in == "older[0]":
+                y[m, n], older = older[0], (*older[1:], term)
+            if kept_in == "STEPS":
+                STEPS += 1
+            if kept_in == "ticks":
+                next(ticks)
+            if kept_in == "weights.remaining":
+                y[m, n] = term * next(weights)
+            if kept_in == "warm_up.calls":
+                y[m, n] = term * warm_up()
     return y
 
 
@@ -68,7 +95,10 @@ def test_a_numpy_scalar_is_carried():
 
 @pytest.mark.parametrize(
     "place",
-    ["nothing", "pair[0]", "listed[0]", "nested['a'].b[0]", "slotted.total", "enclosed", "seen[1]", "counts", "at"],
+    [
+        *("nothing", "pair[0]", "listed[0]", "nested['a'].b[0]", "slotted.total", "enclosed", "seen[1]", "counts"),
+        *("at", "older[0]", "STEPS", "ticks", "weights.remaining", "warm_up.calls"),
+    ],
 )
 def test_other_state_is_refused_by_name(place):
     with pytest.raises(mf.Error, match=r"test_dsl_loops\.py:\d+: ") as refusal:
@@ -119,6 +149,8 @@ def dependent(x, how):
                 total += row.max(n)
             elif how == "logarithms":
                 total += mf.log(row.sum(n))
+            elif how == "probabilities":
+                total += mf.log(1 - row).max(n)
             elif how == "decay":
                 total = total * 0.9 + row.sum(n)
             elif how == "last":
@@ -133,6 +165,7 @@ def dependent(x, how):
 
 REMEDIES = {
     **dict.fromkeys(("welford", "softmax", "running sum", "maxima", "logarithms", "decay", "last", "late"), "block=1"),
+    "probabilities": "block=1",
     **dict.fromkeys(("unmasked", "unmasked steps"), "Mask the lanes past its `stop`"),
     "combine": "Make `combine` give",
 }

@@ -72,3 +72,12 @@ def test_the_steps_of_an_unrolled_loop_are_alike(tmp_path):
     path = saved(tmp_path, "float[6,8] x, float[1,8] h0, float[8,8] w", "float[] h6", " ".join([*steps, *sums]))
     kernels = kernels_of(path)
     assert len(set(map(to_text, kernels))) == 6 and len(set(map(likeness_of, kernels))) <= 2
+
+
+def test_gathers_of_gathers_stay_small(tmp_path):
+    def rolls(count):
+        steps = (f"g{n} = Gather<axis = 1>(v{n}, ids) v{n + 1} = Add(g{n}, v{n})" for n in range(count))
+        body = f"{integers('ids', 8, *range(8))} {' '.join(steps)} y = Neg(v{count})"
+        return sum(len(to_text(kernel)) for kernel in kernels_of(saved(tmp_path, "float[5,9] v0", "float[] y", body)))
+
+    assert rolls(12) < 3 * rolls(6)

@@ -1,5 +1,6 @@
 """The table of element-wise functions: each expansion against its meaning, and what a new row gets for nothing."""
 
+import itertools
 import math
 
 import numpy as np
@@ -27,6 +28,8 @@ def expanded(name, *operands):
 def test_an_expansion_has_its_functions_meaning(name):
     row = FUNCTIONS[name]
     operands = [VALUES, *(np.random.default_rng(seed).permutation(VALUES) for seed in range(row.arity - 1))]
+    together = np.array(list(itertools.product(SPECIAL, repeat=row.arity)), np.float32).T
+    operands = [np.concatenate(parts) for parts in zip(operands, together, strict=True)]
     with np.errstate(all="ignore"):
         exact = row.evaluate(*(x.astype(np.float64) for x in operands)).astype(np.float32)
         # At most ten roundings count. An exponential also magnifies that of its argument, by up to 30 here.

@@ -103,3 +103,24 @@ def test_half_lowered_text_takes_the_remaining_passes(call):
     status, out, err = call("opt", path, "-t", target, "-p", ",".join(PASSES[4:]))
     assert status == 0, err
     assert len(re.findall("flow.engine", out)) == 3
+
+
+def test_a_model_whose_kernel_had_no_limits_replays(call, tmp_path):
+    pytest.importorskip("onnx")
+    flags = ("-t", "wormhole", "--set", "chip.array.shape=2x2", "--save", tmp_path / "v.npz", "--json")
+    status, out, err = call("run", FILES / "sum.onnx", "--plan", FILES / "plans/sum.json", *flags)
+    assert status == 0 and len(json.loads(out)["plan"]["launches"]) == 1, err
+    x, total = np.load(tmp_path / "v.npz").values()
+    np.testing.assert_allclose(total[0], x.astype(float).sum(0), atol=20 * 2**-24 * np.abs(x).sum(0).max())
+
+
+def test_a_plan_for_a_torch_model_whose_parameters_were_constants_replays():
+    torch = pytest.importorskip("torch")
+    model, x = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)).eval(), torch.randn(1, 3, 8, 8)
+    torch.compiler.reset()
+    options = {"target": "wormhole", "set": {"chip.array.shape": "2x2"}, "plan": FILES / "plans/torch.json"}
+    run = torch.compile(model, backend="meshfold", options=options)
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(run(x), model(x), rtol=2**-16, atol=2**-16)  # Sums of 27 terms of size 1.
+            model[1].running_mean.data += 1

@@ -113,4 +113,10 @@ def test_code_that_a_core_cannot_hold_is_refused_when_it_is_emitted_or_else_laun
     for steps, status in ((28, 1), (15, 0)):
         unrolled(steps).emit("metalium", tmp_path)
         finished = run_on_stack("wormhole", HERE / "launch.py", tmp_path, mock=True)
-        assert finished.status == status == ("more than a core can hold" in finished.output), finished.output
+        assert finished.status == status == ("more than a core holds" in finished.output), finished.output
+
+
+def test_the_check_claims_nothing_on_a_card_that_executes_nothing(tmp_path):
+    mf.compile(elementwise(lambda x, y: x * y), bf16(32, 32), bf16(32, 32), **TWO_BY_TWO).emit("metalium", tmp_path)
+    finished = run_on_stack("wormhole", tmp_path / "op.py", mock=True)
+    assert finished.status == 0 and "NOT CHECKED" in finished.output and "matches" not in finished.output

@@ -1,12 +1,14 @@
 """What a back end is asked to emit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from meshfold.dtypes import DType
 from meshfold.errors import Error
 from meshfold.ir.flow import Program
 from meshfold.ir.module import Module
+from meshfold.ir.tile import Kernel, refuse
 from meshfold.plan.memory import MemoryPlan
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
@@ -53,6 +55,16 @@ class Request:
         """Where a launch's kernels go, or those of one of its plans, which count from 1."""
         own = f"launch{launch}" if len(self.items) > 1 else "kernels"
         return f"{own}/plan{rank}" if rank and len(self.items[launch].versions) > 1 else own
+
+
+def lacking_types(kernel: Kernel, known: Collection[DType], backend: str) -> list[Error]:
+    """For a back end's `check`: each tensor whose type it does not have, at its first access."""
+    first_accesses = {op.access.data.tensor: op for op in reversed(kernel.accesses)}
+    return [
+        refuse(first_accesses.get(name, kernel), f"{name} is {tensor.dtype}, which {backend} lacks. Use bf16 or f32.")
+        for name, tensor in kernel.tensors.items()
+        if tensor.dtype not in known
+    ]
 
 
 def refusal_of(attempt: Callable[[], object]) -> list[Error]:

@@ -76,7 +76,8 @@ def carry_out(command: str, flags: Flags) -> int:
         if flags.print_ir:
             _print_ir(compiled._launches, flags.print_ir)
         if not flags.as_json:
-            print(compiled, flush=True)
+            # `emit` says for itself what stands in the way of the back end that it is asked for.
+            print(compiled._describe() if command == "emit" else compiled, flush=True)
         if command == "run":
             verdict = check_values(compiled, inputs, flags.seed, flags.save)
             result |= verdict_as_json(verdict)

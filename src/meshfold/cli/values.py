@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,15 @@ from meshfold.driver.running import execute
 from meshfold.dtypes import Array, as_dtype
 from meshfold.errors import Error
 from meshfold.frontends.launching import as_array, is_tensor
-from meshfold.ir.interpreter import interpret
+from meshfold.ir.interpreter import Reference, interpret
 from meshfold.ir.verdict import Verdict, judge, overall
 from meshfold.report.progress import on_terminal
 from meshfold.search.result import PlannedLaunch
 from meshfold.support.files import write_atomically
 
 MAX_RUN_ELEMENTS = 1 << 29
+_USER_DEFINED = 2
+"""What `isbuiltin` is for a type such as bf16, which NumPy cannot load from a file."""
 
 
 def check_size(elements: int) -> None:
@@ -45,7 +47,7 @@ def check_values(compiled: Compiled, inputs: Mapping[str, Any], seed: int, save:
         with on_terminal("computing values") as advance:
             execute(launch, tensors, seed, advance)
         with on_terminal("computing the reference") as advance:
-            references = interpret(problem.kernel, before, as_dtype(problem.options.accumulate), advance, tensors)
+            references = _references(launch, before, tensors, advance)
         for name, reference in references.items():
             verdicts.append(judge(tensors[name], *reference, problem.tensors[name].dtype))
             written.append(tensors[name])
@@ -64,6 +66,22 @@ def check_values(compiled: Compiled, inputs: Mapping[str, Any], seed: int, save:
         saved |= {f"out{number}": _widened(value) for number, value in enumerate(results or changed or written)}
         _save(save, saved)
     return overall(verdicts)
+
+
+def _references(
+    launch: PlannedLaunch, before: Mapping[str, Array], after: Mapping[str, Array], advance: Callable[[float], None]
+) -> dict[str, Reference]:
+    """The values are those of the kernel as it was written. Expanding its functions adds only to the tolerance."""
+    kernels = dict.fromkeys([launch.written or launch.problem.kernel, launch.problem.kernel])
+    accumulator = as_dtype(launch.problem.options.accumulate)
+    runs = [
+        interpret(each, before, accumulator, lambda share: advance(share / len(kernels)), after) for each in kernels
+    ]
+    written, rewritten = runs[0], runs[-1]
+    return {
+        name: Reference(values, np.fmax(tolerance, rewritten[name].tolerance) if len(runs) > 1 else tolerance)
+        for name, (values, tolerance) in written.items()
+    }
 
 
 def describe_verdict(verdict: Verdict, accumulate: str) -> str:
@@ -87,7 +105,7 @@ def verdict_as_json(verdict: Verdict) -> dict[str, Any]:
 
 def _widened(value: Any) -> Array:
     array = as_array(value)
-    return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float8_e4m3fn") else array.copy()
+    return array.astype(np.float32) if array.dtype.isbuiltin == _USER_DEFINED else array.copy()
 
 
 def _save(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -15,6 +15,7 @@ from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error, missing_extra
 from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.module import to_module
+from meshfold.frontends.graph.nodes import UNLIMITED, Limits
 from meshfold.frontends.launching import as_array, as_torch, is_tensor, is_torch
 from meshfold.ir.module import Module, Role
 from meshfold.report.layers import describe_layers
@@ -68,9 +69,9 @@ class Model(Compiled):
         return as_array(tensor)
 
 
-def new_graph(name: str, planner: Planner) -> Graph:
+def new_graph(name: str, planner: Planner, limits: Limits | None = None) -> Graph:
     """A baseline stands for a runtime that launches each operator by itself."""
-    return Graph(name, fuses=not planner.settings.baseline)
+    return Graph(name, fuses=not planner.settings.baseline, limits=limits)
 
 
 def module_of(graph: Graph, planner: Planner) -> Module:
@@ -99,6 +100,13 @@ class OnnxFile:
         return {name: (tensor, 2) for name, tensor in declared.items() if name not in arguments}
 
     def to_module(self, arguments: Mapping[str, Any], planner: Planner) -> Module:
-        graph = new_graph(self.name, planner)
+        module = self._within(Limits(), arguments, planner)
+        if planner.replay is not None and len(planner.replay) != len(module.launches):
+            unlimited = self._within(UNLIMITED, arguments, planner)
+            return unlimited if len(planner.replay) == len(unlimited.launches) else module
+        return module
+
+    def _within(self, limits: Limits, arguments: Mapping[str, Any], planner: Planner) -> Module:
+        graph = new_graph(self.name, planner, limits)
         self.importer.to_graph(self.model, graph, self.importer.declare(self.model, arguments, self.place), arguments)
         return module_of(graph, planner)

@@ -40,8 +40,8 @@ class Planner:
         self.options = Options(settings.fidelity or "", settings.accumulate, settings.exp.lower())
         self.replay = _plans_in(settings)
         self.layouts = {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}
-        self._planned: dict[tuple[str, str, int], PlannedLaunch] = {}
-        self._searched: dict[tuple[str, str, int], PlannedLaunch] = {}
+        self._by_text: dict[tuple[str, str, int], PlannedLaunch] = {}
+        self._by_likeness: dict[tuple[str, str, int], PlannedLaunch] = {}
 
     def plan_module(self, module: Module) -> PlannedModule:
         self._check_steering(module)
@@ -51,19 +51,19 @@ class Planner:
             steering = self._steering_within(module, memory, number)
             foreign_bytes = memory.foreign_bytes(launch)
             try:
-                planned = self._plan(launch, steering, foreign_bytes)
+                planned = self._plan_once(launch, steering, foreign_bytes)
             except NoRule:
                 if not launch.labels:
                     raise
                 # A baseline has rules for few of a model's operators. The others get our best plan.
-                planned = self._plan(launch, replace(steering, baseline=""), foreign_bytes)
+                planned = self._plan_once(launch, replace(steering, baseline=""), foreign_bytes)
             examples = {own: module.examples[name] for own, name in launch.bound.items() if name in module.examples}
             launches.append(with_integers(planned, examples))
         return PlannedModule(module, self.machine, memory, tuple(launches))
 
     def plan_launch(self, launch: Launch, number: int = 0, tensors: Mapping[str, Array] | None = None) -> PlannedLaunch:
         """A launch of no Module. The integers among `tensors` are what its lookups are timed on."""
-        return with_integers(self._plan(launch, self._steering(number), foreign_bytes=0), tensors or {})
+        return with_integers(self._plan_once(launch, self._steering(number), foreign_bytes=0), tensors or {})
 
     def problem_of(self, kernel: Kernel) -> Problem:
         return within_buffer_limit(Problem.of(kernel, self.machine, self.options, self.backend.instructions))
@@ -94,36 +94,41 @@ class Planner:
             constants=tuple(own for own, variable in variables.items() if variable.role is Role.WEIGHT),
         )
 
-    def _plan(self, launch: Launch, steering: Steering, foreign_bytes: int) -> PlannedLaunch:
+    def _plan_once(self, launch: Launch, steering: Steering, foreign_bytes: int) -> PlannedLaunch:
         key = text_of(launch.kernel), repr(steering), foreign_bytes
-        if key not in self._planned:
+        if key not in self._by_text:
             with self.show(f"planning {launch.kernel.title.data}") as advance:
-                self._planned[key] = self._fastest(_variants(launch, steering), steering, foreign_bytes, advance)
-        return self._planned[key]
+                self._by_text[key] = self._fastest_variant(
+                    _variants(launch, steering), steering, foreign_bytes, advance
+                )
+        return self._by_text[key]
 
-    def _fastest(
+    def _fastest_variant(
         self, kernels: Sequence[Kernel], steering: Steering, foreign_bytes: int, advance: Callable[[float], None]
     ) -> PlannedLaunch:
         launches, refusals = [], []
         for kernel in kernels:
             try:
                 problem = replace(self.problem_of(kernel), foreign_bytes=foreign_bytes)
-                launches.append(self._search(problem, steering, lambda share: advance(share / len(kernels))))
+                planned = self._search_or_borrow(problem, steering, lambda share: advance(share / len(kernels)))
+                launches.append(replace(planned, written=kernel))
             except Error as refusal:
                 refusals.append(refusal)
         if not launches:
             raise refusals[0]
         return min(launches, key=lambda launch: launch.timing.cycles)
 
-    def _search(self, problem: Problem, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:
+    def _search_or_borrow(
+        self, problem: Problem, steering: Steering, advance: Callable[[float], None]
+    ) -> PlannedLaunch:
         """The steps of an unrolled loop differ only in offsets and constants, and all take the first one's plan."""
         key = likeness_of(problem.kernel), repr(steering), problem.foreign_bytes
-        if like := self._searched.get(key):
+        if like := self._by_likeness.get(key):
             with suppress(Infeasible):
                 replayed = plan_kernel(problem, replace(steering, replay=like.plan), advance)
                 return replace(replayed, runners_up=like.runners_up)
-        self._searched[key] = plan_kernel(problem, steering, advance, self.backend.can_emit)
-        return self._searched[key]
+        self._by_likeness[key] = plan_kernel(problem, steering, advance, self.backend.can_emit)
+        return self._by_likeness[key]
 
     def _check_steering(self, module: Module) -> None:
         """Refuses layouts, pins and plans that are for other launches than these."""
@@ -135,7 +140,9 @@ class Planner:
             if not any(for_launch({key: value}, number) for number in range(count)):
                 raise Error(f"--pin {key}: there are {count} launches, counted from 0.")
         if self.replay is not None and len(self.replay) != count:
-            raise Error(f"the plan file has {len(self.replay)} launches, and {module.name} makes {count}.")
+            raise Error(
+                f"the plan file has {len(self.replay)} launches, and {module.name} makes {count}. Plan it again."
+            )
 
 
 def _plans_in(settings: Settings) -> Sequence[Plan] | None:

@@ -3,13 +3,14 @@
     x / 4  =>  x * 0.25        1 / x  =>  recip(x)
 
 Unless the divisor is a power of two, its reciprocal is rounded, and the product may differ from the quotient in the
-last bit of an f32. So that is done only where the bit cannot show: floor(x / 3) must be 1 at 3.
+last bit of an f32. So that is done only where the bit cannot show: at 41, floor(x / 41) must be 1, and
+sqrt(x / 41 - 1) must be 0.
 """
 
 import math
 
 import numpy as np
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
 from meshfold.dtypes import f32
@@ -60,24 +61,31 @@ def _cheaper(op: tile.MapOp, needs_last_bit: bool) -> list[Operation]:
 
 
 def _exposed_values(kernel: Kernel) -> set[SSAValue]:
-    """Those that are stored as they are in f32, and all that go into a function with jumps or into an integer."""
-    pending: list[SSAValue] = []
+    """Those whose last bit may show: in an f32 result or an integer, or at a function's jump or edge."""
+    stores = tile.find(kernel, tile.StoreOp)
+    pending = [op.value for op in stores if kernel.tensors[op.access.data.tensor].dtype is f32]
     for op in tile.find(kernel, tile.MapOp):
-        if FUNCTIONS[op.function.data].jumps or not dtype_of(op.result).is_float:
+        function = FUNCTIONS[op.function.data]
+        if function.jumps or function.has_edges or not dtype_of(op.result).is_float:
             pending += op.arguments
     exposed: set[SSAValue] = set()
     while pending:
         if (value := pending.pop()) not in exposed:
             exposed.add(value)
-            pending += _sources(value)
-    stores = tile.find(kernel, tile.StoreOp)
-    return exposed | {op.value for op in stores if kernel.tensors[op.access.data.tensor].dtype is f32}
+            pending += _exact_sources(value)
+    return exposed
 
 
-def _sources(value: SSAValue) -> list[SSAValue]:
-    """The values that it may be computed from. What a loop carries may come from all that it carries."""
+def _exact_sources(value: SSAValue) -> list[SSAValue]:
+    """The values whose last bits it hands on. No two libraries agree on the last bit of a product or an exponential."""
     owner = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
     if isinstance(owner, tile.CarryingOp):
+        assert isinstance(value, OpResult | BlockArgument)
+        position = value.index % len(owner.initial)  # A combine takes two sets of what is carried.
         blocks = [block for region in owner.regions for block in region.blocks]
-        return [*owner.initial, *(each for block in blocks for each in tile.yielded(block))]
+        return [owner.initial[position], *(tile.yielded(block)[position] for block in blocks)]
+    if isinstance(owner, tile.DotOp):
+        return [owner.addend] if owner.addend else []
+    if isinstance(owner, tile.MapOp) and FUNCTIONS[owner.function.data].ulps > 1:
+        return []
     return list(owner.operands) if owner else []

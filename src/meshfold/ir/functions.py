@@ -32,6 +32,8 @@ class Function:
     """How far from the exact result a sound f32 implementation may be, in units in the last place."""
     jumps: bool = False
     """Whether it is not continuous, so that a tiny error in an operand can make a large one."""
+    has_edges: bool = False
+    """Whether it has a pole, or is NaN past some point. An operand's last bit decides on which side it falls."""
     gives_truth: bool = False
     is_public: bool = False
     """Whether DSL kernels can call it as `mf.NAME`."""
@@ -159,24 +161,24 @@ FUNCTIONS: dict[str, Function] = {
     "select": _simple("np.where(x, y, z)", 3),
     # These have no expansion. Their operations are those of the usual algorithm: a first guess and two of Newton's
     # steps, or a reduction of the range and a polynomial.
-    "recip": Function("1 / x", operations=5, ulps=1),
-    "rsqrt": Function("1 / np.sqrt(x)", operations=8, ulps=2, is_public=True),
+    "recip": Function("1 / x", operations=5, ulps=1, has_edges=True),
+    "rsqrt": Function("1 / np.sqrt(x)", operations=8, ulps=2, has_edges=True, is_public=True),
     "exp": Function("np.exp(x)", operations=12, ulps=4, is_public=True),
-    "log": Function("np.log(x)", operations=16, ulps=4, is_public=True),
+    "log": Function("np.log(x)", operations=16, ulps=4, has_edges=True, is_public=True),
     "sin": Function("np.sin(x)", operations=16, ulps=4, is_public=True),
     "cos": Function("np.cos(x)", operations=16, ulps=4, is_public=True),
-    "pow": Function("np.power(x, y)", 2, operations=32, ulps=4),
+    "pow": Function("np.power(x, y)", 2, operations=32, ulps=4, has_edges=True),
     "quotient": Function("(x - np.fmod(x, y)) // y", 2, operations=8),
     "remainder": Function("np.fmod(x, y)", 2, operations=10, jumps=True),
     # The rest are made of those above.
-    "div": Function("np.divide(x, y)", 2, lambda f, x, y: f("mul", x, f("recip", y)), ulps=1),
-    "sqrt": Function("np.sqrt(x)", 1, lambda f, x: f("recip", f("rsqrt", x)), ulps=1, is_public=True),
+    "div": Function("np.divide(x, y)", 2, lambda f, x, y: f("mul", x, f("recip", y)), ulps=1, has_edges=True),
+    "sqrt": Function("np.sqrt(x)", 1, lambda f, x: f("recip", f("rsqrt", x)), ulps=1, has_edges=True, is_public=True),
     "exp2": Function("np.exp2(x)", 1, lambda f, x: f("exp", f("mul", x, _LOG_2)), ulps=4),
     "exp10": Function("np.power(10, x)", 1, lambda f, x: f("pow", 10, x), ulps=4),
     "expm1": Function("np.expm1(x)", 1, _expanded_expm1, ulps=4),
-    "log2": Function("np.log2(x)", 1, lambda f, x: f("mul", f("log", x), 1 / _LOG_2), ulps=4),
-    "log10": Function("np.log10(x)", 1, lambda f, x: f("mul", f("log", x), 1 / math.log(10)), ulps=4),
-    "log1p": Function("np.log1p(x)", 1, _expanded_log1p, ulps=4),
+    "log2": Function("np.log2(x)", 1, lambda f, x: f("mul", f("log", x), 1 / _LOG_2), ulps=4, has_edges=True),
+    "log10": Function("np.log10(x)", 1, lambda f, x: f("mul", f("log", x), 1 / math.log(10)), ulps=4, has_edges=True),
+    "log1p": Function("np.log1p(x)", 1, _expanded_log1p, ulps=4, has_edges=True),
     "tan": Function("np.tan(x)", 1, lambda f, x: f("div", f("sin", x), f("cos", x)), ulps=4),
     "tanh": Function("np.tanh(x)", 1, _expanded_tanh, ulps=4, is_public=True),
     "cosh": Function("np.cosh(x)", 1, lambda f, x: f("mul", f("add", f("exp", x), f("exp", f("neg", x))), 0.5), ulps=4),

@@ -22,7 +22,7 @@ _QUICK_ELEMENTS, _QUICK_STEPS = 1 << 15, 8
 _THOROUGH_ELEMENTS, _THOROUGH_STEPS = 1 << 23, 2048
 """The same, in the probe that confirms a difference. Nearly always, it covers whole loops."""
 _THOROUGH_PIECES = 128
-_SAMPLES = (Sample(0.0, is_positive=True), Sample(0.6, is_positive=False), Sample(1.0, is_positive=True))
+_SAMPLES = (Sample(0.0, low=0.05, high=0.95), Sample(0.6, low=-5.0, high=5.0), Sample(1.0, low=0.5, high=1.5))
 _MOST_REMEMBERED = 1024
 _passed: set[str] = set()
 """Under `mf.on` a kernel is traced at every call."""

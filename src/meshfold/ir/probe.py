@@ -28,8 +28,13 @@ _ALIKE = 1e-4
 class Sample(NamedTuple):
     position: float
     """Where the rows lie along each axis, from 0 to 1."""
-    is_positive: bool
-    """A kernel that takes roots or logarithms shows nothing on other values."""
+    low: float
+    high: float
+    """Floats are drawn between these. A kernel that takes roots or logarithms shows nothing on some ranges."""
+
+    @property
+    def is_positive(self) -> bool:
+        return self.low > 0
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,9 @@ class Difference(NamedTuple):
 class _MadeUp:
     """A flat tensor whose elements are a hash of their offsets. It stands where `Expr.evaluate` expects an array."""
 
-    def __init__(self, name: str, tensor: Tensor, is_positive: bool, largest_integer: int) -> None:
+    def __init__(self, name: str, tensor: Tensor, sample: Sample, largest_integer: int) -> None:
         self.seed, self.tensor = zlib.crc32(name.encode()), tensor
-        self.is_positive, self.largest_integer = is_positive, largest_integer
+        self.sample, self.largest_integer = sample, largest_integer
 
     def __len__(self) -> int:
         return self.tensor.size
@@ -67,11 +72,11 @@ class _MadeUp:
         uniform = np.asarray((bits >> np.uint64(11)) * 2.0**-53)
         dtype = self.tensor.dtype
         if dtype.is_float:
-            return np.asarray(uniform + 0.5 if self.is_positive else uniform * 4 - 2)
+            return np.asarray(self.sample.low + uniform * (self.sample.high - self.sample.low))
         if dtype.numpy.kind == "b":
             return np.asarray(uniform < 0.5)
         largest = min(self.largest_integer, np.iinfo(dtype.numpy).max)
-        return np.asarray(uniform * largest + self.is_positive).astype(np.int64)
+        return np.asarray(uniform * largest + self.sample.is_positive).astype(np.int64)
 
 
 class Probe:
@@ -80,7 +85,7 @@ class Probe:
         self.window = _window(kernel, sample, most_elements, most_steps)
         # Integers are often lengths, which should end somewhere within the loops.
         reach = max(sum(self.window[axis]) for axis in kernel.loop_axes)
-        self.tensors = {name: _MadeUp(name, each, sample.is_positive, reach) for name, each in kernel.tensors.items()}
+        self.tensors = {name: _MadeUp(name, each, sample, reach) for name, each in kernel.tensors.items()}
         self.tables: dict[str, Any] = {f"@{name}": self.tensors[name] for name in kernel.tables}
 
     def difference(self, blocking: Blocking) -> Difference | None:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 
 from meshfold.frontends import dsl as mf
-from meshfold.frontends.dsl.values import TensorRef, Tile
+from meshfold.frontends.dsl.values import Index, TensorRef, Tile
 from meshfold.library.common import as_vector, result_type
 
 ACTIVATIONS: dict[str, Callable[[Tile], Tile]] = {
@@ -29,24 +30,16 @@ def matmul(
 ) -> TensorRef:
     """`activation(a @ b + bias)`. Leading dimensions are a batch, which broadcasts as in NumPy."""
     mf.require(a.ndim >= 2 and b.ndim >= 2, f"a is {a} and b is {b}, but each needs 2 or more dimensions.")
-    M, K = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
-    depth, N = b.shape[:-3:-1] if transpose_b else b.shape[-2:]
+    M, K = _matrix_shape(a, transpose_a)
+    depth, N = _matrix_shape(b, transpose_b)
     mf.require(depth == K, f"a is {a} and b is {b}: a has {K} columns to b's {depth} rows. Make them equal.")
     mf.require(activation in ACTIVATIONS, f"unknown activation '{activation}'. Choices: {', '.join(ACTIVATIONS)}.")
     bias = as_vector(bias, N, "the product")
-    rank = max(a.ndim, b.ndim) - 2
-    a_batch, b_batch = (((1,) * rank + x.shape[:-2])[x.ndim - 2 :] for x in (a, b))
-    batch = tuple(map(max, a_batch, b_batch))
-    broadcasts = all(1 in pair or pair[0] == pair[1] for pair in zip(a_batch, b_batch, strict=True))
-    mf.require(broadcasts, f"a is {a} and b is {b}, whose batches differ. Each pair must be equal, or have a 1.")
+    batch = _batch_axes(a, b)
 
-    c = mf.empty((*batch, M, N), result_type(a, out_dtype), "c")
-    names = ["batch"] if rank == 1 else [f"batch{d}" for d in range(rank)]
-    for *outer, m, n in mf.grid(**dict(zip(names, batch, strict=True)), m=M, n=N):
-        at_a, at_b = (
-            [index if size > 1 else 0 for index, size in zip(outer[rank + 2 - x.ndim :], x.shape, strict=False)]
-            for x in (a, b)
-        )
+    c = mf.empty((*batch.values(), M, N), result_type(a, out_dtype), "c")
+    for *outer, m, n in mf.grid(**batch, m=M, n=N):
+        at_a, at_b = _within_batch(a, outer), _within_batch(b, outer)
         total = mf.zeros((*outer, m, n), "f32" if a.dtype.is_float or b.dtype.is_float else "i32")
         for k in mf.loop(k=K):
             left = a[*at_a, k, m].T if transpose_a else a[*at_a, m, k]
@@ -56,3 +49,23 @@ def matmul(
             total += bias[n]
         c[*outer, m, n] = ACTIVATIONS[activation](total)
     return c
+
+
+def _matrix_shape(x: TensorRef, is_transposed: bool) -> tuple[int, int]:
+    rows, columns = x.shape[-2:]
+    return (columns, rows) if is_transposed else (rows, columns)
+
+
+def _batch_axes(a: TensorRef, b: TensorRef) -> dict[str, int]:
+    pairs = list(zip_longest(reversed(a.shape[:-2]), reversed(b.shape[:-2]), fillvalue=1))
+    broadcasts = all(1 in pair or pair[0] == pair[1] for pair in pairs)
+    mf.require(broadcasts, f"a is {a} and b is {b}, whose batches differ. Each pair must be equal, or have a 1.")
+    sizes = [max(pair) for pair in reversed(pairs)]
+    return {"batch": sizes[0]} if len(sizes) == 1 else {f"batch{d}": size for d, size in enumerate(sizes)}
+
+
+def _within_batch(x: TensorRef, outer: list[Index]) -> list[Index | int]:
+    """The index of an operand's matrix. It may lack the batch's first dimensions, and repeats along those of size 1."""
+    sizes = x.shape[:-2]
+    own = outer[len(outer) - len(sizes) :]
+    return [index if size > 1 else 0 for index, size in zip(own, sizes, strict=True)]

@@ -6,6 +6,7 @@ buffer a, 8 KiB; buffer b      =>      buffer a at `reserved`; buffer b at `rese
 from dataclasses import replace
 
 from meshfold.errors import Infeasible
+from meshfold.ir.attributes import place_of
 from meshfold.ir.flow import Program
 from meshfold.lowering.holding import limited_parts
 from meshfold.plan.nest import Nest
@@ -43,8 +44,8 @@ def assign_addresses(program: Program, nest: Nest) -> None:
         ):
             if used > limit:
                 raise Infeasible(
-                    f"{program.title.data} needs {used} {what} in {memory.name}, and {level}.memory.max_{what} "
-                    f"is {limit}. {remedy}."
+                    f"{place_of(program)}: {program.title.data} needs {used} {what} in {memory.name}, and "
+                    f"{level}.memory.max_{what} is {limit}. {remedy}."
                 )
 
 

@@ -12,6 +12,8 @@ from meshfold.plan.problem import Problem
 
 _DEEPEST = 64
 """A longer chain of operations goes through a buffer, at under 2% of its cost, as what reads a tree recurses."""
+_SHARE_OF_BUFFERS = 4
+"""All the temporaries that a group reads are alive at once, so it may read one in so many of a core's buffers."""
 
 
 def is_generated(value: SSAValue) -> bool:
@@ -23,23 +25,42 @@ def values_in_registers(kernel: Kernel, problem: Problem, layouts: Layouts) -> s
     inner: set[SSAValue] = set()
     contracting: set[Operation] = set()  # A group holds at most one dot or reduction.
     depths: dict[Operation, int] = {}
-    for op in kernel.walk():
+    temporaries: dict[Operation, set[SSAValue]] = {}  # Those that an operation's group would read.
+    most_temporaries = problem.machine.memory(problem.machine.leaf).max_buffers // _SHARE_OF_BUFFERS
+    places = {op: place for place, op in enumerate(tile.walk(kernel))}
+    for op in places:
         if isinstance(op, tile.DotOp | tile.ReduceOp):
             contracting.add(op)
+        temporaries[op] = {value for value in op.operands if _takes_a_buffer(value, problem)}
         if not isinstance(op, tile.MapOp | tile.StoreOp) or _wants_buffers(op, problem):
             continue
         wanted = layouts[op.result] if isinstance(op, tile.MapOp) else op.access.data.layout
-        for value in op.operands:
-            source = value.owner
-            if not isinstance(source, Operation) or not _can_move(source, op) or layouts[value] != wanted:
-                continue
+        sources = [source for source in _movable_into(op) if layouts[source.result] == wanted]
+        while sources and len(_read_with(sources, op, temporaries)) > most_temporaries:
+            # Computing the earliest where it stands frees its temporaries for the others.
+            sources.remove(min(sources, key=places.__getitem__))
+        for source in sources:
             if (source in contracting and op in contracting) or depths.get(source, 0) == _DEEPEST:
                 continue
-            inner.add(value)
+            inner.add(source.result)
+            temporaries[op] = _read_with([source], op, temporaries)
             depths[op] = max(depths.get(op, 0), depths.get(source, 0) + 1)
             if source in contracting:
                 contracting.add(op)
     return inner
+
+
+def _read_with(
+    sources: list[tile.ValueOp], op: Operation, temporaries: dict[Operation, set[SSAValue]]
+) -> set[SSAValue]:
+    """The temporaries that a group reads once it computes `sources` itself."""
+    own = temporaries[op].difference(source.result for source in sources)
+    return own.union(*(temporaries[source] for source in sources))
+
+
+def _takes_a_buffer(value: SSAValue, problem: Problem) -> bool:
+    """Of its own, if it leaves the registers. A load has its queue anyway, unless it must be copied out of a pool."""
+    return problem.pools_loads if isinstance(value.owner, tile.LoadOp) else not is_generated(value)
 
 
 def _wants_buffers(op: Operation, problem: Problem) -> bool:
@@ -47,10 +68,13 @@ def _wants_buffers(op: Operation, problem: Problem) -> bool:
     return on_matrix and not any(map(is_generated, op.operands))
 
 
-def _can_move(source: Operation, user: Operation) -> bool:
-    if not isinstance(source, tile.MapOp | tile.ReduceOp | tile.DotOp) or not source.result.has_one_use():
-        return False
-    if isinstance(source, tile.DotOp) and source.addend:
+def _movable_into(user: Operation) -> list[tile.ValueOp]:
+    owners = (value.owner for value in user.operands)
+    return [op for op in owners if isinstance(op, tile.MapOp | tile.ReduceOp | tile.DotOp) and _can_move(op, user)]
+
+
+def _can_move(source: tile.ValueOp, user: Operation) -> bool:
+    if not source.result.has_one_use() or (isinstance(source, tile.DotOp) and source.addend):
         return False
     following = source.next_op
     while following is not user:

@@ -79,9 +79,9 @@ class Problem:
     def of(
         kernel: Kernel, machine: Machine, options: Options | None = None, instructions: Collection[str] = FUNCTIONS
     ) -> "Problem":
-        """Checks the options against the machine, and fills in its default fidelity.
+        """Checks the options against the machine, fills in its default fidelity, and rewrites the kernel's arithmetic.
 
-        `instructions` are the functions that the machine's back end has.
+        Divisions are made cheaper, and functions are expanded unless they are among the back end's `instructions`.
         """
         options, matrix = options or Options(), machine.matrix
         _check_functions(machine)

@@ -57,7 +57,7 @@ def with_integers(launch: PlannedLaunch, tensors: Mapping[str, Array]) -> Planne
         return launch
     problem = replace(problem, integers={name: tensors[name].copy() for name in tables})
     trace = run_timing(launch.program, problem.machine, problem.integers)
-    return _launch(problem, Trial(launch.plan, launch.program, trace), [])
+    return replace(_launch(problem, Trial(launch.plan, launch.program, trace), []), written=launch.written)
 
 
 def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> PlannedLaunch:

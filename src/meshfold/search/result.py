@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from meshfold.ir.flow import Program
+from meshfold.ir.tile import Kernel
 from meshfold.lowering.pipeline import lower
 from meshfold.plan import file
 from meshfold.plan.plan import Plan
@@ -51,6 +52,8 @@ class PlannedLaunch:
     executable: "Executable | None" = field(default=None, repr=False)
     """On a processor, the object code."""
     lowered: Program | None = field(default=None, repr=False, compare=False)
+    written: Kernel | None = field(default=None, repr=False, compare=False)
+    """The kernel as its front end made it, before its arithmetic was rewritten for the machine."""
 
     @cached_property
     def program(self) -> Program:

@@ -16,7 +16,7 @@ from support.cases import normal
 from typer.testing import CliRunner
 
 import meshfold as mf
-from meshfold.backends.cpu.executable import Executable, Schedule
+from meshfold.backends.cpu.executable import ObjectCode, Schedule
 from meshfold.backends.cpu.pool import aligned_bytes
 from meshfold.cli import app
 from meshfold.driver.planner import Planner
@@ -116,17 +116,20 @@ def test_a_schedule_of_launches_with_packed_weights():
 
 def test_tuning_is_cached_and_survives_damage(monkeypatch):
     x = normal((64, 300), "f32")
+    monkeypatch.setattr(native_launch, "_in_use", in_use := {})  # Emptying it stands for a new process.
     tuned = mf.compile("softmax", x, target="cpu")
     assert tuned.timing.method == "measured"
     assert 0 < tuned.timing.bound_cycles <= tuned.timing.cycles
+    in_use.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(Executable, "build", None)
+        patch.setattr(ObjectCode, "build", None)
         patch.setattr(native_launch, "measured_cycles", None)
         assert mf.compile("softmax", x, target="cpu").timing == tuned.timing
     objects = list(Path(os.environ["MESHFOLD_CACHE"]).rglob("*.object"))
     assert objects
     for path in objects:
         path.write_bytes(path.read_bytes()[:-50] + bytes(50))
+    in_use.clear()
     again = mf.compile("softmax", x, target="cpu")
     np.testing.assert_allclose(again(x), cases.softmax(x.astype(float)), rtol=2**-19)
 

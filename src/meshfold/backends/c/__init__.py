@@ -7,18 +7,20 @@ from importlib.resources import files
 from meshfold.backends.c import scalars
 from meshfold.backends.c.entry import Entry
 from meshfold.backends.c.program import program_files
-from meshfold.backends.request import Request, refusal_of
+from meshfold.backends.request import Request, lacking_types, refusal_of
 from meshfold.errors import Error
 
 INSTRUCTIONS = scalars.INSTRUCTIONS
 
 
 def check(request: Request) -> Iterator[Error]:
-    lacking = {key: each.dtype for key, each in request.module.tensors.items() if each.dtype not in scalars.ELEMENTS}
-    for key, dtype in lacking.items():
-        yield Error(f"{key} is {dtype}, which the C back end lacks. Use bf16 or fp8.")
-    for problem, versions in [] if lacking else request.distinct_items:
-        yield from refusal_of(partial(program_files, problem, versions[0], "program"))
+    for problem, versions in request.distinct_items:
+        mistyped = lacking_types(problem.kernel, scalars.ELEMENTS, "the C back end")
+        yield from mistyped or refusal_of(partial(program_files, problem, versions[0], "program"))
+    bound = {name for launch in request.module.launches for name in launch.bound.values()}
+    for name, tensor in request.module.tensors.items():
+        if name not in bound and tensor.dtype not in scalars.ELEMENTS:
+            yield Error(f"{name} is {tensor.dtype}, which the C back end lacks. Use bf16 or f32.")
 
 
 def emit(request: Request) -> dict[str, str]:

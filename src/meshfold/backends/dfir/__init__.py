@@ -19,13 +19,13 @@ from xdsl.ir import Attribute, Block, Region
 from meshfold.backends.dfir import dialects, vectors
 from meshfold.backends.dfir.builder import Builder, name_hint
 from meshfold.backends.dfir.compute import ComputeWriter
-from meshfold.backends.dfir.engine import Schedule
+from meshfold.backends.dfir.engine import ELSEWHERE, Schedule
 from meshfold.backends.dfir.movement import MoverWriter
 from meshfold.backends.dfir.text import to_text
 from meshfold.backends.dfir.units import Units, check_names
 from meshfold.backends.dfir.vectors import ELEMENTS, in_memory
 from meshfold.backends.names import plain
-from meshfold.backends.request import Request, Version, refusal_of
+from meshfold.backends.request import Request, Version, lacking_types, refusal_of
 from meshfold.dtypes import Tensor
 from meshfold.errors import Error
 from meshfold.ir import flow, tile
@@ -41,8 +41,8 @@ INSTRUCTIONS = vectors.INSTRUCTIONS
 def check(request: Request) -> Iterator[Error]:
     for problem, versions in request.distinct_items:
         machine, symbols = problem.machine, dict.fromkeys(problem.tensors, -1)
-        obstacles = refusal_of(partial(_check_machine, machine)) or list(_check_kernel(problem))
-        obstacles = obstacles or list(check_program(problem, versions[0].program))
+        of_machine = refusal_of(partial(_check_machine, machine))
+        obstacles = of_machine or [*_check_kernel(problem), *check_program(problem, versions[0].program)]
         yield from obstacles or refusal_of(partial(_schedule, "schedule", machine, versions[0], symbols))
 
 
@@ -91,10 +91,14 @@ def _check_machine(machine: Machine) -> None:
 def _check_kernel(problem: Problem) -> Iterator[Error]:
     for op in problem.kernel.body.walk(region_first=True):
         for table in sorted(tile.tables_in(op)):
-            yield tile.refuse(op, f"Dataflow IR cannot express the lookup in {table}. It still plans and runs.")
-    for name, tensor in problem.tensors.items():
-        if tensor.dtype not in ELEMENTS:
-            yield tile.refuse(problem.kernel, f"Dataflow IR cannot express {name}'s type, {tensor.dtype}. Use f16.")
+            yield tile.refuse(op, f"Dataflow IR cannot express the lookup in {table}. {ELSEWHERE}")
+        if isinstance(op, tile.MapOp) and op.function.data not in INSTRUCTIONS:
+            yield tile.refuse(op, f"Dataflow IR cannot express the function {op.function.data}. {ELSEWHERE}")
+        if isinstance(op, tile.StoreOp) and (access := op.access.data).combine:
+            yield tile.refuse(
+                op, f"Dataflow IR cannot express an atomic {access.combine} to {access.tensor}. {ELSEWHERE}"
+            )
+    yield from lacking_types(problem.kernel, ELEMENTS, "Dataflow IR")
 
 
 def _entry(

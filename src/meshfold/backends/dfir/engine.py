@@ -16,6 +16,8 @@ from meshfold.ir.expr import Expr, var
 from meshfold.ir.flow import Slot
 from meshfold.machine.machine import Machine
 
+ELSEWHERE = "It still plans and runs. Do that step on the host, or emit --to c."
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -121,7 +123,7 @@ class UnitWriter:
                 try:
                     self.statement(op)
                 except Inexpressible as missing:
-                    raise tile.refuse(op, f"Dataflow IR cannot express {missing}. It still plans and runs.") from None
+                    raise tile.refuse(op, f"Dataflow IR cannot express {missing}. {ELSEWHERE}") from None
 
     def _queue(self, op: flow.CountingOp) -> None:
         """The signals that `order-signals` added are queues of empty blocks. Other queues never block."""

@@ -37,8 +37,6 @@ class MoverWriter(UnitWriter):
 
     def _with_tensor(self, op: flow.ReadOp | flow.WriteOp) -> None:
         access, layout = op.access.data, self.buffers[op.slot.data.buffer].layout
-        if access.combine:
-            raise Inexpressible(f"an atomic {access.combine} to {access.tensor}")
         is_read, columns = isinstance(op, flow.ReadOp), layout[-1]
         by_rows = access.runs[-1:] == (columns,) and columns not in access.valid.variables
         with self._rows(op.span.data, layout, by_rows) as (index, lanes, count):

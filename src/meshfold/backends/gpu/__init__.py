@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from meshfold.backends.gpu import values
+from meshfold.backends.gpu.accesses import lacking_atomics
 from meshfold.backends.gpu.configuration import configure
 from meshfold.backends.gpu.entry import op_source
 from meshfold.backends.gpu.module import kernel_source
-from meshfold.backends.request import Request, refusal_of
+from meshfold.backends.request import Request, lacking_types, refusal_of
 from meshfold.errors import Error
 
 INSTRUCTIONS = values.INSTRUCTIONS
@@ -23,7 +24,9 @@ distinction = configure
 
 def check(request: Request) -> Iterator[Error]:
     for item in request.distinct_items:
-        yield from refusal_of(partial(kernel_source, item))
+        kernel = item.problem.kernel
+        obstacles = [*lacking_types(kernel, values.TYPES, "Triton"), *lacking_atomics(kernel)]
+        yield from obstacles or refusal_of(partial(kernel_source, item))
 
 
 def emit(request: Request) -> dict[str, str]:

@@ -1,10 +1,13 @@
 """Loads and stores, as pointers and masks."""
 
+from collections.abc import Iterator
+
 from meshfold.backends.code import enclosed
 from meshfold.backends.coverage import checked_indices
 from meshfold.backends.gpu.compute import Computer
 from meshfold.backends.gpu.values import constant
 from meshfold.dtypes import f16, f32, i32, i64
+from meshfold.errors import Error
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import ExprAttr
 from meshfold.ir.expr import FALSE, TRUE, Call, Expr, expr, linear, var
@@ -52,11 +55,17 @@ class Accessor:
             code.line(_BARRIER)
         call = f"tl.store({pointers}, {value.text}{mask})"
         if access.combine:
-            if value.dtype not in _ATOMIC[access.combine]:
-                lack = f"the Triton back end has no atomic {access.combine} of {value.dtype}"
-                raise tile.refuse(op, f"{lack}. Make {access.tensor} f32 or i32.")
             call = f'tl.atomic_{access.combine}({pointers}, {value.text}{mask}, sem="relaxed")'
         code.line(call)
+
+
+def lacking_atomics(kernel: tile.Kernel) -> Iterator[Error]:
+    for op in tile.find(kernel, tile.StoreOp):
+        access = op.access.data
+        dtype = kernel.tensors[access.tensor].dtype
+        if access.combine and dtype not in _ATOMIC[access.combine]:
+            lack = f"the Triton back end has no atomic {access.combine} of {dtype}"
+            yield tile.refuse(op, f"{lack}. Make {access.tensor} f32 or i32.")
 
 
 def is_wide(problem: Problem) -> bool:

@@ -140,7 +140,7 @@ def _size(program: Program) -> Iterator[Error]:
         yield refuse(
             groups[-1],
             f"{len(groups)} groups of operations take at least {least:,} bytes of code, and a core has "
-            f"{_CODE_BYTES:,}. Use a loop where the source is unrolled, or split the kernel in two.",
+            f"{_CODE_BYTES:,}. Split the kernel in two.",
         )
 
 
@@ -149,7 +149,7 @@ def _transfer(op: flow.TensorTransferOp, buffer: Buffer, home: flow.PlacedTensor
     shown = f"{home.name}[{', '.join(map(str, access.index))}]"
     if access.valid != TRUE:
         yield refuse(op, f"{shown} is masked by `{access.valid}`, and Metalium moves whole tiles. Pad it instead.")
-    elif not moves_whole_tiles(op, buffer, home, problem):
+    if not moves_whole_tiles(op, buffer, home, problem):
         yield refuse(
             op,
             f"{shown} is not made of the tensor's {EDGE}x{EDGE} tiles, which are all that Metalium moves. Walk each "
@@ -177,10 +177,9 @@ def _lack(step: Step, group: flow.ComputeOp, buffers: dict[str, Buffer], problem
     """Why a step has no spelling, if it has none."""
     target = buffers[group.pack.slot.data.buffer]
     sources = [buffers[name] for name in step.buffers]
-    if any(source.dtype not in TTNN_TYPES for source in sources):
-        return ""  # The buffer is an obstacle already.
     # Constants and positions are floats in DST, and picking between those rounds nothing.
-    if not (step.dtype.is_float or step.dtype is boolean or step.instruction in ("fill", "index", "min", "max")):
+    is_held = step.dtype.is_float or step.dtype is boolean or step.instruction in ("fill", "index", "min", "max")
+    if not is_held and all(source.dtype in TTNN_TYPES for source in sources):  # Any other is an obstacle already.
         return f"the Metalium back end does not compute with {step.dtype}. Use floats."
     if step.instruction == "index" and not step.form:
         return f"the Metalium back end cannot make `{step.position}` as data. Pass it as a tensor."
@@ -218,7 +217,7 @@ def _lack_of_dot(over: tuple[str, ...], lhs: Buffer, rhs: Buffer, *, target: Buf
 def _lack_of_reduction(op: tile.ReduceOp, step: Step, source: Buffer, target: Buffer) -> str:
     over, plane = op.over.data, source.layout[-2:]
     if op.combine.data not in POOLS or step.unit != MATRIX:
-        return f"the matrix unit cannot reduce by {op.combine.data}. It has sum and max."
+        return f"the matrix unit cannot reduce by {op.combine.data}. It has sum and max, and a min is -max(-x)."
     left = tuple(UNIT if axis in over else axis for axis in plane)
     if left == plane or left != target.layout[-2:]:
         return f"the matrix unit reduces within tiles, not over {tile.names(over)}. Make that a last dimension."

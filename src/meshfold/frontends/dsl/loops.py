@@ -68,12 +68,18 @@ class Loop:
             trace.names, trace.axes = names, axes
             yield Index(var(self.axis))
 
-    def enter(self, variables: Mapping[str, Any], assigned: Collection[str]) -> Mapping[str, Tile]:
-        """Opens the body, and gives the values that the carried variables have in it."""
+    def enter(
+        self, variables: Mapping[str, Any], assigned: Collection[str], shared: Callable[[], Mapping[str, Any]]
+    ) -> Mapping[str, Tile]:
+        """Opens the body, and gives the values that the carried variables have in it.
+
+        `shared` gives the variables that the function has from its module and from enclosing functions.
+        """
         if not self.rehearsal:
             self.initial = {
                 name: as_tile(value) for name, value in variables.items() if name in assigned and _can_start(value)
             }
+            self.shared, self.shared_places = shared, snapshot(shared()).keys()
             self.state = self._other_state(variables)
         self.block = Block(arg_types=[first.value.type for first in self.initial.values()])
         arguments = zip(self.initial.items(), self.block.args, strict=True)
@@ -92,7 +98,7 @@ class Loop:
             self.rehearsal = _Rehearsal(self.block, state, changes(self.state, state))
             trace.rehearsed[self.block] = self._not_carried(self.rehearsal.changed)
             return {}
-        if drifting := changes(self.rehearsal.state, state, tiles_alike=True):
+        if drifting := changes(self.rehearsal.state, state, is_own=lambda held: not _can_start(held)):
             raise self._not_carried(drifting)
         if _fingerprint(self.rehearsal.block) != _fingerprint(self.block):
             raise self._not_carried(self.rehearsal.changed)
@@ -108,7 +114,9 @@ class Loop:
         return {name: Tile(final, results[name].axes) for name, final in zip(results, loop.final, strict=True)}
 
     def _other_state(self, variables: Mapping[str, Any]) -> Snapshot:
-        return snapshot({name: value for name, value in variables.items() if name not in self.initial})
+        """What is shared may grow, as a log or a cache does, but not change."""
+        shared = {place: held for place, held in snapshot(self.shared()).items() if place in self.shared_places}
+        return shared | snapshot({name: value for name, value in variables.items() if name not in self.initial})
 
     def _not_carried(self, places: list[str]) -> Error:
         subject = places[0] if places else "something outside this function"

@@ -10,13 +10,15 @@ for k in LOOP:          steps = Steps(LOOP, ["total"])
 
 import ast
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from meshfold.errors import Error
 from meshfold.frontends.dsl.loops import Loop
+from meshfold.frontends.dsl.state import globals_of
 from meshfold.frontends.dsl.trace import refuse
 
 _PREFIX = "_meshfold_steps"
@@ -36,7 +38,8 @@ class _Steps:
 
     def enter(self, variables: Mapping[str, Any]) -> None:
         if self.loop:
-            self.updates = self.loop.enter(self._own(variables), self.assigned)
+            caller = sys._getframe(1)
+            self.updates = self.loop.enter(self._own(variables), self.assigned, lambda: self._shared(caller))
 
     def leave(self, variables: Mapping[str, Any]) -> None:
         if self.loop:
@@ -45,6 +48,11 @@ class _Steps:
     def close(self) -> None:
         if self.loop and not self.loop.is_recorded:
             raise refuse("break and continue cannot leave an mf.loop. Use its `stop`, or mf.where.")
+
+    def _shared(self, frame: FrameType) -> dict[str, Any]:
+        variables = frame.f_locals.items()
+        borrowed = {name: value for name, value in variables if name in self.borrowed and name not in self.assigned}
+        return globals_of(frame.f_code, frame.f_globals) | borrowed
 
     def _own(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         return {

@@ -1,8 +1,12 @@
 """What a DSL function's variables hold, down through containers and objects, so that a loop can see what it changed."""
 
+import array
+import contextlib
+import itertools
+import operator
 from collections import deque
-from collections.abc import Iterable, Mapping
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,7 @@ Snapshot = dict[str, Tile | str]
 """Tiles, and the text of every other value, by where they are held: `state.sums[0]`."""
 
 _DEEPEST = 6
+_PLAIN = (int, float, complex, str, bytes, bytearray, array.array, itertools.count, np.generic, Index, TensorRef)
 
 
 def snapshot(variables: Mapping[str, Any]) -> Snapshot:
@@ -31,30 +36,58 @@ def snapshot(variables: Mapping[str, Any]) -> Snapshot:
     return found
 
 
-def changes(before: Snapshot, after: Snapshot, tiles_alike: bool = False) -> list[str]:
-    """The places that hold something else. Those that held anything before come first."""
+def changes(before: Snapshot, after: Snapshot, is_own: Callable[[Tile], bool] = lambda tile: False) -> list[str]:
+    """The places that hold something else. Those that held anything before come first.
+
+    One step's own tile may give way to the next step's own. That is a temporary, where any other change is state.
+    """
+    earlier = {held.value for held in before.values() if isinstance(held, Tile)}
 
     def is_same(old: Tile | str | None, new: Tile | str | None) -> bool:
         if isinstance(old, Tile) and isinstance(new, Tile):
-            return tiles_alike or old is new
+            return old.value is new.value or (is_own(old) and is_own(new) and new.value not in earlier)
         return isinstance(old, str) and isinstance(new, str) and old == new
 
     return [place for place in before | after if not is_same(before.get(place), after.get(place))]
 
 
+def globals_of(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that some code names, or code within it."""
+    named = {name: namespace[name] for name in code.co_names if name in namespace}
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            named |= globals_of(inner, namespace)
+    return named
+
+
 def _text_of(value: object) -> str | None:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype != object:
         return str(hash(value.tobytes()))
-    is_plain = value is None or isinstance(value, int | float | complex | str | bytes | np.generic | Index | TensorRef)
-    return repr(value) if is_plain else None
+    return repr(value) if value is None or isinstance(value, _PLAIN) else None
 
 
 def _parts(value: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(value, dict):
         return [(f"[{key!r}]" if _text_of(key) else f"[{n}]", part) for n, (key, part) in enumerate(value.items())]
-    if isinstance(value, list | tuple | deque | set):
-        return [(f"[{position}]", part) for position, part in enumerate(value)]
-    if isinstance(value, ModuleType) or type(value).__module__.startswith("meshfold."):
+    if isinstance(value, list | tuple | deque | set | np.ndarray):
+        items = value.flat if isinstance(value, np.ndarray) else value
+        return [(f"[{position}]", part) for position, part in enumerate(items)]
+    module = value.__module__ if isinstance(value, FunctionType | type) else type(value).__module__
+    if isinstance(value, ModuleType) or str(module).startswith("meshfold."):
         return []
     names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
-    return [(f".{name}", getattr(value, name, None)) for name in names if not name.startswith("__")]
+    attributes = {name: getattr(value, name, None) for name in names if not name.startswith("__")}
+    return [(f".{name}", part) for name, part in (attributes | _hidden_in(value)).items()]
+
+
+def _hidden_in(value: Any) -> dict[str, Any]:
+    """What functions and iterators remember between calls."""
+    if isinstance(value, FunctionType):
+        remembered = {"defaults": value.__defaults__}
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                remembered[name] = cell.cell_contents
+        return remembered
+    if isinstance(value, GeneratorType) and value.gi_frame:
+        return {"position": value.gi_frame.f_lasti, **value.gi_frame.f_locals}
+    return {"remaining": operator.length_hint(value)} if isinstance(value, Iterator) else {}

@@ -15,8 +15,6 @@ from dataclasses import dataclass, field
 from meshfold.frontends.graph.graph import Graph, own
 from meshfold.frontends.graph.growth import Growth, loaded_operands
 from meshfold.frontends.graph.nodes import (
-    MOST_LOADS,
-    MOST_OPERATIONS,
     Attention,
     Input,
     Map,
@@ -103,7 +101,7 @@ class _Fusion:
         self.homes: dict[Node, list[Group]] = {}
         self.times: dict[Node, float] = {}
         """How many elements of each node are computed, in all."""
-        self.growth = Growth[Group]()
+        self.growth = Growth[Group](graph.limits)
 
     def groups(self) -> list[Group]:
         for node in self.order:
@@ -136,7 +134,7 @@ class _Fusion:
         while waiting and taken[-1] not in self.forced:
             waiting.remove(node := min(waiting, key=self.place.__getitem__))
             loads.update(operand for operand in loaded_operands(node) if operand not in taken)
-            if not isinstance(node, Map | Reshape) or node in self.homes or len(loads) > MOST_LOADS:
+            if not isinstance(node, Map | Reshape) or node in self.homes or len(loads) > self.graph.limits.loads:
                 break
             taken.append(node)
             best = len(taken) if not waiting and isinstance(node, Map) else best
@@ -156,7 +154,7 @@ class _Fusion:
                 return
             views = [*views, node]
             offset = stored_at(views, Position(anchor.shape, tuple(own(anchor.shape))), extents).offset(extents)
-            if offset.operations > MOST_OPERATIONS:
+            if offset.operations > self.graph.limits.operations:
                 return
             if isinstance(node, Reindex) and offset.is_affine and offset.coefficient(f"d{anchor.rank - 1}") == 1:
                 group.root, group.views = node, views

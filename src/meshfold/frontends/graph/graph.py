@@ -17,10 +17,9 @@ from meshfold.errors import Error
 from meshfold.frontends.graph.folding import number_of, value_of
 from meshfold.frontends.graph.nodes import (
     GATHERED,
-    MOST_LOADS,
-    MOST_OPERATIONS,
     Constant,
     Input,
+    Limits,
     Map,
     Node,
     Reduce,
@@ -45,8 +44,8 @@ class Unsupported(Error):
 
 
 class Graph:
-    def __init__(self, name: str, fuses: bool = True) -> None:
-        self.name, self.fuses = name, fuses
+    def __init__(self, name: str, fuses: bool = True, limits: Limits | None = None) -> None:
+        self.name, self.fuses, self.limits = name, fuses, limits or Limits()
         self.inputs: list[Input] = []
         self.outputs: list[Node] = []
         self.given: dict[Node, Array] = {}
@@ -114,7 +113,7 @@ class Graph:
             if last > 1:
                 return self.map("mul", base if last == 2 else self.map("mul", base, base), base)
             return self.map({0.5: "sqrt", -0.5: "rsqrt", -1: "recip"}[last], base)
-        if function == "div" and last and dtype is f32 and has_reciprocal(last) and abs(math.frexp(last)[0]) == 0.5:
+        if function == "div" and last and dtype is f32 and _has_reciprocal(last) and abs(math.frexp(last)[0]) == 0.5:
             function, given[1] = "mul", self.constant(1 / last, dtype)
         for kept, other in (given, given[::-1])[: 1 + (function in ("add", "mul"))] if function in _NEUTRAL else ():
             if kept.dtype is dtype and not kept.is_constant and number_of(other) == _NEUTRAL[function]:
@@ -146,7 +145,7 @@ class Graph:
         if isinstance(x, Reindex) and x.valid == TRUE and len(x.operands) == 1:
             at = {f"d{d}": each for d, each in enumerate(index)}
             joined = [each.substitute(at) for each in x.index]
-            if sum(each.operations for each in joined) <= MOST_OPERATIONS:
+            if sum(each.operations for each in joined) <= self.limits.operations:
                 index, x = joined, x.operands[0]
         index, valid = [each if each.is_affine else simplify(each, extents) for each in index], simplify(valid, extents)
         if (
@@ -197,9 +196,10 @@ class Graph:
         axis = axis_of(parts[0], axis)
         if len({with_size(part.shape, axis, 0) for part in parts}) > 1:
             raise Error(f"tensors of shapes {[part.shape for part in parts]} cannot be joined along dimension {axis}")
-        if len(parts) > MOST_LOADS:
+        most = self.limits.loads
+        if len(parts) > most:
             # Each part is padded to the whole, so many are joined a few at a time.
-            runs = [parts[start : start + MOST_LOADS] for start in range(0, len(parts), MOST_LOADS)]
+            runs = [parts[start : start + most] for start in range(0, len(parts), most)]
             joined_runs = [self.concatenate(run, axis) for run in runs]
             self.barriers.update(run for run in joined_runs if isinstance(run, Map) and not run.is_constant)
             return self.concatenate(joined_runs, axis)
@@ -266,7 +266,7 @@ class Graph:
         return self.reshape(matrix if columns == 1 else self.add(Reduce((rows,), x.dtype, (matrix,), combine)), shape)
 
 
-def has_reciprocal(number: float) -> bool:
+def _has_reciprocal(number: float) -> bool:
     """Whether one over it is well within the range of f32."""
     return 1e-30 < abs(number) < 1e30
 

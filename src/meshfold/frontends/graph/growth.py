@@ -9,9 +9,9 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from meshfold.frontends.graph.folding import number_of
-from meshfold.frontends.graph.nodes import MOST_LOADS, MOST_OPERATIONS, Map, Node, Reindex, Reshape
+from meshfold.frontends.graph.nodes import Limits, Map, Node, Reindex, Reshape
 from meshfold.frontends.graph.positions import Position
-from meshfold.ir.expr import Expr, var
+from meshfold.ir.expr import Expr, lookup, var
 
 Group = TypeVar("Group", bound=Hashable)
 Needs = dict[Node, dict[tuple[Expr, Expr], Position]]
@@ -26,7 +26,8 @@ def loaded_operands(node: Node) -> list[Node]:
 class Growth(Generic[Group]):
     """Nodes join a group from its root back, each after its users there."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self.loads: defaultdict[Group, Needs] = defaultdict(dict)
         """What each group would load, if no more nodes joined it."""
         self.extents: dict[str, int] = {}
@@ -34,8 +35,8 @@ class Growth(Generic[Group]):
     def allows(self, group: Group, node: Node) -> bool:
         before, after = self.loads[group], self._with(group, node)
         new_offsets = (offset for operand in node.operands for offset, _ in after.get(operand, ()))
-        is_simple = all(offset.operations <= MOST_OPERATIONS for offset in new_offsets)
-        return is_simple and _count(after) <= max(MOST_LOADS, _count(before))
+        is_simple = all(offset.operations <= self.limits.operations for offset in new_offsets)
+        return is_simple and _count(after) <= max(self.limits.loads, _count(before))
 
     def join(self, group: Group, node: Node) -> None:
         self.loads[group] = self._with(group, node)
@@ -45,7 +46,9 @@ class Growth(Generic[Group]):
         positions = list(loads.pop(node, {}).values()) or [self._anywhere_in(node)]
         for operand in loaded_operands(node):
             if isinstance(node, Reindex) and operand is node.operands[0]:
-                needed = [position.through(node, self.extents)[0] for position in positions]
+                needed = [
+                    position.through(node, self.extents, self._gathered(node, position))[0] for position in positions
+                ]
             elif isinstance(node, Map | Reshape | Reindex):
                 needed = positions
             else:
@@ -53,6 +56,10 @@ class Growth(Generic[Group]):
             by_offset = {(each.offset(self.extents), each.valid): each for each in needed}
             loads[operand] = loads.get(operand, {}) | by_offset
         return loads
+
+    def _gathered(self, node: Reindex, position: Position) -> Expr | None:
+        """A gather's index has its position within it, so gathers of gathers grow too."""
+        return lookup("ids", position.offset(self.extents)) if node.operands[1:] else None
 
     def _anywhere_in(self, node: Node) -> Position:
         """Nodes of one shape share their axes, so that equal positions count once."""

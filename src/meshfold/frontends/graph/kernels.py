@@ -1,7 +1,7 @@
 """Writes one group of nodes as the body of a Kernel."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -12,7 +12,6 @@ from meshfold.dtypes import DType, f32
 from meshfold.frontends.graph.body import Body
 from meshfold.frontends.graph.folding import number_of
 from meshfold.frontends.graph.fusion import LONGEST_WHOLE, Group, stored_at
-from meshfold.frontends.graph.graph import has_reciprocal
 from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reduce, Reindex, Reshape, Shape
 from meshfold.frontends.graph.positions import Position
 from meshfold.frontends.indices import as_index
@@ -27,7 +26,7 @@ Op = TypeVar("Op", bound=Operation)
 _TITLES = {Product: "matmul", Attention: "attention", Reduce: "reduce"}
 
 
-def write_body(group: Group, lowest: float, exact: Container[Node]) -> Body:
+def write_body(group: Group, lowest: float) -> Body:
     """`lowest` is where a running maximum starts: the least finite number that the accumulator holds."""
     shape = tuple(size for size in group.root.shape if size > 1)
     if group.anchor:
@@ -41,7 +40,7 @@ def write_body(group: Group, lowest: float, exact: Container[Node]) -> Body:
         spaces = [(math.prod(shape[:-1]), *shape[-1:]), (*shape[:-2], math.prod(shape[-2:])), shape or (1,)]
     bodies = []
     for space in dict.fromkeys(spaces):
-        bodies.append(body := _Writer(group, lowest, exact).write(space))
+        bodies.append(body := _Writer(group, lowest).write(space))
         if not _layout_cost(body):
             break
     return min(bodies, key=_layout_cost)
@@ -71,8 +70,8 @@ class _Scope:
 
 
 class _Writer:
-    def __init__(self, group: Group, lowest: float, exact: Container[Node]) -> None:
-        self.group, self.lowest, self.exact = group, lowest, exact
+    def __init__(self, group: Group, lowest: float) -> None:
+        self.group, self.lowest = group, lowest
         without_anchor = "rows" if group.row else "elementwise"
         self.body = Body(_TITLES[type(group.anchor)] if group.anchor else without_anchor)
         self.extents, self.scopes = self.body.extents, [_Scope("", self.body.block)]
@@ -153,10 +152,6 @@ class _Writer:
             name = self.body.tensors.setdefault(node, f"{'w' if node.is_owned else 'x'}{len(self.body.tensors)}")
             return self._emit(tile.LoadOp(self._access(name, position, fill), node.dtype))
         match node:
-            case Map(function="div") if node not in self.exact and has_reciprocal(_divisor(node)):
-                dividend = self._value(node.operands[0], position)
-                reciprocal = self._emit(tile.ConstantOp(1 / _divisor(node), f32))
-                return self._emit(tile.MapOp("mul", [dividend, reciprocal], f32))
             case Map():
                 is_cast = node.function == "copy"
                 operands = [self._value(operand, position) for operand in node.operands]
@@ -249,11 +244,6 @@ class _Writer:
         if node.safe:
             total = f("max", total, self._emit(tile.ConstantOp(f32.range[0], f32)))
         return f("mul", mixed, f("recip", total))
-
-
-def _divisor(division: Map) -> float:
-    """0 unless it is one number."""
-    return number_of(division.operands[1]) or 0
 
 
 def _working(dtype: DType) -> DType:

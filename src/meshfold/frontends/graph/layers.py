@@ -13,9 +13,6 @@ from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reshap
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.functions import identity
 
-_SUMMED_DIRECTLY = 128
-"""Up to this length, a running sum is one masked reduction. Its work is quadratic, but it is a single launch."""
-
 
 def matmul(g: Graph, a: Node, b: Node) -> Node:
     """As `numpy.matmul`. The product with a softmax becomes one node, which never holds the weights."""
@@ -147,7 +144,7 @@ def running_sum(g: Graph, x: Node, axis: int, exclusive: bool = False, reverse: 
     if not x.rank:
         return g.reshape(running_sum(g, g.reshape(x, (1,)), 0, exclusive), ())
     axis = axis_of(x, axis)
-    if x.shape[axis] > _SUMMED_DIRECTLY:
+    if x.shape[axis] > g.limits.running_sum:
         return _running_sum_by_doubling(g, x, axis, exclusive, reverse)
     *index, other = own(shape := (*x.shape, x.shape[axis]))
     margin = (other - index[axis]) * (-1 if reverse else 1)

@@ -6,7 +6,6 @@ from itertools import count
 
 from meshfold.dtypes import DType, Tensor
 from meshfold.frontends.graph.body import Body
-from meshfold.frontends.graph.exactness import exact_nodes
 from meshfold.frontends.graph.folding import value_of
 from meshfold.frontends.graph.fusion import fuse, stored
 from meshfold.frontends.graph.graph import Graph
@@ -48,10 +47,9 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
 
 def _bodies(graph: Graph, machine: Machine, accumulator: DType) -> list[Body]:
     order = {node: number for number, node in enumerate(graph.labels)}
-    exact = exact_nodes(graph.outputs)
     bodies = []
     for group in fuse(graph, machine):
-        body = write_body(group, -accumulator.range[1], exact)
+        body = write_body(group, -accumulator.range[1])
         members = [group.anchor or group.root, *sorted(group.members, key=order.__getitem__)]
         body.labels = list(dict.fromkeys(graph.labels[node] for node in members))
         bodies.append(body)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from meshfold.dtypes import Array, DType
 from meshfold.ir.expr import TRUE, Expr, var
@@ -15,10 +17,20 @@ Shape = tuple[int, ...]
 GATHERED = "gathered"
 """In a Reindex, the element of its second operand."""
 
-MOST_LOADS = 16
-"""Of one kernel. The search for its plan grows faster than this count, and a Tensix core has only 32 queues."""
-MOST_OPERATIONS = 48
-"""The divisions and the like in one of a kernel's indices. A convolution's has up to half as many."""
+
+class Limits(NamedTuple):
+    """How large one kernel may grow."""
+
+    loads: int = 16
+    """The search for its plan grows faster than this count, and a Tensix core has only 32 queues."""
+    operations: int = 48
+    """The divisions and the like in one of its indices. A convolution's has up to half as many."""
+    running_sum: int = 128
+    """Up to this length, a running sum is one masked reduction. Its work is quadratic, but it is a single launch."""
+
+
+UNLIMITED = Limits(sys.maxsize, sys.maxsize, sys.maxsize)
+"""Release 0.1 had no limits, and the plan files that it saved are for the launches that this gives."""
 
 
 def dimension(number: int) -> Expr:

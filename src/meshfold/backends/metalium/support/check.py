@@ -7,6 +7,7 @@ disturbed as much as the device's arithmetic may, and the tolerance is a few tim
 import argparse
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -133,6 +134,12 @@ def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
     return arguments
 
 
+def holds_values(device: Any) -> bool:
+    """A mock card gives zeros for everything, and zeros pass the check of many kernels."""
+    ones = ttnn.Tensor([1.0] * 1024, [32, 32], ttnn.bfloat16, ttnn.TILE_LAYOUT, device)
+    return bool((_download(ones) == 1).all())
+
+
 def check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
     """The worst error, the tensors by name, and the seconds that a first call took."""
     arguments = _upload(op, device, np.random.default_rng(seed))
@@ -170,6 +177,10 @@ def run(op: Any, reference: Callable[..., Any], arguments: Sequence[str] | None 
     options = parser.parse_args(arguments)
     device, failed = ttnn.open_device(device_id=options.device), False
     try:
+        if not holds_values(device):
+            _time(op, device, repeats=1)
+            print(f"{op.ENTRY.__name__}: launched, but NOT CHECKED, as the device does not keep what is written to it")
+            return int("TT_METAL_MOCK_CLUSTER_DESC_PATH" not in os.environ)  # Only a mock is meant to be like that.
         for plans in [plans for plans in op.LAUNCHES if len(plans) > 1] or op.LAUNCHES[:1]:
             times = {}
             for plan in sorted(plans, key=lambda plan: plan.simulated_cycles):

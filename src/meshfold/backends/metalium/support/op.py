@@ -140,6 +140,9 @@ def _empty(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
 
 def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
     """The device clears it. `ttnn.zeros` writes from the host, which a trace cannot hold."""
+    if dtype in (ttnn.bfloat16, ttnn.float32):  # `fill` would first unpack f32 in a way that the ISA leaves undefined.
+        layout = {"dtype": dtype, "layout": ttnn.TILE_LAYOUT, "memory_config": memory_config(name)}
+        return ttnn.moreh_full(list(shape), 0.0, device, **layout)
     tensor = _empty(name, shape, dtype, device)
     ttnn.fill(tensor, 0.0, output_tensor=tensor)
     return tensor
@@ -245,5 +248,4 @@ def _launch(number: int, given: Sequence[Any]) -> None:
     except RuntimeError as error:
         if "too large for kernel config buffer" not in str(error):
             raise
-        remedy = "Use a loop where its source is unrolled, or split the kernel in two."
-        raise ValueError(f"the code in {plan.folder} is more than a core can hold. {remedy}") from error
+        raise ValueError(f"the code in {plan.folder} is more than a core holds. Split the kernel in two.") from error
