@@ -80,3 +80,14 @@ def test_an_activation_can_be_emitted(layer, tmp_path):
     run, planned = compiled(module, TWO_BY_TWO)
     torch.testing.assert_close(run(x), module(x), **CLOSE)
     assert planned[0].emit("metalium", tmp_path)
+
+
+def test_parameters_that_start_at_an_odd_byte_are_read_where_they_lie():
+    """As they do when they are mapped from a safetensors file."""
+    model, ids = torch.nn.Sequential(torch.nn.Embedding(9, 32), torch.nn.Linear(32, 37)), torch.tensor([[8, 0, 3]])
+    for parameter in model.parameters():
+        room = bytearray(1 + parameter.nbytes)
+        odd = torch.frombuffer(room, dtype=torch.float32, offset=1).view(parameter.shape)
+        parameter.data = odd.copy_(parameter.data)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(model)[0](ids), model(ids), **CLOSE)

@@ -42,7 +42,7 @@ class Runner:
     def run(self, given: Mapping[str, Array], each_launch: Execute | None = None) -> list[Array]:
         """The results, for inputs and state that are known to fit."""
         variables = self.module.variables
-        own = {name: np.require(array, variables[name].tensor.dtype.numpy, ["C", "A"]) for name, array in given.items()}
+        own = {name: np.require(array, variables[name].tensor.dtype.numpy, ["C"]) for name, array in given.items()}
         own |= {name: np.empty(tensor.shape, tensor.dtype.numpy) for name, tensor in self.outputs.items()}
         with self._lock:
             if self.planned.machine.is_native and not each_launch:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from meshfold.backends.cpu.code import BIT, I32, I64, Code, Value, constant, lanes, vector
-from meshfold.backends.cpu.numbers import STORED, convert, decode
+from meshfold.backends.cpu.numbers import STORED, convert, decode, load_alignment
 from meshfold.dtypes import Tensor
 from meshfold.ir.expr import OUTSIDE, Atom, Call, Expr, linear
 from meshfold.ir.ranges import Extents, bounds
@@ -110,7 +110,9 @@ class Indices:
         inside = code.icmp_unsigned("<", offset, constant(offset.type, table.tensor.size))
         safe = code.select(inside, offset, constant(offset.type, 0))
         if offset.type == I64:
-            found = code.load(code.at(table.base, safe, STORED[dtype]), typ=STORED[dtype], align=dtype.bits // 8)
+            found = code.load(
+                code.at(table.base, safe, STORED[dtype]), typ=STORED[dtype], align=load_alignment(code, dtype)
+            )
         else:
             found = code.gather(table.base, safe, STORED[dtype], dtype.bits // 8)
         return code.select(inside, convert(code, decode(code, found, dtype), I64), constant(offset.type, OUTSIDE))

@@ -9,7 +9,7 @@ from llvmlite import ir
 from meshfold.backends.cpu import functions
 from meshfold.backends.cpu.blocks import Block, Position, Strip
 from meshfold.backends.cpu.code import BIT, I32, POINTER, VOID, Value, constant, index, lanes, vector
-from meshfold.backends.cpu.numbers import STORED, decode, encode, number, rounded
+from meshfold.backends.cpu.numbers import STORED, decode, encode, load_alignment, number, rounded
 from meshfold.backends.cpu.views import ALIGNMENT, Format
 from meshfold.dtypes import DType
 from meshfold.ir.expr import TRUE
@@ -54,7 +54,7 @@ def prefetch_rows(block: Block, view: BlockInMemory, strip: Strip) -> None:
 
 def load(block: Block, view: BlockInMemory, strip: Strip) -> Value:
     code, form = block.code, view.format
-    element, alignment = STORED[form.dtype], form.dtype.bits // 8
+    element, alignment = STORED[form.dtype], load_alignment(code, form.dtype)
     if strip.axis not in form.axes and not form.is_masked:
         scalar = code.load(address(block, view, strip.start), typ=element, align=alignment)
         return code.splat(decode(code, scalar, form.dtype), strip.width)
@@ -70,7 +70,7 @@ def load(block: Block, view: BlockInMemory, strip: Strip) -> Value:
 def reader(block: Block, view: BlockInMemory, strip: Strip) -> Callable[[Value | int], Value]:
     """Finds a masked or scattered strip's lanes. The result reads them, so many elements further on."""
     code, form, mask = block.code, view.format, _mask(block, view, strip)
-    element, alignment = STORED[form.dtype], form.dtype.bits // 8
+    element, alignment = STORED[form.dtype], load_alignment(code, form.dtype)
     fill = number(form.access.fill if form.access else 0, form.dtype, strip.width)
     pace, first = form.offset.coefficient(strip.axis), address(block, view, strip.start)
     is_dense, is_even = 0 < pace <= SPARSEST, form.stride(strip.axis) is not None

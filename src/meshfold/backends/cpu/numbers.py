@@ -75,3 +75,8 @@ def convert(code: Code, value: Value, element: Type) -> Value:
     if element == FLOAT:
         return (code.uitofp if source == BIT else code.sitofp)(value, kind)
     return (code.zext if source == BIT else code.sext if source.width < element.width else code.trunc)(value, kind)
+
+
+def load_alignment(code: Code, dtype: DType) -> int:
+    """Weights that are mapped from a file may start at any byte. These processors load from there as quickly."""
+    return 1 if code.module.triple.startswith(("x86", "aarch64", "arm64")) else dtype.bits // 8
