@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test tenstorrent-stack test-tenstorrent c-tools test-c test-gpu test-mlir test-pages test-cluster lint bench
+.PHONY: demo test test-slow tenstorrent-stack test-tenstorrent c-tools test-c test-gpu test-mlir test-pages test-cluster lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,7 +23,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/meshfold plan softmax -t wormhole -i x=32x32:bf16 --no-cache >/dev/null # compiles the simulator once
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 -m slow
 
 tenstorrent-stack: $(READY)
 	$(BIN)/python tests/tenstorrent/stack/install.py

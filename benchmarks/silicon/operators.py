@@ -2,12 +2,10 @@
 
 import math
 import operator
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 import meshfold as mf
-from meshfold.errors import Infeasible
 from meshfold.ir.flow import Options
 from meshfold.library import attention, softmax
 from meshfold.lowering.pipeline import lower
@@ -99,11 +97,5 @@ def experiment(row: Row, target: str = "") -> Experiment:
         plan = prefill_plan(problem, int(row["q_chunk"]), int(row["k_chunk"]))
     else:
         plan = attention_plan(problem)
-    try:
-        program = lower(problem, plan)
-    except Infeasible as shortfall:
-        # TTNN computes in a sharded tensor's own memory, where we copy. Only such a replay is given more room.
-        print(f"replayed with 4 MiB of L1: {row['operator']} {row['shape']}: {shortfall}"[:150], file=sys.stderr)
-        setup["core.memory.size"] = "4 MiB"
-        program = lower(Problem(problem.kernel, machine_for(target, tuple(setup.items())), problem.options), plan)
+    program = lower(problem, plan)
     return Experiment(row, program, tuple(setup.items()), lambda trace: machine.seconds(trace.cycles) * 1e9)

@@ -46,6 +46,7 @@ def test_the_entry_point_is_registered():
 
 
 @pytest.mark.parametrize("steering", [CPU, SMALL], ids=["cpu", "wormhole"])
+@pytest.mark.slow
 def test_a_transformer_fuses_and_plans_like_layers_once(steering):
     from support.modules import Block
 
@@ -231,6 +232,7 @@ def test_changed_weights_and_shapes_are_seen_and_gradients_refused():
         run(x).sum().backward()
 
 
+@pytest.mark.slow
 def test_a_sample_of_onnx_s_own_node_tests(tmp_path):
     import onnx_nodes
 

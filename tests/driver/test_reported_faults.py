@@ -70,6 +70,7 @@ def test_a_kernel_that_cannot_fit_names_the_shortfall():
         mf.compile("matmul", bf16(256, 256), bf16(256, 256), target="wormhole", set=tiny)
 
 
+@pytest.mark.slow
 def test_narrower_links_cost_time():
     """NVlabs/timeloop#136"""
     times = []
@@ -81,6 +82,7 @@ def test_narrower_links_cost_time():
     assert times[0] < times[1] < times[2] / 2
 
 
+@pytest.mark.slow
 def test_the_same_inputs_give_the_same_plan():
     """KULeuven-MICAS/zigzag#72"""
     arguments = ["plan", "matmul", "-t", "wormhole", "-i", "a=104x104:bf16", "-i", "b=104x104:bf16", "--no-cache"]

@@ -111,6 +111,7 @@ def test_a_worker_sees_that_a_source_has_changed(tmp_path):
         assert plan_point(*read_sweep(written(tmp_path, text))[1]).reason.endswith(reason)
 
 
+@pytest.mark.slow
 def test_a_point_that_ends_its_worker_is_a_row(tmp_path):
     explore(with_a_fatal_workload(tmp_path), tmp_path / "out", processes=2)
     reasons = {(row["workload"], "ended its worker" in row["reason"]) for row in rows_of(tmp_path / "out")}

@@ -79,6 +79,7 @@ def interpreter():
     suppress_health_check=list(HealthCheck),
 )
 @given(KERNELS)
+@pytest.mark.slow
 def test_random_kernels(tmp_path, interpreter, parts):
     (path := tmp_path / f"kernel{abs(hash(str(parts)))}.py").write_text(SOURCE.format(size=SIZE, **parts))
     kernel, random = runpy.run_path(path)["kernel"], np.random.default_rng(0)

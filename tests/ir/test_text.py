@@ -15,6 +15,7 @@ from meshfold.lowering.pipeline import STAGES, lower
         (case("matmul", a=(20, 300), b=(300, 30)), "mesh", {"fold": "m:3 k:4", "combine": "network"}),
     ],
 )
+@pytest.mark.slow
 def test_every_stage_reads_back_and_the_last_still_runs(example, target, pins):
     problem, trial = best(example, target, pins)
     texts = {}

@@ -16,6 +16,7 @@ def test_values(name):
 
 
 @pytest.mark.parametrize("name", ["conv2d, strided", "embedding", "paged_decode"])
+@pytest.mark.slow
 def test_values_through_an_extra_memory(name, tmp_path):
     (path := tmp_path / "machine.toml").write_text(machines.TEXTS["extra-memory"])
     check(name, target=path)

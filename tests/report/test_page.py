@@ -58,6 +58,7 @@ SMALLER = {"ipu": {"chip.array.shape": [6, 32]}, "cerebras": {"wafer.array.shape
 
 
 @pytest.mark.parametrize("target", ["wormhole-n300", "wormhole-galaxy", "ipu", "tpu-v3", "xdna2", "cerebras"])
+@pytest.mark.slow
 def test_presets_from_data_sheets_give_right_values(target):
     heads = dict.fromkeys("qkv", (1, 2, 50, 32))
     for name, example in (

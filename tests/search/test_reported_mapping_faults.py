@@ -22,6 +22,7 @@ def wormhole(changes):
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(2048, 2048, 2048), (4096, 2432, 2432)])
+@pytest.mark.slow
 def test_large_products_are_well_used_and_fuse_their_bias(m, k, n):
     """tenstorrent/tt-metal#29716, where the default settings average 32%"""
     timing = mf.compile("matmul", bf16(m, k), bf16(k, n), bf16(n), target="wormhole").timing
@@ -38,6 +39,7 @@ def test_every_plan_offered_fits(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(5, 2), (8, 8)])
+@pytest.mark.slow
 def test_cores_may_stay_idle(shape):
     """tenstorrent/tt-metal#25909"""
     machine = wormhole({"chip.array.shape": shape})
@@ -87,6 +89,7 @@ def test_buffers_near_the_top_stay_clear():
 
 @pytest.mark.parametrize("accumulate", ["f32", "bf16"])
 @pytest.mark.parametrize("uniform", [False, True])
+@pytest.mark.slow
 def test_a_long_sum_has_no_bias(accumulate, uniform):
     """tenstorrent/tt-metal#46101"""
     a, b = normal((32, 32768)), normal((32768, 32))
@@ -147,6 +150,7 @@ def test_two_movers_multicasting_on_one_network_are_diagnosed():
         mf.compile("matmul", a, a, target="wormhole", pin=pins, set={"core.movers.writer.network": "noc0"})
 
 
+@pytest.mark.slow
 def test_forwarding_is_the_same_in_any_order():
     """tenstorrent/tt-metal#52284"""
     example = case("attention", q=(2, 3, 197, 64), k=(2, 3, 197, 64), v=(2, 3, 197, 64))

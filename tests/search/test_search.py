@@ -10,12 +10,14 @@ A = mf.Tensor((256, 256), "bf16")
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (100, 70, 50), (4093, 4099, 1009)], ids=str)
+@pytest.mark.slow
 def test_matmul_of_any_shape(shape):
     m, k, n = shape
     checked(case("matmul", a=(m, k), b=(k, n)), "wormhole")
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.slow
 def test_attention_of_an_awkward_length(causal):
     checked(case("attention", q=(2, 3, 333, 64), k=(2, 3, 333, 64), v=(2, 3, 333, 64), causal=causal), "wormhole")
 
@@ -42,6 +44,7 @@ def test_integers_are_exact():
 
 
 @pytest.mark.parametrize("target", ["extra-memory", "sub-cores", "two-chips", "mesh", "ring"])
+@pytest.mark.slow
 def test_matmul_on_other_structures(target):
     trial = checked(case("matmul", a=(300, 270), b=(270, 250)), target)
     assert all(level.used > 1 for name, level in trial.plan.levels.items() if name != "cluster")
