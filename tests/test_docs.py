@@ -17,6 +17,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", ["dsl.md", "models.md"])
+@pytest.mark.slow
 def test_python_examples_pass_their_own_assertions(page, tmp_path, monkeypatch):
     if page == "models.md":
         pytest.importorskip("torch")

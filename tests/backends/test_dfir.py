@@ -50,6 +50,7 @@ def draw_case(draw, lanes):
 @pytest.mark.parametrize("name", MACHINES)
 @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_legal_plan_executes_to_numpys_values(name, tmp_path_factory, data):
     machine = MACHINES[name]()
     example = draw_case(data.draw, machine.tile[1])

@@ -31,6 +31,7 @@ def load(name, folder, monkeypatch):
     return module
 
 
+@pytest.mark.slow
 def test_the_command_writes_readable_kernels_whose_size_does_not_grow(tmp_path):
     lengths = []
     for size in (1024, 8192):

@@ -61,6 +61,7 @@ def test_a_transformer_fuses_and_plans_like_layers_once(steering):
 
 
 @pytest.mark.parametrize("steering", [CPU, SMALL], ids=["cpu", "wormhole"])
+@pytest.mark.slow
 def test_a_convolution_takes_its_batch_norm_and_what_follows(steering, tmp_path):
     from support.modules import Convolutions
 
@@ -70,6 +71,7 @@ def test_a_convolution_takes_its_batch_norm_and_what_follows(steering, tmp_path)
     assert kernels(planned[0])[:3] == ["matmul", "reduce", "matmul"]
 
 
+@pytest.mark.slow
 def test_onnx_with_a_symbolic_batch_and_external_weights(tmp_path):
     from support.modules import Block
 

@@ -30,6 +30,7 @@ def test_padding_is_not_counted():
     assert mf.compile(sum_of_exponentials, zeros, target="wormhole")(zeros) == [10]
 
 
+@pytest.mark.slow
 def test_a_block_taller_than_the_matrix_writes_nothing_beyond_it():
     """tenstorrent/tt-metal#51550"""
     example = case("matmul", a=(128, 2048), b=(2048, 2048))

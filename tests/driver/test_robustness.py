@@ -182,6 +182,7 @@ def test_past_each_limit_comes_a_quick_refusal(tmp_path):
         assert message in printed
 
 
+@pytest.mark.slow
 def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
     first = mf.compile("matmul", A, A, **SMALL).timing
     (entry,) = Path(os.environ["MESHFOLD_CACHE"]).glob("plans/*")

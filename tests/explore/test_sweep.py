@@ -45,6 +45,7 @@ def test_names_stay_text(done):
     assert "<img" not in (done / "out" / "index.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_with_any_number_of_workers(done, tmp_path):
     shutil.copytree(done / "out" / "points", tmp_path / "points")
     lost, damaged, *_ = sorted((tmp_path / "points").iterdir())

@@ -28,6 +28,7 @@ def test_the_classic_dataflows(name):
 
 
 @pytest.mark.parametrize("combine", ["chain", "tree"])
+@pytest.mark.slow
 def test_flash_decoding_merges_by_its_declared_combine(combine):
     example = case("decode", q=(1, 8, 1, 64), k=(1, 2, 700, 64), v=(1, 2, 700, 64))
     assert count(checked(example, "wormhole", {"fold": "head:2 n:6", "combine": combine}), flow.SendOp) >= 3
@@ -45,6 +46,7 @@ def test_a_held_operand_is_read_once():
     assert (held, again) == (4 * each, 7 * each)
 
 
+@pytest.mark.slow
 def test_snaking_balances_causal_work():
     example = case("attention", q=(1, 1, 1024, 32), k=(1, 1, 1024, 32), v=(1, 1, 1024, 32), causal=True)
     pins = {"fold": "m:4", "blocks.m": 64, "blocks.n": 64}
@@ -55,6 +57,7 @@ def test_snaking_balances_causal_work():
     assert blocked / snake > 1.4
 
 
+@pytest.mark.slow
 def test_the_naive_baseline_reuses_nothing():
     a = mf.Tensor((512, 512), "bf16")
     naive, searched = (mf.compile("matmul", a, a, target="wormhole", baseline=name) for name in ("naive", None))

@@ -30,6 +30,7 @@ def test_large_products_are_well_used_and_fuse_their_bias(m, k, n):
     assert not timing.kernels and "bias" in timing.plan["launches"][0]["levels"]["core"]["moves"]
 
 
+@pytest.mark.slow
 def test_every_plan_offered_fits(tmp_path):
     """tenstorrent/tt-metal#36426"""
     compiled = mf.compile("matmul", bf16(8192, 11008), bf16(8192, 4096), transpose_a=True, target="wormhole")

@@ -31,6 +31,7 @@ def test_rows_short_and_long(name, shape):
 @pytest.mark.parametrize(
     ("dtype", "target"), [("fp8", "mesh"), ("fp8", "wormhole"), ("bfp8", "wormhole"), ("bfp4", "wormhole")]
 )
+@pytest.mark.slow
 def test_types_without_infinities(dtype, target):
     checked(case("matmul", dtype, a=(70, 100), b=(100, 64)), target)
     checked(case("softmax", dtype, x=(4, 33)), target)

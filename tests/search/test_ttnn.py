@@ -50,6 +50,7 @@ def test_its_programs_give_the_right_values(example):
 
 
 @pytest.mark.parametrize("chip", ["wormhole", "blackhole"])
+@pytest.mark.slow
 def test_matmuls_left_out_of_the_fit_are_predicted(chip):
     rows = [row for row in PRODUCTS if preset_of(row) == chip]
     unseen = [row for row in rows if gemm.shape_of(row) not in gemm.fitted_shapes(rows) and int(row["M"]) < 4000]
