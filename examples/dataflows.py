@@ -11,7 +11,7 @@ def both(share: str) -> dict[str, str]:
     }
 
 
-# An 8x8 grid, and the same as 2x2 groups of 4x4 cores. A share has an entry for each digit of its group.
+# An 8x8 grid, and the same as 2x2 groups of 4x4 cores. A share has an entry for each dimension of its group.
 FLAT, GROUPED = "m:8 n:8", "m:2 m:4 n:2 n:4"
 DATAFLOWS = {
     "SUMMA": {"fold": FLAT, **both("multicast")},

@@ -1,4 +1,4 @@
-"""One `@triton.jit` function: where its program lies in the grid, then the outline's operations in turn."""
+"""One `@triton.jit` function: where its program lies in the grid, then the symbolic program's operations in turn."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -117,7 +117,7 @@ class KernelWriter:
 
     def _loop(self, op: flow.ForOp) -> None:
         code, axis = self.code, op.variable.data
-        for update in op.block.ops:  # The outline skips the first step's addition, which Triton's `dot` cannot.
+        for update in op.block.ops:  # The Program skips the first step's addition, which Triton's `dot` cannot.
             if isinstance(update, flow.ComputeOp) and not update.pack.accumulate.data.is_const:
                 name = update.pack.slot.data.buffer
                 self.computer.assign(name, constant(0, self.program.buffers[name].dtype))

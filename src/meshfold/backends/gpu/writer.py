@@ -83,7 +83,7 @@ class Writer(Code):
         return all_of(var(axis) < self.ends[axis] for axis in self.dimensions(axes) if self.axes[axis].is_ragged)
 
     def bound(self, value: Expr) -> Expr:
-        """`value` with the current blocks in place of the outline's symbols."""
+        """`value` with the current blocks in place of the Program's symbols."""
         blocks: dict[str, Expr] = {}
         for axis, origin in self.origins.items():
             is_ragged = axis in self.axes and self.axes[axis].is_ragged

@@ -89,7 +89,8 @@ class ComputeWriter(UnpackingWriter):
         self.code.line(f"compute_kernel_hw_startup{order}({', '.join(map(self.cb, (*sources, target)))});")
         if target == CONSTANTS:
             # They lie in the order zeros, scaler, ramp.
-            count = 3 if self.draws_lines else 2 if any(tile.find(self.engine, tile.ReduceOp)) else 1
+            reduces = any(tile.find(self.engine, tile.ReduceOp))
+            count = 3 if self.draws_lines else 1 + reduces
             self.code.line(f"write_constants<{count}>({self.cb(CONSTANTS)}, {self.cb(FENCE)});")
 
     def _rounds(self, group: flow.ComputeOp, loops: ExitStack) -> None:
