@@ -102,3 +102,23 @@ def test_a_run_grown_from_its_first_waves_and_steps_is_close_to_the_whole(monkey
     assert sample.dram_bytes == pytest.approx(whole.trace.dram_bytes, rel=1 / 32)  # One block may be read ahead.
     assert sample.cycles == pytest.approx(whole.trace.cycles, rel=0.1)  # Closer than the model's tail.
     assert sample.events < whole.trace.events / (12 if cuts_steps else 4)
+
+
+def test_loads_are_shared_only_as_far_as_the_semaphores_go():
+    @mf.kernel
+    def normalised(a, b, factors):
+        c = mf.empty((a.shape[0], b.shape[1]), "f32")
+        for m, n in mf.grid(m=a.shape[0], n=b.shape[1]):
+            total = mf.zeros((m, n))
+            for k in mf.loop(k=a.shape[1]):
+                total += a[m, k] @ b[k, n]
+            for row in range(factors.shape[0]):
+                total += factors[row, n]
+            c[m, n] = total
+        return c
+
+    a, b, factors = (np.random.default_rng(0).integers(-3, 4, (rows, 128)).astype("f4") for rows in (128, 128, 3))
+    few = {"chip.array.shape": "2x2", "core.memory.max_semaphores": 4}
+    compiled = mf.compile(normalised, a, b, factors, target="wormhole", set=few, pin={"fold": "m:2 n:2"}, tune=False)
+    assert len(compiled._launches[0].program.semaphores) <= 4
+    np.testing.assert_array_equal(compiled(a, b, factors), a @ b + factors.sum(0))

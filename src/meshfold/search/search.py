@@ -129,6 +129,10 @@ def search(
     finalists = list(filter(None, itertools.chain(*itertools.zip_longest(climbed, _plainest(ranked)))))
     contest = _Contest(problem, ranking, advance, can_emit)
     contest.admit(finalists, tune)
+    if not contest.trials and contest.refusal:
+        # Each shared load takes semaphores, which the model does not count.
+        finalists += ranking.best(family for each in climbed for family in space.with_less_sharing(each.family))
+        contest.admit(finalists, tune)
     if not contest.trials and contest.has_passed_over:
         if (usual := boundary.without_freedom()) != boundary:
             trials = search(problem, pins, usual, advance, tune, can_emit)

@@ -100,6 +100,14 @@ class Space:
                 family = changed(family, ("levels", name, "moves", key, "depth"), 1)
         return family
 
+    def with_less_sharing(self, family: Plan) -> Iterator[Plan]:
+        """The family, as one load after another is read by each instance for itself. The smallest tensors go first."""
+        loads = [each for each in self.problem.accesses.values() if not each.is_store]
+        for load in sorted(loads, key=lambda load: self.problem.tensors[load.access.tensor].size):
+            for name in self.machine.staged:
+                family = changed(family, ("levels", name, "moves", load.name, "share"), ("separate",))
+            yield family
+
     def large_steps(self, family: Plan) -> Iterator[Plan]:
         """Families that buffer, deal or route in bulk otherwise: the choices that most change which fold is best."""
         for name in reversed(self.machine.staged):
