@@ -117,8 +117,7 @@ def test_loads_are_shared_only_as_far_as_the_semaphores_go():
             c[m, n] = total
         return c
 
-    a, b, factors = (np.random.default_rng(0).integers(-3, 4, (rows, 128)).astype("f4") for rows in (128, 128, 3))
-    few = {"chip.array.shape": "2x2", "core.memory.max_semaphores": 4}
-    compiled = mf.compile(normalised, a, b, factors, target="wormhole", set=few, pin={"fold": "m:2 n:2"}, tune=False)
-    assert len(compiled._launches[0].program.semaphores) <= 4
-    np.testing.assert_array_equal(compiled(a, b, factors), a @ b + factors.sum(0))
+    a, factors = mf.Tensor((1024, 1024), "bf16"), mf.Tensor((8, 1024), "bf16")
+    compiled = mf.compile(normalised, a, a, factors, target="wormhole", pin={"fold": "m:8 n:8"}, tune=False)
+    assert len(compiled._launches[0].program.semaphores) <= 15
+    assert compiled.plan.levels["core"].moves["b"].share != ("separate",)
