@@ -3,6 +3,7 @@
     python benchmarks/conformance.py [NAME ...]
 
 Needs the `conformance` extra. Exits 1 if any kernel gives wrong values; a refusal is listed with its reason.
+The last column says whether every launch of a case can be written as Metalium.
 """
 
 import importlib
@@ -11,7 +12,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,10 @@ import torch.nn.functional as F
 import triton  # noqa: F401  (mf.on takes over its launches only once it is imported)
 
 import meshfold as mf
+from meshfold.driver.model import Model
+from meshfold.ir.module import Launch, Module, variables_for
+from meshfold.search.module import PlannedModule, plan_memory
+from meshfold.search.result import PlannedLaunch
 
 TOLERANCE = 2**-13
 """Of the largest expected value: a few chained sums of some hundred f32 terms, each addition off by 2**-24."""
@@ -161,8 +166,23 @@ def verdict(got: list, expected: list) -> str:
     return "right" if pairs and all(close) else "WRONG"
 
 
-def outcomes(case: Case) -> Iterator[tuple[str, list[str], str]]:
-    """For each direction: the kernels that ran, and how it went."""
+def emission(launches: Sequence[PlannedLaunch]) -> str:
+    """Each is emitted alone, as these packages' host functions compute between launches."""
+    for planned in launches:
+        kernel = planned.problem.kernel
+        variables = variables_for(kernel.tensors, {}, [])
+        module = Module(kernel.title.data, kernel.tensors, variables, [Launch.by_name(kernel)])
+        memory = plan_memory(module, planned.problem.machine, planned.problem.transfers.storage, may_reside=False)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                Model(PlannedModule(module, planned.problem.machine, memory, (planned,))).emit("metalium", folder)
+        except mf.Error as error:
+            return f"not emitted: {str(error).splitlines()[0].rpartition('site-packages/')[2]}"
+    return "emitted" if launches else "not emitted"
+
+
+def outcomes(case: Case) -> Iterator[tuple[str, list[str], str, str]]:
+    """For each direction: the kernels that ran, how it went, and whether they emit."""
     ours, exact = prepared(case, torch.float32), prepared(case, torch.float64)
     expected = as_tuple(case.reference(*exact))
     seeds = [torch.randn(each.shape) for each in expected]
@@ -183,7 +203,12 @@ def outcomes(case: Case) -> Iterator[tuple[str, list[str], str]]:
                 outcome = direction() if results or direction is forward else "refused: it needs the forward pass"
             except mf.Error as error:
                 outcome = f"refused: {str(error).rpartition('site-packages/')[2]}"
-        yield direction.__name__, list(dict.fromkeys(launch.plan.kernel for launch in launches)), outcome
+        yield (
+            direction.__name__,
+            list(dict.fromkeys(launch.plan.kernel for launch in launches)),
+            outcome,
+            emission(launches),
+        )
 
 
 def main() -> None:
@@ -191,11 +216,13 @@ def main() -> None:
     torch.manual_seed(0)
     torch.autograd.set_multithreading_enabled(False)
     counts, names = Counter(), sys.argv[1:]
-    print("| Case | Pass | Kernels | Result |\n|---|---|---|---|")
+    print("| Case | Pass | Kernels | Result | Metalium |\n|---|---|---|---|---|")
     for case in (*liger_cases(), *fla_cases(), *helion_cases()):
-        for direction, kernels, outcome in outcomes(case) if not names or set(case.name.split()) & set(names) else ():
-            print(f"| {case.name} | {direction} | {', '.join(kernels)} | {outcome} |", flush=True)
-            counts[outcome.partition(":")[0]] += 1
+        for direction, kernels, outcome, emitted in (
+            outcomes(case) if not names or set(case.name.split()) & set(names) else ()
+        ):
+            print(f"| {case.name} | {direction} | {', '.join(kernels)} | {outcome} | {emitted} |", flush=True)
+            counts.update(each.partition(":")[0] for each in (outcome, emitted))
     print("\n" + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
     sys.exit(bool(counts["WRONG"]))
 

@@ -48,6 +48,10 @@ class DType:
         return self.significand > 0
 
     @property
+    def is_integer(self) -> bool:
+        return "int" in self.numpy_name
+
+    @property
     def working(self) -> np.dtype[Any]:
         """The NumPy type that arithmetic on these values runs in."""
         if self.is_float:
@@ -73,7 +77,7 @@ class DType:
 
     def round(self, values: Array) -> Array:
         """The nearest values that this type can hold, as a working array."""
-        if self.numpy.kind == "i" and values.dtype.kind == "f":
+        if self.is_integer and values.dtype.kind == "f":
             values = np.nan_to_num(values)
         return values.astype(self.numpy, copy=False).astype(self.working, copy=False)
 
@@ -149,11 +153,12 @@ fp8 = DType("fp8", 8, "float8_e4m3fn", 4)
 bfp8 = BlockFloat("bfp8", 8, "float32", 7)
 bfp4 = BlockFloat("bfp4", 4, "float32", 3)
 i8 = DType("i8", 8, "int8")
+u8 = DType("u8", 8, "uint8")
 i32 = DType("i32", 32, "int32")
 i64 = DType("i64", 64, "int64")
 boolean = DType("bool", 8, "bool")
 
-DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, fp8, bfp8, bfp4, i8, i32, i64, boolean)}
+DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, fp8, bfp8, bfp4, i8, u8, i32, i64, boolean)}
 _ALIASES = {d.numpy_name: d for d in DTYPES.values() if not isinstance(d, BlockFloat)} | {
     "fp32": f32,
     "fp16": f16,

@@ -44,6 +44,7 @@ def test_the_command_writes_readable_kernels_whose_size_does_not_grow(tmp_path):
         lengths.append(sum(kernel.count("\n") for kernel in kernels))
         assert set(re.findall(r"^(?:import|from) (\w+)", (folder / "op.py").read_text(), re.MULTILINE)) <= {
             "ttnn",
+            "numpy",  # ttnn depends on it.
             *sys.stdlib_module_names,
         }
     assert lengths[1] < 1.3 * lengths[0]
@@ -106,14 +107,10 @@ LAYERS = (bf16(32, 32),) * 3
 @pytest.mark.parametrize(
     ("source", "tensors", "steering", "message"),
     [
-        ("softmax", [mf.Tensor((32, 32), "f16")], {}, r"rows\.py:\d+: x is f16.*Pass bf16"),
-        ("matmul", [mf.Tensor((32, 32), "i8")] * 2, {}, r"matmul\.py:\d+: a is i8"),
         ("softmax", [bf16(32, 32)], {"target": "softhier", "set": {}}, "not a chip of Tensix cores"),
         ("softmax", [bf16(32, 32)], {"set": SMALL["set"] | {"signals": "ordered"}}, "signals have names"),
-        ("embedding", [mf.Tensor((32,), "i32"), bf16(32, 32)], {}, r"tokens\.py:\d+: this looks up ids"),
-        (device_kernels.shifted, [bf16(32, 64)], {}, r"device_kernels\.py:\d+: x\[m, n \+ 1\] is not made of"),
-        (device_kernels.doubled_integers, [bf16(32, 32)], {}, r"device_kernels\.py:\d+: .*i32"),
-        (device_kernels.mapped, LAYERS[:2], {"functions": "remainder"}, r"device_kernels\.py:\d+: .*no remainder"),
+        (device_kernels.shifted, [mf.Tensor((32, 64), "bfp8")], {}, r"device_kernels\.py:\d+: x is bfp8, .* part them"),
+        (device_kernels.shifted, [bf16(1 << 16, 1 << 15)], {"tune": False}, r"x has 2\*\*31 elements or more"),
         (device_kernels.scaled_between, LAYERS, {}, r"device_kernels\.py:\d+: a is computed on the host"),
         (device_kernels.scaled_after, LAYERS, {}, r"device_kernels\.py:\d+: the result .* on the host"),
     ],

@@ -1,4 +1,4 @@
-"""Any element-wise expression, under any legal plan for Wormhole, has NumPy's values and can be emitted."""
+"""Any expression and any access, under any legal plan for Wormhole, has NumPy's values and can be emitted."""
 
 import re
 import tempfile
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
+from support.accesses import draw_copy, under_a_drawn_plan
 from support.cases import normal
 from support.expressions import draw_expression, in_numpy, kernel_of
 from support.plans import draw_plan
@@ -45,6 +46,19 @@ def test_any_expression_under_any_plan(data):
     assert (np.abs(drawn(**inputs) - expected) <= tolerance).all(), expression
 
 
+@settings(max_examples=examples(30), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_access_under_any_plan(data):
+    drawn = draw_copy(data.draw)
+    try:
+        compiled = under_a_drawn_plan(data.draw, drawn, **TWO_BY_TWO)
+    except Infeasible:
+        reject()
+    np.testing.assert_array_equal(compiled(**drawn.inputs), drawn.in_numpy(**drawn.inputs))
+    with tempfile.TemporaryDirectory() as folder:
+        assert compiled.emit("metalium", folder)
+
+
 def test_the_compute_kernel_has_exactly_the_programs_fences_settings_and_steps(tmp_path):
     q = bf16(1, 2, 200, 64)
     compiled = mf.compile("attention", q, q, q, causal=True, pin={"blocks.n": 64}, **TWO_BY_TWO)
@@ -63,7 +77,7 @@ def test_the_compute_kernel_has_exactly_the_programs_fences_settings_and_steps(t
         r"pack_reconfig_l1_acc": parts["accumulate"],
         r"\w+_init": parts["unit"],
         r"matmul_block|(?!pack_)\w+_tiles?(_bcast_\w+|_bitcast)?": len(steps),
-        r"keep_below": len(all_of(program, flow.MaskOp)),
+        r"keep_below": len(all_of(program, flow.FillOp)),
         r"pack_tile": len(all_of(program, flow.ComputeOp)),
     }
     assert all(counts.values())
@@ -78,11 +92,11 @@ def test_plan_lists_every_obstacle_with_its_line(tmp_path):
         "    y = mf.empty((32, 32), 'bf16')\n"
         "    for m, n in mf.grid(m=32, n=32):\n"
         "        shifted = x[m, n + 1]\n"
-        "        half = h[m, n]\n"
+        "        half = h[m, 2 * n]\n"
         "        y[m, n] = shifted + half\n"
         "    return y\n"
     )
-    found = as_json("plan", f"{source}:awkward", "-t", "wormhole", "-i", "x=32x64:bf16", "-i", "h=32x32:f16")
+    found = as_json("plan", f"{source}:awkward", "-t", "wormhole", "-i", "x=32x64:bfp8", "-i", "h=32x64:bfp4")
     assert (found["backend"], found["emittable"]) == ("metalium", False)
     assert sorted(re.search(r"kernels\.py:(\d+)", each)[1] for each in found["obstacles"]) == ["6", "7"]
 

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from support import machines
+from support.awkward_kernels import on_views
 from support.device_kernels import two_layers
 from support.emitted import EXAMPLES, QKV, converted, doubled_in_place, library
 from support.plans import draw_plan
@@ -64,6 +65,12 @@ def test_a_broken_program_is_found(right, wrong, how, complaint, folder):
     finished = folder.make(how).attempt(*example.arrays)
     assert finished.returncode
     assert complaint in finished.stderr.decode()
+
+
+def test_views_that_a_host_passes_and_unsigned_bytes(folder):
+    x, y = (np.arange(6 * width).reshape(6, width).astype(np.uint8) for width in (50, 20))
+    mf.compile(on_views, x, y, **MESH).emit("c", folder.path)
+    assert folder.make("addresses").run(x, y) == np.hstack([0 * y, x[:, 5:25] + y]).tobytes()
 
 
 def test_the_device_code_is_freestanding(folder):

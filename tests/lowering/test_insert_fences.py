@@ -1,4 +1,4 @@
-from support.device_kernels import reduced_twice
+from support.device_kernels import masked, reduced_twice
 from support.stages import after, all_of, bf16, elementwise, loops_around, matmul_around
 
 import meshfold as mf
@@ -33,9 +33,9 @@ def test_a_step_waits_for_what_the_step_before_packed():
             pending.add(op.pack.slot.data.buffer)
 
 
-def test_the_packer_is_held_while_a_processor_changes_padding():
-    assert kinds(after("insert-fences", reduced_twice, bf16(40, 32))).count("hold") == 2
-    assert "hold" not in kinds(after("insert-fences", "matmul", bf16(32, 40), bf16(40, 32)))
+def test_the_packer_is_held_while_a_processor_changes_lanes():
+    assert "hold" in kinds(after("insert-fences", masked, bf16(32, 32)))
+    assert "hold" not in kinds(after("insert-fences", reduced_twice, bf16(40, 32)))
 
 
 def test_a_core_without_a_packer_needs_none():

@@ -14,11 +14,11 @@ from support.dfir import execute
 
 
 def emitted(problem, plan, program, folder):
-    if (expanded := problem.expanded_for(dfir.INSTRUCTIONS)) is not problem:
+    if (expanded := problem.for_backend(dfir.INSTRUCTIONS, legalizes=False)) is not problem:
         problem, program = expanded, lower(expanded, plan)
     tensors = problem.tensors
     module = Module("case", tensors, variables_for(tensors, {}, []), [Launch.by_name(problem.kernel)])
-    memory = plan_memory(module, problem.machine, may_reside=False)
+    memory = plan_memory(module, problem.machine, {}, may_reside=False)
     request = Request(module, memory, [Item(problem, [Version(plan, program, 0, "")])])
     for obstacle in dfir.check(request):
         raise obstacle

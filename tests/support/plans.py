@@ -63,8 +63,8 @@ def _draw_level(draw, problem, name):
 
 def _draw_placement(draw, problem, tensor):
     default, machine = problem.default_placement(tensor), problem.machine
-    if draw(st.integers(0, 3)) < 3:
+    if draw(st.integers(0, 3)) < 3 or default.format == "rows":
         return default
     memory = draw(st.sampled_from([default.memory, machine.memory(machine.leaf).name][: 3 - len(machine.staged)]))
     page = tuple(edge * draw(st.integers(1, 3)) for edge in machine.tile)
-    return Placement(memory, page, -(-problem.padded_shape(tensor)[2] // page[1]) + draw(st.integers(0, 1)))
+    return Placement(memory, page, -(-problem.padded_shape(tensor)[2] // page[1]) + draw(st.integers(0, 1)), "tiles")

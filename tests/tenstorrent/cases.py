@@ -82,7 +82,7 @@ def ragged(activation, function):
         shared("multicast", "forward"),
         {"activation": activation},
         NORMALISED if activation == "gelu" else PRODUCT,
-        spelled=("fill_columns_from", "fill_rows_from"),
+        spelled=("keep_below<0, 1>", "keep_below<1, 0>"),
     )
 
 
@@ -204,14 +204,14 @@ CASES = {
         {"x": "40x128:bf16"},
         lambda x: x - x.max(0) + x.sum(0),
         {"fold": "n:4"},
-        spelled=("REDUCE_COL", "hold_packer"),
+        spelled=("REDUCE_COL", "keep_below<1, 0>"),
     ),
     "masks": Case(
         device_kernels.masked,
         {"x": "64x64:bf16"},
         masked,
         {"fold": "m:2 n:2"},
-        spelled=("keep_below<-1, 1>", "keep_below<1, -1>", "lanes.at"),
+        spelled=("keep_below<-1, 1>", "keep_below<1, -1>", "_lanes.store("),
     ),
     "positions": Case(
         device_kernels.by_position,

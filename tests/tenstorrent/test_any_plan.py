@@ -1,15 +1,17 @@
-"""Plans drawn from the whole space, which no search would choose, give NumPy's values on the stack too."""
+"""Plans and accesses drawn from the whole space, which no search would choose, give NumPy's values on the stack too."""
 
 import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from cases import CASES
-from checking import check
+from checking import check, execute
 from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import strategies as st
 from stack.install import CHIPS
+from support.accesses import draw_copy, under_a_drawn_plan
 from support.plans import draw_plan
 
 from meshfold.errors import Infeasible
@@ -23,13 +25,16 @@ SHAPES = {
 }
 
 
-@settings(
+SEEDED = settings(
     max_examples=EXAMPLES,
     derandomize=True,
     deadline=None,
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
+
+
+@SEEDED
 @given(data=st.data())
 def test_any_legal_plan_gives_the_right_values(data):
     name, chip = data.draw(st.sampled_from(list(SHAPES))), data.draw(st.sampled_from(CHIPS))
@@ -43,3 +48,20 @@ def test_any_legal_plan_gives_the_right_values(data):
         reject()
     with tempfile.TemporaryDirectory() as folder:
         check(case, chip, Path(folder))
+
+
+@SEEDED
+@given(data=st.data())
+def test_any_access_moves_the_right_elements(data):
+    drawn, chip = draw_copy(data.draw), data.draw(st.sampled_from(CHIPS))
+    try:
+        compiled = under_a_drawn_plan(data.draw, drawn, target=chip, set={"chip.array.shape": "3x2"}, tune=False)
+    except Infeasible:
+        reject()
+    with tempfile.TemporaryDirectory() as folder:
+        compiled.emit("metalium", folder)
+        finished = execute(chip, Path(folder))
+        assert finished.status == 0, finished.output
+        saved = np.load(Path(folder) / "run.npz")
+        inputs = {name: saved[name].astype(given.dtype) for name, given in drawn.inputs.items()}
+        np.testing.assert_array_equal(saved["out0"], drawn.in_numpy(**inputs).astype(float))

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from access_cases import ACCESS_CASES
 from cases import CASES, FULL_ROWS
 from checking import check, execute, relative_error
 from stack.install import CHIPS
@@ -21,6 +22,12 @@ QUICK = {
     ("swapped-networks", "wormhole"),
     ("bfp8", "blackhole"),
     ("rms-norm", "blackhole"),
+    ("joined", "blackhole"),
+    ("embedding-in-rows", "wormhole"),
+    ("integer-arithmetic", "blackhole"),
+    ("paged-decode", "wormhole"),
+    ("scatter-add", "blackhole"),
+    ("f16", "wormhole"),
 }
 
 
@@ -28,12 +35,12 @@ QUICK = {
     ("name", "chip"),
     [
         pytest.param(name, chip, marks=[pytest.mark.quick] if (name, chip) in QUICK else [])
-        for name in CASES
+        for name in CASES | ACCESS_CASES
         for chip in CHIPS
     ],
 )
 def test_matches_numpy(name, chip, tmp_path):
-    check(CASES[name], chip, tmp_path)
+    check((CASES | ACCESS_CASES)[name], chip, tmp_path)
 
 
 @pytest.mark.parametrize("chip", CHIPS)

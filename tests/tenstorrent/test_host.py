@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from stack.install import HERE
-from stack.session import run_on_stack
+from stack.session import named_simulator, run_on_stack
 from support.stages import TWO_BY_TWO, bf16, elementwise
 
 import meshfold as mf
@@ -120,3 +120,36 @@ def test_the_check_claims_nothing_on_a_card_that_executes_nothing(tmp_path):
     mf.compile(elementwise(lambda x, y: x * y), bf16(32, 32), bf16(32, 32), **TWO_BY_TWO).emit("metalium", tmp_path)
     finished = run_on_stack("wormhole", tmp_path / "op.py", mock=True)
     assert finished.status == 0 and "NOT CHECKED" in finished.output and "matches" not in finished.output
+
+
+@pytest.mark.quick
+def test_an_index_outside_its_tensor_is_skipped_and_raised_once(tmp_path):
+    mf.compile("embedding", mf.Tensor((4,), "i32"), bf16(10, 32), **TWO_BY_TWO).emit("metalium", tmp_path)
+    finished = run_beside(
+        tmp_path,
+        "table = op.upload('table', np.arange(10)[:, None] + np.zeros(32), device)\n"
+        "for ids in ([1, 10, 2, 3], [1, -1, 2, 3], [9, 0, 2, 3]):\n"
+        "    try:\n        print(op.download(op.embedding(op.upload('ids', ids, device), table))[:, 0].tolist())\n"
+        "    except IndexError as error:\n        print(error)\n",
+    )
+    assert finished.output.count("an index into table is outside it") == 2, finished.output
+    assert "[9.0, 0.0, 2.0, 3.0]" in finished.output
+
+
+def test_a_trace_replays_on_new_inputs(tmp_path):
+    """Traces need fast dispatch, which wolfpine lacks. A mock card captures and replays, and computes nothing."""
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Sequential(torch.nn.Embedding(10, 32), torch.nn.Linear(32, 32)).bfloat16()
+    mf.compile(module, torch.zeros(4, dtype=torch.long), **TWO_BY_TWO).emit("metalium", tmp_path)
+    (script := tmp_path / "script.py").write_text(
+        "import op, ttnn\n"
+        "device = ttnn.open_device(device_id=0, trace_region_size=1 << 20)\n"
+        "weights, ids = op.load_weights(device), op.upload('input', [0, 0, 0, 0], device)\n"
+        "trace = op.Trace(ids, **weights)\n"
+        "op.write('input', [3, 1, 4, 1], ids)\n"
+        "replayed = op.download(trace.replay())\n"
+        "print('same', (replayed == op.download(op.ENTRY(ids, **weights))).all(), 'rows', len(set(replayed[:, 0])))\n"
+    )
+    computes = bool(named_simulator("wormhole"))
+    finished = run_on_stack("wormhole", script, mock=not computes)
+    assert f"same True rows {3 if computes else 1}" in finished.output, finished.output

@@ -1,14 +1,25 @@
-"""A model of several launches, emitted with one runner, against PyTorch."""
+"""Whole models, emitted with one runner, against PyTorch."""
 
 import warnings
 
 import numpy as np
 import pytest
 from cases import ATTENDED
-from stack.install import CHIPS
+from stack.install import CHIPS, HERE
 from stack.session import run_on_stack
 
 import meshfold as mf
+
+SMALL = {"set": {"chip.array.shape": "2x2"}}
+MODELS = ["llama", "bert", "vit", "resnet", "whisper"]
+
+
+def executed(chip, folder):
+    arguments = ("--repeats", 0, "--save", folder / "run.npz")
+    finished = run_on_stack(chip, folder / "op.py", *arguments, seconds=2400)
+    assert finished.status == 0, finished.output
+    print(finished.output.splitlines()[-1])
+    return np.load(folder / "run.npz")
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -20,14 +31,36 @@ def test_a_transformer_block(chip, tmp_path):
     block, path = Block(width=64, heads=2).eval().requires_grad_(False), tmp_path / "block.onnx"
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(block, (torch.zeros(1, 32, 64),), path, dynamo=False, opset_version=20, input_names=["x"])
-    mf.compile(path, target=chip, set={"chip.array.shape": "2x2"}).emit("metalium", tmp_path)
+    mf.compile(path, target=chip, **SMALL).emit("metalium", tmp_path)
     assert "Shards((32, 32)" in (tmp_path / "op.py").read_text()
-    arguments = ("--repeats", 0, "--save", tmp_path / "run.npz")
-    finished = run_on_stack(chip, tmp_path / "op.py", *arguments, seconds=1200)
-    assert finished.status == 0, finished.output
-    saved = np.load(tmp_path / "run.npz")
+    saved = executed(chip, tmp_path)
     # The block adds to its input, which would hide errors in what it adds.
     added = block.double()(torch.from_numpy(saved["x"])).numpy() - saved["x"]
-    error = np.linalg.norm(saved["out0"] - saved["x"] - added) / np.linalg.norm(added)
-    print(f"error {error:.4f} of {ATTENDED:.4f};", finished.output.splitlines()[-1])
-    assert error < ATTENDED
+    assert np.linalg.norm(saved["out0"] - saved["x"] - added) < ATTENDED * np.linalg.norm(added)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", MODELS)
+def test_hugging_faces_own_models(name, chip, tmp_path):
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from support.hugging_face import exact_logits, small
+
+    model, inputs = small(name)
+    mf.compile(model, target=chip, **SMALL, **inputs).emit("metalium", tmp_path)
+    saved = executed(chip, tmp_path)
+    expected = exact_logits(model, {key: torch.from_numpy(saved[key]) for key in inputs})
+    error = np.linalg.norm(saved["out0"] - expected) / np.linalg.norm(expected)
+    print(f"error {error:.4f}")
+    assert error < 2 * ATTENDED  # It has two layers.
+
+
+@pytest.mark.parametrize("chip", ["wormhole", "blackhole-120"])
+@pytest.mark.parametrize("name", MODELS)
+def test_full_size_models_launch_on_a_mock_card(name, chip, tmp_path):
+    pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from support.hugging_face import full_size
+
+    model, inputs = full_size(name)
+    mf.compile(model, target=chip, tune=False, **inputs).emit("metalium", tmp_path)
+    finished = run_on_stack(chip, HERE / "launch.py", tmp_path, mock=True, seconds=1200)
+    assert finished.status == 0, finished.output

@@ -1,13 +1,14 @@
 """The back ends. Each is a package with `INSTRUCTIONS`, `check` and `emit`; `Backend` says what else it may have."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from meshfold.backends.request import Request
-from meshfold.errors import unknown
+from meshfold.errors import Error, unknown
 from meshfold.ir.flow import Program
+from meshfold.ir.tile import refuse
 from meshfold.machine.machine import Machine
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
@@ -38,13 +39,42 @@ class Backend:
     def writes_host_code(self) -> bool:
         return getattr(self._package, "WRITES_HOST_CODE", True)
 
+    @property
+    def writes_weights(self) -> bool:
+        """Whether its own files hold a model's weights. Otherwise they go beside those, in `weights.npz`."""
+        return getattr(self._package, "WRITES_WEIGHTS", False)
+
+    @property
+    def legalizes(self) -> bool:
+        """Whether it spells the walks and conversions of a core with a packer."""
+        return getattr(self._package, "LEGALIZES", False)
+
+    @property
+    def takes_resident_tensors(self) -> bool:
+        return getattr(self._package, "TAKES_RESIDENT_TENSORS", True)
+
+    @property
+    def takes_views(self) -> bool:
+        """Whether a kernel's tensor may be a slice or a transpose of a variable."""
+        return getattr(self._package, "TAKES_VIEWS", False)
+
     def check(self, request: Request) -> list[str]:
         """Everything that it cannot spell, each with its source line and a remedy."""
-        return list(dict.fromkeys(map(str, self._package.check(request))))
+        found = [*self._package.check(request), *(() if self.takes_views else self._views(request))]
+        return list(dict.fromkeys(map(str, found)))
 
-    def emit(self, request: Request) -> Mapping[str, str]:
-        """File names and their text, for a request that `check` passes."""
-        files: Mapping[str, str] = self._package.emit(request)
+    def _views(self, request: Request) -> Iterator[Error]:
+        for launch in request.module.launches if self.writes_host_code else ():
+            for own in launch.views:
+                yield refuse(
+                    launch.kernel,
+                    f"{own} is a slice or a transpose of {launch.bound[own]}, and --to {self.name} passes whole "
+                    "tensors. Do that in a kernel, or outside this function.",
+                )
+
+    def emit(self, request: Request) -> Mapping[str, str | bytes]:
+        """File names and their contents, for a request that `check` passes."""
+        files: Mapping[str, str | bytes] = self._package.emit(request)
         return files
 
     def can_emit(self, problem: Problem, program: Program) -> bool:

@@ -7,6 +7,7 @@ from meshfold.ir.text import to_text
 
 INSTRUCTIONS = tuple(FUNCTIONS)
 WRITES_HOST_CODE = False
+LEGALIZES = True
 
 
 def check(request: Request) -> list[Error]:

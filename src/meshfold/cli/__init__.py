@@ -27,7 +27,7 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
-Source = Annotated[str, typer.Argument(help="A library kernel's name, a KTIR or ONNX file, or file.py:function.")]
+Source = Annotated[str, typer.Argument(help="A library kernel's name, a KTIR, ONNX or .pt2 file, or file.py:function.")]
 Target = Annotated[str, _option("-t", "--target", help="A preset's name, a machine file, or an IBM device file.")]
 Inputs = Annotated[
     list[str] | None,

@@ -17,7 +17,7 @@ from meshfold.driver.compile import compile_source, open_source
 from meshfold.driver.compiled import Compiled
 from meshfold.driver.emitting import warnings
 from meshfold.driver.inputs import RandomTensor, described, pairs, parse_input
-from meshfold.driver.model import OnnxFile
+from meshfold.driver.model import ModelSource
 from meshfold.driver.planner import Planner
 from meshfold.driver.sources import Source
 from meshfold.dtypes import as_dtype
@@ -27,6 +27,8 @@ from meshfold.ir.text import to_text
 from meshfold.lowering.pipeline import STAGES, lower
 from meshfold.report.progress import on_terminal
 from meshfold.search.result import PlannedLaunch
+
+_MOST_FILES_NAMED = 24
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,14 @@ def carry_out(command: str, flags: Flags) -> int:
             closing = f"  values      {describe_verdict(verdict, as_dtype(planner.settings.accumulate).name)}"
         elif command == "emit":
             result["files"] = [str(path) for path in compiled.emit(flags.to, flags.output, flags.top)]
-            closing = f"  wrote       {', '.join(result['files'])}"
+            closing = f"  wrote       {_listed(result['files'], flags.output)}"
     if flags.as_json or command != "plan":
         print(json.dumps(result) if flags.as_json else closing)
     return 1 if result.get("ok") is False else 0
+
+
+def _listed(files: Sequence[str], folder: Path) -> str:
+    return ", ".join(files) if len(files) <= _MOST_FILES_NAMED else f"{len(files)} files in {folder}"
 
 
 def _emission(compiled: Compiled) -> dict[str, Any]:
@@ -99,7 +105,7 @@ def _emission(compiled: Compiled) -> dict[str, Any]:
     }
 
 
-def _compile(planner: Planner, source: Source | OnnxFile, flags: Flags, inputs: Mapping[str, Any]) -> Compiled:
+def _compile(planner: Planner, source: Source | ModelSource, flags: Flags, inputs: Mapping[str, Any]) -> Compiled:
     declared = described(inputs)
     if isinstance(source, Source) and isinstance(source.function, KernelFunction):
         # Loops and addresses that look up integers are timed on the very ones that `run` uses.
@@ -110,7 +116,7 @@ def _compile(planner: Planner, source: Source | OnnxFile, flags: Flags, inputs: 
         }
         declared |= {name: x.fill(name, flags.seed) for name, x in drawn.items() if x.tensor.dtype.bits >= 32}
     if flags.out_dtype:
-        if isinstance(source, OnnxFile) or "out_dtype" not in source.signature.parameters:
+        if isinstance(source, ModelSource) or "out_dtype" not in source.signature.parameters:
             raise Error(
                 f"--out-dtype: {source.name} has no argument out_dtype, so its own code sets its result's type."
             )

@@ -1,18 +1,21 @@
 """The ways in from Python. `compile_source` is the whole compiler: import, then plan and lower."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from meshfold.driver.compiled import Compiled
 from meshfold.driver.function import CompiledFunction
-from meshfold.driver.model import Model, OnnxFile
+from meshfold.driver.model import ModelSource, OnnxFile
 from meshfold.driver.planner import Planner
 from meshfold.driver.running import execute
 from meshfold.driver.settings import FLAGS, PathLike, Settings
 from meshfold.driver.sources import Source, intercepting, open_function
 from meshfold.dtypes import Array
+from meshfold.errors import missing_extra
 from meshfold.frontends.launching import Variants, no_variants
 from meshfold.ir.module import Launch
 from meshfold.ir.tile import Kernel
@@ -31,20 +34,31 @@ def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLi
     return compile_source(opened, opened.bind(args, keywords), planner)
 
 
-def open_source(source: PathLike | Callable[..., Any]) -> Source | OnnxFile:
-    if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".onnx"):
+def open_source(source: Any) -> Source | ModelSource:
+    suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
+    if suffix == ".onnx":
         return OnnxFile(source)
-    return open_function(source)
+    if suffix == ".pt2" or _is_torch_module(source):
+        with missing_extra("torch", "reading PyTorch's models"):
+            from meshfold.driver.torch_module import TorchModule
+        return TorchModule(source)
+    opened = open_function(source)
+    return open_source(opened.function) if _is_torch_module(opened.function) else opened
 
 
-def compile_source(source: Source | OnnxFile, arguments: Mapping[str, Any], planner: Planner) -> Compiled:
+def _is_torch_module(source: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def compile_source(source: Source | ModelSource, arguments: Mapping[str, Any], planner: Planner) -> Compiled:
     # A front end makes a Module: tensors, and launches of kernels on them.
     module = source.to_module(arguments, planner)
     # Each launch gets a Plan, which is lowered to a Program, and timed.
     planned = planner.plan_module(module)
     # A model is run from its Module. A function is called again, and its launches are caught.
-    if isinstance(source, OnnxFile):
-        return Model(planned)
+    if isinstance(source, ModelSource):
+        return source.compiled(planned, arguments)
     return CompiledFunction(planned, source, arguments)
 
 

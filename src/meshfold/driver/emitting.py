@@ -43,10 +43,11 @@ def emit(
 ) -> dict[str, str | bytes]:
     if top is not None and top < 1:
         raise Error(f"top is {top}, which would emit nothing. Use 1 or more.")
+    planned.module.require_values("emitted")
     request, found = _prepare(backend, planned, standalone, top or backend.top)
     if found:
         raise Error("\n".join(found))
-    return {**backend.emit(request), **_weights(request.module)}
+    return {**backend.emit(request), **({} if backend.writes_weights else _weights(request.module))}
 
 
 def _prepare(
@@ -66,7 +67,7 @@ def _prepare(
 
 def _item(backend: Backend, launch: PlannedLaunch, top: int) -> Item:
     """A launch's best plans. A runner-up is left out if it cannot be emitted, or comes out like a better one."""
-    problem = launch.problem.expanded_for(backend.instructions)
+    problem = launch.problem.for_backend(backend.instructions, backend.legalizes)
     program = launch.program if problem is launch.problem else lower(problem, launch.plan)
     versions = [Version(launch.plan, program, launch.trace.cycles, describe_plan(problem, launch.plan, program))]
     seen: set[Hashable] = set()

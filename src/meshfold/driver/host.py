@@ -5,17 +5,18 @@ launches that only fill their outputs with more, and so learns whether it does a
 """
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from meshfold.backends.coverage import is_overwritten
-from meshfold.dtypes import Array, Tensor
+from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
-from meshfold.frontends.launching import Variants, as_array, is_tensor, no_variants
+from meshfold.frontends.launching import Variants, as_array, is_tensor, is_torch, no_variants
 from meshfold.ir.module import Launch, Module, View, variables_for
+from meshfold.ir.storage import Strides
 from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
 
@@ -23,12 +24,18 @@ _REMEDY = "Emitted code only launches kernels, so do that in a kernel, or outsid
 
 
 class Recorder:
-    def __init__(self, name: str, parameters: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, parameters: Mapping[str, Any], arguments: Mapping[str, Any], real: Container[str] = ()
+    ) -> None:
+        """`real` are the arguments whose values are the user's."""
         self.name, self.parameters = name, parameters
         self.arrays = {
             key: as_array(value) for key, value in arguments.items() if isinstance(parameters.get(key), Tensor)
         }
         """Each variable's memory. It is kept, so that no later tensor is given the same."""
+        self.examples = {
+            key: array.copy() for key, array in self.arrays.items() if key in real and as_dtype(array.dtype).is_integer
+        }
         self.made: dict[str, Tensor] = {}
         self.launches: list[Launch] = []
 
@@ -36,16 +43,21 @@ class Recorder:
         bound = {
             own: self._find(array) or self._make(own, kernel.tensors[own], array) for own, array in tensors.items()
         }
-        self.launches.append(Launch(kernel, bound, variants()))
+        strides = {own: _strides_in(self.arrays[bound[own]], array) for own, array in tensors.items()}
+        views = {
+            own: view for own, view in strides.items() if view and not _is_whole(self.arrays[bound[own]], tensors[own])
+        }
+        self.launches.append(Launch(kernel, bound, variants(), views=views))
 
     def module(self, result: Any) -> Module:
         """A result that the host computed is no variable, and is left out."""
         is_several = isinstance(result, tuple | list)
         tensors = [each for each in (result if is_several else [result]) if is_tensor(each) and _is_array(each)]
-        views = [View(name, tuple(each.shape)) for each in tensors if (name := self._find(as_array(each)))]
+        found = [(self._find(as_array(each)), as_array(each)) for each in tensors]
+        views = [View(name, array.shape) for name, array in found if name and array.size == self.arrays[name].size]
         variables = variables_for(self.parameters, self.made, views)
         returned = views if is_several else next(iter(views), None)
-        return Module(self.name, self.parameters, variables, self.launches, returned, is_hosted=True)
+        return Module(self.name, self.parameters, variables, self.launches, returned, True, self.examples)
 
     def _find(self, array: Array) -> str | None:
         return next((name for name, known in self.arrays.items() if np.may_share_memory(array, known)), None)
@@ -53,6 +65,9 @@ class Recorder:
     def _make(self, name: str, tensor: Tensor, array: Array) -> str:
         while name in self.parameters or name in self.made:
             name += "_"
+        whole = _allocation_of(array)
+        if not _is_whole(whole, array):
+            tensor, array = Tensor(whole.shape, tensor.dtype), whole
         self.made[name], self.arrays[name] = tensor, array
         return name
 
@@ -78,10 +93,13 @@ class Observer(Recorder):
             if not is_known and not is_overwritten(kernel, own) and np.ascontiguousarray(array).view(np.uint8).any():
                 raise Error(f"{place}: {own} is computed on the host before this launch. {_REMEDY}")
         super().launch(kernel, tensors)
+        if self.launches[-1].views != expected[0].views:
+            raise Error(f"{place}: this launch depends on the values or the strides of tensors. {_REMEDY}")
         for own, array in tensors.items():
             if own in kernel.outputs:
                 array[...] = self._noise(kernel.tensors[own])
-            self.contents[self.launches[-1].bound[own]] = array.tobytes()
+        for name in self.launches[-1].bound.values():
+            self.contents[name] = self.arrays[name].tobytes()
 
     def module(self, result: Any) -> Module:
         if len(self.launches) != len(self.recorded.launches):
@@ -91,17 +109,18 @@ class Observer(Recorder):
         for each in result if isinstance(result, tuple | list) else [] if result is None else [result]:
             if not (is_tensor(each) and _is_array(each) and self._check(as_array(each), "the result", self.place)):
                 raise Error(f"{self.place}: the result of {self.name} is computed on the host. {_REMEDY}")
-        return replace(super().module(result), is_hosted=False)
+            if not _is_whole(self.arrays[name := self._find(as_array(each)) or ""], as_array(each)):
+                raise Error(f"{self.place}: the result is a slice or a transpose of {name}. {_REMEDY}")
+        return replace(super().module(result), is_hosted=False, examples=self.recorded.examples)
 
     def _check(self, array: Array, role: str, place: str) -> bool:
-        """Whether the array is a variable. It must be the whole of one, as that was left."""
+        """Whether the array is a variable, or a view of one. That must be as it was left."""
         if (name := self._find(array)) is None:
             return False
         known = self.arrays[name]
-        is_same = (array.ctypes.data, array.size, array.dtype) == (known.ctypes.data, known.size, known.dtype)
-        if not (is_same and array.flags.c_contiguous and known.flags.c_contiguous):
-            raise Error(f"{place}: {role} is a slice or a transpose of {name}. {_REMEDY}")
-        if array.tobytes() != self.contents[name]:
+        if not _strides_in(known, array):
+            raise Error(f"{place}: {role} sees the bytes of {name} as another type, or reaches past them. {_REMEDY}")
+        if known.tobytes() != self.contents[name]:
             raise Error(f"{place}: {role} is changed on the host. {_REMEDY}")
         return True
 
@@ -112,6 +131,36 @@ class Observer(Recorder):
 
     def _noise(self, tensor: Tensor) -> Array:
         return np.asarray(self.random.standard_normal(tensor.shape, np.float32) * 4).astype(tensor.dtype.numpy)
+
+
+def _allocation_of(array: Array) -> Array:
+    """All the memory that an array is a view of, as it was first shaped if that is known."""
+    owner: Any = array
+    while not is_torch(owner) and getattr(owner, "base", None) is not None:
+        owner = owner.base
+    if is_torch(owner):
+        elements = owner.untyped_storage().nbytes() // owner.element_size()
+        # Its rows are as far apart as the view's are.
+        width = next((step for step in sorted(owner.stride()) if step > 1 and elements % step == 0), elements)
+        owner = owner.as_strided((elements // width, width), (width, 1), 0).numpy()
+    is_plain = isinstance(owner, np.ndarray) and owner.flags.c_contiguous and owner.itemsize == array.itemsize
+    return owner.view(array.dtype) if is_plain else array
+
+
+def _strides_in(whole: Array, array: Array) -> Strides | None:
+    """None unless all of `array` is elements of `whole`, which lie in order."""
+    (first, end), (low, high) = map(np.lib.array_utils.byte_bounds, (whole, array))
+    offsets = (array.ctypes.data - first, *array.strides)
+    if not whole.flags.c_contiguous or array.dtype != whole.dtype or low < first or high > end:
+        return None
+    if any(offset % array.itemsize for offset in offsets):
+        return None
+    start, *steps = (offset // array.itemsize for offset in offsets)
+    return Strides(start, tuple(steps))
+
+
+def _is_whole(whole: Array, array: Array) -> bool:
+    return array.flags.c_contiguous and (array.ctypes.data, array.size) == (whole.ctypes.data, whole.size)
 
 
 def _is_array(tensor: Any) -> bool:

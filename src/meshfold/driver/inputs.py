@@ -18,7 +18,8 @@ _TENSOR = re.compile(
     r"(?P<shape>\d[\d_]{0,30}(?:\s*[x×]\s*\d[\d_]{0,30})*)\s*(?::(?P<dtype>[^:]+)(?::(?P<range>.*))?)?"  # noqa: RUF001
 )
 _WORDS = {"true": True, "false": False, "none": None}
-_INTEGERS = (-8, 7)
+_RANGES = {"b": (0, 1), "i": (-8, 7), "u": (0, 15)}
+"""Of random integers, by NumPy's letter for their kind."""
 
 
 def pairs(flag: str, texts: Iterable[str] | None) -> dict[str, str]:
@@ -53,9 +54,7 @@ class RandomTensor:
         """With a `limit`, indices below it."""
         if limit and not tensor.dtype.is_float:
             return RandomTensor(tensor, (0, min(limit, 1 << tensor.dtype.bits - 1) - 1))
-        return RandomTensor(
-            tensor, None if tensor.dtype.is_float else (0, 1) if tensor.dtype.numpy.kind == "b" else _INTEGERS
-        )
+        return RandomTensor(tensor, _RANGES.get(tensor.dtype.numpy.kind) if not tensor.dtype.is_float else None)
 
     def fill(self, name: str, seed: int) -> Array:
         generator, dtype = np.random.default_rng([seed % 2**63, zlib.crc32(name.encode())]), self.tensor.dtype

@@ -1,6 +1,7 @@
-"""Models: an ONNX file as a source, and a compiled model, which runs from its Module."""
+"""Models: what their sources share, an ONNX file as one, and a compiled model, which runs from its Module."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error, missing_extra
 from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.module import to_module
-from meshfold.frontends.graph.nodes import UNLIMITED, Limits
+from meshfold.frontends.graph.nodes import UNLIMITED
 from meshfold.frontends.launching import as_array, as_torch, is_tensor, is_torch
 from meshfold.ir.module import Module, Role
+from meshfold.plan.transfers import walks_transfers
 from meshfold.report.layers import describe_layers
 from meshfold.search.module import PlannedModule
 
@@ -50,14 +52,18 @@ class Model(Compiled):
         if len(args) > len(module.parameters) or given.keys() != module.parameters.keys():
             names = ", ".join(given) or "nothing"
             raise Error(f"{module.name} takes {', '.join(module.parameters)}, and was given {names}.")
+        results = self._results_for(given, execute)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _results_for(self, given: Mapping[str, Any], execute: Execute | None) -> list[Any]:
+        module = self._planned.module
+        module.require_values("run")
         arrays = {name: self._checked(name, value) for name, value in given.items()}
         for name, variable in module.variables.items():
             if variable.role is Role.STATE and variable.value:
                 arrays[name] = variable.value()
         results = self._runner.run(arrays, execute)
-        if any(map(is_torch, given.values())):
-            results = list(map(as_torch, results))
-        return results[0] if len(results) == 1 else tuple(results)
+        return list(map(as_torch, results)) if any(map(is_torch, given.values())) else results
 
     def _checked(self, name: str, value: Any) -> Array:
         module = self._planned.module
@@ -69,18 +75,44 @@ class Model(Compiled):
         return as_array(tensor)
 
 
-def new_graph(name: str, planner: Planner, limits: Limits | None = None) -> Graph:
-    """A baseline stands for a runtime that launches each operator by itself."""
-    return Graph(name, fuses=not planner.settings.baseline, limits=limits)
+def new_graph(name: str, planner: Planner) -> Graph:
+    """A baseline stands for a runtime that launches each operator by itself.
+
+    A plan of release 0.1 is for the launches that it made: without limits, and with an image's channels first.
+    """
+    fuses = not planner.settings.baseline
+    if planner.replays_release:
+        return Graph(name, fuses, UNLIMITED)
+    return Graph(name, fuses, moves_by_runs=walks_transfers(planner.machine))
 
 
 def module_of(graph: Graph, planner: Planner) -> Module:
-    if planner.layouts:
-        raise Error("a model's tensors are placed by its planner. Leave out --layout.")
     return to_module(graph, planner.machine, as_dtype(planner.options.accumulate))
 
 
-class OnnxFile:
+class ModelSource(ABC):
+    name: str
+
+    @abstractmethod
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
+        """Inputs whose shapes follow from the model. With each, a number that its integers may be drawn below."""
+
+    @abstractmethod
+    def to_graph(self, graph: Graph, arguments: Mapping[str, Any]) -> None: ...
+
+    def to_module(self, arguments: Mapping[str, Any], planner: Planner) -> Module:
+        graph = new_graph(self.name, planner)
+        self.to_graph(graph, arguments)
+        return module_of(graph, planner)
+
+    def compiled(self, planned: PlannedModule, arguments: Mapping[str, Any]) -> Model:
+        return Model(planned)
+
+
+class OnnxFile(ModelSource):
     def __init__(self, path: PathLike) -> None:
         with missing_extra("onnx", "reading ONNX models"):
             from meshfold.frontends.graph.importers import onnx_model
@@ -95,18 +127,9 @@ class OnnxFile:
         return dict(zip(names, args, strict=False)) | dict(kwargs)
 
     def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
-        """Inputs whose shapes follow from the model. Integers are drawn from 0 and 1, which every table holds."""
+        """Integers are drawn from 0 and 1, which every table holds."""
         declared = self.importer.declare(self.model, arguments, self.place)
         return {name: (tensor, 2) for name, tensor in declared.items() if name not in arguments}
 
-    def to_module(self, arguments: Mapping[str, Any], planner: Planner) -> Module:
-        module = self._within(Limits(), arguments, planner)
-        if planner.replay is not None and len(planner.replay) != len(module.launches):
-            unlimited = self._within(UNLIMITED, arguments, planner)
-            return unlimited if len(planner.replay) == len(unlimited.launches) else module
-        return module
-
-    def _within(self, limits: Limits, arguments: Mapping[str, Any], planner: Planner) -> Module:
-        graph = new_graph(self.name, planner, limits)
+    def to_graph(self, graph: Graph, arguments: Mapping[str, Any]) -> None:
         self.importer.to_graph(self.model, graph, self.importer.declare(self.model, arguments, self.place), arguments)
-        return module_of(graph, planner)

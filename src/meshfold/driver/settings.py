@@ -39,7 +39,7 @@ class Settings:
     )
     baseline: str | None = _setting(None, "--baseline", "text", "Use a fixed rule instead of the search.", "NAME")
     layout: str | Mapping[str, str] | None = _setting(
-        None, "--layout", "layouts", "Place one tensor, or all if NAME= is left out.", "NAME=dram|l1|free"
+        None, "--layout", "layouts", "Place one tensor, or all if NAME= is left out.", "NAME=dram|l1|rows|free"
     )
     no_cache: bool = _setting(False, "--no-cache", "switch", "Neither read nor write cached plans.")
     tune: bool = _setting(True, "--no-tune", "switch", "Take the model's best plan, and try no others.")

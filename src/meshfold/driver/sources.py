@@ -175,7 +175,8 @@ class HostSource(Source):
             name: _placeholder(name, value) if isinstance(value, Tensor) else copies[id(value)]
             for name, value in arguments.items()
         }
-        recorder = Recorder(self.name, self._parameters(arguments), placeholders)
+        real = [name for name, value in arguments.items() if not isinstance(value, Tensor)]
+        recorder = Recorder(self.name, self._parameters(arguments), placeholders, real)
         result = self.call(placeholders, arguments, recorder.launch)
         if not recorder.launches:
             raise Error(f"{self.name} launched no kernel. It must call a Triton kernel or an @mf.kernel function.")

@@ -7,8 +7,8 @@ buffers are state, which each call reads afresh. Parameters are constants only w
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ from meshfold.driver.settings import Settings
 from meshfold.errors import Error
 from meshfold.frontends.graph.importers.aten_graph import Run, partition
 from meshfold.frontends.graph.importers.aten_tracing import Untraceable, as_traced, is_update, trace
-from meshfold.frontends.graph.nodes import UNLIMITED, Limits
 from meshfold.frontends.launching import as_array, as_torch
 
 _MOST_SHAPES = 16
@@ -46,25 +45,14 @@ def backend(
     owned = [_is_owned(example, node) for example, node in zip(examples, placeholders, strict=True)]
     freezing = _freezing(freeze, Planner(target, settings))
     frozen = [isinstance(example, torch.nn.Parameter) and freezing is not _Freezing.NEVER for example in examples]
-    # In release 0.1 parameters and buffers were all constants, and its plan files are for the launches that this gives.
-    may_be_released_plan = settings.plan is not None and freeze is None
+    if Planner(target, settings).replays_release:
+        # Parameters and buffers were then all constants, and its plans are for the launches that this gives.
+        frozen, freezing = owned, _Freezing.CHECKED
     programs: dict[object, _Program | None] = {}
-
-    def planner() -> Planner:
-        return Planner(target, settings)
-
-    def build(arguments: Sequence[Any]) -> "_Program":
-        try:
-            return _Program(module, arguments, owned, frozen, freezing, Limits(), planner)
-        except Error as refusal:
-            if may_be_released_plan:
-                with suppress(Error):
-                    return _Program(module, arguments, owned, owned, _Freezing.CHECKED, UNLIMITED, planner)
-            raise refusal
 
     def compile_for(arguments: Sequence[Any]) -> "_Program | None":
         try:
-            program = build(arguments)
+            program = _Program(module, arguments, owned, frozen, freezing, partial(Planner, target, settings))
         except Untraceable as reason:
             warnings.warn(f"meshfold leaves to PyTorch a graph that it cannot trace: {reason}", stacklevel=3)
             return None
@@ -73,13 +61,13 @@ def backend(
 
     def run(*given: Any) -> Any:
         arguments = as_traced(module, given)
-        key = tuple(map(_key, arguments, owned if may_be_released_plan else frozen))
+        key = tuple(map(_key, arguments, frozen))
         if key not in programs or ((program := programs[key]) and program.is_stale()):
             if len(programs) == _MOST_SHAPES:
                 del programs[next(iter(programs))]
             programs[key] = compile_for(arguments)
         tensors = [x for x in arguments if torch.is_tensor(x)]
-        if not (program := programs[key]):
+        if not (program := programs[key]) or any(x.is_meta for x in tensors):  # Those have only shapes to give.
             return module(*given)
         if program.changes_shared_memory(tensors):
             warnings.warn("meshfold leaves to PyTorch a graph that changes an input which shares memory.", stacklevel=2)
@@ -123,7 +111,6 @@ class _Program:
         owned: Sequence[bool],
         frozen: Sequence[bool],
         freezing: _Freezing,
-        limits: Limits,
         planner: Callable[[], Planner],
     ) -> None:
         self.traced = trace(module, arguments)
@@ -143,9 +130,7 @@ class _Program:
         self.digests = [(x, _digest(x)) for x in watched.values()]
 
         first = planner()
-        self.parts, left = partition(
-            self.traced, self.weights | literals, state, lambda: new_graph("model", first, limits)
-        )
+        self.parts, left = partition(self.traced, self.weights | literals, state, lambda: new_graph("model", first))
         self.models = {id(part): _model(part, planner()) for part in self.parts if isinstance(part, Run)}
         if left:
             warnings.warn(f"meshfold leaves these operators to PyTorch: {', '.join(left)}.", stacklevel=2)

@@ -14,7 +14,7 @@ from pydantic import Field
 from meshfold.driver.compile import open_source
 from meshfold.driver.emitting import warnings
 from meshfold.driver.inputs import described, parse_input
-from meshfold.driver.model import OnnxFile
+from meshfold.driver.model import ModelSource
 from meshfold.driver.planner import Planner
 from meshfold.driver.settings import Settings
 from meshfold.driver.sources import Source
@@ -148,7 +148,7 @@ def _inputs(workload: Workload) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=16)
-def _opened(source: str, version: str) -> Source | OnnxFile:
+def _opened(source: str, version: str) -> Source | ModelSource:
     """A cluster's worker outlives a sweep, and so the version of the file that it read."""
     return open_source(source)
 

@@ -21,6 +21,19 @@ class Sliding(NamedTuple):
             for n, k, step, first, last, gap in zip(*self, strict=True)
         )
 
+    @property
+    def is_pointwise(self) -> bool:
+        return {*self.window, *self.stride} == {1} and {*self.before, *self.after} == {0}
+
+    def over_batch(self, count: int) -> "Sliding":
+        """For so many images, one after another."""
+        return Sliding(*((first, *rest) for first, rest in zip((count, 1, 1, 0, 0, 1), self, strict=True)))
+
+    def with_channels(self, count: int) -> "Sliding":
+        """For an image whose last dimension has so many elements for each pixel. It must not be dilated."""
+        image, window, stride, before, after = ((*sizes[:-1], sizes[-1] * count) for sizes in self[:-1])
+        return Sliding(image, window, stride, before, after, self.dilation)
+
     def pixel(self, position: Any, tap: Any) -> tuple[Any, Any]:
         """For a pixel of the result and an element of its window: the image's pixel, and whether there is one.
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.ir.expr import TRUE, Expr, var
+from meshfold.ir.expr import TRUE, Expr, expr, linear, var
 from meshfold.ir.functions import COMBINES
 from meshfold.ir.ranges import Extents, bounds
 from meshfold.support.forking import cached_property
@@ -39,6 +39,8 @@ class Access:
     """Makes a store atomic: each lane is combined with the element that is there."""
     repeats: tuple[str, ...] = ()
     """Axes that the index lacks, at each position of which a store happens again."""
+    plane: tuple[str, ...] = ()
+    """The axes down the rows and along the columns of its tiles, if a front end knows better than the index shows."""
 
     @cached_property
     def axes(self) -> frozenset[str]:
@@ -67,6 +69,21 @@ class Access:
         pace = -(-(high - low + 1) // extents[axis])
         return pace if pace <= _SPARSEST else 0
 
+    def separating(self, extents: Extents) -> set[str]:
+        """Axes whose different positions plainly never touch one element: each steps over all that is within it."""
+        found = set()
+        for index in self.index:
+            within, axes = expr(0), set[str]()
+            for atom, stride in sorted(index.terms, key=lambda term: abs(term[1])):
+                low, high = bounds(within, extents)
+                if abs(stride) <= high - low:
+                    axes.clear()
+                elif isinstance(atom, str):
+                    axes.add(atom)
+                within += linear([(atom, stride)])
+            found |= axes
+        return found
+
     @cached_property
     def runs(self) -> tuple[str | None, ...]:
         """For each dimension, the axis that walks along it element by element and along no other."""
@@ -84,6 +101,8 @@ class Access:
     @cached_property
     def layout(self) -> tuple[str, ...]:
         """The order of axes in a buffer that mirrors the tensor. The last two span the tiles."""
+        if self.plane:
+            return layout_of(self.axes, *self.plane)
         plane: list[str] = []
         for index, run in list(zip(self.index, self.runs, strict=True))[:-3:-1]:
             by_stride = sorted(index.variables - set(plane), key=lambda a: (abs(index.coefficient(a)) or math.inf, a))

@@ -44,21 +44,26 @@ class RecordAttr(Data[Record], Generic[Record]):
 
 
 def _is_record(kind: Any) -> bool:
-    return dataclasses.is_dataclass(kind) and kind not in (Expr, DType)
+    return isinstance(kind, type) and dataclasses.is_dataclass(kind) and not issubclass(kind, Expr | DType)
 
 
 def _write(value: Any) -> str:
     if isinstance(value, str):
         return value if value.isidentifier() and not keyword.iskeyword(value) else repr(value)
     if isinstance(value, tuple):
-        items = ", ".join(f"{type(x).__name__}({_write(x)})" if _is_record(type(x)) else _write(x) for x in value)
+        items = ", ".join(map(_write_within, value))
         return f"({items})" if hasattr(value, "_fields") else f"[{items}]"
     if dataclasses.is_dataclass(value) and not isinstance(value, Expr | DType):
         given = [
             field.name for field in dataclasses.fields(value) if not _is_default(getattr(value, field.name), field)
         ]
-        return ", ".join(f"{name}={_write(getattr(value, name))}" for name in given)
+        return ", ".join(f"{name}={_write_within(getattr(value, name))}" for name in given)
     return repr(value)
+
+
+def _write_within(value: Any) -> str:
+    """A record within another value is written with the name of its kind."""
+    return f"{type(value).__name__}({_write(value)})" if _is_record(type(value)) else _write(value)
 
 
 def _is_default(value: Any, field: dataclasses.Field[Any]) -> bool:

@@ -299,7 +299,7 @@ def lookup(table: str, offset: ExprLike) -> Expr:
 
 def as_tables(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors of integers among these, as `evaluate` and `at` look for them."""
-    return {f"@{name}": array.reshape(-1) for name, array in tensors.items() if array.dtype.kind in "ib"}
+    return {f"@{name}": array.reshape(-1) for name, array in tensors.items() if array.dtype.kind in "iub"}
 
 
 def _element(table: Any, offset: Any) -> Any:

@@ -15,6 +15,8 @@ from typing import ClassVar, NamedTuple
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
+    AnyOf,
+    BaseAttr,
     IRDLOperation,
     irdl_attr_definition,
     irdl_op_definition,
@@ -34,6 +36,8 @@ from meshfold.ir.access import UNIT, Access
 from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr, NumberAttr, RecordAttr
 from meshfold.ir.expr import FALSE, Expr, ExprLike, expr
 from meshfold.ir.steps import SCALAR, Setting, Step
+from meshfold.ir.storage import TILES, Storage
+from meshfold.ir.walks import RunWalk, TileWalk, Walk
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ class PlacedTensor:
     """A page's rows and columns."""
     pitch: int
     """How far the deal advances from one row of pages to the next."""
+    storage: Storage | None = None
+    """What the pages are of, unless that is the tiles of this very shape and type."""
+
+    @property
+    def stored(self) -> Storage:
+        return self.storage or Storage(self.shape, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,8 @@ class Buffer:
     shape: tuple[int, ...] = ()
     slots: int = 1
     address: int = -1
+    format: str = TILES
+    """On a core with a packer, a block in rows must be tilised before the units can use it."""
 
     @property
     def slot_bytes(self) -> int:
@@ -198,6 +210,16 @@ class StepAttr(RecordAttr[Step]):
 @irdl_attr_definition
 class SettingAttr(RecordAttr[Setting]):
     name = "flow.setting"
+
+
+@irdl_attr_definition
+class TileWalkAttr(RecordAttr[TileWalk]):
+    name = "flow.tiles"
+
+
+@irdl_attr_definition
+class RunWalkAttr(RecordAttr[RunWalk]):
+    name = "flow.runs"
 
 
 class Statement(IRDLOperation):
@@ -346,13 +368,19 @@ class SignalOp(Statement):
 
 
 class TensorTransferOp(Statement):
+    """It converts between the tensor's type and the slot's. `legalize-transfers` says `how` a mover walks it."""
+
     slot = prop_def(SlotAttr)
     access = prop_def(AccessAttr)
     span = prop_def(SpanAttr)
-    assembly_format: ClassVar[str] = "$slot $access `over` $span attr-dict"
+    how = opt_prop_def(AnyOf[TileWalkAttr | RunWalkAttr]((BaseAttr(TileWalkAttr), BaseAttr(RunWalkAttr))))
+    assembly_format: ClassVar[str] = "$slot $access `over` $span (`by` $how^)? attr-dict"
 
     def __init__(self, slot: Slot, access: Access, span: Span) -> None:
         self._hold(slot=SlotAttr(slot), access=AccessAttr(access), span=SpanAttr(span))
+
+    def go_by(self, walk: Walk) -> None:
+        self.how = TileWalkAttr(walk) if isinstance(walk, TileWalk) else RunWalkAttr(walk)
 
 
 @irdl_op_definition
@@ -525,6 +553,11 @@ class ComputeOp(Statement):
         return [op.step.data for op in self.step_ops]
 
     @property
+    def is_scalar(self) -> bool:
+        """Whether a processor computes its lanes one by one."""
+        return any(step.unit == SCALAR for step in self.steps)
+
+    @property
     def registers(self) -> int:
         return max((step.registers for step in self.steps), default=1)
 
@@ -548,20 +581,13 @@ class ComputeOp(Statement):
         return [unpacked_from(side) for side in self.contraction.operands] if self.contraction else []
 
 
-@irdl_op_definition
-class MaskOp(Statement):
-    """Sets a slot's lanes to `fill` where `keep`, an expression of their positions, fails."""
+class FillOp(Statement):
+    """Sets some of a slot's lanes to `fill`. On a core with a packer, `assign-registers` gives it a unit."""
 
-    name = "flow.mask"
     slot = prop_def(SlotAttr)
-    keep = prop_def(ExprAttr)
     fill = prop_def(NumberAttr)
     span = prop_def(SpanAttr)
     unit = opt_prop_def(StringAttr)
-    assembly_format = "$slot `where` $keep `else` $fill `over` $span (`on` $unit^)? attr-dict"
-
-    def __init__(self, slot: Slot, keep: Expr, fill: float, span: Span) -> None:
-        self._hold(slot=SlotAttr(slot), keep=ExprAttr(keep), fill=NumberAttr(fill), span=SpanAttr(span))
 
     @property
     def is_scalar(self) -> bool:
@@ -570,15 +596,24 @@ class MaskOp(Statement):
 
 
 @irdl_op_definition
-class PadOp(Statement):
+class MaskOp(FillOp):
+    """Sets a slot's lanes to `fill` where `keep`, an expression of their positions, fails."""
+
+    name = "flow.mask"
+    keep = prop_def(ExprAttr)
+    assembly_format = "$slot `where` $keep `else` $fill `over` $span (`on` $unit^)? attr-dict"
+
+    def __init__(self, slot: Slot, keep: Expr, fill: float, span: Span) -> None:
+        self._hold(slot=SlotAttr(slot), keep=ExprAttr(keep), fill=NumberAttr(fill), span=SpanAttr(span))
+
+
+@irdl_op_definition
+class PadOp(FillOp):
     """Sets to `fill` the lanes of a slot's last tiles along `axis` that lie past the span."""
 
     name = "flow.pad"
-    slot = prop_def(SlotAttr)
     axis = prop_def(StringAttr)
-    fill = prop_def(NumberAttr)
-    span = prop_def(SpanAttr)
-    assembly_format = "$slot `along` $axis `with` $fill `over` $span attr-dict"
+    assembly_format = "$slot `along` $axis `with` $fill `over` $span (`on` $unit^)? attr-dict"
 
     def __init__(self, slot: Slot, axis: str, fill: float, span: Span) -> None:
         self._hold(slot=SlotAttr(slot), axis=StringAttr(axis), fill=NumberAttr(fill), span=SpanAttr(span))
@@ -701,6 +736,6 @@ Flow = Dialect(
     ],
     [
         *(OptionsAttr, HomeAttr, BufferAttr, SemaphoreAttr, SlotAttr, SpanAttr, PeersAttr),
-        *(EngineAttr, CountsAttr, StepAttr, SettingAttr),
+        *(EngineAttr, CountsAttr, StepAttr, SettingAttr, TileWalkAttr, RunWalkAttr),
     ],
 )

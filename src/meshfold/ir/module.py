@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from meshfold.dtypes import Array, Tensor
+from meshfold.errors import Error
 from meshfold.ir.expr import Expr
+from meshfold.ir.storage import Strides
 from meshfold.ir.tile import Kernel
 
 
@@ -26,7 +30,7 @@ class Variable:
     tensor: Tensor
     role: Role
     value: Callable[[], Array] | None = None
-    """Gives the present contents of a weight or of state. Planning never asks."""
+    """Gives the present contents of a weight or of state. Planning never asks, so they may be absent."""
     layout: str = ""
     """Where the source itself says that it lives, in the words of `--layout`."""
     is_written_whole: bool = False
@@ -44,6 +48,18 @@ class Launch:
     """Kernels with other fixed blocks, which the source says give the same result."""
     labels: tuple[str, ...] = ()
     """The operators of a model that it carries out, its own first."""
+    views: Mapping[str, Strides] = field(default_factory=dict)
+    """For those of the kernel's tensors that are slices or transposes of their variables."""
+
+    def seen(self, own: str, whole: Array) -> Array:
+        """One of the kernel's tensors, from the whole of its variable."""
+        shape, view = self.kernel.tensors[own].shape, self.views.get(own)
+        if not view:
+            return whole.reshape(shape)
+        strides = [step * whole.itemsize for step in view.steps]
+        return np.ndarray(
+            shape, whole.dtype, np.ascontiguousarray(whole).view(np.uint8), view.start * whole.itemsize, strides
+        )
 
     @staticmethod
     def by_name(kernel: Kernel) -> "Launch":
@@ -106,6 +122,13 @@ class Module:
     @property
     def written(self) -> list[str]:
         return list(dict.fromkeys(launch.bound[name] for launch in self.launches for name in launch.kernel.outputs))
+
+    def require_values(self, verb: str) -> None:
+        if not all(self.variables[name].value for name in self.having(Role.WEIGHT, Role.STATE)):
+            raise Error(
+                f"{self.name}'s weights are on the meta device, and have no values, so it cannot be {verb}. "
+                "Load them, and compile it again."
+            )
 
     @property
     def lifetimes(self) -> dict[str, Lifetime]:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.ir.expr import Call, Expr, var
-from meshfold.ir.ranges import Extents
+from meshfold.ir.ranges import Extents, bounds_where
 
 _MOST_POSITIONS = 1 << 22
 
@@ -28,6 +29,13 @@ def _divisors(value: Expr, axis: str) -> Iterator[int]:
                 yield atom.args[1].const
             for argument in atom.args:
                 yield from _divisors(argument, axis)
+
+
+@lru_cache(maxsize=1024)
+def is_inside(index: Expr, valid: Expr, size: int, extents: tuple[tuple[str, int], ...]) -> bool:
+    """Whether an index is known, before the run, to keep within its dimension."""
+    low, high = bounds_where(index, valid, dict(extents))
+    return (low >= 0 and high < size) or stays_within(index, valid, size, dict(extents))
 
 
 def stays_within(index: Expr, valid: Expr, size: int, extents: Extents) -> bool:

@@ -6,7 +6,7 @@ from meshfold.dtypes import DType, f32
 from meshfold.ir.expr import FALSE, Expr
 
 UNPACKER, MATRIX, VECTOR, SCALAR = "unpacker", "matrix", "vector", "scalar"
-"""The units. The last is the processor that drives the unpacker."""
+"""The units. The last is the processor that drives the unpacker. It does all of a group's steps, or none."""
 
 CONSTANTS = "tile constants"
 """A buffer that a core with a packer keeps beside a Program's own: zeros, a reduction's scaler, and a ramp."""
@@ -43,9 +43,10 @@ class Step:
     unpack, transpose   tiles as they lie, or each turned over
     broadcast           tiles whose one row, column or element repeats, as `form` says
     rearrange           elements one by one, where tiles do not map to tiles
+    tilize, untilize    a whole block, from rows into tiles or back. It is its group's only step
     fill                an immediate, in every lane
     index               `position`. Its form is `uniform` within a tile, a straight `line`, or any at all
-    dot, reduce         the group's contraction
+    dot, reduce         the group's contraction. A reduction `across` tiles leaves each lane where it is
     """
 
     instruction: str
@@ -67,8 +68,8 @@ class Step:
 
     @property
     def registers(self) -> int:
-        """How many it reaches up to. Drawing a line takes the one after its result too."""
-        return self.result + 1 + self.draws_line
+        """How many it reaches up to. Drawing a line and reducing across tiles take the one after the result too."""
+        return self.result + 1 + (self.draws_line or self.form == "across")
 
 
 @dataclass(frozen=True)

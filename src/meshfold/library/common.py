@@ -1,6 +1,6 @@
 """Conventions that the library's kernels share."""
 
-from meshfold.dtypes import DType, as_dtype, bf16, fp8, i8, i32
+from meshfold.dtypes import DType, as_dtype, bf16, fp8, i8, i32, u8
 from meshfold.frontends import dsl as mf
 from meshfold.frontends.dsl.values import TensorRef
 
@@ -11,7 +11,7 @@ LOWEST = -1e38
 def result_type(first: TensorRef, out_dtype: object = None) -> DType:
     if out_dtype:
         return as_dtype(out_dtype)
-    return {fp8: bf16, i8: i32}.get(first.dtype, first.dtype)
+    return {fp8: bf16, i8: i32, u8: i32}.get(first.dtype, first.dtype)
 
 
 def require_floats(*tensors: TensorRef) -> None:
@@ -21,7 +21,7 @@ def require_floats(*tensors: TensorRef) -> None:
 
 def require_integers(*tensors: TensorRef) -> None:
     for tensor in tensors:
-        mf.require(tensor.dtype.numpy.kind == "i", f"{tensor.name} is {tensor}, and holds positions. Pass i32 or i64.")
+        mf.require(tensor.dtype.is_integer, f"{tensor.name} is {tensor}, and holds positions. Pass i32 or i64.")
 
 
 def as_rows(x: TensorRef) -> TensorRef:

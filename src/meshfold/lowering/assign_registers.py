@@ -6,7 +6,8 @@
 
 Operands are computed neediest first, after Sethi and Ullman. A contraction goes before all, as it adds to a register
 that must still be clear. Where that takes too many registers, an operand becomes a group of its own, and is read back
-from a buffer. Masks get their units here too.
+from a buffer. So does a value that passes between the units and a processor.
+Masks and padding get their units here too.
 """
 
 from collections import Counter
@@ -16,8 +17,9 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from meshfold.dtypes import boolean
+from meshfold.dtypes import BlockFloat, DType, bf16, boolean, f32
 from meshfold.ir import flow, tile
+from meshfold.ir.access import layout_of
 from meshfold.ir.attributes import like
 from meshfold.ir.flow import Buffer, Program, Slot
 from meshfold.ir.lines import excess_of
@@ -36,11 +38,14 @@ def assign_registers(program: Program, problem: Problem) -> None:
     for group in tile.find(program, flow.ComputeOp):
         spills.start_group()
         _Allocator(group, spills, problem).run()
-    for mask in tile.find(program, flow.MaskOp) if problem.machine.has_packer else ():
-        _choose_mask_unit(mask, spills.buffers[mask.slot.data.buffer])
+    for op in tile.find(program, flow.FillOp) if problem.machine.has_packer else ():
+        buffer = spills.buffers[op.slot.data.buffer]
+        op.unit = StringAttr(SCALAR if buffer.dtype.is_integer else VECTOR)
+        if isinstance(op, flow.MaskOp) and not op.is_scalar:
+            _cut_along_lines(op, buffer)
 
 
-def _choose_mask_unit(mask: flow.MaskOp, buffer: Buffer) -> None:
+def _cut_along_lines(mask: flow.MaskOp, buffer: Buffer) -> None:
     """The vector unit cuts along one straight line at a time. For any other mask, a processor writes the lanes."""
     tests = mask.keep.data.conjuncts()
     if any(excess_of(test, buffer.layout[-2:]) is None for test in tests):
@@ -63,8 +68,8 @@ class _Spills:
     def start_group(self) -> None:
         self.taken.clear()
 
-    def take(self, value: SSAValue, layout: tuple[str, ...]) -> Slot:
-        kind = Buffer("", layout, self.problem.held_as(tile.dtype_of(value)))
+    def take(self, dtype: DType, layout: tuple[str, ...]) -> Slot:
+        kind = Buffer("", layout, self.problem.held_as(dtype))
         self.taken[kind] += 1
         if (key := (kind, self.taken[kind])) not in self.names:
             self.names[key] = name = f"spill.{len(self.names)}"
@@ -85,14 +90,21 @@ class _Allocator:
         self.contracting: set[Choice] = set()
 
     def run(self) -> None:
-        root = self.selector.choose(self.group.pack.value)
+        needs_processor = self.has_packer and self.target.dtype.is_integer
+        root = self.selector.choose(self.group.pack.value, needs_processor)
         self._fit(root)
+        # A processor cannot write a block float, as each lane's bits depend on its neighbours.
+        needs_units = isinstance(self.target.dtype, BlockFloat)
+        if needs_units if _is_scalar(root) else needs_processor:
+            root = self._spill(root, needs_processor)
         self._schedule(self.group, root)
 
     def _fit(self, choice: Choice) -> None:
         for operand in _in_registers(choice):
             self._fit(operand)
-        while self._measure(choice) > self.limit:
+            if _is_scalar(operand) != _is_scalar(choice):
+                choice.operands[choice.operands.index(operand)] = self._spill(operand, _is_scalar(choice))
+        while self._measure(choice) > self.limit and not _is_scalar(choice):
             candidates = [each for each in _in_registers(choice) if self.needs[each] > 1 and _can_spill(each)]
             if not candidates:
                 return
@@ -112,24 +124,27 @@ class _Allocator:
     def _in_order(self, choice: Choice) -> list[Choice]:
         return sorted(_in_registers(choice), key=lambda each: (each not in self.contracting, -self.needs[each]))
 
-    def _spill(self, choice: Choice) -> Choice:
+    def _spill(self, choice: Choice, for_processor: bool = False) -> Choice:
         """Moves a value's operations to a group before this one. Gives the choice that reads the value back."""
         group, value = self.group, choice.value
         assert value
-        slot = self.spills.take(value, self.target.layout)
+        dtype, layout = tile.dtype_of(value), self.target.layout
+        if _is_scalar(choice):  # It is slow, so it leaves any broadcast to the units.
+            layout = layout_of(tile.axes_of(value), *layout[-2:])
+        is_float_to_units = dtype.is_integer and not for_processor
+        slot = self.spills.take(f32 if is_float_to_units else bf16 if isinstance(dtype, BlockFloat) else dtype, layout)
         reload = flow.UnpackOp(slot, value.type)
         value.replace_all_uses_with(reload.result)
         Rewriter.insert_op(reload, InsertPoint.before(choice.source))
         moved = _operations_of(value)
         body = detach_all(op for op in group.body.ops if op in moved)
-        plain_span = symbols.span(self.target.layout)
-        span = group.span.data if choice in self.contracting else plain_span
+        span = group.span.data if choice in self.contracting else symbols.span(layout)
         earlier = like(group, flow.ComputeOp(span, [*body, flow.PackOp(value, slot)]))
         if choice in self.contracting:
-            group.span = flow.SpanAttr(plain_span)
+            group.span = flow.SpanAttr(symbols.span(self.target.layout))
         self._schedule(earlier, choice)
         Rewriter.insert_op(earlier, InsertPoint.before(group))
-        self._fit(reloading := self.selector.choose(reload.result))
+        self._fit(reloading := self.selector.choose(reload.result, for_processor))
         return reloading
 
     def _schedule(self, group: flow.ComputeOp, root: Choice) -> None:
@@ -151,6 +166,10 @@ class _Allocator:
 
 def _in_registers(choice: Choice) -> list[Choice]:
     return [operand for operand in choice.operands if isinstance(operand, Choice)]
+
+
+def _is_scalar(choice: Choice) -> bool:
+    return choice.step.unit == SCALAR
 
 
 def _can_spill(choice: Choice) -> bool:

@@ -50,9 +50,9 @@ def runs_once(op: Operation) -> bool:
 
 def packed_by(op: Operation) -> str:
     """The buffer that an operation writes through the packer, if it does."""
-    if isinstance(op, flow.ComputeOp):
-        return op.pack.slot.data.buffer
-    return op.slot.data.buffer if isinstance(op, flow.MaskOp) and not op.is_scalar else ""
+    if not isinstance(op, Work) or op.is_scalar:
+        return ""
+    return (op.pack if isinstance(op, flow.ComputeOp) else op).slot.data.buffer
 
 
 def work_in(scope: flow.Scope) -> Iterator[Work]:

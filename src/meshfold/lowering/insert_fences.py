@@ -1,21 +1,18 @@
 """On a core with a packer, keeps the unpacker from reading what the packer has yet to write.
 
     t = exp(x); y = t * t      =>      t = exp(x); fence; y = t * t
-    pad t                      =>      if ragged: hold; pad t; release
+    i = j + 1, on a processor  =>      hold; i = j + 1; release
 
 One fence covers everything that was packed before it. A queue's own waits order what passes between engines.
 """
 
-from collections import defaultdict
-
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.ir import flow
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import TRUE
-from meshfold.ir.flow import Program, when
-from meshfold.lowering.editing import detach_all, packed_by, runs_once, work_in
+from meshfold.ir.flow import Program
+from meshfold.lowering.editing import packed_by, runs_once, work_in
 from meshfold.plan.nest import Nest
 
 
@@ -23,14 +20,10 @@ def insert_fences(program: Program, nest: Nest) -> None:
     if not nest.machine.has_packer:
         return
     _fence_block(program.block, set())
-    by_processor = [op for op in work_in(program) if isinstance(op, flow.MaskOp | flow.PadOp) and not packed_by(op)]
-    fills: defaultdict[str, set[float]] = defaultdict(set)
-    for op in by_processor:
-        fills[op.slot.data.buffer].add(op.fill.data)
-    for op in by_processor:
-        # The packer never writes an input, but the unpacker may still be reading other padding from it.
-        if op.slot.data.end != "front" or len(fills[op.slot.data.buffer]) > 1:
-            _hold_packer_around(op, program.buffers[op.slot.data.buffer], nest)
+    for op in [op for op in work_in(program) if op.is_scalar]:
+        # A processor reads and writes slots behind the backs of both the packer and the unpacker.
+        Rewriter.insert_op(like(op, flow.FenceOp("hold")), InsertPoint.before(op))
+        Rewriter.insert_op(like(op, flow.FenceOp("release")), InsertPoint.after(op))
 
 
 def _fence_block(block: Block, pending: set[str]) -> set[str]:
@@ -49,15 +42,3 @@ def _fence_block(block: Block, pending: set[str]) -> set[str]:
                 pending = set()
             pending = pending | {target}
     return pending
-
-
-def _hold_packer_around(op: flow.MaskOp | flow.PadOp, buffer: flow.Buffer, nest: Nest) -> None:
-    """A processor is about to write lanes of a slot, behind the backs of both the packer and the unpacker."""
-    is_needed = TRUE
-    if isinstance(op, flow.PadOp):
-        size = next(extent.size for extent in op.span.data if extent.axis == op.axis.data)
-        edge = nest.machine.tile[buffer.layout[-2:].index(op.axis.data)]
-        is_needed = nest.simplify(~(size % edge).equals(0))
-    place = InsertPoint.after(op)
-    held: list[Operation] = [like(op, flow.FenceOp("hold")), *detach_all([op]), like(op, flow.FenceOp("release"))]
-    Rewriter.insert_op(when(is_needed, *held), place)

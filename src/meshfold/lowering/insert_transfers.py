@@ -20,6 +20,7 @@ from meshfold.ir.flow import Extent, PlacedTensor, Program, Slot, Span, when
 from meshfold.lowering.editing import guard, on
 from meshfold.lowering.read_ahead import read_ahead
 from meshfold.lowering.share_block import Phase, share_block
+from meshfold.lowering.take_turns import in_turn
 from meshfold.plan.nest import Nest
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Loop
@@ -29,7 +30,9 @@ def insert_transfers(program: Program, nest: Nest) -> None:
     for name, tensor in nest.problem.tensors.items():
         placement = nest.plan.tensors[name]
         level = nest.problem.level_of(placement)
-        program.declare(PlacedTensor(name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch))
+        home = PlacedTensor(name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch)
+        storage = nest.problem.transfers.storage[name]
+        program.declare(home if storage == home.stored else replace(home, storage=storage))
     router, sites = _Router(program, nest), defaultdict(list)
     for site in tile.find(program, flow.SiteOp):
         sites[site.subject.data].append(site)
@@ -166,6 +169,7 @@ class _Router:
             early = (loop for loop in loops if loop.axis.data in nest.problem.stops)
             is_computed = all_of(nest.has_work(loop.axis.data, loop.stop.data) for loop in early)
             writing = when(nest.is_root(level) & is_computed, like(site, write), flow.AwaitOp("writes"))
+            writing = in_turn(self.program, nest, level, access, writing)
             drain = on(level, move.mover, [flow.WaitOp(queue), *writing, flow.PopOp(queue)])
             Rewriter.insert_op([*self._as_inner(access, level, flow.PushOp(queue)), *drain], end)
 

@@ -18,6 +18,7 @@ from meshfold.lowering.assign_registers import assign_registers
 from meshfold.lowering.distribute import distribute
 from meshfold.lowering.insert_fences import insert_fences
 from meshfold.lowering.insert_transfers import insert_transfers
+from meshfold.lowering.legalize_transfers import legalize_transfers
 from meshfold.lowering.merge_partials import merge_partials
 from meshfold.lowering.order_signals import order_signals
 from meshfold.lowering.schedule_compute import schedule_compute
@@ -41,6 +42,7 @@ _PLAN_PASSES: dict[str, Callable[[Program, Nest], None]] = {
     "distribute": distribute,
     "merge-partials": merge_partials,
     "insert-transfers": insert_transfers,
+    "legalize-transfers": legalize_transfers,
     "order-signals": order_signals,
     "assign-addresses": assign_addresses,
     "insert-fences": insert_fences,
@@ -96,7 +98,7 @@ def within_buffer_limit(problem: Problem) -> Problem:
     machine = problem.machine
     if machine.is_native or len(machine.staged) > 1:
         return problem
-    limit = machine.memory(machine.leaf).max_buffers
+    limit = machine.memory(machine.leaf).max_buffers - len(problem.transfers.buffers)
     if len(problem.accesses) <= limit and len(symbolic_program(problem, (), ()).buffers) <= limit:
         return problem
     return replace(problem, pools_loads=True)

@@ -5,7 +5,7 @@
 
 Every value that leaves the registers gets a buffer of its own, and whatever works in place (a mask, an
 accumulation, a carried value) works on a copy. `share_buffers` then removes the copies that it can.
-Padding is given a harmless value before each dot and reduction.
+Padding is given a harmless value before each dot and reduction. A block that moves in rows is copied to or from tiles.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from meshfold.ir.flow import Buffer, Program, Slot
 from meshfold.ir.functions import identity
 from meshfold.ir.layout import Layout, Layouts
 from meshfold.ir.ranges import holds_throughout
+from meshfold.ir.storage import ROWS, TILES
 from meshfold.ir.tile import Kernel, axes_of, dtype_of
 from meshfold.lowering import symbols
 from meshfold.lowering.grouping import is_generated, values_in_registers
@@ -52,15 +53,14 @@ class _Scheduler:
             self.source = op
             match op:
                 case tile.LoadOp():
-                    name = self._queue(_access_name(op), op.access.data.layout, dtype_of(op.result))
+                    name = self._queue_for(op)
                     self.slots[op.result] = Slot(name, "front")
                     self.unawaited[op.result] = like(op, flow.LoadOp(name, op.access.data))
                 case tile.StoreOp():
-                    access = op.access.data
-                    name = self._queue(_access_name(op), access.layout, self.problem.tensors[access.tensor].dtype)
+                    name = self._queue_for(op)
                     self._output(op.value, Slot(name, "back"))
                     self._await_loads_before(op)
-                    self._emit(flow.StoreOp(name, access))
+                    self._emit(flow.StoreOp(name, op.access.data))
                 case tile.ForOp():
                     self._loop(op)
                 case tile.AllReduceOp():
@@ -91,6 +91,9 @@ class _Scheduler:
             source = self._laid(value, buffer.layout)
             self._emit(flow.PadOp(source, columns, 0.0, symbols.span(buffer.layout)))
             self._copy(source, target)
+        elif buffer.format == ROWS:
+            self._compute(value, tiled := self._in_tiles(buffer))
+            self._copy(tiled, target)
         else:
             self._compute(value, target)
 
@@ -211,8 +214,12 @@ class _Scheduler:
     def _stored(self, value: SSAValue) -> Slot:
         if load := self.unawaited.pop(value, None):
             self.emitted.append(load)
-            if self.problem.accesses[load.subject.data].is_pooled:  # The next load needs the slot.
-                queued, self.slots[value] = self.slots[value], self._scratch(value, load.access.data.layout)
+            queued, queue = self.slots[value], self.buffers[load.subject.data]
+            if queue.format == ROWS:
+                self.slots[value] = self._in_tiles(queue)
+            elif self.problem.accesses[queue.name].is_pooled:  # The next load needs the slot.
+                self.slots[value] = self._scratch(value, queue.layout)
+            if self.slots[value] != queued:
                 self._copy(queued, self.slots[value])
         return self.slots[value]
 
@@ -227,8 +234,18 @@ class _Scheduler:
         self.buffers[name] = Buffer(name, layout or self.layouts[value], self.problem.held_as(dtype_of(value)))
         return Slot(name)
 
-    def _queue(self, name: str, layout: Layout, dtype: DType) -> str:
-        self.buffers[name] = Buffer(name, layout, dtype, queue=True)
+    def _in_tiles(self, queue: Buffer) -> Slot:
+        """The units' side of a queue of rows."""
+        name = self._fresh(f"{queue.name}_tiles")
+        self.buffers[name] = Buffer(name, queue.layout, queue.dtype)
+        return Slot(name)
+
+    def _queue_for(self, op: tile.LoadOp | tile.StoreOp) -> str:
+        lanes = self.problem.transfers.lanes(op.access.data, isinstance(op, tile.StoreOp))
+        return self._queue(_access_name(op), op.access.data.layout, *lanes)
+
+    def _queue(self, name: str, layout: Layout, dtype: DType, format: str = TILES) -> str:
+        self.buffers[name] = Buffer(name, layout, dtype, queue=True, format=format)
         return name
 
     def _fresh(self, hint: str) -> str:

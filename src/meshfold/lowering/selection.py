@@ -5,19 +5,22 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from meshfold.dtypes import DType, boolean, i64
+from meshfold.dtypes import DType, boolean, fp8, i64
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr
 from meshfold.ir.flow import Buffer
 from meshfold.ir.functions import COMBINES
 from meshfold.ir.lines import line_of, tested
-from meshfold.ir.steps import MATRIX, UNPACKER, VECTOR, Immediate, Step, Tiles
+from meshfold.ir.steps import MATRIX, SCALAR, UNPACKER, VECTOR, Immediate, Step, Tiles
+from meshfold.ir.storage import ROWS
 from meshfold.ir.tile import dtype_of
 from meshfold.plan.units import Units
 
 _BROADCASTS = {(False, False): "", (True, False): "row", (False, True): "column", (True, True): "element"}
 """What repeats, by whether an operand lacks the result's rows and its columns."""
+_LARGEST_EXACT = 256
+"""Every integer up to this is a bf16."""
 
 
 @dataclass(eq=False)
@@ -32,32 +35,94 @@ class Choice:
 
 
 class Selector:
+    """On a core with a packer, the units hold floats and truths, and move tiles. A processor does the rest."""
+
     def __init__(self, units: Units, buffers: dict[str, Buffer], target: Buffer) -> None:
         self.units, self.machine, self.buffers = units, units.machine, buffers
-        self.plane = target.layout[-2:]
+        self.target, self.plane = target, target.layout[-2:]
 
-    def choose(self, value: SSAValue) -> Choice:
-        match op := value.owner:
-            case flow.UnpackOp():
-                choice = Choice(self._unpacking(op), op, [_tiles(value)])
-            case tile.ConstantOp():
-                choice = Choice(Step("fill", VECTOR), op, [_immediate(op)])
-            case tile.IndexOp():
-                choice = self._index(op, op.index.data)
-            case tile.DotOp():
-                choice = Choice(Step("dot", MATRIX), op, [_tiles(op.lhs), _tiles(op.rhs)])
-            case tile.ReduceOp():
-                unit = MATRIX if self.units.reduces_on_matrix(op.combine.data) else VECTOR
-                choice = Choice(Step("reduce", unit), op, [_tiles(op.value)])
-            case _:
-                assert isinstance(op, tile.MapOp)
-                choice = self._on_matrix_unit(op) or self._on_vector_unit(op)
+    def choose(self, value: SSAValue, for_processor: bool = False) -> Choice:
+        """`for_processor` says that one takes the value. It reads slots and makes constants and positions itself."""
+        op = value.owner
+        assert isinstance(op, Operation)
+        is_leaf = not op.operands
+        if self.machine.has_packer and ((is_leaf and for_processor) or self._needs_processor(op)):
+            choice = self._on_processor(op)
+        else:
+            choice = self._on_units(op)
         choice.step, choice.value = replace(choice.step, dtype=dtype_of(value)), value
         return choice
+
+    def _on_units(self, op: Operation) -> Choice:
+        match op:
+            case flow.UnpackOp():
+                return Choice(self._unpacking(op), op, [_tiles(op.result)])
+            case tile.ConstantOp():
+                return Choice(Step("fill", VECTOR), op, [_immediate(op)])
+            case tile.IndexOp():
+                return self._index(op, op.index.data)
+            case tile.DotOp():
+                return Choice(Step("dot", MATRIX), op, [_tiles(op.lhs), _tiles(op.rhs)])
+            case tile.ReduceOp():
+                return Choice(self._reduction(op), op, [_tiles(op.value)])
+        assert isinstance(op, tile.MapOp)
+        return self._on_matrix_unit(op) or self._on_vector_unit(op)
+
+    def _on_processor(self, op: Operation) -> Choice:
+        match op:
+            case flow.UnpackOp():
+                return Choice(Step("unpack", SCALAR), op, [_tiles(op.result)])
+            case tile.ConstantOp():
+                return Choice(Step("fill", SCALAR), op, [_immediate(op)])
+            case tile.IndexOp():
+                return Choice(Step("index", SCALAR, position=op.index.data), op)
+            case tile.DotOp() | tile.ReduceOp():
+                instruction = "dot" if isinstance(op, tile.DotOp) else "reduce"
+                return Choice(Step(instruction, SCALAR), op, list(map(_tiles, op.operands)))
+        assert isinstance(op, tile.MapOp)
+        return Choice(Step(op.function.data, SCALAR), op, [self.choose(x, for_processor=True) for x in op.arguments])
+
+    def _needs_processor(self, op: Operation) -> bool:
+        match op:
+            case flow.UnpackOp():
+                step = self._unpacking(op)
+                moves_lanes = step.instruction == "rearrange" or (step.instruction == "transpose" and bool(step.form))
+                return moves_lanes or self.buffers[op.slot.data.buffer].dtype.is_integer
+            case tile.ConstantOp():
+                return False
+            case tile.IndexOp():
+                return not _is_drawn(self._index(op, op.index.data))
+            case tile.ReduceOp() if not self._reduction(op).form and not self._reduces_within_tiles(op):
+                return True
+        result = dtype_of(op.results[0])
+        if isinstance(op, tile.MapOp) and op.function.data == "copy" and result is fp8:
+            return not self.target.queue  # No unit rounds to it. A mover does, on the way out.
+        return result.is_integer or any(map(self._is_exact_only_as_integer, op.operands))
+
+    def _is_exact_only_as_integer(self, value: SSAValue) -> bool:
+        """The units hold small constants, positions that they draw, and bytes that a mover has made floats."""
+        op = value.owner
+        assert isinstance(op, Operation)
+        is_large = isinstance(op, tile.ConstantOp) and abs(op.value.data) > _LARGEST_EXACT
+        return dtype_of(value).is_integer and (is_large or self._needs_processor(op))
+
+    def _reduction(self, op: tile.ReduceOp) -> Step:
+        plane = self.buffers[flow.unpacked_from(op.value)].layout[-2:]
+        if self.machine.has_packer and set(plane).isdisjoint(op.over.data) and plane == self.plane:
+            return Step("reduce", VECTOR, form="across")
+        return Step("reduce", MATRIX if self.units.reduces_on_matrix(op.combine.data) else VECTOR)
+
+    def _reduces_within_tiles(self, op: tile.ReduceOp) -> bool:
+        """Whether the matrix unit can, and leaves the result as it is wanted."""
+        plane = self.buffers[flow.unpacked_from(op.value)].layout[-2:]
+        left = tuple(UNIT if axis in op.over.data else axis for axis in plane)
+        return self.units.reduces_on_matrix(op.combine.data) and plane != left == self.plane
 
     def _unpacking(self, op: flow.UnpackOp) -> Step:
         source = self.buffers[op.slot.data.buffer]
         own = source.layout[-2:]
+        if source.format != self.target.format:
+            return Step("tilize" if source.format == ROWS else "untilize", UNPACKER)
         if self.machine.tile == (1, 1) or own == self.plane:
             return Step("unpack", UNPACKER)
         if set(own) - {UNIT} != set(self.plane) & set(source.axes):
@@ -118,6 +183,12 @@ class Selector:
         if call and call.op in ("and", "or", "min", "max"):
             return Choice(Step(call.op, VECTOR, dtype=dtype), op, [self._index(op, part) for part in call.args])
         return Choice(step, op)
+
+
+def _is_drawn(choice: Choice) -> bool:
+    """Whether all the positions in it are of a form that a vector unit can make."""
+    is_formless = choice.step.instruction == "index" and not choice.step.form
+    return not is_formless and all(_is_drawn(each) for each in choice.operands if isinstance(each, Choice))
 
 
 def _type_of(part: Expr) -> DType:

@@ -68,7 +68,8 @@ def sources_of(step: Step, group: flow.ComputeOp, buffers: dict[str, flow.Buffer
 class _Configurer:
     def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.machine, self.buffers = program, nest.machine, program.buffers
-        self.groups = [op for op in work_in(program) if isinstance(op, flow.ComputeOp)]
+        self.packing = [op for op in work_in(program) if packed_by(op)]
+        self.groups = [op for op in self.packing if isinstance(op, flow.ComputeOp)]
         self.accumulates = any(group.pack.accumulate.data != FALSE for group in self.groups)
         self.known: dict[str, str] = {}
         """The state of each part, where it is the same on every path to here."""
@@ -85,7 +86,7 @@ class _Configurer:
     def _opening(self) -> Setting:
         """Suits the first step that unpacks. If the constants are needed, they are the first to be packed."""
         sources = [sources_of(step, group, self.buffers) for group in self.groups for step in group.steps]
-        masks_by_lines = any(isinstance(op, flow.MaskOp) and not op.is_scalar for op in work_in(self.program))
+        masks_by_lines = any(isinstance(op, flow.FillOp) for op in self.packing)
         needs_constants = masks_by_lines or any(CONSTANTS in each for each in sources)
         target = CONSTANTS if needs_constants else packed_by(self.groups[0])
         earliest = next(filter(None, sources), (target,))
@@ -102,9 +103,9 @@ class _Configurer:
                     self._before_loop(op, [wants for work in work_in(op) for wants in self._wants_of(work)])
                 with self._perhaps():
                     self._visit(op.block)
-            elif isinstance(op, flow.ComputeOp):
+            elif isinstance(op, flow.ComputeOp) and not op.is_scalar:
                 self._group(op)
-            elif isinstance(op, flow.MaskOp):
+            elif isinstance(op, flow.MaskOp | flow.PadOp):
                 for wants in self._wants_of(op):
                     self._set_before(op, wants)
 
@@ -118,10 +119,10 @@ class _Configurer:
 
     def _wants_of(self, op: Work) -> list[_Wants]:
         """The packer's, then those of each step."""
-        if isinstance(op, flow.ComputeOp):
-            return [self._packing(packed_by(op), op.pack.accumulate.data), *(self._running(x, op) for x in op.steps)]
         if not packed_by(op):
             return []
+        if isinstance(op, flow.ComputeOp):
+            return [self._packing(packed_by(op), op.pack.accumulate.data), *(self._running(x, op) for x in op.steps)]
         return [self._packing(packed_by(op), FALSE), dict.fromkeys(("first", "second", "unit"), _SETS_ITSELF)]
 
     def _packing(self, target: str, accumulate: Expr) -> _Wants:
@@ -133,7 +134,8 @@ class _Configurer:
             return {}
         sources = zip(("first", "second"), sources_of(step, group, self.buffers), strict=False)
         wants = {part: _Want(self._format(name), Setting(part, (name,))) for part, name in sources}
-        return wants | {"unit": _SETS_ITSELF if step.draws_line else _Want(self._mode(step, group), Setting("unit"))}
+        sets_itself = step.draws_line or step.instruction in ("tilize", "untilize")
+        return wants | {"unit": _SETS_ITSELF if sets_itself else _Want(self._mode(step, group), Setting("unit"))}
 
     def _mode(self, step: Step, group: flow.ComputeOp) -> str:
         immediates = [isinstance(operand, Immediate) for operand in step.operands]

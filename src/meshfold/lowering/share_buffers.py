@@ -61,7 +61,7 @@ class _Sharing:
         if not isinstance(unpack, flow.UnpackOp) or op.pack.accumulate.data != FALSE:
             return ""
         source = self.buffers[unpack.slot.data.buffer]
-        alike = (source.layout, source.dtype) == (target.layout, target.dtype)
+        alike = _kind(source) == _kind(target)
         idle = all(
             isinstance(step, tile.MapOp) and step.function.data == "copy" and tile.dtype_of(step.result) == target.dtype
             for step in middle
@@ -70,7 +70,7 @@ class _Sharing:
 
     def try_merge(self, kept: str, dropped: str) -> bool:
         keeper, other = self.buffers[kept], self.buffers[dropped]
-        if other.queue or dropped in self.clashes[kept] or (keeper.layout, keeper.dtype) != (other.layout, other.dtype):
+        if other.queue or dropped in self.clashes[kept] or _kind(keeper) != _kind(other):
             return False
         if keeper.queue and not (kept in self.senders and self._only_while_reserved(dropped, self.senders[kept])):
             return False
@@ -109,6 +109,10 @@ class _Sharing:
         for other in set(others) - {name}:
             self.clashes[name].add(other)
             self.clashes[other].add(name)
+
+
+def _kind(buffer: flow.Buffer) -> tuple[object, ...]:
+    return buffer.layout, buffer.dtype, buffer.format
 
 
 def _reads(op: Operation) -> set[str]:

@@ -19,6 +19,7 @@ from meshfold.ir.attributes import like
 from meshfold.ir.simplify import simplify_block
 from meshfold.ir.tile import Kernel
 from meshfold.lowering.editing import detach_all
+from meshfold.lowering.fit_to_units import fit_to_units
 from meshfold.plan.problem import ACCESS_NAME, Problem
 
 
@@ -38,6 +39,8 @@ def specialize(problem: Problem, single: Collection[str], split: Collection[str]
             combine.erase(safe_erase=False)
         if loop.axis.data in single:
             _inline(loop)
+    if problem.machine.has_packer:
+        fit_to_units(kernel, problem.units)
     for reduction in tile.find(kernel, tile.ReduceOp):
         _make_room_for_identity(reduction)
     simplify_block(kernel.body.block)

@@ -174,6 +174,7 @@ class Datapath(Table):
     packer: bool | None = None
     fence_cycles: Cycles = 0
     setting_cycles: Cycles = 0
+    scalar_cycles: Cycles = 8
 
 
 class Matrix(Table):

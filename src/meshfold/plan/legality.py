@@ -42,7 +42,15 @@ def _check_keys(key: str, what: str, given: Iterable[str], wanted: Collection[st
 
 def _check_placement(problem: Problem, tensor: str, placement: Placement) -> None:
     machine = problem.machine
-    if any(side % edge for side, edge in zip(placement.page, machine.tile, strict=True)):
+    default = problem.default_placement(tensor)
+    if (placement.format or "tiles") != default.format:
+        raise Error(
+            f"tensors.{tensor}.format is {placement.format}, but {tensor} lies in {default.format}. Plan it again."
+        )
+    if default.format == "rows":
+        if (placement.page, placement.pitch) != (default.page, default.pitch):
+            raise Error(f"tensors.{tensor} lies in rows, so its page must be 1x{default.page[1]} and its pitch 1.")
+    elif any(side % edge for side, edge in zip(placement.page, machine.tile, strict=True)):
         height, width = machine.tile
         raise Error(f"tensors.{tensor}.page must be whole tiles of {height}x{width}; it is {placement.page}.")
     if not machine.memory(problem.level_of(placement)).keeps_tensors:

@@ -1,8 +1,11 @@
-"""Where a Module's temporaries lie between its launches."""
+"""How a Module's tensors lie between its launches, and where its temporaries do."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from meshfold.ir.module import Launch
+from meshfold.ir.storage import TILES, Storage, have_same_tiles
+from meshfold.machine.machine import Machine
 from meshfold.plan.arena import Arena
 
 
@@ -15,6 +18,8 @@ class MemoryPlan:
 
     It lies beside the buffers of every launch, for the whole of a call.
     """
+    storage: Mapping[str, Storage] = field(default_factory=dict)
+    """How each variable lies, on a machine where there is more than one way."""
 
     def resident_in(self, launch: Launch) -> list[str]:
         """By the kernel's names for them."""
@@ -24,3 +29,24 @@ class MemoryPlan:
         """The part of each core's resident arena that is not for this launch's own tensors."""
         own = sum(self.resident.lives[launch.bound[name]].nbytes for name in self.resident_in(launch))
         return self.resident.nbytes - own
+
+
+def storage_in(launch: Launch, storage: Mapping[str, Storage], machine: Machine) -> dict[str, Storage]:
+    """By the kernel's names, where the variables' `storage` or the launch's views say anything."""
+    found = {}
+    for own, tensor in launch.kernel.tensors.items():
+        plain = Storage(tensor.shape, tensor.dtype)
+        if launch.bound[own] in storage:
+            found[own] = as_seen(storage[launch.bound[own]], launch, own, machine)
+        elif own in launch.views:
+            found[own] = replace(plain, view=launch.views[own])
+    return found
+
+
+def as_seen(storage: Storage, launch: Launch, own: str, machine: Machine) -> Storage:
+    """A variable as one launch has it. If the kernel's shape has the same tiles, it stands for the variable's."""
+    shape = launch.kernel.tensors[own].shape
+    if own in launch.views:
+        return replace(storage, view=launch.views[own])
+    is_alike = storage.format == TILES and have_same_tiles(storage.shape, shape, machine.tile[0])
+    return replace(storage, shape=shape) if is_alike else storage

@@ -1,12 +1,11 @@
 """The decisions that only a processor has (packing and registers), and those that it lacks."""
 
-from functools import lru_cache
-
 from meshfold.errors import Error
+from meshfold.ir import storage
 from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE, Expr, expr
-from meshfold.ir.periods import stays_within
-from meshfold.ir.ranges import bounds_where, rejoined, simplify
+from meshfold.ir.expr import TRUE, Expr
+from meshfold.ir.periods import is_inside
+from meshfold.ir.ranges import rejoined, simplify
 from meshfold.machine.machine import Machine
 from meshfold.plan.plan import LevelPlan, Pack
 from meshfold.plan.problem import NamedAccess, Problem
@@ -18,9 +17,8 @@ def vector_registers(machine: Machine) -> int:
 
 def flat_offset(problem: Problem, access: Access) -> Expr:
     """Where an access's element lies in its row-major tensor."""
-    offset = expr(0)
-    for index, size in zip(access.index, problem.tensors[access.tensor].shape, strict=True):
-        offset = offset * size + index
+    view = problem.transfers.storage[access.tensor].view
+    offset = storage.flat_offset(access.index, problem.tensors[access.tensor].shape, view)
     return rejoined(simplify(offset, problem.extents))
 
 
@@ -30,13 +28,7 @@ def unproved_bounds(problem: Problem, access: Access) -> list[tuple[Expr, int]]:
         zip(access.index, problem.tensors[access.tensor].shape, strict=True),
         tuple(problem.extents.items()),
     )
-    return [(index, size) for index, size in dimensions if not _is_inside(index, access.valid, size, extents)]
-
-
-@lru_cache(maxsize=1024)
-def _is_inside(index: Expr, valid: Expr, size: int, extents: tuple[tuple[str, int], ...]) -> bool:
-    low, high = bounds_where(index, valid, dict(extents))
-    return (low >= 0 and high < size) or stays_within(index, valid, size, dict(extents))
+    return [(index, size) for index, size in dimensions if not is_inside(index, access.valid, size, extents)]
 
 
 def packings(problem: Problem, named: NamedAccess) -> tuple[Pack, ...]:

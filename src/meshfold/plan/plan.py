@@ -115,6 +115,8 @@ class Placement:
     memory: str
     page: Sides
     pitch: Positive
+    format: Literal["tiles", "rows"] | None = None
+    """Plans of release 0.1 have none. Their tensors are in tiles, and in the shapes that their kernels see."""
 
 
 @_strict

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, DType, Tensor, as_dtype, f32
+from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, DType, Tensor, as_dtype, bf16, f16, f32, fp8
 from meshfold.errors import Error, unknown
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
@@ -15,11 +15,13 @@ from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Options
 from meshfold.ir.functions import COMBINES, FUNCTIONS
 from meshfold.ir.layout import Layouts
+from meshfold.ir.storage import ROWS, Storage
 from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
 from meshfold.machine.schema import for_type
 from meshfold.plan.plan import Placement
+from meshfold.plan.transfers import Transfers
 from meshfold.plan.units import Units
 from meshfold.support.forking import cached_property
 
@@ -60,6 +62,10 @@ class Problem:
     """Of each core's scratchpad, those that the Module's memory plan keeps for other launches' tensors."""
     pools_loads: bool = False
     """Whether like loads take turns in one queue, for want of buffers."""
+    given_storage: Mapping[str, Storage] = field(default_factory=dict)
+    """For the tensors of which the Module's memory plan says how they lie."""
+    legalizes: bool = True
+    """Whether a core with a packer is held to what its movers and units can do. Portable C has no such limits."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What is derived points into the kernel, and is derived again."""
@@ -70,9 +76,11 @@ class Problem:
         texts = {"kernel": text_of(self.kernel), "machine": self.machine.fingerprint()}
         return repr({each.name: texts.get(each.name) or getattr(self, each.name) for each in fields(self)})
 
-    def expanded_for(self, instructions: Collection[str]) -> "Problem":
+    def for_backend(self, instructions: Collection[str], legalizes: bool) -> "Problem":
         """With no function that a back end lacks, if the table has an expansion of it."""
         kernel = expand_functions(self.kernel, instructions)
+        if self.transfers.are_walked and not legalizes:
+            return replace(self, kernel=kernel, legalizes=False)
         return self if kernel is self.kernel else replace(self, kernel=kernel)
 
     @staticmethod
@@ -111,6 +119,10 @@ class Problem:
     @cached_property
     def units(self) -> Units:
         return Units(self.machine, self.options)
+
+    @cached_property
+    def transfers(self) -> Transfers:
+        return Transfers(self.kernel, self.machine, self.options, self.granules, self.given_storage, self.legalizes)
 
     @cached_property
     def extents(self) -> dict[str, int]:
@@ -218,21 +230,29 @@ class Problem:
 
     def held_as(self, dtype: DType) -> DType:
         """The type in which an intermediate value is kept."""
-        return as_dtype(self.options.accumulate) if dtype is f32 else dtype
+        if self.transfers.are_walked and dtype is fp8:
+            return bf16
+        is_accumulated = dtype is f32 or (self.transfers.are_walked and dtype is f16)
+        return as_dtype(self.options.accumulate) if is_accumulated else dtype
 
     def padded_shape(self, tensor: str) -> tuple[int, int, int]:
-        """A tensor as a stack of matrices of whole tiles: how many, their rows and their columns."""
-        *stack, rows, columns = (1, 1, *self.tensors[tensor].shape)
+        """A tensor as it lies, a stack of matrices of whole tiles or rows: how many, their rows and their columns."""
+        storage = self.transfers.storage[tensor]
+        stack, rows, columns = storage.matrices
         height, width = self.machine.tile
-        return math.prod(stack), -(-rows // height) * height, -(-columns // width) * width
+        if storage.format == ROWS:  # Each starts where a read can.
+            height, width = 1, max(1, self.machine.memory(self.machine.leaf).alignment * 8 // storage.dtype.bits)
+        return stack, -(-rows // height) * height, -(-columns // width) * width
 
     def default_placement(self, tensor: str) -> Placement:
-        """Interleaved over the home memory's banks: a tile to a page, or with flat tiles a piece of a row."""
+        """Interleaved over the home memory's banks: a tile or a row to a page, or with flat tiles a piece of a row."""
         memory, page = self.machine.memory(self.machine.home), self.machine.tile
+        if self.transfers.storage[tensor].format == ROWS:
+            return Placement(memory.name, (1, self.padded_shape(tensor)[2]), 1, "rows")
         if page[0] == 1:
             tiles = int(memory.page_bytes / self.tensors[tensor].dtype.bytes_per_element) // page[1]
             page = (1, max(1, tiles) * page[1])
-        return Placement(memory.name, page, -(-self.padded_shape(tensor)[2] // page[1]))
+        return Placement(memory.name, page, -(-self.padded_shape(tensor)[2] // page[1]), "tiles")
 
     def level_of(self, placement: Placement) -> str:
         machine = self.machine
@@ -248,7 +268,7 @@ class Problem:
         if placement.pitch < (across := -(-columns // width)):
             raise Error(f"tensors.{tensor}.pitch is {placement.pitch}, but a row has {across} pages. Raise it.")
         pages = (stack * -(-rows // height) - 1) * placement.pitch + across
-        page_bytes = self.tensors[tensor].dtype.nbytes(height * width)
+        page_bytes = self.transfers.storage[tensor].dtype.nbytes(height * width)
         return -(-pages // self.machine.banks(self.level_of(placement))) * page_bytes
 
 

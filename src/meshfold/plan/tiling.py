@@ -12,7 +12,7 @@ import numpy as np
 from meshfold.errors import Error, unknown
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT
-from meshfold.plan.grid import Grid, Stage
+from meshfold.plan.grid import Dimensions, Grid, Stage
 from meshfold.plan.plan import LevelPlan
 from meshfold.plan.problem import NamedAccess, Problem
 
@@ -155,11 +155,21 @@ class Tiling:
         support = self.problem.machine.network(level, self.problem.machine.network_index(level, move.mover)).multicast
         return [] if access.is_store else self.grids[level].stages(access.access.axes, move.share, support)
 
+    def turn_takers(self, access: NamedAccess, level: str) -> Dimensions:
+        """The fold's dimensions along which cores may combine with the same elements, and have no atomics for it."""
+        problem = self.problem
+        if not access.access.combine or not problem.transfers.are_walked:
+            return ()
+        is_alone = sum(other.access.tensor == access.access.tensor for other in problem.accesses.values()) == 1
+        apart = {*self.split_axes(), *(access.access.separating(problem.extents) if is_alone else ())}
+        return tuple(d for d, (axis, size) in enumerate(self.levels[level].fold) if size > 1 and axis not in apart)
+
     def shares_along(self, axis: str, level: str) -> bool:
-        """Whether instances that differ along `axis` pass blocks to each other, and so keep in step."""
-        dimensions = self.grids[level].dimensions_of(axis)
-        shared = (self.stages(self.problem.accesses[name], level) for name in self.levels[level].moves)
-        return any(dimension in dimensions for stages in shared for stage in stages for dimension in stage.dimensions)
+        """Whether instances that differ along `axis` pass blocks or turns to each other, and so keep in step."""
+        accesses = [self.problem.accesses[name] for name in self.levels[level].moves]
+        groups = [stage.dimensions for access in accesses for stage in self.stages(access, level)]
+        groups += [self.turn_takers(access, level) for access in accesses]
+        return any(dimension in group for group in groups for dimension in self.grids[level].dimensions_of(axis))
 
     def slots_held(self, residency: Residency) -> Count:
         return self.trips([loop for loop in residency.held if loop in residency.moving])

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import place_of
+from meshfold.ir.walks import RunWalk
+from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.search.result import PlannedLaunch
 
 _NOTICEABLE = 0.05
@@ -23,13 +25,30 @@ def caveats(launches: Sequence[PlannedLaunch]) -> Iterator[tuple[str, str]]:
 def _notes(launch: PlannedLaunch) -> Iterator[str]:
     problem = launch.problem
     for named in problem.accesses.values():
-        if named.access.is_gather:
-            verb = "scatters" if named.is_store else "gathers"
-            yield f"{place_of(named.sites[0])} {verb} {named.access.tensor} element by element, which is slow"
+        if slowness := _slowness(named, problem):
+            yield f"{place_of(named.sites[0])} {slowness}, which is slow"
+    for op in tile.walk(launch.program):
+        if isinstance(op, flow.ComputeOp | flow.FillOp) and op.is_scalar:
+            yield f"{place_of(op)} is computed lane by lane, as no unit can do it, which is slow"
     if launch.trace.events_in_full:
         yield "the run is very long, so its figures are extrapolated from its first waves and steps"
     if problem.kernel.tables and not problem.integers:
         yield f"timed for the worst case of the integers in {', '.join(sorted(problem.kernel.tables))}"
+
+
+def _slowness(named: NamedAccess, problem: Problem) -> str:
+    access, transfers = named.access, problem.transfers
+    by_elements = access.is_gather
+    if transfers.are_walked:
+        walk = transfers.walk(access, named.is_store)
+        is_wide = problem.extents.get(access.layout[-1], 1) > 1
+        by_elements = isinstance(walk, RunWalk) and is_wide and (walk.period == 1 or walk.step != 1)
+    if by_elements:
+        return f"{'scatters' if named.is_store else 'gathers'} {access.tensor} element by element"
+    dtype = problem.tensors[access.tensor].dtype
+    if dtype is not transfers.lanes(access, named.is_store).dtype:
+        return f"has a mover convert each element of {access.tensor}, as no unit takes {dtype}"
+    return ""
 
 
 def _uncalibrated(launch: PlannedLaunch) -> list[str]:

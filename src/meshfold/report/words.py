@@ -1,6 +1,7 @@
 """A plan and its simulated time in a kernel engineer's words."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from meshfold.ir.flow import Program
@@ -65,7 +66,10 @@ def plan_rows(problem: Problem, plan: Plan, program: Program) -> Iterator[Row]:
     for name in problem.levels:
         yield from _level(nest, name, program)
     for name, placement in plan.tensors.items():
-        if placement != problem.default_placement(name):
+        default = problem.default_placement(name)
+        if placement.format == "rows":
+            yield "placement", f"{name} in {placement.memory}: rows of {problem.transfers.storage[name].matrices[2]}"
+        elif replace(placement, format=default.format) != default:
             pages = "x".join(map(str, placement.page))
             yield "placement", f"{name} in {placement.memory}: pages of {pages}, pitch {placement.pitch}"
 

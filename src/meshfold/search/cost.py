@@ -284,6 +284,7 @@ def _fullness(
     parts = []
     if level == problem.machine.leaf:
         sizes += [problem.foreign_bytes, *(_bytes_of(buffer, tiling) for buffer in work.own_buffers)]
+        sizes += [buffer.nbytes for buffer in problem.transfers.buffers]
         slots = {load.access.name: load.slots * load.move.depth for load in _loads(flows)}
         parts = [part.need / part.limit for part in limited_parts(tiling, work.program, slots)]
     needed = sum(round_up(size, memory.alignment) for size in sizes)

@@ -1,12 +1,14 @@
 """The decisions between a Module's launches, and the Module with all its launches planned."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from meshfold.ir.flow import Options
 from meshfold.ir.module import Module, Role
+from meshfold.ir.storage import Storage
 from meshfold.machine.machine import Machine
 from meshfold.plan.arena import Arena, Life, peak_of
-from meshfold.plan.memory import MemoryPlan
+from meshfold.plan.memory import MemoryPlan, storage_in
 from meshfold.plan.problem import Problem
 from meshfold.search.result import PlannedLaunch
 
@@ -34,13 +36,13 @@ class PlannedModule:
         return peak_of({name: Life(nbytes, *lifetimes[name]) for name, nbytes in sizes.items()})
 
 
-def plan_memory(module: Module, machine: Machine, may_reside: bool) -> MemoryPlan:
+def plan_memory(module: Module, machine: Machine, storage: Mapping[str, Storage], may_reside: bool) -> MemoryPlan:
     lifetimes = module.lifetimes
     temporaries = {} if module.is_hosted else module.having(Role.TEMPORARY)
     lives = {name: Life(tensor.dtype.nbytes(tensor.size), *lifetimes[name]) for name, tensor in temporaries.items()}
-    shares = _shares(module, machine, lives) if may_reside and _can_hold_tensors(machine) else {}
+    shares = _shares(module, machine, storage, lives) if may_reside and _can_hold_tensors(machine) else {}
     room = machine.memory(machine.leaf).usable * _RESIDENT_SHARE
-    return MemoryPlan(Arena(lives), _fitting(shares, room))
+    return MemoryPlan(Arena(lives), _fitting(shares, room), storage)
 
 
 def _can_hold_tensors(machine: Machine) -> bool:
@@ -50,11 +52,13 @@ def _can_hold_tensors(machine: Machine) -> bool:
     return machine.network(machine.leaf, 0).peers and machine.memory(machine.leaf).keeps_tensors
 
 
-def _shares(module: Module, machine: Machine, lives: dict[str, Life]) -> dict[str, Life]:
+def _shares(
+    module: Module, machine: Machine, storage: Mapping[str, Storage], lives: dict[str, Life]
+) -> dict[str, Life]:
     """The same lives, with the bytes that each core would hold."""
     shares = {}
     for launch in module.launches:
-        problem = Problem(launch.kernel, machine, Options())
+        problem = Problem(launch.kernel, machine, Options(), given_storage=storage_in(launch, storage, machine))
         for own in launch.kernel.outputs:
             if launch.bound[own] in lives:
                 placement = replace(problem.default_placement(own), memory=machine.memory(machine.leaf).name)

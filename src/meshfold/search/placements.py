@@ -1,13 +1,14 @@
 """Where tensors live: as the caller has them, or in pages that suit a plan's blocks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.errors import unknown
 from meshfold.ir.access import UNIT
+from meshfold.ir.storage import ROWS
 from meshfold.plan.plan import Placement
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import Loop, Tiling, ceil_div, round_up
@@ -20,7 +21,7 @@ _INSTANCES_SAMPLED = 1024
 
 @dataclass(frozen=True)
 class Boundary:
-    """For each tensor: `dram` (interleaved, the default), `l1` (sharded over the cores), or `free`."""
+    """For each tensor: `dram` (interleaved, the default), `l1` (sharded over the cores), `free`, or `rows` in DRAM."""
 
     layouts: Mapping[str, str] = field(default_factory=dict)
 
@@ -35,14 +36,17 @@ class Boundary:
         found: dict[str, Placement | None] = {}
         for tensor in problem.tensors:
             layout = self.layouts.get(tensor, self.layouts.get(EVERY_TENSOR, "dram")).strip().lower()
-            if layout in ("dram", home):
-                found[tensor] = problem.default_placement(tensor)
+            default = problem.default_placement(tensor)
+            if layout in ("dram", home, ROWS) or (layout == "free" and default.format == ROWS):
+                found[tensor] = default
+            elif layout in ("l1", local) and default.format == ROWS:
+                found[tensor] = replace(default, memory=local)
             elif layout in ("l1", local):
                 found[tensor] = sharded(problem, tensor, spread)
             elif layout == "free":
                 found[tensor] = None
             else:
-                raise unknown("layout", layout, ("dram", "l1", "free"), f"--layout {tensor}")
+                raise unknown("layout", layout, ("dram", "l1", "free", ROWS), f"--layout {tensor}")
         return found
 
 
@@ -62,7 +66,7 @@ def sharded(problem: Problem, tensor: str, spread: Mapping[str, int]) -> Placeme
         across *= min(spare, max(1, columns // machine.tile[1] // across))
     down *= max(1, cores // (stack * down * across))
     page = round_up(ceil_div(rows, down), machine.tile[0]), round_up(ceil_div(columns, across), machine.tile[1])
-    return Placement(machine.memory(machine.leaf).name, page, ceil_div(columns, page[1]))
+    return Placement(machine.memory(machine.leaf).name, page, ceil_div(columns, page[1]), "tiles")
 
 
 def suited(tiling: Tiling, tensor: str) -> Placement:
@@ -79,7 +83,7 @@ def suited(tiling: Tiling, tensor: str) -> Placement:
     height, width = machine.tile
     width = _largest_piece(columns, width, goal / element / height)
     page = _largest_piece(rows, height, goal / element / width), width
-    return Placement(machine.memory(machine.home).name, page, _best_pitch(tiling, tensor, layout, page))
+    return Placement(machine.memory(machine.home).name, page, _best_pitch(tiling, tensor, layout, page), "tiles")
 
 
 def _best_pitch(tiling: Tiling, tensor: str, layout: tuple[str, ...], page: tuple[int, int]) -> int:

@@ -8,6 +8,8 @@ import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.ir.access import UNIT
+from meshfold.ir.flow import Buffer
+from meshfold.ir.walks import TileWalk
 from meshfold.machine.machine import Machine
 from meshfold.machine.routes import link_loads
 from meshfold.plan.grid import Dimensions, Grid, Stage
@@ -15,6 +17,7 @@ from meshfold.plan.plan import Fetcher, Move, Placement
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Loop, Residency, Tiling, ceil_div
 from meshfold.search.work import passes, visited_share
+from meshfold.simulator.walking import price_walk
 from meshfold.support.forking import cached_property
 
 
@@ -67,7 +70,11 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     network_index = machine.network_index(level, move.mover)
     network, mover = machine.network(level, network_index), machine.levels[level].movers[move.mover]
     shape = tiling.shape(access.access.layout, level)
-    nbytes = math.prod(shape) * problem.tensors[access.access.tensor].dtype.bytes_per_element
+    lanes, storage = (
+        problem.transfers.lanes(access.access, access.is_store),
+        problem.transfers.storage[access.access.tensor],
+    )
+    slot_bytes, nbytes = (math.prod(shape) * dtype.bytes_per_element for dtype in (lanes.dtype, storage.dtype))
     residency = tiling.residency(access, level)
     count, blocks, slots = repeats(tiling, access, residency)
 
@@ -83,6 +90,10 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     packets, banks_reached = ceil_div(nbytes, network.packet_bytes), banks
     if placement and is_outermost:
         packets, banks_reached = _pages(tiling, access, level, placement, shape, packets, banks)
+    walking = 0.0
+    if problem.transfers.are_walked and not problem.transfers.is_plain(access.access, access.is_store):
+        packets, nbytes, walking = _walking(tiling, access, level, shape)
+        banks_reached = np.minimum(banks, packets * tiling.levels[level].used)
     wire_bytes = nbytes + packets * network.header_bytes
 
     # Who moves it, and over which links.
@@ -94,21 +105,25 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     locality = _locality(tiling, access, level, banks) if placement is None and is_outermost else 1.0
     contention = 1 + network.contention_loss * (fetchers > 1)
     issuing = packets * (mover.address_cycles + (mover.write_cycles if access.is_store else mover.read_cycles))
+    issuing = issuing + walking
+    latency = memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles
+    if access.access.combine and problem.transfers.are_walked:  # Each piece is read and written, in a core's turn.
+        issuing = (issuing + 2 * packets * latency) * tiling.grids[level].size(tiling.turn_takers(access, level))
 
-    sending = (nbytes + ceil_div(nbytes, network.packet_bytes) * network.header_bytes) / rate
-    passing, spreading = _sharing(tiling, access, level, nbytes, sending, hops)
+    sending = (slot_bytes + ceil_div(slot_bytes, network.packet_bytes) * network.header_bytes) / rate
+    passing, spreading = _sharing(tiling, access, level, slot_bytes, sending, hops)
     steps_that_move = [loop for loop in tiling.steps(access.loops) if loop.axis in access.access.axes]
     return Traffic(
         access=access,
         move=move,
         network=network_index,
-        buffer_bytes=nbytes * slots * move.depth,
+        buffer_bytes=slot_bytes * slots * move.depth,
         slots=slots,
         count=count,
         blocks=blocks,
         first_wave=math.prod(passes(tiling, loop, moves_with_it=True) for loop in steps_that_move),
         passes=tiling.trips([loop for loop in residency.held if loop not in residency.moving]),
-        latency=memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles,
+        latency=latency,
         at_port=np.maximum(issuing, wire_bytes / rate),
         at_banks=nbytes * fetchers * arrays / (banks_reached * memory.rate),
         on_links=wire_bytes * fetchers * busiest_load * locality * contention / network.bytes_per_cycle,
@@ -119,6 +134,27 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
         sending=sending if stages else 0.0,
         is_shared=bool(stages),
     )
+
+
+def _walking(tiling: Tiling, access: NamedAccess, level: str, shape: tuple[Count, ...]) -> tuple[Count, Count, Count]:
+    """For a block that is not plain tiles: its requests, their bytes, and the cycles of the mover's own processor."""
+    machine, transfers, layout = tiling.problem.machine, tiling.problem.transfers, access.access.layout
+    walk, storage = transfers.walk(access.access, access.is_store), transfers.storage[access.access.tensor]
+    lanes = transfers.lanes(access.access, access.is_store)
+    slot = Buffer(access.name, layout, lanes.dtype, format=lanes.format)
+    mover = tiling.levels[level].moves[access.name].mover
+    price = price_walk(machine, mover, access.access, walk, storage, slot, access.is_store)
+    if isinstance(walk, TileWalk):
+        elements = moved = math.prod(shape)
+        requests = runs = elements // price.lanes_per_request
+    else:
+        *outer, width = (1 if axis == UNIT else tiling.block(axis, level) for axis in layout)
+        runs = math.prod(outer) * ceil_div(width, walk.period)
+        elements = math.prod(outer) * width
+        requests = np.maximum(runs, elements / price.lanes_per_request)
+        moved = elements * (max(1, abs(walk.step)) if price.lanes_per_request > 1 else 1)
+    cycles = runs * price.per_run + elements * price.per_lane + math.prod(shape) * price.per_filled_lane
+    return requests, moved * storage.dtype.bytes_per_element, cycles
 
 
 def _pattern_of(tiling: Tiling, access: NamedAccess, level: str, source: str) -> tuple[int, Array, float]:

@@ -22,7 +22,8 @@ from meshfold.plan.units import Units
 TICKS = 1024
 """Expressions are in integers, so costs are counted in these parts of a cycle."""
 _TICKS_PER_LANE = TICKS
-"""A processor that moves or writes elements one by one is assumed to take a cycle for each."""
+"""An unpacker that moves elements one by one is assumed to take a cycle for each."""
+_STEPS_FOR_A_FLOAT = 4
 
 
 class Price(NamedTuple):
@@ -60,11 +61,13 @@ class Pricing:
         sizes = {UNIT: expr(1)} | {extent.axis: extent.size for extent in op.span.data}
         if self.datapath.count > 1 and not isinstance(op, flow.PadOp):
             sizes |= self._largest_share(op, sizes, datapaths)
-        if isinstance(op, flow.ComputeOp):
+        if op.is_scalar:
+            ticks = self._on_processor(op, sizes)
+        elif isinstance(op, flow.ComputeOp):
             ticks = self._group(op, sizes, *map(expr, subblock))
         else:
             ticks = self._fill(op, sizes)
-        is_dot = isinstance(op, flow.ComputeOp) and isinstance(op.contraction, tile.DotOp)
+        is_dot = isinstance(op, flow.ComputeOp) and isinstance(op.contraction, tile.DotOp) and not op.is_scalar
         return Price(select(minimum(*sizes.values()) > 0, ticks + _ticks(self.datapath.setup_cycles), 0), is_dot)
 
     def _largest_share(
@@ -81,6 +84,24 @@ class Pricing:
             for axis, edge, is_divided in zip(target.layout, edges, chosen, strict=True)
             if axis != UNIT
         }
+
+    def _on_processor(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, sizes: Mapping[str, Expr]) -> Expr:
+        """A scalar step for each lane that is read or written, and for each operation on it."""
+        each = _ticks(self.datapath.scalar_cycles)
+        if isinstance(op, flow.PadOp):
+            edge = self.machine.tile[self.buffers[op.slot.data.buffer].layout[-2:].index(op.axis.data)]
+            return product({**sizes, op.axis.data: -sizes[op.axis.data] % edge}.values()) * each
+        if isinstance(op, flow.MaskOp):
+            return product(sizes.values()) * (1 + op.keep.data.operations) * each
+        lanes = product(sizes[axis] for axis in self.buffers[op.pack.slot.data.buffer].layout)
+        steps = lanes
+        for step in op.steps:
+            is_contraction = step.instruction in ("dot", "reduce")
+            # It has no floats of its own, so all but moving one is a call.
+            in_software = step.dtype.is_float and step.instruction not in ("unpack", "fill")
+            count = len(step.buffers) + step.position.operations + in_software * _STEPS_FOR_A_FLOAT
+            steps += (product(sizes.values()) if is_contraction else lanes) * max(count, 1)
+        return steps * each
 
     def _group(self, op: flow.ComputeOp, sizes: Mapping[str, Expr], height: Expr, width: Expr) -> Expr:
         target, unit = self.buffers[op.pack.slot.data.buffer], unit_of(op, self.machine)
@@ -152,8 +173,6 @@ class Pricing:
         """A mask takes each tile through a unit; a pad, only the last row or column of them."""
         buffer = self.buffers[op.slot.data.buffer]
         work = _ticks(self.units.vector_cycles("index")) + _ticks(self.units.vector_cycles("select"))
-        if isinstance(op, flow.MaskOp) and op.is_scalar:
-            work = math.prod(self.machine.tile) * _TICKS_PER_LANE
         each = max(work, self._unpack(buffer), self._pack(buffer))
         if isinstance(op, flow.MaskOp):
             return self._tiles(buffer, sizes) * each

@@ -9,14 +9,21 @@ from meshfold.backends.c.entry import Entry
 from meshfold.backends.c.program import program_files
 from meshfold.backends.request import Request, lacking_types, refusal_of
 from meshfold.errors import Error
+from meshfold.ir.tile import refuse
 
 INSTRUCTIONS = scalars.INSTRUCTIONS
+TAKES_VIEWS = True
 
 
 def check(request: Request) -> Iterator[Error]:
     for problem, versions in request.distinct_items:
         mistyped = lacking_types(problem.kernel, scalars.ELEMENTS, "the C back end")
         yield from mistyped or refusal_of(partial(program_files, problem, versions[0], "program"))
+    for launch in request.module.launches:
+        for own in sorted(launch.views.keys() & launch.kernel.tables):
+            yield refuse(
+                launch.kernel, f"{own} is a slice or a transpose, and C looks up only whole tensors. Pass a copy."
+            )
     bound = {name for launch in request.module.launches for name in launch.bound.values()}
     for name, tensor in request.module.tensors.items():
         if name not in bound and tensor.dtype not in scalars.ELEMENTS:

@@ -18,13 +18,14 @@ from meshfold.backends.cpu.code import (
     shaped,
     vector,
 )
-from meshfold.dtypes import DType, bf16, boolean, f16, f32, i8, i32, i64
+from meshfold.dtypes import DType, bf16, boolean, f16, f32, i8, i32, i64, u8
 
-STORED = {f32: FLOAT, f16: HALF, bf16: I16, i8: I8, i32: I32, i64: I64, boolean: I8}
+STORED = {f32: FLOAT, f16: HALF, bf16: I16, i8: I8, u8: I8, i32: I32, i64: I64, boolean: I8}
 
 
 def held(dtype: DType) -> Type:
-    return FLOAT if dtype.is_float else BIT if dtype is boolean else STORED[dtype]
+    """LLVM's integers have no sign of their own, and these are all taken as signed. So u8 is held wider."""
+    return FLOAT if dtype.is_float else {boolean: BIT, u8: I32}.get(dtype) or STORED[dtype]
 
 
 def number(value: float, dtype: DType, width: int) -> Value:
@@ -37,6 +38,8 @@ def decode(code: Code, stored: Value, dtype: DType) -> Value:
         return code.bitcast(code.shl(bits, constant(bits.type, 16)), shaped(FLOAT, stored))
     if dtype is f16:
         return code.fpext(stored, shaped(FLOAT, stored))
+    if dtype is u8:
+        return code.zext(stored, shaped(I32, stored))
     return code.compare(stored, "!=", 0) if dtype is boolean else stored
 
 
@@ -53,13 +56,17 @@ def encode(code: Code, value: Value, dtype: DType) -> Value:
         return code.trunc(code.lshr(rounded, sixteen), shaped(I16, value))
     if dtype is f16:
         return code.fptrunc(value, shaped(HALF, value))
+    if dtype is u8:
+        return code.trunc(value, shaped(I8, value))
     return code.zext(value, shaped(I8, value)) if dtype is boolean else value
 
 
 def rounded(code: Code, value: Value, dtype: DType) -> Value:
     """The nearest value of `dtype`, in a register."""
     return (
-        decode(code, encode(code, value, dtype), dtype) if dtype in (f16, bf16) else convert(code, value, held(dtype))
+        decode(code, encode(code, value, dtype), dtype)
+        if dtype in (f16, bf16, u8)
+        else convert(code, value, held(dtype))
     )
 
 

@@ -36,6 +36,8 @@ from meshfold.machine.machine import COMPUTE, Machine
 from meshfold.plan.problem import Problem
 
 INSTRUCTIONS = vectors.INSTRUCTIONS
+TAKES_RESIDENT_TENSORS = False
+"""A symbol holds one address, so a model's tensors are planned to stay in the home memory."""
 
 
 def check(request: Request) -> Iterator[Error]:

@@ -10,50 +10,57 @@ from meshfold.backends.metalium.obstacles import check, check_program
 from meshfold.backends.metalium.processors import place_engines
 from meshfold.backends.metalium.reference import check_source
 from meshfold.backends.metalium.resources import Resources
+from meshfold.backends.metalium.weights import tensor_files
 from meshfold.backends.names import identifiers
 from meshfold.backends.request import Request, Version
 from meshfold.ir.flow import Program
 from meshfold.plan.problem import Problem
 
-_HEADERS = (
-    "meshfold_integers.h",
-    "meshfold_dataflow.h",
-    "meshfold_compute.h",
-    "meshfold_lines.h",
-    "meshfold_functions.h",
-)
-
+LEGALIZES = TAKES_VIEWS = WRITES_WEIGHTS = True
 
 __all__ = ["INSTRUCTIONS", "check", "check_program", "emit"]
 
-
-def emit(request: Request) -> dict[str, str]:
-    texts: dict[str, str] = {}
-    launches = []
-    for number, (problem, versions) in enumerate(request.items):
-        ranked = enumerate(versions, 1)
-        launches.append([_emit_plan(problem, each, request.folder(number, rank), texts) for rank, each in ranked])
-    texts["op.py"] = op_source(request, launches, _support("op.py"))
-    texts["check.py"] = check_source(request, _support("check.py"))
-    return texts
+_SUPPORT = files(__name__) / "support"
 
 
-def _emit_plan(problem: Problem, version: Version, folder: str, texts: dict[str, str]) -> Emitted:
-    resources = Resources(version.program, problem.machine)
-    kernels: list[KernelFile] = []
-    sources = {name: _support(name) for name in _HEADERS}
-    for (op, placement), file in zip(place_engines(resources).items(), _file_names(version.program), strict=True):
-        writer = ComputeWriter(op, resources) if "compute" in placement else MoverWriter(op, resources, problem)
-        sources[file] = writer.source(version.description)
-        accessed = writer.tensors if isinstance(writer, MoverWriter) else []
-        kernels.append(KernelFile(file, tuple(map(resources.tensors.index, accessed)), placement))
-    texts |= {f"{folder}/{name}": text for name, text in sources.items()}
-    return Emitted(folder, version.cycles, resources, kernels)
+def emit(request: Request) -> dict[str, str | bytes]:
+    kernels = _Kernels()
+    launches = [
+        [kernels.of(problem, version, request.folder(number, rank)) for rank, version in enumerate(versions, 1)]
+        for number, (problem, versions) in enumerate(request.items)
+    ]
+    shared = sorted(file.name for file in _SUPPORT.iterdir() if file.name.endswith((".h", ".cpp")))
+    return {
+        **kernels.texts,
+        **{f"shared/{name}": (_SUPPORT / name).read_text() for name in shared},
+        "op.py": op_source(request, launches, (_SUPPORT / "op.py").read_text()),
+        "check.py": check_source(request, (_SUPPORT / "check.py").read_text()),
+        **tensor_files(request),
+    }
 
 
-def _file_names(program: Program) -> list[str]:
-    return [f"{name}.cpp" for name in identifiers(op.engine.data.name for op in program.engines).values()]
+class _Kernels:
+    """Launches whose kernels come out the same share the first one's folder."""
 
+    def __init__(self) -> None:
+        self.texts: dict[str, str] = {}
+        self._by_program: dict[Program, Emitted] = {}
+        self._folders: dict[str, str] = {}
 
-def _support(name: str) -> str:
-    return (files(__name__) / "support" / name).read_text()
+    def of(self, problem: Problem, version: Version, folder: str) -> Emitted:
+        if version.program not in self._by_program:
+            self._by_program[version.program] = self._write(problem, version, folder)
+        return self._by_program[version.program]
+
+    def _write(self, problem: Problem, version: Version, folder: str) -> Emitted:
+        resources = Resources(version.program, problem.machine)
+        names = identifiers(op.engine.data.name for op in version.program.engines).values()
+        kernels, sources = [], {}
+        for (op, placement), name in zip(place_engines(resources).items(), names, strict=True):
+            writer = (ComputeWriter if "compute" in placement else MoverWriter)(op, resources, problem)
+            sources[f"{name}.cpp"] = writer.source(version.description)
+            accessed = writer.tensors.accessed if isinstance(writer, MoverWriter) else []
+            kernels.append(KernelFile(f"{name}.cpp", tuple(map(resources.tensors.index, accessed)), placement))
+        folder = self._folders.setdefault(repr((sources, kernels)), folder)
+        self.texts |= {f"{folder}/{name}": text for name, text in sources.items()}
+        return Emitted(folder, version.cycles, resources, kernels)

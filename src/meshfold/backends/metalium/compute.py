@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 
 from xdsl.ir import Operation
 
-from meshfold.backends.metalium import lanes
+from meshfold.backends.metalium import masks, scalars
 from meshfold.backends.metalium.resources import FENCE, Resources, tile_count, tile_index, tile_shape
 from meshfold.backends.metalium.steps import Spelling, Spot, spelling_of
 from meshfold.backends.metalium.unpacker import UnpackingWriter
@@ -18,9 +18,12 @@ from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import Expr, all_of, expr, minimum
 from meshfold.ir.ranges import bounds
-from meshfold.ir.steps import CONSTANTS
+from meshfold.ir.steps import CONSTANTS, SCALAR
+from meshfold.ir.storage import ROWS
+from meshfold.plan.problem import Problem
 
 _FENCES = {"wait": "wait_for_packer", "hold": "hold_packer", "release": "release_packer"}
+_CHANGES_OF_FORMAT = ("tilize", "untilize")
 _FORMATS = {
     "first": "reconfig_data_format_srca",
     "second": "reconfig_data_format_srcb",
@@ -29,14 +32,14 @@ _FORMATS = {
 
 
 class ComputeWriter(UnpackingWriter):
-    def __init__(self, engine: flow.EngineOp, resources: Resources) -> None:
-        super().__init__(engine, resources)
+    def __init__(self, engine: flow.EngineOp, resources: Resources, problem: Problem) -> None:
+        super().__init__(engine, resources, problem)
         self.includes += [f"api/compute/{name}.h" for name in ("common", "compute_kernel_hw_startup")]
         self.spellings: dict[Operation, Spelling] = {
             op: spelling_of(op.step.data, group, self)
             for group in tile.find(engine, flow.ComputeOp)
             for op in group.step_ops
-            if op.step.data.unit
+            if op.step.data.unit not in ("", SCALAR) and op.step.data.instruction not in _CHANGES_OF_FORMAT
         }
         self.next_step: dict[Operation, Spelling] = {}
         """For each setting of a unit, the step whose mode it sets."""
@@ -47,7 +50,7 @@ class ComputeWriter(UnpackingWriter):
             elif op in self.spellings:
                 self.next_step |= dict.fromkeys(waiting, self.spellings[op])
                 waiting.clear()
-        masks_by_lines = any(not mask.is_scalar for mask in tile.find(engine, flow.MaskOp))
+        masks_by_lines = any(not mask.is_scalar for mask in tile.find(engine, flow.FillOp))
         self.draws_lines = masks_by_lines or any(each.step.draws_line for each in self.spellings.values())
         self.includes.append("meshfold_lines.h" if self.draws_lines else "meshfold_compute.h")
 
@@ -55,18 +58,51 @@ class ComputeWriter(UnpackingWriter):
         match op:
             case flow.ComputeOp():
                 self.code.line(plain(f"// {op.pack.slot.data.buffer}, from {PureWindowsPath(place_of(op)).name}"))
-                with self.code.block(), ExitStack() as loops:
-                    self._rounds(op, loops)
+                self._group(op)
             case flow.ConfigureOp():
                 self._configure(op)
             case flow.FenceOp():
                 self.code.line(f"{_FENCES[op.kind.data]}({self.cb(FENCE)});")
+            case flow.MaskOp() | flow.PadOp() if op.is_scalar:
+                self.includes.append("meshfold_lanes.h")
+                scalars.fill(op, self)
             case flow.MaskOp():
-                lanes.mask(op, self)
+                masks.mask(op, self)
             case flow.PadOp():
-                lanes.pad(op, self)
+                masks.pad(op, self)
             case _:
                 super().statement(op)
+
+    def _group(self, group: flow.ComputeOp) -> None:
+        if group.is_scalar:
+            self.includes.append("meshfold_lanes.h")
+            scalars.group(group, self)
+        elif group.steps[0].instruction in _CHANGES_OF_FORMAT:
+            self.includes.append("meshfold_rows.h")
+            self._change_format(group)
+        else:
+            with self.code.block(), ExitStack() as loops:
+                self._rounds(group, loops)
+
+    def _change_format(self, group: flow.ComputeOp) -> None:
+        """A row of tiles at a time, across the slot's whole width."""
+        (source,), code = group.sources.values(), self.code
+        target = self.buffers[group.pack.slot.data.buffer]
+        width, given, made = tile_shape(target)[-1], self.cb(source.buffer), self.cb(target.name)
+        is_to_rows = target.format == ROWS
+        code.line(
+            f"untilize_init<{width}>({given}, {made});" if is_to_rows else f"tilize_init({given}, {width}, {made});"
+        )
+        with ExitStack() as loops:
+            at = {target.layout[-1]: expr(0)}
+            for axis in target.layout[:-1]:
+                at[axis] = loops.enter_context(code.loop(f"{axis}.at", tile_count(target, axis, group.span.data)))
+            unpacked, packed = code.text(self.unpack_index(source, at)), code.text(tile_index(target, at))
+            if is_to_rows:
+                code.line(f"untilize_row_of_tiles<{width}>({given}, {unpacked}, {made}, {packed});")
+            else:
+                code.line(f"tilize_block({given}, {width}, {made}, {unpacked}, {packed});")
+        code.line(f"pack_untilize_uninit({made});" if is_to_rows else f"tilize_uninit({given}, {made});")
 
     def _configure(self, op: flow.ConfigureOp, shape: tuple[Expr, Expr] | None = None) -> None:
         """`shape` is the subblock's, within a round."""
@@ -82,14 +118,14 @@ class ComputeWriter(UnpackingWriter):
             self.code.line(f"{_FORMATS[setting.part]}({self.cb(*setting.buffers)});")
 
     def _start(self, first: str, second: str, target: str) -> None:
-        if any(tile.find(self.engine, tile.DotOp)):
+        if any(spelling.step.instruction == "dot" for spelling in self.spellings.values()):
             order, sources = "<SrcOrder::Reverse>", (second, first)
         else:
             order, sources = "", (first, second)
         self.code.line(f"compute_kernel_hw_startup{order}({', '.join(map(self.cb, (*sources, target)))});")
         if target == CONSTANTS:
             # They lie in the order zeros, scaler, ramp.
-            reduces = any(tile.find(self.engine, tile.ReduceOp))
+            reduces = any(spelling.step.instruction == "reduce" for spelling in self.spellings.values())
             count = 3 if self.draws_lines else 1 + reduces
             self.code.line(f"write_constants<{count}>({self.cb(CONSTANTS)}, {self.cb(FENCE)});")
 
@@ -122,7 +158,7 @@ class ComputeWriter(UnpackingWriter):
                 with ExitStack() as inner:
                     position, place = each_tile(inner, spelling.covers_subblock)
                     depth = {axis: inner.enter_context(code.loop(f"{axis}.at", counts[axis])) for axis in spelling.over}
-                    code.line(spelling.call(Spot({**position, **depth}, place), height, width))
+                    code.line(*spelling.call(Spot({**position, **depth}, place), height, width).split("\n"))
                 code.line(*spelling.ending)
         code.line("tile_regs_commit();", "tile_regs_wait();")
         with ExitStack() as inner:

@@ -1,6 +1,6 @@
 """What every engine's kernel has: a heading, declarations, loops, tests and operations on queues."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from xdsl.ir import Operation
 
@@ -9,8 +9,9 @@ from meshfold.backends.metalium.resources import Resources, slot_tiles
 from meshfold.backends.names import plain
 from meshfold.errors import Fault
 from meshfold.ir import flow, tile
-from meshfold.ir.expr import TRUE
+from meshfold.ir.expr import TRUE, Expr
 from meshfold.ir.ranges import bounds
+from meshfold.plan.problem import Problem
 
 _QUEUE_CALLS = {
     flow.ReserveOp: "cb_reserve_back",
@@ -20,10 +21,32 @@ _QUEUE_CALLS = {
 }
 
 
+class KernelCode(CCode):
+    """Indices have 32 bits, unless they are looked up or could overflow."""
+
+    def __init__(self, table: Callable[[str], str]) -> None:
+        super().__init__()
+        self.table = table
+        self.wide: set[str] = set()
+
+    def let(self, variable: str, value: Expr, is_wide: bool = False) -> Expr:
+        is_wide |= bool(value.lookups) or not self.wide.isdisjoint(value.variables)
+        (self.wide.add if is_wide else self.wide.discard)(variable)
+        self.integer = "int64_t" if is_wide else "int32_t"
+        named = super().let(variable, value)
+        self.integer = "int32_t"
+        return named
+
+    def _lookup(self, table: str, offset: str) -> str:
+        return f"{self.table(table)}({offset})"
+
+
 class EngineWriter:
-    def __init__(self, engine: flow.EngineOp, resources: Resources) -> None:
-        self.engine, self.resources, self.buffers = engine, resources, resources.buffers
-        self.code = CCode()
+    def __init__(self, engine: flow.EngineOp, resources: Resources, problem: Problem) -> None:
+        self.engine, self.resources, self.problem, self.buffers = engine, resources, problem, resources.buffers
+        self.held_tables = {buffer.name: table for table, buffer in problem.transfers.held_tables.items()}
+        """By their queues."""
+        self.code = KernelCode(self.table)
         self.code.extents |= {resources.x: resources.columns, resources.y: resources.rows}
         self.includes: list[str] = []
         self.declarations: dict[str, str] = {}
@@ -76,8 +99,19 @@ class EngineWriter:
                     self.statements(op.block.ops)
             case flow.ReserveOp() | flow.PushOp() | flow.WaitOp() | flow.PopOp():
                 self._queue(op)
+                if isinstance(op, flow.WaitOp) and (table := self.held_tables.get(op.subject.data)):
+                    place = f"{self.front_of(op.subject.data)}, {self.problem.tensors[table].size}"
+                    code.line(f"[[maybe_unused]] const HeldTable {code.name(table, 'table')}{{{place}}};")
             case _:
                 raise Fault(f"{op.name} reached the writer of a Metalium kernel, which has no counterpart of it.")
+
+    def table(self, name: str) -> str:
+        """The identifier of a function that looks an offset up."""
+        return self.code.name(name, "table")
+
+    def front_of(self, queue: str) -> str:
+        """The address of its first slot."""
+        return f"get_read_ptr({self.cb(queue)})"
 
     def cb(self, name: str) -> str:
         """The identifier of a circular buffer, declared on first use."""

@@ -61,6 +61,7 @@ BINARY = {
     **{name: _call("eltwise_binary_sfpu", f"{name}_binary") for name in (*_ARITHMETIC, "div", *_TURNED)},
     **{name: _call("binary_max_min", f"binary_{kind}") for name, kind in _EXTREMES.items()},
     "pow": Call(_OURS, "any_power_tile", "power_binary_tile_init"),
+    "remainder": _call("binary_fmod", "fmod_binary"),
     # Truth values are 0.0 and 1.0 in the registers.
     "and": _call("eltwise_binary_sfpu", "mul_binary"),
     "or": _call("binary_max_min", "binary_max"),

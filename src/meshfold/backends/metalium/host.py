@@ -7,12 +7,13 @@ from typing import NamedTuple
 from meshfold.backends.coverage import turns
 from meshfold.backends.metalium.processors import Placement
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
+from meshfold.backends.metalium.weights import allocated_shape, page_counts
 from meshfold.backends.names import identifiers, literal, names_in, plain
 from meshfold.backends.python import parameters, returning
 from meshfold.backends.request import Request
-from meshfold.dtypes import Tensor
-from meshfold.ir.module import Module, View
-from meshfold.ir.tile import Kernel
+from meshfold.dtypes import Tensor, f16, fp8
+from meshfold.ir.module import Role, View
+from meshfold.ir.storage import ROWS
 
 
 class KernelFile(NamedTuple):
@@ -30,25 +31,46 @@ class Emitted(NamedTuple):
 
 
 def op_source(request: Request, launches: Sequence[Sequence[Emitted]], fixed: str) -> str:
-    module = request.module
-    name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY", "main"})[request.name]
-    lines = ["", *_tensors(module), "LAUNCHES += ["]
-    for plans, launch in zip(launches, module.launches, strict=True):
-        lines += ["    [", *(f"        {line}" for plan in plans for line in _plan(plan, launch.bound)), "    ],"]
-    lines += ["]", "recall_fastest()", "note_sources()", "", "", *_entry(name, request, module, launches), "", ""]
+    name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY", "main", "PLANS"})[request.name]
+    numbers = {id(plan): plan for plans in launches for plan in plans}
+    lines = ["", *_tensors(request, launches), "PLANS = ["]
+    lines += [f"    {line}" for plan in numbers.values() for line in _plan(plan)]
+    lines += ["]", "LAUNCHES += ["]
+    places = {key: place for place, key in enumerate(numbers)}
+    lines += [f"    [{', '.join(f'PLANS[{places[id(plan)]}]' for plan in plans)}]," for plans in launches]
+    lines += ["]", "recall_fastest()", "note_sources()", "", "", *_entry(name, request, launches), "", ""]
     lines += [f"ENTRY = {name}", "", 'if __name__ == "__main__":', "    from check import main", ""]
     lines += ["    sys.exit(main(sys.modules[__name__]))"]
     return fixed + "\n" + "\n".join(lines) + "\n"
 
 
-def _tensors(module: Module) -> Iterator[str]:
+def _tensors(request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterator[str]:
+    module, storage = request.module, request.memory.storage
     for key, value in module.arguments.items():
         if isinstance(value, Tensor):
-            yield f"TENSORS[{key!a}] = {value.shape}, ttnn.{TTNN_TYPES[value.dtype]}"
+            yield f"TENSORS[{key!a}] = {allocated_shape(request, key)}, {_type(request, key)}"
+    if in_rows := [key for key in storage if storage[key].format == ROWS]:
+        yield f"IN_ROWS |= {{{', '.join(map(ascii, in_rows))}}}"
+    for key in (key for key in storage if storage[key].dtype in (f16, fp8)):
+        yield f"AS_BITS[{key!a}] = {storage[key].dtype.numpy_name!r}"
+    for key in module.having(Role.WEIGHT, Role.STATE):
+        yield f"PAGES[{key!a}] = {page_counts(storage[key], allocated_shape(request, key))}"
+    shards = {}
+    for launch, (plan, *_) in reversed(list(zip(module.launches, launches, strict=True))):
+        machine = plan.resources.machine
+        for home in (home for home in plan.resources.homes.values() if home.level == machine.leaf):
+            page = (EDGE, EDGE) if home.stored.format == ROWS else home.page
+            shards[launch.bound[home.name]] = f"Shards({page}, {tuple(machine.array(machine.leaf).shape)})"
+    if shards:
+        yield from ["IN_L1 |= {", *(f"    {key!a}: {each}," for key, each in reversed(shards.items())), "}"]
 
 
-def _plan(plan: Emitted, bound: Mapping[str, str]) -> Iterator[str]:
-    resources = plan.resources
+def _type(request: Request, key: str) -> str:
+    return f"ttnn.{TTNN_TYPES[request.memory.storage[key].dtype]}"
+
+
+def _plan(plan: Emitted) -> Iterator[str]:
+    resources, machine = plan.resources, plan.resources.machine
     options = resources.program.options.data
     yield "Plan("
     yield f"    folder={plan.folder!r},"
@@ -66,87 +88,60 @@ def _plan(plan: Emitted, bound: Mapping[str, str]) -> Iterator[str]:
     yield f"    semaphores={[int(name == ONE) for name in resources.semaphores]},"
     yield f"    fidelity=ttnn.MathFidelity.{options.fidelity},"
     yield f"    accumulates_in_f32={options.accumulate == 'f32'},"
-    machine = resources.machine
-    array = tuple(machine.array(machine.leaf).shape)
-    homes = resources.program.homes.values()
-    shards = [f"{bound[home.name]!a}: Shards({home.page}, {array})" for home in homes if home.level == machine.leaf]
-    yield f"    shards={{{', '.join(shards)}}},"
     yield f"    reserved={machine.memory(machine.leaf).reserved},"
+    yield f"    alignment={machine.memory(machine.leaf).alignment},"
+    yield f"    complaints={resources.complaints!a},"
     yield "),"
 
 
-def _entry(name: str, request: Request, module: Module, launches: Sequence[Sequence[Emitted]]) -> Iterator[str]:
-    names = identifiers([*module.arguments, *module.made], ["ttnn", "arena"])
-    tensors = {key: value for key, value in module.arguments.items() if isinstance(value, Tensor)}
+def _entry(name: str, request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterator[str]:
+    module = request.module
+    names = identifiers([*module.arguments, *module.made], ["ttnn", "arena", "device", "Resident"])
+    tensors = [key for key, value in module.arguments.items() if isinstance(value, Tensor)]
     yield f"def {name}({parameters(module, names)}):"
-    yield '    """Takes and returns tiled tensors on one device. `memory_config` says where each is best kept."""'
+    yield '    """Takes and returns tensors on one device. `upload` makes them, and `download` reads them."""'
     for key, value in module.arguments.items():
         planned = "" if key in tensors else f", {literal(value)}"
         yield f"    _expect_{'tensor' if key in tensors else 'value'}({key!a}, {names[key]}{planned})"
-    shapes = {key: tensor.shape for key, tensor in tensors.items()}
-    yield from (f"    {line}" for line in _launches(request, module, launches, names, shapes))
+    yield f"    device = _device_of({', '.join(names[key] for key in tensors)})"
+    yield from (f"    {line}" for line in _launches(request, launches, names))
+    if any(plan.resources.complaints for plans in launches for plan in plans):
+        yield "    raise_complaints(device)"
 
     def result(view: View) -> str:
-        return names[view.name] if shapes[view.name] == view.shape else f"_reshaped({names[view.name]}, {view.shape})"
+        is_shaped = allocated_shape(request, view.name) == view.shape
+        return names[view.name] if is_shaped else f"ttnn.reshape({names[view.name]}, {view.shape})"
 
     yield from (f"    {line}" for line in returning(module, result))
 
 
-def _launches(
-    request: Request,
-    module: Module,
-    launches: Sequence[Sequence[Emitted]],
-    names: Mapping[str, str],
-    shapes: dict[str, tuple[int, ...]],
-) -> Iterator[str]:
-    """`shapes` starts with the arguments, and follows what each name holds. A temporary goes after its last use."""
-    device = f"{names[next(iter(shapes))]}.device()"
-    offsets = _in_arena(request, launches)
+def _launches(request: Request, launches: Sequence[Sequence[Emitted]], names: Mapping[str, str]) -> Iterator[str]:
+    """A temporary is made for its first use, and goes after its last."""
+    module, offsets = request.module, _in_arena(request, launches)
     if offsets:
         machine = launches[0][0].resources.machine
-        yield f"arena = _arena({request.memory.resident.nbytes}, {machine.instances(machine.leaf)}, {device})"
-    for number, (launch, turn) in enumerate(zip(module.launches, turns(module), strict=True)):
-        kernel, passed = launch.kernel, []
-        for own in launches[number][0].resources.tensors:
-            key, tensor = launch.bound[own], kernel.tensors[own]
-            if key not in shapes:
-                make = "_zeros" if key in turn.cleared else "_empty"
-                made = f"{make}({key!a}, {tensor.shape}, ttnn.{TTNN_TYPES[tensor.dtype]}, {device})"
-                yield f"{names[key]} = {f'Resident(arena, {offsets[key]})' if key in offsets else made}"
-                shapes[key] = tensor.shape
-            is_reshaped = _pages(shapes[key]) != _pages(tensor.shape)
-            if is_reshaped and own in kernel.outputs:
-                yield f"{names[key]} = _reshaped({names[key]}, {tensor.shape})"
-                shapes[key], is_reshaped = tensor.shape, False
-            passed.append(f"_reshaped({names[key]}, {tensor.shape})" if is_reshaped else names[key])
-        yield f"_launch({number}, [{', '.join(passed)}])"
+        yield f"arena = _arena({request.memory.resident.nbytes}, {machine.instances(machine.leaf)}, device)"
+    yield "_expect_room([plans[0] for plans in LAUNCHES], device)"
+    for number, turn in enumerate(turns(module)):
+        for key in turn.made:
+            make = "_zeros" if key in turn.cleared else "_empty"
+            made = f"{make}({key!a}, {allocated_shape(request, key)}, {_type(request, key)}, device)"
+            yield f"{names[key]} = {f'Resident(arena, {offsets[key]})' if key in offsets else made}"
+        yield f"_launch({number}, [{', '.join(names[key] for key in turn.tensors)}])"
         if turn.dropped:
             yield f"del {', '.join(names[key] for key in turn.dropped)}"
 
 
 def _in_arena(request: Request, launches: Sequence[Sequence[Emitted]]) -> dict[str, int]:
-    """The offsets of the resident tensors, but for any that ttnn must clear or reshape, or that a pin has moved."""
+    """The offsets of the resident tensors, but for any that must be cleared, or that a pin has moved."""
     module, offsets = request.module, dict(request.memory.resident.offsets)
     for launch, turn, plans in zip(module.launches, turns(module), launches, strict=True):
         for own, key in launch.bound.items():
-            homes = [(plan.resources.program.homes[own], plan.resources.machine) for plan in plans]
-            is_interleaved = all((home.level, home.page) == (machine.leaf, (EDGE, EDGE)) for home, machine in homes)
-            keeps_shape = _pages(launch.kernel.tensors[own].shape) == _pages(module.variables[key].tensor.shape)
-            if key in turn.cleared or not is_interleaved or not keeps_shape:
+            if key in turn.cleared or not all(_is_interleaved_in_l1(own, plan.resources) for plan in plans):
                 offsets.pop(key, None)
     return offsets
 
 
-def reshapes_in_place(module: Module) -> Iterator[tuple[Kernel, str, Tensor]]:
-    """Each argument that a kernel writes in a shape with other tiles than the caller's."""
-    for launch in module.launches:
-        for own in launch.kernel.outputs:
-            key, view = launch.bound[own], launch.kernel.tensors[own]
-            if key not in module.made and _pages(module.variables[key].tensor.shape) != _pages(view.shape):
-                yield launch.kernel, key, view
-
-
-def _pages(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Equal for two shapes of one tensor if its tiles are the same in both."""
-    rows, columns = (1, 1, *shape)[-2:]
-    return rows if rows % EDGE else 0, columns
+def _is_interleaved_in_l1(tensor: str, resources: Resources) -> bool:
+    home = resources.homes[tensor]
+    return home.level == resources.machine.leaf and (home.stored.format == ROWS or home.page == (EDGE, EDGE))

@@ -1,20 +1,10 @@
 """A mover's kernel: reads, writes, sends and semaphores."""
 
-from contextlib import ExitStack
-
 from xdsl.ir import Operation
 
 from meshfold.backends.metalium.engine import EngineWriter
-from meshfold.backends.metalium.pages import page_of
-from meshfold.backends.metalium.resources import (
-    EDGE,
-    ONE,
-    Resources,
-    is_multicast,
-    tile_bytes,
-    tile_count,
-    tile_index,
-)
+from meshfold.backends.metalium.resources import ONE, Resources, is_multicast, slot_bytes
+from meshfold.backends.metalium.transfers import Tensors, Transfer
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, TRUE
 from meshfold.ir.flow import Peers, Slot
@@ -29,11 +19,12 @@ _BARRIERS = {
 
 class MoverWriter(EngineWriter):
     def __init__(self, engine: flow.EngineOp, resources: Resources, problem: Problem) -> None:
-        super().__init__(engine, resources)
-        self.problem = problem
+        super().__init__(engine, resources, problem)
         self.includes += ["api/dataflow/dataflow_api.h", "meshfold_dataflow.h"]
-        self.tensors: list[str] = []
-        """Those whose accessors are this kernel's compile-time arguments, in order."""
+        self.tensors = Tensors(self)
+
+    def table(self, name: str) -> str:
+        return super().table(name) if name in self.held_tables.values() else self.tensors.table(name)
 
     def body(self) -> None:
         super().body()
@@ -43,7 +34,7 @@ class MoverWriter(EngineWriter):
     def statement(self, op: Operation) -> None:
         match op:
             case flow.ReadOp() | flow.WriteOp():
-                self._transfer(op)
+                Transfer(op, self.tensors).write(self._address(op.slot.data))
             case flow.AwaitOp():
                 self.code.line(f"{_BARRIERS[op.transfers.data]}();")
             case flow.SendOp():
@@ -55,27 +46,8 @@ class MoverWriter(EngineWriter):
             case _:
                 super().statement(op)
 
-    def _transfer(self, op: flow.TensorTransferOp) -> None:
-        code, buffer = self.code, self.buffers[op.slot.data.buffer]
-        home, size = self.resources.program.homes[op.access.data.tensor], tile_bytes(buffer.dtype)
-        with code.block(), ExitStack() as loops:
-            code.line(f"const uint32_t block = {self._address(op.slot.data)};")
-            first, counts = {}, {}
-            for axis, origin, _ in op.span.data:
-                first[axis] = code.let(f"{axis}.first", origin // EDGE if axis in buffer.layout[-2:] else origin)
-                counts[axis] = code.let(f"{axis}.count", tile_count(buffer, axis, op.span.data))
-            at = {axis: loops.enter_context(code.loop(f"{axis}.at", counts[axis])) for axis in buffer.axes}
-            page = page_of(op, buffer, home, {axis: first[axis] + at[axis] for axis in at})
-            remote = f"{self._tensor(home.name)}.get_noc_addr({code.text(page)})"
-            offset = tile_index(buffer, at) * size
-            local = "block" if offset == FALSE else f"block + {code.text(offset)}"
-            if isinstance(op, flow.ReadOp):
-                code.line(f"noc_async_read<{size}>({remote}, {local}, {size});")
-            else:
-                code.line(f"noc_async_write<{size}>({local}, {remote}, {size});")
-
     def _send(self, op: flow.SendOp) -> None:
-        peers, size = op.peers.data, self.buffers[op.source.data.buffer].slot_bytes
+        peers, size = op.peers.data, slot_bytes(self.buffers[op.source.data.buffer])
         source, target = self._address(op.source.data), self._remote(peers, self._address(op.target.data))
         if not is_multicast(peers):
             self.code.line(f"noc_async_write({source}, {target}, {size});")
@@ -113,7 +85,7 @@ class MoverWriter(EngineWriter):
         start = f"get_write_ptr({cb})" if slot.end == "back" else f"get_read_ptr({cb})"
         if slot.offset == FALSE:
             return start
-        return f"round_ring({cb}, {start} + {self.code.text(slot.offset * self.buffers[slot.buffer].slot_bytes)})"
+        return f"round_ring({cb}, {start} + {self.code.text(slot.offset * slot_bytes(self.buffers[slot.buffer]))})"
 
     def _remote(self, peers: Peers, address: str) -> str:
         first = len(self.resources.tensors)
@@ -128,17 +100,4 @@ class MoverWriter(EngineWriter):
         self.declarations[identifier] = (
             f"const uint32_t {identifier} = get_semaphore({self.resources.semaphores.index(name)});"
         )
-        return identifier
-
-    def _tensor(self, name: str) -> str:
-        identifier, layout = self.code.name(name, "tensor"), self.code.name(name, "layout")
-        if name not in self.tensors:
-            after = (
-                f"{self.code.name(self.tensors[-1], 'layout')}.next_compile_time_args_offset()" if self.tensors else 0
-            )
-            address = f"get_common_arg_val<uint32_t>({self.resources.tensors.index(name)})"
-            size = tile_bytes(self.problem.tensors[name].dtype)
-            self.declarations[layout] = f"constexpr auto {layout} = TensorAccessorArgs<{after}>();"
-            self.declarations[identifier] = f"const auto {identifier} = TensorAccessor({layout}, {address}, {size});"
-            self.tensors.append(name)
         return identifier

@@ -3,21 +3,21 @@
 import math
 from collections.abc import Iterator
 
-from meshfold.backends.metalium import functions
-from meshfold.backends.metalium.host import reshapes_in_place
-from meshfold.backends.metalium.pages import is_as_ttnn_has_it, moves_whole_tiles
+from meshfold.backends.metalium import functions, scalars
 from meshfold.backends.metalium.processors import has_a_processor_each
-from meshfold.backends.metalium.resources import EDGE, FIDELITIES, TTNN_TYPES, Resources, slot_tiles
+from meshfold.backends.metalium.resources import EDGE, FIDELITIES, Resources, slot_tiles
 from meshfold.backends.metalium.steps import ON_MATRIX, POOLS
 from meshfold.backends.request import Request
-from meshfold.dtypes import BlockFloat, Tensor, bfp4, boolean
+from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, Tensor
 from meshfold.errors import Error
 from meshfold.ir import flow, tile
-from meshfold.ir.access import UNIT
+from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import FALSE, TRUE
-from meshfold.ir.flow import Buffer, Program
-from meshfold.ir.steps import MATRIX, VECTOR, Immediate, Step
+from meshfold.ir.flow import Buffer, PlacedTensor, Program
+from meshfold.ir.steps import MATRIX, SCALAR, VECTOR, Immediate, Step
+from meshfold.ir.storage import ROWS
 from meshfold.ir.tile import refuse
+from meshfold.ir.walks import RunWalk, is_multiple
 from meshfold.machine.machine import Machine
 from meshfold.plan.problem import Problem
 
@@ -47,12 +47,16 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
     if any(_machine(problem)) or any(_kernel(problem)):
         return
     for home in program.homes.values():
-        if not is_as_ttnn_has_it(home, problem.machine):
+        if not _is_as_ttnn_has_it(home, problem.machine):
             yield refuse(
                 program,
                 "the Metalium back end takes tensors interleaved in DRAM by tiles, or sharded in L1. "
                 f"Use --layout {home.name}=dram.",
             )
+    for tensor in {named.access.tensor for named in problem.accesses.values() if named.access.combine}:
+        writers = [op for op in program.engines if any(_combines_with(each, tensor) for each in op.walk())]
+        if len(writers) > 1:
+            yield refuse(program, f"two movers would add to {tensor} at once. Pin one mover for all its stores.")
     for collect in tile.find(program, flow.CollectOp):
         yield refuse(collect, "a NoC cannot add on the way. Pin combine=tree.")
     for op in tile.walk(program):
@@ -64,6 +68,16 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
             "on Metalium each of two movers keeps to a NoC of its own. Plan for wormhole or blackhole with their own "
             "movers.",
         )
+
+
+def _is_as_ttnn_has_it(home: PlacedTensor, machine: Machine) -> bool:
+    """In rows, interleaved in DRAM by tiles, or in L1 in shards of whole tiles."""
+    in_tiles = home.page == (EDGE, EDGE) if home.level == machine.home else not any(n % EDGE for n in home.page)
+    return home.stored.format == ROWS or (in_tiles and home.pitch == -(-home.stored.matrices[2] // home.page[1]))
+
+
+def _combines_with(op: object, tensor: str) -> bool:
+    return isinstance(op, flow.WriteOp) and op.access.data.tensor == tensor and bool(op.access.data.combine)
 
 
 def _is_rectangle(peers: flow.Peers) -> bool:
@@ -88,49 +102,55 @@ def _for_one_chip(machine: Machine) -> str:
 
 
 def _kernel(problem: Problem) -> Iterator[Error]:
-    looked_up: set[str] = set()
-    for op in problem.kernel.body.walk(region_first=True):
-        if tables := tile.tables_in(op) - looked_up:
-            looked_up |= tables
-            yield refuse(
-                op,
-                f"this looks up {tile.names(tables)}, and the Metalium back end has no gathers or bounds that depend "
-                "on data. Do that step with ttnn, and emit the rest.",
-            )
-    mistyped = {name for name, tensor in problem.tensors.items() if tensor.dtype not in TTNN_TYPES}
+    if not problem.legalizes:
+        yield refuse(problem.kernel, "this plan of release 0.1 leaves the movers no room to stage in. Plan it again.")
+        return
     for op in problem.kernel.accesses:
-        name = op.access.data.tensor
-        if op.access.data.combine or op.access.data.repeats:
+        access = op.access.data
+        storage, walk = (
+            problem.transfers.storage[access.tensor],
+            problem.transfers.walk(access, isinstance(op, tile.StoreOp)),
+        )
+        if isinstance(walk, RunWalk) and math.prod(storage.shape) >= 1 << 31:
             yield refuse(
-                op, f"the Metalium back end has no atomic or repeated store, as to {name}. Store each element once."
+                op, f"{access.tensor} has 2**31 elements or more, and a mover's offsets have 32 bits. Split it."
             )
-        if name in mistyped:
-            mistyped.remove(name)
-            dtype = problem.tensors[name].dtype
-            lack = "ttnn's tensors lack" if dtype.is_float else "the Metalium back end does not compute with"
-            yield refuse(op, f"{name} is {dtype}, which {lack}. Pass bf16, or one of f32, bfp8 and bfp4.")
+        if isinstance(storage.dtype, BlockFloat):
+            if isinstance(walk, RunWalk) and not _keeps_groups(access, walk, problem):
+                yield refuse(
+                    op,
+                    f"{access.tensor} is {storage.dtype}, in which {EXPONENT_GROUP} neighbours share an exponent, and "
+                    f"{access.tensor}[{', '.join(map(str, access.index))}] would part them. Pass bf16.",
+                )
+            elif access.valid != TRUE and access.fill != 0:
+                yield refuse(op, f"a mover cannot fill lanes of {storage.dtype} with {access.fill:g}. Pass bf16.")
+
+
+def _keeps_groups(access: Access, walk: RunWalk, problem: Problem) -> bool:
+    """Whether runs start and end with the lanes that share an exponent, or end with a row of the tensor."""
+    axis, columns = access.layout[-1], problem.transfers.storage[access.tensor].matrices[2]
+    extent = problem.extents.get(axis, 1)
+    takes_whole_rows = walk.period == extent == columns and walk.offset.divided(columns)[1] == FALSE
+    edges = [walk.first] if takes_whole_rows and walk.stop.const == extent else [walk.first, walk.stop, walk.offset]
+    sizes = [] if takes_whole_rows else [walk.period, extent, columns]
+    sizes += [granule for granule in [problem.granules.get(axis, 1)] if granule < extent]
+    is_grouped = all(is_multiple(edge, EXPONENT_GROUP) for edge in edges) and not any(n % EXPONENT_GROUP for n in sizes)
+    return walk.step == 1 and not access.combine and is_grouped
 
 
 def _computing(problem: Problem, program: Program) -> Iterator[Error]:
-    buffers, homes = program.buffers, program.homes
-    reported = {tensor.dtype for tensor in problem.tensors.values()}  # A tensor's type is an obstacle of the kernel's.
+    buffers = program.buffers
     for op in program.walk():
-        for slot in flow.slots_of(op):
-            if (dtype := buffers[slot.buffer].dtype) not in TTNN_TYPES and dtype not in reported:
-                reported.add(dtype)
-                yield refuse(op, f"a value of type {dtype} must be kept in L1, which Metalium does not do. Use bf16.")
-        if isinstance(op, flow.TensorTransferOp) and not op.access.data.tables:
-            yield from _transfer(op, buffers[op.slot.data.buffer], homes[op.access.data.tensor], problem)
-        elif isinstance(op, flow.ComputeOp):
+        if isinstance(op, flow.ComputeOp):
             yield from _group(op, buffers, problem)
-        elif isinstance(op, flow.PadOp) or (isinstance(op, flow.MaskOp) and op.is_scalar):
-            dtype, fill = buffers[op.slot.data.buffer].dtype, op.fill.data
-            if dtype in (bfp4, boolean) or (isinstance(dtype, BlockFloat) and fill != 0):
-                yield refuse(op, f"lanes of {dtype} cannot be set to {fill:g}. Pass bf16, or whole tiles of {EDGE}.")
+        elif isinstance(op, flow.FillOp):
+            dtype = buffers[op.slot.data.buffer].dtype
+            if isinstance(dtype, BlockFloat) and (op.is_scalar or op.fill.data != 0):
+                yield refuse(op, f"lanes of {dtype} share exponents, and cannot be masked so. Convert to bf16 first.")
 
 
 def _size(program: Program) -> Iterator[Error]:
-    buffers, groups = program.buffers, list(tile.find(program, flow.ComputeOp))
+    buffers, groups = program.buffers, [op for op in tile.find(program, flow.ComputeOp) if not op.is_scalar]
     least = _BYTES_BESIDE_GROUPS
     for group in groups:
         is_one_round = slot_tiles(buffers[group.pack.slot.data.buffer]) <= math.prod(group.subblock.data)
@@ -144,19 +164,6 @@ def _size(program: Program) -> Iterator[Error]:
         )
 
 
-def _transfer(op: flow.TensorTransferOp, buffer: Buffer, home: flow.PlacedTensor, problem: Problem) -> Iterator[Error]:
-    access = op.access.data
-    shown = f"{home.name}[{', '.join(map(str, access.index))}]"
-    if access.valid != TRUE:
-        yield refuse(op, f"{shown} is masked by `{access.valid}`, and Metalium moves whole tiles. Pad it instead.")
-    if not moves_whole_tiles(op, buffer, home, problem):
-        yield refuse(
-            op,
-            f"{shown} is not made of the tensor's {EDGE}x{EDGE} tiles, which are all that Metalium moves. Walk each "
-            f"of the last two dimensions one element at a time, in blocks that start at multiples of {EDGE}.",
-        )
-
-
 def _group(op: flow.ComputeOp, buffers: dict[str, Buffer], problem: Problem) -> Iterator[Error]:
     slot = op.pack.slot.data
     target = buffers[slot.buffer]
@@ -166,7 +173,7 @@ def _group(op: flow.ComputeOp, buffers: dict[str, Buffer], problem: Problem) -> 
         yield refuse(op, f"the packer cannot accumulate in {target.dtype}. Accumulate in f32 or bf16.")
     if isinstance(target.dtype, BlockFloat) and target.layout[-1] == UNIT:
         yield refuse(op, f"a single column of {target.dtype} would share exponents with padding. Use bf16.")
-    if op.registers > problem.units.registers:
+    if not op.is_scalar and op.registers > problem.units.registers:
         yield refuse(op, f"these positions take {op.registers} tiles of DST. Pass them as a tensor.")
     for step_op in op.step_ops:
         if reason := _lack(step_op.step.data, op, buffers, problem):
@@ -177,21 +184,18 @@ def _lack(step: Step, group: flow.ComputeOp, buffers: dict[str, Buffer], problem
     """Why a step has no spelling, if it has none."""
     target = buffers[group.pack.slot.data.buffer]
     sources = [buffers[name] for name in step.buffers]
-    # Constants and positions are floats in DST, and picking between those rounds nothing.
-    is_held = step.dtype.is_float or step.dtype is boolean or step.instruction in ("fill", "index", "min", "max")
-    if not is_held and all(source.dtype in TTNN_TYPES for source in sources):  # Any other is an obstacle already.
-        return f"the Metalium back end does not compute with {step.dtype}. Use floats."
-    if step.instruction == "index" and not step.form:
-        return f"the Metalium back end cannot make `{step.position}` as data. Pass it as a tensor."
-    if step.instruction == "rearrange" or (step.instruction == "transpose" and step.form):
-        return (
-            f"a value laid out as {list(sources[0].layout)} is needed as {list(target.layout)}, and Metalium only "
-            "transposes within tiles. Keep the same two axes last in every tensor."
-        )
+    if step.unit == SCALAR:
+        is_known = step.instruction in scalars.INSTRUCTIONS
+        return "" if is_known else f"{step.instruction} takes floats, and is given integers. Convert them first."
     if group.contraction and step.instruction == "dot":
         return _lack_of_dot(group.contraction.over.data, *sources, target=target)
     if isinstance(reduction := group.contraction, tile.ReduceOp) and step.instruction == "reduce":
-        return _lack_of_reduction(reduction, step, sources[0], target)
+        is_known = step.unit != MATRIX or reduction.combine.data in POOLS
+        return (
+            ""
+            if is_known
+            else f"Tensix cannot reduce by {reduction.combine.data}. Take it out of core.matrix.reductions."
+        )
     if step.instruction == "broadcast":
         return "" if step.unit == MATRIX else "Metalium broadcasts by adding. List add in core.matrix.elementwise."
     if step.unit == MATRIX and step.instruction not in ON_MATRIX:
@@ -214,26 +218,8 @@ def _lack_of_dot(over: tuple[str, ...], lhs: Buffer, rhs: Buffer, *, target: Buf
     )
 
 
-def _lack_of_reduction(op: tile.ReduceOp, step: Step, source: Buffer, target: Buffer) -> str:
-    over, plane = op.over.data, source.layout[-2:]
-    if op.combine.data not in POOLS or step.unit != MATRIX:
-        return f"the matrix unit cannot reduce by {op.combine.data}. It has sum and max, and a min is -max(-x)."
-    left = tuple(UNIT if axis in over else axis for axis in plane)
-    if left == plane or left != target.layout[-2:]:
-        return f"the matrix unit reduces within tiles, not over {tile.names(over)}. Make that a last dimension."
-    return ""
-
-
 def _host(request: Request) -> Iterator[Error]:
     module = request.module
     tensors = {name: value for name, value in module.arguments.items() if isinstance(value, Tensor)}
     if not tensors:
         yield Error(f"{module.name} takes no tensor, so op.py could not know the device. Pass it its output.")
-    bound = {name for launch in module.launches for name in launch.bound.values()}
-    for name, tensor in tensors.items():
-        if tensor.dtype not in TTNN_TYPES and name not in bound:
-            yield Error(f"{name} is {tensor.dtype}, which the Metalium back end does not take. Pass bf16.")
-    for kernel, name, view in reshapes_in_place(module):
-        yield refuse(
-            kernel, f"{name} is written in place as {view}, whose tiles are not its own. Pass it in that shape."
-        )

@@ -2,21 +2,23 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from xdsl.ir import Block, SSAValue
 
+from meshfold.backends.indices import index_limits
 from meshfold.backends.names import identifiers, literal
 from meshfold.backends.request import Item, Request
-from meshfold.dtypes import Tensor, boolean, f32
+from meshfold.dtypes import DType, Tensor, bf16, f16, fp8
 from meshfold.ir import tile
 from meshfold.ir.expr import Atom, Expr
-from meshfold.ir.functions import FUNCTIONS, OPERANDS
+from meshfold.ir.functions import COMBINES, FUNCTIONS, OPERANDS
 from meshfold.ir.module import Module
 
 _LARGEST_BLOCK = 1 << 22
-_ON_TRUTHS = {name: f"np.logical_{name}(x, y)" for name in ("and", "or", "xor")}
-"""Here truths are 0.0 and 1.0, as they are on the device."""
+_EXACT = ("max", "min", "fmax", "fmin", "select", "neg", "abs")
+"""These give one of their operands, or its opposite, so they round nothing."""
 _OPERAND = re.compile(rf"\b({'|'.join(OPERANDS)})\b")
 _INDEX_FORMS = {
     **{sign: f"({{}}) {sign} ({{}})" for sign in ("*", "//", "%", "<<")},
@@ -26,34 +28,54 @@ _INDEX_FORMS = {
 
 
 def check_source(request: Request, fixed: str) -> str:
-    module, lines = request.module, [""]
+    module, lines, limits = request.module, [""], index_limits(request.module)
     for key, value in module.arguments.items():
-        is_tensor = isinstance(value, Tensor)
-        given = f"Input({value.shape}, is_truth={value.dtype is boolean})" if is_tensor else literal(value)
+        given = literal(value)
+        if isinstance(value, Tensor) and key in module.parameters:
+            given = f"Input({value.shape}, {value.dtype.name!r}, limit={limits.get(key, 0)})"
+        elif isinstance(value, Tensor):
+            given = f"Input({request.memory.storage[key].shape}, {value.dtype.name!r}, is_owned=True)"
         lines.append(f"ARGUMENTS[{key!a}] = {given}")
-    maps = [op for item in request.items for op in tile.find(item.problem.kernel, tile.MapOp)]
-    lines.append(f"JUMPS += {sorted({op.function.data for op in maps if FUNCTIONS[op.function.data].jumps})}")
-    for number, item in enumerate(request.items):
-        lines += ["", "", *_Reference(item).function(f"launch{number}")]
-    lines += ["", "", *_whole(module), "", "", "def main(op):", "    return run(op, reference)"]
+    maps = [op for item in request.distinct_items for op in tile.find(item.problem.kernel, tile.MapOp)]
+    lines.append(f"JUMPS += {sorted({op.function.data for op in maps if _jumps(op)})}")
+    functions: dict[str, str] = {}  # Their names, by their text.
+    names = {}
+    for item in request.distinct_items:
+        text = "\n".join(_Reference(item).function())
+        names[id(item)] = functions.setdefault(text, f"kernel{len(functions)}")
+    for text, name in functions.items():
+        lines += ["", "", f"def {name}{text}"]
+    calls = [names[id(item)] for item in request.items]
+    lines += ["", "", *_whole(module, calls), "", "", "def main(op):", "    return run(op, reference)"]
     return fixed + "\n" + "\n".join(lines) + "\n"
 
 
-def _whole(module: Module) -> Iterator[str]:
+def _jumps(op: tile.MapOp) -> bool:
+    """Whether an error in the last place of an operand can make a large one."""
+    truncates = op.function.data == "copy" and not tile.dtype_of(op.result).is_float
+    return (FUNCTIONS[op.function.data].jumps or truncates) and any(tile.dtype_of(x).is_float for x in op.operands)
+
+
+def _whole(module: Module, calls: Sequence[str]) -> Iterator[str]:
     inputs = [key for key, value in module.arguments.items() if isinstance(value, Tensor)]
     names = {key: f"{name}_tensor" for key, name in identifiers([*inputs, *module.made]).items()}
     yield f"def reference(device, {', '.join(names[key] for key in inputs)}):"
-    yield '    """What the entry point returns, and the arguments that it writes."""'
+    yield '    """What the entry point returns, and the arguments that it writes, each with its name."""'
     for key, tensor in module.made.items():
-        yield f"    {names[key]} = np.zeros({tensor.shape})"
-    written: dict[str, str] = {}
-    for number, launch in enumerate(module.launches):
-        kernel, bound = launch.kernel, launch.bound
-        views = (f"{names[bound[own]]}.reshape({tensor.shape})" for own, tensor in kernel.tensors.items())
-        yield f"    launch{number}(device, {', '.join(views)})"
-        written |= {bound[own]: names[bound[own]] for own in kernel.outputs if bound[own] in inputs}
-    results = ", ".join(f"{names[view.name]}.reshape({view.shape})" for view in module.results)
-    yield f"    return [{results}], {{{', '.join(f'{key!a}: {name}' for key, name in written.items())}}}"
+        yield f"    {names[key]} = np.zeros({tensor.shape}, {'float' if tensor.dtype.is_float else 'np.int64'})"
+    for launch, call in zip(module.launches, calls, strict=True):
+        views = []
+        for own, tensor in launch.kernel.tensors.items():
+            name, view = names[launch.bound[own]], launch.views.get(own)
+            views.append(
+                f"view({name}, {tensor.shape}, {view.start}, {view.steps})"
+                if view
+                else f"{name}.reshape({tensor.shape})"
+            )
+        yield f"    {call}(device, {', '.join(views)})"
+    results = ", ".join(f"({view.name!a}, {names[view.name]}.reshape({view.shape}))" for view in module.results)
+    written = ", ".join(f"({key!a}, {names[key]})" for key in module.written if key in inputs)
+    yield f"    return [{results}], [{written}]"
 
 
 class _Reference:
@@ -76,8 +98,9 @@ class _Reference:
                 while self.sizes[axis] > 1 and math.prod(map(self.sizes.__getitem__, axes)) > _LARGEST_BLOCK:
                     self.sizes[axis] = -(-self.sizes[axis] // 2)
 
-    def function(self, name: str) -> Iterator[str]:
-        yield f"def {name}(device, {', '.join(self.tensors.values())}):"
+    def function(self) -> Iterator[str]:
+        """Its text after its name."""
+        yield f"(device, {', '.join(self.tensors.values())}):"
         yield f"    product = PRODUCT_ERRORS[{self.options.fidelity!r}]"
         for axis, extent in self.kernel.extents.items():
             if axis not in self.kernel.grid:
@@ -96,10 +119,16 @@ class _Reference:
             if isinstance(op, tile.ForOp):
                 yield from self._loop(op)
             elif isinstance(op, tile.StoreOp):
-                dtype = self.kernel.tensors[op.access.data.tensor].dtype.name
-                yield f"{self._place(op)} = device.stored({self._name(op.value)}, {dtype!r})"
+                yield self._store(op)
             elif isinstance(op, tile.ValueOp):
                 yield f"{self._name(op.result)} = {self._value(op)}"
+
+    def _store(self, op: tile.StoreOp) -> str:
+        access = op.access.data
+        value = f"device.stored({self._name(op.value)}, {self.kernel.tensors[access.tensor].dtype.name!r})"
+        value += "".join(f" + 0 * {self.axes[axis]}" for axis in access.repeats)
+        combine = f", np.{COMBINES[access.combine].__name__}" if access.combine else ""
+        return f"store({self._place(op)}, {value}{combine})"
 
     def _loop(self, loop: tile.ForOp) -> Iterator[str]:
         axis = loop.axis.data
@@ -116,45 +145,67 @@ class _Reference:
 
     def _value(self, op: tile.ValueOp) -> str:
         operands, dtype = list(map(self._name, op.operands)), tile.dtype_of(op.result)
-        narrow = self.options.accumulate != "f32"
         match op:
             case tile.LoadOp():
-                value = self._place(op)
-                if dtype is not f32:
+                value = f"load({self._place(op)}, {_number(op.access.data.fill, dtype)})"
+                if dtype.significand <= bf16.significand:
                     return value
             case tile.ConstantOp():
-                return f"np.float64('{op.value.data!r}')"
+                return _number(op.value.data, dtype)
             case tile.IndexOp():
                 value = self._index(op.index.data)
             case tile.MaskOp():
-                return f"np.where({self._index(op.keep.data)}, {operands[0]}, float('{op.fill.data!r}'))"
+                return f"np.where({self._index(op.keep.data)}, {operands[0]}, {_number(op.fill.data, dtype)})"
             case tile.DotOp():
-                sides, held = ", ".join(map(self._spread, op.operands[:2])), self.options.accumulate
-                value = f"device.dot({sides}, {self._over(op)}, product, ROUNDING_ERRORS[{held!r}])"
-                if op.addend:  # The packer adds, and rounds to the nearest.
-                    return f"device.round({value} + {operands[2]}, ROUNDING_ERRORS[{held!r}])"
+                return self._product(op)
             case tile.ReduceOp():
-                lanes = self._spread(op.value)
-                reduced = f"device.cut({lanes}, product).sum" if op.combine.data == "add" else f"{lanes}.max"
-                value = f"device.cut({reduced}({self._over(op)}, keepdims=True), CUT_ERROR)"
+                value = self._reduction(op)
+                if op.combine.data in _EXACT:  # Its error would hide an element from a test for equality.
+                    return value
             case _:
                 assert isinstance(op, tile.MapOp)
-                value = self._function(op.function.data, operands)
+                value = self._function(op)
+                if dtype.is_float and _is_exact(op):
+                    return value
         if not dtype.is_float:
-            return f"1.0 * (({value}) != 0)" if dtype is boolean else f"1.0 * ({value})"
-        return f"device.cut({value}, {'CUT_ERROR' if narrow or dtype.significand < 11 else 'SOURCE_ERROR'})"
+            return f"whole({value}, {dtype.name!r})"
+        if dtype is fp8:
+            return f"device.stored({value}, 'fp8')"
+        is_narrow = self.options.accumulate != "f32" or dtype.significand < f16.significand
+        return f"device.cut({value}, {'CUT_ERROR' if is_narrow else 'SOURCE_ERROR'})"
 
-    def _function(self, function: str, operands: list[str]) -> str:
+    def _product(self, op: tile.DotOp) -> str:
+        sides, held = ", ".join(map(self._spread, op.operands[:2])), f"ROUNDING_ERRORS[{self.options.accumulate!r}]"
+        addend, dtype = f" + {self._name(op.addend)}" if op.addend else "", tile.dtype_of(op.result)
+        if not dtype.is_float:
+            return f"whole(Exact().dot({sides}, {self._over(op)}, 0, 0){addend}, {dtype.name!r})"
+        value = f"device.dot({sides}, {self._over(op)}, product, {held})"
+        if op.addend:  # The packer adds, and rounds to the nearest.
+            return f"device.round({value}{addend}, {held})"
+        is_narrow = self.options.accumulate != "f32" or dtype.significand < f16.significand
+        return f"device.cut({value}, {'CUT_ERROR' if is_narrow else 'SOURCE_ERROR'})"
+
+    def _reduction(self, op: tile.ReduceOp) -> str:
+        lanes, combine = self._spread(op.value), op.combine.data
+        rounds = tile.dtype_of(op.result).is_float and combine not in _EXACT
+        terms = f"device.cut({lanes}, product)" if rounds else lanes
+        reduced = f"np.{COMBINES[combine].__name__}.reduce({terms}, {self._over(op)}, keepdims=True)"
+        return f"device.cut({reduced}, CUT_ERROR)" if rounds else reduced
+
+    def _function(self, op: tile.MapOp) -> str:
+        function, operands = op.function.data, list(map(self._name, op.operands))
         row = FUNCTIONS[function]
-        value = _OPERAND.sub(lambda found: operands[OPERANDS.index(found[0])], _ON_TRUTHS.get(function, row.meaning))
+        value = _OPERAND.sub(lambda found: operands[OPERANDS.index(found[0])], row.meaning)
+        if not tile.dtype_of(op.result).is_float:
+            return value
         if row.ulps > 0.5:
             kind = self.options.exp if function == "exp" else "accurate"
             return f"device.round({value}, FUNCTION_ERRORS[{kind!r}])"
-        return f"device.cut({value}, product)" if function == "mul" else value
+        return f"device.cut({value}, product)" if function == "mul" else f"1.0 * {value}"
 
     def _spread(self, value: SSAValue) -> str:
         """A constant has the axes of its type only once it is spread along them."""
-        zeros = " + ".join(f"0 * {self.axes[axis]}" for axis in sorted(tile.axes_of(value)))
+        zeros = " + ".join(f"0 * {self.axes[axis]}" for axis in sorted(tile.axes_of(value))) or "0"
         return self._name(value) if isinstance(value.owner, tile.LoadOp) else f"({self._name(value)} + ({zeros}))"
 
     def _over(self, op: tile.DotOp | tile.ReduceOp) -> tuple[int, ...]:
@@ -162,7 +213,9 @@ class _Reference:
 
     def _place(self, op: tile.LoadOp | tile.StoreOp) -> str:
         access = op.access.data
-        return f"{self.tensors[access.tensor]}[{', '.join(map(self._index, access.index)) or '()'}]"
+        return (
+            f"{self.tensors[access.tensor]}, [{', '.join(map(self._index, access.index))}], {self._index(access.valid)}"
+        )
 
     def _index(self, index: Expr) -> str:
         terms = [self._atom(atom) + (f" * {k}" if k != 1 else "") for atom, k in index.terms]
@@ -171,7 +224,21 @@ class _Reference:
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, str):
             return self.axes[atom]
+        if atom.table:
+            return f"look_up({self.tensors[atom.table]}, {self._index(atom.args[0])})"
         return f"({_INDEX_FORMS[atom.op].format(*map(self._index, atom.args))})"
 
     def _name(self, value: SSAValue) -> str:
         return self.values.setdefault(value, f"v{len(self.values)}")
+
+
+def _number(value: float, dtype: DType) -> str:
+    return f"np.float64('{value!r}')" if dtype.is_float else f"np.int64({int(dtype.round(np.asarray(value)))})"
+
+
+def _is_exact(op: tile.MapOp) -> bool:
+    """Whether it passes on a value that the device has already cut as much as it would this one."""
+    result = tile.dtype_of(op.result)
+    is_widening = all(tile.dtype_of(x).significand <= result.significand for x in op.operands)
+    is_of_floats = not any(tile.dtype_of(x).is_integer or isinstance(x.owner, tile.ConstantOp) for x in op.operands)
+    return op.function.data in (*_EXACT, "copy") and is_widening and is_of_floats

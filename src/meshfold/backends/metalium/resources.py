@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from meshfold.dtypes import DType, bf16, bfp4, bfp8, boolean, f32
+from meshfold.dtypes import DType, bf16, bfp4, bfp8, boolean, f16, f32, fp8, i8, i32, u8
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr, ceil_div, expr
-from meshfold.ir.flow import Buffer, Program
+from meshfold.ir.flow import Buffer, PlacedTensor, Program
 from meshfold.ir.steps import CONSTANTS
+from meshfold.ir.storage import ROWS
 from meshfold.machine.machine import Machine
 
 EDGE = 32
 """Of a tile."""
-TTNN_TYPES = {bf16: "bfloat16", f32: "float32", bfp8: "bfloat8_b", bfp4: "bfloat4_b", boolean: "bfloat4_b"}
+TTNN_TYPES = {
+    **{bf16: "bfloat16", f32: "float32", bfp8: "bfloat8_b", bfp4: "bfloat4_b", boolean: "bfloat4_b"},
+    **{i8: "int8", u8: "uint8", i32: "int32", f16: "uint16", fp8: "uint8"},
+}
+"""ttnn has no f16 or fp8 that a kernel can take, so those tensors hold their bits."""
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 FENCE, ONE = "pack fence", "always one"
 """With `CONSTANTS`, what the headers in `support/` need beside the Program's own. The machine files keep room."""
@@ -36,12 +40,31 @@ def on_device(dtype: DType) -> DType:
     return bfp4 if dtype is boolean else dtype
 
 
+def type_in_cpp(dtype: DType) -> str:
+    """As `support/meshfold_numbers.h` has it."""
+    return "Truth" if dtype is boolean else f"{dtype.name.capitalize()}Type"
+
+
 def tile_bytes(dtype: DType) -> int:
     return on_device(dtype).nbytes(EDGE * EDGE)
 
 
+def page_bytes(home: PlacedTensor) -> int:
+    """Of ttnn's pages, which are tiles even within a shard."""
+    return home.stored.dtype.nbytes(home.page[1]) if home.stored.format == ROWS else tile_bytes(home.stored.dtype)
+
+
+def is_one_page(buffer: Buffer) -> bool:
+    """Whether it is a mover's own, and no multiple of a tile."""
+    return buffer.shape[-2] % EDGE != 0
+
+
 def slot_tiles(buffer: Buffer) -> int:
-    return math.prod(buffer.shape) // (EDGE * EDGE)
+    return 1 if is_one_page(buffer) else math.prod(buffer.shape) // (EDGE * EDGE)
+
+
+def slot_bytes(buffer: Buffer) -> int:
+    return on_device(buffer.dtype).nbytes(math.prod(buffer.shape))
 
 
 def tile_shape(buffer: Buffer) -> tuple[int, ...]:
@@ -68,11 +91,14 @@ def tile_count(buffer: Buffer, axis: str, span: flow.Span) -> Expr:
 class Resources:
     def __init__(self, program: Program, machine: Machine) -> None:
         self.program, self.machine = program, machine
-        self.buffers = {name: replace(each, dtype=on_device(each.dtype)) for name, each in program.buffers.items()}
-        self.tensors = list(program.homes)
+        self.buffers, self.homes = program.buffers, program.homes
+        self.tensors = list(self.homes)
+        self.complaints: list[str] = []
+        """What a mover may have to tell the host, by number."""
         self.circular: dict[str, CircularBuffer] = {}
         for name, buffer in self.buffers.items():
-            self._add(name, buffer.dtype, tile_bytes(buffer.dtype), buffer.slots * slot_tiles(buffer))
+            dtype = bf16 if buffer.dtype.is_integer else buffer.dtype  # No unit reads integers, so any format does.
+            self._add(name, dtype, slot_bytes(buffer) // slot_tiles(buffer), buffer.slots * slot_tiles(buffer))
         self.flags = {op.subject.data for op in tile.find(program, flow.SignalOp) if is_multicast(op.peers.data)}
         """The semaphores that a multicast sets. The others count up for ever."""
         self.semaphores = [*program.semaphores, *([ONE] if self.flags else [])]

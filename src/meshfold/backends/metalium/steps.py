@@ -8,7 +8,7 @@ from meshfold.backends.metalium.functions import float_bits
 from meshfold.backends.metalium.resources import first_lane, tile_stride
 from meshfold.backends.metalium.unpacker import UnpackingWriter
 from meshfold.ir import flow, tile
-from meshfold.ir.expr import Expr
+from meshfold.ir.expr import FALSE, Expr
 from meshfold.ir.lines import Line, line_of, tested
 from meshfold.ir.steps import CONSTANTS, MATRIX, UNPACKER, Immediate, Register, Step
 
@@ -63,7 +63,7 @@ class Spelling:
 
 
 def spelling_of(step: Step, group: flow.ComputeOp, writer: UnpackingWriter) -> Spelling:
-    kinds = {"dot": _Dot, "reduce": _Reduction}
+    kinds = {"dot": _Dot, "reduce": _Across if step.form == "across" else _Reduction}
     by_unit = {UNPACKER: _Copy, MATRIX: _OnMatrix}.get(step.unit, _Line if step.draws_line else _OnVector)
     return kinds.get(step.instruction, by_unit)(step, group, writer)
 
@@ -148,6 +148,28 @@ class _Reduction(Spelling):
     def call(self, at: Spot, height: Expr, width: Expr) -> str:
         tiles, result = f"{self._tile(self.source, at)}, SCALER_TILE", self._register(self.step.result, at)
         return f"reduce_tile{self.kind}({self._cbs(self.source, CONSTANTS)}, {tiles}, {result});"
+
+
+class _Across(Spelling):
+    """The first tile is copied to the result, and each later one is combined with that."""
+
+    def __init__(self, step: Step, group: flow.ComputeOp, writer: UnpackingWriter) -> None:
+        super().__init__(step, group, writer)
+        assert isinstance(group.contraction, tile.ReduceOp)
+        self.over, self.function = group.contraction.over.data, functions.BINARY[group.contraction.combine.data]
+        self._include("tile_move_copy.h")
+        writer.includes.append(self.function.header)
+
+    def init(self, height: Expr, width: Expr) -> str:
+        return f"copy_init({self._cbs(*self.step.buffers)}), {self.function.init}();"
+
+    def call(self, at: Spot, height: Expr, width: Expr) -> str:
+        (source,), is_later = self.step.buffers, self.code.text(sum(map(at.position.__getitem__, self.over), FALSE) > 0)
+        result, spare = (self._register(self.step.result + number, at) for number in (0, 1))
+        return (
+            f"copy_tile({self._cbs(source)}, {self._tile(source, at)}, {is_later} ? {spare} : {result});\n"
+            f"if ({is_later}) {self.function.function}({result}, {spare}, {result});"
+        )
 
 
 class _OnVector(Spelling):

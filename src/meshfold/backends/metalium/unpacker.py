@@ -10,13 +10,14 @@ from meshfold.ir import flow
 from meshfold.ir.expr import FALSE, Expr, expr, var
 from meshfold.ir.flow import Slot
 from meshfold.ir.ranges import bounds
+from meshfold.plan.problem import Problem
 
 
 class UnpackingWriter(EngineWriter):
     """Scratch buffers are circular buffers that are never pushed, so that their tiles keep their indices."""
 
-    def __init__(self, engine: flow.EngineOp, resources: Resources) -> None:
-        super().__init__(engine, resources)
+    def __init__(self, engine: flow.EngineOp, resources: Resources, problem: Problem) -> None:
+        super().__init__(engine, resources, problem)
         self.cursors = {name for op in engine.walk() for name in self._cursors_for(op)}
 
     def body(self) -> None:
@@ -39,13 +40,28 @@ class UnpackingWriter(EngineWriter):
         place = (cursor + slot.offset) % buffer.slots if slot.buffer in self.cursors else slot.offset
         return (place - cursor if slot.end == "front" else place) * slot_tiles(buffer) + tile_index(buffer, position)
 
+    def pack_index(self, slot: Slot, position: Mapping[str, Expr]) -> Expr:
+        """Counts from the packer's pointer, which follows the back of an output and stays put otherwise."""
+        buffer = self.buffers[slot.buffer]
+        cursor = var(f"{slot.buffer}.slot") if slot.buffer in self.cursors else expr(0)
+        place = (cursor + slot.offset) % buffer.slots if slot.end == "front" else expr(0)
+        return place * slot_tiles(buffer) + tile_index(buffer, position)
+
+    def front_of(self, queue: str) -> str:
+        """The unpacker tells the other two threads."""
+        return f"get_tile_address({self.cb(queue)}, 0)"
+
     def _cursors_for(self, op: Operation) -> list[str]:
         """The queues whose place in the ring `op` needs to know."""
-        if not isinstance(op, flow.UnpackOp | flow.MaskOp | flow.PadOp):
+        group = op.parent_op()
+        is_stored_by_processor = isinstance(op, flow.PackOp) and isinstance(group, flow.ComputeOp) and group.is_scalar
+        if not isinstance(op, flow.UnpackOp | flow.FillOp | flow.PackOp):
+            return []
+        if isinstance(op, flow.PackOp) and not is_stored_by_processor:
             return []
         slot = op.slot.data
         slots = self.buffers[slot.buffer].slots
-        if slot.end == "back":
+        if slot.end == "back" or isinstance(op, flow.FillOp):
             return [slot.buffer] if slots > 1 else []
         extents, parent = dict(self.code.extents), op.parent_op()
         while parent:

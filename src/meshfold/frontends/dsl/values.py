@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -280,7 +280,10 @@ class TensorRef:
         self.store(key, value)
 
     def store(self, key: Any, value: Operand, where: Index | Tile | None = None) -> None:
-        current().emit(tile.StoreOp(as_tile(value).value, Access(self.name, self._index(key), _predicate(where))))
+        stored, access = as_tile(value).value, Access(self.name, self._index(key), _predicate(where))
+        # Simplifying an index drops the axes that have one lane, and the value may still have them.
+        single = sorted(axis for axis in tile.axes_of(stored) - access.axes if current().extents[axis] == 1)
+        current().emit(tile.StoreOp(stored, replace(access, repeats=tuple(single))))
 
     def _index(self, key: Any) -> tuple[Expr, ...]:
         parts = key if isinstance(key, tuple) else (key,)

@@ -24,6 +24,8 @@ class Body:
     """Named by their order, so that like layers give the very same kernel."""
     positions: dict[tuple[str, Expr, Expr], Position] = field(default_factory=dict)
     """By the tensor, the offset and the predicate of each access."""
+    flat: set[str] = field(default_factory=set)
+    """The tensors that it sees as one row, whatever shape others give them."""
 
     @property
     def batch(self) -> list[str]:

@@ -86,7 +86,7 @@ def number_of(node: Node) -> float | None:
     """The one number that all of a node's elements are, if that is plain to see."""
     while isinstance(node, Reshape) or (isinstance(node, Reindex) and node.valid == TRUE):
         node = node.operands[0]
-    if not node.is_constant or not 0 < node.size <= _SMALL:
+    if not node.is_constant or node.is_absent or not 0 < node.size <= _SMALL:
         return None
     values = value_of(node)
     first = values.flat[0]

@@ -17,6 +17,7 @@ from meshfold.errors import Error
 from meshfold.frontends.graph.folding import number_of, value_of
 from meshfold.frontends.graph.nodes import (
     GATHERED,
+    Absent,
     Constant,
     Input,
     Limits,
@@ -44,8 +45,12 @@ class Unsupported(Error):
 
 
 class Graph:
-    def __init__(self, name: str, fuses: bool = True, limits: Limits | None = None) -> None:
+    def __init__(
+        self, name: str, fuses: bool = True, limits: Limits | None = None, moves_by_runs: bool = False
+    ) -> None:
         self.name, self.fuses, self.limits = name, fuses, limits or Limits()
+        self.moves_by_runs = moves_by_runs
+        """Whether the machine's movers fetch what is not whole tiles in runs, which should then be long."""
         self.inputs: list[Input] = []
         self.outputs: list[Node] = []
         self.given: dict[Node, Array] = {}
@@ -92,11 +97,14 @@ class Graph:
         with np.errstate(over="ignore"):
             return self.add(Constant(array.shape, dtype, (), array.astype(dtype.numpy, copy=False)))
 
+    def absent(self, name: str, shape: Sequence[int], dtype: DType) -> Node:
+        return self.add(Absent(tuple(shape), dtype, (), name))
+
     def known(self, node: Node, role: str) -> Array:
         """The value of a node that decides a shape."""
         sources = in_order([node], lambda each: each.is_constant)
         inputs = {each for each in sources if isinstance(each, Input) and each.size}
-        if not inputs <= self.given.keys():
+        if node.is_absent or not inputs <= self.given.keys():
             raise Unsupported(f"its {role} is not known until the model runs")
         self.relied_on |= inputs
         return value_of(node, self.given)
@@ -123,7 +131,23 @@ class Graph:
         return self._map(function, given, shape, dtype)
 
     def _map(self, function: str, operands: list[Node], shape: Shape, dtype: DType) -> Node:
-        return self.add(Map(shape, dtype, tuple(self.broadcast(each, shape) for each in operands), function))
+        spread = [self.broadcast(each, shape) for each in operands]
+        if any(map(self._lies_channels_last, spread)):
+            turned = tuple(map(self.channels_last, spread))
+            return self.channels_first(self.add(Map(turned[0].shape, dtype, turned, function)))
+        return self.add(Map(shape, dtype, tuple(spread), function))
+
+    def channels_last(self, x: Node) -> Node:
+        return self.transpose(x, [0, *range(2, x.rank), 1])
+
+    def channels_first(self, x: Node) -> Node:
+        """What is computed from this, element by element, is computed with the channels last too."""
+        view = self.transpose(x, [0, -1, *range(1, x.rank - 1)])
+        self.remarks["channels last", view] = x
+        return view
+
+    def _lies_channels_last(self, x: Node) -> bool:
+        return ("channels last", x) in self.remarks and not x.is_constant
 
     def cast(self, x: Node, dtype: DType) -> Node:
         if x.dtype is dtype:
@@ -196,6 +220,10 @@ class Graph:
         axis = axis_of(parts[0], axis)
         if len({with_size(part.shape, axis, 0) for part in parts}) > 1:
             raise Error(f"tensors of shapes {[part.shape for part in parts]} cannot be joined along dimension {axis}")
+        if any(map(self._lies_channels_last, parts)):
+            turned = [self.channels_last(part) for part in parts]
+            if not any(map(self._lies_channels_last, turned)):
+                return self.channels_first(self.concatenate(turned, (0, -1, *range(1, parts[0].rank))[axis]))
         most = self.limits.loads
         if len(parts) > most:
             # Each part is padded to the whole, so many are joined a few at a time.
@@ -217,7 +245,7 @@ class Graph:
         axis = axis_of(x, axis)
         size, shape = x.shape[axis], (*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :])
         lanes = own(shape)
-        if ids.is_constant and ids.size:
+        if ids.is_constant and ids.size and not ids.is_absent:
             places = np.where(wraps & (value_of(ids) < 0), value_of(ids) + size, value_of(ids)).ravel()
             if not 0 <= places.min() <= places.max() < size:
                 raise Error(f"indices from {places.min()} to {places.max()} reach outside a dimension of {size}")

@@ -10,8 +10,6 @@ from meshfold.errors import Error
 from meshfold.frontends.graph.folding import number_of
 from meshfold.frontends.graph.graph import Graph, axis_of, broadcast_shape, own, with_size
 from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reshape
-from meshfold.frontends.sliding import Sliding
-from meshfold.ir.functions import identity
 
 
 def matmul(g: Graph, a: Node, b: Node) -> Node:
@@ -28,11 +26,11 @@ def matmul(g: Graph, a: Node, b: Node) -> Node:
         values = g.reshape(g.broadcast(right, (*batch, depth, columns)), (*scores.shape[:-2], depth, columns))
         return g.reshape(g.add(Attention((*scores.shape[:-1], columns), a.dtype, (scores, values), safe=safe)), shape)
     if math.prod(right.shape[:-2]) == 1:
-        return g.reshape(_product(g, g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns))), shape)
-    return g.reshape(_product(g, left, right), shape)
+        return g.reshape(product(g, g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns))), shape)
+    return g.reshape(product(g, left, right), shape)
 
 
-def _product(g: Graph, a: Node, b: Node) -> Node:
+def product(g: Graph, a: Node, b: Node) -> Node:
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     operands = g.broadcast(a, (*batch, *a.shape[-2:])), g.broadcast(b, (*batch, *b.shape[-2:]))
     return g.add(Product((*batch, a.shape[-2], b.shape[-1]), a.dtype, operands))
@@ -77,7 +75,7 @@ def attention(
         index[-3] //= q.shape[-3] // k.shape[-3]
         k, v = (g.reindex(x, (*x.shape[:-3], q.shape[-3], *x.shape[-2:]), index) for x in (k, v))
     turned = g.transpose(k, [*range(k.rank - 2), -1, -2])
-    scores = g.map("mul", _product(g, q, turned), q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = g.map("mul", product(g, q, turned), q.shape[-1] ** -0.5 if scale is None else scale)
     if mask:
         scores = g.map("select", mask, scores, -math.inf) if mask.dtype is boolean else g.map("add", scores, mask)
     values = g.broadcast(v, (*scores.shape[:-2], *v.shape[-2:]))
@@ -164,69 +162,3 @@ def _running_sum_by_doubling(g: Graph, x: Node, axis: int, exclusive: bool, reve
     for round_ in range((length - 1).bit_length()):
         sums = g.map("add", sums, shifted(sums, 1 << round_))
     return g.cast(shifted(sums, 1) if exclusive else sums, x.dtype)
-
-
-def convolution(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
-    """The product of the filters with the image's windows, which are never written out."""
-    (batch, channels, *_), (filters, depth, *_), taps = x.shape, w.shape, math.prod(sliding.window)
-    if depth * groups != channels or filters % groups or min(sliding.result) < 1:
-        raise Error(f"filters of shape {w.shape} in {groups} groups do not fit an image of shape {x.shape}")
-    b, group, k, position = own(shape := (batch, groups, depth * taps, math.prod(sliding.result)))
-    pixel, inside = sliding.pixel(position, k % taps)
-    planes = g.reshape(x, (batch * channels, -1))
-    windows = g.reindex(planes, shape, [b * channels + group * depth + k // taps, pixel], inside)
-    y = _product(g, g.reshape(w, (groups, filters // groups, -1)), windows)
-    y = g.map("add", y, g.reshape(bias, (groups, -1, 1))) if bias else y
-    result = g.reshape(y, (batch, filters, *sliding.result))
-    g.remarks["convolution", result] = x, w, bias, sliding, groups
-    return result
-
-
-def batch_norm(
-    g: Graph, x: Node, weight: Node | None, bias: Node | None, centre: Node, variance: Node, eps: float
-) -> Node:
-    """After a convolution with constant filters, it is folded into them."""
-    scale = affine(g, g.map("rsqrt", g.map("add", g.cast(variance, f32), eps)), weight, None)
-    shift = affine(g, g.map("neg", scale), centre, bias)
-    image, w, own_bias, *rest = g.remarks.get(("convolution", x), (x, x, None))
-    if rest and w.is_constant and scale.is_constant:
-        scaled = g.cast(g.map("mul", g.cast(w, f32), g.reshape(scale, (-1, *(1,) * (w.rank - 1)))), w.dtype)
-        return convolution(
-            g, image, scaled, g.cast(affine(g, scale, own_bias, shift) if own_bias else shift, w.dtype), *rest
-        )
-    return affine(g, x, *(g.reshape(each, (-1, *(1,) * (x.rank - 2))) for each in (scale, shift)))
-
-
-def pool(g: Graph, x: Node, combine: str, sliding: Sliding, ceil: bool = False, counts_padding: bool = True) -> Node:
-    """Each window's maximum, or with `add` its mean. With `ceil`, a last window may hang over the end."""
-    padded, dtype = sliding, x.dtype
-    x = g.cast(x, f32) if combine == "add" else x
-    if ceil:
-        ends = zip(
-            sliding.image, sliding.window, sliding.stride, sliding.before, sliding.after, sliding.dilation, strict=True
-        )
-        sliding = sliding._replace(after=tuple(_padding_to_ceiling(*end) for end in ends))
-    if min(sliding.result) < 1:
-        raise Error(f"a window of {sliding.window} does not fit an image of shape {x.shape}")
-
-    def pooled(planes: Node, over: Sliding) -> Node:
-        plane, position, tap = own(shape := (planes.shape[0], math.prod(over.result), math.prod(over.window)))
-        pixel, inside = over.pixel(position, tap)
-        return g.reduce(combine, g.reindex(planes, shape, [plane, pixel], inside, identity(combine, x.dtype)), [-1])
-
-    result = pooled(g.reshape(x, (-1, math.prod(sliding.image))), sliding)
-    if combine == "add":
-        counted = sliding
-        if counts_padding:
-            whole = tuple(map(sum, zip(padded.image, padded.before, padded.after, strict=True)))
-            beyond = tuple(now - given for now, given in zip(sliding.after, padded.after, strict=True))
-            counted = sliding._replace(image=whole, before=(0,) * len(whole), after=beyond)
-        result = g.map("div", result, pooled(g.constant(np.ones((1, math.prod(counted.image))), x.dtype), counted))
-    return g.reshape(g.cast(result, dtype), (*x.shape[: -len(sliding.image)], *sliding.result))
-
-
-def _padding_to_ceiling(size: int, window: int, stride: int, before: int, after: int, dilation: int) -> int:
-    """No window may start in the padding after the image."""
-    span = (window - 1) * dilation + 1
-    last = -(-(size + before + after - span) // stride) * stride
-    return max(after, last + span - size - before) if last < size + before else last - stride + span - size - before

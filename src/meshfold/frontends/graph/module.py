@@ -20,7 +20,7 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
     is_tiled = machine.tile[0] > 1
     bodies = _bodies(graph, machine, accumulator)
     bodies = with_copies(bodies) if is_tiled else bodies
-    shapes = choose_shapes(bodies, is_tiled)
+    shapes = choose_shapes(bodies, is_tiled, graph.moves_by_runs)
     kernels = [finished(body, shapes) for body in bodies]
     bindings = [
         {own: node for node, own in body.tensors.items() if own in kernel.tensors}
@@ -40,7 +40,11 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
         variables=variables,
         launches=launches,
         returned=results[0] if len(results) == 1 else results,
-        examples={names[node]: graph.given[node] for node in graph.relied_on},
+        examples={
+            names[node]: value
+            for node, value in graph.given.items()
+            if node in graph.relied_on or node.dtype.is_integer
+        },
         assumed=tuple(names[node] for node in graph.relied_on),
     )
 
@@ -73,7 +77,7 @@ def _variables(
                 assert isinstance(node, Input)
                 variables[name] = Variable(tensor, Role.STATE, graph.state[node], source_name=node.name)
             elif kind == "weight":
-                variables[name] = Variable(tensor, Role.WEIGHT, partial(value_of, node))
+                variables[name] = Variable(tensor, Role.WEIGHT, None if node.is_absent else partial(value_of, node))
             else:
                 role = Role.OUTPUT if node in outputs else Role.TEMPORARY
                 variables[name] = Variable(tensor, role, is_written_whole=True)

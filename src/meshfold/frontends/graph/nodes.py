@@ -44,10 +44,13 @@ class Node:
     dtype: DType
     operands: tuple[Node, ...] = field(repr=False)
     is_constant: bool = field(init=False, repr=False)
+    is_absent: bool = field(init=False, repr=False)
+    """Whether it needs a weight whose values are not to be had."""
 
     def __post_init__(self) -> None:
         constant = not isinstance(self, Input) and all(operand.is_constant for operand in self.operands)
         object.__setattr__(self, "is_constant", constant or not self.size)
+        object.__setattr__(self, "is_absent", isinstance(self, Absent) or any(x.is_absent for x in self.operands))
 
     @cached_property
     def size(self) -> int:
@@ -76,6 +79,13 @@ class Input(Node):
 @dataclass(frozen=True, eq=False)
 class Constant(Node):
     array: Array = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Absent(Node):
+    """A constant of which only the shape and the type are known."""
+
+    name: str
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,16 +5,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 from meshfold.errors import verifying
 from meshfold.frontends.graph.body import Body, write_copy
 from meshfold.frontends.graph.nodes import Input, Node, Shape
+from meshfold.frontends.graph.planes import follow_widest, plane_for
 from meshfold.frontends.graph.positions import Position
 from meshfold.ir import tile
-from meshfold.ir.access import Access
+from meshfold.ir.access import UNIT, Access
 from meshfold.ir.attributes import AccessAttr, location
-from meshfold.ir.expr import Expr
+from meshfold.ir.expr import Expr, expr
 from meshfold.ir.ranges import bounds_where, rejoined, simplify
 from meshfold.ir.simplify import infer_combines
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
@@ -45,6 +47,11 @@ class _Site(NamedTuple):
         """Its access, if the tensor's rows are this long."""
         access = self.op.access.data
         return replace(access, index=_index(access.index[0], self.position, width, tuple(self.body.extents.items())))
+
+    def is_irregular(self, width: int) -> bool:
+        seen = self.seen(width)
+        lacks_a_side = len(seen.axes) > 1 and UNIT in seen.layout[-2:]
+        return not self.op.access.data.index[0].is_affine and (seen.is_gather or seen.moves_by_rows or lacks_a_side)
 
     def takes_batch_as_rows(self, seen: Access) -> bool:
         """A block would then hold a whole tile's rows of sequences or heads, each with products of its own."""
@@ -89,14 +96,33 @@ def with_copies(bodies: Sequence[Body]) -> list[Body]:
     return [each for body in bodies for each in (*before[body], body, *after[body])]
 
 
-def choose_shapes(bodies: Sequence[Body], is_tiled: bool) -> dict[Node, Shape]:
+def choose_shapes(bodies: Sequence[Body], is_tiled: bool, moves_by_runs: bool) -> dict[Node, Shape]:
     shapes: dict[Node, Shape] = {node: (1, node.size) for body in bodies for node in body.tensors}
     for node, sites in _sites(bodies).items():
+        if moves_by_runs:
+            sites = _without_irregular(node, sites)
         width = _width(node, sites, is_tiled)
         shapes[node] = node.size // width, width
         for site in sites:
             site.op.access = AccessAttr(site.seen(width))
+    for body in bodies if moves_by_runs else ():
+        follow_widest(body)
     return shapes
+
+
+def _without_irregular(node: Node, sites: list[_Site]) -> list[_Site]:
+    """A kernel to which no width gives windows of a tensor sees it flat, and lays its blocks along the longest runs."""
+    regular = []
+    for body, own in groupby(sites, key=lambda site: site.body):
+        together = list(own)
+        if not all(site.is_irregular(_width(node, [site], is_tiled=True)) for site in together):
+            regular += together
+            continue
+        body.flat.add(body.tensors[node])
+        for site in together:
+            access = site.op.access.data
+            site.op.access = AccessAttr(replace(access, index=(expr(0), *access.index), plane=plane_for(access, body)))
+    return regular
 
 
 @lru_cache(maxsize=1024)  # A model's like layers ask the same.
@@ -132,7 +158,11 @@ def finished(body: Body, shapes: dict[Node, Shape]) -> Kernel:
     used = tile.tables_in(body.block) | {
         op.access.data.tensor for op in body.block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)
     }
-    parameters = tuple(Parameter(name, shapes[node], node.dtype) for node, name in body.tensors.items() if name in used)
+    parameters = tuple(
+        Parameter(name, (1, node.size) if name in body.flat else shapes[node], node.dtype)
+        for node, name in body.tensors.items()
+        if name in used
+    )
     axes = tuple(Axis(name, extent) for name, extent in body.extents.items())
     kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid)), body.block)
     kernel.location = location(body.labels[0], 1)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from xdsl.ir import Operation
 
-from meshfold.dtypes import boolean, f32, i64
+from meshfold.dtypes import boolean, f32, i64, u8
 from meshfold.frontends.triton.lifter import Handler, Lifter, name_of, setting
 from meshfold.frontends.triton.values import Data, Known, Symbolic, parse_number, shape_of
-from meshfold.ir import functions
+from meshfold.ir import functions, tile
 from meshfold.ir.expr import expr
 
 _ARITH = {
@@ -90,6 +90,10 @@ def select_pointer(lifter: Lifter, condition: Known, *pointers: Known) -> Known:
 def _unsigned(lifter: Lifter, value: Known) -> Known:
     if value.dtype is boolean:
         return value
+    if isinstance(value, Data) and isinstance(op := value.value.owner, tile.MapOp) and op.function.data == "copy":
+        (source,) = op.arguments
+        if tile.dtype_of(source) is u8 and value.dtype.is_integer:
+            return replace(value, value=source)
     if value.dtype is i64:
         raise lifter.refuse("unsigned arithmetic on 64 bits is not supported. Use int64.")
     wide = lifter.apply("copy", value, dtype=i64)

@@ -122,7 +122,9 @@ class Lifter:
     def dtype(self, value: SSAValue) -> DType:
         if dtype := element_of(value):
             return dtype
-        raise self.refuse(f"the type {element_name(value)} is not supported. Use f32, f16, bf16, fp8, i8, i32 or i64.")
+        raise self.refuse(
+            f"the type {element_name(value)} is not supported. Use f32, f16, bf16, fp8, i8, u8, i32 or i64."
+        )
 
     def constant(self, number: float, dtype: DType, shape: Shape = ()) -> Known:
         if not dtype.is_float:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
-from meshfold.dtypes import as_dtype, boolean, i8
+from meshfold.dtypes import as_dtype, boolean, i8, u8
 from meshfold.frontends.triton.lifter import Handler, Lifter, setting
 from meshfold.frontends.triton.values import Data, Known, Symbolic
 from meshfold.ir import tile
@@ -44,7 +44,9 @@ def _part(lifter: Lifter, whole: Data, value: SSAValue) -> Data:
 
 def _site(lifter: Lifter, pointer: Symbolic, mask: Known | None, on_bits: bool = False) -> _Site:
     array = lifter.arrays[pointer.tensor]
-    if (held := as_dtype(array.dtype)) is not pointer.dtype and (held, pointer.dtype) != (boolean, i8) and not on_bits:
+    held = as_dtype(array.dtype)
+    is_byte = pointer.dtype is i8 and held in (boolean, u8)  # Triton's integers have no sign of their own.
+    if held is not pointer.dtype and not is_byte and not on_bits:
         raise lifter.refuse(f"{pointer.tensor} holds {held}, and is used as {pointer.dtype}. Pass a view of that type.")
     valid, guards = split_condition(lifter, mask) if mask else (TRUE, ())
     guard: Known | None = None

@@ -12,13 +12,17 @@ from xdsl.ir import Block, Operation
 from meshfold.dtypes import Array, DType
 from meshfold.ir import flow
 from meshfold.ir.access import UNIT, Access
-from meshfold.ir.expr import Call, Expr, ExprLike, ceil_div, expr, linear, maximum, minimum, product, var
+from meshfold.ir.expr import TRUE, Call, Expr, ExprLike, ceil_div, expr, linear, maximum, minimum, product, var
 from meshfold.ir.ranges import bounds
+from meshfold.ir.storage import index_at
+from meshfold.ir.walks import TileWalk, Walk
 from meshfold.machine.machine import Machine
 from meshfold.simulator.pricing import TICKS, Pricing
 from meshfold.simulator.timing.fabric import Fabric
 from meshfold.simulator.timing.tables import TRANSFER, Cause, Kind, Op
-from meshfold.simulator.timing.windows import table_access, windows
+from meshfold.simulator.timing.walks import by_runs, by_tiles
+from meshfold.simulator.timing.windows import windows
+from meshfold.simulator.walking import price_walk
 
 Instruction = tuple[Op, int, int, int]
 
@@ -56,7 +60,7 @@ class Assembler:
 
     def assemble(self, op: flow.EngineOp) -> list[Instruction]:
         self.cursors, self._scopes, self._level = [], [_Scope(set())], op.engine.data.level
-        self._datapaths = op.engine.data.datapaths
+        self._engine, self._datapaths = op.engine.data.name, op.engine.data.datapaths
         self._block(op.block)
         return [*self._scopes[0].code, (Op.END, 0, 0, 0)]
 
@@ -114,13 +118,45 @@ class Assembler:
         lookups = dict.fromkeys(found for index in (*access.index, access.valid) for found in index.lookups)
         for found in lookups:
             table = self.homes[found.table]
-            self._access(Op.READ, table_access(table, found.args[0]), op.span.data, table.dtype)
+            self._access(Op.READ, Access(table.name, index_at(found.args[0], table.shape)), op.span.data, table.dtype)
         if lookups:
             self._emit(Op.AWAIT, Kind.READS)
+        if op.how:
+            self._walk(op, op.how.data)
+            return
         if access.combine:
             self._access(Op.READ, access, op.span.data, dtype)
             self._emit(Op.AWAIT, Kind.READS)
         self._access(Op.READ if isinstance(op, flow.ReadOp) else Op.WRITE, access, op.span.data, dtype)
+
+    def _walk(self, op: flow.TensorTransferOp, walk: Walk) -> None:
+        access, slot, is_store = op.access.data, self.buffers[op.slot.data.buffer], isinstance(op, flow.WriteOp)
+        home, is_known = self.homes[access.tensor], access.tables <= self.first_integer.keys()
+        price = price_walk(self.machine, self._engine, access, walk, home.stored, slot, is_store)
+        dealing = {"first_bank": self.fabric.first_bank[home.level], "banks": self.machine.banks(home.level)}
+        if isinstance(walk, TileWalk):
+            turn, page = by_tiles(op, walk, slot, home, self.machine.tile, is_known), home.page
+            dealing |= {"pages_down": -(-home.stored.matrices[1] // page[0]), "pitch": home.pitch}
+        else:
+            turn, page = by_runs(op, walk, slot, home, price, self._ranges, is_known), (1, price.contiguous)
+            dealing |= {"tile_rows": 1, "tile_columns": 1}
+
+        self._issue(expr(math.ceil(math.prod(slot.shape) * price.per_filled_lane * TICKS)))
+        with self._loops(turn.loops), self._only_if(self._at_worst(turn.valid)):
+            if access.combine:
+                self._emit(Op.AWAIT, Kind.WRITES)
+                self._window(Op.READ, turn.matrix, turn.corners, page, home.stored.dtype, **dealing)
+                self._emit(Op.AWAIT, Kind.READS)
+            self._issue(turn.runs * round(price.per_run * TICKS) + turn.lanes * round(price.per_lane * TICKS))
+            self._window(
+                Op.WRITE if is_store else Op.READ, turn.matrix, turn.corners, page, home.stored.dtype, **dealing
+            )
+        if price.is_staged and not is_store:
+            self._emit(Op.AWAIT, Kind.READS)
+
+    def _issue(self, ticks: Expr) -> None:
+        if ticks != expr(0):
+            self._emit(Op.BUSY, Cause.ISSUE, self._value(ticks))
 
     def _access(self, kind: Op, access: Access, span: flow.Span, dtype: DType) -> None:
         home = self.homes[access.tensor]
@@ -138,8 +174,7 @@ class Assembler:
                 banks=self.machine.banks(home.level),
                 **({"tile_rows": 1} if access.moves_by_rows else {}),
             )
-            if found.picked != expr(0):
-                self._emit(Op.BUSY, Cause.ISSUE, self._value(found.picked * TICKS))
+            self._issue(found.picked * TICKS)
 
     def _staged_transfer(self, op: flow.StagedTransferOp) -> None:
         """An outer buffer is cut into pages of whole tiles, which are dealt over its memory's banks."""
@@ -212,6 +247,9 @@ class Assembler:
 
     @contextmanager
     def _only_if(self, condition: Expr) -> Iterator[None]:
+        if condition == TRUE:
+            yield
+            return
         test = self._value(condition)
         self._scopes.append(_Scope(set()))
         yield

@@ -4,7 +4,6 @@ Axes that run along the tensor's last two dimensions make a rectangle, and the r
 that is dense enough asks for the piece of the row that it spans, and then picks an element a cycle.
 """
 
-import math
 from typing import NamedTuple
 
 from meshfold.ir.access import Access
@@ -24,11 +23,9 @@ class Windows(NamedTuple):
     picked: Expr
 
 
-def table_access(table: PlacedTensor, offset: Expr) -> Access:
-    width = table.shape[-1] if table.shape else 1
-    row, column = offset.divided(width) if len(table.shape) > 1 else (expr(0), offset)
-    leading = (row // math.prod(table.shape[d + 1 : -1]) % size for d, size in enumerate(table.shape[:-1]))
-    return Access(table.name, (*leading, column)[: len(table.shape)])
+def scattered(index: Expr, size: int) -> Expr:
+    """An index below `size`, in place of one that looks up tables which are not known."""
+    return index.with_lookups(lambda _, offset: offset * _SCATTER) % size if index.lookups else index
 
 
 def windows(access: Access, home: PlacedTensor, span: Span, ranges: Extents, is_known: bool) -> Windows:
@@ -46,8 +43,7 @@ def windows(access: Access, home: PlacedTensor, span: Span, ranges: Extents, is_
     at = {axis: origin + (var(f"{axis}.lane") if axis in looped else 0) for axis, origin, _ in span}
     indices = [index.substitute(at) for index in (expr(0), expr(0), *access.index)]
     if not is_known:
-        scattered = (index.with_lookups(lambda _, offset: offset * _SCATTER) for index in indices)
-        indices = [new % size if old.lookups else old for old, new, size in zip(indices, scattered, shape, strict=True)]
+        indices = list(map(scattered, indices, shape))
     *leading, top, left = indices
     matrix = expr(0)
     for index, size in zip(leading, stack, strict=True):

@@ -56,15 +56,16 @@ class Datapath:
 
         for step in op.steps:
             block = self._execute(step, op, list(map(fetch, step.operands)), padded)
-            if step.draws_line:
-                registers.pop(step.result + 1, None)
+            for spare in range(step.result + 1, step.registers):
+                registers.pop(spare, None)
             registers[step.result] = block
         return np.broadcast_to(fetch(Register(0)).as_(target.layout), block_shape(target.layout, padded))
 
     def _execute(self, step: Step, group: flow.ComputeOp, operands: list[Block], window: Window) -> Block:
         match step.instruction:
-            case "unpack" | "transpose" | "broadcast" | "rearrange":
-                return operands[0]
+            case "unpack" | "transpose" | "broadcast" | "rearrange" | "tilize" | "untilize":
+                is_widened = operands[0].values.dtype.kind == "f" and not step.dtype.is_float  # By a mover.
+                return Block(step.dtype.round(operands[0].values), operands[0].layout) if is_widened else operands[0]
             case "dot" | "reduce":
                 assert group.contraction
                 block = arithmetic.evaluate(group.contraction, operands, window, np.float32)

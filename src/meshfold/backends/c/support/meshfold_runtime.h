@@ -10,7 +10,7 @@
 
 enum { MF_MOST_LEVELS = 6 };
 
-typedef enum { MF_F32, MF_F16, MF_BF16, MF_FP8, MF_I8, MF_I32, MF_I64, MF_BOOL } mf_type;
+typedef enum { MF_F32, MF_F16, MF_BF16, MF_FP8, MF_I8, MF_I32, MF_I64, MF_BOOL, MF_U8 } mf_type;
 
 // The array in which a level's instances stand, within one instance of the level before. Level 0 is 1 by 1.
 typedef struct { int columns, rows; } mf_level;

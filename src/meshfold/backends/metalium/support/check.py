@@ -21,9 +21,10 @@ CUT_ERROR = 2.0**-7
 """Values in a 16-bit DST, and the results of reductions, are cut to 8 bits."""
 PRODUCT_ERRORS = {"LoFi": 2.0**-4 + 2.0**-6, "HiFi2": 2.0**-6 + 2.0**-9, "HiFi3": 2.0**-8, "HiFi4": 2.0**-9}
 """A first pass multiplies 5 bits of one side by 7 of the other. Later passes take 5 more, and 4 more."""
-ROUNDING_ERRORS = {"f32": 2.0**-23, "bf16": 2.0**-8, "bfp8": 2.0**-6, "bfp4": 2.0**-2, "bool": 0}
+ROUNDING_ERRORS = {"f32": 2.0**-23, "bf16": 2.0**-8, "bfp8": 2.0**-6, "bfp4": 2.0**-2, "f16": 2.0**-11, "fp8": 2.0**-4}
 FUNCTION_ERRORS = {"accurate": 2.0**-7, "fast": 2.0**-4}
 """What the vector unit's functions are allowed: a unit in the last place of bf16, or 4 bits."""
+INTEGERS = {"i8": np.int8, "u8": np.uint8, "i32": np.int32, "i64": np.int64}
 MARGIN = 4
 JUMPED = 0.02
 """Of the results of a kernel that compares or rounds, this part may fall on the other side of a jump."""
@@ -37,7 +38,10 @@ _EXPECTED: dict[int, tuple[list["Expected"], list[str]]] = {}
 
 class Input(NamedTuple):
     shape: tuple[int, ...]
-    is_truth: bool
+    dtype: str
+    limit: int = 0
+    """If it holds indices, they are drawn below this."""
+    is_owned: bool = False
 
 
 class Exact:
@@ -58,6 +62,8 @@ class Exact:
         return self.round(total.reshape([n if d in kept else 1 for d, n in enumerate(shape)]), held * additions**0.5)
 
     def stored(self, values: Any, dtype: str) -> Any:
+        if dtype not in ROUNDING_ERRORS:
+            return whole(values, dtype)
         # In bfp8 and bfp4, neighbours share the exponent of the largest.
         size = np.max(np.abs(values)) if dtype.startswith("bfp") else 0.0
         return self.round(values + size, ROUNDING_ERRORS[dtype]) - size
@@ -79,6 +85,45 @@ class Disturbed(Exact):
 def blocks(extent: int, size: int, dimension: int, rank: int) -> list[Any]:
     shape = [-1 if each == dimension else 1 for each in range(rank)]
     return [np.arange(start, min(start + size, extent)).reshape(shape) for start in range(0, extent, size)]
+
+
+def whole(values: Any, dtype: str) -> Any:
+    """As an integer type holds them. Here truths are 0 and 1."""
+    if dtype == "bool":
+        return 1 * (np.asarray(values) != 0)
+    return np.nan_to_num(values).astype(np.int64).astype(INTEGERS[dtype]).astype(np.int64)
+
+
+def look_up(table: Any, offsets: Any) -> Any:
+    is_inside = (offsets >= 0) & (offsets < table.size)
+    return np.where(is_inside, table.reshape(-1)[offsets * is_inside].astype(np.int64), 1 << 40)
+
+
+def _lanes(tensor: Any, index: Sequence[Any], valid: Any, values: Any = 0) -> tuple[tuple[Any, ...], Any, Any]:
+    """The indices and the values of the valid lanes, and which those are. An index may not count from the end."""
+    valid, values, *index = np.broadcast_arrays(np.asarray(valid) != 0, values, *index)
+    if any((at[valid] < 0).any() for at in index):
+        raise IndexError(f"an index into a tensor of shape {tensor.shape} is negative")
+    return (np.zeros(valid.sum(), int), *(at[valid] for at in index)), values[valid], valid
+
+
+def load(tensor: Any, index: Sequence[Any], valid: Any, fill: float) -> Any:
+    places, _, valid = _lanes(tensor, index, valid)
+    block = np.full(valid.shape, fill, tensor.dtype)
+    block[valid] = tensor[None][places]
+    return block
+
+
+def store(tensor: Any, index: Sequence[Any], valid: Any, values: Any, combine: Any = None) -> None:
+    places, values, _ = _lanes(tensor, index, valid, values)
+    if combine:
+        combine.at(tensor[None], places, values)
+    else:
+        tensor[None][places] = values
+
+
+def view(tensor: Any, shape: tuple[int, ...], start: int, steps: Sequence[int]) -> Any:
+    return np.lib.stride_tricks.as_strided(tensor.reshape(-1)[start:], shape, [step * 8 for step in steps])
 
 
 def erf(x: Any) -> Any:
@@ -106,44 +151,78 @@ class Expected(NamedTuple):
 
 
 def expect(reference: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Expected], list[str]]:
-    """What is returned and then what is written in place, and the names of those arguments."""
+    """What is returned and then what is written in place, and the names of all those."""
     runs = []
     for arithmetic in (Exact(), Disturbed(0), Disturbed(1), Disturbed(2)):
         returned, written = reference(arithmetic, *(each.copy() for each in inputs))
-        runs.append([*returned, *written.values()])
-    return [Expected.of(*versions) for versions in zip(*runs, strict=True)], list(written)
+        runs.append([values for _, values in (*returned, *written)])
+    expected = [Expected.of(*versions) for versions in zip(*runs, strict=True)]
+    return expected, [name for name, _ in (*returned, *written)]
 
 
 def _finite(values: Any) -> Any:
     return np.where(np.isfinite(values), values, 0.0)
 
 
-def _download(tensor: Any) -> Any:
-    return np.array(tensor.cpu().to_list(), np.float64).reshape(tuple(tensor.shape))
+def _computable(values: Any) -> Any:
+    return values.astype(np.int64 if values.dtype.kind in "iub" else np.float64)
+
+
+def _drawn(wanted: Input, random: Any) -> Any:
+    size = math.prod(wanted.shape)
+    if wanted.limit >= size:  # A scatter's indices must not repeat.
+        return random.choice(wanted.limit, wanted.shape, replace=False)
+    if wanted.limit or wanted.dtype == "bool":
+        return random.integers(0, wanted.limit or 2, wanted.shape)
+    if wanted.dtype in INTEGERS:
+        return random.integers(0 if wanted.dtype == "u8" else -8, 8, wanted.shape)
+    return random.standard_normal(wanted.shape)
 
 
 def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
-    """A model's own weights, and noise for every other tensor."""
-    arguments = {**ARGUMENTS, **op.load_weights(device)}
+    """A model's own weights, the integers that it was compiled with, and noise for every other tensor."""
+    arguments, examples = {**ARGUMENTS, **op.load_weights(device)}, op.read_tensors(op.HERE / "examples.safetensors")
     for name, value in arguments.items():
         if isinstance(value, Input):
-            noise = random.standard_normal(value.shape)
+            values = examples[name] if name in examples else _drawn(value, random)
             # Padding may hold anything. In a block float, NaN would spoil the exponent that it shares.
-            padding = math.nan if op.TENSORS[name][1] in (ttnn.bfloat16, ttnn.float32) else 0.0
-            arguments[name] = op.upload(name, noise > 0 if value.is_truth else noise, device, padding)
+            arguments[name] = op.upload(name, values, device, math.nan if value.dtype in ("bf16", "f32") else 0.0)
     return arguments
+
+
+def _from_pages(op: Any, name: str, pages: Any) -> Any:
+    """A weight's values."""
+    wanted = ARGUMENTS[name]
+    if wanted.dtype == "bf16":
+        pages = (pages.astype(np.uint32) << 16).view(np.float32)
+    elif name in op.AS_BITS:
+        pages = pages.view(op._float_type(name))
+    elif op.TENSORS[name][1] == ttnn.bfloat4_b:  # After the exponents, two truths to a byte.
+        pages = np.stack([pages[:, 64:] & 0x0F, pages[:, 64:] & 0xF0], -1).reshape(len(pages), -1) != 0
+    rows, columns = (1, 1, *wanted.shape)[-2:]
+    if name not in op.IN_ROWS:
+        faces = pages.reshape(-1, -(-columns // 32), 2, 2, 16, 16).transpose(0, 2, 4, 1, 3, 5)
+        pages = faces.reshape(-1, -(-rows // 32) * 32, -(-columns // 32) * 32)[:, :rows]
+    return _computable(pages[..., :columns].reshape(wanted.shape))
 
 
 def holds_values(device: Any) -> bool:
     """A mock card gives zeros for everything, and zeros pass the check of many kernels."""
     ones = ttnn.Tensor([1.0] * 1024, [32, 32], ttnn.bfloat16, ttnn.TILE_LAYOUT, device)
-    return bool((_download(ones) == 1).all())
+    return bool((np.array(ones.cpu().to_list()) == 1).all())
 
 
 def check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
     """The worst error, the tensors by name, and the seconds that a first call took."""
     arguments = _upload(op, device, np.random.default_rng(seed))
-    inputs = {name: _download(arguments[name]) for name, value in ARGUMENTS.items() if isinstance(value, Input)}
+    weights = op.read_tensors(op.WEIGHTS)
+    inputs = {
+        name: _from_pages(op, name, weights[name])
+        if value.is_owned
+        else _computable(op.download(arguments[name], name))
+        for name, value in ARGUMENTS.items()
+        if isinstance(value, Input)
+    }
     start = time.perf_counter()
     returned = op.ENTRY(*arguments.values())
     ttnn.synchronize_device(device)
@@ -152,11 +231,13 @@ def check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tup
     with np.errstate(all="ignore"):
         if seed not in _EXPECTED:
             _EXPECTED[seed] = expect(reference, list(inputs.values()))
-        expected, written = _EXPECTED[seed]
-        computed = [_download(tensor) for tensor in (*results, *(arguments[name] for name in written))]
+        expected, names = _EXPECTED[seed]
+        results += [arguments[name] for name in names[len(results) :]]
+        computed = [_computable(op.download(tensor, name)) for tensor, name in zip(results, names, strict=True)]
         excused = JUMPED if JUMPS else 0.0
         worst = max(wanted.worst(array, excused) for wanted, array in zip(expected, computed, strict=True))
-    return worst, inputs | {f"out{number}": array for number, array in enumerate(computed)}, seconds
+    given = {name: values for name, values in inputs.items() if not ARGUMENTS[name].is_owned}
+    return worst, given | {f"out{number}": array for number, array in enumerate(computed)}, seconds
 
 
 def _time(op: Any, device: Any, repeats: int) -> float:

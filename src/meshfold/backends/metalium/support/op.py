@@ -7,14 +7,16 @@ If there are several plans it times each, and from then on this file uses the fa
 import hashlib
 import json
 import sys  # noqa: F401
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import ttnn
 
 HERE = Path(__file__).resolve().parent
-FASTEST, WEIGHTS = HERE / "fastest.json", HERE / "weights.npz"
+FASTEST, WEIGHTS = HERE / "fastest.json", HERE / "weights.safetensors"
 
 
 class Kernel(NamedTuple):
@@ -44,10 +46,12 @@ class Plan(NamedTuple):
     """Their first values."""
     fidelity: Any
     accumulates_in_f32: bool
-    shards: dict[str, Shards]
-    """The tensors that are not interleaved in DRAM, but lie in L1."""
     reserved: int
     """The bytes of each core's L1 that the plan leaves to others."""
+    alignment: int
+    """Of reads from DRAM, on the chip that it is for."""
+    complaints: list[str]
+    """What its movers may report, by number."""
 
 
 class Resident(NamedTuple):
@@ -59,17 +63,31 @@ class Resident(NamedTuple):
 
 TENSORS: dict[str, tuple[tuple[int, ...], Any]] = {}
 """The shape and the type of each tensor argument."""
+IN_ROWS: set[str] = set()
+"""The tensors in `ttnn.ROW_MAJOR_LAYOUT`. All others are in tiles."""
+IN_L1: dict[str, Shards] = {}
+"""The tensors that are not interleaved in DRAM."""
+AS_BITS: dict[str, str] = {}
+"""The tensors of floats that ttnn lacks, whose bits it holds as unsigned integers."""
+PAGES: dict[str, tuple[int, int]] = {}
+"""For each weight, its pages and their words. `load_weights` gives it as just those, so nothing is converted."""
 LAUNCHES: list[list[Plan]] = []
 """The plans of each launch. The first is the one in use."""
 SOURCES: dict[str, tuple[int, str]] = {}
 """For each plan's folder, when this file was written, and a digest of the kernels."""
+_PROGRAMS: dict[Any, tuple[Any, list[int]]] = {}
+"""The descriptor of each plan that has run, and where the device's cores are."""
+_RECORDS: dict[int, Any] = {}
+"""For each device, the tensor in which its movers leave a complaint's number and their launch's."""
+_STORED_TYPES = {"BF16": "uint16", "F16": "float16", "F32": "float32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
+_STORED_TYPES |= {"I32": "int32", "I64": "int64"}
 
 
 def note_sources() -> None:
     """ttnn knows a kernel by its path and its defines, not by its text. So the text's digest is one of the defines."""
-    for plan in (plan for plans in LAUNCHES for plan in plans):
-        files = sorted(path for path in (HERE / plan.folder).iterdir() if path.suffix in (".cpp", ".h"))
-        SOURCES[plan.folder] = _written(), hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
+    for folder in {"shared", *(plan.folder for plans in LAUNCHES for plan in plans)}:
+        files = sorted([*(HERE / folder).glob("*.cpp"), *(HERE / "shared").glob("*.h")])
+        SOURCES[folder] = _written(), hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
 
 
 def _written() -> int:
@@ -90,9 +108,8 @@ def fingerprint() -> list[str]:
 
 
 def memory_config(name: str) -> Any:
-    """Where the plans in use have a tensor. An argument may lie elsewhere, if the plan's buffers still fit."""
-    shards = next((plans[0].shards[name] for plans in LAUNCHES if name in plans[0].shards), None)
-    if not shards:
+    """Where the plans have a tensor. An argument may lie elsewhere, if the plan's buffers still fit."""
+    if not (shards := IN_L1.get(name)):
         return ttnn.DRAM_MEMORY_CONFIG
     if shards.shape == (32, 32):
         return ttnn.L1_MEMORY_CONFIG
@@ -100,33 +117,153 @@ def memory_config(name: str) -> Any:
     return ttnn.MemoryConfig(ttnn.BufferType.L1, ttnn.NdShardSpec(ttnn.Shape(shards.shape), cores))
 
 
+def layout(name: str) -> Any:
+    return ttnn.ROW_MAJOR_LAYOUT if name in IN_ROWS else ttnn.TILE_LAYOUT
+
+
 def upload(name: str, values: Any, device: Any, padding: float = 0.0) -> Any:
     """A NumPy array as one of the tensor arguments."""
-    flat, dtype = values.astype("float32").ravel().tolist(), TENSORS[name][1]
-    return ttnn.Tensor(
-        flat, list(values.shape), dtype, ttnn.TILE_LAYOUT, device, memory_config(name), pad_value=padding
-    )
+    return ttnn.Tensor(_on_host(name, values, padding).to(device, memory_config(name)))
+
+
+def write(name: str, values: Any, tensor: Any) -> None:
+    """Gives new contents to an argument that is on the device already, as a trace needs."""
+    ttnn.copy_host_to_device_tensor(_on_host(name, values, 0.0), tensor)
+
+
+def _on_host(name: str, values: Any, padding: float) -> Any:
+    dtype, values = TENSORS[name][1], np.asarray(values)
+    integers = {ttnn.int32: "int32", ttnn.int8: "int8", ttnn.uint8: "uint8", ttnn.uint16: "uint16"}
+    if name in AS_BITS:
+        held = values.astype(_float_type(name)).view(integers[dtype])
+    else:
+        held = values.astype(integers.get(dtype, "float32"))
+        if dtype in integers and (held != values).any():
+            raise ValueError(
+                f"{name} has the value {values[held != values].flat[0]}, and the device holds it as {dtype}."
+            )
+    held = np.require(held, requirements=["C", "W"])
+    return ttnn.Tensor(held, dtype, None, layout(name), pad_value=float(padding), preserve_nan_values=True)
+
+
+def download(tensor: Any, name: str = "") -> Any:
+    """A tensor as a NumPy array. `name` is needed only for one of `AS_BITS`."""
+    values = np.array(tensor.cpu().to_list()).reshape(tuple(tensor.shape))
+    if name in AS_BITS:
+        return values.astype(f"uint{8 * _float_type(name).itemsize}").view(_float_type(name))
+    return values
+
+
+def _float_type(name: str) -> Any:
+    import ml_dtypes  # noqa: F401  (ttnn depends on it, and it teaches NumPy fp8)
+
+    return np.dtype(AS_BITS[name])
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    """The arrays of a safetensors file, which stay on disk until they are used. bf16 is given as its bits."""
+    if not path.exists():
+        return {}
+    content = np.memmap(path, np.uint8, "c")
+    start = 8 + int(content[:8].view("<u8")[0])
+    arrays = {}
+    for name, entry in json.loads(content[8:start].tobytes()).items():
+        first, end = entry["data_offsets"]
+        arrays[name] = content[start + first : start + end].view(_STORED_TYPES[entry["dtype"]]).reshape(entry["shape"])
+    return arrays
 
 
 def load_weights(device: Any) -> dict[str, Any]:
-    """The arguments that are a model's weights, by name."""
-    if not WEIGHTS.exists():
-        return {}
-    import numpy as np
+    """The arguments that are a model's weights, by name. Load them once, and pass them to every call."""
+    pages = read_tensors(WEIGHTS)
+    if missing := [name for name in PAGES if name not in pages]:
+        raise FileNotFoundError(f"{WEIGHTS} is missing, or lacks {missing[0]}. Emit the model again.")
+    words = {name: np.asarray(pages[name]).view("uint32") for name in PAGES}
+    return {
+        name: ttnn.Tensor(each, ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT).to(device, memory_config(name))
+        for name, each in words.items()
+    }
 
-    with np.load(WEIGHTS) as weights:
-        return {name: upload(name, weights[name], device) for name in weights if name in TENSORS}
+
+class Trace:
+    """One call, recorded so that the device can repeat it without the host.
+
+    It keeps its tensors: `write` new inputs into them, call `replay`, and `download` what that returns.
+    The device must have been opened with a `trace_region_size`.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self.arguments, self.keywords = arguments, keywords
+        self.device = next(each for each in (*arguments, *keywords.values()) if hasattr(each, "device")).device()
+        ENTRY(*arguments, **keywords)  # type: ignore[name-defined]  # noqa: F821  (kernels cannot be built in a trace)
+        self.number = ttnn.begin_trace_capture(self.device)
+        try:
+            self.results = ENTRY(*arguments, **keywords)  # type: ignore[name-defined]  # noqa: F821
+        finally:
+            ttnn.end_trace_capture(self.device, self.number)
+
+    def replay(self, blocking: bool = True) -> Any:
+        """Without `blocking`, call `raise_complaints` before trusting the results."""
+        ttnn.execute_trace(self.device, self.number, blocking=blocking)
+        if blocking:
+            raise_complaints(self.device)
+        return self.results
+
+    def release(self) -> None:
+        ttnn.release_trace(self.device, self.number)
+
+
+def raise_complaints(device: Any) -> None:
+    """Waits for the device, and raises if a mover has skipped an access since this was last called."""
+    if device.id() not in _RECORDS or ttnn.is_trace_capture_active(device):
+        return
+    complaint, launch = download(_RECORDS[device.id()])[:2]
+    if complaint:
+        ttnn.copy_host_to_device_tensor(_blank_record(), _RECORDS[device.id()])
+        raise IndexError(f"launch {launch}, {LAUNCHES[launch][0].complaints[complaint - 1]}.")
+
+
+def _blank_record() -> Any:
+    return ttnn.Tensor(np.zeros(16, "uint32"), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT)
+
+
+def _record(device: Any) -> Any:
+    if device.id() not in _RECORDS:
+        _RECORDS[device.id()] = _blank_record().to(device, ttnn.DRAM_MEMORY_CONFIG)
+    return _RECORDS[device.id()]
 
 
 def _expect_tensor(name: str, tensor: Any) -> None:
     shape, dtype = TENSORS[name]
-    if tuple(tensor.shape) != shape or tensor.dtype != dtype:
-        raise ValueError(f"{name} is {tuple(tensor.shape)} {tensor.dtype}, but this was planned for {shape} {dtype}.")
-    if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [32, 32] or not tensor.device():
+    given = tuple(tensor.shape), tensor.dtype
+    is_pages = given == (PAGES.get(name), ttnn.uint32)
+    if given != (shape, dtype) and not is_pages:
+        raise ValueError(f"{name} is {given[0]} {given[1]}, but this was planned for {shape} {dtype}.")
+    if not tensor.device():
+        raise ValueError(f"{name} must be on the device. Use op.upload.")
+    if is_pages or name in IN_ROWS:
+        if tensor.layout != ttnn.ROW_MAJOR_LAYOUT or tensor.memory_config() != memory_config(name):
+            raise ValueError(f"{name} must be in ttnn.ROW_MAJOR_LAYOUT, and lie as op.memory_config({name!r}) says.")
+        return
+    if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [32, 32]:
         raise ValueError(f"{name} must be on the device, in ttnn.TILE_LAYOUT with tiles of 32x32.")
     padded, least = tuple(tensor.padded_shape)[-2:], tuple(-(-side // 32) * 32 for side in (1, 1, *shape)[-2:])
     if padded != least:
         raise ValueError(f"{name} is padded to {padded}, but this was planned for {least}.")
+    where, planned = tensor.memory_config(), memory_config(name)
+    if (where.buffer_type, where.is_sharded()) != (planned.buffer_type, planned.is_sharded()):
+        warnings.warn(f"{name} does not lie as op.memory_config({name!r}) says, so the time will differ.", stacklevel=3)
+
+
+def _device_of(*tensors: Any) -> Any:
+    device = tensors[0].device()
+    if any(tensor.device().id() != device.id() for tensor in tensors):
+        raise ValueError("the tensors are on different devices. Put them all on one.")
+    if SOURCES["shared"][0] != _written():
+        raise RuntimeError(f"{HERE} was emitted again after it was imported. Use importlib.reload.")
+    if IN_ROWS and ttnn.get_dram_alignment() != LAUNCHES[0][0].alignment:  # That is how far apart rows are.
+        raise ValueError(f"this was planned for another kind of chip. {_advice(device)}")
+    return device
 
 
 def _expect_value(name: str, given: object, planned: object) -> None:
@@ -135,16 +272,23 @@ def _expect_value(name: str, given: object, planned: object) -> None:
 
 
 def _empty(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-    return ttnn.allocate_tensor_on_device(ttnn.Shape(shape), dtype, ttnn.TILE_LAYOUT, device, memory_config(name))
+    return ttnn.allocate_tensor_on_device(ttnn.Shape(shape), dtype, layout(name), device, memory_config(name))
 
 
 def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
     """The device clears it. `ttnn.zeros` writes from the host, which a trace cannot hold."""
-    if dtype in (ttnn.bfloat16, ttnn.float32):  # `fill` would first unpack f32 in a way that the ISA leaves undefined.
-        layout = {"dtype": dtype, "layout": ttnn.TILE_LAYOUT, "memory_config": memory_config(name)}
-        return ttnn.moreh_full(list(shape), 0.0, device, **layout)
-    tensor = _empty(name, shape, dtype, device)
-    ttnn.fill(tensor, 0.0, output_tensor=tensor)
+    tensor, (columns, rows) = _empty(name, shape, dtype, device), max(plans[0].grid for plans in LAUNCHES)
+    pages = int(np.prod(tuple(tensor.padded_shape)[:-1])) if name in IN_ROWS else tensor.volume() // 1024
+    sizes = [pages, tensor.buffer_page_size(), columns, rows, tensor.buffer_aligned_page_size()]
+    kernel = ttnn.KernelDescriptor(
+        kernel_source=str(HERE / "shared/clear.cpp"),
+        core_ranges=_cores([(0, 0, columns - 1, rows - 1)]),
+        compile_time_args=ttnn.TensorAccessorArgs(tensor).get_compile_time_args(),
+        common_runtime_args=[tensor.buffer_address(), *sizes],
+        defines=[("MESHFOLD_SOURCES", f"0x{SOURCES['shared'][1]}")],
+        config=ttnn.WriterConfigDescriptor(),
+    )
+    ttnn.generic_op([tensor, tensor], ttnn.ProgramDescriptor(kernels=[kernel], semaphores=[], cbs=[]))
     return tensor
 
 
@@ -165,9 +309,9 @@ def _advice(device: Any) -> str:
     return f"Plan again with -t {target} --set chip.array.shape={grid.x}x{grid.y}."
 
 
-def _expect_room(plan: Plan, device: Any) -> None:
+def _expect_room(plans: Sequence[Plan], device: Any) -> None:
     """Circular buffers grow up from the bottom of L1, and tensors down from the top."""
-    columns, rows = plan.grid
+    columns, rows = map(max, zip(*(plan.grid for plan in plans), strict=True))
     grid = device.compute_with_storage_grid_size()
     if columns > grid.x or rows > grid.y:
         raise ValueError(
@@ -176,17 +320,13 @@ def _expect_room(plan: Plan, device: Any) -> None:
     view = ttnn.get_memory_view(device, ttnn.BufferType.L1)
     taken = [int(block["address"]) for block in view.block_table if block["allocated"] == "yes"]
     room = min(taken, default=view.total_bytes_per_bank)
-    needed = sum(page_bytes * pages for _, page_bytes, pages in plan.buffers)
+    needed = max(sum(page_bytes * pages for _, page_bytes, pages in plan.buffers) for plan in plans)
     if needed > room:
         raise ValueError(
             f"this plan's buffers need {needed:,} bytes of each core's L1, and the tensors there leave {room:,}. "
             "Move them to DRAM, or plan again with --layout NAME=l1 for an argument, or with "
-            f"--set core.memory.reserved={plan.reserved + view.total_bytes_per_bank - room}."
+            f"--set core.memory.reserved={plans[0].reserved + view.total_bytes_per_bank - room}."
         )
-
-
-def _reshaped(tensor: Any, shape: tuple[int, ...]) -> Any:
-    return ttnn.reshape(tensor, shape)
 
 
 def _cores(rectangles: Sequence[tuple[int, int, int, int]]) -> Any:
@@ -205,27 +345,44 @@ def _config(processor: str, plan: Plan) -> Any:
 
 
 def _launch(number: int, given: Sequence[Any]) -> None:
+    """A plan's descriptor is built at its first launch. Later ones give it only new addresses."""
     tensors = [each.arena if isinstance(each, Resident) else each for each in given]
     offsets = [each.offset if isinstance(each, Resident) else 0 for each in given]
     plan, device = LAUNCHES[number][0], tensors[0].device()
-    written, digest = SOURCES[plan.folder]
-    if written != _written():
-        raise RuntimeError(f"{HERE} was emitted again after it was imported. Use importlib.reload.")
-    _expect_room(plan, device)
-    columns, rows = plan.grid
-    cores = _cores([(0, 0, columns - 1, rows - 1)])
-    arguments = [tensor.buffer_address() + offset for tensor, offset in zip(tensors, offsets, strict=True)]
-    arguments += [device.worker_core_from_logical_core(ttnn.CoreCoord(x, 0)).x for x in range(columns)]
-    arguments += [device.worker_core_from_logical_core(ttnn.CoreCoord(0, y)).y for y in range(rows)]
-    layouts = [ttnn.TensorAccessorArgs(tensor).get_compile_time_args() for tensor in tensors]
+    layouts = tuple(tuple(ttnn.TensorAccessorArgs(tensor).get_compile_time_args()) for tensor in tensors)
+    if (key := (id(plan), device.id(), layouts)) not in _PROGRAMS:
+        _expect_room([plan], device)
+        _PROGRAMS[key] = _program(plan, layouts), _coordinates(plan, device)
+    program, coordinates = _PROGRAMS[key]
+    addresses = [tensor.buffer_address() + offset for tensor, offset in zip(tensors, offsets, strict=True)]
+    reporting = [_record(device).buffer_address(), number] if plan.complaints else []
+    for place, kernel in enumerate(plan.kernels):
+        if kernel.processor != "compute":
+            program.kernels[place].common_runtime_args = [*addresses, *coordinates, *reporting]
+    try:
+        ttnn.generic_op(tensors * (2 if len(tensors) == 1 else 1), program)  # It wants an input and an output.
+    except RuntimeError as error:
+        if "too large for kernel config buffer" not in str(error) and "overflows region" not in str(error):
+            raise
+        raise ValueError(f"the code in {plan.folder} is more than a core holds. Split the kernel in two.") from error
+
+
+def _coordinates(plan: Plan, device: Any) -> list[int]:
+    """On the NoC: each column's, and then each row's."""
+    columns = [device.worker_core_from_logical_core(ttnn.CoreCoord(x, 0)).x for x in range(plan.grid[0])]
+    return columns + [device.worker_core_from_logical_core(ttnn.CoreCoord(0, y)).y for y in range(plan.grid[1])]
+
+
+def _program(plan: Plan, layouts: Sequence[Sequence[int]]) -> Any:
+    cores = _cores([(0, 0, plan.grid[0] - 1, plan.grid[1] - 1)])
     kernels = [
         ttnn.KernelDescriptor(
             kernel_source=str(HERE / plan.folder / kernel.file),
             core_ranges=_cores(kernel.cores),
             compile_time_args=[word for each in kernel.tensors for word in layouts[each]],
-            common_runtime_args=[] if kernel.processor == "compute" else arguments,
-            defines=[("MESHFOLD_SOURCES", f"0x{digest}")],
+            defines=[("MESHFOLD_SOURCES", f"0x{SOURCES[plan.folder][1]}")],
             config=_config(kernel.processor, plan),
+            compiler_include_paths=[HERE / "shared"],
         )
         for kernel in plan.kernels
     ]
@@ -241,11 +398,4 @@ def _launch(number: int, given: Sequence[Any]) -> None:
         ttnn.SemaphoreDescriptor(id=index, core_ranges=cores, initial_value=value)
         for index, value in enumerate(plan.semaphores)
     ]
-    # ttnn wants an input and an output, even if they are one tensor.
-    at_least_two = [*tensors] * (2 if len(tensors) == 1 else 1)
-    try:
-        ttnn.generic_op(at_least_two, ttnn.ProgramDescriptor(kernels=kernels, semaphores=semaphores, cbs=buffers))
-    except RuntimeError as error:
-        if "too large for kernel config buffer" not in str(error):
-            raise
-        raise ValueError(f"the code in {plan.folder} is more than a core holds. Split the kernel in two.") from error
+    return ttnn.ProgramDescriptor(kernels=kernels, semaphores=semaphores, cbs=buffers)

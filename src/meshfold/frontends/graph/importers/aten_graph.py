@@ -43,9 +43,9 @@ def partition(
     def operand(value: Any) -> Any:
         if value not in known:
             example = value.meta.get("val")
-            if value in constants:
-                type_of(constants[value].dtype)
-                known[value] = run.graph.constant(as_array(constants[value]))
+            owned = constants.get(value, state.get(value))
+            if value in constants or (value in state and owned.is_meta):
+                known[value] = weight_node(run.graph, value.name, owned)
             elif torch.is_tensor(example) and example.device.type == "cpu" and _is_static(example):
                 name, shape, dtype = value.name, example.shape, type_of(example.dtype)
                 if value in state:
@@ -92,6 +92,37 @@ def partition(
             if node.op != "output" and node.target is not operator.getitem and not is_update(node):
                 left[f"{name_of(node.target)}{f' ({reason})' if str(reason) else ''}"] = None
     return parts, list(left)
+
+
+def translate(traced: Any, graph: Graph, placeholders: Mapping[Any, Callable[[], Node]]) -> list[Any]:
+    """The whole of a trace, with nothing left to PyTorch. Gives its results: a node for each tensor.
+
+    `placeholders` makes the node for each input that is used.
+    """
+    known: dict[Any, Any] = {}
+
+    def operand(value: Any) -> Any:
+        if value not in known:
+            is_literal = value.op == "get_attr"
+            known[value] = (
+                graph.constant(as_array(getattr(traced, value.target))) if is_literal else placeholders[value]()
+            )
+        return known[value]
+
+    for node in traced.graph.nodes:
+        if is_update(node):
+            raise Unsupported("it changes an input or a buffer in place")
+        if node.op == "call_function" and node.target is not operator.getitem:
+            try:
+                known |= _translated(graph, node, operand)
+            except Unsupported as reason:
+                raise Unsupported(f"it uses {name_of(node.target)}{f' ({reason})' if str(reason) else ''}") from None
+    return list(fx.node.map_arg(traced.graph.output_node().args[0], operand))
+
+
+def weight_node(graph: Graph, name: str, tensor: Any) -> Node:
+    dtype = type_of(tensor.dtype)
+    return graph.absent(name, tensor.shape, dtype) if tensor.is_meta else graph.constant(as_array(tensor))
 
 
 def _is_static(example: Any) -> bool:

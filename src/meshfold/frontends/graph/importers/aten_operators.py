@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from meshfold.dtypes import DType, boolean, f32
-from meshfold.frontends.graph import layers
+from meshfold.frontends.graph import images, layers
 from meshfold.frontends.graph.graph import Graph, Operand, Unsupported, type_of
 from meshfold.frontends.graph.nodes import Node, Shape
 from meshfold.frontends.sliding import Sliding
@@ -119,24 +119,25 @@ def _sliding(x: Node, rank: int, *numbers: Sequence[int]) -> Sliding:
 
 
 def _convolution(call: Call, x: Node, w: Node, bias: Node | None, *settings: Any) -> Node:
-    *numbers, transposed, _, groups = settings
+    *numbers, transposed, extra, groups = settings
+    sliding = _sliding(x, w.rank - 2, w.shape[2:], *numbers)
     if transposed:
-        raise Unsupported("it is transposed")
-    return layers.convolution(call.graph, x, w, bias, _sliding(x, w.rank - 2, w.shape[2:], *numbers), groups)
+        return images.transposed_convolution(call.graph, x, w, bias, sliding, _each(extra, w.rank - 2), groups)
+    return images.convolution(call.graph, x, w, bias, sliding, groups)
 
 
 def _max_pool(
     rank: int, call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,), ceil_mode: bool = False,
 ) -> list[Node]:  # fmt: skip
-    return [layers.pool(call.graph, x, "max", _sliding(x, rank, window, stride, padding, dilation), ceil_mode)]
+    return [images.pool(call.graph, x, "max", _sliding(x, rank, window, stride, padding, dilation), ceil_mode)]
 
 
 def _average_pool(
     rank: int, call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
     ceil_mode: bool = False, count_include_pad: bool = True,
 ) -> Node:  # fmt: skip
-    return layers.pool(
+    return images.pool(
         call.graph, x, "add", _sliding(x, rank, window, stride, padding, (1,)), ceil_mode, count_include_pad
     )
 
@@ -144,7 +145,7 @@ def _average_pool(
 def _batch_norm(
     call: Call, x: Node, weight: Node, bias: Node, mean: Node, variance: Node, _: float, eps: float
 ) -> list[Node]:
-    return [layers.batch_norm(call.graph, x, weight, bias, mean, variance, eps)]
+    return [images.batch_norm(call.graph, x, weight, bias, mean, variance, eps)]
 
 
 def _batch_norm_in_mode(call: Call, *operands: Any) -> list[Node]:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -41,6 +42,8 @@ def _is_wrapped_float(placeholder: Any, value: Any) -> bool:
 
 def trace(module: Any, arguments: Sequence[Any]) -> Any:
     """Its inputs are the tensors among `arguments`. Those that the module changes are written at the end."""
+    if any(torch.is_tensor(value) and value.is_meta for value in arguments):
+        module, arguments = _on_cpu(module), list(map(_blank_on_cpu, arguments))
     places = [number for number, value in enumerate(arguments) if torch.is_tensor(value)]
 
     def of_tensors(*given: Any) -> Any:
@@ -64,8 +67,31 @@ def trace(module: Any, arguments: Sequence[Any]) -> Any:
     ):
         traced = once(traced)
     _return_changed_inputs(traced.graph)
+    for node in traced.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        traced.graph.erase_node(node)  # Tracing has just passed it.
     traced.graph.eliminate_dead_code()
     return traced
+
+
+def _blank_on_cpu(value: Any) -> Any:
+    """Tracing looks only at its shape, so its memory is never touched and takes no room."""
+    return torch.empty_like(value, device="cpu") if torch.is_tensor(value) and value.is_meta else value
+
+
+def _on_cpu(module: Any) -> Any:
+    """A copy of a graph that makes on the CPU whatever it made on the meta device. PyTorch decomposes those apart."""
+    copy = torch.fx.GraphModule(module, deepcopy(module.graph))
+    for name, inner in module.named_children():
+        if isinstance(inner, torch.fx.GraphModule):
+            setattr(copy, name, _on_cpu(inner))
+
+    def moved(value: Any) -> Any:
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    for node in copy.graph.nodes:
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
+    copy.recompile()
+    return copy
 
 
 def _has_transforms(module: Any) -> bool:

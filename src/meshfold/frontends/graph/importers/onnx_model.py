@@ -76,7 +76,7 @@ def _element(number: int, place: str) -> DType:
         return type_of(helper.tensor_dtype_to_np_dtype(number))
     except (Unsupported, KeyError):
         raise Error(
-            f"{place} is not a tensor of {f32}, {f16}, {bf16}, i8, i32, i64 or bool, so it is not supported."
+            f"{place} is not a tensor of {f32}, {f16}, {bf16}, i8, u8, i32, i64 or bool, so it is not supported."
         ) from None
 
 

@@ -10,7 +10,7 @@ from onnx import helper
 
 from meshfold.dtypes import boolean, f32, i64
 from meshfold.errors import Error
-from meshfold.frontends.graph import layers
+from meshfold.frontends.graph import images, layers
 from meshfold.frontends.graph.graph import Graph, Unsupported, axis_of, broadcast_shape, own, type_of, with_size
 from meshfold.frontends.graph.nodes import Node
 from meshfold.frontends.sliding import Sliding
@@ -231,7 +231,23 @@ def _sliding(
 
 def _convolution(op: Operator, x: Node, w: Node, bias: Node | None = None, group: int = 1, **window: Any) -> Node:
     window["kernel_shape"] = w.shape[2:]
-    return layers.convolution(op.graph, x, w, bias, _sliding(x, **window), group)
+    return images.convolution(op.graph, x, w, bias, _sliding(x, **window), group)
+
+
+def _transposed_convolution(
+    op: Operator, x: Node, w: Node, bias: Node | None = None, group: int = 1, output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (), auto_pad: str = "NOTSET", **window: Any,
+) -> Node:  # fmt: skip
+    window["kernel_shape"] = w.shape[2:]
+    sliding, extra = _sliding(x, **window), output_padding or (0,) * (x.rank - 2)
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[2 - x.rank :] or [n * step for n, step in zip(sliding.image, sliding.stride, strict=True)]
+        sides = zip(sliding.image, sliding.window, sliding.stride, sliding.dilation, extra, wanted, strict=True)
+        totals = [(n - 1) * step + more + (k - 1) * gap + 1 - size for n, k, step, gap, more, size in sides]
+        before = [max(0, total // 2 if auto_pad == "SAME_UPPER" else total - total // 2) for total in totals]
+        after = (total - first for total, first in zip(totals, before, strict=True))
+        sliding = sliding._replace(before=tuple(before), after=tuple(after))
+    return images.transposed_convolution(op.graph, x, w, bias, sliding, extra, group)
 
 
 def _pool(
@@ -244,7 +260,7 @@ def _pool(
     **window: Any,
 ) -> Node:
     ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") == "NOTSET"
-    return layers.pool(op.graph, x, combine, _sliding(x, **window), ceil, bool(count_include_pad))
+    return images.pool(op.graph, x, combine, _sliding(x, **window), ceil, bool(count_include_pad))
 
 
 def _batch_norm(
@@ -259,7 +275,7 @@ def _batch_norm(
     if training_mode or not spatial:
         raise Unsupported("it is training" if training_mode else "it is not spatial")
     weight, bias, centre, variance = rest
-    return layers.batch_norm(op.graph, x, weight, bias, centre, variance, epsilon)
+    return images.batch_norm(op.graph, x, weight, bias, centre, variance, epsilon)
 
 
 def _norm(
@@ -366,6 +382,7 @@ OPERATORS: dict[str, Handler] = {
     "MatMul": lambda op, a, b: layers.matmul(op.graph, a, b),
     "Gemm": _gemm,
     "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
     "MaxPool": partial(_pool, "max"),
     "AveragePool": partial(_pool, "add"),
     "GlobalMaxPool": lambda op, x: _reduce("max", op, x, range(2, x.rank)),

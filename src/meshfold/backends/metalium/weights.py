@@ -1,0 +1,68 @@
+"""A model's weights as the device's pages, and the integers that it was compiled with, in safetensors files."""
+
+import numpy as np
+from safetensors.numpy import save
+
+from meshfold.backends.metalium.resources import EDGE, tile_bytes
+from meshfold.backends.request import Request
+from meshfold.dtypes import Array, bfp4, boolean, fp8, i64
+from meshfold.errors import Error
+from meshfold.ir.module import Role
+from meshfold.ir.storage import ROWS, Storage
+
+_FACE = EDGE // 2
+
+
+def tensor_files(request: Request) -> dict[str, bytes]:
+    weights = {}
+    for name, variable in request.module.variables.items():
+        if variable.value:
+            values = np.asarray(variable.value())
+            if variable.tensor.dtype is i64 and (values != values.astype(np.int32)).any():
+                raise Error(
+                    f"{name} holds integers of more than 32 bits, which no ttnn tensor does. Make them smaller."
+                )
+            weights[name] = as_pages(values, request.memory.storage[name], allocated_shape(request, name))
+    examples = {
+        name: np.ascontiguousarray(values)
+        for name, values in request.module.examples.items()
+        if values.dtype.kind in "iub"
+    }
+    return {
+        name: save(arrays)
+        for name, arrays in (("weights.safetensors", weights), ("examples.safetensors", examples))
+        if arrays
+    }
+
+
+def allocated_shape(request: Request, name: str) -> tuple[int, ...]:
+    """The rows of a Module's own tensor are padded, so that its pages are one size in DRAM and in L1."""
+    storage, module = request.memory.storage[name], request.module
+    if storage.format != ROWS or module.variables[name].role in (Role.INPUT, Role.OUTPUT):
+        return storage.shape
+    machine = request.items[0].problem.machine
+    lanes = machine.memory(machine.leaf).alignment * 8 // storage.dtype.bits
+    return *storage.shape[:-1], -(-storage.shape[-1] // lanes) * lanes
+
+
+def page_counts(storage: Storage, allocated: tuple[int, ...]) -> tuple[int, int]:
+    """How many pages a tensor has, and how many words of 32 bits each of them."""
+    count, rows, columns = storage.matrices
+    if storage.format == ROWS:
+        return count * rows, storage.dtype.nbytes(allocated[-1]) // 4
+    return count * -(-rows // EDGE) * -(-columns // EDGE), tile_bytes(storage.dtype) // 4
+
+
+def as_pages(values: Array, storage: Storage, allocated: tuple[int, ...]) -> Array:
+    """A page to a row: a padded row of the tensor, or a tile's four faces."""
+    count, rows, columns = storage.matrices
+    matrices = values.astype(storage.dtype.numpy, copy=False).reshape(count, rows, columns)
+    if storage.format == ROWS:
+        pages = np.pad(matrices.reshape(-1, columns), [(0, 0), (0, allocated[-1] - columns)])
+    else:
+        padded = np.pad(matrices, [(0, 0), (0, -rows % EDGE), (0, -columns % EDGE)])
+        faces = padded.reshape(-1, 2, _FACE, padded.shape[2] // EDGE, 2, _FACE)
+        pages = faces.transpose(0, 3, 1, 4, 2, 5).reshape(-1, EDGE * EDGE)
+    if storage.dtype is boolean:
+        return np.stack([bfp4.encode(page) for page in pages])
+    return np.ascontiguousarray(pages.view(np.uint8) if storage.dtype is fp8 else pages)

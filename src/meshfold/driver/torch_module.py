@@ -1,0 +1,194 @@
+"""PyTorch's modules as sources: an `nn.Module`, an `ExportedProgram`, or a `.pt2` file.
+
+Parameters and buffers are copied as they are when it is compiled. On the meta device they are absent, and it plans
+all the same.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from meshfold.driver.compiled import check_argument
+from meshfold.driver.model import Model, ModelSource
+from meshfold.driver.running import Execute
+from meshfold.dtypes import BlockFloat, Tensor
+from meshfold.errors import Error
+from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
+from meshfold.frontends.graph.importers.aten_graph import translate, weight_node
+from meshfold.frontends.graph.importers.aten_tracing import Untraceable, trace
+from meshfold.frontends.graph.nodes import Node
+from meshfold.frontends.launching import as_array, describe, is_tensor, is_torch
+from meshfold.search.module import PlannedModule
+
+_FALLBACK = 'torch.compile(module, backend="meshfold") leaves to PyTorch what meshfold cannot take.'
+
+
+class TorchModule(ModelSource):
+    def __init__(self, source: Any) -> None:
+        self.source = _load(Path(source)) if isinstance(source, str | os.PathLike) else source
+        is_file, is_exported = self.source is not source, isinstance(self.source, ExportedProgram)
+        self.name = Path(source).stem if is_file else "model" if is_exported else type(source).__name__
+        self.program = self.source if is_exported else None
+        self.results: list[Any] = []
+        """For each leaf of what it returns: a Tensor if it is computed, and otherwise its value."""
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """By the exported program's names for the leaves of the arguments. Those of a program may be left out."""
+        if self.program is None:
+            self.program = self._export(args, kwargs)
+        examples = _examples(self.program)
+        if not args and kwargs.keys() <= examples.keys():
+            return examples | dict(kwargs)
+        return dict(zip(examples, _leaves(self.program.call_spec.in_spec, args, kwargs, self.name), strict=True))
+
+    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
+        """Integers are drawn from 0 and 1, which every table holds."""
+        examples = _examples(self.program) if self.program else {}
+        return {name: (x, 2) for name, x in examples.items() if isinstance(x, Tensor) and name not in arguments}
+
+    def _export(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        owned = [*self.source.parameters(), *self.source.buffers()]
+        device = "meta" if any(each.is_meta for each in owned) else "cpu"
+        stand_ins = pytree.tree_map(lambda x: _blank(describe(x), device) if is_tensor(x) else x, (args, dict(kwargs)))
+        try:
+            with torch.no_grad():
+                return torch.export.export(self.source, *stand_ins, strict=False)
+        except Error:
+            raise
+        except Exception as error:  # It runs the user's code, which may raise anything.
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise Error(
+                f"torch.export cannot trace {self.name}: {type(error).__name__}: {reason}. {_FALLBACK}"
+            ) from error
+
+    def to_graph(self, graph: Graph, arguments: Mapping[str, Any]) -> None:
+        program, stand_ins, makers = self.program, [], list[Callable[[], Node]]()
+        assert program
+        owned = program.state_dict | program.constants
+        for spec, placeholder in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
+            is_input = spec.kind is InputKind.USER_INPUT
+            value = arguments[placeholder.name] if is_input else owned[spec.target]
+            if is_input:
+                _check_input(placeholder, value, self.name)
+            stand_ins.append(_blank(describe(value), "meta") if is_tensor(value) else value)
+            if is_tensor(value) and is_input:
+                node = graph.input(placeholder.name, value.shape, describe(value).dtype, _integers_of(value))
+                makers.append(partial(lambda made: made, node))
+            elif is_tensor(value):
+                makers.append(partial(weight_node, graph, spec.target, value.detach().clone()))
+        try:
+            if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
+                raise Unsupported("it changes an input or a buffer in place")
+            traced = trace(program.graph_module, stand_ins)
+            results = translate(traced, graph, dict(zip(traced.graph.nodes, makers, strict=False)))
+        except (Unsupported, Untraceable) as reason:
+            raise Error(f"{self.name} cannot be compiled whole: {reason}. {_FALLBACK}") from None
+        graph.outputs += [each for each in results if isinstance(each, Node)]
+        self.results = [Tensor(each.shape, each.dtype) if isinstance(each, Node) else each for each in results]
+
+    def compiled(self, planned: PlannedModule, arguments: Mapping[str, Any]) -> Model:
+        assert self.program
+        described = {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
+        return TorchModel(planned, described, self.results, *self.program.call_spec)
+
+
+class TorchModel(Model):
+    """It takes and returns what its module does."""
+
+    def __init__(
+        self, planned: PlannedModule, arguments: Mapping[str, Any], results: list[Any], taken: Any, returned: Any
+    ) -> None:
+        super().__init__(planned)
+        self._arguments, self._results, self._taken, self._returned = arguments, results, taken, returned
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TorchModel, (self._planned, self._arguments, self._results, self._taken, self._returned)
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute | None) -> Any:
+        module = self._planned.module
+        if not args and kwargs.keys() == module.parameters.keys():
+            given = dict(kwargs)
+        else:
+            given = dict(zip(self._arguments, _leaves(self._taken, args, kwargs, module.name), strict=True))
+        for name in given.keys() - module.parameters.keys():
+            check_argument(name, given[name], self._arguments[name])
+        computed = iter(self._results_for({name: given[name] for name in module.parameters}, execute))
+        leaves = [next(computed) if isinstance(each, Tensor) else each for each in self._results]
+        return tuple(leaves) if execute else pytree.tree_unflatten(leaves, self._returned)
+
+
+def _load(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}.") from None
+    except Exception as error:  # Each layer of the archive has errors of its own.
+        raise Error(f"{path} is damaged, or is not what torch.export.save writes. Export it again.") from error
+
+
+def _examples(program: Any) -> dict[str, Any]:
+    """A dimension that may vary has the size that it was exported with."""
+    examples = {}
+    for spec, placeholder in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
+        if spec.kind is InputKind.USER_INPUT:
+            value = placeholder.meta.get("val", getattr(spec.arg, "value", None))
+            examples[placeholder.name] = (
+                Tensor(list(map(_usual_size, value.shape)), value.dtype) if is_torch(value) else value
+            )
+    return examples
+
+
+def _usual_size(size: Any) -> int:
+    return (
+        size if isinstance(size, int) else int(size.node.hint or size.node.shape_env.bound_sympy(size.node.expr).lower)
+    )
+
+
+def _check_input(placeholder: Any, given: Any, model: str) -> None:
+    exported = placeholder.meta.get("val")
+    if not is_torch(exported):
+        is_same = not is_tensor(given) and (given == exported or not isinstance(exported, int | float | str))
+    else:
+        sizes = zip(given.shape, exported.shape, strict=False) if is_tensor(given) else ()
+        is_same = is_tensor(given) and (len(given.shape), describe(given).dtype) == (
+            exported.ndim,
+            type_of(exported.dtype),
+        )
+        is_same &= all(size == wanted for size, wanted in sizes if isinstance(wanted, int))
+    if not is_same:
+        shown = describe(given) if is_tensor(given) else given
+        wanted = f"{'x'.join(map(str, exported.shape))}:{type_of(exported.dtype)}" if is_torch(exported) else exported
+        raise Error(f"{placeholder.name} is {shown}, but {model} was exported for {wanted}. Export it again.")
+
+
+def _leaves(structure: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], model: str) -> list[Any]:
+    """Keywords may come in any order."""
+    positional, keywords = structure.child(0), structure.child(1)
+    ordered = {name: kwargs[name] for name in keywords.context if name in kwargs} | dict(kwargs)
+    leaves, found = pytree.tree_flatten((args, ordered))
+    if found != structure:
+        wanted = ", ".join([f"{positional.num_children} by position", *keywords.context])
+        raise Error(f"{model} takes its arguments as it did when it was traced: {wanted}. Pass them so.")
+    return list(leaves)
+
+
+def _blank(tensor: Tensor, device: str) -> Any:
+    """Tracing looks only at its shape, so its memory is never touched and takes no room."""
+    if isinstance(tensor.dtype, BlockFloat):
+        raise Error(f"an input is {tensor.dtype}, which PyTorch lacks. Pass bf16.")
+    dtype = getattr(torch, tensor.dtype.numpy_name)
+    return torch.empty(tensor.shape, dtype=dtype, device=device)
+
+
+def _integers_of(value: Any) -> Any:
+    """Lookups are timed on these, and an emitted check runs on them."""
+    has_values = not isinstance(value, Tensor) and not getattr(value, "is_meta", False)
+    return as_array(value).copy() if has_values and describe(value).dtype.is_integer else None

@@ -1,0 +1,175 @@
+"""Convolution and pooling, as products and reductions of an image's windows, which are never written out.
+
+Where movers fetch runs of elements, the channels come last: a pixel is then one run, and a row of a window often is.
+Results are still given channels first, as views that the next layer's own transpose undoes.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshfold.dtypes import f32
+from meshfold.errors import Error
+from meshfold.frontends.graph.graph import Graph, own
+from meshfold.frontends.graph.layers import affine, product
+from meshfold.frontends.graph.nodes import Node, Reindex
+from meshfold.frontends.sliding import Sliding
+from meshfold.ir.expr import all_of
+from meshfold.ir.functions import identity
+
+
+def convolution(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
+    (_, channels, *_), (filters, depth, *_) = x.shape, w.shape
+    if depth * groups != channels or filters % groups or min(sliding.result) < 1:
+        raise Error(f"filters of shape {w.shape} in {groups} groups do not fit an image of shape {x.shape}")
+    convolve = _by_pixels if g.moves_by_runs else _by_planes
+    result = convolve(g, x, w, bias, sliding, groups)
+    g.remarks["convolution", result] = x, w, bias, sliding, groups
+    return result
+
+
+def _by_planes(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
+    (batch, channels, *_), (filters, depth, *_), taps = x.shape, w.shape, math.prod(sliding.window)
+    b, group, k, position = own(shape := (batch, groups, depth * taps, math.prod(sliding.result)))
+    pixel, inside = sliding.pixel(position, k % taps)
+    planes = g.reshape(x, (batch * channels, -1))
+    windows = g.reindex(planes, shape, [b * channels + group * depth + k // taps, pixel], inside)
+    y = product(g, g.reshape(w, (groups, filters // groups, -1)), windows)
+    y = g.map("add", y, g.reshape(bias, (groups, -1, 1))) if bias else y
+    return g.reshape(y, (batch, filters, *sliding.result))
+
+
+def _by_pixels(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
+    (batch, channels, *_), (filters, depth, *_), taps = x.shape, w.shape, math.prod(sliding.window)
+    sliding, pixels = sliding.over_batch(batch), _pixels(g, x)
+    count = math.prod(sliding.result)
+    by_tap = g.transpose(g.reshape(w, (groups, filters // groups, depth, taps)), (0, 3, 2, 1))
+    by_tap = g.reshape(by_tap, (groups, taps * depth, -1))
+    if groups == 1:
+        y = product(g, _whole_windows(g, pixels, sliding), g.reshape(by_tap, (taps * depth, filters)))
+    elif depth == 1:  # A product would fill one column of each tile.
+        terms = g.map(
+            "mul", _taps(g, pixels, sliding, 0.0, filters // channels), g.reshape(w, (filters, taps)), dtype=f32
+        )
+        y = g.cast(g.reduce("add", terms, [-1]), x.dtype)
+    else:
+        group, position, k = own(shape := (groups, count, taps * depth))
+        pixel, inside = sliding.pixel(position, k // depth)
+        y = g.transpose(
+            product(g, g.reindex(pixels, shape, [pixel, group * depth + k % depth], inside), by_tap), (1, 0, 2)
+        )
+    y = g.reshape(y, (count, filters))
+    y = g.map("add", y, bias) if bias else y
+    return g.channels_first(g.reshape(y, (*sliding.result, filters)))
+
+
+def _pixels(g: Graph, x: Node) -> Node:
+    """A row of channels for each pixel. An image that does not lie so is copied, as windows read it many times."""
+    turned = g.channels_last(x)
+    if isinstance(turned, Reindex) and not turned.is_constant:
+        g.barriers.add(turned)
+    return g.reshape(turned, (-1, x.shape[1]))
+
+
+def _whole_windows(g: Graph, pixels: Node, sliding: Sliding) -> Node:
+    """A row for each pixel of the result, which has all the channels of each tap in turn."""
+    if sliding.is_pointwise:
+        return pixels
+    channels = pixels.shape[1]
+    position, k = own(shape := (math.prod(sliding.result), math.prod(sliding.window) * channels))
+    if sliding.dilation[-1] > 1:
+        pixel, inside = sliding.pixel(position, k // channels)
+        return g.reindex(pixels, shape, [pixel, k % channels], inside)
+    element, inside = sliding.with_channels(channels).pixel(position, k)
+    return g.reindex(g.reshape(pixels, (-1,)), shape, [element], inside)
+
+
+def _taps(g: Graph, pixels: Node, sliding: Sliding, fill: float, repeats: int = 1) -> Node:
+    """By pixel of the result, by channel, of which each may repeat, and by tap."""
+    position, channel, tap = own(
+        shape := (math.prod(sliding.result), pixels.shape[1] * repeats, math.prod(sliding.window))
+    )
+    pixel, inside = sliding.pixel(position, tap)
+    return g.reindex(pixels, shape, [pixel, channel // repeats], inside, fill)
+
+
+def transposed_convolution(
+    g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, extra: Sequence[int], groups: int
+) -> Node:
+    """A convolution of the image, with zeros between its pixels, by the filters turned round.
+
+    `sliding` has the padding that is taken off the result, and `extra` what is added after it.
+    """
+    (channels, filters, *window), rank = w.shape, len(sliding.image)
+    if channels != x.shape[1] or channels % groups:
+        raise Error(f"filters of shape {w.shape} in {groups} groups do not fit an image of shape {x.shape}")
+    image = tuple((size - 1) * step + 1 for size, step in zip(sliding.image, sliding.stride, strict=True))
+    b, channel, *at = own(shape := (*x.shape[:2], *image))
+    steps = list(zip(at, sliding.stride, strict=True))
+    spread = g.reindex(
+        x, shape, [b, channel, *(i // step for i, step in steps)], all_of((i % step).equals(0) for i, step in steps)
+    )
+    turned = g.transpose(g.reshape(w, (groups, channels // groups, filters, -1)), (0, 2, 1, 3))
+    turned = g.reshape(g.slice(turned, -1, slice(None, None, -1)), (groups * filters, channels // groups, *window))
+    reach = [(size - 1) * gap for size, gap in zip(window, sliding.dilation, strict=True)]
+    before = tuple(whole - taken for whole, taken in zip(reach, sliding.before, strict=True))
+    after = tuple(whole - taken + more for whole, taken, more in zip(reach, sliding.after, extra, strict=True))
+    return convolution(
+        g, spread, turned, bias, Sliding(image, sliding.window, (1,) * rank, before, after, sliding.dilation), groups
+    )
+
+
+def batch_norm(
+    g: Graph, x: Node, weight: Node | None, bias: Node | None, centre: Node, variance: Node, eps: float
+) -> Node:
+    """After a convolution with constant filters, it is folded into them."""
+    scale = affine(g, g.map("rsqrt", g.map("add", g.cast(variance, f32), eps)), weight, None)
+    shift = affine(g, g.map("neg", scale), centre, bias)
+    image, w, own_bias, *rest = g.remarks.get(("convolution", x), (x, x, None))
+    if rest and w.is_constant and scale.is_constant:
+        scaled = g.cast(g.map("mul", g.cast(w, f32), g.reshape(scale, (-1, *(1,) * (w.rank - 1)))), w.dtype)
+        return convolution(
+            g, image, scaled, g.cast(affine(g, scale, own_bias, shift) if own_bias else shift, w.dtype), *rest
+        )
+    return affine(g, x, *(g.reshape(each, (-1, *(1,) * (x.rank - 2))) for each in (scale, shift)))
+
+
+def pool(g: Graph, x: Node, combine: str, sliding: Sliding, ceil: bool = False, counts_padding: bool = True) -> Node:
+    """Each window's maximum, or with `add` its mean. With `ceil`, a last window may hang over the end."""
+    padded = sliding
+    if ceil:
+        ends = zip(*sliding, strict=True)
+        sliding = sliding._replace(after=tuple(_padding_to_ceiling(*end) for end in ends))
+    if min(sliding.result) < 1:
+        raise Error(f"a window of {sliding.window} does not fit an image of shape {x.shape}")
+    shape, wide = (*x.shape[: -len(sliding.image)], *sliding.result), f32 if combine == "add" else x.dtype
+    if g.moves_by_runs:
+        images = g.reshape(x, (-1, *(1, *x.shape)[-len(sliding.image) - 1 :]))
+        over = sliding.over_batch(images.shape[0])
+        taps = g.cast(_taps(g, _pixels(g, images), over, identity(combine, x.dtype)), wide)
+        result = g.channels_first(g.reshape(g.reduce(combine, taps, [-1]), (*over.result, -1)))
+    else:
+        result = _pooled_planes(g, combine, g.reshape(g.cast(x, wide), (-1, math.prod(sliding.image))), sliding)
+    if combine == "add":
+        counted = sliding
+        if counts_padding:
+            whole = tuple(map(sum, zip(padded.image, padded.before, padded.after, strict=True)))
+            beyond = tuple(now - given for now, given in zip(sliding.after, padded.after, strict=True))
+            counted = sliding._replace(image=whole, before=(0,) * len(whole), after=beyond)
+        counts = _pooled_planes(g, "add", g.constant(np.ones((1, math.prod(counted.image))), wide), counted)
+        result = g.map("div", result, g.reshape(counts, sliding.result) if g.moves_by_runs else counts)
+    return g.reshape(g.cast(result, x.dtype), shape)
+
+
+def _pooled_planes(g: Graph, combine: str, planes: Node, sliding: Sliding) -> Node:
+    plane, position, tap = own(shape := (planes.shape[0], math.prod(sliding.result), math.prod(sliding.window)))
+    pixel, inside = sliding.pixel(position, tap)
+    return g.reduce(combine, g.reindex(planes, shape, [plane, pixel], inside, identity(combine, planes.dtype)), [-1])
+
+
+def _padding_to_ceiling(size: int, window: int, stride: int, before: int, after: int, dilation: int) -> int:
+    """No window may start in the padding after the image."""
+    span = (window - 1) * dilation + 1
+    last = -(-(size + before + after - span) // stride) * stride
+    return max(after, last + span - size - before) if last < size + before else last - stride + span - size - before

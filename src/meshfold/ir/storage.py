@@ -1,0 +1,68 @@
+"""How a tensor lies in memory, which need not be in the shape that a kernel sees it in."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from meshfold.dtypes import DType
+from meshfold.ir.expr import Expr, expr
+from meshfold.ir.ranges import Extents, rejoined, simplify
+
+TILES, ROWS = "tiles", "rows"
+"""The formats: each matrix is cut into the machine's tiles, or each row is one run of elements."""
+
+
+@dataclass(frozen=True)
+class Strides:
+    """Where the elements of a slice or a transpose are, among all of its tensor's in row-major order."""
+
+    start: int
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Storage:
+    shape: tuple[int, ...]
+    dtype: DType
+    format: str = TILES
+    view: Strides | None = None
+    """The kernel's. Without one it sees every element, in order."""
+
+    @property
+    def matrices(self) -> tuple[int, int, int]:
+        """How many there are, their rows and their columns."""
+        *stack, rows, columns = (1, 1, *self.shape)
+        return math.prod(stack), rows, columns
+
+    def coordinates(self, index: Sequence[Expr], seen: tuple[int, ...], extents: Extents) -> tuple[Expr, Expr, Expr]:
+        """The matrix, row and column of an element, for a kernel that sees the shape `seen`."""
+        if seen == self.shape and not self.view:
+            *stack, row, column = (expr(0), expr(0), *index)
+            return flat_offset(stack, (1, 1, *seen)[:-2]), row, column
+        count, rows, columns = self.matrices
+        offset = flat_offset(index, seen, self.view)
+        line, column = simplify(offset // columns, extents), simplify(offset % columns, extents)
+        if count == 1:
+            return expr(0), line, column
+        return simplify(line // rows, extents), simplify(line % rows, extents), column
+
+
+def flat_offset(index: Sequence[Expr], shape: tuple[int, ...], view: Strides | None = None) -> Expr:
+    view = view or Strides(0, tuple(math.prod(shape[d + 1 :]) for d in range(len(shape))))
+    return rejoined(sum((at * step for at, step in zip(index, view.steps, strict=True)), expr(view.start)))
+
+
+def index_at(offset: Expr, shape: tuple[int, ...]) -> tuple[Expr, ...]:
+    """The inverse of `flat_offset`, for an offset within the shape."""
+    index: list[Expr] = []
+    for dimension in reversed(range(len(shape))):
+        size, is_outermost = shape[dimension], math.prod(shape[:dimension]) == 1
+        index.insert(0, expr(0) if size == 1 else offset if is_outermost else offset % size)
+        offset //= size
+    return tuple(index)
+
+
+def have_same_tiles(one: tuple[int, ...], other: tuple[int, ...], height: int) -> bool:
+    """For two shapes of one tensor, and tiles of this many rows."""
+    (rows, columns), (other_rows, other_columns) = (1, 1, *one)[-2:], (1, 1, *other)[-2:]
+    return columns == other_columns and (rows == other_rows or rows % height == other_rows % height == 0)

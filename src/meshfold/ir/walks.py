@@ -1,0 +1,195 @@
+"""How a mover walks a block: by whole tiles of its tensor, or row by row in runs of evenly spaced elements.
+
+x[m, n + 32]                                  whole tiles
+x[ids[m], n]                                  a run for each m
+x[m, n // 9 * 11 + n % 9] if 0 < n % 9        a run of 8 for each m, and for each line of 9 lanes
+x[m, ids[n]]                                  lines of one lane
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshfold.ir.access import UNIT, Access
+from meshfold.ir.expr import Atom, Call, Expr, all_of, apply, ceil_div, expr, maximum, minimum, var
+from meshfold.ir.ranges import Extents, rejoined, simplify
+
+LINE, _LANE = "walk.line", "walk.lane"
+
+
+@dataclass(frozen=True)
+class TileWalk:
+    """The stored tensor's coordinates of each tile's first lane. The access's predicate is the same across a tile."""
+
+    matrix: Expr
+    row: Expr
+    column: Expr
+
+
+class Run(NamedTuple):
+    lane: Expr
+    """Its first, along the axis of columns."""
+    length: Expr
+    offset: Expr
+    """Of its first element in the stored tensor."""
+    valid: Expr
+
+
+@dataclass(frozen=True)
+class RunWalk:
+    """The axis along a block's columns is cut into lines of `period` lanes, which the variable `LINE` counts.
+
+    Where `valid` holds, a line's lanes from `first` up to `stop` are the stored elements `offset + step * lane`.
+    """
+
+    period: int
+    offset: Expr
+    step: int
+    first: Expr
+    stop: Expr
+    valid: Expr
+
+    def lines(self, origin: Expr, size: Expr) -> tuple[Expr, Expr]:
+        """The first line that a block has lanes of, and how many it has lanes of."""
+        first = origin // self.period
+        return first, ceil_div(origin + size, self.period) - first
+
+    def run(self, line: Expr, origin: Expr, size: Expr) -> Run:
+        """The part of a line that is valid and within a block. Its length may be 0 or less."""
+        offset, first, stop, valid = (
+            x.substitute({LINE: line}) for x in (self.offset, self.first, self.stop, self.valid)
+        )
+        start = line * self.period
+        if self.period > 1:
+            first, stop = maximum(first, origin - start), minimum(stop, origin + size - start)
+        return Run(start + first, stop - first, offset + first * self.step, valid)
+
+
+Walk = TileWalk | RunWalk
+
+
+def tile_walk(
+    access: Access, coordinates: tuple[Expr, Expr, Expr], extents: Extents, tile: tuple[int, int]
+) -> TileWalk | None:
+    """For blocks that start on tiles, if each of their tiles is one of the tensor's."""
+    corner, tests = list(coordinates), access.valid.conjuncts()
+    for side, (axis, edge) in enumerate(zip(access.layout[-2:], tile, strict=True), 1):
+        if axis == UNIT or extents[axis] == 1:
+            continue
+        lines = _Lines(axis, edge, extents, counter=f"{axis}.tile")
+        split = list(map(lines.split, [*corner, *tests]))
+        if [each and each.step for each in split] != [int(place == side) for place in range(len(split))]:
+            return None
+        starts = [each.start for each in split if each]
+        corner, tests = starts[:3], starts[3:]
+    starts_on_tile = all(is_multiple(simplify(at, extents), edge) for at, edge in zip(corner[1:], tile, strict=True))
+    return TileWalk(*coordinates) if starts_on_tile else None
+
+
+def run_walk(offset: Expr, valid: Expr, axis: str, extents: Extents) -> RunWalk:
+    """With the longest lines along `axis` in which the elements are evenly spaced and the valid ones adjacent."""
+    extent = extents.get(axis, 1)
+    divisors = {*_divisors(offset, axis), *_divisors(valid, axis)}
+    common = {math.gcd(one, other) for one in (extent, *divisors) for other in divisors}
+    for period in sorted({extent, *(each for each in divisors | common if each < extent)}, reverse=True):
+        if walk := _in_lines(offset, valid, _Lines(axis, period, extents)):
+            return walk
+    walk = _in_lines(offset, valid, _Lines(axis, 1, extents))
+    assert walk
+    return walk
+
+
+def is_multiple(value: Expr, factor: int) -> bool:
+    """Whether that is plain to see."""
+    return _common_factor(value, value.const) % factor == 0
+
+
+def _common_factor(value: Expr, other: int) -> int:
+    """Of `other` and of all the terms of `value`."""
+    return math.gcd(other, *(k * _factor_of(atom) for atom, k in value.terms))
+
+
+def _factor_of(atom: Atom) -> int:
+    if isinstance(atom, Call) and atom.op == "%" and atom.args[1].is_const:
+        return math.gcd(_common_factor(atom.args[0], atom.args[0].const), atom.args[1].const)
+    return 1
+
+
+def _in_lines(offset: Expr, valid: Expr, lines: "_Lines") -> RunWalk | None:
+    if not (spaced := lines.split(offset)):
+        return None
+    first, stop, tests = expr(0), expr(lines.lanes), []
+    for test in valid.conjuncts():
+        if uniform := lines.split(test):
+            tests.append(uniform.start)
+        elif test.call and test.call.op == "neg" and (excess := lines.split(test.call.args[0])):
+            if excess.step > 0:
+                stop = minimum(stop, ceil_div(-excess.start, excess.step))
+            else:
+                first = maximum(first, excess.start // -excess.step + 1)
+        else:
+            return None
+    step = spaced.step if lines.lanes > 1 else 1
+    return RunWalk(lines.lanes, rejoined(spaced.start), step, first, stop, all_of(tests))
+
+
+def _divisors(value: Expr, axis: str) -> Iterator[int]:
+    for atom, _ in value.terms:
+        if isinstance(atom, Call) and axis in atom.variables:
+            if atom.op in ("//", "%") and atom.args[1].is_const and atom.args[1].const > 0:
+                yield atom.args[1].const
+            for argument in atom.args:
+                yield from _divisors(argument, axis)
+
+
+class _Spaced(NamedTuple):
+    """`start + step * lane`."""
+
+    start: Expr
+    step: int
+
+
+class _Lines:
+    """One axis, as `counter * period + lane`."""
+
+    def __init__(self, axis: str, period: int, extents: Extents, counter: str = LINE) -> None:
+        extent = extents.get(axis, 1)
+        self.lanes = min(period, extent)
+        self.position = {axis: var(counter) * period + var(_LANE)}
+        self.extents = {**extents, counter: -(-extent // period), _LANE: self.lanes}
+
+    def split(self, value: Expr) -> _Spaced | None:
+        """None unless it changes by one step from each lane of a line to the next."""
+        return self._sum(rejoined(simplify(value.substitute(self.position), self.extents)))
+
+    def _sum(self, value: Expr) -> _Spaced | None:
+        if _LANE not in value.variables:
+            return _Spaced(value, 0)
+        start, step = expr(value.const), 0
+        for atom, k in value.terms:
+            if not (term := self._atom(atom)):
+                return None
+            start, step = start + term.start * k, step + term.step * k
+        return _Spaced(start, step)
+
+    def _atom(self, atom: Atom) -> _Spaced | None:
+        if isinstance(atom, str):
+            return _Spaced(expr(0), 1) if atom == _LANE else _Spaced(var(atom), 0)
+        parts = [part for part in map(self._sum, atom.args) if part]
+        if len(parts) < len(atom.args):
+            return None
+        start = apply(atom.op, *(part.start for part in parts))
+        if not any(part.step for part in parts):
+            return _Spaced(start, 0)
+        if atom.op == "neg":
+            return _Spaced(start, 0) if self._passes_no_multiple(parts[0], 0) else None
+        divides = atom.op in ("//", "%") and atom.args[1].is_const and atom.args[1].const > 0
+        if divides and self._passes_no_multiple(parts[0], atom.args[1].const):
+            return _Spaced(start, parts[0].step if atom.op == "%" else 0)
+        return None
+
+    def _passes_no_multiple(self, value: _Spaced, divisor: int) -> bool:
+        """Whether every line stays between two multiples of `divisor`, or if that is 0, on one side of zero."""
+        spacing = _common_factor(value.start, divisor)
+        return spacing > 0 and 0 <= value.start.const % spacing + value.step * (self.lanes - 1) < spacing

@@ -1,0 +1,129 @@
+"""On a core with a packer, rewrites what its units lack into what they have, where that is exact.
+
+    min over n of x      =>      -(max over n of -x)
+    x * i                =>      x * float(i)
+    x == max of x        =>      top = max of x;  x - (top + max of (x - top)) == 0
+
+After this, integers meet floats only in conversions. `selection` gives those, and all else on integers, to a processor.
+"""
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from meshfold.dtypes import bf16, boolean, f32
+from meshfold.ir import tile
+from meshfold.ir.attributes import like
+from meshfold.ir.tile import Kernel, axes_of, dtype_of
+from meshfold.plan.units import Units
+
+_COMPARISONS = ("eq", "ne", "le", "lt")
+_OPPOSITES = {"min": "max", "fmin": "fmax"}
+_SELECTING = ("max", "fmax", "min", "fmin", "neg", "copy", "select")
+"""These give one of their operands, or its opposite."""
+
+
+def fit_to_units(kernel: Kernel, units: Units) -> None:
+    for op in tile.walk(kernel):
+        if isinstance(op, tile.MapOp | tile.DotOp | tile.ReduceOp):
+            _convert_operands(op)
+        if isinstance(op, tile.ReduceOp) and dtype_of(op.result).is_float:
+            _reduce_by_opposite(op, units)
+    cut = [op for op in tile.find(kernel, tile.ReduceOp) if _is_cut(op, units)]
+    comparisons = {op: dict(_comparisons_of(op.result, set())) for op in cut}
+    for comparison, side in ChainMap(*comparisons.values()).items():
+        _compare_by_difference(comparison, side)
+    for op in filter(comparisons.get, cut):
+        _reduce_twice(op)
+
+
+def _convert_operands(op: tile.MapOp | tile.DotOp | tile.ReduceOp) -> None:
+    function = op.function.data if isinstance(op, tile.MapOp) else ""
+    values = [*op.operands[function == "select" :], op.result]
+    if function == "copy" or not any(dtype_of(value).is_float for value in values):
+        return
+    for position, value in enumerate(op.operands):
+        if dtype_of(value).is_integer:
+            op.operands[position] = _as_float(value, op)
+    if isinstance(op, tile.MapOp) and dtype_of(op.result).is_integer:
+        in_floats = _before(op, tile.MapOp(function, op.arguments, f32))
+        Rewriter.replace_op(op, like(op, tile.MapOp("copy", [in_floats], dtype_of(op.result), axes_of(op.result))))
+
+
+def _as_float(value: SSAValue, user: Operation) -> SSAValue:
+    dtype = bf16 if dtype_of(value).bits == 8 else f32
+    if isinstance(value.owner, tile.ConstantOp):
+        return _before(user, tile.ConstantOp(value.owner.value.data, dtype, axes_of(value)))
+    return _before(user, tile.MapOp("copy", [value], dtype))
+
+
+def _reduce_by_opposite(op: tile.ReduceOp, units: Units) -> None:
+    opposite = _OPPOSITES.get(op.combine.data, "")
+    if units.reduces_on_matrix(op.combine.data) or not units.reduces_on_matrix(opposite):
+        return
+    dtype = dtype_of(op.result)
+    negated = _before(op, tile.MapOp("neg", [op.value], dtype))
+    extreme = _before(op, tile.ReduceOp(opposite, negated, op.over.data, dtype))
+    Rewriter.replace_op(op, like(op, tile.MapOp("neg", [extreme], dtype, axes_of(op.result))))
+
+
+def _is_cut(op: tile.ReduceOp, units: Units) -> bool:
+    """The matrix unit gives only as many bits of a maximum as bf16 has."""
+    value, is_wide = op.value, units.options.accumulate != "bf16" and _is_wide(op.value)
+    while is_wide and isinstance(value.owner, tile.MapOp) and value.owner.function.data in ("copy", "neg"):
+        is_wide = _is_wide(value := value.owner.arguments[0]) or not dtype_of(value).is_float
+    return is_wide and op.combine.data in _OPPOSITES.values() and units.reduces_on_matrix(op.combine.data)
+
+
+def _is_wide(value: SSAValue) -> bool:
+    return dtype_of(value).is_float and dtype_of(value).significand > bf16.significand
+
+
+def _comparisons_of(value: SSAValue, seen: set[SSAValue]) -> Iterator[tuple[tile.MapOp, int]]:
+    """Those that it may reach as it is, so that its last bit matters. With each, the side that it is on."""
+    seen.add(value)
+    for use in value.uses:
+        user, passed = use.operation, list[SSAValue]()
+        function = user.function.data if isinstance(user, tile.MapOp) else ""
+        if isinstance(user, tile.MapOp) and function in _COMPARISONS:
+            other = user.arguments[1 - use.index]
+            if not isinstance(other.owner, tile.ConstantOp) and axes_of(other) > axes_of(value):
+                yield user, use.index
+        elif function in _SELECTING or isinstance(user, tile.MaskOp | tile.ReduceOp):
+            passed = list(user.results)
+        elif isinstance(carrier := user.parent_op() if isinstance(user, tile.YieldOp) else user, tile.CarryingOp):
+            passed = [carrier.block.args[use.index], carrier.final[use.index]]
+        for each in passed:
+            yield from _comparisons_of(each, seen) if each not in seen else ()
+
+
+def _reduce_twice(op: tile.ReduceOp) -> None:
+    """What the first maximum lost has so few bits that the second keeps them all."""
+    combine, over = op.combine.data, op.over.data
+    top = _before(op, tile.ReduceOp(combine, op.value, over, f32))
+    lost = _before(op, tile.ReduceOp(combine, _before(op, tile.MapOp("sub", [op.value, top], f32)), over, f32))
+    whole = _before(op, tile.MapOp("add", [top, lost], f32))
+    Rewriter.replace_op(op, like(op, tile.MapOp("select", [_is_finite(top, op), whole, top], dtype_of(op.result))))
+
+
+def _compare_by_difference(op: tile.MapOp, side: int) -> None:
+    """The matrix unit cuts both operands of a difference alike. A broadcast, or a value in a register, may not be."""
+    extreme, lanes, function = op.arguments[side], op.arguments[1 - side], op.function.data
+    sides = [_before(op, tile.MapOp("sub", [lanes, extreme], f32))]
+    sides.insert(side, _before(op, tile.ConstantOp(0, f32)))
+    by_difference, direct = (_before(op, tile.MapOp(function, each, boolean)) for each in (sides, op.arguments))
+    chosen = tile.MapOp("select", [_is_finite(extreme, op), by_difference, direct], dtype_of(op.result))
+    Rewriter.replace_op(op, like(op, chosen))
+
+
+def _is_finite(value: SSAValue, user: Operation) -> SSAValue:
+    size, infinity = _before(user, tile.MapOp("abs", [value], f32)), _before(user, tile.ConstantOp(math.inf, f32))
+    return _before(user, tile.MapOp("lt", [size, infinity], boolean))
+
+
+def _before(user: Operation, op: tile.ValueOp) -> SSAValue:
+    Rewriter.insert_op(like(user, op), InsertPoint.before(user))
+    return op.result

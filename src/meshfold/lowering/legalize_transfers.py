@@ -1,0 +1,72 @@
+"""On a core with a packer, says how a mover walks each transfer, and gives the movers the buffers that this takes.
+
+read x[m, n + 32]            =>      read x[m, n + 32] by tiles
+read x[ids[m], n]            =>      read x[ids[m], n] by runs
+read x[m, n] if n < 50       =>      if the block ends by 50: read x[m, n] by tiles, else: read ... by runs
+for k below lengths[b]       =>      reader: read lengths;  everyone: wait;  for k below lengths[b]
+"""
+
+from dataclasses import replace
+
+from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from meshfold.ir import flow, tile
+from meshfold.ir.attributes import like
+from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr
+from meshfold.ir.flow import Extent, Program, Slot, when
+from meshfold.ir.ranges import holds_throughout
+from meshfold.ir.walks import RunWalk, TileWalk
+from meshfold.lowering.editing import on
+from meshfold.plan.nest import Nest
+
+
+def legalize_transfers(program: Program, nest: Nest) -> None:
+    transfers = nest.problem.transfers
+    if not transfers.are_walked:
+        return
+    for op in tile.find(program, flow.TensorTransferOp):
+        walk = transfers.walk(op.access.data, isinstance(op, flow.WriteOp))
+        op.go_by(walk)
+        if isinstance(walk, RunWalk) and op.access.data.valid != TRUE:
+            _take_tiles_within_mask(op, nest)
+    for buffer in transfers.buffers:
+        program.declare(replace(buffer, level=nest.machine.leaf))
+    for table in transfers.held_tables:
+        Rewriter.insert_op(_holding(table, nest), InsertPoint.before(program.statements[0]))
+
+
+def _take_tiles_within_mask(op: flow.TensorTransferOp, nest: Nest) -> None:
+    """Only the blocks that a mask's edge crosses need go by runs."""
+    unmasked = replace(op.access.data, valid=TRUE, plane=op.access.data.layout[-2:])
+    walk = nest.problem.transfers.walk(unmasked, isinstance(op, flow.WriteOp))
+    is_inside = _holds_in_block(op, nest)
+    if not isinstance(walk, TileWalk) or is_inside == FALSE or unmasked.axes != op.access.data.axes:
+        return
+    whole = like(op, type(op)(op.slot.data, unmasked, op.span.data))
+    whole.go_by(walk)
+    whole.attributes.update(op.attributes)
+    Rewriter.replace_op(op, [*when(is_inside, whole), *when(~is_inside, op.clone())])
+
+
+def _holds_in_block(op: flow.TensorTransferOp, nest: Nest) -> Expr:
+    leaf = nest.machine.leaf
+    single = {axis: origin for axis, origin, _ in op.span.data if nest.block(axis, leaf) == 1}
+    box = {axis: (origin, origin + size - 1) for axis, origin, size in op.span.data if axis not in single}
+    tests = [test.substitute(single) for test in op.access.data.valid.conjuncts()]
+    held = (test if test.variables.isdisjoint(box) else holds_throughout(test, box) for test in tests)
+    return nest.simplify(all_of(held))
+
+
+def _holding(table: str, nest: Nest) -> list[Operation]:
+    leaf, transfers = nest.machine.leaf, nest.problem.transfers
+    buffer, (access, walk) = transfers.held_tables[table], transfers.whole_table(table)
+    span = (Extent(buffer.layout[-1], expr(0), expr(nest.problem.tensors[table].size)),)
+    read = flow.ReadOp(Slot(buffer.name, "back"), access, span)
+    read.go_by(walk)
+    fetch = [flow.ReserveOp(buffer.name), read, flow.AwaitOp("reads"), flow.PushOp(buffer.name)]
+    movers = dict.fromkeys(move.mover for move in nest.levels[leaf].moves.values())
+    able = nest.machine.movers(leaf, inward=True)
+    fetcher = next((mover for mover in able if mover in movers), able[0])
+    waits = [op for mover in movers for op in on(leaf, mover, [flow.WaitOp(buffer.name)])]
+    return [*on(leaf, fetcher, fetch), *waits, flow.WaitOp(buffer.name)]

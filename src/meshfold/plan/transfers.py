@@ -1,0 +1,168 @@
+"""What is known of a kernel's transfers before any plan: how its tensors lie, and how movers walk its blocks.
+
+Only a core with a packer needs any of this. Its units take tiles of a few float types, and its movers copy aligned
+bytes. Whatever else an access asks for is the work of a mover's own processor, by way of a staging buffer.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i32, i64, u8
+from meshfold.ir import tile
+from meshfold.ir.access import UNIT, Access
+from meshfold.ir.expr import TRUE, expr, var
+from meshfold.ir.flow import Buffer, Options
+from meshfold.ir.periods import is_inside
+from meshfold.ir.ranges import rejoined, simplify
+from meshfold.ir.storage import ROWS, TILES, Storage, flat_offset, index_at
+from meshfold.ir.tile import Kernel
+from meshfold.ir.walks import RunWalk, TileWalk, Walk, run_walk, tile_walk
+from meshfold.machine.machine import Machine
+from meshfold.support.forking import cached_property
+
+STAGING = "movers.staging"
+_STAGING_BYTES = 12288
+"""For each mover: two tiles of f32, a list of what to do with them, a pattern to fill by, and lines of tables."""
+
+
+class Lanes(NamedTuple):
+    """How a block lies in its slot."""
+
+    dtype: DType
+    format: str = TILES
+
+
+def walks_transfers(machine: Machine) -> bool:
+    return machine.has_packer and machine.staged == (machine.leaf,)
+
+
+def stored_type(dtype: DType, moves_by_tiles: bool) -> DType:
+    """No tensor has 64 bits. Truths are the units' own narrow floats, unless a mover must reach single ones."""
+    return i32 if dtype is i64 else u8 if dtype is boolean and not moves_by_tiles else dtype
+
+
+class Transfers:
+    def __init__(
+        self,
+        kernel: Kernel,
+        machine: Machine,
+        options: Options,
+        granules: Mapping[str, int],
+        given: Mapping[str, Storage],
+        legalizes: bool,
+    ) -> None:
+        self.kernel, self.machine, self.options, self.granules = kernel, machine, options, granules
+        self.tensors, self.extents = kernel.tensors, kernel.extents
+        self.are_walked = legalizes and walks_transfers(machine)
+        self.walk, self.is_plain = cache(self._walk), cache(self._is_plain)
+        self.storage = {name: given.get(name) or self._own_storage(name) for name in self.tensors}
+
+    def _own_storage(self, name: str) -> Storage:
+        tensor = self.tensors[name]
+        plain = Storage(tensor.shape, tensor.dtype)
+        if not self.are_walked or tensor.dtype not in (i64, boolean):
+            return plain
+        return replace(plain, dtype=stored_type(tensor.dtype, self.moves_by_tiles(name, plain)))
+
+    def moves_by_tiles(self, name: str, storage: Storage) -> bool:
+        """Whether every use of a tensor would, if it lay so."""
+        sites = [op for op in self.kernel.accesses if op.access.data.tensor == name]
+        walks = (self._tile_walk(op.access.data, isinstance(op, tile.StoreOp), storage) for op in sites)
+        return name not in self.kernel.tables and all(walks)
+
+    def lanes(self, access: Access, is_store: bool) -> Lanes:
+        dtype = self.tensors[access.tensor].dtype
+        if not self.are_walked:
+            return Lanes(dtype)
+        dtype = self._converted(access.tensor, is_store)
+        # Tilising passes through the registers, which must not round it.
+        can_tilize = dtype is bf16 or dtype.name == self.options.accumulate
+        is_rows = self.storage[access.tensor].format == ROWS and can_tilize and UNIT not in access.layout[-2:]
+        return Lanes(dtype, ROWS if is_rows else TILES)
+
+    def _converted(self, name: str, is_store: bool) -> DType:
+        """The float that holds every value of a type that the units lack."""
+        dtype = self.tensors[name].dtype
+        if dtype is f16 or (dtype is fp8 and is_store):  # Narrowing twice would round twice.
+            return f32
+        is_widened = dtype in (i8, u8) and not is_store and name not in self._needed_as_integers
+        is_truth_in_bytes = dtype is boolean and self.storage[name].dtype is u8
+        return bf16 if dtype is fp8 or is_widened or is_truth_in_bytes else dtype
+
+    @cached_property
+    def _needed_as_integers(self) -> set[str]:
+        """The tensors that are loaded for more than to become floats."""
+
+        def gives_float(user: object) -> bool:
+            return isinstance(user, tile.MapOp | tile.DotOp) and tile.dtype_of(user.result).is_float
+
+        loads = tile.find(self.kernel, tile.LoadOp)
+        return {op.access.data.tensor for op in loads if not all(gives_float(use.operation) for use in op.result.uses)}
+
+    def _walk(self, access: Access, is_store: bool) -> Walk:
+        storage = self.storage[access.tensor]
+        # A whole tile is converted, so that pays only if it is full. Its padding might not fit a narrower integer.
+        dtype = self.lanes(access, is_store).dtype
+        wastes = dtype is not storage.dtype and (UNIT in access.layout[-2:] or dtype is i64)
+        by_tiles = None if wastes else self._tile_walk(access, is_store, storage)
+        return by_tiles or self._run_walk(access, self.extents)
+
+    def _tile_walk(self, access: Access, is_store: bool, storage: Storage) -> TileWalk | None:
+        fills_with_truth = storage.dtype is boolean and access.valid != TRUE and access.fill != 0
+        if storage.format != TILES or access.combine or fills_with_truth:
+            return None
+        coordinates = storage.coordinates(access.index, self.tensors[access.tensor].shape, self.extents)
+        sides = zip(access.layout[-2:], self.machine.tile, coordinates[1:], storage.matrices[1:], strict=True)
+        for axis, edge, at, size in sides:
+            extent = self.extents.get(axis, 1)
+            starts_on_tiles = axis == UNIT or self.granules[axis] % edge == 0 or self.granules[axis] >= extent
+            # A read may take more than it needs. A write may overwrite only padding.
+            last = simplify(at.substitute({axis: extent - 1}), self.extents)
+            ends_on_tile = not is_store or extent % edge == 0 or last == expr(size - 1)
+            if not (starts_on_tiles and ends_on_tile):
+                return None
+        return tile_walk(access, coordinates, self.extents, self.machine.tile)
+
+    def _run_walk(self, access: Access, extents: Mapping[str, int]) -> RunWalk:
+        offset = flat_offset(access.index, self.tensors[access.tensor].shape, self.storage[access.tensor].view)
+        return run_walk(rejoined(simplify(offset, extents)), access.valid, access.layout[-1], extents)
+
+    def _is_plain(self, access: Access, is_store: bool) -> bool:
+        """Whether the network alone moves its blocks, and nothing need be checked."""
+        converts = self.lanes(access, is_store).dtype is not self.storage[access.tensor].dtype
+        dimensions, extents = (
+            zip(access.index, self.tensors[access.tensor].shape, strict=True),
+            tuple(self.extents.items()),
+        )
+        is_whole = access.valid == TRUE and all(is_inside(index, TRUE, size, extents) for index, size in dimensions)
+        return is_whole and not converts and isinstance(self.walk(access, is_store), TileWalk)
+
+    @cached_property
+    def held_tables(self) -> dict[str, Buffer]:
+        """Every engine must know where a loop ends, so each core keeps a copy of the tables that say."""
+        names = {name for loop in tile.find(self.kernel, tile.ForOp) for name in loop.stop.data.tables}
+        held = {}
+        for name in sorted(names) if self.are_walked else ():
+            shape = 1, -(-self.tensors[name].size // self.machine.tile[1]) * self.machine.tile[1]
+            held[name] = Buffer(f"{name}.table", (UNIT, f"{name}.entry"), i32, True, shape=shape, format=ROWS)
+        return held
+
+    def whole_table(self, name: str) -> tuple[Access, RunWalk]:
+        """The read that fills one of `held_tables`."""
+        entry, tensor = self.held_tables[name].layout[-1], self.tensors[name]
+        access = Access(name, index_at(var(entry), tensor.shape), repeats=(entry,), plane=(UNIT, entry))
+        return access, self._run_walk(access, {entry: tensor.size})
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """Those that the movers need beside the accesses' queues."""
+        if not self.are_walked:
+            return []
+        plain = (self.is_plain(op.access.data, isinstance(op, tile.StoreOp)) for op in self.kernel.accesses)
+        if not self.held_tables and all(plain):
+            return []
+        movers = len(self.machine.core.movers)
+        staging = Buffer(STAGING, (UNIT, "staging.byte"), i8, shape=(1, _STAGING_BYTES), slots=movers, format=ROWS)
+        return [staging, *self.held_tables.values()]

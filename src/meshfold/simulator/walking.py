@@ -1,0 +1,82 @@
+"""What a mover's own processor spends on a transfer, beside asking for pages.
+
+The timing simulator and the search share it. The counts are of scalar steps, each a load, a few instructions and a
+store, as the emitted code takes them.
+"""
+
+from typing import NamedTuple
+
+from meshfold.ir.access import Access
+from meshfold.ir.expr import TRUE, var
+from meshfold.ir.flow import Buffer
+from meshfold.ir.storage import ROWS, Storage
+from meshfold.ir.walks import LINE, RunWalk, TileWalk, Walk, is_multiple
+from meshfold.machine.machine import Machine
+
+_STEPS_PER_RUN = 12
+"""To clip it, check it and find its row of the tensor. Each division in its index takes one more."""
+_STEPS_PER_PIECE = 6
+"""To find how far both ends are contiguous, and whether they are aligned."""
+_STEPS_PER_STAGED_PIECE = 8
+"""To list it, and to come back to it once it has landed."""
+_STEPS_PER_LOOKUP = 8
+"""With its share of the wait for a line of the table."""
+_STEPS_TO_COPY, _STEPS_TO_CONVERT, _STEPS_TO_COMBINE = 1, 2, 8
+_FILL_BYTES = 512
+"""A slot is filled by reading a pattern this long again and again."""
+_WRITE_ALIGNMENT = 16
+_SPARSEST_BYTES = 64
+"""Elements that lie further apart are asked for one by one."""
+
+
+class WalkPrice(NamedTuple):
+    """In cycles. For a walk by tiles, each tile is a run."""
+
+    per_run: float
+    per_lane: float
+    per_filled_lane: float
+    """For each lane of the slot, valid or not."""
+    contiguous: int
+    """How many of the tensor's elements one request can span."""
+    lanes_per_request: int
+    is_staged: bool
+    """Whether the elements pass through the staging buffer, so that the mover must wait for them."""
+
+
+def price_walk(
+    machine: Machine, mover: str, access: Access, walk: Walk, storage: Storage, slot: Buffer, is_store: bool
+) -> WalkPrice:
+    step_cycles, costs = machine.core.datapath.scalar_cycles, machine.core.movers[mover]
+    request = costs.address_cycles + (costs.write_cycles if is_store else costs.read_cycles)
+    converts = slot.dtype is not storage.dtype
+    copying = _STEPS_TO_COMBINE if access.combine else _STEPS_TO_CONVERT if converts else _STEPS_TO_COPY
+    looking_up = _STEPS_PER_LOOKUP * len(access.tables)
+    filling = costs.read_cycles * slot.dtype.bytes_per_element / _FILL_BYTES if not is_store else 0
+    if isinstance(walk, TileWalk):
+        lanes = machine.tile[0] * machine.tile[1]
+        return WalkPrice(looking_up * step_cycles, converts * copying * step_cycles, 0, lanes, lanes, converts)
+
+    face = machine.tile[1] // 2
+    contiguous = storage.shape[-1] if storage.format == ROWS else face
+    is_dense = walk.step == 1 or (not is_store and abs(walk.step) * storage.dtype.bits <= 8 * _SPARSEST_BYTES)
+    lanes_per_request = max(1, min(walk.period, contiguous // max(1, abs(walk.step)))) if is_dense else 1
+    alignment = _WRITE_ALIGNMENT if is_store else machine.memory(machine.leaf).alignment
+    is_aligned = _is_aligned(walk, storage, max(1, alignment * 8 // storage.dtype.bits))
+    is_staged = converts or bool(access.combine) or walk.step != 1 or not is_aligned
+    if storage.format != ROWS and storage.dtype.nbytes(face) < alignment:  # Every other row of a face is not.
+        is_staged = True
+
+    # A slot in tiles cuts the pieces again, at its own faces.
+    cuts = 0.0 if slot.format == ROWS else max(0, 1 / face - _is_aligned(walk, storage, face) / lanes_per_request)
+    per_piece = (_STEPS_PER_PIECE + is_staged * _STEPS_PER_STAGED_PIECE) * step_cycles
+    per_lane = per_piece / lanes_per_request + cuts * (per_piece + request) + is_staged * copying * step_cycles
+    divisions = sum(part.operations for part in (walk.offset, walk.first, walk.stop, walk.valid))
+    per_run = (_STEPS_PER_RUN + looking_up + divisions / 2) * step_cycles
+    return WalkPrice(per_run, per_lane, filling * (access.valid != TRUE), contiguous, lanes_per_request, is_staged)
+
+
+def _is_aligned(walk: RunWalk, storage: Storage, lanes: int) -> bool:
+    """Whether each element lies as far past a multiple of so many lanes in its row as it does in its slot."""
+    columns = storage.matrices[2]
+    shift = walk.offset - var(LINE) * walk.period * (LINE in walk.offset.variables)
+    return is_multiple(shift if columns % lanes == 0 else shift.divided(columns)[1], lanes)
