@@ -130,3 +130,34 @@ def test_equal_launches_share_their_files(tmp_path):
 def test_dataflow_ir_takes_a_model(tmp_path):
     module = nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 64)).half()
     assert mf.compile(module, torch.ones(64, 128).half(), target="spyre", tune=False).emit("dfir", tmp_path)
+
+
+def test_an_exported_program_keeps_to_its_ranges():
+    class Either(nn.Module):
+        def forward(self, x, y):
+            return x + y if x.shape[0] < 9 else x - y
+
+    rows = torch.export.Dim("rows", min=3, max=8)
+    program = torch.export.export(Either(), (torch.ones(4, 2), torch.ones(4, 2)), dynamic_shapes=({0: rows}, {0: rows}))
+    x = torch.randn(7, 2)
+    torch.testing.assert_close(mf.compile(program, x, x, **TWO_BY_TWO)(x, x), 2 * x)
+    with pytest.raises(mf.Error, match="exported for 3 to 8 in place of 12"):
+        mf.compile(program, torch.ones(12, 2), torch.ones(12, 2), **TWO_BY_TWO)
+    with pytest.raises(mf.Error, match="needs 7 in place of 5"):
+        mf.compile(program, x, x[:5], **TWO_BY_TWO)
+
+
+def test_truths_and_a_returned_weight_emit(tmp_path):
+    class Filled(nn.Linear):
+        def forward(self, x, mask):
+            return x.masked_fill(mask, 3.0), self.weight
+
+    module, x = Filled(5, 6), torch.randn(32, 32)
+    compiled = mf.compile(module, x, x > 0, **TWO_BY_TWO)
+    torch.testing.assert_close(compiled(x, x > 0), module(x, x > 0))
+    assert [plan.kernel for plan in compiled.plan] == ["elementwise", "copy"] and compiled.emit("metalium", tmp_path)
+
+
+def test_a_small_tensor_in_the_scratchpads_is_clear_of_the_buffers():
+    module, x = nn.Conv2d(4, 6, 3, groups=2), torch.randn(2, 4, 9, 13)
+    torch.testing.assert_close(mf.compile(module, x, **TWO_BY_TWO)(x), module(x), **CLOSE)

@@ -288,3 +288,12 @@ def test_row_offsets_widened_to_64_bits():
     planned = launch(kernel, (3,), x, y, 33, 65)
     equal(y, x)
     assert sorted(planned.problem.extents.values()) == [33, 65]
+
+
+def test_a_loop_over_pages_has_room_for_its_whole_table():
+    pytest.importorskip("torch")
+    from support.triton_accesses import sum_pages
+
+    rows, table = np.ones((6, 8), np.float32), np.arange(6, dtype=np.int32).reshape(2, 3)
+    compiled = mf.compile(sum_pages, rows, table, np.array([1, 2], np.int32), target="wormhole", tune=False)
+    assert compiled(rows, table, np.array([24, 17], np.int32)).tolist() == [24, 17]

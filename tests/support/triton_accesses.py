@@ -78,3 +78,19 @@ def turned_half(x):
     y = torch.empty(part.shape, dtype=x.dtype)
     _copy[(len(part) // 8,)](part, y, *part.stride(), part.shape[1])
     return y
+
+
+@triton.jit
+def _sum_pages(out, rows, table, lengths, PAGES: tl.constexpr, PAGE: tl.constexpr, STEP: tl.constexpr):
+    sequence, lanes = tl.program_id(0), tl.arange(0, STEP)
+    length, total = tl.load(lengths + sequence), tl.zeros([STEP], tl.float32)
+    for start in range(0, length, STEP):
+        page = tl.load(table + sequence * PAGES + start // PAGE)
+        total += tl.load(rows + page * PAGE + start % PAGE + lanes, mask=start + lanes < length, other=0.0)
+    tl.store(out + sequence, tl.sum(total))
+
+
+def sum_pages(rows, table, lengths):
+    out = torch.empty(len(table))
+    _sum_pages[(len(table),)](out, rows, table, lengths, table.shape[1], rows.shape[1], 4)
+    return out

@@ -137,7 +137,8 @@ def test_an_index_outside_its_tensor_is_skipped_and_raised_once(tmp_path):
 
 
 def test_a_trace_replays_on_new_inputs(tmp_path):
-    """Traces need fast dispatch, which wolfpine lacks. A mock card captures and replays, and computes nothing."""
+    if not named_simulator("wormhole"):
+        pytest.skip("a trace needs fast dispatch, which wolfpine lacks, and ttnn cannot capture one on a mock card")
     torch = pytest.importorskip("torch")
     module = torch.nn.Sequential(torch.nn.Embedding(10, 32), torch.nn.Linear(32, 32)).bfloat16()
     mf.compile(module, torch.zeros(4, dtype=torch.long), **TWO_BY_TWO).emit("metalium", tmp_path)
@@ -150,6 +151,5 @@ def test_a_trace_replays_on_new_inputs(tmp_path):
         "replayed = op.download(trace.replay())\n"
         "print('same', (replayed == op.download(op.ENTRY(ids, **weights))).all(), 'rows', len(set(replayed[:, 0])))\n"
     )
-    computes = bool(named_simulator("wormhole"))
-    finished = run_on_stack("wormhole", script, mock=not computes)
-    assert f"same True rows {3 if computes else 1}" in finished.output, finished.output
+    finished = run_on_stack("wormhole", script)
+    assert "same True rows 3" in finished.output, finished.output

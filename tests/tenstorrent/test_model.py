@@ -64,3 +64,21 @@ def test_full_size_models_launch_on_a_mock_card(name, chip, tmp_path):
     mf.compile(model, target=chip, tune=False, **inputs).emit("metalium", tmp_path)
     finished = run_on_stack(chip, HERE / "launch.py", tmp_path, mock=True, seconds=1200)
     assert finished.status == 0, finished.output
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_rows_that_are_wholly_masked(additive, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Padded(torch.nn.Module):
+        def forward(self, q, k, v, kept):
+            seen = torch.ones(9, 9, dtype=torch.bool).tril() & kept.bool()
+            if additive:
+                return (q @ k.mT + torch.where(seen, 0.0, torch.finfo(torch.float32).min)).softmax(-1) @ v
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, seen)
+
+    tensors, kept = [torch.zeros(1, 2, 9, 12) for _ in "qkv"], (torch.arange(9) > 1).long()
+    mf.compile(Padded(), *tensors, kept, target="wormhole", tune=False, **SMALL).emit("metalium", tmp_path)
+    saved = executed("wormhole", tmp_path)
+    expected = Padded()(*(torch.from_numpy(saved[name]).float() for name in "qkv"), kept).numpy()
+    assert np.linalg.norm(saved["out0"] - expected) < ATTENDED * np.linalg.norm(expected)

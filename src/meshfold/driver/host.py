@@ -20,6 +20,7 @@ from meshfold.ir.storage import Strides
 from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
 
+_UNSET = "If a kernel writes only part of it, make it with zeros."
 _REMEDY = "Emitted code only launches kernels, so do that in a kernel, or outside this function."
 
 
@@ -91,7 +92,7 @@ class Observer(Recorder):
         for own, array in tensors.items():
             is_known = self._check(array, own, place)
             if not is_known and not is_overwritten(kernel, own) and np.ascontiguousarray(array).view(np.uint8).any():
-                raise Error(f"{place}: {own} is computed on the host before this launch. {_REMEDY}")
+                raise Error(f"{place}: {own} is computed on the host, or left unset. {_UNSET} {_REMEDY}")
         super().launch(kernel, tensors)
         if self.launches[-1].views != expected[0].views:
             raise Error(f"{place}: this launch depends on the values or the strides of tensors. {_REMEDY}")

@@ -262,7 +262,7 @@ def _find(source: str) -> Callable[..., Any]:
         return KERNELS[source]
     file, _, name = source.rpartition(":") if not source.endswith(".py") else (source, "", "")
     if not file.endswith(".py"):
-        raise Error(f"{unknown('kernel', source, KERNELS)} Or give a KTIR file, or file.py:function.")
+        raise Error(f"{unknown('kernel', source, KERNELS)} Or give a KTIR, ONNX or .pt2 file, or file.py:function.")
     module = _import(Path(file))
     own = [key for key, value in vars(module).items() if _is_function(value)]
     if not name:

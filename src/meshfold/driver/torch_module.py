@@ -4,6 +4,7 @@ Parameters and buffers are copied as they are when it is compiled. On the meta d
 all the same.
 """
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -64,6 +65,8 @@ class TorchModule(ModelSource):
             raise
         except Exception as error:  # It runs the user's code, which may raise anything.
             reason = str(error).strip().partition("\n")[0].rstrip(".")
+            if "Cache" in str(error):
+                raise Error(f"{self.name} returns a cache, which is no tensor. Pass use_cache=False.") from error
             raise Error(
                 f"torch.export cannot trace {self.name}: {type(error).__name__}: {reason}. {_FALLBACK}"
             ) from error
@@ -72,6 +75,7 @@ class TorchModule(ModelSource):
         program, stand_ins, makers = self.program, [], list[Callable[[], Node]]()
         assert program
         owned = program.state_dict | program.constants
+        _check_ranges(program, arguments, self.name)
         for spec, placeholder in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
             is_input = spec.kind is InputKind.USER_INPUT
             value = arguments[placeholder.name] if is_input else owned[spec.target]
@@ -89,7 +93,12 @@ class TorchModule(ModelSource):
             traced = trace(program.graph_module, stand_ins)
             results = translate(traced, graph, dict(zip(traced.graph.nodes, makers, strict=False)))
         except (Unsupported, Untraceable) as reason:
-            raise Error(f"{self.name} cannot be compiled whole: {reason}. {_FALLBACK}") from None
+            remedy = (
+                "Call its eval() first."
+                if getattr(self.source, "training", False) and "dropout" in str(reason)
+                else _FALLBACK
+            )
+            raise Error(f"{self.name} cannot be compiled whole: {reason}. {remedy}") from None
         graph.outputs += [each for each in results if isinstance(each, Node)]
         self.results = [Tensor(each.shape, each.dtype) if isinstance(each, Node) else each for each in results]
 
@@ -125,6 +134,7 @@ class TorchModel(Model):
 
 
 def _load(path: Path) -> Any:
+    logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs a traceback for each format that it tries.
     try:
         with path.open("rb") as file:
             return torch.export.load(file)
@@ -167,6 +177,26 @@ def _check_input(placeholder: Any, given: Any, model: str) -> None:
         shown = describe(given) if is_tensor(given) else given
         wanted = f"{'x'.join(map(str, exported.shape))}:{type_of(exported.dtype)}" if is_torch(exported) else exported
         raise Error(f"{placeholder.name} is {shown}, but {model} was exported for {wanted}. Export it again.")
+
+
+def _check_ranges(program: Any, arguments: Mapping[str, Any], model: str) -> None:
+    """The program is right only for the sizes that it was exported for."""
+    sizes: dict[Any, int] = {}
+    for placeholder in program.graph.find_nodes(op="placeholder"):
+        exported, given = placeholder.meta.get("val"), arguments.get(placeholder.name)
+        if given is None or not (is_tensor(given) and is_torch(exported)):
+            continue
+        for wanted, size in zip(exported.shape, given.shape, strict=False):
+            if isinstance(wanted, int):
+                continue
+            symbol = wanted.node.expr
+            allowed, place = program.range_constraints.get(symbol), f"{placeholder.name} is {describe(given)}"
+            # PyTorch takes sizes to be at least 2 while it traces, and lets 0 and 1 pass afterwards.
+            if allowed is not None and not (allowed.lower if allowed.lower > 2 else 0) <= size <= allowed.upper:
+                span = f"{allowed.lower} to {allowed.upper}".replace("to int_oo", "or more")
+                raise Error(f"{place}, but {model} was exported for {span} in place of {size}. Export it again.")
+            if sizes.setdefault(symbol, size) != size:
+                raise Error(f"{place}, but {model} needs {sizes[symbol]} in place of {size}, as in an earlier input.")
 
 
 def _leaves(structure: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], model: str) -> list[Any]:

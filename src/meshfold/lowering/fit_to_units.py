@@ -8,8 +8,8 @@ After this, integers meet floats only in conversions. `selection` gives those, a
 """
 
 import math
-from collections import ChainMap
 from collections.abc import Iterator
+from itertools import chain
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -32,11 +32,14 @@ def fit_to_units(kernel: Kernel, units: Units) -> None:
             _convert_operands(op)
         if isinstance(op, tile.ReduceOp) and dtype_of(op.result).is_float:
             _reduce_by_opposite(op, units)
-    cut = [op for op in tile.find(kernel, tile.ReduceOp) if _is_cut(op, units)]
-    comparisons = {op: dict(_comparisons_of(op.result, set())) for op in cut}
-    for comparison, side in ChainMap(*comparisons.values()).items():
-        _compare_by_difference(comparison, side)
-    for op in filter(comparisons.get, cut):
+    uses = {op: list(_exact_uses(op.result, set())) for op in tile.find(kernel, tile.ReduceOp) if _is_cut(op, units)}
+    # Another kernel may have found the extreme, and stored it.
+    loads = [op for op in tile.find(kernel, tile.LoadOp) if _is_wide(op.result) and units.options.accumulate != "bf16"]
+    found = chain(*uses.values(), *(_exact_uses(op.result, set()) for op in loads))
+    for user, side in dict(found).items():
+        if isinstance(user, tile.MapOp):
+            _compare_by_difference(user, side)
+    for op in filter(uses.get, uses):
         _reduce_twice(op)
 
 
@@ -82,8 +85,8 @@ def _is_wide(value: SSAValue) -> bool:
     return dtype_of(value).is_float and dtype_of(value).significand > bf16.significand
 
 
-def _comparisons_of(value: SSAValue, seen: set[SSAValue]) -> Iterator[tuple[tile.MapOp, int]]:
-    """Those that it may reach as it is, so that its last bit matters. With each, the side that it is on."""
+def _exact_uses(value: SSAValue, seen: set[SSAValue]) -> Iterator[tuple[Operation, int]]:
+    """The comparisons and stores that it may reach as it is, so that its last bit matters. With each, its side."""
     seen.add(value)
     for use in value.uses:
         user, passed = use.operation, list[SSAValue]()
@@ -92,12 +95,14 @@ def _comparisons_of(value: SSAValue, seen: set[SSAValue]) -> Iterator[tuple[tile
             other = user.arguments[1 - use.index]
             if not isinstance(other.owner, tile.ConstantOp) and axes_of(other) > axes_of(value):
                 yield user, use.index
+        elif isinstance(user, tile.StoreOp):
+            yield user, 0
         elif function in _SELECTING or isinstance(user, tile.MaskOp | tile.ReduceOp):
-            passed = list(user.results)
+            passed = list(filter(_is_wide, user.results))
         elif isinstance(carrier := user.parent_op() if isinstance(user, tile.YieldOp) else user, tile.CarryingOp):
             passed = [carrier.block.args[use.index], carrier.final[use.index]]
         for each in passed:
-            yield from _comparisons_of(each, seen) if each not in seen else ()
+            yield from _exact_uses(each, seen) if each not in seen else ()
 
 
 def _reduce_twice(op: tile.ReduceOp) -> None:

@@ -20,6 +20,8 @@ class Arena:
     """The largest first, each in the tightest gap: Pisarchyk and Lee's greedy by size (2020)."""
 
     def __init__(self, lives: Mapping[str, Life]) -> None:
+        self.sizes = {name: life.nbytes for name, life in lives.items()}
+        """Without the padding that aligns the next."""
         self.lives = {
             name: life._replace(nbytes=-(-life.nbytes // ALIGNMENT) * ALIGNMENT) for name, life in lives.items()
         }

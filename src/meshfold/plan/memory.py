@@ -27,7 +27,7 @@ class MemoryPlan:
 
     def foreign_bytes(self, launch: Launch) -> int:
         """The part of each core's resident arena that is not for this launch's own tensors."""
-        own = sum(self.resident.lives[launch.bound[name]].nbytes for name in self.resident_in(launch))
+        own = sum(self.resident.sizes[launch.bound[name]] for name in self.resident_in(launch))
         return self.resident.nbytes - own
 
 

@@ -30,6 +30,9 @@ def _notes(launch: PlannedLaunch) -> Iterator[str]:
     for op in tile.walk(launch.program):
         if isinstance(op, flow.ComputeOp | flow.FillOp) and op.is_scalar:
             yield f"{place_of(op)} is computed lane by lane, as no unit can do it, which is slow"
+    for op in tile.find(problem.kernel, tile.MapOp) if problem.machine.has_packer else ():
+        if op.function.data in ("sin", "cos"):
+            yield f"{place_of(op)}: an angle is read to 11 bits, so its {op.function.data} may be off by angle/1000"
     if launch.trace.events_in_full:
         yield "the run is very long, so its figures are extrapolated from its first waves and steps"
     if problem.kernel.tables and not problem.integers:

@@ -122,7 +122,7 @@ class Transfer:
             lanes = first_lane(buffer, tuple(each._replace(origin=corner[each.axis]) for each in span), at)
             near = self._near(tile_index(buffer, at) * size)
             valid = self.access.valid.substitute(lanes)
-            with self._only_if(valid, otherwise=self._fill(near, size) if self.is_read else ""):
+            with self._only_if(valid, otherwise=self._fill(near, size) if self.is_read and valid != TRUE else ""):
                 unproved = unproved_bounds(self.problem, self.access)
                 with self._checked([(index.substitute(lanes), size) for index, size in unproved]):
                     far = f"{self.tensors.pages(name)}.get_noc_addr({code.text(self._page(walk).substitute(lanes))})"
@@ -207,8 +207,6 @@ class Transfer:
         return "block" if offset == FALSE else f"block + {self.code.text(offset)}"
 
     def _fill(self, near: str, size: int) -> str:
-        if self.access.valid == TRUE and self.home.dtype is not boolean:
-            return ""
         return f"{self.tensors.staging()}.fill({near}, {size}, {_pattern(self.buffer, self.access.fill):#x});"
 
     @contextmanager

@@ -43,6 +43,7 @@ def write_copy(source: Node, target: Node, space: Shape) -> Body:
     names = [f"b{d}" for d in range(len(space) - 2)] + ["m", "n"]
     extents = {name: size for name, size in zip(names, space, strict=True) if size > 1}
     position = Position(space, tuple(var(name) * (name in extents) for name in names))
+    extents = extents or {"m": 1}
     body, offset = Body("copy", extents=extents, grid=list(extents)), position.offset(extents)
     body.tensors = {source: "x0", target: "y"}
     body.positions = {(name, offset, TRUE): position for name in ("x0", "y")}

@@ -12,7 +12,7 @@ from meshfold.dtypes import DType, f32
 from meshfold.frontends.graph.body import Body
 from meshfold.frontends.graph.folding import number_of
 from meshfold.frontends.graph.fusion import LONGEST_WHOLE, Group, stored_at
-from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reduce, Reindex, Reshape, Shape
+from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reduce, Reindex, Reshape, Shape, in_order
 from meshfold.frontends.graph.positions import Position
 from meshfold.frontends.indices import as_index
 from meshfold.ir import tile
@@ -221,6 +221,10 @@ class _Writer:
         """An operand of a product, in the type that the model gives it."""
         return value if dtype_of(value) is node.dtype else self._emit(tile.MapOp("copy", [value], node.dtype))
 
+    def _adds_to_scores(self, node: Attention) -> bool:
+        scores = in_order(node.operands[:1], lambda each: each not in self.group.members or isinstance(each, Product))
+        return any(isinstance(each, Map) and each.function in ("add", "select") for each in scores)
+
     def _attention(self, node: Attention, position: Position) -> SSAValue:
         (scores, values), f = node.operands, self._apply
         *batch, m, e = position.within(node.shape, self.extents)
@@ -230,6 +234,8 @@ class _Writer:
             s = self._emit(
                 tile.MapOp("copy", [self._value(scores, position.at(scores.shape, (*batch, m, n)))], f32, "n")
             )
+            if -self.lowest < scores.dtype.range[1] and not node.safe and self._adds_to_scores(node):
+                s = f("max", s, self._emit(tile.ConstantOp(self.lowest, f32)))  # A mask may add the very lowest.
             s = self._emit(tile.MaskOp(s, n <= m, -math.inf)) if node.causal else s
             new_top = f("max", top, self._emit(tile.ReduceOp("max", s, "n", f32)))
             weights, fade = self._narrow(f("exp", f("sub", s, new_top)), values), f("exp", f("sub", top, new_top))

@@ -1,6 +1,6 @@
 """TTIR's program ids, branches and loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +20,14 @@ from meshfold.ir.verify import MAX_EXTENT
 Step = Callable[[list[Known]], list[Known]]
 """A loop's body: the carried values in, and their next values out."""
 
+NumberedStep = Callable[[Expr, list[Known]], list[Known]]
+"""The same, given the number of the step too."""
+
 _MOST_UNROLLED = 64
+_STEPS_ON_TRIAL = 256
+"""Enough that an index which moves on only every few steps is not simplified away."""
+_FAR = 720720 << 12
+"""A step so late that an index's remainders no longer show. Every usual divisor divides it."""
 
 
 def _program_id(lifter: Lifter, op: Operation) -> Known:
@@ -192,12 +199,12 @@ def _counted(
     hint: str,
     trips: Expr,
     initial: list[Known],
-    step: Callable[[Expr, list[Known]], list[Known]],
+    step: NumberedStep,
 ) -> list[Known]:
     if trips.is_const and trips.const <= 1:
         return step(expr(0), initial) if trips.const else initial
     trips = trips * lifter.reached if trips.lookups else trips
-    axis = lifter.draft.new_axis(hint, max(1, _most(lifter, trips)))
+    axis = lifter.draft.new_axis(hint, max(1, _most(lifter, trips, initial, step)))
     advances = _advances(lifter, initial, lambda state: step(var(axis), state), {axis})
     others = [n for n in range(len(initial)) if n not in advances]
 
@@ -217,19 +224,39 @@ def _counted(
     return finals
 
 
-def _most(lifter: Lifter, trips: Expr) -> int:
-    """A loop's greatest count. One that is loaded is given room for the longest dimension, if the data allows."""
+def _most(lifter: Lifter, trips: Expr, initial: list[Known], step: NumberedStep) -> int:
+    """A loop's greatest count. One that is loaded gets room to walk to the end of every dimension that it walks.
+
+    It also gets room for the longest dimension, and for the count that the data gives now.
+    """
     if is_bounded(trips, lifter.draft.extents):
         return bounds(trips, lifter.draft.extents)[1]
     longest: int = max(size for array in lifter.arrays.values() for size in array.shape or (1,))
     divisors = [atom.args[1].const for atom in _calls(trips) if atom.op == "//" and atom.args[1].const > 0]
-    room, value = -(-longest // max(divisors, default=1)), lifter.draft.resolved(trips)
+    room = max([-(-longest // max(divisors, default=1)), *_steps_to_ends(lifter, initial, step)])
+    value = lifter.draft.resolved(trips)
     if not _is_unmarked(value):
         return room
     axes = sorted(value.variables)
     lanes = dict(zip(axes, np.ix_(*(np.arange(lifter.draft.extents[axis]) for axis in axes)), strict=True))
     counts = np.asarray(value.evaluate(lanes | as_tables({name: lifter.arrays[name] for name in value.tables})))
     return int(counts.max(initial=room, where=counts <= MAX_EXTENT))
+
+
+def _steps_to_ends(lifter: Lifter, initial: list[Known], step: NumberedStep) -> Iterator[int]:
+    """For each access in a loop that keeps moving on, the steps after which it has left its dimension."""
+    axis, state = lifter.draft.new_axis("", _STEPS_ON_TRIAL), list(initial)
+    advances = _advances(lifter, state, lambda carried: step(var(axis), carried), {axis})
+    with lifter.on_trial() as block:
+        step(var(axis), [_advanced(x, advances[n] * var(axis)) if n in advances else x for n, x in enumerate(state)])
+    for access in (op.access.data for op in block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)):
+        offset, array = access.index[0].with_lookups(lambda *_: expr(0)), lifter.arrays[access.tensor]
+        origin = dict.fromkeys(offset.variables, 0)
+        distance = abs(offset.at(origin | {axis: _FAR}) - offset.at(origin)) * array.itemsize
+        pace = max(distance // _FAR, array.itemsize)
+        walked = [stride * size for stride, size in zip(array.strides, array.shape, strict=True) if stride <= pace]
+        if distance >= _FAR // _STEPS_ON_TRIAL:
+            yield -(-max(walked, default=0) * _FAR // distance)
 
 
 def _calls(value: Expr) -> list[Call]:

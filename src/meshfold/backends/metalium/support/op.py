@@ -79,6 +79,8 @@ _PROGRAMS: dict[Any, tuple[Any, list[int]]] = {}
 """The descriptor of each plan that has run, and where the device's cores are."""
 _RECORDS: dict[int, Any] = {}
 """For each device, the tensor in which its movers leave a complaint's number and their launch's."""
+_NAMES: dict[int, str] = {}
+"""For each address, the tensor that this file last put there."""
 _STORED_TYPES = {"BF16": "uint16", "F16": "float16", "F32": "float32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
 _STORED_TYPES |= {"I32": "int32", "I64": "int64"}
 
@@ -123,7 +125,7 @@ def layout(name: str) -> Any:
 
 def upload(name: str, values: Any, device: Any, padding: float = 0.0) -> Any:
     """A NumPy array as one of the tensor arguments."""
-    return ttnn.Tensor(_on_host(name, values, padding).to(device, memory_config(name)))
+    return _named(name, ttnn.Tensor(_on_host(name, values, padding).to(device, memory_config(name))))
 
 
 def write(name: str, values: Any, tensor: Any) -> None:
@@ -147,11 +149,17 @@ def _on_host(name: str, values: Any, padding: float) -> Any:
 
 
 def download(tensor: Any, name: str = "") -> Any:
-    """A tensor as a NumPy array. `name` is needed only for one of `AS_BITS`."""
+    """A tensor as a NumPy array. `name` is needed only for one of `AS_BITS` that came from elsewhere."""
     values = np.array(tensor.cpu().to_list()).reshape(tuple(tensor.shape))
-    if name in AS_BITS:
+    name = name or (_NAMES.get(tensor.buffer_address(), "") if tensor.device() else "")
+    if name in AS_BITS and tensor.dtype in (ttnn.uint8, ttnn.uint16):
         return values.astype(f"uint{8 * _float_type(name).itemsize}").view(_float_type(name))
     return values
+
+
+def _named(name: str, tensor: Any) -> Any:
+    _NAMES[tensor.buffer_address()] = name
+    return tensor
 
 
 def _float_type(name: str) -> Any:
@@ -272,7 +280,8 @@ def _expect_value(name: str, given: object, planned: object) -> None:
 
 
 def _empty(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-    return ttnn.allocate_tensor_on_device(ttnn.Shape(shape), dtype, layout(name), device, memory_config(name))
+    tensor = ttnn.allocate_tensor_on_device(ttnn.Shape(shape), dtype, layout(name), device, memory_config(name))
+    return _named(name, tensor)
 
 
 def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
