@@ -14,7 +14,7 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --editable '.[triton]' || echo "Triton has no wheel here, so its tests are skipped."
-	$(BIN)/pip install --quiet --editable '.[onnx,dask]' $(TORCH) || echo "No wheel of PyTorch or ONNX: their tests are skipped."
+	$(BIN)/pip install --quiet --editable '.[onnx,dask,hf]' $(TORCH) || echo "No wheel of PyTorch or ONNX: their tests are skipped."
 	touch $@
 
 demo: $(READY)

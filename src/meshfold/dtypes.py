@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -185,19 +186,24 @@ def as_dtype(spelling: object) -> DType:
 
 @dataclass(frozen=True, init=False)
 class Tensor:
-    """A tensor's shape and element type, without its data."""
+    """A tensor's shape and element type, without its data. A size may be an `mf.Dim`, which each call chooses."""
 
     shape: tuple[int, ...]
+    """With the maximum in place of each size that a call chooses."""
     dtype: DType
+    sizes: tuple[Any, ...] = field(repr=False)
 
-    def __init__(self, shape: tuple[int, ...] | list[int], dtype: object) -> None:
-        object.__setattr__(self, "shape", tuple(map(int, given := tuple(shape))))
-        if self.shape != given:
+    def __init__(self, shape: Sequence[Any], dtype: object) -> None:
+        given = tuple(shape)
+        sizes = tuple(size if hasattr(size, "expr") else int(size) for size in given)
+        object.__setattr__(self, "sizes", sizes)
+        object.__setattr__(self, "shape", tuple(getattr(size, "max", size) for size in sizes))
+        if sizes != given:
             raise Error(f"a tensor's shape is {shape!r}. Give whole numbers, as in mf.Tensor((64, 64), 'bf16').")
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
     def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape))}:{self.dtype}"
+        return f"{'x'.join(f'({size})' if ' ' in str(size) else str(size) for size in self.sizes)}:{self.dtype}"
 
     @property
     def size(self) -> int:

@@ -53,7 +53,7 @@ def test_the_command_writes_readable_kernels_whose_size_does_not_grow(tmp_path):
 def expected(folder, monkeypatch, *inputs):
     check = load("check", folder, monkeypatch)
     with np.errstate(all="ignore"):
-        return check.expect(check.reference, inputs)[0][0]
+        return check.expect(check.CASES[0].reference, inputs)[0][0]
 
 
 def test_the_reference_agrees_with_numpy_and_catches_small_faults(tmp_path, monkeypatch):

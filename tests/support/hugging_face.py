@@ -72,3 +72,39 @@ def in_type(inputs, dtype):
 
 def exact_logits(model, inputs):
     return model.double()(**in_type(inputs, torch.float64)).logits.numpy()
+
+
+_DECODER = {**_ENCODER, "vocab_size": 300, "num_key_value_heads": 2, "eos_token_id": None, "bos_token_id": None}
+DECODERS = {
+    "llama": lambda: hf.LlamaConfig(**_DECODER),
+    "mixtral": lambda: hf.MixtralConfig(num_local_experts=4, **_DECODER),
+    "gpt2": lambda: hf.GPT2Config(n_embd=64, n_layer=2, n_head=4, n_positions=64, **_special(_DECODER)),
+    "qwen3": lambda: hf.Qwen3Config(head_dim=32, **_DECODER),
+    "gemma2": lambda: hf.Gemma2Config(head_dim=16, sliding_window=8, pad_token_id=None, **_DECODER),
+}
+
+
+def _special(settings):
+    return {key: value for key, value in settings.items() if key.endswith(("_id", "vocab_size"))}
+
+
+def saved_decoder(name, folder, seed=0):
+    """A small causal language model, whose tokenizer takes a text's bytes."""
+    import tokenizers
+
+    torch.manual_seed(seed)
+    model = hf.AutoModelForCausalLM.from_config(DECODERS[name]()).eval().requires_grad_(False)
+    for weight in (weight for weight in model.parameters() if weight.ndim > 1):
+        weight.copy_(torch.randn_like(weight).mul(weight.shape[-1] ** -0.5).bfloat16())
+    model.save_pretrained(folder)
+    by_bytes = tokenizers.ByteLevelBPETokenizer()
+    by_bytes.train_from_iterator([], show_progress=False)
+    template = "<{{ messages[0].content }}>"
+    hf.PreTrainedTokenizerFast(tokenizer_object=by_bytes._tokenizer, chat_template=template).save_pretrained(folder)
+    return model
+
+
+def greedy(model, ids, count):
+    prompt = torch.tensor([ids])
+    tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False)
+    return tokens[0, len(ids) :].tolist()

@@ -79,7 +79,7 @@ def test_a_second_call_uses_its_own_tensors(tmp_path):
         "import check, op, ttnn\n"
         "device = ttnn.open_device(device_id=0)\n"
         "for seed in (0, 1):\n"
-        "    assert check.check(op, check.reference, device, seed)[0] < 1\n"
+        "    assert check.check(op, check.CASES[0], device, seed)[0] < 1\n"
         "    taken = op._zeros('taken', (64, 1024), ttnn.bfloat16, device)\n"
     )
     finished = run_on_stack("wormhole", script)

@@ -54,6 +54,11 @@ class Backend:
         return getattr(self._package, "TAKES_RESIDENT_TENSORS", True)
 
     @property
+    def takes_entries(self) -> bool:
+        """Whether it writes a Module's several entries together. Otherwise each gets a folder of its own."""
+        return getattr(self._package, "TAKES_ENTRIES", False)
+
+    @property
     def takes_views(self) -> bool:
         """Whether a kernel's tensor may be a slice or a transpose of a variable."""
         return getattr(self._package, "TAKES_VIEWS", False)

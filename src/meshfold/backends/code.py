@@ -76,6 +76,10 @@ class Code(ABC):
             self._identifiers[name, suffix] = wanted
         return self._identifiers[name, suffix]
 
+    def length(self, name: str) -> str:
+        """The identifier of a run-time length."""
+        return self.name(name, "length")
+
     def text(self, value: ExprLike) -> str:
         value = expr(value)
         if value.call:
@@ -112,6 +116,8 @@ class Code(ABC):
         first = call.args[0]
         if call.table:
             return self._lookup(call.table, self.text(first))
+        if call.dim:
+            return self.length(call.dim)
         if call.op == "zero" and first.call and first.call.op == "zero":
             return self._comparison(first.call.args[0], "!=")
         if call.op in ("neg", "zero"):

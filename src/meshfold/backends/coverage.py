@@ -6,9 +6,9 @@ from meshfold.backends.names import plain
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, expr
+from meshfold.ir.lengths import Size, as_size
 from meshfold.ir.module import Module, Role
 from meshfold.ir.tile import Kernel
-from meshfold.plan.native import unproved_bounds
 from meshfold.plan.problem import Problem
 
 
@@ -38,7 +38,7 @@ def turns(module: Module) -> list[Turn]:
 
 class Check(NamedTuple):
     position: Expr
-    size: int
+    size: Size
     complaint: str
 
 
@@ -46,7 +46,7 @@ def checked_indices(problem: Problem, access: Access) -> list[Check]:
     """The indices that data could send out of their dimensions."""
     return [
         Check(index, size, plain(f"an index into {access.tensor} is outside 0 to {size - 1}"))
-        for index, size in unproved_bounds(problem, access)
+        for index, size in problem.transfers.unproved_bounds(access)
         if index.lookups or access.valid.lookups
     ]
 
@@ -65,8 +65,8 @@ def _covers(kernel: Kernel, store: tile.LoadOp | tile.StoreOp) -> bool:
         loop.stop.data != expr(extents[loop.axis.data]) for loop in tile.loops_around(store)
     ):
         return False
-    unused = dict(extents)
-    for index, size in zip(access.index, kernel.tensors[access.tensor].shape, strict=True):
+    unused = extents | {axis: as_size(length) for axis, length in kernel.lengths.items()}
+    for index, size in zip(access.index, kernel.tensors[access.tensor].sizes, strict=True):
         reach = 1
         for axis, stride in sorted(index.terms, key=lambda term: term[1]):
             if not isinstance(axis, str) or axis not in unused or stride != reach:

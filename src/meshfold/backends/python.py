@@ -1,10 +1,52 @@
 """The head and the end of an emitted Python function that stands for a Module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
-from meshfold.backends.names import literal
+from meshfold.backends.names import identifiers, literal, plain
 from meshfold.dtypes import Tensor
-from meshfold.ir.module import Module, View
+from meshfold.ir.expr import TRUE, ExprLike, expr, var
+from meshfold.ir.lengths import Size, in_words
+from meshfold.ir.module import Launch, Module, Role, View
+
+
+class Lengths:
+    """Spells a Module's run-time lengths, each of which is a local variable."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self.names = names
+
+    @staticmethod
+    def of(module: Module, taken: Iterable[str]) -> "Lengths":
+        return Lengths(identifiers(module.dims, [*taken, "min", "max"]))
+
+    def text(self, value: ExprLike) -> str:
+        """An expression's own text is Python."""
+        return str(expr(value).with_dims({name: var(identifier) for name, identifier in self.names.items()}))
+
+    def shape(self, sizes: Iterable[Size]) -> str:
+        parts = list(map(self.text, sizes))
+        return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+    def reading(self, module: Module, tensors: Mapping[str, str]) -> Iterator[str]:
+        """The statements that take them from the arguments' shapes, and check them."""
+        for name, (key, dimension) in module.sources_of_lengths.items():
+            yield f"{self.names[name]} = _length({name!a}, {tensors[key]}, {dimension}, {module.dims[name]})"
+        for test in module.requirements:
+            yield f"if not ({self.text(test)}):"
+            yield f"    raise ValueError({plain(f'this was planned for {in_words(test)}.')!r})"
+
+    def launching(self, launch: Launch, statement: str) -> list[str]:
+        return [statement] if launch.when == TRUE else [f"if {self.text(launch.when)}:", f"    {statement}"]
+
+
+def entries_of(module: Module) -> dict[str, Module]:
+    """By the name that their launches have. Each takes all that the Module owns, so that one call loads it for all."""
+    owned = {name: module.variables[name] for name in module.having(Role.WEIGHT, Role.STATE)}
+    entries = {name: module.entry(name) for name in module.entries}
+    return {name: replace(each, variables={**owned, **each.variables}) for name, each in entries.items()} or {
+        "": module
+    }
 
 
 def parameters(module: Module, names: Mapping[str, str]) -> str:

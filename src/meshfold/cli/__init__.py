@@ -27,7 +27,9 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
-Source = Annotated[str, typer.Argument(help="A library kernel's name, a KTIR, ONNX or .pt2 file, or file.py:function.")]
+Source = Annotated[
+    str, typer.Argument(help="A library kernel's name, a KTIR, ONNX or .pt2 file, file.py:function, or hf:MODEL.")
+]
 Target = Annotated[str, _option("-t", "--target", help="A preset's name, a machine file, or an IBM device file.")]
 Inputs = Annotated[
     list[str] | None,
@@ -35,6 +37,11 @@ Inputs = Annotated[
         "-i", "--input", help="An argument: a=64x64:bf16, ids=8:i32:0..99, a=data.npy, eps=1e-5.", metavar="NAME=VALUE"
     ),
 ]
+Dims = Annotated[
+    list[str] | None,
+    _option("--dim", help="A length that each call chooses, as in a=NAMEx64:bf16.", metavar="NAME=MAX"),
+]
+At = Annotated[list[str] | None, _option("--at", help="The length to time or run a --dim at.", metavar="NAME=LENGTH")]
 SavePlan = Annotated[Path | None, _option("--save-plan", help="Write the plan as JSON.")]
 OutDtype = Annotated[str | None, _option("--out-dtype", help="The type of a library kernel's result.")]
 PrintIr = Annotated[str | None, _option("--print-ir", help="Print the IR after a stage, or 'all'.", metavar="STAGE")]
@@ -49,7 +56,8 @@ _WITHOUT_EFFECT = [
 ]
 
 
-_FLAG_TYPES: dict[str, Any] = {"text": str, "path": Path, "switch": bool, "keys": list[str], "layouts": list[str]}
+_FLAG_TYPES: dict[str, Any] = {"text": str, "path": Path, "switch": bool, "number": float}
+_FLAG_TYPES |= dict.fromkeys(("keys", "layouts", "choices"), list[str])
 
 
 def _steered(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -88,7 +96,7 @@ def _meshfold(
 def plan(
     source: Source, target: Target, inputs: Inputs = None, save_plan: SavePlan = None,
     out_dtype: OutDtype = None, print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
-    report: Report = None, trace: Trace = None, **steering: Any,
+    report: Report = None, trace: Trace = None, dims: Dims = None, at: At = None, **steering: Any,
 ) -> None:  # fmt: skip
     """Search for the best plan, simulate or measure its time, and describe it."""
     _carry_out("plan", locals())
@@ -99,7 +107,7 @@ def plan(
 def run(
     source: Source, target: Target, inputs: Inputs = None, save_plan: SavePlan = None,
     out_dtype: OutDtype = None, print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
-    report: Report = None, trace: Trace = None,
+    report: Report = None, trace: Trace = None, dims: Dims = None, at: At = None,
     save: Annotated[Path | None, _option("--save", help="Write the inputs and results to an .npz file.")] = None,
     **steering: Any,
 ) -> None:  # fmt: skip
@@ -116,10 +124,31 @@ def emit(
     top: Annotated[int | None, _option("--top", help="Emit the best K plans: 1, or 3 in Triton.", metavar="K")] = None,
     inputs: Inputs = None, save_plan: SavePlan = None,
     out_dtype: OutDtype = None, print_ir: PrintIr = None, as_json: Json = False, seed: Seed = 0,
-    report: Report = None, trace: Trace = None, **steering: Any,
+    report: Report = None, trace: Trace = None, dims: Dims = None, at: At = None, **steering: Any,
 ) -> None:  # fmt: skip
     """Plan, then write the program in a back end's language."""
     _carry_out("emit", locals())
+
+
+@app.command()
+@_steered("set", "no_cache", "fidelity", "accumulate", "exp", "storage", "max_error")
+def generate(
+    source: Annotated[str, typer.Argument(help="hf:MODEL, by its name on the Hugging Face hub or by its folder.")],
+    target: Target,
+    prompt: Annotated[str, _option("--prompt", help="The text to go on from.", metavar="TEXT")],
+    tokens: Annotated[int, typer.Option("--tokens", help="The most tokens to add.", metavar="N")] = 32,
+    chat: Annotated[bool, _option("--chat", help="Make the prompt a user's turn, by the model's template.")] = False,
+    temperature: Annotated[float, _option("--temperature", help="Draw tokens at random. 0 takes the likeliest.")] = 0,
+    top_k: Annotated[int, _option("--top-k", help="Draw only from the K likeliest.", metavar="K")] = 0,
+    seed: Annotated[int, _option("--seed", help="For the tokens that are drawn.")] = 0,
+    tune: Annotated[bool, _option("--tune", help="Try several plans of each kernel first.")] = False,
+    inputs: Inputs = None, as_json: Json = False, **steering: Any,
+) -> None:  # fmt: skip
+    """Continue a text with a language model, on this computer or on a simulated machine."""
+    flags = dict(locals())
+    from meshfold.cli import generating
+
+    generating.generate(generating.Flags(**flags))
 
 
 @app.command()

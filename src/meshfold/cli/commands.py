@@ -16,16 +16,18 @@ from meshfold.cli.values import check_size, check_values, describe_verdict, verd
 from meshfold.driver.compile import compile_source, open_source
 from meshfold.driver.compiled import Compiled
 from meshfold.driver.emitting import warnings
-from meshfold.driver.inputs import RandomTensor, described, pairs, parse_input
-from meshfold.driver.model import ModelSource
+from meshfold.driver.inputs import RandomTensor, counts, described, pairs, parse_input
+from meshfold.driver.model import ModelSource, OnnxFile
 from meshfold.driver.planner import Planner
 from meshfold.driver.sources import Source
 from meshfold.dtypes import as_dtype
 from meshfold.errors import Error, unknown
 from meshfold.frontends.dsl.function import KernelFunction
+from meshfold.ir.lengths import Dim, varies
 from meshfold.ir.text import to_text
 from meshfold.lowering.pipeline import STAGES, lower
 from meshfold.report.progress import on_terminal
+from meshfold.report.words import duration
 from meshfold.search.result import PlannedLaunch
 
 _MOST_FILES_NAMED = 24
@@ -44,6 +46,8 @@ class Flags:
     print_ir: str | None
     as_json: bool
     seed: int
+    dims: list[str] | None
+    at: list[str] | None
     save: Path | None = None
     to: str = ""
     output: Path = Path()
@@ -58,15 +62,24 @@ def carry_out(command: str, flags: Flags) -> int:
         backend_named(flags.to, "--to")
     # With --json, whatever else is printed (by the user's own code too) goes to standard error.
     with contextlib.redirect_stdout(sys.stderr if flags.as_json else sys.stdout):
-        inputs = {name: parse_input(name, text) for name, text in pairs("-i", flags.inputs).items()}
+        dims, lengths = (
+            {name: Dim(name, most) for name, most in counts("--dim", flags.dims).items()},
+            counts("--at", flags.at),
+        )
+        inputs = {name: parse_input(name, text, dims) for name, text in pairs("-i", flags.inputs).items()}
         planner = Planner(flags.target, settings_of(flags.steering), on_terminal)
         source = open_source(flags.source)
+        if isinstance(source, OnnxFile):
+            inputs = {name: dim for name, dim in dims.items() if name in source.dimensions} | inputs
         for name, (tensor, limit) in source.omitted(described(inputs)).items():
             inputs[name] = RandomTensor.like(tensor, limit)
         if command == "run":
             check_size(sum(value.tensor.size for value in inputs.values() if isinstance(value, RandomTensor)))
         compiled = _compile(planner, source, flags, inputs)
-        result = compiled.timing.as_json() | _emission(compiled) if flags.as_json else {}
+        for name in dims.keys() - compiled._planned.module.dims.keys():
+            raise Error(f"--dim {name}: no input has that length. Use it in a shape, as in -i a={name}x64:bf16.")
+        timing = compiled.timing_at(**lengths) if lengths else compiled.timing
+        result = timing.as_json() | compiled._figures() | _emission(compiled) if flags.as_json else {}
         for warning in warnings(compiled._planned):
             print(f"warning: {warning}", file=sys.stderr)
         if flags.save_plan:
@@ -76,12 +89,19 @@ def carry_out(command: str, flags: Flags) -> int:
         if flags.trace:
             compiled.trace(flags.trace)
         if flags.print_ir:
-            _print_ir(compiled._launches, flags.print_ir)
+            _print_ir(compiled._planned.launches, flags.print_ir)
         if not flags.as_json:
             # `emit` says for itself what stands in the way of the back end that it is asked for.
             print(compiled._describe() if command == "emit" else compiled, flush=True)
+            if lengths:
+                at = ", ".join(f"{name}={length}" for name, length in lengths.items())
+                print(f"  at          {at}: {timing.cycles:,} cycles, {duration(timing.seconds)} ({timing.method})")
         if command == "run":
-            verdict = check_values(compiled, inputs, flags.seed, flags.save)
+            in_call = {
+                name: x.at(compiled._planned.module.dims | lengths) if isinstance(x, RandomTensor) else x
+                for name, x in inputs.items()
+            }
+            verdict = check_values(compiled, in_call, flags.seed, flags.save)
             result |= verdict_as_json(verdict)
             closing = f"  values      {describe_verdict(verdict, as_dtype(planner.settings.accumulate).name)}"
         elif command == "emit":
@@ -107,12 +127,18 @@ def _emission(compiled: Compiled) -> dict[str, Any]:
 
 def _compile(planner: Planner, source: Source | ModelSource, flags: Flags, inputs: Mapping[str, Any]) -> Compiled:
     declared = described(inputs)
+    if planner.settings.storage == "auto":  # Errors are measured on values.
+        declared |= {
+            name: x.fill(name, flags.seed)
+            for name, x in inputs.items()
+            if isinstance(x, RandomTensor) and not varies(x.tensor.sizes)
+        }
     if isinstance(source, Source) and isinstance(source.function, KernelFunction):
         # Loops and addresses that look up integers are timed on the very ones that `run` uses.
         drawn = {
             name: x
             for name, x in inputs.items()
-            if isinstance(x, RandomTensor) and x.bounds and x.tensor.size <= 1 << 20
+            if isinstance(x, RandomTensor) and x.bounds and x.tensor.size <= 1 << 20 and not varies(x.tensor.sizes)
         }
         declared |= {name: x.fill(name, flags.seed) for name, x in drawn.items() if x.tensor.dtype.bits >= 32}
     if flags.out_dtype:

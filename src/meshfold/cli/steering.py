@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshfold.driver import inputs
-from meshfold.driver.settings import FLAGS, Settings
+from meshfold.driver.settings import EVERYTHING, FLAGS, Settings
 
 
 def settings_of(steering: Mapping[str, Any]) -> Settings:
     """`steering` has what was typed for each flag, by the name of its setting, or None."""
-    return Settings(**{name: _parsed(name, typed) for name, typed in steering.items() if typed not in (None, False)})
+    return Settings(
+        **{name: _parsed(name, typed) for name, typed in steering.items() if typed is not None and typed is not False}
+    )
 
 
 def _parsed(name: str, typed: Any) -> Any:
@@ -20,4 +22,8 @@ def _parsed(name: str, typed: Any) -> Any:
             return inputs.settings(FLAGS[name].name, typed)
         case "layouts":
             return inputs.layouts(typed)
+        case "choices":
+            choices = inputs.pairs(FLAGS[name].name, [text for text in typed if "=" in text])
+            plain = [text for text in typed if "=" not in text][-1:]
+            return dict.fromkeys([EVERYTHING] * len(plain), *plain) | choices if choices else plain[0]
     return typed

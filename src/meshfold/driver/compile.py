@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from meshfold.driver.function import CompiledFunction
 from meshfold.driver.model import ModelSource, OnnxFile
 from meshfold.driver.planner import Planner
 from meshfold.driver.running import execute
-from meshfold.driver.settings import FLAGS, PathLike, Settings
+from meshfold.driver.selection import selected
+from meshfold.driver.settings import FLAGS, YIELDING, PathLike, Settings
 from meshfold.driver.sources import Source, intercepting, open_function
 from meshfold.dtypes import Array
-from meshfold.errors import missing_extra
+from meshfold.errors import Error, missing_extra
 from meshfold.frontends.launching import Variants, no_variants
 from meshfold.ir.module import Launch
 from meshfold.ir.tile import Kernel
@@ -25,16 +27,20 @@ from meshfold.search.result import PlannedLaunch
 def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLike, **keywords: Any) -> Compiled:
     """Plans `source(*args, **kwargs)` for a machine. Tensors may be arrays, torch tensors or `mf.Tensor`.
 
-    The keywords `pin`, `set`, `plan`, `baseline`, `layout`, `no_cache`, `tune`, `fidelity`, `accumulate` and `exp`
-    steer as the flags of the same names do. Any others are the source's own arguments.
+    The keywords `pin`, `set`, `plan`, `baseline`, `layout`, `no_cache`, `tune`, `fidelity`, `accumulate`, `exp`,
+    `storage` and `max_error` steer as the flags of the same names do. Any others are the source's own arguments.
     """
-    settings = Settings(**{name: keywords.pop(name) for name in FLAGS if name in keywords})
-    planner = Planner(target, settings)
     opened = open_source(source)
+    steering = [name for name in FLAGS if name in keywords and not (name in YIELDING and opened.takes(name))]
+    planner = Planner(target, Settings(**{name: keywords.pop(name) for name in steering}))
     return compile_source(opened, opened.bind(args, keywords), planner)
 
 
 def open_source(source: Any) -> Source | ModelSource:
+    if isinstance(source, str) and source.startswith("hf:"):
+        with missing_extra("hf", "reading Hugging Face's models"):
+            from meshfold.driver.language_model import HuggingFaceModel
+        return HuggingFaceModel(source.removeprefix("hf:"))
     suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
     if suffix == ".onnx":
         return OnnxFile(source)
@@ -52,10 +58,17 @@ def _is_torch_module(source: object) -> bool:
 
 
 def compile_source(source: Source | ModelSource, arguments: Mapping[str, Any], planner: Planner) -> Compiled:
-    # A front end makes a Module: tensors, and launches of kernels on them.
-    module = source.to_module(arguments, planner)
-    # Each launch gets a Plan, which is lowered to a Program, and timed.
-    planned = planner.plan_module(module)
+    if planner.settings.storage and not isinstance(source, ModelSource):
+        raise Error(f"storage is for models. The tensors of {source.name} have the types that they are given.")
+    if isinstance(source, ModelSource) and planner.settings.storage == "auto":
+        storage, choices = selected(source, arguments, planner)
+        planned = source.planned(arguments, planner.steered(storage=storage, max_error=None))
+        return source.compiled(replace(planned, choices=choices), arguments)
+    # A front end makes a Module: tensors, and launches of kernels on them. Each launch gets a Plan, which is lowered
+    # to a Program, and timed.
+    planned = source.planned(arguments, planner)
+    for name in planned.module.dims.keys() - planned.module.sources_of_lengths.keys():
+        raise Error(f"no argument of {source.name} has a dimension that is just {name}, so no call could choose it.")
     # A model is run from its Module. A function is called again, and its launches are caught.
     if isinstance(source, ModelSource):
         return source.compiled(planned, arguments)

@@ -15,10 +15,12 @@ from meshfold.driver.settings import PathLike
 from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error
 from meshfold.frontends.launching import describe, is_tensor
+from meshfold.ir.lengths import Lengths, sizes_at
 from meshfold.ir.module import Module
 from meshfold.plan import file
 from meshfold.plan.plan import Plan
 from meshfold.report import words
+from meshfold.search.kernel import timed_again
 from meshfold.search.module import PlannedModule
 from meshfold.search.result import PlannedLaunch, Timing, total_timing
 from meshfold.support.files import write_atomically
@@ -26,7 +28,7 @@ from meshfold.support.forking import cached_property
 
 
 class Compiled(ABC):
-    """A source planned for one machine and one set of shapes. Call it to run it, natively or on the simulator."""
+    """A source planned for one machine and for its shapes. Call it to run it, natively or on the simulator."""
 
     def __init__(self, planned: PlannedModule) -> None:
         self._planned = planned
@@ -37,19 +39,28 @@ class Compiled(ABC):
     @property
     def plan(self) -> Plan | tuple[Plan, ...]:
         """The Plan, or one for each launch if there are several. `compile` replays it."""
-        plans = tuple(launch.plan for launch in self._launches)
+        plans = tuple(launch.plan for launch in self._planned.launches)
         return plans[0] if len(plans) == 1 else plans
 
     @property
     def timing(self) -> Timing:
+        """Run-time lengths are at their maxima."""
         return total_timing(self._launches)
+
+    def timing_at(self, **lengths: int) -> Timing:
+        """With these values for some of the `mf.Dim`s, by their names."""
+        self._planned.module.check_lengths(lengths)
+        launches = self._planned.at(lengths).launches
+        distinct = {id(launch): launch for launch in launches}
+        timed = {key: x if key in map(id, self._launches) else timed_again(x) for key, x in distinct.items()}
+        return total_timing([timed[id(launch)] for launch in launches])
 
     def __str__(self) -> str:
         rows = words.emission_rows(self._backend.name, self._obstacles, emitting.warnings(self._planned))
         return "\n".join([self._describe(), *words.aligned(rows)])
 
     def save_plan(self, path: PathLike) -> None:
-        write_atomically(Path(path), file.to_json([launch.plan for launch in self._launches]))
+        write_atomically(Path(path), file.to_json([launch.plan for launch in self._planned.launches]))
 
     def report(self, path: PathLike) -> None:
         """Writes a page that shows the plan, the chip and where the time goes. It needs no network."""
@@ -63,7 +74,15 @@ class Compiled(ABC):
 
     def emit(self, to: str, folder: PathLike, top: int | None = None) -> list[Path]:
         """Writes each launch's best `top` plans (by default 1; 3 in Triton) in a back end's language."""
-        return write_files(Path(folder), emitting.emit(backend_named(to), self._planned, self._standalone, top))
+        files = emitting.emit(backend_named(to), self._planned, self._standalone, top)
+        return write_files(Path(folder), {**files, **self._files_beside(to)})
+
+    def _files_beside(self, backend: str) -> dict[str, str]:
+        return {}
+
+    def _figures(self) -> dict[str, Any]:
+        """What `--json` has beside the timing."""
+        return {"storage": [choice._asdict() for choice in self._planned.choices]} if self._planned.choices else {}
 
     def _repr_html_(self) -> str:
         page = html.escape(self._page())
@@ -82,7 +101,11 @@ class Compiled(ABC):
 
     @property
     def _launches(self) -> tuple[PlannedLaunch, ...]:
-        return self._planned.launches
+        return self._longest.launches
+
+    @cached_property
+    def _longest(self) -> PlannedModule:
+        return self._planned.serving({})
 
     @property
     def _backend(self) -> Backend:
@@ -95,7 +118,7 @@ class Compiled(ABC):
 
     @property
     def _labels(self) -> list[str]:
-        pairs = zip(self._planned.module.launches, self._launches, strict=True)
+        pairs = zip(self._longest.module.launches, self._launches, strict=True)
         return [launch.labels[0] if launch.labels else planned.plan.kernel for launch, planned in pairs]
 
     def _page(self) -> str:
@@ -104,7 +127,21 @@ class Compiled(ABC):
         return render(self._planned.module.name, self._launches, self._labels)
 
 
-def check_argument(name: str, given: Any, declared: Any) -> None:
+def lengths_in(module: Module, arguments: Mapping[str, Any]) -> Lengths:
+    """Those that the shapes of a call's arguments choose."""
+    lengths = {}
+    for name, (key, dimension) in module.sources_of_lengths.items():
+        given = arguments.get(key)
+        if not is_tensor(given) or len(given.shape) != len(module.parameters[key].shape):  # type: ignore[union-attr]
+            check_argument(key, given, module.parameters[key])
+        lengths[name] = int(arguments[key].shape[dimension])
+    module.check_lengths(lengths)
+    return lengths
+
+
+def check_argument(name: str, given: Any, declared: Any, lengths: Lengths | None = None) -> None:
+    if lengths and isinstance(declared, Tensor):
+        declared = Tensor(sizes_at(declared.sizes, lengths), declared.dtype)
     if isinstance(given, Tensor):
         raise Error(f"{name} is an mf.Tensor, which has no data. Pass an array.")
     if is_tensor(given):

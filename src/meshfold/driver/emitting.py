@@ -39,11 +39,15 @@ def obstacles(backend: Backend, planned: PlannedModule, standalone: Callable[[],
 
 
 def emit(
-    backend: Backend, planned: PlannedModule, standalone: Callable[[], Module], top: int | None
+    backend: Backend, planned: PlannedModule, standalone: Callable[[], Module] | None, top: int | None
 ) -> dict[str, str | bytes]:
     if top is not None and top < 1:
         raise Error(f"top is {top}, which would emit nothing. Use 1 or more.")
     planned.module.require_values("emitted")
+    if planned.module.entries and not backend.takes_entries:
+        entries = {name: planned.entry(name) for name in planned.module.entries}
+        files = {name: emit(backend, each, None, top) for name, each in entries.items()}
+        return {f"{name}/{path}": content for name in files for path, content in files[name].items()}
     request, found = _prepare(backend, planned, standalone, top or backend.top)
     if found:
         raise Error("\n".join(found))

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from meshfold.driver.compiled import Compiled, check_argument
-from meshfold.driver.running import Execute, execute
+from meshfold.driver import running
+from meshfold.driver.compiled import Compiled, check_argument, lengths_in
+from meshfold.driver.running import Execute, Runner
 from meshfold.driver.sources import DslSource, Source, described
 from meshfold.dtypes import Array
 from meshfold.errors import Error
-from meshfold.frontends.launching import Variants, is_tensor, no_variants
-from meshfold.ir.module import Module
+from meshfold.frontends.launching import Variants, as_array, as_torch, check_written, is_tensor, is_torch, no_variants
+from meshfold.ir.lengths import Lengths
+from meshfold.ir.module import Module, Role
 from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
 from meshfold.report import words
@@ -32,13 +34,13 @@ class CompiledFunction(Compiled):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (quick := self._quick) and (result := quick.run(args, kwargs)) is not None:
             return result
-        return self._run(args, kwargs, execute)
+        return self._run(args, kwargs, None)
 
     @cached_property
     def _quick(self) -> "QuickCall | None":
         """A DSL kernel's native code, without tracing it again."""
         executable = self._launches[0].executable
-        if not executable or not isinstance(self._source, DslSource):
+        if not executable or self._planned.module.dims or not isinstance(self._source, DslSource):
             return None
         from meshfold.backends.cpu.calls import QuickCall
 
@@ -50,13 +52,18 @@ class CompiledFunction(Compiled):
         return self._source.standalone(self._planned.module, self._declared)
 
     def _describe(self) -> str:
-        parts = [words.describe_launch(launch) for launch in self._launches]
-        if len(parts) > 1:
-            parts.append(f"{len(parts)} launches: {self.timing.cycles:,} cycles, {words.duration(self.timing.seconds)}")
+        pairs = zip(self._planned.module.launches, self._planned.launches, strict=True)
+        parts = [words.describe_range(launch.when) + words.describe_launch(planned) for launch, planned in pairs]
+        if len(self._launches) > 1:
+            parts.append(
+                f"{len(self._launches)} launches: {self.timing.cycles:,} cycles, {words.duration(self.timing.seconds)}"
+            )
         return "\n\n".join(parts)
 
-    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute) -> Any:
-        arguments = self._checked(args, kwargs)
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute | None) -> Any:
+        arguments, lengths = self._checked(args, kwargs)
+        if lengths:
+            return self._run_module(arguments, lengths, execute)
         kernels = (launch.kernel for launch in self._planned.module.launches)
         by_text = dict(zip(map(text_of, kernels), self._launches, strict=True))
 
@@ -66,17 +73,36 @@ class CompiledFunction(Compiled):
                     f"{kernel.title.data} is launched with other shapes, strides or scalars than it was compiled for. "
                     "Compile it with these tensors, or use mf.on if its launches depend on data."
                 )
-            execute(by_text[text_of(kernel)], tensors)
+            (execute or running.execute)(by_text[text_of(kernel)], tensors)
 
         return self._source.call(arguments, self._declared, launcher)
 
-    def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self._planned)
+
+    def _run_module(self, arguments: Mapping[str, Any], lengths: Lengths, execute: Execute | None) -> Any:
+        """Tracing the function again would give other kernels for each length, so its Module stands for it."""
+        module = self._standalone()
+        arrays = {name: as_array(arguments[name]) for name in module.having(Role.INPUT)}
+        for name in arrays.keys() & module.written:
+            check_written(name, arrays, module.name)
+        results = self._runner.run(arrays, execute, lengths)
+        results = [
+            arrays.get(view.name, result).reshape(result.shape)
+            for view, result in zip(module.results, results, strict=True)
+        ]
+        returned = list(map(as_torch, results)) if any(map(is_torch, arguments.values())) else results
+        return tuple(returned) if isinstance(module.returned, list) else next(iter(returned), None)
+
+    def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Lengths]:
         """The arguments by name. One that is no tensor may be left out, and is then as it was compiled."""
         parameters = self._source.signature.parameters
         positional = list(parameters)[: len(args)]
         scalars = {name: x for name, x in self._declared.items() if not is_tensor(x) and name not in positional}
         arguments = self._source.bind(args, scalars | dict(kwargs))
+        lengths = lengths_in(self._planned.module, arguments)
         for name in dict.fromkeys([*self._declared, *arguments]):
             default = parameters[name].default
-            check_argument(name, arguments.get(name, default), self._declared.get(name, default))
-        return arguments
+            check_argument(name, arguments.get(name, default), self._declared.get(name, default), lengths)
+        return arguments, lengths

@@ -11,6 +11,7 @@ import numpy as np
 
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
+from meshfold.ir.lengths import Dim, Lengths, capacity, sizes_at
 from meshfold.search.placements import EVERY_TENSOR
 from meshfold.support.documents import parse_sides, parse_value
 
@@ -38,6 +39,14 @@ def settings(flag: str, texts: Iterable[str] | None) -> dict[str, Any]:
     return {key: parse_value(text) for key, text in pairs(flag, texts).items()}
 
 
+def counts(flag: str, texts: Iterable[str] | None) -> dict[str, int]:
+    given = pairs(flag, texts)
+    for name, text in given.items():
+        if not re.fullmatch(r"\d[\d_]{0,18}(?<!_)", text) or "__" in text:
+            raise Error(f"{flag} {name}={text}: expected a whole number, as in {flag} tokens=512.")
+    return {name: int(text) for name, text in given.items()}
+
+
 def layouts(texts: Iterable[str] | None) -> dict[str, str]:
     return pairs("--layout", [text if "=" in text else f"{EVERY_TENSOR}={text}" for text in texts or ()])
 
@@ -56,6 +65,9 @@ class RandomTensor:
             return RandomTensor(tensor, (0, min(limit, 1 << tensor.dtype.bits - 1) - 1))
         return RandomTensor(tensor, _RANGES.get(tensor.dtype.numpy.kind) if not tensor.dtype.is_float else None)
 
+    def at(self, lengths: Lengths) -> "RandomTensor":
+        return RandomTensor(Tensor(sizes_at(self.tensor.sizes, lengths), self.tensor.dtype), self.bounds)
+
     def fill(self, name: str, seed: int) -> Array:
         generator, dtype = np.random.default_rng([seed % 2**63, zlib.crc32(name.encode())]), self.tensor.dtype
         if self.bounds:
@@ -70,9 +82,11 @@ def described(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.tensor if isinstance(value, RandomTensor) else value for name, value in inputs.items()}
 
 
-def parse_input(name: str, text: str) -> Any:
-    """A RandomTensor, an array from a file, a scalar, or a list of numbers."""
+def parse_input(name: str, text: str, dims: Mapping[str, Dim] | None = None) -> Any:
+    """A RandomTensor, an array from a file, a scalar, a list of numbers, or one of the `dims`."""
     try:
+        if dims and (varying := _with_lengths(text, dims)) is not None:
+            return varying
         if text.lower().endswith(".npy"):
             return _load(Path(text))
         match = _TENSOR.fullmatch(text.lower())
@@ -93,6 +107,25 @@ def parse_input(name: str, text: str) -> Any:
     except Error as error:
         raise Error(f"-i {name}={text}: {error}") from None
     return text
+
+
+def _with_lengths(text: str, dims: Mapping[str, Dim]) -> Any:
+    """None unless it is a length, or a tensor with one in its shape."""
+    shape, colon, rest = text.partition(":")
+    size = "|".join([*map(re.escape, sorted(dims, key=len, reverse=True)), r"\d[\d_]{0,30}"])
+    if not re.fullmatch(rf"\s*(?:{size})(?:\s*[xX×]\s*(?:{size}))*\s*", shape):  # noqa: RUF001
+        return None
+    words = re.findall(rf"(?:^|[xX×])\s*({size})(?=\s*(?:[xX×]|$))", shape)  # noqa: RUF001
+    if dims.keys().isdisjoint(words):
+        return None
+    if len(words) == 1 and not colon:
+        return dims[words[0]]
+    sizes = [dims.get(word) or int(word.replace("_", "")) for word in words]
+    longest = _TENSOR.fullmatch("x".join(str(capacity(size)) for size in sizes) + colon + rest.lower())
+    if not longest:
+        return None
+    drawn = _random_tensor(longest)
+    return RandomTensor(Tensor(sizes, drawn.tensor.dtype), drawn.bounds)
 
 
 def _random_tensor(match: re.Match[str]) -> RandomTensor:

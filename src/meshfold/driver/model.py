@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from meshfold.driver.compiled import Compiled, check_argument
+from meshfold.driver.compiled import Compiled, check_argument, lengths_in
 from meshfold.driver.planner import Planner
 from meshfold.driver.running import Execute, Runner
 from meshfold.driver.settings import PathLike
@@ -17,11 +17,13 @@ from meshfold.errors import Error, missing_extra
 from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.module import to_module
 from meshfold.frontends.graph.nodes import UNLIMITED
-from meshfold.frontends.launching import as_array, as_torch, is_tensor, is_torch
+from meshfold.frontends.launching import as_array, as_torch, check_written, is_tensor, is_torch
+from meshfold.ir.lengths import Lengths
 from meshfold.ir.module import Module, Role
 from meshfold.plan.transfers import walks_transfers
 from meshfold.report.layers import describe_layers
 from meshfold.search.module import PlannedModule
+from meshfold.search.narrowing import narrowed
 
 
 class Model(Compiled):
@@ -38,12 +40,12 @@ class Model(Compiled):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(args, kwargs, None)
 
-    def compute(self, arrays: Mapping[str, Array]) -> list[Array]:
-        """The results, for inputs and state that are known to fit, by the source's names for them."""
-        return self._runner.run({name: arrays[source_name] for name, source_name in self._given.items()})
+    def compute(self, arrays: Mapping[str, Array], lengths: Lengths) -> list[Array]:
+        """The results, for inputs, state and lengths that are known to fit, by the source's names for them."""
+        return self._runner.run({name: arrays[source_name] for name, source_name in self._given.items()}, None, lengths)
 
     def _describe(self) -> str:
-        return describe_layers(self._planned)
+        return describe_layers(self._longest)
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute | None) -> Any:
         module = self._planned.module
@@ -58,18 +60,18 @@ class Model(Compiled):
     def _results_for(self, given: Mapping[str, Any], execute: Execute | None) -> list[Any]:
         module = self._planned.module
         module.require_values("run")
-        arrays = {name: self._checked(name, value) for name, value in given.items()}
-        for name, variable in module.variables.items():
-            if variable.role is Role.STATE and variable.value:
-                arrays[name] = variable.value()
-        results = self._runner.run(arrays, execute)
+        lengths = lengths_in(module, given)
+        arrays = {name: self._checked(name, value, lengths) for name, value in given.items()}
+        for name in arrays.keys() & self._runner.written:
+            check_written(name, arrays, module.name)
+        results = self._runner.run(arrays, execute, lengths)
         return list(map(as_torch, results)) if any(map(is_torch, given.values())) else results
 
-    def _checked(self, name: str, value: Any) -> Array:
+    def _checked(self, name: str, value: Any, lengths: Lengths) -> Array:
         module = self._planned.module
         declared = module.parameters[name]
         tensor = value if is_tensor(value) else np.asarray(value, declared.dtype.numpy)
-        check_argument(name, tensor, declared)
+        check_argument(name, tensor, declared, lengths)
         if name in module.assumed and not np.array_equal(as_array(tensor), module.examples[name]):
             raise Error(f"{name} decides a shape, and is not what this was compiled for. Compile it again.")
         return as_array(tensor)
@@ -83,11 +85,14 @@ def new_graph(name: str, planner: Planner) -> Graph:
     fuses = not planner.settings.baseline
     if planner.replays_release:
         return Graph(name, fuses, UNLIMITED)
-    return Graph(name, fuses, moves_by_runs=walks_transfers(planner.machine))
+    graph = Graph(name, fuses, moves_by_runs=walks_transfers(planner.machine))
+    graph.integer_bits = planner.precision.integer_bits
+    return graph
 
 
-def module_of(graph: Graph, planner: Planner) -> Module:
-    return to_module(graph, planner.machine, as_dtype(planner.options.accumulate))
+def module_of(graph: Graph, planner: Planner, owns_state: bool = True) -> Module:
+    module = to_module(graph, planner.machine, as_dtype(planner.options.accumulate))
+    return narrowed(module, planner.machine, planner.precision, owns_state)
 
 
 class ModelSource(ABC):
@@ -108,8 +113,27 @@ class ModelSource(ABC):
         self.to_graph(graph, arguments)
         return module_of(graph, planner)
 
-    def compiled(self, planned: PlannedModule, arguments: Mapping[str, Any]) -> Model:
+    @abstractmethod
+    def takes(self, keyword: str) -> bool: ...
+
+    def planned(self, arguments: Mapping[str, Any], planner: Planner) -> PlannedModule:
+        return planner.plan_module(self.to_module(arguments, planner))
+
+    def compiled(self, planned: PlannedModule, arguments: Mapping[str, Any]) -> Compiled:
         return Model(planned)
+
+    def sample(self, planned: PlannedModule, weights: dict[str, Array], arguments: Mapping[str, Any]) -> list[Array]:
+        """The results by which storage types are judged, with these values in place of some weights'."""
+        module = planned.module
+        for name in (
+            name
+            for name in module.parameters
+            if not is_tensor(arguments.get(name)) or isinstance(arguments[name], Tensor)
+        ):
+            raise Error(f"storage auto measures errors on the inputs' values, and {name} has none. Pass an array.")
+        state = {name: x.value() for name, x in module.variables.items() if x.role is Role.STATE and x.value}
+        given = {name: as_array(arguments[name]) for name in module.parameters}
+        return Runner(planned, weights).run({name: array.copy() for name, array in (given | state).items()})
 
 
 class OnnxFile(ModelSource):
@@ -125,6 +149,15 @@ class OnnxFile(ModelSource):
         if len(args) > len(names):
             raise Error(f"{self.place} takes {', '.join(names)}, and was given {len(args)} inputs.")
         return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in self.dimensions or any(each.name == keyword for each in self.importer.inputs_of(self.model))
+
+    @property
+    def dimensions(self) -> set[str]:
+        """The names of the symbolic ones."""
+        inputs = self.importer.inputs_of(self.model)
+        return {dim.dim_param for each in inputs for dim in each.type.tensor_type.shape.dim if dim.dim_param}
 
     def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
         """Integers are drawn from 0 and 1, which every table holds."""

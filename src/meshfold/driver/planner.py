@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshfold.backends import usual_backend
-from meshfold.driver.settings import PathLike, Settings
+from meshfold.driver.settings import EVERYTHING, PathLike, Settings
 from meshfold.dtypes import Array
 from meshfold.errors import Error, Infeasible, NoRule, unknown
 from meshfold.ir.flow import Options
@@ -22,12 +22,14 @@ from meshfold.plan import file
 from meshfold.plan.memory import MemoryPlan, storage_in
 from meshfold.plan.pins import for_launch
 from meshfold.plan.plan import Plan
+from meshfold.plan.precision import Precision, check_patterns, last_match
 from meshfold.plan.problem import Problem
 from meshfold.report import progress
 from meshfold.search.formats import choose_storage
 from meshfold.search.kernel import plan_kernel, with_integers
 from meshfold.search.module import PlannedModule, plan_memory
 from meshfold.search.placements import EVERY_TENSOR, Boundary
+from meshfold.search.ranges import in_ranges
 from meshfold.search.result import PlannedLaunch
 from meshfold.search.steering import Steering
 from meshfold.support.files import read_text
@@ -38,16 +40,21 @@ class _Surroundings(NamedTuple):
 
     foreign_bytes: int
     storage: Mapping[str, Storage]
+    fidelity: str = ""
 
 
 class Planner:
     """Plans the launches of one compilation. Equal kernels are planned once, and like ones searched once."""
 
     def __init__(self, target: PathLike, settings: Settings, show: progress.Progress = progress.silent) -> None:
-        self.settings, self.show = settings, show
+        self.target, self.settings, self.show = target, settings, show
         self.machine = load_machine(target, settings.set)
         self.backend = usual_backend(self.machine)
-        self.options = Options(settings.fidelity or "", settings.accumulate, settings.exp.lower())
+        self.options = Options(
+            settings.choices("fidelity").get(EVERYTHING, ""), settings.accumulate, settings.exp.lower()
+        )
+        self.fidelities = {key: name for key, name in settings.choices("fidelity").items() if key != EVERYTHING}
+        self.precision = Precision.of({} if settings.storage == "auto" else settings.choices("storage"))
         self.replay = _plans_in(settings)
         self.layouts = {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}
         self._by_text: dict[tuple[str, str, str], PlannedLaunch] = {}
@@ -58,14 +65,22 @@ class Planner:
         """Whether the plans to replay are of release 0.1, which gave tensors no formats."""
         return any(placement.format is None for plan in self.replay or () for placement in plan.tensors.values())
 
-    def plan_module(self, module: Module) -> PlannedModule:
+    def steered(self, **changes: Any) -> "Planner":
+        """With other settings. Kernels that it has planned in the same way are not planned again."""
+        other = Planner(self.target, replace(self.settings, **changes), self.show)
+        other._by_text, other._by_likeness = self._by_text, self._by_likeness
+        return other
+
+    def plan_module(self, module: Module, splits_ranges: bool = True) -> PlannedModule:
+        module = in_ranges(module, self.machine) if splits_ranges and module.dims else module
         self._check_steering(module)
         storage = choose_storage(module, self.machine, self.options, self._fixed_formats(module))
         memory = plan_memory(module, self.machine, storage, self._may_reside())
         launches = []
         for number, launch in enumerate(module.launches):
             steering = self._steering_within(module, memory, number)
-            around = _Surroundings(memory.foreign_bytes(launch), storage_in(launch, storage, self.machine))
+            fidelity = last_match(self.fidelities, _names_of(launch, module))
+            around = _Surroundings(memory.foreign_bytes(launch), storage_in(launch, storage, self.machine), fidelity)
             try:
                 planned = self._plan_once(launch, steering, around)
             except NoRule:
@@ -83,10 +98,12 @@ class Planner:
 
     def plan_launch(self, launch: Launch, number: int = 0, tensors: Mapping[str, Array] | None = None) -> PlannedLaunch:
         """A launch of no Module. The integers among `tensors` are what its lookups are timed on."""
-        return with_integers(self._plan_once(launch, self._steering(number), _Surroundings(0, {})), tensors or {})
+        around = _Surroundings(0, {}, last_match(self.fidelities, [launch.kernel.title.data]))
+        return with_integers(self._plan_once(launch, self._steering(number), around), tensors or {})
 
     def problem_of(self, kernel: Kernel, around: _Surroundings | None = None) -> Problem:
-        problem = Problem.of(kernel, self.machine, self.options, self.backend.instructions)
+        options = replace(self.options, fidelity=around.fidelity) if around and around.fidelity else self.options
+        problem = Problem.of(kernel, self.machine, options, self.backend.instructions)
         if around:
             problem = replace(problem, foreign_bytes=around.foreign_bytes, given_storage=around.storage)
         return within_buffer_limit(problem)
@@ -135,11 +152,14 @@ class Planner:
         resident = {f"tensors.{own}.memory": scratchpad for own in memory.resident_in(launch)}
         is_up_to_source = EVERY_TENSOR not in self.layouts and machine.staged == (machine.leaf,)
         layouts = {own: variable.layout for own, variable in variables.items() if variable.layout and is_up_to_source}
+        # Entries share their weights, and each would pack a copy of its own.
         return replace(
             steering,
             pins={**resident, **steering.pins},
             boundary=Boundary({**layouts, **self._layouts_in(launch)}),
-            constants=tuple(own for own, variable in variables.items() if variable.role is Role.WEIGHT),
+            constants=tuple(
+                own for own, variable in variables.items() if variable.role is Role.WEIGHT and not module.entries
+            ),
         )
 
     def _plan_once(self, launch: Launch, steering: Steering, around: _Surroundings) -> PlannedLaunch:
@@ -168,7 +188,11 @@ class Planner:
         self, problem: Problem, steering: Steering, advance: Callable[[float], None]
     ) -> PlannedLaunch:
         """The steps of an unrolled loop differ only in offsets and constants, and all take the first one's plan."""
-        key = likeness_of(problem.kernel), repr(steering), repr((problem.foreign_bytes, problem.given_storage))
+        key = (
+            likeness_of(problem.kernel),
+            repr(steering),
+            repr((problem.foreign_bytes, problem.given_storage, problem.options)),
+        )
         if like := self._by_likeness.get(key):
             with suppress(Infeasible):
                 replayed = plan_kernel(problem, replace(steering, replay=like.plan), advance)
@@ -184,6 +208,7 @@ class Planner:
         )
         for tensor in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
             raise unknown("tensor", tensor, tensors, "--layout")
+        check_patterns("fidelity", self.fidelities, (name for x in module.launches for name in _names_of(x, module)))
         for key, value in (self.settings.pin or {}).items():
             if not any(for_launch({key: value}, number) for number in range(count)):
                 raise Error(f"--pin {key}: there are {count} launches, counted from 0.")
@@ -191,6 +216,13 @@ class Planner:
             raise Error(
                 f"the plan file has {len(self.replay)} launches, and {module.name} makes {count}. Plan it again."
             )
+
+
+def _names_of(launch: Launch, module: Module) -> list[str]:
+    """What a pattern may know it by: its weights, its operators and its kernel."""
+    variables = map(module.variables.__getitem__, launch.bound.values())
+    owned = (variable.source_name for variable in variables if variable.role in (Role.WEIGHT, Role.STATE))
+    return [*owned, *launch.labels, launch.kernel.title.data]
 
 
 def _replay_released(problem: Problem, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:

@@ -3,6 +3,7 @@
 This module loads nothing heavy, as `meshfold --help` reads it.
 """
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -18,10 +19,22 @@ PathLike = str | os.PathLike[str]
 
 class Flag(NamedTuple):
     name: str
-    kind: Literal["text", "path", "switch", "keys", "layouts"]
-    """A switch reverses its field's default. The last two may be repeated, as KEY=VALUE."""
+    kind: Literal["text", "path", "switch", "number", "keys", "layouts", "choices"]
+    """A switch reverses its field's default. The last three may be repeated, as KEY=VALUE."""
     help: str
     metavar: str | None = None
+
+
+_KINDS: dict[str, tuple[type, ...]] = {
+    "text": (str,),
+    "keys": (Mapping,),
+    "choices": (str, Mapping),
+    "number": (float, int),
+}
+EVERYTHING = ""
+"""The key of a choice that is given without one."""
+YIELDING = ("storage", "max_error")
+"""Where a source has a parameter of one of these names, the keyword is the source's."""
 
 
 def _setting(default: Any, *flag: Any) -> Any:
@@ -43,20 +56,39 @@ class Settings:
     )
     no_cache: bool = _setting(False, "--no-cache", "switch", "Neither read nor write cached plans.")
     tune: bool = _setting(True, "--no-tune", "switch", "Take the model's best plan, and try no others.")
-    fidelity: str | None = _setting(None, "--fidelity", "text", "The matrix unit's passes, such as HiFi2.")
+    fidelity: str | Mapping[str, str] | None = _setting(
+        None, "--fidelity", "choices", "The matrix unit's passes, such as HiFi2, for all or by a pattern.", "[KEY=]NAME"
+    )
     accumulate: str = _setting("f32", "--accumulate", "text", "The type of intermediate values.", "f32|bf16")
     exp: str = _setting("accurate", "--exp", "text", "Which exponential to use.", "accurate|fast")
+    storage: str | Mapping[str, str] | None = _setting(
+        None, "--storage", "choices", "A model's types in memory, for all or by role or pattern; or auto.", "[KEY=]TYPE"
+    )
+    max_error: float | None = _setting(
+        None, "--max-error", "number", "What --storage auto may cost, such as 0.01.", "E"
+    )
 
     def __post_init__(self) -> None:
         for name, flag in FLAGS.items():
-            value, kind = getattr(self, name), {"text": str, "keys": Mapping}.get(flag.kind, object)
-            if value is not None and not isinstance(value, kind):
+            value, kinds = getattr(self, name), _KINDS.get(flag.kind, (object,))
+            if value is not None and not isinstance(value, kinds):
                 raise Error(
-                    f"{name}= steers the planner, and takes a {kind.__name__}, not {type(value).__name__}. "
+                    f"{name}= steers the planner, and takes a {kinds[0].__name__}, not {type(value).__name__}. "
                     "If the source has an argument of that name, pass it by position."
                 )
+        if (
+            (self.storage == "auto") != (self.max_error is not None)
+            or not 0 < (self.max_error or 1) < math.inf
+            or self.max_error == 0
+        ):
+            raise Error("storage auto and a positive max_error go together, as in --storage auto --max-error 0.01.")
         if self.plan is not None and self.baseline:
             raise Error("a plan to replay and a baseline each decide everything. Give one of them.")
+
+    def choices(self, name: str) -> Mapping[str, str]:
+        """One of the settings that may be given by keys."""
+        given = getattr(self, name)
+        return {EVERYTHING: given} if isinstance(given, str) else given or {}
 
     @staticmethod
     def of(keywords: Mapping[str, Any], what: str, place: str, others: Sequence[str] = ()) -> "Settings":

@@ -14,15 +14,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from meshfold.driver.generalising import generalised
 from meshfold.driver.host import Observer, Recorder
+from meshfold.driver.planner import Planner
 from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error, Fault, install_hint, unknown
 from meshfold.frontends.dsl.function import KernelFunction, Traced
 from meshfold.frontends.dsl.values import TensorRef
 from meshfold.frontends.ktir import is_ktir
 from meshfold.frontends.launching import Launcher, as_array, as_torch, describe, is_tensor, is_torch, launching
+from meshfold.ir.lengths import Length, varies
 from meshfold.ir.module import Launch, Module, View, variables_for
 from meshfold.library import KERNELS
+from meshfold.search.module import PlannedModule
 from meshfold.support.forking import cached_property
 from meshfold.support.importing import after_import
 
@@ -72,9 +76,20 @@ class Source(ABC):
             remedy = " Give it, as in -i NAME=64x64:bf16." * str(error).startswith("missing")
             raise Error(f"{self.name}({', '.join(parameters)}): {error}.{remedy}") from None
         for name, value in bound.items():
+            if isinstance(value, Length):
+                raise Error(
+                    f"{name} is the length {value}, which can stand only in a tensor's shape. Read it from there."
+                )
             if is_tensor(value) and len(value.shape) > MAX_RANK:
                 raise Error(f"{name} has {len(value.shape)} dimensions, and the limit is {MAX_RANK}. Merge some.")
         return bound | {name: tensor for name, (tensor, _) in self.omitted(bound).items()}
+
+    def takes(self, keyword: str) -> bool:
+        parameters = self.signature.parameters
+        return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    def planned(self, arguments: Mapping[str, Any], planner: Planner) -> PlannedModule:
+        return planner.plan_module(self.to_module(arguments, planner))
 
     def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
         """Inputs that the source describes, so that they need not be given. With each, the size of what it indexes."""
@@ -129,7 +144,7 @@ class DslSource(Source):
         with _users_code():
             traced = self.function.trace(arguments)
         kernel, parameters = traced.kernel, self._parameters(arguments)
-        views = [View(value.name, value.shape) for value in traced.results if isinstance(value, TensorRef)]
+        views = [View(value.name, value.tensor.sizes) for value in traced.results if isinstance(value, TensorRef)]
         made = {name: tensor for name, tensor in kernel.tensors.items() if not is_tensor(parameters.get(name))}
         tables = {name: arguments[name] for name in kernel.tables if not isinstance(arguments[name], Tensor)}
         return Module(
@@ -162,6 +177,8 @@ class KtirSource(Source):
 
     def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
         given = {name: value for name, value in self._parameters(arguments).items() if value is not None}
+        for name in (name for name, value in given.items() if isinstance(value, Tensor) and varies(value.sizes)):
+            raise Error(f"{name} is {given[name]}, and KTIR's shapes are fixed by its text. Give its sizes as numbers.")
         return self.function.to_module(given)
 
 
@@ -169,6 +186,10 @@ class HostSource(Source):
     """A plain function that launches Triton or DSL kernels."""
 
     def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+        if any(isinstance(value, Tensor) and varies(value.sizes) for value in arguments.values()):
+            return generalised(
+                arguments, lambda fixed: self.standalone(self.to_module(fixed), described(fixed)), self.place
+            )
         # An array that is passed twice stays one array.
         copies = {id(value): _placeholder(name, value) for name, value in arguments.items()}
         placeholders = {
@@ -183,6 +204,8 @@ class HostSource(Source):
         return recorder.module(result)
 
     def standalone(self, module: Module, declared: Mapping[str, Any]) -> Module:
+        if not module.is_hosted:
+            return module
         observer = Observer(module, declared, self.place)
         return observer.module(self.call(observer.arguments, declared, observer.launch))
 

@@ -4,28 +4,32 @@ Parameters and buffers are copied as they are when it is compiled. On the meta d
 all the same.
 """
 
+import inspect
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from meshfold.driver.compiled import check_argument
+from meshfold.driver.compiled import check_argument, lengths_in
 from meshfold.driver.model import Model, ModelSource
 from meshfold.driver.running import Execute
-from meshfold.dtypes import BlockFloat, Tensor
+from meshfold.driver.sources import described
+from meshfold.dtypes import Tensor
 from meshfold.errors import Error
 from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
-from meshfold.frontends.graph.importers.aten_graph import translate, weight_node
-from meshfold.frontends.graph.importers.aten_tracing import Untraceable, trace
+from meshfold.frontends.graph.importers.aten_export import export, import_program, inputs_of
+from meshfold.frontends.graph.importers.aten_graph import weight_node
+from meshfold.frontends.graph.importers.aten_tracing import Untraceable
 from meshfold.frontends.graph.nodes import Node
 from meshfold.frontends.launching import as_array, describe, is_tensor, is_torch
+from meshfold.ir.lengths import capacity, sizes_at
 from meshfold.search.module import PlannedModule
 
 _FALLBACK = 'torch.compile(module, backend="meshfold") leaves to PyTorch what meshfold cannot take.'
@@ -54,58 +58,44 @@ class TorchModule(ModelSource):
         examples = _examples(self.program) if self.program else {}
         return {name: (x, 2) for name, x in examples.items() if isinstance(x, Tensor) and name not in arguments}
 
+    def takes(self, keyword: str) -> bool:
+        return keyword in (
+            _examples(self.program) if self.program else inspect.signature(self.source.forward).parameters
+        )
+
     def _export(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         owned = [*self.source.parameters(), *self.source.buffers()]
         device = "meta" if any(each.is_meta for each in owned) else "cpu"
-        stand_ins = pytree.tree_map(lambda x: _blank(describe(x), device) if is_tensor(x) else x, (args, dict(kwargs)))
-        try:
-            with torch.no_grad():
-                return torch.export.export(self.source, *stand_ins, strict=False)
-        except Error:
-            raise
-        except Exception as error:  # It runs the user's code, which may raise anything.
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            if "Cache" in str(error):
-                raise Error(f"{self.name} returns a cache, which is no tensor. Pass use_cache=False.") from error
-            raise Error(
-                f"torch.export cannot trace {self.name}: {type(error).__name__}: {reason}. {_FALLBACK}"
-            ) from error
+        return export(self.source, self.name, args, kwargs, device, _FALLBACK)
 
     def to_graph(self, graph: Graph, arguments: Mapping[str, Any]) -> None:
-        program, stand_ins, makers = self.program, [], list[Callable[[], Node]]()
+        program = self.program
         assert program
-        owned = program.state_dict | program.constants
         _check_ranges(program, arguments, self.name)
-        for spec, placeholder in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
-            is_input = spec.kind is InputKind.USER_INPUT
-            value = arguments[placeholder.name] if is_input else owned[spec.target]
-            if is_input:
-                _check_input(placeholder, value, self.name)
-            stand_ins.append(_blank(describe(value), "meta") if is_tensor(value) else value)
-            if is_tensor(value) and is_input:
-                node = graph.input(placeholder.name, value.shape, describe(value).dtype, _integers_of(value))
-                makers.append(partial(lambda made: made, node))
-            elif is_tensor(value):
-                makers.append(partial(weight_node, graph, spec.target, value.detach().clone()))
+        for placeholder in inputs_of(program):
+            _check_input(placeholder, arguments[placeholder.name], self.name)
+
+        def as_input(name: str, tensor: Tensor) -> Node:
+            return graph.input(name, tensor.sizes, tensor.dtype, _integers_of(arguments[name]))
+
+        def as_owned(name: str, tensor: Any, is_changed: bool) -> Node:
+            copy = tensor.detach().clone()
+            if not is_changed:
+                return weight_node(graph, name, copy)
+            return graph.owned(name, copy.shape, type_of(copy.dtype), None if copy.is_meta else partial(as_array, copy))
+
         try:
-            if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
-                raise Unsupported("it changes an input or a buffer in place")
-            traced = trace(program.graph_module, stand_ins)
-            results = translate(traced, graph, dict(zip(traced.graph.nodes, makers, strict=False)))
+            results = import_program(program, graph, described(arguments), as_input, as_owned)
         except (Unsupported, Untraceable) as reason:
-            remedy = (
-                "Call its eval() first."
-                if getattr(self.source, "training", False) and "dropout" in str(reason)
-                else _FALLBACK
-            )
+            is_training = getattr(self.source, "training", False) and "dropout" in str(reason)
+            remedy = "Call its eval() first." if is_training else _FALLBACK
             raise Error(f"{self.name} cannot be compiled whole: {reason}. {remedy}") from None
         graph.outputs += [each for each in results if isinstance(each, Node)]
         self.results = [Tensor(each.shape, each.dtype) if isinstance(each, Node) else each for each in results]
 
     def compiled(self, planned: PlannedModule, arguments: Mapping[str, Any]) -> Model:
         assert self.program
-        described = {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
-        return TorchModel(planned, described, self.results, *self.program.call_spec)
+        return TorchModel(planned, described(arguments), self.results, *self.program.call_spec)
 
 
 class TorchModel(Model):
@@ -129,7 +119,8 @@ class TorchModel(Model):
         for name in given.keys() - module.parameters.keys():
             check_argument(name, given[name], self._arguments[name])
         computed = iter(self._results_for({name: given[name] for name in module.parameters}, execute))
-        leaves = [next(computed) if isinstance(each, Tensor) else each for each in self._results]
+        lengths = lengths_in(module, given)
+        leaves = [next(computed) if isinstance(x, Tensor) else sizes_at([x], lengths)[0] for x in self._results]
         return tuple(leaves) if execute else pytree.tree_unflatten(leaves, self._returned)
 
 
@@ -167,7 +158,7 @@ def _check_input(placeholder: Any, given: Any, model: str) -> None:
     if not is_torch(exported):
         is_same = not is_tensor(given) and (given == exported or not isinstance(exported, int | float | str))
     else:
-        sizes = zip(given.shape, exported.shape, strict=False) if is_tensor(given) else ()
+        sizes = zip(describe(given).sizes, exported.shape, strict=False) if is_tensor(given) else ()
         is_same = is_tensor(given) and (len(given.shape), describe(given).dtype) == (
             exported.ndim,
             type_of(exported.dtype),
@@ -181,18 +172,24 @@ def _check_input(placeholder: Any, given: Any, model: str) -> None:
 
 def _check_ranges(program: Any, arguments: Mapping[str, Any], model: str) -> None:
     """The program is right only for the sizes that it was exported for."""
-    sizes: dict[Any, int] = {}
+    sizes: dict[Any, Any] = {}
     for placeholder in program.graph.find_nodes(op="placeholder"):
         exported, given = placeholder.meta.get("val"), arguments.get(placeholder.name)
         if given is None or not (is_tensor(given) and is_torch(exported)):
             continue
-        for wanted, size in zip(exported.shape, given.shape, strict=False):
+        for wanted, size in zip(exported.shape, describe(given).sizes, strict=False):
             if isinstance(wanted, int):
                 continue
             symbol = wanted.node.expr
             allowed, place = program.range_constraints.get(symbol), f"{placeholder.name} is {describe(given)}"
             # PyTorch takes sizes to be at least 2 while it traces, and lets 0 and 1 pass afterwards.
-            if allowed is not None and not (allowed.lower if allowed.lower > 2 else 0) <= size <= allowed.upper:
+            if (
+                allowed is not None
+                and not (allowed.lower if allowed.lower > 2 else 0)
+                <= getattr(size, "min", size)
+                <= capacity(size)
+                <= allowed.upper
+            ):
                 span = f"{allowed.lower} to {allowed.upper}".replace("to int_oo", "or more")
                 raise Error(f"{place}, but {model} was exported for {span} in place of {size}. Export it again.")
             if sizes.setdefault(symbol, size) != size:
@@ -208,14 +205,6 @@ def _leaves(structure: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], mo
         wanted = ", ".join([f"{positional.num_children} by position", *keywords.context])
         raise Error(f"{model} takes its arguments as it did when it was traced: {wanted}. Pass them so.")
     return list(leaves)
-
-
-def _blank(tensor: Tensor, device: str) -> Any:
-    """Tracing looks only at its shape, so its memory is never touched and takes no room."""
-    if isinstance(tensor.dtype, BlockFloat):
-        raise Error(f"an input is {tensor.dtype}, which PyTorch lacks. Pass bf16.")
-    dtype = getattr(torch, tensor.dtype.numpy_name)
-    return torch.empty(tensor.shape, dtype=dtype, device=device)
 
 
 def _integers_of(value: Any) -> Any:

@@ -11,6 +11,7 @@ from meshfold.dtypes import DType, boolean, i64
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import Call, Expr, expr, linear, lookup, maximum, minimum, select
+from meshfold.ir.lengths import Size
 from meshfold.ir.ranges import Extents, bounds, is_bounded, simplify
 
 Emit = Callable[[tile.ValueOp], object]
@@ -92,7 +93,7 @@ def _wrapped(value: Expr, dtype: DType) -> Expr:
 
 def as_index(
     root: SSAValue,
-    shapes: Mapping[str, tuple[int, ...]],
+    shapes: Mapping[str, tuple[Size, ...]],
     extents: Extents,
     origins: Mapping[SSAValue, Expr] | None = None,
 ) -> Expr | None:
@@ -143,7 +144,7 @@ def as_index(
     return convert(root)
 
 
-def _looked_up(access: Access, shape: tuple[int, ...]) -> Expr:
+def _looked_up(access: Access, shape: tuple[Size, ...]) -> Expr:
     offset = sum((index * math.prod(shape[d + 1 :]) for d, index in enumerate(access.index)), expr(0))
     return select(access.valid, lookup(access.tensor, offset), int(access.fill))
 

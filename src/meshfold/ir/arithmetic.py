@@ -37,7 +37,9 @@ def joint_layout(blocks: Sequence[Block], more: Sequence[str] = ()) -> tuple[str
     return tuple(dict.fromkeys([*axes, *more]))
 
 
-def evaluate(op: tile.ValueOp, operands: Sequence[Block], window: Window, floats: type) -> Block:
+def evaluate(
+    op: tile.ValueOp, operands: Sequence[Block], window: Window, floats: type, tables: Tables | None = None
+) -> Block:
     """The result of any operation but a load, in the precision `floats`, not rounded to its type."""
     dtype = tile.dtype_of(op.result)
     working = np.dtype(floats) if dtype.is_float else dtype.working
@@ -48,7 +50,7 @@ def evaluate(op: tile.ValueOp, operands: Sequence[Block], window: Window, floats
             lanes = index_block(op.index.data, window)
             return Block(lanes.values.astype(working), lanes.layout)
         case tile.MaskOp():
-            return mask(operands[0], op.keep.data, op.fill.data, window)
+            return mask(operands[0], op.keep.data, op.fill.data, window, tables)
         case tile.DotOp():
             lhs, rhs = (Block(block.values.astype(working, copy=False), block.layout) for block in operands[:2])
             product = contract(lhs, rhs, op.over.data, window)
@@ -82,8 +84,8 @@ def index_block(index: Expr, window: Window, tables: Tables | None = None) -> Bl
     return Block(np.broadcast_to(values, block_shape(layout, window)), layout)
 
 
-def mask(block: Block, keep: Expr, fill: float, window: Window) -> Block:
-    return apply("select", [index_block(keep, window), block, Block(np.asarray(fill, block.values.dtype))])
+def mask(block: Block, keep: Expr, fill: float, window: Window, tables: Tables | None = None) -> Block:
+    return apply("select", [index_block(keep, window, tables), block, Block(np.asarray(fill, block.values.dtype))])
 
 
 def reduce(combine: str, block: Block, over: Sequence[str], window: Window, working: np.dtype) -> Block:

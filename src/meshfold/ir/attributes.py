@@ -51,7 +51,7 @@ def _write(value: Any) -> str:
     if isinstance(value, str):
         return value if value.isidentifier() and not keyword.iskeyword(value) else repr(value)
     if isinstance(value, tuple):
-        items = ", ".join(map(_write_within, value))
+        items = ", ".join(map(_write_within, value[:-1] if _ends_without_lengths(value) else value))
         return f"({items})" if hasattr(value, "_fields") else f"[{items}]"
     if dataclasses.is_dataclass(value) and not isinstance(value, Expr | DType):
         given = [
@@ -59,6 +59,12 @@ def _write(value: Any) -> str:
         ]
         return ", ".join(f"{name}={_write_within(getattr(value, name))}" for name in given)
     return repr(value)
+
+
+def _ends_without_lengths(value: tuple[Any, ...]) -> bool:
+    """Most axes and tensors have none, and leave that field out."""
+    last = getattr(value, "_fields", [""])[-1]
+    return last in ("length", "lengths") and value[-1] in ((), expr.FALSE)
 
 
 def _write_within(value: Any) -> str:

@@ -5,6 +5,9 @@ are expressions worth 0 or 1. The text form is Python's syntax.
 
 A lookup, `ids[offset]`, is an element of a *table*: a tensor of integers, in row-major order, that the
 kernel does not write. To evaluate one, give the flattened table under the name `@ids`.
+
+`dim('tokens', 4096)` is a length that each call chooses, from 1 to that maximum. It is no variable: it evaluates to
+its maximum until `with_dims` puts a number in its place.
 """
 
 from __future__ import annotations
@@ -52,13 +55,18 @@ class Call:
         """The tensor, if this is a lookup."""
         return self.op[1:] if self.op[0] == "@" else ""
 
+    @property
+    def dim(self) -> str:
+        """The name, if this is a length chosen at run time."""
+        return self.op[1:] if self.op[0] == "#" else ""
+
 
 OUTSIDE = 1 << 40
 """What a lookup past its table gives. It is outside every tensor, so using it as an index is an error."""
 
 
 Atom: TypeAlias = "str | Call"
-ExprLike: TypeAlias = "Expr | int"
+ExprLike: TypeAlias = "Expr | Symbolic | int"
 
 _ON_INTS: dict[str, Callable[..., int]] = {
     "*": operator.mul,
@@ -215,14 +223,36 @@ class Expr:
         """The same with `replacement(table, offset)` in place of each lookup."""
         if not self.lookups:
             return self
-        total = expr(self.const)
-        for atom, k in self.terms:
-            if isinstance(atom, str):
-                total += var(atom) * k
-            else:
-                args = [arg.with_lookups(replacement) for arg in atom.args]
-                total += (replacement(atom.table, *args) if atom.table else apply(atom.op, *args)) * k
-        return total
+
+        def rebuilt(call: Call) -> Expr:
+            args = [arg.with_lookups(replacement) for arg in call.args]
+            return replacement(call.table, *args) if call.table else apply(call.op, *args)
+
+        return self._with_calls(rebuilt)
+
+    @cached_property
+    def dims(self) -> Mapping[str, int]:
+        """The lengths that are chosen at run time, with their maxima."""
+        found: dict[str, int] = {}
+        for call in (atom for atom, _ in self.terms if isinstance(atom, Call)):
+            for inner in [{call.dim: call.args[0].const}] if call.dim else (arg.dims for arg in call.args):
+                found |= inner
+        return found
+
+    def with_dims(self, values: Mapping[str, ExprLike]) -> Expr:
+        if self.dims.keys().isdisjoint(values):
+            return self
+
+        def rebuilt(call: Call) -> Expr:
+            if call.dim in values:
+                return expr(values[call.dim])
+            return apply(call.op, *(arg.with_dims(values) for arg in call.args))
+
+        return self._with_calls(rebuilt)
+
+    def _with_calls(self, rebuilt: Callable[[Call], Expr]) -> Expr:
+        terms = ((var(atom) if isinstance(atom, str) else rebuilt(atom)) * k for atom, k in self.terms)
+        return sum(terms, expr(self.const))
 
     def coefficient(self, name: str) -> int:
         return next((k for atom, k in self.terms if atom == name), 0)
@@ -263,6 +293,8 @@ class Expr:
         for atom, k in self.terms:
             if isinstance(atom, str):
                 value = values[atom]
+            elif atom.dim:
+                value = atom.args[0].const
             elif (value := seen.get(atom)) is None:
                 args = [arg._evaluate(values, operations, seen) for arg in atom.args]
                 operation = operations.get(atom.op)
@@ -285,8 +317,20 @@ class Expr:
 TRUE, FALSE = Expr((), 1), Expr((), 0)
 
 
+class Symbolic:
+    """Something that stands for an expression wherever one is wanted."""
+
+    expr: Expr
+
+
 def expr(value: ExprLike) -> Expr:
-    return value if isinstance(value, Expr) else Expr((), operator.index(value))
+    if isinstance(value, Expr):
+        return value
+    return value.expr if isinstance(value, Symbolic) else Expr((), operator.index(value))
+
+
+def dim(name: str, maximum: int) -> Expr:
+    return _call(f"#{name}", expr(maximum))
 
 
 def var(name: str) -> Expr:
@@ -387,12 +431,14 @@ def _call(op: str, *args: Expr) -> Expr:
 def _atom_text(atom: Atom) -> str:
     if isinstance(atom, str):
         return atom
-    return atom.text if atom.table or atom.op in ("min", "max", "select") else f"({atom.text})"
+    return atom.text if atom.table or atom.dim or atom.op in ("min", "max", "select") else f"({atom.text})"
 
 
 def _call_text(call: Call) -> str:
     if call.table:
         return f"{call.table}[{call.args[0]}]"
+    if call.dim:
+        return f"dim({call.dim!r}, {call.args[0]})"
     if call.op in ("min", "max", "select"):
         return f"{call.op}({', '.join(map(str, call.args))})"
     if call.op in ("neg", "zero"):
@@ -447,6 +493,8 @@ def _from_ast(node: ast.expr) -> Expr:
             return _OPERATORS[type(comparison)](_from_ast(left), _from_ast(right))
         case ast.BoolOp(connective, operands):
             return reduce(_OPERATORS[type(connective)], map(_from_ast, operands))
+        case ast.Call(func=ast.Name(id="dim"), args=[ast.Constant(value=str(name)), ast.Constant(value=int(most))]):
+            return dim(name, most)
         case ast.Call(func=ast.Name(id="min" | "max" | "select" as name), args=args):
             return apply(name, *map(_from_ast, args))
     raise SyntaxError

@@ -64,10 +64,16 @@ class PlacedTensor:
     """How far the deal advances from one row of pages to the next."""
     storage: Storage | None = None
     """What the pages are of, unless that is the tiles of this very shape and type."""
+    lengths: tuple[Expr, ...] = ()
+    """Its shape in a call, if that varies."""
+
+    @property
+    def pages_across(self) -> int:
+        return -(-self.stored.matrices[2] // self.page[1])
 
     @property
     def stored(self) -> Storage:
-        return self.storage or Storage(self.shape, self.dtype)
+        return self.storage or Storage(self.shape, self.dtype, lengths=self.lengths)
 
 
 @dataclass(frozen=True)

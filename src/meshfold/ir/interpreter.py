@@ -39,7 +39,8 @@ def interpret(
     Where a scatter's indices repeat, any of its lanes may be the last to land. The reference then takes the one that
     is nearest to what a run left in `observed`.
     """
-    interpreter = _Interpreter(kernel, tensors, ErrorModel(accumulator), observed or {})
+    tables = as_tables({name: tensors[name] for name in kernel.tables})
+    interpreter = _Interpreter(kernel, tensors, ErrorModel(accumulator, tables), observed or {})
     whole = {axis.name: (0, axis.extent) for axis in kernel.axes.values()}
     grid = list(itertools.product(*map(interpreter.blocks, kernel.grid)))
     with np.errstate(all="ignore"):
@@ -85,7 +86,7 @@ class _Interpreter:
             name: Reference(self._widened(tensors[name], name), np.zeros(tensors[name].shape, np.float32))
             for name in kernel.outputs
         }
-        self.tables = as_tables({name: tensors[name] for name in kernel.tables})
+        self.tables = errors.tables
         summed = {op.access.data.tensor for op in kernel.accesses if op.access.data.combine == "add"}
         self.atomic_sums = {
             name: (np.abs(self.outputs[name].values, dtype=np.float64), np.zeros(tensors[name].shape))
@@ -114,7 +115,9 @@ class _Interpreter:
                 elif isinstance(op, tile.StoreOp):
                     self._store(op, operands[0], window)
                 elif isinstance(op, tile.ValueOp):
-                    exact = arithmetic.evaluate(op, [operand.exact for operand in operands], window, np.float64)
+                    exact = arithmetic.evaluate(
+                        op, [operand.exact for operand in operands], window, np.float64, self.tables
+                    )
                     exact = _overflowed(exact, tile.dtype_of(op.result))
                     self.values[op.result] = Estimate(exact, self.errors.variance(op, operands, exact, window))
             except IndexError as error:

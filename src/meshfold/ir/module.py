@@ -4,17 +4,21 @@ It names the tensors that a source takes, owns and makes, and lists the launches
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshfold.dtypes import Array, Tensor
-from meshfold.errors import Error
-from meshfold.ir.expr import Expr
+from meshfold.errors import Error, unknown
+from meshfold.ir.expr import TRUE, Expr, dim, expr
+from meshfold.ir.lengths import Lengths, Size, dims_of, in_words
+from meshfold.ir.ranges import simplify
 from meshfold.ir.storage import Strides
 from meshfold.ir.tile import Kernel
+from meshfold.support.forking import cached_property
 
 
 class Role(Enum):
@@ -36,7 +40,7 @@ class Variable:
     is_written_whole: bool = False
     """Whether its source promises that launches write all of it, so that it need not start as zeros."""
     source_name: str = ""
-    """What the source calls it, if that is something else."""
+    """What the source calls it, if that is something else. Patterns of storage types match this."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,13 @@ class Launch:
     """The operators of a model that it carries out, its own first."""
     views: Mapping[str, Strides] = field(default_factory=dict)
     """For those of the kernel's tensors that are slices or transposes of their variables."""
+    when: Expr = TRUE
+    """The lengths for which it is made. Launches that follow each other share out the range of one."""
+    entry: str = ""
+
+    def is_made_at(self, lengths: Lengths) -> bool:
+        """A length that is left out is at its maximum."""
+        return bool(self.when.with_dims(lengths).at({}))
 
     def seen(self, own: str, whole: Array) -> Array:
         """One of the kernel's tensors, from the whole of its variable."""
@@ -71,7 +82,14 @@ class View(NamedTuple):
     """All the elements of a variable, in row-major order, in some shape."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
+
+
+class Entry(NamedTuple):
+    """One of several functions that share a Module's weights and state."""
+
+    parameters: tuple[str, ...]
+    returned: list[View]
 
 
 class Lifetime(NamedTuple):
@@ -97,6 +115,65 @@ class Module:
     """The examples whose values decided a shape, and so must be the same in every call."""
     addresses: Mapping[str, Expr] = field(default_factory=dict)
     """Where the source itself says a variable starts, in elements, as an expression of its parameters."""
+    conditions: tuple[Expr, ...] = ()
+    """What its source took for granted of the run-time lengths."""
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    """If there are several. The parameters, the launches and the results are then those of all."""
+
+    def entry(self, name: str) -> "Module":
+        own, launches = self.entries[name], [launch for launch in self.launches if launch.entry == name]
+        used = {*own.parameters, *(view.name for view in own.returned)}.union(*(x.bound.values() for x in launches))
+        entered = replace(
+            self,
+            name=name,
+            parameters={key: self.parameters[key] for key in own.parameters},
+            variables={key: variable for key, variable in self.variables.items() if key in used},
+            launches=launches,
+            returned=own.returned,
+            conditions=(),
+            entries={},
+        )
+        return replace(entered, conditions=tuple(x for x in self.conditions if x.dims.keys() <= entered.dims.keys()))
+
+    @cached_property
+    def dims(self) -> dict[str, int]:
+        """The lengths that each call chooses, with their maxima."""
+        found = dims_of(size for tensor in self.tensors.values() for size in tensor.sizes)
+        for launch in self.launches:
+            found |= {name: max(most, found.get(name, 0)) for name, most in launch.kernel.dims.items()}
+        return found
+
+    @cached_property
+    def requirements(self) -> list[Expr]:
+        """All that a call's lengths must satisfy within their ranges. No axis may be empty."""
+        whole = {name: dim(name, most) for name, most in self.dims.items()}
+        axes = (length.with_dims(whole) > 0 for launch in self.launches for length in launch.kernel.lengths.values())
+        return [test for test in dict.fromkeys([*self.conditions, *axes]) if simplify(test, {}) != TRUE]
+
+    @cached_property
+    def sources_of_lengths(self) -> dict[str, tuple[str, int]]:
+        """For each length, the first parameter and dimension that has it."""
+        found: dict[str, tuple[str, int]] = {}
+        for key, tensor in self.parameters.items():
+            for dimension, size in enumerate(tensor.sizes if isinstance(tensor, Tensor) else ()):
+                if (call := expr(size).call) and call.dim:
+                    found.setdefault(call.dim, (key, dimension))
+        return found
+
+    def allows(self, lengths: Lengths) -> bool:
+        return all(test.with_dims(lengths).at({}) for test in self.requirements)
+
+    def check_lengths(self, lengths: Lengths) -> None:
+        for name, length in lengths.items():
+            if name not in self.dims:
+                raise unknown("length", name, self.dims, self.name)
+            if not isinstance(length, Integral) or not 1 <= length <= self.dims[name]:
+                remedy = "Compile it with a larger maximum." if isinstance(length, Integral) and length > 0 else ""
+                raise Error(f"{name} is {length!r}, and {self.name} takes 1 to {self.dims[name]:,}. {remedy}".strip())
+        for test in self.requirements:
+            if not test.with_dims(lengths).at({}):
+                given = " and ".join(f"{name} is {lengths.get(name, self.dims[name])}" for name in test.dims)
+                raise Error(f"{given}, and {self.name} needs {in_words(test)}. Compile it for these very shapes.")
 
     def having(self, *roles: Role) -> dict[str, Tensor]:
         return {name: variable.tensor for name, variable in self.variables.items() if variable.role in roles}

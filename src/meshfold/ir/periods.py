@@ -7,8 +7,10 @@ from functools import lru_cache
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.ir.expr import Call, Expr, var
-from meshfold.ir.ranges import Extents, bounds_where
+from meshfold.ir.expr import FALSE, Call, Expr, var
+from meshfold.ir.lengths import Size, dims_of
+from meshfold.ir.ranges import Extents, bounds, bounds_where, greatest
+from meshfold.ir.tile import Axis
 
 _MOST_POSITIONS = 1 << 22
 
@@ -32,10 +34,20 @@ def _divisors(value: Expr, axis: str) -> Iterator[int]:
 
 
 @lru_cache(maxsize=1024)
-def is_inside(index: Expr, valid: Expr, size: int, extents: tuple[tuple[str, int], ...]) -> bool:
+def is_inside(index: Expr, valid: Expr, size: Size, axes: tuple[Axis, ...]) -> bool:
     """Whether an index is known, before the run, to keep within its dimension."""
-    low, high = bounds_where(index, valid, dict(extents))
-    return (low >= 0 and high < size) or stays_within(index, valid, size, dict(extents))
+    extents = {axis.name: axis.extent for axis in axes}
+    low, high = bounds_where(index, valid, extents)
+    if not dims_of([index, valid, size]):
+        return (low >= 0 and high < size) or stays_within(index, valid, size, extents)
+    box = {axis.name: (FALSE, axis.length - 1) for axis in axes if axis.length != FALSE}
+    margins = [-test.call.args[0] - 1 for test in valid.conjuncts() if test.call and test.call.op == "neg"]
+
+    def is_never_positive(value: Expr) -> bool:
+        ends = (greatest(value + margin, box) for margin in (FALSE, *margins))
+        return any(end is not None and bounds(end, extents)[1] <= 0 for end in ends)
+
+    return (low >= 0 or is_never_positive(-index)) and is_never_positive(index + 1 - size)
 
 
 def stays_within(index: Expr, valid: Expr, size: int, extents: Extents) -> bool:

@@ -50,6 +50,8 @@ def is_bounded(value: Expr, extents: Extents) -> bool:
 def _atom_bounds(atom: Atom, extents: Extents, known: _Known) -> tuple[int, int]:
     if isinstance(atom, str):
         return (0, extents[atom] - 1) if atom in extents else (-_UNBOUNDED, _UNBOUNDED)
+    if atom.dim:
+        return 1, atom.args[0].const
     spans = [_bounds(arg, extents, known) for arg in atom.args]
     (a_low, a_high), (b_low, b_high) = spans[0], spans[-1]
     match atom.op:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from meshfold.dtypes import DType
+from meshfold.dtypes import DType, Tensor
 from meshfold.ir.expr import Expr, expr
+from meshfold.ir.lengths import Size, as_lengths, as_sizes, capacity
 from meshfold.ir.ranges import Extents, rejoined, simplify
 
 TILES, ROWS = "tiles", "rows"
@@ -27,19 +28,37 @@ class Storage:
     format: str = TILES
     view: Strides | None = None
     """The kernel's. Without one it sees every element, in order."""
+    lengths: tuple[Expr, ...] = ()
+    """Its shape in a call, if that varies."""
+
+    @staticmethod
+    def of(tensor: Tensor, format: str = TILES) -> "Storage":
+        return Storage(tensor.shape, tensor.dtype, format, lengths=as_lengths(tensor.sizes))
+
+    def shaped(self, sizes: Sequence[Size]) -> "Storage":
+        return replace(self, shape=tuple(map(capacity, sizes)), lengths=as_lengths(sizes))
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return as_sizes(self.shape, self.lengths)
+
+    @property
+    def matrices_in_call(self) -> tuple[Size, Size, Size]:
+        *stack, rows, columns = (1, 1, *self.sizes)
+        return math.prod(stack), rows, columns
 
     @property
     def matrices(self) -> tuple[int, int, int]:
-        """How many there are, their rows and their columns."""
+        """How many there are, their rows and their columns, at the most."""
         *stack, rows, columns = (1, 1, *self.shape)
         return math.prod(stack), rows, columns
 
-    def coordinates(self, index: Sequence[Expr], seen: tuple[int, ...], extents: Extents) -> tuple[Expr, Expr, Expr]:
+    def coordinates(self, index: Sequence[Expr], seen: tuple[Size, ...], extents: Extents) -> tuple[Expr, Expr, Expr]:
         """The matrix, row and column of an element, for a kernel that sees the shape `seen`."""
-        if seen == self.shape and not self.view:
+        if seen == self.sizes and not self.view:
             *stack, row, column = (expr(0), expr(0), *index)
             return flat_offset(stack, (1, 1, *seen)[:-2]), row, column
-        count, rows, columns = self.matrices
+        count, rows, columns = self.matrices_in_call
         offset = flat_offset(index, seen, self.view)
         line, column = simplify(offset // columns, extents), simplify(offset % columns, extents)
         if count == 1:
@@ -47,12 +66,12 @@ class Storage:
         return simplify(line // rows, extents), simplify(line % rows, extents), column
 
 
-def flat_offset(index: Sequence[Expr], shape: tuple[int, ...], view: Strides | None = None) -> Expr:
+def flat_offset(index: Sequence[Expr], shape: Sequence[Size], view: Strides | None = None) -> Expr:
     view = view or Strides(0, tuple(math.prod(shape[d + 1 :]) for d in range(len(shape))))
     return rejoined(sum((at * step for at, step in zip(index, view.steps, strict=True)), expr(view.start)))
 
 
-def index_at(offset: Expr, shape: tuple[int, ...]) -> tuple[Expr, ...]:
+def index_at(offset: Expr, shape: Sequence[Size]) -> tuple[Expr, ...]:
     """The inverse of `flat_offset`, for an offset within the shape."""
     index: list[Expr] = []
     for dimension in reversed(range(len(shape))):
@@ -62,7 +81,7 @@ def index_at(offset: Expr, shape: tuple[int, ...]) -> tuple[Expr, ...]:
     return tuple(index)
 
 
-def have_same_tiles(one: tuple[int, ...], other: tuple[int, ...], height: int) -> bool:
+def have_same_tiles(one: Sequence[Size], other: Sequence[Size], height: int) -> bool:
     """For two shapes of one tensor, and tiles of this many rows."""
     (rows, columns), (other_rows, other_columns) = (1, 1, *one)[-2:], (1, 1, *other)[-2:]
-    return columns == other_columns and (rows == other_rows or rows % height == other_rows % height == 0)
+    return bool(columns == other_columns and (rows == other_rows or rows % height == other_rows % height == 0))

@@ -31,8 +31,9 @@ from meshfold.dtypes import DType, Tensor
 from meshfold.errors import Error
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr, NumberAttr, RecordAttr, place_of
-from meshfold.ir.expr import Expr, expr
+from meshfold.ir.expr import FALSE, Expr, expr
 from meshfold.ir.functions import COMBINES, FUNCTIONS
+from meshfold.ir.lengths import Size, as_lengths, as_sizes, capacity, dims_of
 
 
 class Axis(NamedTuple):
@@ -40,16 +41,28 @@ class Axis(NamedTuple):
     extent: int
     block: int = 0
     """The one block size for which the kernel is right, or 0 if it is right for all."""
+    length: Expr = FALSE
+    """If each call chooses how many elements there are. Then `extent` is the most."""
+
+    @staticmethod
+    def of(name: str, size: Size, block: int = 0) -> Axis:
+        return Axis(name, capacity(size), block, *as_lengths([size]))
 
 
 class Parameter(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: DType
+    lengths: tuple[Expr, ...] = ()
+    """Its shape in a call, if that varies. It is then dense in that shape, and `shape` is the largest."""
+
+    @staticmethod
+    def of(name: str, tensor: Tensor) -> Parameter:
+        return Parameter(name, tensor.shape, tensor.dtype, as_lengths(tensor.sizes))
 
     @property
     def tensor(self) -> Tensor:
-        return Tensor(self.shape, self.dtype)
+        return Tensor(as_sizes(self.shape, self.lengths), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,8 @@ class Signature:
     """The parallel axes. An axis that is neither here nor a loop's is taken whole."""
     ordered: tuple[str, ...] = ()
     """Tensors whose elements one block of the grid may store and then touch again, in the order written."""
+    padded: tuple[str, ...] = ()
+    """Tensors with room for each axis's extent. Past its length they hold nothing, so a store may run on there."""
 
 
 @irdl_attr_definition
@@ -392,11 +407,16 @@ def loops_around(op: Operation) -> list[ForOp]:
     return [*loops_around(parent), parent] if isinstance(parent, ForOp) else loops_around(parent)
 
 
+def expressions_in(root: Operation | Block) -> Iterator[Expr]:
+    for held in (each for op in walk(root) for each in op.properties.values()):
+        if isinstance(held, ExprAttr):
+            yield held.data
+        elif isinstance(held, AccessAttr):
+            yield from (*held.data.index, held.data.valid)
+
+
 def tables_in(root: Operation | Block) -> frozenset[str]:
-    held = (
-        each.data for op in walk(root) for each in op.properties.values() if isinstance(each, AccessAttr | ExprAttr)
-    )
-    return frozenset().union(*(each.tables for each in held))
+    return frozenset().union(*(each.tables for each in expressions_in(root)))
 
 
 @irdl_op_definition
@@ -427,6 +447,17 @@ class Kernel(IRDLOperation):
     @property
     def extents(self) -> dict[str, int]:
         return {axis.name: axis.extent for axis in self.signature.data.axes}
+
+    @property
+    def lengths(self) -> dict[str, Expr]:
+        """For the axes whose lengths each call chooses."""
+        return {axis.name: axis.length for axis in self.signature.data.axes if axis.length != FALSE}
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """The run-time lengths that it takes, in order, with their maxima."""
+        shapes = (length for parameter in self.signature.data.tensors for length in parameter.lengths)
+        return dict(sorted(dims_of([*self.lengths.values(), *shapes, *expressions_in(self)]).items()))
 
     @property
     def grid(self) -> tuple[str, ...]:

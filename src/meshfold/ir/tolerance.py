@@ -14,7 +14,7 @@ import numpy as np
 
 from meshfold.dtypes import Array, DType, f32
 from meshfold.ir import arithmetic, tile
-from meshfold.ir.access import Window
+from meshfold.ir.access import Tables, Window
 from meshfold.ir.arithmetic import Block, apply
 from meshfold.ir.functions import FUNCTIONS
 
@@ -33,6 +33,7 @@ class Estimate(NamedTuple):
 @dataclass(frozen=True)
 class ErrorModel:
     accumulator: DType
+    tables: Tables
 
     def tolerance(self, exact: Array, variance: Array, dtype: DType) -> Array:
         spread = DEVIATIONS * np.sqrt(np.nan_to_num(variance))
@@ -48,7 +49,7 @@ class ErrorModel:
             case tile.MapOp():
                 inherited = _through(op.function.data, operands, result)
             case tile.MaskOp() if operands[0].variance:
-                return arithmetic.mask(operands[0].variance, op.keep.data, 0, window)
+                return arithmetic.mask(operands[0].variance, op.keep.data, 0, window, self.tables)
             case _:
                 inherited = None
         dtype = tile.dtype_of(op.result)

@@ -35,5 +35,5 @@ def as_vector(given: TensorRef | None, size: int, owner: str) -> TensorRef | Non
     if given is None:
         return None
     message = f"{given.name} is {given}, but {owner} has {size} columns. Pass {size} values."
-    mf.require(given.shape in ((size,), (1, size)), message)
+    mf.require(given.shape[-1:] == (size,) and given.shape[:-1] in ((), (1,)), message)
     return given.reshape(size)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import zip_longest
 
 from meshfold.frontends import dsl as mf
-from meshfold.frontends.dsl.values import Index, TensorRef, Tile
+from meshfold.frontends.dsl.values import Index, TensorRef, Tile, is_always
 from meshfold.library.common import as_vector, result_type
 
 ACTIVATIONS: dict[str, Callable[[Tile], Tile]] = {
@@ -58,9 +58,9 @@ def _matrix_shape(x: TensorRef, is_transposed: bool) -> tuple[int, int]:
 
 def _batch_axes(a: TensorRef, b: TensorRef) -> dict[str, int]:
     pairs = list(zip_longest(reversed(a.shape[:-2]), reversed(b.shape[:-2]), fillvalue=1))
-    broadcasts = all(1 in pair or pair[0] == pair[1] for pair in pairs)
+    broadcasts = all(is_always(one, 1) or is_always(other, 1) or one == other for one, other in pairs)
     mf.require(broadcasts, f"a is {a} and b is {b}, whose batches differ. Each pair must be equal, or have a 1.")
-    sizes = [max(pair) for pair in reversed(pairs)]
+    sizes = [other if is_always(one, 1) else one for one, other in reversed(pairs)]
     return {"batch": sizes[0]} if len(sizes) == 1 else {f"batch{d}": size for d, size in enumerate(sizes)}
 
 
@@ -68,4 +68,4 @@ def _within_batch(x: TensorRef, outer: list[Index]) -> list[Index | int]:
     """The index of an operand's matrix. It may lack the batch's first dimensions, and repeats along those of size 1."""
     sizes = x.shape[:-2]
     own = outer[len(outer) - len(sizes) :]
-    return [index if size > 1 else 0 for index, size in zip(own, sizes, strict=True)]
+    return [0 if is_always(size, 1) else index for index, size in zip(own, sizes, strict=True)]

@@ -32,7 +32,7 @@ def distribute(program: Program, nest: Nest) -> None:
         op.subblock = flow.CountsAttr(best_subblock(rows, columns, capacity(op, nest.problem)))
     for loop in tile.find(program, flow.ForOp):
         _expand(loop, nest)
-    waves = [(loop, expr(nest.cuts[loop].trips)) for loop in nest.waves()]
+    waves = [(loop, nest.trips_in_call(loop)) for loop in nest.waves()]
     program.block.add_ops(_nested(waves, detach_all(program.statements)))
 
 

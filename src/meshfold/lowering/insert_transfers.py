@@ -17,6 +17,7 @@ from meshfold.ir import flow, tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import FALSE, Expr, all_of, expr
 from meshfold.ir.flow import Extent, PlacedTensor, Program, Slot, Span, when
+from meshfold.ir.lengths import as_lengths
 from meshfold.lowering.editing import guard, on
 from meshfold.lowering.read_ahead import read_ahead
 from meshfold.lowering.share_block import Phase, share_block
@@ -30,7 +31,9 @@ def insert_transfers(program: Program, nest: Nest) -> None:
     for name, tensor in nest.problem.tensors.items():
         placement = nest.plan.tensors[name]
         level = nest.problem.level_of(placement)
-        home = PlacedTensor(name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch)
+        home = PlacedTensor(
+            name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch, lengths=as_lengths(tensor.sizes)
+        )
         storage = nest.problem.transfers.storage[name]
         program.declare(home if storage == home.stored else replace(home, storage=storage))
     router, sites = _Router(program, nest), defaultdict(list)

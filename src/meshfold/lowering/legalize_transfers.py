@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr
+from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, product
 from meshfold.ir.flow import Extent, Program, Slot, when
 from meshfold.ir.ranges import holds_throughout
 from meshfold.ir.walks import RunWalk, TileWalk
@@ -61,7 +61,7 @@ def _holds_in_block(op: flow.TensorTransferOp, nest: Nest) -> Expr:
 def _holding(table: str, nest: Nest) -> list[Operation]:
     leaf, transfers = nest.machine.leaf, nest.problem.transfers
     buffer, (access, walk) = transfers.held_tables[table], transfers.whole_table(table)
-    span = (Extent(buffer.layout[-1], expr(0), expr(nest.problem.tensors[table].size)),)
+    span = (Extent(buffer.layout[-1], expr(0), product(nest.problem.tensors[table].sizes)),)
     read = flow.ReadOp(Slot(buffer.name, "back"), access, span)
     read.go_by(walk)
     fetch = [flow.ReserveOp(buffer.name), read, flow.AwaitOp("reads"), flow.PushOp(buffer.name)]

@@ -17,13 +17,14 @@ from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, DType
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT, layout_of
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import FALSE, TRUE, Expr
+from meshfold.ir.expr import FALSE, TRUE, Expr, expr
 from meshfold.ir.flow import Buffer, Program, Slot
 from meshfold.ir.functions import identity
 from meshfold.ir.layout import Layout, Layouts
 from meshfold.ir.ranges import holds_throughout
 from meshfold.ir.storage import ROWS, TILES
 from meshfold.ir.tile import Kernel, axes_of, dtype_of
+from meshfold.ir.walks import is_multiple
 from meshfold.lowering import symbols
 from meshfold.lowering.grouping import is_generated, values_in_registers
 from meshfold.plan.problem import ACCESS_NAME, Problem
@@ -87,7 +88,7 @@ class _Scheduler:
         buffer = self.buffers[target.buffer]
         columns = buffer.layout[-1]
         shares = isinstance(buffer.dtype, BlockFloat) and self.problem.machine.tile[1] > 1 and columns != UNIT
-        if shares and self.problem.extents[columns] % EXPONENT_GROUP:
+        if shares and self._may_end_within(columns, EXPONENT_GROUP):
             source = self._laid(value, buffer.layout)
             self._emit(flow.PadOp(source, columns, 0.0, symbols.span(buffer.layout)))
             self._copy(source, target)
@@ -97,11 +98,17 @@ class _Scheduler:
         else:
             self._compute(value, target)
 
+    def _may_end_within(self, axis: str, edge: int) -> bool:
+        return not is_multiple(self.problem.lengths.get(axis, expr(self.problem.extents[axis])), edge)
+
     def _mask(self, op: tile.MaskOp) -> None:
         self.slots[op.result] = target = self._scratch(op.result)
         self._compute(op.value, target)
         keep = op.keep.data
-        untouched = holds_throughout(keep, {axis: symbols.corners(axis) for axis in keep.variables})
+        # A block has one lane along the axes that a mask looks up by.
+        looked_up = {axis: symbols.corners(axis)[0] for call in keep.lookups for axis in call.variables}
+        box = {axis: symbols.corners(axis) for axis in keep.variables.difference(looked_up)}
+        untouched = holds_throughout(keep.substitute(looked_up), box)
         mask = like(op, flow.MaskOp(target, keep, op.fill.data, symbols.span(axes_of(op.result))))
         self.emitted += flow.when(~untouched, mask)
 
@@ -197,7 +204,7 @@ class _Scheduler:
         for _, slot in sides:
             layout = self.buffers[slot.buffer].layout
             for axis, edge in zip(layout[-2:], self.problem.machine.tile, strict=True):
-                if axis in op.over.data and (self.problem.extents[axis] % edge or self.problem.granules[axis] % edge):
+                if axis in op.over.data and (self._may_end_within(axis, edge) or self.problem.granules[axis] % edge):
                     self._emit(flow.PadOp(slot, axis, fill, symbols.span(layout)))
         return sides
 

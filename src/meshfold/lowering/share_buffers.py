@@ -29,8 +29,10 @@ def share_buffers(program: Program, problem: Problem) -> None:
         source, target = sharing.copied(copy), copy.pack.slot.data.buffer
         if source == target or sharing.try_merge(target, source) or sharing.try_merge(source, target):
             Rewriter.erase_op(copy)
+    # A short length may leave some of the cores that share its loop without a step.
+    may_be_empty = problem.lengths.keys() & {merge.axis.data for merge in tile.find(program, flow.MergeOp)}
     for loop in tile.find(program, flow.ForOp):
-        if bounds(loop.count.data, problem.extents)[0] > 0:
+        if bounds(loop.count.data, problem.extents)[0] > 0 and loop.variable.data not in may_be_empty:
             _skip_clearing(loop)
     scratch = [name for name, buffer in sharing.buffers.items() if not buffer.queue]
     for position, name in enumerate(scratch):

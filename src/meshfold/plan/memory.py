@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from meshfold.ir.binding import record_with_lengths
+from meshfold.ir.expr import dim
 from meshfold.ir.module import Launch
 from meshfold.ir.storage import TILES, Storage, have_same_tiles
 from meshfold.machine.machine import Machine
@@ -35,7 +37,7 @@ def storage_in(launch: Launch, storage: Mapping[str, Storage], machine: Machine)
     """By the kernel's names, where the variables' `storage` or the launch's views say anything."""
     found = {}
     for own, tensor in launch.kernel.tensors.items():
-        plain = Storage(tensor.shape, tensor.dtype)
+        plain = Storage.of(tensor)
         if launch.bound[own] in storage:
             found[own] = as_seen(storage[launch.bound[own]], launch, own, machine)
         elif own in launch.views:
@@ -45,8 +47,10 @@ def storage_in(launch: Launch, storage: Mapping[str, Storage], machine: Machine)
 
 def as_seen(storage: Storage, launch: Launch, own: str, machine: Machine) -> Storage:
     """A variable as one launch has it. If the kernel's shape has the same tiles, it stands for the variable's."""
-    shape = launch.kernel.tensors[own].shape
+    sizes = launch.kernel.tensors[own].sizes
+    if storage.lengths:  # The launch may serve only a part of their range.
+        storage = record_with_lengths(storage, {name: dim(name, most) for name, most in launch.kernel.dims.items()})
     if own in launch.views:
         return replace(storage, view=launch.views[own])
-    is_alike = storage.format == TILES and have_same_tiles(storage.shape, shape, machine.tile[0])
-    return replace(storage, shape=shape) if is_alike else storage
+    is_alike = storage.format == TILES and have_same_tiles(storage.sizes, sizes, machine.tile[0])
+    return storage.shaped(sizes) if is_alike else storage

@@ -4,7 +4,7 @@ from meshfold.errors import Error
 from meshfold.ir import storage
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr
-from meshfold.ir.periods import is_inside
+from meshfold.ir.lengths import dims_of
 from meshfold.ir.ranges import rejoined, simplify
 from meshfold.machine.machine import Machine
 from meshfold.plan.plan import LevelPlan, Pack
@@ -18,17 +18,8 @@ def vector_registers(machine: Machine) -> int:
 def flat_offset(problem: Problem, access: Access) -> Expr:
     """Where an access's element lies in its row-major tensor."""
     view = problem.transfers.storage[access.tensor].view
-    offset = storage.flat_offset(access.index, problem.tensors[access.tensor].shape, view)
+    offset = storage.flat_offset(access.index, problem.tensors[access.tensor].sizes, view)
     return rejoined(simplify(offset, problem.extents))
-
-
-def unproved_bounds(problem: Problem, access: Access) -> list[tuple[Expr, int]]:
-    """The indices that may leave their dimensions for all that is known before the run, and those sizes."""
-    dimensions, extents = (
-        zip(access.index, problem.tensors[access.tensor].shape, strict=True),
-        tuple(problem.extents.items()),
-    )
-    return [(index, size) for index, size in dimensions if not is_inside(index, access.valid, size, extents)]
 
 
 def packings(problem: Problem, named: NamedAccess) -> tuple[Pack, ...]:
@@ -37,14 +28,15 @@ def packings(problem: Problem, named: NamedAccess) -> tuple[Pack, ...]:
     uses = {other.is_store for other in problem.accesses.values() if other.access.tensor == access.tensor}
     if len(uses) > 1 or named.is_ordered or access.combine:
         return ("always",)
-    is_proved = not unproved_bounds(problem, access)
+    is_proved = not problem.transfers.unproved_bounds(access)
     if named.is_store:
         # A result is built up in its slot, so no other block may have the same elements.
         offset, moving = flat_offset(problem, access), {*problem.kernel.grid, *access.axes}
         is_own = offset.is_affine and all(offset.coefficient(axis) for axis in moving if problem.extents[axis] > 1)
         is_window = access.valid == TRUE and is_proved and is_own
         return ("always", "never") if is_window else ("always",)
-    return ("always", "never", "once") if is_proved and not access.tables else ("always", "never")
+    varies = dims_of([flat_offset(problem, access), access.valid]) or not access.axes.isdisjoint(problem.lengths)
+    return ("always", "never", "once") if is_proved and not access.tables and not varies else ("always", "never")
 
 
 def check_native(problem: Problem, name: str, level: LevelPlan) -> None:

@@ -9,7 +9,8 @@ from meshfold.ir.flow import Extent, Span
 from meshfold.ir.ranges import greatest, simplify
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
-from meshfold.plan.tiling import Loop, Tiling
+from meshfold.plan.tiling import Cut, Loop, Tiling
+from meshfold.support.forking import cached_property
 
 
 class Nest(Tiling):
@@ -38,20 +39,51 @@ class Nest(Tiling):
     def _extent(self, axis: str, level: str, ranks: Mapping[str, int] | None = None) -> Extent:
         """The current block of a level, for this instance or for those with the given `ranks`."""
         if Loop(axis, level) not in self.cuts:
-            return Extent(axis, expr(0), expr(self.problem.extents[axis]))
+            return Extent(axis, expr(0), self._length(axis))
         outer = self._extent(axis, self.machine.parent(level), ranks)
-        plan, cut, step = self.levels[level], self.cuts[Loop(axis, level)], self.counter(Loop(axis, level))
+        plan, step = self.levels[level], self.counter(Loop(axis, level))
+        share, block, _ = self._cut_in_call(Loop(axis, level))
         rank = expr(ranks[level]) if ranks and level in ranks else self.rank(axis, level)
         if self.is_blocked(axis, plan):
-            offset = rank * cut.share + step * cut.block
-            size = self.simplify(minimum(cut.block, cut.share - step * cut.block))
+            most = self.block(axis, level)
+            offset, size = rank * share + step * most, self.simplify(minimum(most, share - step * most))
         else:
             if plan.deal == "snake":
                 rank = select((step % 2).equals(0), rank, plan.spread(axis) - 1 - rank)
-            offset, size = (step * plan.spread(axis) + rank) * cut.block, expr(cut.block)
-        if not (outer.size.is_const and plan.spread(axis) * cut.share <= outer.size.const):
-            size = maximum(minimum(size, outer.size - offset), 0)
+            offset, size = (step * plan.spread(axis) + rank) * block, block
+        if not (outer.size.is_const and share.is_const and plan.spread(axis) * share.const <= outer.size.const):
+            size = maximum(size if share == outer.size and rank == expr(0) else minimum(size, outer.size - offset), 0)
         return Extent(axis, self.simplify(outer.origin + offset), self.simplify(size))
+
+    def _length(self, axis: str) -> Expr:
+        return self.problem.lengths.get(axis, expr(self.problem.extents[axis]))
+
+    def _cut_in_call(self, loop: Loop) -> Cut:
+        """As expressions. A shorter length is shared out afresh, so that it keeps as many instances busy."""
+        (axis, level), longest, plan = loop, self.cuts[loop], self.levels[loop.level]
+        if axis not in self.problem.lengths:
+            return Cut(*map(expr, longest))
+        outer, spread, granule = Loop(axis, self.machine.parent(level)), plan.spread(axis), self.problem.granules[axis]
+        whole = self._cut_in_call(outer).block if outer in self.cuts else self._length(axis)
+        share = whole if spread == 1 else ceil_div(whole, spread * granule) * granule
+        block = self.simplify(minimum(longest.block, share))
+        if self.is_blocked(axis, plan):
+            share = self.simplify(minimum(share, longest.share))
+            return Cut(share, block, self.simplify(ceil_div(share, longest.block)))
+        return Cut(share, block, self.simplify(ceil_div(whole, longest.block * spread)))
+
+    def trips_in_call(self, loop: Loop) -> Expr:
+        """A queue that holds a block for each step is filled and emptied whole, so such a loop takes them all."""
+        if loop.axis in self.problem.lengths and loop not in self._held_steps:
+            trips: Expr = self._cut_in_call(loop).trips
+            return trips
+        return expr(self.cuts[loop].trips)
+
+    @cached_property
+    def _held_steps(self) -> set[Loop]:
+        accesses, levels = self.problem.accesses.values(), self.machine.staged
+        residencies = (self.residency(access, level) for access in accesses for level in levels)
+        return {loop for each in residencies for loop in each.held if loop in each.moving}
 
     def is_active(self, level: str) -> Expr:
         outward = self.problem.levels[: self.problem.levels.index(level) + 1]
@@ -93,15 +125,16 @@ class Nest(Tiling):
 
     def count(self, loop: Loop, stop: Expr) -> Expr:
         """A loop's trips. Instances that exchange blocks must agree on them, so all run the longest."""
-        cut = self.cuts[loop]
+        cut, trips = self.cuts[loop], self.trips_in_call(loop)
         coupled = [
             (axis, level)
             for axis in sorted(stop.variables)
             for level in self.problem.levels
             if self.levels[level].spread(axis) > 1 and self._exchanges_along(axis, level)
         ]
-        if loop.axis not in self.problem.stops or (coupled and not stop.is_affine):
-            return expr(cut.trips)
+        is_straight = all(axis not in (stop - var(axis) * stop.coefficient(axis)).variables for axis, _ in coupled)
+        if loop.axis not in self.problem.stops or not is_straight:
+            return trips
         stops = []
         for ends in itertools.product(*((0, self.levels[level].spread(axis) - 1) for axis, level in coupled)):
             ranks: dict[str, dict[str, int]] = {}
@@ -109,10 +142,10 @@ class Nest(Tiling):
                 ranks.setdefault(axis, {})[level] = end
             stops.append(self.own_stop(stop, ranks))
         if any(each is None for each in stops):
-            return expr(cut.trips)
+            return trips
         remaining = maximum(*(each for each in stops if each is not None))
         remaining -= self.extent(loop.axis, self.machine.parent(loop.level)).origin
-        return self.simplify(maximum(minimum(ceil_div(remaining, cut.block), cut.trips), 0))
+        return self.simplify(maximum(minimum(ceil_div(remaining, cut.block), trips), 0))
 
     def _exchanges_along(self, axis: str, level: str) -> bool:
         return self.machine.depth(level) > self.machine.depth(self.machine.staged[0]) or self.shares_along(axis, level)

@@ -129,6 +129,10 @@ class Problem:
         return self.kernel.extents
 
     @cached_property
+    def lengths(self) -> dict[str, Expr]:
+        return self.kernel.lengths
+
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return self.kernel.tensors
 

@@ -180,4 +180,5 @@ class Tiling:
 
     def is_single_step(self, axis: str) -> Count:
         """Whether each core runs the loop over `axis` exactly once, so that it needs no loop."""
-        return (self.trips(self.steps((axis,))) == 1) & (axis not in self.problem.stops)
+        may_be_empty = axis in self.problem.stops or (axis in self.problem.lengths and axis in self.split_axes())
+        return (self.trips(self.steps((axis,))) == 1) & (not may_be_empty)

@@ -9,16 +9,17 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i32, i64, u8
+from meshfold.dtypes import EXPONENT_GROUP, DType, bf16, boolean, f16, f32, fp8, i8, i32, i64, u8
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
-from meshfold.ir.expr import TRUE, expr, var
+from meshfold.ir.expr import FALSE, TRUE, Expr, expr, var
 from meshfold.ir.flow import Buffer, Options
+from meshfold.ir.lengths import Size
 from meshfold.ir.periods import is_inside
 from meshfold.ir.ranges import rejoined, simplify
 from meshfold.ir.storage import ROWS, TILES, Storage, flat_offset, index_at
 from meshfold.ir.tile import Kernel
-from meshfold.ir.walks import RunWalk, TileWalk, Walk, run_walk, tile_walk
+from meshfold.ir.walks import RunWalk, TileWalk, Walk, is_multiple, run_walk, tile_walk
 from meshfold.machine.machine import Machine
 from meshfold.support.forking import cached_property
 
@@ -61,7 +62,7 @@ class Transfers:
 
     def _own_storage(self, name: str) -> Storage:
         tensor = self.tensors[name]
-        plain = Storage(tensor.shape, tensor.dtype)
+        plain = Storage.of(tensor)
         if not self.are_walked or tensor.dtype not in (i64, boolean):
             return plain
         return replace(plain, dtype=stored_type(tensor.dtype, self.moves_by_tiles(name, plain)))
@@ -113,36 +114,57 @@ class Transfers:
         fills_with_truth = storage.dtype is boolean and access.valid != TRUE and access.fill != 0
         if storage.format != TILES or access.combine or fills_with_truth:
             return None
-        coordinates = storage.coordinates(access.index, self.tensors[access.tensor].shape, self.extents)
-        sides = zip(access.layout[-2:], self.machine.tile, coordinates[1:], storage.matrices[1:], strict=True)
+        coordinates = storage.coordinates(access.index, self.tensors[access.tensor].sizes, self.extents)
+        sides = zip(access.layout[-2:], self.machine.tile, coordinates[1:], storage.matrices_in_call[1:], strict=True)
         for axis, edge, at, size in sides:
             extent = self.extents.get(axis, 1)
             starts_on_tiles = axis == UNIT or self.granules[axis] % edge == 0 or self.granules[axis] >= extent
             # A read may take more than it needs. A write may overwrite only padding.
-            last = simplify(at.substitute({axis: extent - 1}), self.extents)
-            ends_on_tile = not is_store or extent % edge == 0 or last == expr(size - 1)
+            is_padded = access.tensor in self.kernel.signature.data.padded
+            length = expr(extent) if is_padded else self.kernel.lengths.get(axis, expr(extent))
+            last = simplify(at.substitute({axis: length - 1}), self.extents)
+            ends_on_tile = not is_store or is_multiple(length, edge) or last == expr(size - 1)
             if not (starts_on_tiles and ends_on_tile):
                 return None
         return tile_walk(access, coordinates, self.extents, self.machine.tile)
 
     def _run_walk(self, access: Access, extents: Mapping[str, int]) -> RunWalk:
-        offset = flat_offset(access.index, self.tensors[access.tensor].shape, self.storage[access.tensor].view)
+        offset = flat_offset(access.index, self.tensors[access.tensor].sizes, self.storage[access.tensor].view)
         return run_walk(rejoined(simplify(offset, extents)), access.valid, access.layout[-1], extents)
 
     def _is_plain(self, access: Access, is_store: bool) -> bool:
         """Whether the network alone moves its blocks, and nothing need be checked."""
         converts = self.lanes(access, is_store).dtype is not self.storage[access.tensor].dtype
-        dimensions, extents = (
-            zip(access.index, self.tensors[access.tensor].shape, strict=True),
-            tuple(self.extents.items()),
-        )
-        is_whole = access.valid == TRUE and all(is_inside(index, TRUE, size, extents) for index, size in dimensions)
+        is_whole = access.valid == TRUE and not self.unproved_bounds(access)
         return is_whole and not converts and isinstance(self.walk(access, is_store), TileWalk)
+
+    def unproved_bounds(self, access: Access) -> list[tuple[Expr, Size]]:
+        """The indices that may leave their dimensions for all that is known before the run, and those sizes."""
+        dimensions, axes = (
+            zip(access.index, self.tensors[access.tensor].sizes, strict=True),
+            self.kernel.signature.data.axes,
+        )
+        return [(index, size) for index, size in dimensions if not is_inside(index, access.valid, size, axes)]
+
+    def keeps_groups(self, access: Access, is_store: bool) -> bool:
+        """Whether it moves whole the lanes that would share an exponent, or else ends with a row of the tensor."""
+        if isinstance(walk := self.walk(access, is_store), TileWalk):
+            return True
+        axis, columns = access.layout[-1], self.storage[access.tensor].matrices[2]
+        extent = self.extents.get(axis, 1)
+        takes_whole_rows = walk.period == extent == columns and walk.offset.divided(columns)[1] == FALSE
+        is_plain = takes_whole_rows and walk.stop.const == extent
+        edges = [walk.first] if is_plain else [walk.first, walk.stop, walk.offset]
+        edges += [] if takes_whole_rows else map(expr, [walk.period, extent, columns])
+        edges += [expr(granule) for granule in [self.granules.get(axis, 1)] if granule < extent]
+        edges += [self.kernel.lengths.get(axis, FALSE)]
+        return walk.step == 1 and not access.combine and all(is_multiple(edge, EXPONENT_GROUP) for edge in edges)
 
     @cached_property
     def held_tables(self) -> dict[str, Buffer]:
-        """Every engine must know where a loop ends, so each core keeps a copy of the tables that say."""
+        """Every engine must know where a loop ends, and where a mask does, so each core copies the tables that say."""
         names = {name for loop in tile.find(self.kernel, tile.ForOp) for name in loop.stop.data.tables}
+        names |= {name for mask in tile.find(self.kernel, tile.MaskOp) for name in mask.keep.data.tables}
         held = {}
         for name in sorted(names) if self.are_walked else ():
             shape = 1, -(-self.tensors[name].size // self.machine.tile[1]) * self.machine.tile[1]
@@ -152,7 +174,7 @@ class Transfers:
     def whole_table(self, name: str) -> tuple[Access, RunWalk]:
         """The read that fills one of `held_tables`."""
         entry, tensor = self.held_tables[name].layout[-1], self.tensors[name]
-        access = Access(name, index_at(var(entry), tensor.shape), repeats=(entry,), plane=(UNIT, entry))
+        access = Access(name, index_at(var(entry), tensor.sizes), repeats=(entry,), plane=(UNIT, entry))
         return access, self._run_walk(access, {entry: tensor.size})
 
     @cached_property

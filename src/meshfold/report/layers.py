@@ -1,10 +1,13 @@
-"""A model's launches as a table."""
+"""A model's launches as a table, in which equal layers stand once."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
+from meshfold.ir.module import Launch
+from meshfold.ir.text import text_of
 from meshfold.report.confidence import caveats
-from meshfold.report.words import aligned, amount, duration, timing_rows
-from meshfold.search.module import PlannedModule
+from meshfold.report.words import Row, aligned, amount, duration, timing_rows
+from meshfold.search.module import Choice, PlannedModule
 from meshfold.search.result import PlannedLaunch, total_timing
 
 _WIDEST_NAME = 44
@@ -15,13 +18,21 @@ def describe_layers(planned: PlannedModule) -> str:
     if not launches:
         return f"{name} computes nothing: its results are its inputs, or constants."
     total, arena, resident = total_timing(launches), planned.memory.arena, planned.memory.resident.nbytes
-    rows = [("layer", "operators", "kernel", "axes", "time", "of bound", "bottleneck", "traffic")]
-    rows += [_row(launch.labels, each) for launch, each in zip(planned.module.launches, launches, strict=True)]
+    alike: dict[object, list[tuple[Launch, PlannedLaunch]]] = {}
+    for launch, each in zip(planned.module.launches, launches, strict=True):
+        key = _unnumbered(launch.labels[0]), text_of(launch.kernel), each.timing.cycles
+        alike.setdefault(key, []).append((launch, each))
+    rows: list[tuple[str, ...]] = [
+        ("layer", "count", "operators", "kernel", "axes", "time", "share", "of bound", "bottleneck", "traffic")
+    ]
+    rows += [_row(group[0][0].labels, group[0][1], len(group), total.seconds) for group in alike.values()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     summary = [
         *timing_rows(total, machine),
         ("arena", f"{amount(arena.nbytes)}, for a peak of {amount(arena.peak)} alive"),
     ]
+    if not planned.module.launches[0].entry:
+        summary += describe_choices(planned.choices)
     if resident:
         summary.append(("scratchpad", f"{amount(resident)} of each holds tensors between launches"))
     lines = [
@@ -33,14 +44,29 @@ def describe_layers(planned: PlannedModule) -> str:
     return "\n".join(lines)
 
 
-def _row(labels: Sequence[str], launch: PlannedLaunch) -> tuple[str, str, str, str, str, str, str, str]:
-    timing, first = launch.timing, labels[0]
+def describe_choices(choices: Sequence[Choice]) -> Iterator[Row]:
+    for number, (tensors, chosen, error, saved) in enumerate(choices):
+        subject = (
+            f"{tensors} as {chosen}" if chosen else "together" if number else "nothing is both faster and close enough"
+        )
+        yield "" if number else "storage", f"{subject}: error {error:.2g} (measured), saves {duration(saved)}"
+
+
+def _unnumbered(label: str) -> str:
+    return re.sub(r"\d+", "*", label)
+
+
+def _row(labels: Sequence[str], launch: PlannedLaunch, count: int, all_seconds: float) -> tuple[str, ...]:
+    """Its time and its traffic are one launch's, and its share is that of all `count`."""
+    timing, first = launch.timing, _unnumbered(labels[0]) if count > 1 else labels[0]
     return (
         first if len(first) <= _WIDEST_NAME else f"...{first[3 - _WIDEST_NAME :]}",
+        str(count),
         str(len(labels)),
         launch.plan.kernel,
         " ".join(f"{axis}={extent}" for axis, extent in launch.problem.extents.items() if extent > 1),
         duration(timing.seconds),
+        f"{count * timing.seconds / all_seconds:.1%}",
         f"{timing.bound_cycles / timing.cycles:.0%}",
         timing.bottleneck,
         amount(timing.dram_bytes),

@@ -1,9 +1,11 @@
 """A plan and its simulated time in a kernel engineer's words."""
 
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshfold.ir.expr import TRUE, Expr
 from meshfold.ir.flow import Program
 from meshfold.machine.machine import Machine
 from meshfold.plan.nest import Nest
@@ -143,6 +145,21 @@ def timing_rows(timing: Timing, machine: Machine) -> Iterator[Row]:
     yield "lower bound", f"{timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of that"
     moved = f"{amount(timing.dram_bytes)} to and from {machine.memory(machine.home).name}"
     yield "traffic", "at least " * machine.is_native + moved
+
+
+def describe_range(when: Expr) -> str:
+    """A line that says which lengths a launch serves, if not all."""
+    if when == TRUE:
+        return ""
+    ((name, most),) = when.dims.items()
+
+    def holds_up_to(test: Expr, wanted: bool) -> int:
+        return bisect(
+            range(1, most + 1), False, key=lambda length: bool(test.with_dims({name: length}).const) != wanted
+        )
+
+    ends = {bool(test.at({})): holds_up_to(test, not test.at({})) for test in when.conjuncts()}
+    return f"For {name} from {ends.get(True, 0) + 1:,} to {ends.get(False, most):,}, timed at the last:\n"
 
 
 def describe_launch(launch: PlannedLaunch) -> str:

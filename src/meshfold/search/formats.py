@@ -15,6 +15,7 @@ from meshfold.dtypes import BlockFloat, Tensor, boolean
 from meshfold.errors import Error
 from meshfold.ir import tile
 from meshfold.ir.flow import Buffer, Options
+from meshfold.ir.lengths import varies
 from meshfold.ir.module import Launch, Module, Role
 from meshfold.ir.storage import ROWS, TILES, Storage, have_same_tiles
 from meshfold.ir.walks import RunWalk
@@ -52,7 +53,7 @@ def choose_storage(module: Module, machine: Machine, options: Options, fixed: Ma
         if (
             name in returned
             and variable.role is not Role.INPUT
-            and not have_same_tiles(tensor.shape, returned[name], machine.tile[0])
+            and not have_same_tiles(tensor.sizes, returned[name], machine.tile[0])
         ):
             tensor = Tensor(returned[name], tensor.dtype)
         formats = [fixed[name]] if name in fixed else [TILES, ROWS] if is_own and name not in returned else [TILES]
@@ -60,6 +61,10 @@ def choose_storage(module: Module, machine: Machine, options: Options, fixed: Ma
             if fixed.get(name) == ROWS:
                 raise Error(f"{name} is {tensor.dtype}, which exists only in tiles. Use --layout {name}=dram.")
             formats = [TILES]
+        if varies(tensor.sizes):
+            if fixed.get(name) == ROWS and varies(tensor.sizes[-1:]):
+                raise Error(f"{name} is {tensor}, and a page must have one size. Use --layout {name}=dram.")
+            formats = formats[:1]
         if fixed.get(name) == ROWS and variable.role is Role.OUTPUT:
             tensor = Tensor(returned[name], tensor.dtype)
         candidates = [chooser.storage(tensor, format, is_own, uses[name]) for format in formats]
@@ -72,8 +77,9 @@ class _Chooser:
         self.machine, self.options = machine, options
 
     def storage(self, tensor: Tensor, format: str, is_own: bool, uses: list[_Use]) -> Storage:
-        shape = self._paged(tensor) if format == ROWS and is_own else tensor.shape
-        storage = Storage(shape, tensor.dtype, format)
+        storage = Storage.of(tensor, format)
+        if format == ROWS and is_own and not storage.lengths:
+            storage = storage.shaped(self._paged(tensor))
         moves_by_tiles = format == TILES and tensor.dtype is boolean
         for launch, own in uses if moves_by_tiles else ():
             for kernel in (launch.kernel, *launch.variants):

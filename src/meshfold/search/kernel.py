@@ -56,6 +56,15 @@ def with_integers(launch: PlannedLaunch, tensors: Mapping[str, Array]) -> Planne
     if not tables or not tables <= tensors.keys() or problem.machine.is_native:
         return launch
     problem = replace(problem, integers={name: tensors[name].copy() for name in tables})
+    return timed_again(replace(launch, problem=problem))
+
+
+def timed_again(launch: PlannedLaunch) -> PlannedLaunch:
+    problem = launch.problem
+    if problem.machine.is_native:
+        from meshfold.search.native.kernel import timed_natively
+
+        return timed_natively(launch)
     trace = run_timing(launch.program, problem.machine, problem.integers)
     return replace(_launch(problem, Trial(launch.plan, launch.program, trace), []), written=launch.written)
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from meshfold.dtypes import BlockFloat, Tensor, f32
 from meshfold.ir.flow import Options
-from meshfold.ir.module import Module, Role
+from meshfold.ir.lengths import Lengths, varies
+from meshfold.ir.module import Launch, Module, Role
 from meshfold.ir.storage import Storage
 from meshfold.machine.machine import Machine
 from meshfold.plan.arena import Arena, Life, peak_of
@@ -16,12 +19,48 @@ _RESIDENT_SHARE = 0.4
 """The most of each scratchpad that tensors between kernels may take from the kernels' own buffers."""
 
 
+class Choice(NamedTuple):
+    tensors: str
+    """A role or a pattern of names. The last choice is of them all together, and has no type."""
+    type: str
+    error: float
+    """Of the results, relative to their size."""
+    seconds_saved: float
+
+
 @dataclass(frozen=True)
 class PlannedModule:
     module: Module
     machine: Machine
     memory: MemoryPlan
     launches: tuple[PlannedLaunch, ...]
+    choices: tuple[Choice, ...] = ()
+    """Of storage types, if they were selected."""
+
+    def entry(self, name: str) -> "PlannedModule":
+        own = (planned for launch, planned in self._pairs if launch.entry == name)
+        return replace(self, module=self.module.entry(name), launches=tuple(own))
+
+    def serving(self, lengths: Lengths) -> "PlannedModule":
+        """With only the launches that are made for these lengths. One that is left out is at its maximum."""
+        made = [pair for pair in self._pairs if pair[0].is_made_at(lengths)]
+        module = replace(self.module, launches=[launch for launch, _ in made])
+        return replace(self, module=module, launches=tuple(planned for _, planned in made))
+
+    def at(self, lengths: Lengths) -> "PlannedModule":
+        """The same launches, with numbers in place of their lengths. They are not timed again."""
+        if not self.module.dims:
+            return self
+        serving, lengths = self.serving(lengths), {**self.module.dims, **lengths}
+        distinct = {id(planned): planned for planned in serving.launches}
+        bound = {key: planned.at(lengths) for key, planned in distinct.items()}
+        launches = [replace(launch, kernel=bound[id(each)].problem.kernel) for launch, each in serving._pairs]
+        module = replace(serving.module, launches=launches)
+        return replace(self, module=module, launches=tuple(bound[id(planned)] for planned in serving.launches))
+
+    @property
+    def _pairs(self) -> list[tuple[Launch, PlannedLaunch]]:
+        return list(zip(self.module.launches, self.launches, strict=True))
 
     def home_bytes(self) -> int:
         """The most of the home memory that is in use at once, with the padding of tiles and of banks."""
@@ -39,10 +78,15 @@ class PlannedModule:
 def plan_memory(module: Module, machine: Machine, storage: Mapping[str, Storage], may_reside: bool) -> MemoryPlan:
     lifetimes = module.lifetimes
     temporaries = {} if module.is_hosted else module.having(Role.TEMPORARY)
-    lives = {name: Life(tensor.dtype.nbytes(tensor.size), *lifetimes[name]) for name, tensor in temporaries.items()}
+    lives = {name: Life(_bytes_as_array(tensor), *lifetimes[name]) for name, tensor in temporaries.items()}
     shares = _shares(module, machine, storage, lives) if may_reside and _can_hold_tensors(machine) else {}
     room = machine.memory(machine.leaf).usable * _RESIDENT_SHARE
     return MemoryPlan(Arena(lives), _fitting(shares, room), storage)
+
+
+def _bytes_as_array(tensor: Tensor) -> int:
+    """An array holds a block float's values in f32."""
+    return (f32 if isinstance(tensor.dtype, BlockFloat) else tensor.dtype).nbytes(tensor.size)
 
 
 def _can_hold_tensors(machine: Machine) -> bool:
@@ -60,7 +104,7 @@ def _shares(
     for launch in module.launches:
         problem = Problem(launch.kernel, machine, Options(), given_storage=storage_in(launch, storage, machine))
         for own in launch.kernel.outputs:
-            if launch.bound[own] in lives:
+            if launch.bound[own] in lives and not varies(problem.tensors[own].sizes):
                 placement = replace(problem.default_placement(own), memory=machine.memory(machine.leaf).name)
                 nbytes = problem.bytes_per_bank(own, placement)
                 shares[launch.bound[own]] = lives[launch.bound[own]]._replace(nbytes=nbytes)

@@ -1,10 +1,12 @@
 """One kernel, planned: its Plan, its Program, and how long that takes."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from meshfold.ir.binding import record_with_lengths, with_lengths
 from meshfold.ir.flow import Program
+from meshfold.ir.lengths import Lengths
 from meshfold.ir.tile import Kernel
 from meshfold.lowering.pipeline import lower
 from meshfold.plan import file
@@ -59,6 +61,20 @@ class PlannedLaunch:
     def program(self) -> Program:
         """A processor runs without it, so there it is made only on demand."""
         return self.lowered or lower(self.problem, self.plan)
+
+    def at(self, lengths: Lengths) -> "PlannedLaunch":
+        """With numbers in place of its run-time lengths. It is not timed again."""
+        if not self.problem.kernel.dims:
+            return self
+        storage = {name: record_with_lengths(each, lengths) for name, each in self.problem.given_storage.items()}
+        problem = replace(self.problem, kernel=with_lengths(self.problem.kernel, lengths), given_storage=storage)
+        return replace(
+            self,
+            problem=problem,
+            executable=self.executable and self.executable.at(problem, lengths),
+            lowered=None if self.executable else with_lengths(self.program, lengths),
+            written=self.written and with_lengths(self.written, lengths),
+        )
 
 
 def total_timing(launches: Sequence[PlannedLaunch]) -> Timing:

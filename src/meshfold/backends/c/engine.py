@@ -11,6 +11,8 @@ from meshfold.ir.expr import TRUE, expr
 
 
 def engine_function(code: Writer, engine: flow.EngineOp, head: str) -> list[str]:
+    for number, name in enumerate(code.problem.kernel.dims):
+        code.line(f"const int64_t {code.length(name)} = mf_length(self, {number});")
     _scope(code, engine, code.locate(engine.engine.data.level))
     return code.function(head)
 

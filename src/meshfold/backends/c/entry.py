@@ -1,11 +1,14 @@
 """The entry point, which checks its tensors and makes each launch in turn, and a `main` that calls it."""
 
+import math
+
 from meshfold.backends.c import scalars
 from meshfold.backends.code import CCode
 from meshfold.backends.coverage import Turn, turns
 from meshfold.backends.names import identifiers, literal, plain
 from meshfold.backends.request import Request
-from meshfold.dtypes import Tensor
+from meshfold.dtypes import Tensor, i64
+from meshfold.ir.lengths import Dim, in_words
 
 
 class Entry:
@@ -14,7 +17,7 @@ class Entry:
     def __init__(self, request: Request) -> None:
         self.request, self.module = request, request.module
         self.symbol = f"meshfold_{identifiers([request.name])[request.name]}"
-        self.code = CCode()
+        self.code = CCode("int64_t")
         self._live: list[str] = []
         module = self.module
         results = {view.name: Tensor(view.shape, module.tensors[view.name].dtype) for view in module.results}
@@ -43,14 +46,15 @@ class Entry:
 
     def source(self) -> str:
         code = self.code
+        self._read_lengths()
         for key, tensor in self.parameters.items():
             refusal = plain(f"{key} must be {tensor}, as it was planned")
-            planned = f"(mf_tensor){_described('NULL', tensor)}"
+            planned = f"(mf_tensor){self._described('NULL', tensor)}"
             code.line(f'if (!mf_matches({self._name(key)}, {planned})) return "{refusal}";')
         for launch, turn in enumerate(turns(self.module)):
             self._launch(launch, turn)
         code.line("return NULL;")
-        lines = ["// Written by meshfold.", '#include "entry.h"', ""]
+        lines = ["// Written by meshfold.", '#include "entry.h"', '#include "meshfold_numbers.h"', ""]
         for launch, item in enumerate(self.request.items):
             plans = [self.program_symbol(launch, rank) for rank in range(1, len(item.versions) + 1)]
             lines.append(f"extern const mf_program {', '.join(plans)};")
@@ -59,14 +63,38 @@ class Entry:
 
     def main(self) -> str:
         rows = [
-            f"        {{{_described('NULL', tensor)}, "
+            f"        {{{self._described('NULL', tensor)}, "
             f"{_truth(key in self.module.arguments)}, {_truth(key in self.written)}}},"
             for key, tensor in self.parameters.items()
         ]
         passed = ", ".join(f"given[{number}].tensor" for number in range(len(rows)))
-        lines = ["", "int main(void) {", "    parameter given[] = {", *rows, "    };"]
+        lines = ["", "int main(void) {"]
+        dims = self.module.dims
+        usage = plain("give " + " and ".join(f"{name}, from 1 to {most}" for name, most in dims.items()))
+        if dims:
+            lines = ["", "int main(int count, char **words) {", f'    if (count != {len(dims) + 1}) check("{usage}");']
+        for number, (name, most) in enumerate(dims.items(), 1):
+            length = self.code.length(name)
+            lines.append(f"    const int64_t {length} = atoll(words[{number}]);")
+            lines.append(f'    if ({length} < 1 || {length} > {most}) check("{usage}");')
+        lines += ["    parameter given[] = {", *rows, "    };"]
         lines += [f"    read_arguments(given, {len(rows)});", f"    check({self.symbol}({passed}));"]
         return "\n".join([*lines, f"    write_results(given, {len(rows)});", "}"]) + "\n"
+
+    def _read_lengths(self) -> None:
+        code = self.code
+        for name, (key, dimension) in self.module.sources_of_lengths.items():
+            given, length, most = self._name(key), code.length(name), self.module.dims[name]
+            code.line(f"const int64_t {length} = {given}.rank > {dimension} ? {given}.shape[{dimension}] : 0;")
+            refusal = plain(f"{name}, which is dimension {dimension} of {key}, must be 1 to {most}")
+            code.line(f'if ({length} < 1 || {length} > {most}) return "{refusal}";')
+        for test in self.module.requirements:
+            refusal = plain(f"this was planned for {in_words(test)}")
+            code.line(f'if (!({code.text(test)})) return "{refusal}";')
+
+    def _described(self, data: str, tensor: Tensor) -> str:
+        shape = f"(const int64_t[]){{{', '.join(map(self.code.text, tensor.sizes))}}}" if tensor.shape else "NULL"
+        return f"{{{data}, {scalars.tag(tensor.dtype)}, {len(tensor.shape)}, {shape}}}"
 
     def _launch(self, launch: int, turn: Turn) -> None:
         code, shapes = self.code, self.request.items[launch].problem.tensors.values()
@@ -77,9 +105,12 @@ class Entry:
                 code.line('return "there is no room for the tensors between launches";')
             self._live.append(key)
         code.line(*(f"mf_clear({self._data(key)}, {self._bytes(key)});" for key in turn.cleared))
-        views = [_described(self._data(key), tensor) for key, tensor in zip(turn.tensors, shapes, strict=True)]
-        code.line(f"const mf_tensor tensors{launch}[] = {{", *(f"    {view}," for view in views), "};")
-        code.line(f"mf_barrier(mf_launch(&LAUNCH{launch}, tensors{launch}));")
+        views = [self._described(self._data(key), tensor) for key, tensor in zip(turn.tensors, shapes, strict=True)]
+        if dims := self.request.items[launch].problem.kernel.dims:
+            views.append(self._described("NULL", Tensor([Dim(*each) for each in dims.items()], i64)))
+        with code.when(self.module.launches[launch].when):
+            code.line(f"const mf_tensor tensors{launch}[] = {{", *(f"    {view}," for view in views), "};")
+            code.line(f"mf_barrier(mf_launch(&LAUNCH{launch}, tensors{launch}));")
         for key in turn.dropped:
             code.line(f"mf_release({self._name(key)});")
             self._live.remove(key)
@@ -87,8 +118,9 @@ class Entry:
     def _data(self, key: str) -> str:
         return self._name(key) + ".data" * (key in self.parameters)
 
-    def _bytes(self, key: str) -> int:
-        return self.module.tensors[key].dtype.nbytes(self.module.tensors[key].size)
+    def _bytes(self, key: str) -> str:
+        tensor = self.module.tensors[key]
+        return self.code.text(math.prod(tensor.sizes) * tensor.dtype.nbytes(1))
 
     def _head(self) -> str:
         return f"const char *{self.symbol}({', '.join(f'mf_tensor {self._name(key)}' for key in self.parameters)})"
@@ -98,11 +130,6 @@ class Entry:
 
     def _role(self, key: str) -> str:
         return "a result" if key not in self.module.arguments else "written in place" if key in self.written else "read"
-
-
-def _described(data: str, tensor: Tensor) -> str:
-    shape = f"(const int64_t[]){{{', '.join(map(str, tensor.shape))}}}" if tensor.shape else "NULL"
-    return f"{{{data}, {scalars.tag(tensor.dtype)}, {len(tensor.shape)}, {shape}}}"
 
 
 def _truth(value: bool) -> str:

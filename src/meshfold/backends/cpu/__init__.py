@@ -28,6 +28,11 @@ def emit(request: Request) -> dict[str, str]:
                 "",
                 "void kernel(void **tensors, void *workspace, int64_t instance, int64_t *fault)",
                 f"tensors: {', '.join([*map(ascii, problem.tensors), *(f'{n} bytes for pack' for n in needs.packed)])}",
+                *(
+                    [f"then an array of the lengths {', '.join(map(ascii, dims))}"]
+                    if (dims := problem.kernel.dims)
+                    else []
+                ),
                 f"instances: {needs.instances}, each with {needs.workspace_bytes} bytes of workspace aligned to 64",
             ]
             stem = request.stem(number, "kernel", rank)

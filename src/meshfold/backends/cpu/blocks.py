@@ -12,7 +12,7 @@ from meshfold.backends.cpu.indices import Indices
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr
 from meshfold.ir.flow import Span
-from meshfold.ir.ranges import Extents
+from meshfold.ir.ranges import Extents, bounds
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class Strip:
 class Size(NamedTuple):
     value: Value
     possible: frozenset[int]
-    """Shapes are fixed, so a block has few sizes, and each ragged edge can have code of its own."""
+    """Where shapes are fixed a block has few sizes, and each ragged edge can have code of its own."""
+    varies: bool = False
+    """Whether it follows a run-time length, and so may be anything."""
 
 
 class Block:
@@ -58,7 +60,9 @@ class Block:
         self.code, self.values, self.ranges = code, values, ranges
         self.scalars = scalars = Indices(code, values, ranges)
         self.origins = {axis: scalars.scalar(origin) for axis, origin, _ in span}
-        self.sizes = {axis: Size(scalars.scalar(size), _possible(size, ranges)) for axis, _, size in span}
+        self.sizes = {
+            axis: Size(scalars.scalar(size), _possible(size, ranges), bool(size.dims)) for axis, _, size in span
+        }
         self.sizes[UNIT] = Size(index(1), frozenset([1]))
 
     @contextmanager
@@ -68,6 +72,10 @@ class Block:
                 if min(size.possible) <= 0:
                     tests.enter_context(self.code.when(self.code.compare(size.value, ">", 0)))
             yield
+
+    def fills_vectors(self, strip: Strip) -> bool:
+        """Whether a strip of a buffer can be read and written as a whole vector. A piece of a rest starts anywhere."""
+        return strip.is_aligned and not self.sizes[strip.axis].varies
 
     def largest(self, axis: str) -> int:
         return max(self.sizes[axis].possible)
@@ -92,7 +100,9 @@ class Block:
 
     def pieces(self, axis: str, start: Position, *steps: int) -> Iterator[tuple[Position, int]]:
         """Covers `axis` with a loop for each step in turn, and then the rest. Yields where to write each body."""
-        code, (left, possible), done = self.code, self.sizes[axis], index(0)
+        code, (left, possible, varies), done = self.code, self.sizes[axis], index(0)
+        if varies:  # Powers of two make up any rest.
+            steps = (*steps, *(1 << bit for bit in reversed(range((steps[-1] - 1).bit_length()))))
         for step in steps:
             if counts := {size // step for size in possible if size >= step}:
                 known = min(possible) >= step and len(counts) == 1
@@ -111,6 +121,8 @@ def strips(start: Position, axis: str, count: int, width: int) -> list[Strip]:
 
 
 def _possible(size: Expr, ranges: Extents) -> frozenset[int]:
+    if size.dims:
+        return frozenset(range(bounds(size, ranges)[1] + 1))
     names = sorted(size.variables)
     values = size.evaluate(dict(zip(names, np.ix_(*(np.arange(ranges[name]) for name in names)), strict=True)))
     return frozenset(np.unique(values).tolist())

@@ -27,6 +27,8 @@ def copy(block: Block, source: BlockInMemory, target: BlockInMemory, lanes: int)
     form, run = source.format, target.format.run
     is_awkward = form.is_masked if form.walks(run) else form.run == UNIT and run in form.axes
     others = [axis for axis in block.sizes if axis != run] if form.access and is_awkward else []
+    if any(size.varies for size in block.sizes.values()):
+        others = []  # Masked lanes could leap past the end of a short tensor.
     if found := [each for axis in others for each in _periods(form, axis, block.largest(axis))]:
         period = max(found, key=lambda each: block.largest(each.axis) / each.length)
         _copy_periodic(block, source, target, lanes, period)

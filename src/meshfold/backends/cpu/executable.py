@@ -14,6 +14,7 @@ from meshfold.backends.cpu.rebasing import rebase
 from meshfold.dtypes import Array
 from meshfold.errors import Error
 from meshfold.ir import tile
+from meshfold.ir.lengths import Lengths, varies
 from meshfold.machine.host import lacking
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
@@ -51,6 +52,14 @@ class Executable:
         """The code is that of the problem once it is rebased, which skips so many bytes of each tensor."""
         self.problem, self.compiled, self.skipped_bytes = problem, compiled, skipped_bytes
         self.needs = compiled.needs
+        self.lengths = problem.kernel.dims
+        """The values that a run passes for its run-time lengths."""
+
+    def at(self, problem: Problem, lengths: Lengths) -> "Executable":
+        """The same code, for a problem in which the lengths are these numbers."""
+        bound = Executable(problem, self.compiled, self.skipped_bytes)
+        vars(bound).update(lengths={name: lengths[name] for name in self.lengths}, loaded=self.loaded)
+        return bound
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The code is loaded again on first use."""
@@ -86,7 +95,8 @@ class Executable:
         title = self.problem.kernel.title.data
         for name, tensor in self.problem.tensors.items():
             array = tensors[name]
-            if (array.size, array.dtype) != (tensor.size, tensor.dtype.numpy):
+            fits = array.size >= tensor.size if varies(tensor.sizes) else array.size == tensor.size
+            if not fits or array.dtype != tensor.dtype.numpy:
                 raise Error(
                     f"{title} was compiled for {name} as {tensor}, and is given {array.shape} of {array.dtype}."
                 )
@@ -116,12 +126,15 @@ class Schedule:
         self.tables: list[ctypes.Array[ctypes.c_void_p]] = []
         """For each launch, the addresses of its kernel's tensors, in order."""
         self._arrays: list[Array] = []
+        self._lengths: dict[tuple[tuple[str, int], ...], Array] = {}
         for executable, tensors in launches:
             executable.check(tensors)
             arrays = [
                 *(tensors[name] for name in executable.problem.tensors),
                 *map(aligned_bytes, executable.needs.packed),
             ]
+            if lengths := executable.lengths:
+                arrays.append(self._lengths.setdefault(tuple(lengths.items()), np.array([*lengths.values()], np.int64)))
             self.executables.append(executable)
             self.tables.append((ctypes.c_void_p * len(arrays))(*map(address_of, arrays)))
             self._arrays += arrays
@@ -140,6 +153,11 @@ class Schedule:
     def bind(self, launch: int, slot: int, array: Array) -> None:
         """Gives a launch another array for one of its tensors. The caller keeps that alive."""
         self.tables[launch][slot] = address_of(array) + self.executables[launch].skipped_bytes[slot]
+
+    def choose(self, lengths: Lengths) -> None:
+        """Sets the run-time lengths of all the launches."""
+        for longest, array in self._lengths.items():
+            array[:] = [lengths[name] for name, _ in longest]
 
     def _steps(self, function: str) -> "ctypes.Array[ctypes.c_uint64]":
         steps = zip(self.executables, self.tables, strict=True)

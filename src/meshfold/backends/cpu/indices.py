@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshfold.backends.cpu.code import BIT, I32, I64, Code, Value, constant, lanes, vector
 from meshfold.backends.cpu.numbers import STORED, convert, decode, load_alignment
 from meshfold.dtypes import Tensor
-from meshfold.ir.expr import OUTSIDE, Atom, Call, Expr, linear
+from meshfold.ir.expr import OUTSIDE, Atom, Call, Expr, linear, product
 from meshfold.ir.ranges import Extents, bounds
 
 _NARROW = 1 << 30
@@ -82,6 +82,8 @@ class Indices:
             if kind == I64:
                 return self.values[atom]
             return code.add(self._spread(self.values[atom], kind), lanes(range(self.width), kind.element))
+        if atom.dim:
+            return self.values[atom.op]
         if atom.table:
             return self._look_up(self.values[atom.op], self._sum(atom.args[0], kind))
         if atom.op in ("and", "or", *_TESTS):
@@ -107,7 +109,7 @@ class Indices:
 
     def _look_up(self, table: Table, offset: Value) -> Value:
         code, dtype = self.code, table.tensor.dtype
-        inside = code.icmp_unsigned("<", offset, constant(offset.type, table.tensor.size))
+        inside = code.icmp_unsigned("<", offset, self._sum(product(table.tensor.sizes), offset.type))
         safe = code.select(inside, offset, constant(offset.type, 0))
         if offset.type == I64:
             found = code.load(

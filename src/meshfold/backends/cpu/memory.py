@@ -59,7 +59,7 @@ def load(block: Block, view: BlockInMemory, strip: Strip) -> Value:
         scalar = code.load(address(block, view, strip.start), typ=element, align=alignment)
         return code.splat(decode(code, scalar, form.dtype), strip.width)
     if form.walks(strip.axis) and not form.is_masked:
-        count = strip.width if strip.is_aligned and not form.access else strip.count
+        count = strip.width if block.fills_vectors(strip) and not form.access else strip.count
         loaded = code.load(address(block, view, strip.start), typ=vector(element, count), align=alignment)
         if count < strip.width:
             loaded = code.shuffle([loaded, constant(loaded.type, 0)], [min(n, count) for n in range(strip.width)])
@@ -144,7 +144,7 @@ def store(block: Block, view: BlockInMemory, strip: Strip, value: Value, is_roun
         value = rounded(code, value, view.dtype)
     value, alignment = encode(code, value, form.dtype), form.dtype.bits // 8
     if (form.walks(strip.axis) or strip.count == 1) and not form.is_masked:
-        is_padded = strip.is_aligned and not form.access and form.walks(strip.axis)
+        is_padded = block.fills_vectors(strip) and not form.access and form.walks(strip.axis)
         if strip.count < strip.width and not is_padded:
             value = code.first_lanes(value, strip.count)
         stored = code.store(value, address(block, view, strip.start), align=alignment)

@@ -3,7 +3,7 @@
     void kernel(void **tensors, void *workspace, int64_t instance, int64_t *fault)
 
 runs one instance of the plan's fold. `tensors` has the kernel's, then an array for each access that is packed
-once, which `pack`, with the same arguments, fills.
+once, which `pack`, with the same arguments, fills. Any run-time lengths come last, as an array of `int64_t`.
 """
 
 from collections.abc import Iterable
@@ -89,6 +89,9 @@ class _Function:
         within, line = code.urem(instance, index(grid.width)), code.udiv(instance, index(grid.width))
         self.values = dict(zip(grid.extents, (within, line) if grid.along == "x" else (line, within), strict=True))
         self.values |= {f"@{name}": Table(self.tensors[name], problem.tensors[name]) for name in problem.kernel.tables}
+        if dims := problem.kernel.dims:
+            lengths = next(pointers)
+            self.values |= {f"#{name}": code.load(code.at(lengths, n, I64), typ=I64) for n, name in enumerate(dims)}
         self.ranges = {**problem.extents, **self.nest.ranges}
         self.scalars = Indices(code, self.values, self.ranges)
         rings = [name for name in storage.addresses if storage.buffers[name].slots > 1]

@@ -13,6 +13,7 @@ from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr
 from meshfold.ir.expr import TRUE
+from meshfold.ir.lengths import varies
 from meshfold.ir.ranges import Extents, bounds
 from meshfold.plan.problem import Problem
 
@@ -26,6 +27,7 @@ class Rebased(NamedTuple):
 def rebase(problem: Problem) -> Rebased:
     kernel = problem.kernel
     only_read = problem.tensors.keys() - {*kernel.outputs, *kernel.tables}
+    only_read -= {name for name, tensor in problem.tensors.items() if varies(tensor.sizes)}
     loads = [load.access.data for load in tile.find(kernel, tile.LoadOp) if load.access.data.tensor in only_read]
     corners = {
         name: _first_corner([load for load in loads if load.tensor == name], tensor.shape, problem.extents)

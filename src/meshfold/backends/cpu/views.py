@@ -12,7 +12,7 @@ from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import TRUE, Expr, all_of, expr, var
 from meshfold.ir.flow import Program
 from meshfold.lowering.vectorize import Vectors, register_tile, walks
-from meshfold.plan.native import flat_offset, unproved_bounds
+from meshfold.plan.native import flat_offset
 from meshfold.plan.nest import Nest
 from meshfold.plan.tiling import Loop, ceil_div, round_up
 from meshfold.support.forking import cached_property
@@ -98,7 +98,7 @@ class Storage:
     def of_tensor(self, access: Access) -> Format:
         problem = self.nest.problem
         offset = flat_offset(problem, access)
-        inside = all_of((index >= 0) & (index < size) for index, size in unproved_bounds(problem, access))
+        inside = all_of((index >= 0) & (index < size) for index, size in problem.transfers.unproved_bounds(access))
         run = next((axis for axis in reversed(access.layout) if walks(offset, axis)), UNIT)
         tensor = problem.tensors[access.tensor]
         return Format(tensor.dtype, offset, run, access, inside, elements=tensor.size, is_far=self.is_far)

@@ -91,6 +91,8 @@ def _check_machine(machine: Machine) -> None:
 
 
 def _check_kernel(problem: Problem) -> Iterator[Error]:
+    for name in problem.kernel.dims:
+        yield Error(f"a schedule of Dataflow IR takes no arguments, so {name} cannot vary. Give it as a number.")
     for op in problem.kernel.body.walk(region_first=True):
         for table in sorted(tile.tables_in(op)):
             yield tile.refuse(op, f"Dataflow IR cannot express the lookup in {table}. {ELSEWHERE}")

@@ -68,7 +68,7 @@ def configure(problem: Problem, plan: Plan) -> Configuration:
         extent, fixed = extents[name], kernel.axes[name].block
         step, share = min(fixed or width, width), tiling.cuts[Loop(name, machine.leaf)].share if name == split else 0
         is_chosen = name in problem.axes and name not in single and not fixed and (width > 1 or name not in grid)
-        is_ragged = step < width or bool(extent % step or share % step)
+        is_ragged = step < width or bool(extent % step or share % step) or name in problem.lengths
         axes.append(Axis(name, extent, 0 if is_chosen else width, step * (step < min(width, extent)), is_ragged))
         constants += [(name, "BLOCK", width)] * is_chosen + [(name, "SHARE", share)] * (name == split)
         if name in spread:
@@ -90,7 +90,9 @@ def _grid(problem: Problem, tiling: Tiling) -> tuple[tuple[str, ...], tuple[str,
     sharing = [axis for axis in grid if any(axis not in axes for axes in loads)]
     if sum(tiling.cuts[Loop(axis, leaf)].trips > 1 for axis in sharing) > 1:
         sharing.sort(key=tiling.levels[leaf].order.index)
-    return (*(axis for axis in grid if axis not in sharing), *sharing), tuple(sharing) if len(sharing) > 1 else ()
+    # The programs that run together must divide their axis, which a run-time length rules out.
+    is_spread = len(sharing) > 1 and problem.lengths.keys().isdisjoint(sharing)
+    return (*(axis for axis in grid if axis not in sharing), *sharing), tuple(sharing) if is_spread else ()
 
 
 def _widths(problem: Problem, tiling: Tiling) -> dict[str, int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from meshfold.backends.coverage import turns
 from meshfold.backends.gpu.module import support, torch_type
 from meshfold.backends.names import identifiers, literal, names_in
-from meshfold.backends.python import parameters, returning
+from meshfold.backends.python import Lengths, parameters, returning
 from meshfold.backends.request import Request
 from meshfold.dtypes import Tensor
 from meshfold.ir.module import Module, View
@@ -26,23 +26,28 @@ def _entry(name: str, request: Request, module: Module) -> Iterator[str]:
     yield f"def {name}({parameters(module, names)}):"
     yield '    """Takes and returns contiguous torch tensors on one GPU."""'
     given = [names[key] for key, value in module.arguments.items() if isinstance(value, Tensor)]
+    lengths = Lengths.of(module, [*names.values(), "torch"])
+    yield from (f"    {line}" for line in lengths.reading(module, names))
     for key, value in module.arguments.items():
         if isinstance(value, Tensor):
-            yield f"    _expect_tensor({key!a}, {names[key]}, {value.shape}, {torch_type(value.dtype)})"
+            yield f"    _expect_tensor({key!a}, {names[key]}, {lengths.shape(value.sizes)}, {torch_type(value.dtype)})"
         else:
             yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
     yield f"    _device = _device_of({', '.join(given)})"
     for key in module.written:
         if key in module.arguments and (others := [name for name in given if name != names[key]]):
             yield f"    _expect_apart({key!a}, {names[key]}, {', '.join(others)})"
-    for number, turn in enumerate(turns(module)):
+    for number, (launch, turn) in enumerate(zip(module.launches, turns(module), strict=True)):
         for key in turn.made:
             tensor, make = module.made[key], "zeros" if key in turn.cleared else "empty"
-            yield f"    {names[key]} = torch.{make}({tensor.shape}, dtype={torch_type(tensor.dtype)}, device=_device)"
-        yield f"    _launch({number}, {', '.join(names[key] for key in turn.tensors)})"
+            form = f"{lengths.shape(tensor.sizes)}, dtype={torch_type(tensor.dtype)}"
+            yield f"    {names[key]} = torch.{make}({form}, device=_device)"
+        passed = [*(names[key] for key in turn.tensors), *(lengths.names[each] for each in launch.kernel.dims)]
+        yield from (f"    {line}" for line in lengths.launching(launch, f"_launch({number}, {', '.join(passed)})"))
         yield from (f"    del {names[key]}" for key in turn.dropped)
 
     def result(view: View) -> str:
-        return names[view.name] + ("" if module.tensors[view.name].shape == view.shape else f".view({view.shape})")
+        is_shaped = module.tensors[view.name].sizes == view.shape
+        return names[view.name] + ("" if is_shaped else f".view({lengths.shape(view.shape)})")
 
     yield from (f"    {line}" for line in returning(module, result))

@@ -1,6 +1,6 @@
 """One `@triton.jit` function: where its program lies in the grid, then the symbolic program's operations in turn."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 from xdsl.ir import Operation
@@ -11,7 +11,7 @@ from meshfold.backends.gpu.values import constant
 from meshfold.backends.gpu.writer import Dimensions, Writer, spread_to
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, TRUE, Expr, ceil_div, expr, minimum, var
-from meshfold.ir.ranges import greatest
+from meshfold.ir.ranges import bounds, greatest
 from meshfold.lowering import symbols
 from meshfold.lowering.pipeline import symbolic_program
 
@@ -41,9 +41,12 @@ class KernelWriter:
                 self._enter(name, expr(0))
         self._statements(self.program.statements)
 
-    def blocks(self, axis: str) -> str:
-        """How many programs share a grid axis."""
+    def blocks(self, axis: str, spell: Callable[[Expr], str] | None = None) -> str:
+        """How many programs share a grid axis. The host has its own way to `spell` a length."""
         extent, step = self.problem.extents[axis], self.code.step(axis)
+        if axis in self.problem.lengths:
+            length, lanes = (spell or self.code.over)(self.problem.lengths[axis]), self.code.over(step)
+            return f"(({length} + {lanes} - 1) // {lanes})"
         return str(ceil_div(extent, step)) if step.is_const else f"triton.cdiv({extent}, {self.code.over(step)})"
 
     def parts(self) -> str:
@@ -84,7 +87,7 @@ class KernelWriter:
     def _enter(self, axis: str, origin: Expr, end: Expr | None = None) -> None:
         """Makes the block at `origin` the current one."""
         code = self.code
-        code.origins[axis], code.ends[axis] = origin, expr(self.problem.extents[axis]) if end is None else end
+        code.origins[axis], code.ends[axis] = origin, code.lengths[axis] if end is None else end
         if own := code.axes.get(axis):
             lanes = f"tl.arange(0, {code.width(axis)}){self.widening}"
             code.line(f"{code.name(axis)} = {lanes if origin == FALSE else f'{code.over(origin)} + {lanes}'}")
@@ -121,27 +124,31 @@ class KernelWriter:
             if isinstance(update, flow.ComputeOp) and not update.pack.accumulate.data.is_const:
                 name = update.pack.slot.data.buffer
                 self.computer.assign(name, constant(0, self.program.buffers[name].dtype))
-        start, end = "0", expr(self.problem.extents[axis])
-        stop = self._stop(op.count.data, end.const)
+        start, end = "0", code.lengths[axis]
+        stop = self._stop(op.count.data, end)
         if axis == self.form.split:
             start = f"part * {code.constant(axis, 'SHARE')}"
             stop = code.name(f"{axis}.end")
-            code.line(f"{stop} = tl.minimum({start} + {code.constant(axis, 'SHARE')}, {end})")
+            code.line(f"{stop} = tl.minimum({start} + {code.constant(axis, 'SHARE')}, {code.over(end)})")
             end = code.natural(f"{axis}.end")
         origin, step = code.natural(symbols.origin(axis)), code.step(axis)
         with code.block(f"for {code.over(origin)} in range({start}, {stop}, {code.over(step)})"):
             self._enter(axis, origin, end)
             self._statements(op.block.ops)
 
-    def _stop(self, stop: Expr, extent: int) -> str:
+    def _stop(self, stop: Expr, extent: Expr) -> str:
         """The greatest value that a loop's `stop` has in any lane."""
         code = self.code
         dimensions = code.dimensions(sorted(stop.variables))
         if (highest := greatest(stop, {axis: symbols.corners(axis) for axis in dimensions})) is not None:
-            return code.over(minimum(code.bound(highest), extent))
+            return code.over(
+                extent
+                if stop.is_const and stop.const >= bounds(extent, {})[1]
+                else minimum(code.bound(highest), extent)
+            )
         inside, lanes = code.inside(dimensions), code.over(stop, dimensions)
         masked = lanes if inside == TRUE else f"tl.where({code.over(inside, dimensions)}, {lanes}, 0)"
-        return f"tl.minimum(tl.max({masked}), {extent})"
+        return f"tl.minimum(tl.max({masked}), {code.over(extent)})"
 
     def _merge(self, op: flow.MergeOp) -> None:
         code = self.code

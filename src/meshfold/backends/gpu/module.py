@@ -11,6 +11,7 @@ from meshfold.backends.gpu.kernel import KernelWriter
 from meshfold.backends.gpu.wrapping import WIDTH, wrap
 from meshfold.backends.gpu.writer import Writer
 from meshfold.backends.names import identifiers, plain
+from meshfold.backends.python import Lengths
 from meshfold.backends.request import Item
 from meshfold.dtypes import DType
 from meshfold.plan.problem import Problem
@@ -83,6 +84,8 @@ class _Function:
         taken = [*_helpers(), *(_IMPORTS.keys() - {"partial"}), name]
         self.name, self.code = name, Writer(problem, configuration.form, taken)
         self.tensors = [self.code.pointer(tensor) for tensor in problem.tensors]
+        self.lengths = {name: self.code.length(name) for name in problem.kernel.dims}
+        self.tensors += self.lengths.values()
         self.constants = [self.code.constant(axis, role) for axis, role, _ in configuration.constants]
         self.writer = KernelWriter(self.code)
         self.writer.write()
@@ -90,11 +93,13 @@ class _Function:
 
     def kernel(self) -> str:
         parameters = [*self.tensors, *self.workspaces, *(f"{name}: tl.constexpr" for name in self.constants)]
-        return "\n".join(["@triton.jit", f"def {self.name}({', '.join(parameters)}):", *self.code.lines])
+        decorator = f"@triton.jit(do_not_specialize={[*self.lengths.values()]})" if self.lengths else "@triton.jit"
+        return "\n".join([decorator, f"def {self.name}({', '.join(parameters)}):", *self.code.lines])
 
     def launcher(self) -> str:
         form = self.code.form
-        counts = [*map(self.writer.blocks, form.grid), *([self.writer.parts()] if form.split else [])]
+        counts = [self.writer.blocks(axis, Lengths(self.lengths).text) for axis in form.grid]
+        counts += [self.writer.parts()] if form.split else []
         lines = [f"programs = {' * '.join(counts) or 1}"]
         lines += [f"{name} = {made}, device={self.tensors[0]}.device)" for name, made in self.workspaces.items()]
         # Assertions are compiled in only with `debug`, which would otherwise check for overflow as well.

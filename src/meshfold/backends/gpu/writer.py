@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from meshfold.backends.code import Code
 from meshfold.backends.gpu.configuration import Form
-from meshfold.ir.expr import Atom, Call, Expr, ExprLike, all_of, expr, linear, minimum, var
+from meshfold.ir.expr import Atom, Call, Expr, ExprLike, all_of, expr, linear, minimum, product, var
 from meshfold.lowering import symbols
 from meshfold.plan.problem import Problem
 
@@ -43,7 +43,8 @@ class Writer(Code):
         self._constants = {axis: 0 for axis in problem.extents if axis not in self.axes}
         self._view: Dimensions = ()
         self.origins = {axis: expr(0) for axis in problem.extents}
-        self.ends = {axis: expr(extent) for axis, extent in problem.extents.items()}
+        self.lengths = {axis: expr(extent) for axis, extent in problem.extents.items()} | problem.lengths
+        self.ends = dict(self.lengths)
         """Where the elements of each axis's current block end, if its lanes do not end first."""
         # Lanes may lie past their axis, so all that is known of a position is that it is not negative.
         self.extents |= dict.fromkeys(self.axes, _ANY_SIZE)
@@ -117,7 +118,7 @@ class Writer(Code):
         return f"truth({text})" if self._view and difference.variables.isdisjoint(self._view) else text
 
     def _lookup(self, table: str, offset: str) -> str:
-        return f"lookup({self.pointer(table)}, {offset}, {self.problem.tensors[table].size})"
+        return f"lookup({self.pointer(table)}, {offset}, {self.text(product(self.problem.tensors[table].sizes))})"
 
     def _preferred(self, name: str, suffix: str) -> str:
         wanted = re.sub(r"[^A-Za-z0-9]+", "_", f"{name}_{suffix}").strip("_")

@@ -16,9 +16,9 @@ from meshfold.backends.request import Request, Version
 from meshfold.ir.flow import Program
 from meshfold.plan.problem import Problem
 
-LEGALIZES = TAKES_VIEWS = WRITES_WEIGHTS = True
+LEGALIZES = TAKES_ENTRIES = TAKES_VIEWS = WRITES_WEIGHTS = True
 
-__all__ = ["INSTRUCTIONS", "check", "check_program", "emit"]
+__all__ = ["INSTRUCTIONS", "check", "check_program", "emit", "generator_source"]
 
 _SUPPORT = files(__name__) / "support"
 
@@ -64,3 +64,8 @@ class _Kernels:
         folder = self._folders.setdefault(repr((sources, kernels)), folder)
         self.texts |= {f"{folder}/{name}": text for name, text in sources.items()}
         return Emitted(folder, version.cycles, resources, kernels)
+
+
+def generator_source() -> str:
+    """`generate.py`, for a Module with the entries of a language model."""
+    return (_SUPPORT / "generate.py").read_text()

@@ -9,7 +9,7 @@ from meshfold.backends.metalium.resources import Resources, slot_tiles
 from meshfold.backends.names import plain
 from meshfold.errors import Fault
 from meshfold.ir import flow, tile
-from meshfold.ir.expr import TRUE, Expr
+from meshfold.ir.expr import TRUE, Expr, product
 from meshfold.ir.ranges import bounds
 from meshfold.plan.problem import Problem
 
@@ -58,6 +58,10 @@ class EngineWriter:
             f"[[maybe_unused]] const int32_t {code.name(resources.x)} = get_absolute_logical_x();",
             f"[[maybe_unused]] const int32_t {code.name(resources.y)} = get_absolute_logical_y();",
         ]
+        for place, name in enumerate(self.problem.kernel.dims, resources.first_length):
+            opening.append(
+                f"[[maybe_unused]] const int32_t {code.length(name)} = get_common_arg_val<uint32_t>({place});"
+            )
         if bounds(active := self.engine.engine.data.active, code.extents)[0] < 1:
             opening.append(f"if (!({code.text(active)})) return;")
         heading = [
@@ -100,7 +104,7 @@ class EngineWriter:
             case flow.ReserveOp() | flow.PushOp() | flow.WaitOp() | flow.PopOp():
                 self._queue(op)
                 if isinstance(op, flow.WaitOp) and (table := self.held_tables.get(op.subject.data)):
-                    place = f"{self.front_of(op.subject.data)}, {self.problem.tensors[table].size}"
+                    place = f"{self.front_of(op.subject.data)}, {code.text(product(self.problem.tensors[table].sizes))}"
                     code.line(f"[[maybe_unused]] const HeldTable {code.name(table, 'table')}{{{place}}};")
             case _:
                 raise Fault(f"{op.name} reached the writer of a Metalium kernel, which has no counterpart of it.")

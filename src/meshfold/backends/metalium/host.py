@@ -7,13 +7,17 @@ from typing import NamedTuple
 from meshfold.backends.coverage import turns
 from meshfold.backends.metalium.processors import Placement
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
-from meshfold.backends.metalium.weights import allocated_shape, page_counts
+from meshfold.backends.metalium.weights import allocated_shape, page_counts, starts_as_zeros
 from meshfold.backends.names import identifiers, literal, names_in, plain
-from meshfold.backends.python import parameters, returning
+from meshfold.backends.python import Lengths, entries_of, parameters, returning
 from meshfold.backends.request import Request
 from meshfold.dtypes import Tensor, f16, fp8
+from meshfold.ir.lengths import capacity, varies
 from meshfold.ir.module import Role, View
 from meshfold.ir.storage import ROWS
+
+_LOCALS = ("ttnn", "arena", "device", "Resident")
+_OWN_NAMES = ("ENTRY", "ENTRIES", "main", "PLANS")
 
 
 class KernelFile(NamedTuple):
@@ -31,15 +35,25 @@ class Emitted(NamedTuple):
 
 
 def op_source(request: Request, launches: Sequence[Sequence[Emitted]], fixed: str) -> str:
-    name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY", "main", "PLANS"})[request.name]
+    entries = entries_of(request.module)
+    names = identifiers([each.name for each in entries.values()], {*names_in(fixed), *dir(builtins), *_OWN_NAMES})
     numbers = {id(plan): plan for plans in launches for plan in plans}
     lines = ["", *_tensors(request, launches), "PLANS = ["]
     lines += [f"    {line}" for plan in numbers.values() for line in _plan(plan)]
     lines += ["]", "LAUNCHES += ["]
     places = {key: place for place, key in enumerate(numbers)}
     lines += [f"    [{', '.join(f'PLANS[{places[id(plan)]}]' for plan in plans)}]," for plans in launches]
-    lines += ["]", "recall_fastest()", "note_sources()", "", "", *_entry(name, request, launches), "", ""]
-    lines += [f"ENTRY = {name}", "", 'if __name__ == "__main__":', "    from check import main", ""]
+    lines += ["]", "recall_fastest()", "note_sources()", "", ""]
+    for key, entry in entries.items():
+        lines += [*_entry(names[entry.name], key, request, launches), "", ""]
+    lines += [
+        f"ENTRIES = [{', '.join(names.values())}]",
+        "ENTRY = ENTRIES[0]",
+        "",
+        'if __name__ == "__main__":',
+        "    from check import main",
+        "",
+    ]
     lines += ["    sys.exit(main(sys.modules[__name__]))"]
     return fixed + "\n" + "\n".join(lines) + "\n"
 
@@ -48,13 +62,15 @@ def _tensors(request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterato
     module, storage = request.module, request.memory.storage
     for key, value in module.arguments.items():
         if isinstance(value, Tensor):
-            yield f"TENSORS[{key!a}] = {allocated_shape(request, key)}, {_type(request, key)}"
+            yield f"TENSORS[{key!a}] = {tuple(map(capacity, allocated_shape(request, key)))}, {_type(request, key)}"
     if in_rows := [key for key in storage if storage[key].format == ROWS]:
         yield f"IN_ROWS |= {{{', '.join(map(ascii, in_rows))}}}"
     for key in (key for key in storage if storage[key].dtype in (f16, fp8)):
         yield f"AS_BITS[{key!a}] = {storage[key].dtype.numpy_name!r}"
     for key in module.having(Role.WEIGHT, Role.STATE):
         yield f"PAGES[{key!a}] = {page_counts(storage[key], allocated_shape(request, key))}"
+    if zeros := [key for key, variable in module.variables.items() if starts_as_zeros(variable)]:
+        yield f"ZEROS |= {{{', '.join(map(ascii, zeros))}}}"
     shards = {}
     for launch, (plan, *_) in reversed(list(zip(module.launches, launches, strict=True))):
         machine = plan.resources.machine
@@ -94,40 +110,52 @@ def _plan(plan: Emitted) -> Iterator[str]:
     yield "),"
 
 
-def _entry(name: str, request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterator[str]:
-    module = request.module
-    names = identifiers([*module.arguments, *module.made], ["ttnn", "arena", "device", "Resident"])
+def _entry(name: str, entry: str, request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterator[str]:
+    module = entries_of(request.module)[entry]
+    names = identifiers([*module.arguments, *module.made], _LOCALS)
+    lengths = Lengths.of(module, [*names.values(), *_LOCALS])
     tensors = [key for key, value in module.arguments.items() if isinstance(value, Tensor)]
     yield f"def {name}({parameters(module, names)}):"
     yield '    """Takes and returns tensors on one device. `upload` makes them, and `download` reads them."""'
+    yield from (f"    {line}" for line in lengths.reading(module, names))
     for key, value in module.arguments.items():
-        planned = "" if key in tensors else f", {literal(value)}"
-        yield f"    _expect_{'tensor' if key in tensors else 'value'}({key!a}, {names[key]}{planned})"
+        if key not in tensors:
+            yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
+        else:
+            shape = f", {lengths.shape(value.sizes)}" if varies(value.sizes) else ""
+            yield f"    _expect_tensor({key!a}, {names[key]}{shape})"
     yield f"    device = _device_of({', '.join(names[key] for key in tensors)})"
-    yield from (f"    {line}" for line in _launches(request, launches, names))
+    yield from (f"    {line}" for line in _launches(entry, request, launches, names, lengths))
     if any(plan.resources.complaints for plans in launches for plan in plans):
         yield "    raise_complaints(device)"
 
     def result(view: View) -> str:
         is_shaped = allocated_shape(request, view.name) == view.shape
-        return names[view.name] if is_shaped else f"ttnn.reshape({names[view.name]}, {view.shape})"
+        return names[view.name] if is_shaped else f"ttnn.reshape({names[view.name]}, {lengths.shape(view.shape)})"
 
     yield from (f"    {line}" for line in returning(module, result))
 
 
-def _launches(request: Request, launches: Sequence[Sequence[Emitted]], names: Mapping[str, str]) -> Iterator[str]:
+def _launches(
+    entry: str, request: Request, launches: Sequence[Sequence[Emitted]], names: Mapping[str, str], lengths: Lengths
+) -> Iterator[str]:
     """A temporary is made for its first use, and goes after its last."""
-    module, offsets = request.module, _in_arena(request, launches)
-    if offsets:
+    module, offsets = entries_of(request.module)[entry], _in_arena(request, launches)
+    if not offsets.keys().isdisjoint(module.made):
         machine = launches[0][0].resources.machine
         yield f"arena = _arena({request.memory.resident.nbytes}, {machine.instances(machine.leaf)}, device)"
     yield "_expect_room([plans[0] for plans in LAUNCHES], device)"
-    for number, turn in enumerate(turns(module)):
+    numbers = [number for number, launch in enumerate(request.module.launches) if launch.entry == entry]
+    for number, launch, turn in zip(numbers, module.launches, turns(module), strict=True):
         for key in turn.made:
             make = "_zeros" if key in turn.cleared else "_empty"
-            made = f"{make}({key!a}, {allocated_shape(request, key)}, {_type(request, key)}, device)"
+            made = f"{make}({key!a}, {lengths.shape(allocated_shape(request, key))}, {_type(request, key)}, device)"
             yield f"{names[key]} = {f'Resident(arena, {offsets[key]})' if key in offsets else made}"
-        yield f"_launch({number}, [{', '.join(names[key] for key in turn.tensors)}])"
+        passed = [
+            f"[{', '.join(names[key] for key in turn.tensors)}]",
+            *map(lengths.names.__getitem__, launch.kernel.dims),
+        ]
+        yield from lengths.launching(launch, f"_launch({number}, {', '.join(passed)})")
         if turn.dropped:
             yield f"del {', '.join(names[key] for key in turn.dropped)}"
 

@@ -11,13 +11,13 @@ from meshfold.backends.request import Request
 from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, Tensor
 from meshfold.errors import Error
 from meshfold.ir import flow, tile
-from meshfold.ir.access import UNIT, Access
+from meshfold.ir.access import UNIT
 from meshfold.ir.expr import FALSE, TRUE
 from meshfold.ir.flow import Buffer, PlacedTensor, Program
 from meshfold.ir.steps import MATRIX, SCALAR, VECTOR, Immediate, Step
 from meshfold.ir.storage import ROWS
 from meshfold.ir.tile import refuse
-from meshfold.ir.walks import RunWalk, is_multiple
+from meshfold.ir.walks import RunWalk
 from meshfold.machine.machine import Machine
 from meshfold.plan.problem import Problem
 
@@ -73,7 +73,7 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
 def _is_as_ttnn_has_it(home: PlacedTensor, machine: Machine) -> bool:
     """In rows, interleaved in DRAM by tiles, or in L1 in shards of whole tiles."""
     in_tiles = home.page == (EDGE, EDGE) if home.level == machine.home else not any(n % EDGE for n in home.page)
-    return home.stored.format == ROWS or (in_tiles and home.pitch == -(-home.stored.matrices[2] // home.page[1]))
+    return home.stored.format == ROWS or (in_tiles and home.pitch == home.pages_across)
 
 
 def _combines_with(op: object, tensor: str) -> bool:
@@ -116,7 +116,7 @@ def _kernel(problem: Problem) -> Iterator[Error]:
                 op, f"{access.tensor} has 2**31 elements or more, and a mover's offsets have 32 bits. Split it."
             )
         if isinstance(storage.dtype, BlockFloat):
-            if isinstance(walk, RunWalk) and not _keeps_groups(access, walk, problem):
+            if not problem.transfers.keeps_groups(access, isinstance(op, tile.StoreOp)):
                 yield refuse(
                     op,
                     f"{access.tensor} is {storage.dtype}, in which {EXPONENT_GROUP} neighbours share an exponent, and "
@@ -124,18 +124,6 @@ def _kernel(problem: Problem) -> Iterator[Error]:
                 )
             elif access.valid != TRUE and access.fill != 0:
                 yield refuse(op, f"a mover cannot fill lanes of {storage.dtype} with {access.fill:g}. Pass bf16.")
-
-
-def _keeps_groups(access: Access, walk: RunWalk, problem: Problem) -> bool:
-    """Whether runs start and end with the lanes that share an exponent, or end with a row of the tensor."""
-    axis, columns = access.layout[-1], problem.transfers.storage[access.tensor].matrices[2]
-    extent = problem.extents.get(axis, 1)
-    takes_whole_rows = walk.period == extent == columns and walk.offset.divided(columns)[1] == FALSE
-    edges = [walk.first] if takes_whole_rows and walk.stop.const == extent else [walk.first, walk.stop, walk.offset]
-    sizes = [] if takes_whole_rows else [walk.period, extent, columns]
-    sizes += [granule for granule in [problem.granules.get(axis, 1)] if granule < extent]
-    is_grouped = all(is_multiple(edge, EXPONENT_GROUP) for edge in edges) and not any(n % EXPONENT_GROUP for n in sizes)
-    return walk.step == 1 and not access.combine and is_grouped
 
 
 def _computing(problem: Problem, program: Program) -> Iterator[Error]:

@@ -9,12 +9,15 @@ from xdsl.ir import Block, SSAValue
 
 from meshfold.backends.indices import index_limits
 from meshfold.backends.names import identifiers, literal
+from meshfold.backends.python import entries_of
 from meshfold.backends.request import Item, Request
 from meshfold.dtypes import DType, Tensor, bf16, f16, fp8
 from meshfold.ir import tile
-from meshfold.ir.expr import Atom, Expr
+from meshfold.ir.binding import with_lengths
+from meshfold.ir.expr import TRUE, Atom, Expr
 from meshfold.ir.functions import COMBINES, FUNCTIONS, OPERANDS
-from meshfold.ir.module import Module
+from meshfold.ir.lengths import Lengths, sizes_at
+from meshfold.ir.module import Launch, Module
 
 _LARGEST_BLOCK = 1 << 22
 _EXACT = ("max", "min", "fmax", "fmin", "select", "neg", "abs")
@@ -28,26 +31,53 @@ _INDEX_FORMS = {
 
 
 def check_source(request: Request, fixed: str) -> str:
-    module, lines, limits = request.module, [""], index_limits(request.module)
+    maps = [op for item in request.distinct_items for op in tile.find(item.problem.kernel, tile.MapOp)]
+    cases, functions = [], dict[str, str]()  # The kernels' names, by their text.
+    for place, (name, entry) in enumerate(entries_of(request.module).items()):
+        items = [x for launch, x in zip(request.module.launches, request.items, strict=True) if launch.entry == name]
+        for lengths in _lengths_to_check(entry):
+            made = [
+                (launch, item) for launch, item in zip(entry.launches, items, strict=True) if launch.is_made_at(lengths)
+            ]
+            distinct = {id(item): item for _, item in made}
+            texts = {key: "\n".join(_Reference(item, lengths).function()) for key, item in distinct.items()}
+            calls = [(launch, functions.setdefault(texts[id(x)], f"kernel{len(functions)}")) for launch, x in made]
+            label = ", ".join([entry.name, *(f"{name} {length}" for name, length in lengths.items())])
+            cases += [
+                "",
+                "",
+                *_whole(entry, calls, lengths),
+                "",
+                "",
+                "arguments = {}",
+                *_arguments(request, entry, lengths),
+            ]
+            cases.append(f"CASES.append(Case({label!a}, {place}, arguments, reference))")
+    lines = ["", f"JUMPS += {sorted({op.function.data for op in maps if _jumps(op)})}"]
+    for text, name in functions.items():
+        lines += ["", "", f"def {name}{text}"]
+    return fixed + "\n" + "\n".join([*lines, *cases]) + "\n"
+
+
+def _lengths_to_check(module: Module) -> list[Lengths]:
+    """For each range of a length, one that ends within a tile, if the Module allows it."""
+    ranges = dict.fromkeys(tuple(launch.kernel.dims.items()) for launch in module.launches if launch.when != TRUE)
+    found = []
+    for ends in (module.dims | dict(each) for each in ranges or [()]):
+        ragged = {name: end - end // 10 for name, end in ends.items()}
+        found.append(next((each for each in (ragged, ends) if module.allows(each)), module.dims))
+    return list({repr(each): each for each in reversed(found)}.values())
+
+
+def _arguments(request: Request, module: Module, lengths: Lengths) -> Iterator[str]:
+    limits = index_limits(module)
     for key, value in module.arguments.items():
         given = literal(value)
         if isinstance(value, Tensor) and key in module.parameters:
-            given = f"Input({value.shape}, {value.dtype.name!r}, limit={limits.get(key, 0)})"
+            given = f"Input({sizes_at(value.sizes, lengths)}, {value.dtype.name!r}, limit={limits.get(key, 0)})"
         elif isinstance(value, Tensor):
             given = f"Input({request.memory.storage[key].shape}, {value.dtype.name!r}, is_owned=True)"
-        lines.append(f"ARGUMENTS[{key!a}] = {given}")
-    maps = [op for item in request.distinct_items for op in tile.find(item.problem.kernel, tile.MapOp)]
-    lines.append(f"JUMPS += {sorted({op.function.data for op in maps if _jumps(op)})}")
-    functions: dict[str, str] = {}  # Their names, by their text.
-    names = {}
-    for item in request.distinct_items:
-        text = "\n".join(_Reference(item).function())
-        names[id(item)] = functions.setdefault(text, f"kernel{len(functions)}")
-    for text, name in functions.items():
-        lines += ["", "", f"def {name}{text}"]
-    calls = [names[id(item)] for item in request.items]
-    lines += ["", "", *_whole(module, calls), "", "", "def main(op):", "    return run(op, reference)"]
-    return fixed + "\n" + "\n".join(lines) + "\n"
+        yield f"arguments[{key!a}] = {given}"
 
 
 def _jumps(op: tile.MapOp) -> bool:
@@ -56,31 +86,34 @@ def _jumps(op: tile.MapOp) -> bool:
     return (FUNCTIONS[op.function.data].jumps or truncates) and any(tile.dtype_of(x).is_float for x in op.operands)
 
 
-def _whole(module: Module, calls: Sequence[str]) -> Iterator[str]:
+def _whole(module: Module, calls: Sequence[tuple[Launch, str]], lengths: Lengths) -> Iterator[str]:
     inputs = [key for key, value in module.arguments.items() if isinstance(value, Tensor)]
     names = {key: f"{name}_tensor" for key, name in identifiers([*inputs, *module.made]).items()}
     yield f"def reference(device, {', '.join(names[key] for key in inputs)}):"
     yield '    """What the entry point returns, and the arguments that it writes, each with its name."""'
     for key, tensor in module.made.items():
-        yield f"    {names[key]} = np.zeros({tensor.shape}, {'float' if tensor.dtype.is_float else 'np.int64'})"
-    for launch, call in zip(module.launches, calls, strict=True):
+        kind = "float" if tensor.dtype.is_float else "np.int64"
+        yield f"    {names[key]} = np.zeros({sizes_at(tensor.sizes, lengths)}, {kind})"
+    for launch, call in calls:
         views = []
         for own, tensor in launch.kernel.tensors.items():
             name, view = names[launch.bound[own]], launch.views.get(own)
             views.append(
                 f"view({name}, {tensor.shape}, {view.start}, {view.steps})"
                 if view
-                else f"{name}.reshape({tensor.shape})"
+                else f"{name}.reshape({sizes_at(tensor.sizes, lengths)})"
             )
         yield f"    {call}(device, {', '.join(views)})"
-    results = ", ".join(f"({view.name!a}, {names[view.name]}.reshape({view.shape}))" for view in module.results)
+    results = ", ".join(
+        f"({view.name!a}, {names[view.name]}.reshape({sizes_at(view.shape, lengths)}))" for view in module.results
+    )
     written = ", ".join(f"({key!a}, {names[key]})" for key in module.written if key in inputs)
     yield f"    return [{results}], [{written}]"
 
 
 class _Reference:
-    def __init__(self, item: Item) -> None:
-        self.kernel, self.options = item.problem.kernel, item.problem.options
+    def __init__(self, item: Item, lengths: Lengths) -> None:
+        self.kernel, self.options = with_lengths(item.problem.kernel, lengths), item.problem.options
         self.axes = {axis: f"{name}_lanes" for axis, name in identifiers(self.kernel.axes).items()}
         self.tensors = {tensor: f"{name}_tensor" for tensor, name in identifiers(self.kernel.tensors).items()}
         self.values: dict[SSAValue, str] = {}

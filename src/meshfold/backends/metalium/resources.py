@@ -109,6 +109,11 @@ class Resources:
         is_active = sum(activities, np.zeros_like(xs)) > 0
         self.columns, self.rows = int(xs[is_active].max()) + 1, int(ys[is_active].max()) + 1
 
+    @property
+    def first_length(self) -> int:
+        """Among a kernel's common arguments: the tensors' addresses and the cores' coordinates come before."""
+        return len(self.tensors) + self.columns + self.rows
+
     def require(self, name: str) -> None:
         """Adds `CONSTANTS` or `FENCE`, after the Program's buffers."""
         if name not in self.circular:

@@ -1,5 +1,6 @@
 """A mover's reads and writes of tensors, as each one's walk says. `support/meshfold_runs.h` has what they call."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import PureWindowsPath
@@ -24,12 +25,12 @@ from meshfold.dtypes import BlockFloat, boolean, i64
 from meshfold.ir import flow
 from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import place_of
-from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, var
+from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, ceil_div, expr, product, var
 from meshfold.ir.flow import Buffer
+from meshfold.ir.lengths import Size
 from meshfold.ir.ranges import bounds, simplify
 from meshfold.ir.storage import ROWS, flat_offset, index_at
 from meshfold.ir.walks import LINE, RunWalk, TileWalk
-from meshfold.plan.native import unproved_bounds
 from meshfold.plan.transfers import STAGING
 
 _LINES = 16
@@ -58,9 +59,10 @@ class Tensors:
 
     def elements(self, name: str) -> str:
         storage, pages = self.resources.homes[name].stored, self.pages(name)
-        count, rows, columns = storage.matrices
+        count, rows, columns = storage.matrices_in_call
+        sizes = ", ".join(map(self.code.text, (rows, columns, count * rows * columns)))
         kind = f"{self.element_type(name)}, Format::{storage.format.upper()}"
-        arguments = f"{self.code.name(name, 'layout')}, {pages}, {rows}, {columns}, {count * rows * columns}"
+        arguments = f"{self.code.name(name, 'layout')}, {pages}, {sizes}"
         identifier = self.code.name(name, "elements")
         return self._declare(identifier, f"const auto {identifier} = stored<{kind}>({arguments});")
 
@@ -80,7 +82,7 @@ class Tensors:
         offset = var("table.offset")
         stored = flat_offset(index_at(offset, home.shape), home.shape, home.stored.view) if home.stored.view else offset
         entry = f"{self.elements(name)}.look_up({code.text(stored)}, {self.staging()}, {line})"
-        is_outside = code.text((offset < 0) | (offset >= self.writer.problem.tensors[name].size))
+        is_outside = code.text((offset < 0) | (offset >= product(self.writer.problem.tensors[name].sizes)))
         function = f"[&](int64_t {code.text(offset)}) {{ return {is_outside} ? OUTSIDE : {entry}; }}"
         return self._declare(identifier, f"const auto {identifier} = {function};")
 
@@ -123,7 +125,7 @@ class Transfer:
             near = self._near(tile_index(buffer, at) * size)
             valid = self.access.valid.substitute(lanes)
             with self._only_if(valid, otherwise=self._fill(near, size) if self.is_read and valid != TRUE else ""):
-                unproved = unproved_bounds(self.problem, self.access)
+                unproved = self.problem.transfers.unproved_bounds(self.access)
                 with self._checked([(index.substitute(lanes), size) for index, size in unproved]):
                     far = f"{self.tensors.pages(name)}.get_noc_addr({code.text(self._page(walk).substitute(lanes))})"
                     code.line(self._tile_call(far, near, size, converts))
@@ -131,8 +133,8 @@ class Transfer:
             code.line("pieces.land();")
 
     def _page(self, walk: TileWalk) -> Expr:
-        _, rows, columns = self.home.stored.matrices
-        return (walk.matrix * -(-rows // EDGE) + walk.row // EDGE) * -(-columns // EDGE) + walk.column // EDGE
+        _, rows, columns = self.home.stored.matrices_in_call
+        return (walk.matrix * ceil_div(rows, EDGE) + walk.row // EDGE) * ceil_div(columns, EDGE) + walk.column // EDGE
 
     def _tile_call(self, far: str, near: str, size: int, converts: bool) -> str:
         if self.is_read:
@@ -183,14 +185,16 @@ class Transfer:
 
     def _run_checks(
         self, walk: RunWalk, at: Mapping[str, Expr], lane: Expr, count: Expr, offset: Expr
-    ) -> Iterator[tuple[Expr, int]]:
+    ) -> Iterator[tuple[Expr, Size]]:
         """At both ends: each index that is looked up against its dimension, and any other against the whole tensor."""
-        if self.buffer.name in self.tensors.writer.held_tables or not unproved_bounds(self.problem, self.access):
+        if self.buffer.name in self.tensors.writer.held_tables or not self.problem.transfers.unproved_bounds(
+            self.access
+        ):
             return
         for check in checked_indices(self.problem, self.access):
             for end in (lane, lane + count - 1):
                 yield check.position.substitute({**at, self.buffer.layout[-1]: end}), check.size
-        elements = int(np.prod(self.home.stored.shape))
+        elements = math.prod(self.home.stored.sizes)
         yield from ((end, elements) for end in (offset, offset + (count - 1) * walk.step))
 
     def _in_slot(self, within: Mapping[str, Expr], lane: Expr) -> str:
@@ -210,7 +214,7 @@ class Transfer:
         return f"{self.tensors.staging()}.fill({near}, {size}, {_pattern(self.buffer, self.access.fill):#x});"
 
     @contextmanager
-    def _checked(self, checks: Iterable[tuple[Expr, int]]) -> Iterator[None]:
+    def _checked(self, checks: Iterable[tuple[Expr, Size]]) -> Iterator[None]:
         """What is outside its tensor is skipped, and the host is told."""
         tests = []
         for number, (index, size) in enumerate(dict.fromkeys(checks)):
@@ -235,7 +239,7 @@ class Transfer:
         resources, complaint = self.resources, plain(f"{PureWindowsPath(place_of(self.op)).name}: {text}")
         if complaint not in resources.complaints:
             resources.complaints.append(complaint)
-        arguments = len(resources.tensors) + resources.columns + resources.rows
+        arguments = resources.first_length + len(self.problem.kernel.dims)
         return f"{self.tensors.staging()}.complain({arguments}, {resources.complaints.index(complaint)});"
 
 

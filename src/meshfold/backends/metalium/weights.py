@@ -3,11 +3,12 @@
 import numpy as np
 from safetensors.numpy import save
 
-from meshfold.backends.metalium.resources import EDGE, tile_bytes
+from meshfold.backends.metalium.resources import EDGE, on_device, tile_bytes
 from meshfold.backends.request import Request
-from meshfold.dtypes import Array, bfp4, boolean, fp8, i64
+from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, fp8, i64
 from meshfold.errors import Error
-from meshfold.ir.module import Role
+from meshfold.ir.lengths import Size
+from meshfold.ir.module import Role, Variable
 from meshfold.ir.storage import ROWS, Storage
 
 _FACE = EDGE // 2
@@ -18,6 +19,8 @@ def tensor_files(request: Request) -> dict[str, bytes]:
     for name, variable in request.module.variables.items():
         if variable.value:
             values = np.asarray(variable.value())
+            if starts_as_zeros(variable):
+                continue
             if variable.tensor.dtype is i64 and (values != values.astype(np.int32)).any():
                 raise Error(
                     f"{name} holds integers of more than 32 bits, which no ttnn tensor does. Make them smaller."
@@ -35,11 +38,16 @@ def tensor_files(request: Request) -> dict[str, bytes]:
     }
 
 
-def allocated_shape(request: Request, name: str) -> tuple[int, ...]:
+def starts_as_zeros(variable: Variable) -> bool:
+    """Such state, as a cache is, need not be in the file."""
+    return variable.role is Role.STATE and variable.value is not None and not variable.value().any()
+
+
+def allocated_shape(request: Request, name: str) -> tuple[Size, ...]:
     """The rows of a Module's own tensor are padded, so that its pages are one size in DRAM and in L1."""
     storage, module = request.memory.storage[name], request.module
-    if storage.format != ROWS or module.variables[name].role in (Role.INPUT, Role.OUTPUT):
-        return storage.shape
+    if storage.format != ROWS or storage.lengths or module.variables[name].role in (Role.INPUT, Role.OUTPUT):
+        return storage.sizes
     machine = request.items[0].problem.machine
     lanes = machine.memory(machine.leaf).alignment * 8 // storage.dtype.bits
     return *storage.shape[:-1], -(-storage.shape[-1] // lanes) * lanes
@@ -63,6 +71,8 @@ def as_pages(values: Array, storage: Storage, allocated: tuple[int, ...]) -> Arr
         padded = np.pad(matrices, [(0, 0), (0, -rows % EDGE), (0, -columns % EDGE)])
         faces = padded.reshape(-1, 2, _FACE, padded.shape[2] // EDGE, 2, _FACE)
         pages = faces.transpose(0, 3, 1, 4, 2, 5).reshape(-1, EDGE * EDGE)
-    if storage.dtype is boolean:
-        return np.stack([bfp4.encode(page) for page in pages])
+    if isinstance(held := on_device(storage.dtype), BlockFloat):
+        # A page has its exponents, and then its mantissas.
+        encoded, exponents = held.encode(pages), pages.size // EXPONENT_GROUP
+        return np.hstack([part.reshape(len(pages), -1) for part in (encoded[:exponents], encoded[exponents:])])
     return np.ascontiguousarray(pages.view(np.uint8) if storage.dtype is fp8 else pages)

@@ -14,7 +14,7 @@ from meshfold.dtypes import Array, BlockFloat, Tensor
 from meshfold.errors import Error
 from meshfold.frontends.dsl import trace as tracing
 from meshfold.frontends.dsl.rewriting import with_carried_variables
-from meshfold.frontends.dsl.values import TensorRef
+from meshfold.frontends.dsl.values import TensorRef, varying
 from meshfold.frontends.launching import (
     Launcher,
     as_array,
@@ -26,9 +26,13 @@ from meshfold.frontends.launching import (
     is_torch,
 )
 from meshfold.ir.attributes import location
+from meshfold.ir.binding import with_lengths
+from meshfold.ir.expr import TRUE
 from meshfold.ir.independence import check_block_independence
+from meshfold.ir.lengths import in_words
+from meshfold.ir.periods import is_inside
 from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
-from meshfold.ir.tile import Kernel, Signature
+from meshfold.ir.tile import Kernel, Signature, refuse
 from meshfold.ir.verify import verify_kernel
 from meshfold.support.forking import cached_property
 
@@ -89,6 +93,20 @@ def _check_kinds(function: Callable[..., Any], arguments: Mapping[str, Any]) -> 
             raise Error(f"{function.__name__}: {name} is {given}. Pass {wanted.get(kinds[0], 'a number')}.")
 
 
+def _check_lengths(kernel: Kernel) -> None:
+    """An access that keeps within the largest shape may still leave a smaller one."""
+    for op in kernel.accesses:
+        access = op.access.data
+        for dimension, (index, size) in enumerate(zip(access.index, kernel.tensors[access.tensor].sizes, strict=True)):
+            is_plain = access.valid == TRUE and not index.lookups and index.with_dims(index.dims).is_affine
+            if is_plain and not is_inside(index, TRUE, size, kernel.signature.data.axes):
+                raise refuse(
+                    op,
+                    f"in some calls, index {in_words(index)} leaves dimension {dimension} of {access.tensor}, which "
+                    f"has {size} elements. Check the shapes, or mask the access.",
+                )
+
+
 class KernelFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
@@ -117,7 +135,7 @@ class KernelFunction:
         tensors: dict[str, Tensor] = {name: describe(value) for name, value in arguments.items() if is_tensor(value)}
         _check_kinds(self._function, arguments)
         trace.names += tensors
-        refs = {name: TensorRef(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+        refs = {name: TensorRef(name, varying(tensor.sizes), tensor.dtype) for name, tensor in tensors.items()}
         bound = inspect.BoundArguments(inspect.signature(self._function), {**arguments, **refs})
         token = tracing.active.set(trace)
         try:
@@ -134,7 +152,8 @@ class KernelFunction:
         widen_types(trace.body)
         simplify_block(trace.body)
         verify_kernel(kernel)
-        check_block_independence(kernel)
+        _check_lengths(kernel)
+        check_block_independence(with_lengths(kernel, kernel.dims) if kernel.dims else kernel)
         infer_combines(kernel)
         traced = Traced(kernel, returned)
         for value in traced.results:

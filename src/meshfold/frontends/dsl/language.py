@@ -5,10 +5,11 @@ from typing import Any
 
 from meshfold.dtypes import as_dtype, f32
 from meshfold.frontends.dsl.trace import current, refuse
-from meshfold.frontends.dsl.values import Index, Operand, TensorRef, Tile, apply, as_tile, axis_name, contract
+from meshfold.frontends.dsl.values import Index, Operand, TensorRef, Tile, apply, as_tile, axis_name, contract, varying
 from meshfold.ir import tile
 from meshfold.ir.expr import var
 from meshfold.ir.functions import FUNCTIONS
+from meshfold.ir.lengths import Length
 
 
 def empty(shape: Sequence[int], dtype: object, name: str = "out") -> TensorRef:
@@ -18,7 +19,9 @@ def empty(shape: Sequence[int], dtype: object, name: str = "out") -> TensorRef:
         number += 1
         unique = f"{name}{number}"
     trace.names.append(unique)
-    return TensorRef(unique, tuple(map(int, shape)), as_dtype(dtype))
+    return TensorRef(
+        unique, varying(size if isinstance(size, Length) else int(size) for size in shape), as_dtype(dtype)
+    )
 
 
 def axis(**axes: int) -> Any:

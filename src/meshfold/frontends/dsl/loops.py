@@ -18,9 +18,10 @@ from meshfold.dtypes import boolean
 from meshfold.errors import Error
 from meshfold.frontends.dsl.state import Snapshot, changes, snapshot
 from meshfold.frontends.dsl.trace import block_of, current, refuse
-from meshfold.frontends.dsl.values import Index, Tile, arithmetic_type, as_tile, index_expr
+from meshfold.frontends.dsl.values import Index, Tile, arithmetic_type, as_tile, index_expr, is_always
 from meshfold.ir import tile
 from meshfold.ir.expr import Expr, expr, var
+from meshfold.ir.lengths import Length
 from meshfold.ir.simplify import retype
 
 Combine = Callable[..., Any]
@@ -217,7 +218,9 @@ def loop(
         raise refuse("mf.loop takes one axis, as in mf.loop(k=K). Nest loops for more.")
     ((name, extent),) = axis.items()
     current().declare(name, extent, block)
-    end, axes = expr(int(extent)) if stop is None else index_expr(stop), current().axes
+    axes = current().axes
+    is_whole = stop is None or (isinstance(stop, Length) and is_always(stop, extent))
+    end = expr(axes[name].extent) if is_whole else index_expr(stop)
     for other in (other for found in end.lookups for other in found.args[0].variables):
         axes[other] = axes[other]._replace(block=1)  # A block must have one end.
     return Loop(name, end, combine)

@@ -12,12 +12,26 @@ from typing import Any
 import numpy as np
 
 from meshfold.frontends.dsl.values import Index, TensorRef, Tile
+from meshfold.ir.lengths import Length
 
 Snapshot = dict[str, Tile | str]
 """Tiles, and the text of every other value, by where they are held: `state.sums[0]`."""
 
 _DEEPEST = 6
-_PLAIN = (int, float, complex, str, bytes, bytearray, array.array, itertools.count, np.generic, Index, TensorRef)
+_PLAIN = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    bytearray,
+    array.array,
+    itertools.count,
+    np.generic,
+    Length,
+    Index,
+    TensorRef,
+)
 
 
 def snapshot(variables: Mapping[str, Any]) -> Snapshot:

@@ -12,12 +12,13 @@ from typing import TypeVar
 from xdsl.ir import Block, Operation, SSAValue
 
 from meshfold.errors import Error
+from meshfold.ir import lengths
 from meshfold.ir.attributes import location
 from meshfold.ir.tile import Axis, Parameter
 
 Op = TypeVar("Op", bound=Operation)
 
-_HERE = str(Path(__file__).parent)
+_OURS = str(Path(__file__).parent), lengths.__file__
 active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
@@ -52,9 +53,9 @@ class Trace:
     def declare(self, name: str, extent: object, block: int = 0) -> None:
         if not name.isidentifier() or keyword.iskeyword(name) or name == "_":
             raise refuse(f"'{name}' cannot name an axis. Use an identifier.")
-        if not hasattr(extent, "__index__") or extent.__index__() < 1:
+        if not hasattr(extent, "__index__") or lengths.capacity(extent) < 1:
             raise refuse(f"axis {name} needs a whole number of elements, 1 or more; it was given {extent!r}.")
-        axis = Axis(name, extent.__index__(), block)
+        axis = Axis.of(name, extent, block)
         if (known := self.axes.setdefault(name, axis)) != axis:
             raise refuse(f"axis {name} has {known.extent} elements, and here {axis.extent}. Use another name.")
 
@@ -72,7 +73,7 @@ def current() -> Trace:
 
 def user_line() -> tuple[str, int]:
     frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_HERE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

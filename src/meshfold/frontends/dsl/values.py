@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -13,14 +13,17 @@ from xdsl.ir import SSAValue
 
 from meshfold import dtypes
 from meshfold.dtypes import DType, Tensor
+from meshfold.errors import Error
 from meshfold.frontends.dsl.trace import current, refuse
 from meshfold.frontends.indices import as_index
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, expr, var
+from meshfold.ir.lengths import Length, Size, as_size
+from meshfold.ir.periods import is_inside
 from meshfold.ir.ranges import bounds, simplify
 
-Operand: TypeAlias = "Tile | Index | float"
+Operand: TypeAlias = "Tile | Index | Length | float"
 _COMPARISONS = ("lt", "le", "eq", "ne")
 
 
@@ -28,7 +31,7 @@ def _index_method(combine: Callable[[Expr, Expr], Expr], on_tiles: str) -> Calla
     """Integers and indices give an index. With anything else, the index is first made a tile."""
 
     def method(self: Index, other: Any) -> Any:
-        if isinstance(other, Index | int | np.integer):
+        if isinstance(other, Index | Length | int | np.integer):
             return Index(combine(self.expr, index_expr(other)))
         return getattr(as_tile(self), on_tiles)(other)
 
@@ -86,12 +89,12 @@ def _condition(value: Expr) -> Expr:
 
 
 def index_expr(index: object) -> Expr:
-    if isinstance(index, Index):
+    if isinstance(index, Index | Length):
         return index.expr
     if isinstance(index, int | np.integer):
         return expr(int(index))
     if isinstance(index, Tile):
-        shapes = {name: parameter.shape for name, parameter in current().tensors.items()}
+        shapes = {name: parameter.tensor.sizes for name, parameter in current().tensors.items()}
         if (found := as_index(index.value, shapes, current().extents)) is not None:
             return found
         raise refuse("a tile can be an index only if it is made of loaded integers and axes, with no reduction.")
@@ -105,7 +108,7 @@ def axis_name(axis: object) -> str:
     return next(iter(value.variables))
 
 
-def _tile_method(function: str, swapped: bool = False) -> Callable[[Tile, Any], Any]:
+def _tile_method(function: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
     return lambda self, other: apply(function, *((other, self) if swapped else (self, other)))
 
 
@@ -138,7 +141,7 @@ class Tile:
 
     def __floordiv__(self, divisor: int) -> Tile:
         """Of integers, by a positive number."""
-        if self.dtype.is_float or not isinstance(divisor, int) or divisor < 1:
+        if self.dtype.is_float or not isinstance(divisor, int | Length) or divisor < 1:
             raise refuse(f"`//` and `%` divide integers by a positive number, not {self.dtype} values by {divisor}.")
         return apply("quotient", self - apply("select", self < 0, divisor - 1, 0), divisor)
 
@@ -185,6 +188,53 @@ class Tile:
         return Tile(op.result, tuple(axis for axis in self.axes if axis not in over))
 
 
+class Varying(Length):
+    """A size that each call chooses. Beside a float, or in a true division, it is a tile of one number.
+
+    It refuses a comparison whose outcome depends on the call, as an `if` would take one branch for all.
+    """
+
+    __hash__ = Length.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Length | int) and self._decide(self.expr.equals(other))
+
+    def __add__(self, other: Any) -> Any:
+        return apply("add", self, other) if isinstance(other, float) else super().__add__(other)
+
+    def __mul__(self, other: Any) -> Any:
+        return apply("mul", self, other) if isinstance(other, float) else super().__mul__(other)
+
+    def __sub__(self, other: Any) -> Any:
+        return apply("sub", self, other) if isinstance(other, float) else super().__sub__(other)
+
+    __radd__, __rmul__ = __add__, __mul__
+    __truediv__, __rtruediv__, __pow__ = _tile_method("div"), _tile_method("div", swapped=True), _tile_method("pow")
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def _like(self, value: Expr) -> Size:
+        return varying([as_size(value)])[0]
+
+    def _undecided(self, need: str) -> Error:
+        return refuse(str(super()._undecided(need)))
+
+
+def varying(sizes: Iterable[Size]) -> tuple[Size, ...]:
+    return tuple(Varying(size.expr) if isinstance(size, Length) else size for size in sizes)
+
+
+def plain(sizes: Iterable[Size]) -> tuple[Size, ...]:
+    """The inverse of `varying`."""
+    return tuple(as_size(size) if isinstance(size, Length) else size for size in sizes)
+
+
+def is_always(size: Size, other: Size) -> bool:
+    """Whether two sizes are equal in every call."""
+    return expr(size) == expr(other)
+
+
 def contract(left: Tile, right: Tile, over: Sequence[str]) -> Tile:
     op = current().emit(tile.DotOp(left.value, right.value, over, arithmetic_type([left.dtype, right.dtype])))
     return Tile(op.result, tuple(axis for axis in dict.fromkeys(left.axes + right.axes) if axis not in over))
@@ -202,7 +252,7 @@ def as_tile(operand: object) -> Tile:
     match operand:
         case Tile():
             return operand
-        case Index(expr=index):
+        case Index(expr=index) | Length(expr=index):
             op = tile.IndexOp(index, dtypes.boolean if _is_condition(index) else dtypes.i32)
         case bool() | np.bool_():
             op = tile.ConstantOp(int(operand), dtypes.boolean)
@@ -242,11 +292,15 @@ class TensorRef:
     """A tensor outside the cores. Indexing it loads a tile, and assigning to it stores one."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     dtype: DType
 
     def __str__(self) -> str:
-        return str(Tensor(self.shape, self.dtype))
+        return str(self.tensor)
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(plain(self.shape), self.dtype)
 
     @property
     def ndim(self) -> int:
@@ -255,11 +309,14 @@ class TensorRef:
     def reshape(self, *shape: Any) -> TensorRef:
         """The same elements in row-major order. A kernel sees each tensor in one shape."""
         wanted = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        size, known = math.prod(self.shape), math.prod(extent for extent in wanted if extent != -1)
-        filled = tuple(size // max(known, 1) if extent == -1 else int(extent) for extent in wanted)
+        size, known = math.prod(plain(self.shape)), math.prod(extent for extent in plain(wanted) if extent != -1)
+        filled = Tensor(
+            [size // (known or 1) if extent == -1 else extent for extent in plain(wanted)], self.dtype
+        ).sizes
         if math.prod(filled) != size:
-            raise refuse(f"{self.name} has {size:,} elements, so it cannot take the shape {wanted}.")
-        return TensorRef(self.name, filled, self.dtype)
+            count = size if isinstance(size, Length) else f"{size:,}"
+            raise refuse(f"{self.name} has {count} elements, so it cannot take the shape {wanted}.")
+        return TensorRef(self.name, varying(filled), self.dtype)
 
     def __getitem__(self, key: Any) -> Tile:
         return self.load(key)
@@ -268,13 +325,17 @@ class TensorRef:
         """Lanes where `where` fails give `fill`. Without `where`, so do positions outside the tensor."""
         index, valid = self._index(key), _predicate(where)
         if fill is not None and where is None:
-            for position, size in zip(index, self.shape, strict=True):
+            for position, size in zip(index, self.tensor.sizes, strict=True):
                 low, high = bounds(position, current().extents)
-                valid &= (position >= 0 if low < 0 else TRUE) & (position < size if high >= size else TRUE)
+                ends_within = high < size if isinstance(size, int) else self._is_inside(position, size)
+                valid &= (position >= 0 if low < 0 else TRUE) & (TRUE if ends_within else position < size)
         access = Access(self.name, index, valid, fill if fill is not None and valid != TRUE else 0.0)
         op = current().emit(tile.LoadOp(access, self.dtype))
         axes = (axis for each in (*index, valid) for axis in sorted(each.variables))
         return Tile(op.result, tuple(dict.fromkeys(axes)))
+
+    def _is_inside(self, position: Expr, size: Size) -> bool:
+        return is_inside(position, TRUE, size, tuple(current().axes.values()))
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         self.store(key, value)
@@ -291,7 +352,7 @@ class TensorRef:
             raise refuse("name the axis of a whole dimension: `d = mf.axis(d=size)`, then index with d.")
         if len(parts) != self.ndim:
             raise refuse(f"{self.name} is {self}, so it takes {self.ndim} indices, not {len(parts)}.")
-        parameter = tile.Parameter(self.name, self.shape, self.dtype)
+        parameter = tile.Parameter.of(self.name, self.tensor)
         if (seen := current().tensors.setdefault(self.name, parameter)) != parameter:
             raise refuse(f"{self.name} is used as {seen.tensor} and as {self}. Use one shape throughout.")
         return tuple(

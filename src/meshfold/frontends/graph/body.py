@@ -9,6 +9,7 @@ from meshfold.frontends.graph.positions import Position
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, var
+from meshfold.ir.lengths import Size
 from meshfold.support.forking import cached_property
 
 
@@ -19,6 +20,14 @@ class Body:
     """The source's operators that it carries out, its own first."""
     block: Block = field(default_factory=Block)
     extents: dict[str, int] = field(default_factory=dict)
+    lengths: dict[str, Size] = field(default_factory=dict)
+    """Of the axes that vary."""
+    single: set[str] = field(default_factory=set)
+    """The axes by which a mask or a loop's end is looked up. A block has one lane of each."""
+    dense: dict[str, Shape] = field(default_factory=dict)
+    """The caller's tensors whose shapes vary. Those are not padded, so it sees them in these very shapes."""
+    is_in_place: bool = False
+    """Whether it changes only part of its result."""
     grid: list[str] = field(default_factory=list)
     tensors: dict[Node, str] = field(default_factory=dict)
     """Named by their order, so that like layers give the very same kernel."""

@@ -1,6 +1,6 @@
 """The values of constant nodes, in NumPy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -8,15 +8,19 @@ import numpy as np
 from meshfold.dtypes import Array
 from meshfold.errors import Error
 from meshfold.frontends.graph.nodes import (
-    GATHERED,
+    Absent,
     Attention,
     Constant,
+    Index,
     Map,
     Node,
     Product,
     Reduce,
     Reindex,
     Reshape,
+    Scatter,
+    dimension,
+    gathered,
     in_order,
 )
 from meshfold.ir.expr import TRUE
@@ -50,7 +54,22 @@ def value_of(node: Node, inputs: Mapping[Node, Array] | None = None) -> Array:
     return found[node]
 
 
+def value_with(node: Node, weights: Callable[[str], Array]) -> Array:
+    """`weights` gives the values of absent constants, by their names."""
+    absent = (each for each in in_order([node], lambda each: not each.is_absent) if isinstance(each, Absent))
+    return value_of(node, {each: weights(each.name).astype(each.dtype.numpy, copy=False) for each in absent})
+
+
+def _lanes(shape: Sequence[int], tables: Sequence[Array]) -> dict[str, Array]:
+    positions = {str(dimension(d)): at for d, at in enumerate(np.ix_(*map(np.arange, shape)))}
+    return positions | {str(gathered(number)): table for number, table in enumerate(tables)}
+
+
 def _computed(node: Node, operands: list[Array]) -> Array:
+    if isinstance(node, Index):
+        return np.asarray(node.value.evaluate(_lanes(node.shape, ())))
+    if isinstance(node, Scatter):
+        return _scattered(node, *operands)
     if isinstance(node, Reshape):
         return operands[0].reshape(node.shape)
     if isinstance(node, Reindex):
@@ -63,6 +82,7 @@ def _computed(node: Node, operands: list[Array]) -> Array:
         return np.asarray(COMBINES[node.combine].reduce(wide[0], -1, initial=wide[0].dtype.type(empty)))
     if isinstance(node, Attention):
         scores = np.where(np.tri(*wide[0].shape[-2:]) + (not node.causal), wide[0], -np.inf)
+        scores = np.where(node.keep.evaluate(_lanes(scores.shape, wide[2:])), scores, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         wide[0] = weights / weights.sum(-1, keepdims=True)
         wide[0] = np.where(node.safe & (scores == -np.inf), 0, wide[0])
@@ -70,16 +90,28 @@ def _computed(node: Node, operands: list[Array]) -> Array:
     return np.asarray(wide[0] @ wide[1])
 
 
-def _reindexed(node: Reindex, source: Array, gathered: Array | None = None) -> Array:
+def _reindexed(node: Reindex, source: Array, *tables: Array) -> Array:
     if node.order:
         return source.transpose(node.order)
-    lanes = {f"d{d}": at for d, at in enumerate(np.ix_(*map(np.arange, node.shape)))} | {GATHERED: gathered}
+    lanes = _lanes(node.shape, tables)
     valid = node.valid.evaluate(lanes) != 0
     index = tuple(np.where(valid, each.evaluate(lanes), 0) for each in node.index)
     if any(((at < 0) | (at >= size)).any() for at, size in zip(index, source.shape, strict=True)) and source.size:
         raise Error(f"a constant index is outside a tensor of shape {source.shape}.")
     picked = source[index] if source.size else np.zeros((), source.dtype)
     return np.asarray(picked if node.valid == TRUE else np.where(valid, picked, source.dtype.type(node.fill)))
+
+
+def _scattered(node: Scatter, base: Array, values: Array, *tables: Array) -> Array:
+    result, lanes = base.copy(), _lanes(values.shape, tables)
+    index = tuple(np.broadcast_to(each.evaluate(lanes), values.shape) for each in node.index)
+    if any(((at < 0) | (at >= size)).any() for at, size in zip(index, base.shape, strict=True)):
+        raise Error(f"a constant index is outside a tensor of shape {base.shape}.")
+    if node.combine:
+        COMBINES[node.combine].at(result, index, values)
+    else:
+        result[index] = values
+    return result
 
 
 def number_of(node: Node) -> float | None:

@@ -9,13 +9,14 @@ No kernel grows past what `Growth` allows, so a graph's compile time is about li
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from meshfold.frontends.graph.graph import Graph, own
 from meshfold.frontends.graph.growth import Growth, loaded_operands
 from meshfold.frontends.graph.nodes import (
     Attention,
+    Index,
     Input,
     Map,
     Node,
@@ -23,9 +24,11 @@ from meshfold.frontends.graph.nodes import (
     Reduce,
     Reindex,
     Reshape,
+    Scatter,
     View,
     in_order,
     is_folded,
+    runs,
 )
 from meshfold.frontends.graph.positions import Position
 from meshfold.ir.costs import function_cycles
@@ -40,6 +43,8 @@ _TILE_EDGE, _BLOCK = 32, 512
 """The narrowest and a typical block of a product. Each block across it computes an inline operand again."""
 _MOST_REPEATS_OF_ROWS = 8
 """How often a kernel may compute what needs a row's statistics, before storing it is cheaper."""
+_OPERATIONS_ON_A_ROW, _LAUNCHES_FOR_A_ROW = 4, 8
+"""A norm's work on each element, and what its passes cost apart: two more launches, and merging their parts."""
 _DEEPEST = 100
 """The longest chain of nodes between two products that one kernel computes. Kernels are written by recursion."""
 
@@ -48,17 +53,17 @@ _DEEPEST = 100
 class Group:
     root: Node
     anchor: Node | None = None
-    """The product, attention or reduction whose elements the kernel's lanes are."""
-    row: int = 0
-    """In a kernel that reduces rows and spreads the results over them again, their length."""
+    """The product, attention, reduction or scatter whose elements the kernel's lanes are."""
+    matrix: Node | None = None
+    """In a kernel that reduces rows and spreads the results over them again, a node of those rows."""
     members: set[Node] = field(default_factory=set)
     views: list[Node] = field(default_factory=list)
     """From the last node that is computed to the root, if the store absorbs any."""
 
 
-def fuse(graph: Graph, machine: Machine) -> list[Group]:
+def fuse(graph: Graph, results: Sequence[Node], machine: Machine) -> list[Group]:
     """In an order in which they can run."""
-    return _Fusion(graph, machine).groups()
+    return _Fusion(graph, results, machine).groups()
 
 
 def stored(node: Node) -> Node:
@@ -77,16 +82,16 @@ def stored_at(views: list[Node], position: Position, extents: dict[str, int]) ->
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, results: Sequence[Node], machine: Machine) -> None:
         self.graph, self.machine = graph, machine
-        needed = in_order(graph.outputs, is_folded)
+        needed = in_order(results, is_folded)
         self.order = [node for node in needed if not isinstance(node, Input) and not is_folded(node)]
         self.place = {node: number for number, node in enumerate(self.order)}
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in self.order:
             for operand in dict.fromkeys(node.operands):
                 self.users[operand].append(node)
-        self.forced = {stored(node) for node in graph.outputs} | graph.barriers
+        self.forced = {stored(node) for node in results} | graph.barriers
         """The nodes that are stored whatever it costs."""
         depths = dict[Node, int]()
         for node in self.order:
@@ -94,9 +99,10 @@ class _Fusion:
             depths[node] = 0 if isinstance(node, Product | Attention) else 1 + max(inline_depths, default=0)
             if depths[node] > _DEEPEST and isinstance(node, Map):
                 self.forced.add(node)
-            if isinstance(node, Reindex) and node.operands[1:]:  # A gather's ids are looked up in memory.
-                self.forced.add(_viewed(node.operands[1]))
-            if not graph.fuses and node in graph.results:
+            self.forced.update(map(_viewed, node.tables))  # They are looked up in memory.
+            if isinstance(node, Scatter):
+                self.forced.update([node, stored(node.operands[0])])
+            if not graph.fuses and node in graph.results and not node.is_widened_weight:
                 self.forced.add(_viewed(node))
         self.homes: dict[Node, list[Group]] = {}
         self.times: dict[Node, float] = {}
@@ -179,14 +185,15 @@ class _Fusion:
         demands = [(self.homes[user], self._demand(user, node)) for user in self.users[node]]
         # Within one kernel, users at the same position share the work.
         times = sum(max(n / len(homes) for homes, n in demands if group in homes) for group in groups)
-        if node in self.forced or not (node.is_constant or all(self.growth.allows(each, node) for each in groups)):
+        is_weight = node.is_constant or node.is_widened_weight
+        if node in self.forced or not (is_weight or all(self.growth.allows(each, node) for each in groups)):
             is_inline = False
-        elif isinstance(node, View) or node.is_constant:
+        elif isinstance(node, View | Index) or is_weight:
             is_inline = True
         elif isinstance(node, Reduce):
-            is_inline = len(groups) == 1 and _is_spread_over_its_rows(groups[0], node)
+            is_inline = len(groups) == 1 and not self._idles_cores(node) and _is_spread_over_its_rows(groups[0], node)
             if is_inline:
-                groups[0].row, times = node.operands[0].shape[1], node.size
+                groups[0].matrix, times = node.operands[0], node.size
         elif needs_rows:
             is_inline = len(groups) == 1 and not groups[0].anchor and times <= _MOST_REPEATS_OF_ROWS * node.size
         else:
@@ -194,17 +201,29 @@ class _Fusion:
         if is_inline:
             self._join(node, groups, times)
         else:
-            self._join(node, [Group(node, node if isinstance(node, Reduce) else None)], node.size)
+            lanes = node.operands[1] if isinstance(node, Scatter) else node
+            self._join(node, [Group(node, node if isinstance(node, Reduce | Scatter) else None)], lanes.size)
+
+    def _idles_cores(self, reduction: Reduce) -> bool:
+        """A kernel that passes twice over its rows keeps each on one core. Apart, the passes can split a long one."""
+        machine, (rows, columns) = self.machine, reduction.operands[0].shape
+        if machine.is_native or self.graph.is_as_released:
+            return False
+        height, cores = machine.tile[0], machine.instances(machine.leaf)
+        alone = _OPERATIONS_ON_A_ROW * height * columns * machine.vector.cycles["default"] / machine.vector.lanes
+        return bool(alone * (1 - math.ceil(rows / height) / cores) > _LAUNCHES_FOR_A_ROW * _LAUNCH_CYCLES)
 
     def _demand(self, user: Node, node: Node) -> float:
         """How many elements of `node` are computed for one of its users."""
+        if node in user.tables and not isinstance(user, Reindex):
+            return self.times[user]
         if isinstance(user, Product | Attention):
             side = user.operands.index(node)
             across = 1 if isinstance(user, Attention) and side == 0 else user.shape[-1 - side]
             cores = self.machine.instances(self.machine.leaf)
             blocks_across = min(across / _TILE_EDGE, max(math.sqrt(cores), across / _BLOCK))
-            return node.size * max(1, blocks_across)
-        return (
+            return float(node.size * max(1, blocks_across))
+        return float(
             self.times[user] * node.size / user.size if isinstance(user, Reduce) or _spreads(user) else self.times[user]
         )
 
@@ -216,13 +235,13 @@ class _Fusion:
         more_loads = sum(not _spreads(operand) for operand in node.operands) - 1
         computing_again = (times - node.size) * (each + more_loads * moving)
         storing_and_loading = 2 * node.size * moving + _LAUNCH_CYCLES
-        return computing_again < storing_and_loading
+        return bool(computing_again < storing_and_loading)
 
 
 def _spreads(node: Node) -> bool:
     """Whether this is a plain broadcast, whose operand a block computes once for all its lanes."""
     plain = isinstance(node, Reindex) and all(len(at.terms) < 2 and at.is_affine for at in node.index)
-    return plain and node.size > node.operands[0].size
+    return plain and bool(node.size > node.operands[0].size)
 
 
 def _viewed(node: Node) -> Node:
@@ -233,7 +252,9 @@ def _viewed(node: Node) -> Node:
 
 def _is_spread_over_its_rows(group: Group, reduction: Reduce) -> bool:
     rows, columns = reduction.operands[0].shape
-    if group.anchor or group.root.size != rows * columns or group.row not in (0, columns):
+    if group.anchor or group.root.size != rows * columns or runs(group.root.space) != runs(reduction.operands[0].space):
+        return False
+    if group.matrix and group.matrix.sizes != reduction.operands[0].sizes:
         return False
     extents, seen = {"m": rows, "n": columns}, set[tuple[Node, Position]]()
     whole = Position((rows, columns), (var("m") * (rows > 1), var("n")))

@@ -4,21 +4,24 @@ Equal nodes are made once, identities are dropped, and views of views are joined
 they are asked for, and dead nodes are never reached.
 """
 
+import builtins
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshfold.dtypes import Array, DType, as_dtype, boolean, f32, i64
 from meshfold.errors import Error
 from meshfold.frontends.graph.folding import number_of, value_of
+from meshfold.frontends.graph.indexing import Element, sizes_in
 from meshfold.frontends.graph.nodes import (
-    GATHERED,
+    UNLIMITED,
     Absent,
     Constant,
+    Index,
     Input,
     Limits,
     Map,
@@ -27,21 +30,33 @@ from meshfold.frontends.graph.nodes import (
     Reindex,
     Reshape,
     Shape,
+    Widen,
     dimension,
+    gathered,
     in_order,
 )
-from meshfold.ir.expr import OUTSIDE, TRUE, Expr, all_of, expr, select, var
+from meshfold.ir.expr import OUTSIDE, TRUE, Expr, all_of, expr, select
 from meshfold.ir.functions import identity
+from meshfold.ir.lengths import Length, Size, capacity, least, varies
 from meshfold.ir.ranges import simplify
 
-Operand = Node | float
+Operand = Node | Length | float
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 _SMALL = 64
+_WORTH_KEEPING_NARROW = 1024
+"""Elements of a weight."""
 
 
 class Unsupported(Error):
     """An operator, or a use of one, that the graph cannot hold."""
+
+
+class Entry(NamedTuple):
+    name: str
+    inputs: list[Node]
+    outputs: list[Node]
+    updates: dict[Node, Node]
 
 
 class Graph:
@@ -51,11 +66,23 @@ class Graph:
         self.name, self.fuses, self.limits = name, fuses, limits or Limits()
         self.moves_by_runs = moves_by_runs
         """Whether the machine's movers fetch what is not whole tiles in runs, which should then be long."""
-        self.inputs: list[Input] = []
+        self.inputs: list[Node] = []
         self.outputs: list[Node] = []
+        self.updates: dict[Node, Node] = {}
+        """The value that each call leaves in an input, or in state."""
+        self.entries: list[Entry] = []
+        """Those that are finished, if there are several."""
+        self.conditions: list[Expr] = []
+        """What has been taken for granted of the run-time lengths."""
+        self.names: dict[Node, str] = {}
+        """What the source calls its weights."""
+        self.weights: Callable[[str], Array] | None = None
+        """Gives absent weights by name, if they can be had later."""
+        self.integer_bits: Callable[[str], int] = lambda name: 0
+        """To how many bits a product's weight is quantised, by its name. With 0 it is not."""
         self.given: dict[Node, Array] = {}
         """The values of inputs, where they are known before the run."""
-        self.state: dict[Node, Callable[[], Array]] = {}
+        self.state: dict[Node, Callable[[], Array] | None] = {}
         """Tensors that the model owns and that may change between calls, each with a way to read it."""
         self.relied_on: set[Node] = set()
         """The inputs whose values have decided a shape."""
@@ -70,6 +97,27 @@ class Graph:
         """How a node was made, for the rewrites that look back at that."""
         self._nodes: dict[object, Node] = {}
 
+    @property
+    def is_as_released(self) -> bool:
+        """Whether it must give the very launches of release 0.1, whose plans are being replayed."""
+        return self.limits == UNLIMITED
+
+    def end_entry(self, name: str) -> None:
+        self.entries.append(Entry(name, self.inputs, self.outputs, self.updates))
+        self.inputs, self.outputs, self.updates = [], [], {}
+
+    @property
+    def all_entries(self) -> list[Entry]:
+        return self.entries or [Entry("", self.inputs, self.outputs, self.updates)]
+
+    def require(self, condition: Expr) -> None:
+        self.conditions += [test for test in simplify(condition, {}).conjuncts() if test not in self.conditions]
+
+    def name_of(self, node: Node) -> str:
+        """That of the largest weight that a constant is made of."""
+        named = [each for each in in_order([node], self.names.__contains__) if each in self.names]
+        return self.names[max(named, key=lambda each: each.size)] if named else ""
+
     def add(self, node: Node) -> Node:
         key = (type(node), *(str(held) if isinstance(held, float) else held for held in self._parts(node)))
         self.labels.setdefault(known := self._nodes.setdefault(key, node), self.label)
@@ -81,30 +129,53 @@ class Graph:
             return [node.shape, node.dtype, node.array.tobytes() if node.size <= _SMALL else node]
         return [getattr(node, each.name) for each in fields(node)]
 
-    def input(self, name: str, shape: Sequence[int], dtype: DType, value: Array | None = None) -> Node:
+    def input(self, name: str, shape: Sequence[Size], dtype: DType, value: Array | None = None) -> Node:
         self.inputs.append(node := Input(tuple(shape), dtype, (), name))
         self.given |= {} if value is None else {node: value}
         return node
 
-    def owned(self, name: str, shape: Sequence[int], dtype: DType, read: Callable[[], Array]) -> Node:
+    def owned(self, name: str, shape: Sequence[Size], dtype: DType, read: Callable[[], Array] | None) -> Node:
         node = Input(tuple(shape), dtype, (), name, is_state=True)
         self.state[node] = read
         return node
 
     def constant(self, value: Any, dtype: DType | None = None) -> Node:
         array = np.asarray(value)
+        if array.dtype == object and varies(array.flat):
+            place = flat(own(array.shape), array.shape)
+            chosen = sum((select(place.equals(n), size, 0) for n, size in enumerate(array.flat)), expr(0))
+            return self.cast(self.index(array.shape, chosen), dtype or i64)
         dtype = dtype or type_of(np.dtype(np.float32) if array.dtype == np.float64 else array.dtype)
         with np.errstate(over="ignore"):
             return self.add(Constant(array.shape, dtype, (), array.astype(dtype.numpy, copy=False)))
 
-    def absent(self, name: str, shape: Sequence[int], dtype: DType) -> Node:
-        return self.add(Absent(tuple(shape), dtype, (), name))
+    def absent(self, name: str, shape: Sequence[Size], dtype: DType) -> Node:
+        return self.named(name, self.add(Absent(tuple(shape), dtype, (), name)))
+
+    def named(self, name: str, weight: Node) -> Node:
+        self.names.setdefault(weight, name)
+        return weight
+
+    def index(self, shape: Sequence[Size], value: Expr) -> Node:
+        return self.add(Index(tuple(shape), i64, (), value))
+
+    def arange(self, count: Size, dtype: DType = i64, start: Size = 0, step: Size = 1) -> Node:
+        if not varies([count, start, step]):
+            return self.constant(start + step * np.arange(count), dtype)
+        if isinstance(start, float) or isinstance(step, float):
+            return self.cast(self.map("add", self.map("mul", self.arange(count, f32), step), start), dtype)
+        return self.cast(self.index((count,), dimension(0) * step + start), dtype)
+
+    def tables_for(self, elements: Sequence[Element], shape: Sequence[Size]) -> list[Node]:
+        return [self.reindex(node, shape, position) for node, position in elements]
 
     def known(self, node: Node, role: str) -> Array:
         """The value of a node that decides a shape."""
+        if not node.is_constant and (sizes := sizes_in(node)) is not None:
+            return sizes
         sources = in_order([node], lambda each: each.is_constant)
         inputs = {each for each in sources if isinstance(each, Input) and each.size}
-        if node.is_absent or not inputs <= self.given.keys():
+        if node.is_absent or any(each.varies for each in sources) or not inputs <= self.given.keys():
             raise Unsupported(f"its {role} is not known until the model runs")
         self.relied_on |= inputs
         return value_of(node, self.given)
@@ -152,20 +223,25 @@ class Graph:
     def cast(self, x: Node, dtype: DType) -> Node:
         if x.dtype is dtype:
             return x
+        is_narrow = x.is_constant and x.dtype.bits <= 8 < dtype.bits and x.dtype is not boolean
+        if is_narrow and x.size >= _WORTH_KEEPING_NARROW and not self.is_as_released:
+            return self.add(Widen(x.shape, dtype, (x,), "copy"))
         return self.map("ne", x, 0) if dtype is boolean else self.map("copy", x, dtype=dtype)
 
-    def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+    def reshape(self, x: Node, shape: Sequence[Size]) -> Node:
         known = math.prod(size for size in shape if size != -1)
-        filled = tuple(x.size // max(known, 1) if size == -1 else int(size) for size in shape)
+        filled = tuple(
+            x.size // (known or 1) if size == -1 else size if varies([size]) else int(size) for size in shape
+        )
         if math.prod(filled) != x.size:
             raise Error(f"a tensor of shape {x.shape} cannot take the shape {tuple(shape)}")
         x = x.operands[0] if isinstance(x, Reshape) else x
         return x if x.shape == filled else self.add(Reshape(filled, x.dtype, (x,)))
 
     def reindex(
-        self, x: Node, shape: Sequence[int], index: Sequence[Expr], valid: Expr = TRUE, fill: float = 0.0, *by: Node
+        self, x: Node, shape: Sequence[Size], index: Sequence[Expr], valid: Expr = TRUE, fill: float = 0.0, *by: Node
     ) -> Node:
-        extents = {f"d{d}": max(size, 1) for d, size in enumerate(shape)}
+        extents = {f"d{d}": max(capacity(size), 1) for d, size in enumerate(shape)}
         if isinstance(x, Reindex) and x.valid == TRUE and len(x.operands) == 1:
             at = {f"d{d}": each for d, each in enumerate(index)}
             joined = [each.substitute(at) for each in x.index]
@@ -180,7 +256,7 @@ class Graph:
             return self.reshape(x, shape)
         return self.add(Reindex(tuple(shape), x.dtype, (x, *by), tuple(index), valid, fill))
 
-    def broadcast(self, x: Node, shape: Sequence[int]) -> Node:
+    def broadcast(self, x: Node, shape: Sequence[Size]) -> Node:
         if x.shape == tuple(shape):
             return x
         if broadcast_shape(x.shape, tuple(shape)) != tuple(shape):
@@ -192,27 +268,56 @@ class Graph:
         order = [axis_of(x, axis) for axis in order]
         if sorted(order) != list(range(x.rank)):
             raise Error(f"{order} is no order of {x.rank} dimensions")
+        if x.is_widened_weight and isinstance(x, Map):  # The narrow weight itself is turned, ahead of time.
+            turned = tuple(self.transpose(operand, order) for operand in x.operands)
+            return self.add(type(x)(turned[0].shape, x.dtype, turned, x.function))
         return self.reindex(x, [x.shape[d] for d in order], [dimension(order.index(d)) for d in range(x.rank)])
 
     def slice(self, x: Node, axis: int, part: slice) -> Node:
         axis = axis_of(x, axis)
-        kept = range(x.shape[axis])[part]
+        return self.stride(x, axis, *self.steps_of(part, x.shape[axis]))
+
+    def stride(self, x: Node, axis: int, start: Size, count: Size, step: int = 1) -> Node:
         index = own(x.shape)
-        index[axis] = index[axis] * kept.step + kept.start
-        return self.reindex(x, with_size(x.shape, axis, len(kept)), index)
+        index[axis] = index[axis] * step + start
+        return self.reindex(x, with_size(x.shape, axis, count), index)
 
-    def split(self, x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
-        return [self.slice(x, axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+    def steps_of(self, part: builtins.slice, size: Size, count: Size | None = None) -> tuple[Size, Size, int]:
+        """A slice's start, count and step. Where lengths vary, it is required to start within its dimension."""
+        if not varies([size, part.start, part.stop]):
+            kept = range(size)[part]
+            return kept.start, len(kept), kept.step
+        step = part.step or 1
+        first, last = (0, size) if step > 0 else (-1, size - 1)
 
-    def tile(self, x: Node, shape: Sequence[int]) -> Node:
+        def place(at: Size | None, default: Size) -> Size:
+            if at is None:
+                return default
+            return first if capacity(at + size) < 0 else at + size if capacity(at) < 0 else least(at, last)
+
+        start = place(part.start, first if step > 0 else last)
+        if count is None:
+            count = (place(part.stop, last if step > 0 else first) - start + step - (1 if step > 0 else -1)) // step
+        for end in (expr(start), expr(start + (count - 1) * step)):
+            self.require((end >= 0) & (end < size))
+        return start, count, step
+
+    def split(self, x: Node, axis: int, sizes: Sequence[Size]) -> list[Node]:
+        return [
+            self.slice(x, axis, slice(start, start + size))
+            for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
+        ]
+
+    def tile(self, x: Node, shape: Sequence[Size]) -> Node:
         """Repeats `x` to fill a shape, which may have more dimensions."""
-        lanes = own(shape)[len(shape) - x.rank :]
-        return self.reindex(x, shape, [at % max(size, 1) for at, size in zip(lanes, x.shape, strict=True)])
+        sides = zip(own(shape)[len(shape) - x.rank :], x.shape, shape[len(shape) - x.rank :], strict=True)
+        return self.reindex(x, shape, [at if size == whole else at % (size or 1) for at, size, whole in sides])
 
     def pad(self, x: Node, before: Sequence[int], after: Sequence[int], fill: float = 0.0) -> Node:
         shape = [sum(sizes) for sizes in zip(x.shape, before, after, strict=True)]
         index = [at - first for at, first in zip(own(shape), before, strict=True)]
-        inside = all_of((at >= 0) & (at < size) for at, size in zip(index, x.shape, strict=True))
+        starts = (at >= 0 for at, added in zip(index, before, strict=True) if added)
+        inside = all_of([*starts, *(at < size for at, size, added in zip(index, x.shape, after, strict=True) if added)])
         return self.reindex(x, shape, index, inside, fill)
 
     def concatenate(self, parts: Sequence[Node], axis: int) -> Node:
@@ -245,7 +350,10 @@ class Graph:
         axis = axis_of(x, axis)
         size, shape = x.shape[axis], (*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :])
         lanes = own(shape)
-        if ids.is_constant and ids.size and not ids.is_absent:
+        if varies([size]) and ids.size == 1 and (only := sizes_in(ids)) is not None:
+            start, *_ = self.steps_of(slice(only.item(), None), size, count=1)
+            return self.reshape(self.stride(x, axis, start, 1), shape)
+        if ids.is_constant and ids.size and not ids.is_absent and not varies([size]):
             places = np.where(wraps & (value_of(ids) < 0), value_of(ids) + size, value_of(ids)).ravel()
             if not 0 <= places.min() <= places.max() < size:
                 raise Error(f"indices from {places.min()} to {places.max()} reach outside a dimension of {size}")
@@ -255,7 +363,9 @@ class Graph:
         spread = self.reindex(
             self.cast(ids, i64) if ids.dtype is boolean else ids, shape, lanes[axis : axis + ids.rank]
         )
-        return self._gather(x, spread, [*lanes[:axis], None, *lanes[axis + ids.rank :]], wraps)
+        result = self._gather(x, spread, [*lanes[:axis], None, *lanes[axis + ids.rank :]], wraps)
+        self.remarks["gather", result] = x, ids, axis
+        return result
 
     def gather_elements(self, x: Node, ids: Node, axis: int, wraps: bool = True) -> Node:
         """As `numpy.take_along_axis`."""
@@ -277,9 +387,9 @@ class Graph:
     def _gather(self, x: Node, ids: Node, index: Sequence[Expr | None], wraps: bool = True) -> Node:
         """A node of the shape of `ids`, whose elements stand for the None in `index`."""
         axis = [at is None for at in index].index(True)
-        place, size = var(GATHERED), x.shape[axis]
+        place, size = gathered(), x.shape[axis]
         place = select(place < 0, place + size, place) if wraps else place
-        if math.prod(x.shape[:axis]) > 1:
+        if math.prod(x.shape[:axis]) != 1 or varies([size]):
             place = select((place >= 0) & (place < size), place, OUTSIDE)
         return self.reindex(x, ids.shape, [place if at is None else at for at in index], TRUE, 0.0, ids)
 
@@ -306,16 +416,16 @@ def type_of(spelling: object) -> DType:
         raise Unsupported(f"the type {spelling} is not supported") from None
 
 
-def own(shape: Sequence[int]) -> list[Expr]:
+def own(shape: Sequence[Size]) -> list[Expr]:
     return [dimension(d) for d in range(len(shape))]
 
 
-def flat(index: Sequence[Expr], shape: Sequence[int], extents: dict[str, int] | None = None) -> Expr:
+def flat(index: Sequence[Expr], shape: Sequence[Size], extents: dict[str, int] | None = None) -> Expr:
     offset = sum((at * math.prod(shape[d + 1 :]) for d, at in enumerate(index)), expr(0))
     return simplify(offset, extents) if extents else offset
 
 
-def with_size(shape: Sequence[int], axis: int, size: int) -> Shape:
+def with_size(shape: Sequence[Size], axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -326,7 +436,7 @@ def axis_of(x: Node, axis: int) -> int:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise Error(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+    found = [set(sizes) - {1} or {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in found):
+        raise Error(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(sizes.pop() for sizes in reversed(found))

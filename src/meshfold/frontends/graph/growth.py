@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from meshfold.frontends.graph.folding import number_of
-from meshfold.frontends.graph.nodes import Limits, Map, Node, Reindex, Reshape
+from meshfold.frontends.graph.nodes import Limits, Map, Node, Reindex, Reshape, Scatter
 from meshfold.frontends.graph.positions import Position
 from meshfold.ir.expr import Expr, lookup, var
 
@@ -20,7 +20,7 @@ Needs = dict[Node, dict[tuple[Expr, Expr], Position]]
 
 def loaded_operands(node: Node) -> list[Node]:
     """The others are plain numbers."""
-    return [operand for operand in node.operands if number_of(operand) is None]
+    return [operand for operand in node.operands[isinstance(node, Scatter) :] if number_of(operand) is None]
 
 
 class Growth(Generic[Group]):
@@ -57,9 +57,9 @@ class Growth(Generic[Group]):
             loads[operand] = loads.get(operand, {}) | by_offset
         return loads
 
-    def _gathered(self, node: Reindex, position: Position) -> Expr | None:
+    def _gathered(self, node: Reindex, position: Position) -> list[Expr]:
         """A gather's index has its position within it, so gathers of gathers grow too."""
-        return lookup("ids", position.offset(self.extents)) if node.operands[1:] else None
+        return [lookup("ids", position.offset(self.extents)) for _ in node.tables]
 
     def _anywhere_in(self, node: Node) -> Position:
         """Nodes of one shape share their axes, so that equal positions count once."""

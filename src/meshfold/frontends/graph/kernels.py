@@ -1,58 +1,80 @@
 """Writes one group of nodes as the body of a Kernel."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import DType, f32
+from meshfold.dtypes import BlockFloat, DType, f32
 from meshfold.frontends.graph.body import Body
 from meshfold.frontends.graph.folding import number_of
 from meshfold.frontends.graph.fusion import LONGEST_WHOLE, Group, stored_at
-from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reduce, Reindex, Reshape, Shape, in_order
+from meshfold.frontends.graph.nodes import (
+    Attention,
+    Index,
+    Map,
+    Node,
+    Product,
+    Reduce,
+    Reindex,
+    Reshape,
+    Scatter,
+    Shape,
+    Widen,
+    in_order,
+    runs,
+)
 from meshfold.frontends.graph.positions import Position
 from meshfold.frontends.indices import as_index
 from meshfold.ir import tile
 from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE, Expr, expr, var
+from meshfold.ir.expr import TRUE, Expr, all_of, expr, minimum, var
 from meshfold.ir.functions import identity
+from meshfold.ir.lengths import Size, capacity, varies
+from meshfold.ir.ranges import simplify
 from meshfold.ir.simplify import simplify_block, widen_types
 from meshfold.ir.tile import axes_of, dtype_of
 
 Op = TypeVar("Op", bound=Operation)
-_TITLES = {Product: "matmul", Attention: "attention", Reduce: "reduce"}
+_TITLES = {Product: "matmul", Attention: "attention", Reduce: "reduce", Scatter: "scatter"}
 
 
-def write_body(group: Group, lowest: float) -> Body:
-    """`lowest` is where a running maximum starts: the least finite number that the accumulator holds."""
-    shape = tuple(size for size in group.root.shape if size > 1)
-    if group.anchor:
-        spaces = [group.anchor.shape]
+def write_body(group: Group, lowest: float, dense: Mapping[Node, Shape]) -> Body:
+    """`lowest` is where a running maximum starts. `dense` has the nodes that are not padded, with their shapes."""
+    shape = tuple(size for size in group.root.space if size != 1)
+    if isinstance(group.anchor, Scatter):
+        spaces = _spaces_of(tuple(size for size in group.anchor.operands[1].space if size != 1))[::-1]
+    elif group.anchor:
+        spaces = [group.anchor.space]
         if isinstance(group.anchor, Reduce):
             spaces.append(_shape_of_rows(group.anchor))
-    elif group.row:
-        lead = next((shape[:d] for d in range(len(shape)) if math.prod(shape[d:]) == group.row), ())
-        spaces = [(group.root.size // group.row, group.row), (*(lead or (group.root.size // group.row,)), group.row)]
+    elif group.matrix:
+        *rows, row = group.matrix.space
+        lead = next((shape[:d] for d in range(len(shape)) if runs(shape[d:]) == (row,)), ())
+        spaces = [(*rows, row), (*(lead or rows), row)]
     else:
-        spaces = [(math.prod(shape[:-1]), *shape[-1:]), (*shape[:-2], math.prod(shape[-2:])), shape or (1,)]
+        spaces = _spaces_of(shape)
     bodies = []
     for space in dict.fromkeys(spaces):
-        bodies.append(body := _Writer(group, lowest).write(space))
+        bodies.append(body := _Writer(group, lowest, dense).write(space))
         if not _layout_cost(body):
             break
     return min(bodies, key=_layout_cost)
 
 
+def _spaces_of(shape: Shape) -> list[Shape]:
+    return [(*runs(shape[:-1]), *shape[-1:]), (*shape[:-2], *runs(shape[-2:])), shape or (1,)]
+
+
 def _shape_of_rows(reduction: Reduce) -> Shape:
     """The dimensions that were joined to make a reduction's rows."""
     matrix = reduction.operands[0]
-    shape = matrix.operands[0].shape if isinstance(matrix, Reshape) else matrix.shape
-    return next(
-        (shape[:d] for d in range(len(shape), 0, -1) if math.prod(shape[:d]) == reduction.size), reduction.shape
-    )
+    shape = matrix.operands[0].space if isinstance(matrix, Reshape) else matrix.space
+    leads = (shape[:d] for d in range(len(shape), 0, -1))
+    return next((lead for lead in leads if runs(lead) == runs(reduction.space)), reduction.space)
 
 
 def _layout_cost(body: Body) -> int:
@@ -70,9 +92,9 @@ class _Scope:
 
 
 class _Writer:
-    def __init__(self, group: Group, lowest: float) -> None:
-        self.group, self.lowest = group, lowest
-        without_anchor = "rows" if group.row else "elementwise"
+    def __init__(self, group: Group, lowest: float, dense: Mapping[Node, Shape]) -> None:
+        self.group, self.lowest, self.dense = group, lowest, dense
+        without_anchor = "rows" if group.matrix else "elementwise"
         self.body = Body(_TITLES[type(group.anchor)] if group.anchor else without_anchor)
         self.extents, self.scopes = self.body.extents, [_Scope("", self.body.block)]
 
@@ -81,19 +103,21 @@ class _Writer:
         names = [*(f"b{d}" for d in range(len(space) - 2)), *"mn"[: len(space)]]
         if isinstance(group.anchor, Attention):
             names[-1] = "e"
-        position = Position(space, tuple(map(self._axis, names, space)))
-        is_whole = group.row or (isinstance(group.anchor, Attention) and space[-1] <= LONGEST_WHOLE)
+        position = Position(tuple(map(capacity, space)), tuple(map(self._axis, names, space)))
+        is_whole = group.matrix or (isinstance(group.anchor, Attention) and position.shape[-1] <= LONGEST_WHOLE)
         self.body.grid += [name for name in names[: -1 if is_whole else None] if name in self.extents] or ["m"]
         self.extents.setdefault(self.body.grid[0], 1)
 
         def store(*_: SSAValue) -> list[SSAValue]:
             value = self._value(group.views[0].operands[0] if group.views else group.root, position)
             self.body.tensors[group.root] = "y"
-            access = self._access("y", stored_at(group.views, position, self.extents))
+            access = self._access(group.root, stored_at(group.views, position, self.extents))
             self.scopes[-1].block.add_op(tile.StoreOp(value, access))
             return []
 
-        if group.row:
+        if isinstance(group.anchor, Scatter):
+            self._scatter(group.anchor, position)
+        elif group.matrix:
             self._loop("n", [], store)
         else:
             store()
@@ -101,10 +125,30 @@ class _Writer:
         simplify_block(self.body.block)
         return self.body
 
-    def _axis(self, name: str, extent: int) -> Expr:
-        if extent == 1:
+    def _scatter(self, node: Scatter, position: Position) -> None:
+        values = node.operands[1]
+        value, at = self._value(values, position), self._variables(node, values.shape, position)
+        place = Position(node.shape, tuple(simplify(index.substitute(at), self.extents) for index in node.index))
+        self.body.tensors[node], self.body.is_in_place = "y", True
+        access = self._access(node, place)
+        repeats = tuple(axis for axis in self.body.grid if axis not in access.axes)
+        self.scopes[-1].block.add_op(tile.StoreOp(value, replace(access, combine=node.combine, repeats=repeats)))
+
+    def _variables(self, node: Node, shape: Shape, position: Position) -> dict[str, Expr]:
+        return position.variables(shape, self.extents, self._elements(node, position))
+
+    def _elements(self, node: Node, position: Position) -> list[Expr]:
+        """Of its tables, as lookups."""
+        elements = [as_index(self._value(table, position), self.body.dense, self.extents) for table in node.tables]
+        assert all(element is not None for element in elements)
+        return [element for element in elements if element is not None]
+
+    def _axis(self, name: str, size: Size) -> Expr:
+        if capacity(size) == 1:
             return expr(0)
-        self.extents[name] = extent
+        self.extents[name] = capacity(size)
+        if varies([size]):
+            self.body.lengths[name] = size
         return var(name)
 
     @contextmanager
@@ -133,9 +177,14 @@ class _Writer:
         )
         return loop.final
 
-    def _access(self, tensor: str, position: Position, fill: float = 0.0) -> Access:
+    def _access(self, node: Node, position: Position, fill: float = 0.0) -> Access:
+        tensor = self.body.tensors[node]
         self.body.positions[tensor, (offset := position.offset(self.extents)), position.valid] = position
-        return Access(tensor, (offset,), position.valid, fill if position.valid != TRUE else 0.0)
+        index = [offset]
+        if node in self.dense:
+            self.body.dense[tensor] = self.dense[node]
+            index = position.within(tuple(map(capacity, self.dense[node])), self.extents)
+        return Access(tensor, tuple(index), position.valid, fill if position.valid != TRUE else 0.0)
 
     def _value(self, node: Node, position: Position, fill: float = 0.0) -> SSAValue:
         """In lanes that are not valid, a load gives `fill`, and anything else gives what it likes."""
@@ -149,13 +198,16 @@ class _Writer:
         if node not in self.group.members and (number := number_of(node)) is not None:
             return self._emit(tile.ConstantOp(number, node.dtype))
         if node not in self.group.members:
-            name = self.body.tensors.setdefault(node, f"{'w' if node.is_owned else 'x'}{len(self.body.tensors)}")
-            return self._emit(tile.LoadOp(self._access(name, position, fill), node.dtype))
+            self.body.tensors.setdefault(node, f"{'w' if node.is_owned else 'x'}{len(self.body.tensors)}")
+            return self._emit(tile.LoadOp(self._access(node, position, fill), node.dtype))
         match node:
             case Map():
                 is_cast = node.function == "copy"
                 operands = [self._value(operand, position) for operand in node.operands]
                 return self._emit(tile.MapOp(node.function, operands, node.dtype if is_cast else _working(node.dtype)))
+            case Index():
+                value = node.value.substitute(position.variables(node.shape, self.extents))
+                return self._emit(tile.IndexOp(simplify(value, self.extents), node.dtype))
             case Reindex():
                 return self._reindexed(node, position, fill)
             case Reduce():
@@ -167,11 +219,7 @@ class _Writer:
         return self._value(node.operands[0], position, fill)
 
     def _reindexed(self, node: Reindex, position: Position, fill: float) -> SSAValue:
-        gathered = None
-        for ids in node.operands[1:]:
-            gathered = as_index(self._value(ids, position), {}, self.extents)
-            assert gathered is not None
-        moved, keep = position.through(node, self.extents, gathered)
+        moved, keep = position.through(node, self.extents, self._elements(node, position))
         value = self._value(node.operands[0], moved, fill if keep == TRUE else node.fill)
         is_filled = isinstance(value.owner, tile.LoadOp) and value.owner.access.data.fill == node.fill
         return value if keep == TRUE or is_filled else self._emit(tile.MaskOp(value, keep, node.fill))
@@ -184,10 +232,10 @@ class _Writer:
         return self._emit(tile.MapOp("copy", [value], dtype_of(value), axis.variables))
 
     def _reduced(self, node: Reduce, position: Position) -> SSAValue:
-        (matrix,), dtype, name = node.operands, _working(node.dtype), "n" if self.group.row else "k"
+        (matrix,), dtype, name = node.operands, _working(node.dtype), "n" if self.group.matrix else "k"
         rows = position.index if node is self.group.anchor else position.within(node.shape, self.extents)
         shape = position.shape if node is self.group.anchor else node.shape
-        at = position.at((*shape, matrix.shape[1]), (*rows, lanes := self._axis(name, matrix.shape[1])))
+        at = position.at((*shape, matrix.shape[1]), (*rows, lanes := self._axis(name, matrix.sizes[1])))
 
         def step(total: SSAValue) -> list[SSAValue]:
             part = self._emit(tile.ReduceOp(node.combine, self._along(matrix, at, lanes), [name], dtype))
@@ -199,9 +247,9 @@ class _Writer:
         return self._loop(name, [start], step)[0]
 
     def _product(self, node: Product, position: Position) -> SSAValue:
-        (lhs, rhs), dtype, is_anchor = node.operands, _working(node.dtype), node is self.group.anchor
+        (lhs, rhs), dtype, is_anchor = node.operands[:2], _working(node.dtype), node is self.group.anchor
         *batch, m, n = position.within(node.shape, self.extents)
-        k = self._axis("k" if is_anchor else "d", lhs.shape[-1])
+        k = self._axis("k" if is_anchor else "d", lhs.sizes[-1])
 
         def step(total: SSAValue | None = None) -> list[SSAValue]:
             left = self._along(lhs, position.at(lhs.shape, (*batch, m, k)), k)
@@ -215,10 +263,20 @@ class _Writer:
         if not is_anchor or k.is_const:
             return step()[0]
         zeros = self._emit(tile.ConstantOp(0, dtype, position.offset(self.extents).variables))
-        return self._loop("k", [zeros], step)[0]
+        if not node.tables:
+            return self._loop("k", [zeros], step)[0]
+        (count,) = self._elements(node, position)
+        self._look_up_by(count)
+        (total,) = self._loop("k", [zeros], step, (count - m) * self.extents["k"])
+        return self._emit(tile.MaskOp(total, m < count, 0.0))
+
+    def _look_up_by(self, value: Expr) -> None:
+        self.body.single.update(axis for call in value.lookups for axis in call.variables)
 
     def _narrow(self, value: SSAValue, node: Node) -> SSAValue:
-        """An operand of a product, in the type that the model gives it."""
+        """An operand of a product, in the type that the model gives it. The matrix unit widens a block float itself."""
+        if isinstance(node, Widen) and isinstance(op := value.owner, tile.MapOp):
+            return op.arguments[0] if isinstance(dtype_of(op.arguments[0]), BlockFloat) else value
         return value if dtype_of(value) is node.dtype else self._emit(tile.MapOp("copy", [value], node.dtype))
 
     def _adds_to_scores(self, node: Attention) -> bool:
@@ -226,9 +284,16 @@ class _Writer:
         return any(isinstance(each, Map) and each.function in ("add", "select") for each in scores)
 
     def _attention(self, node: Attention, position: Position) -> SSAValue:
-        (scores, values), f = node.operands, self._apply
+        (scores, values), f = node.operands[:2], self._apply
         *batch, m, e = position.within(node.shape, self.extents)
         self.extents["n"], n = scores.shape[-1], var("n")
+        self._axis("n", scores.sizes[-1])
+        # The tables are the same along a row, so the first column's serve.
+        elements = self._elements(node, position.at(scores.shape, (*batch, m, expr(0))))
+        at = position.at(scores.shape, (*batch, m, n)).variables(scores.shape, self.extents, elements)
+        tests = [*node.keep.substitute(at).conjuncts(), *([n <= m] if node.causal else [])]
+        self._look_up_by(all_of(tests))
+        ends = [n - test.call.args[0] for test in tests if test.call and test.call.args[0].coefficient("n") == 1]
 
         def step(top: SSAValue, total: SSAValue, mixed: SSAValue) -> list[SSAValue]:
             s = self._emit(
@@ -236,7 +301,8 @@ class _Writer:
             )
             if -self.lowest < scores.dtype.range[1] and not node.safe and self._adds_to_scores(node):
                 s = f("max", s, self._emit(tile.ConstantOp(self.lowest, f32)))  # A mask may add the very lowest.
-            s = self._emit(tile.MaskOp(s, n <= m, -math.inf)) if node.causal else s
+            for test in tests:
+                s = self._emit(tile.MaskOp(s, test, -math.inf))
             new_top = f("max", top, self._emit(tile.ReduceOp("max", s, "n", f32)))
             weights, fade = self._narrow(f("exp", f("sub", s, new_top)), values), f("exp", f("sub", top, new_top))
             v = self._narrow(self._along(values, position.at(values.shape, (*batch, n, e)), n), values)
@@ -246,7 +312,7 @@ class _Writer:
         rows = frozenset().union(*(each.variables for each in (*batch, m)))
         starts = [(self.lowest, rows), (0.0, rows), (0.0, rows | e.variables)]
         initial = [self._emit(tile.ConstantOp(start, f32, axes)) for start, axes in starts]
-        _, total, mixed = self._loop("n", initial, step, m + 1 if node.causal else None)
+        _, total, mixed = self._loop("n", initial, step, minimum(*ends) if ends else None)
         if node.safe:
             total = f("max", total, self._emit(tile.ConstantOp(f32.range[0], f32)))
         return f("mul", mixed, f("recip", total))

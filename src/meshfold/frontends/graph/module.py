@@ -4,32 +4,28 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import count
 
-from meshfold.dtypes import DType, Tensor, bf16
-from meshfold.frontends.graph.body import Body, write_copy
-from meshfold.frontends.graph.folding import value_of
-from meshfold.frontends.graph.fusion import fuse, stored
+from meshfold.dtypes import Array, DType, Tensor, bf16
+from meshfold.frontends.graph.body import Body
+from meshfold.frontends.graph.folding import value_of, value_with
+from meshfold.frontends.graph.fusion import Group
 from meshfold.frontends.graph.graph import Graph
+from meshfold.frontends.graph.in_place import write_entry
 from meshfold.frontends.graph.kernels import write_body
 from meshfold.frontends.graph.nodes import Input, Node, Shape
+from meshfold.frontends.graph.padding import padded
 from meshfold.frontends.graph.tensors import choose_shapes, finished, with_copies
-from meshfold.ir.module import Launch, Module, Role, Variable, View
+from meshfold.ir.module import Entry, Launch, Module, Role, Variable, View
 from meshfold.machine.machine import Machine
 
 
 def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
-    is_tiled = machine.tile[0] > 1
-    bodies = _bodies(graph, machine, accumulator)
-    results = list(graph.outputs)
-    for number, node in enumerate(results):
-        if (
-            graph.moves_by_runs and stored(node).is_owned and node.size
-        ):  # A weight lies as pages, which only kernels read.
-            results[number] = Input(node.shape, node.dtype, (), "copy")
-            width = (1, *node.shape)[-1]
-            bodies.append(write_copy(stored(node), results[number], (node.size // width, width)))
-            bodies[-1].labels = [graph.labels.get(node, "result")]
-    bodies = with_copies(bodies) if is_tiled else bodies
-    shapes = choose_shapes(bodies, is_tiled, graph.moves_by_runs)
+    graph, is_tiled = padded(graph), machine.tile[0] > 1
+    # A packer would round the lowest f32 to an infinity, and the matrix unit would cut it to a greater number.
+    lowest = -(bf16 if machine.has_packer else accumulator).range[1]
+    write = partial(_labelled_body, graph, {node: number for number, node in enumerate(graph.labels)}, lowest)
+    entries = {entry.name: write_entry(graph, entry, machine, write) for entry in graph.all_entries}
+    bodies = {body: name for name, x in entries.items() for body in (with_copies(x.bodies) if is_tiled else x.bodies)}
+    shapes = choose_shapes(list(bodies), is_tiled, graph.moves_by_runs)
     kernels = [finished(body, shapes) for body in bodies]
     bindings = [
         {own: node for node, own in body.tensors.items() if own in kernel.tensors}
@@ -37,49 +33,53 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
     ]
     written = [binding[own] for binding, kernel in zip(bindings, kernels, strict=True) for own in kernel.outputs]
     used = [node for binding in bindings for node in binding.values()]
-    names, variables = _variables(graph, written, used, list(map(stored, results)), shapes)
+    outputs = [node for entry in entries.values() for node, _ in entry.results]
+    shapes |= {node: sizes for entry in entries.values() for node, sizes in entry.dense.items()}
+    names, variables = _variables(graph, written, used, outputs, shapes)
     launches = [
-        Launch(kernel, {own: names[node] for own, node in binding.items()}, labels=tuple(body.labels))
-        for body, kernel, binding in zip(bodies, kernels, bindings, strict=True)
+        Launch(kernel, {own: names[node] for own, node in binding.items()}, labels=tuple(body.labels), entry=entry)
+        for (body, entry), kernel, binding in zip(bodies.items(), kernels, bindings, strict=True)
     ]
-    views = [View(names[stored(node)], node.shape) for node in results]
+    views = {name: [View(names[node], sizes) for node, sizes in entry.results] for name, entry in entries.items()}
+    results = [view for each in views.values() for view in each]
     return Module(
         name=graph.name,
-        parameters={node.name: Tensor(node.shape, node.dtype) for node in graph.inputs},
+        parameters={name: variable.tensor for name, variable in variables.items() if variable.role is Role.INPUT},
         variables=variables,
         launches=launches,
-        returned=views[0] if len(views) == 1 else views,
+        returned=results[0] if len(results) == 1 else results,
         examples={
             names[node]: value
             for node, value in graph.given.items()
-            if node in graph.relied_on or node.dtype.is_integer
+            if node in names and (node in graph.relied_on or node.dtype.is_integer)
         },
         assumed=tuple(names[node] for node in graph.relied_on),
+        conditions=tuple(graph.conditions),
+        entries={
+            x.name: Entry(tuple(names[node] for node in x.inputs), views[x.name]) for x in graph.entries if x.name
+        },
     )
 
 
-def _bodies(graph: Graph, machine: Machine, accumulator: DType) -> list[Body]:
-    order = {node: number for number, node in enumerate(graph.labels)}
-    # A packer would round the lowest f32 to an infinity, and the matrix unit would cut it to a greater number.
-    lowest = -(bf16 if machine.has_packer else accumulator).range[1]
-    bodies = []
-    for group in fuse(graph, machine):
-        body = write_body(group, lowest)
-        members = [group.anchor or group.root, *sorted(group.members, key=order.__getitem__)]
-        body.labels = list(dict.fromkeys(graph.labels[node] for node in members))
-        bodies.append(body)
-    return bodies
+def _labelled_body(
+    graph: Graph, order: Mapping[Node, int], lowest: float, group: Group, dense: Mapping[Node, Shape]
+) -> Body:
+    body = write_body(group, lowest, dense)
+    members = [group.anchor or group.root, *sorted(group.members & order.keys(), key=order.__getitem__)]
+    body.labels = list(dict.fromkeys(graph.labels.get(node, "copy") for node in members))
+    return body
 
 
 def _variables(
     graph: Graph, written: list[Node], used: Iterable[Node], outputs: list[Node], shapes: Mapping[Node, Shape]
 ) -> tuple[dict[Node, str], dict[str, Variable]]:
     """Each node's name, and the variables by those names. Emitted code shows them."""
-    names: dict[Node, str] = {node: node.name for node in graph.inputs}
-    variables = {node.name: Variable(Tensor(node.shape, node.dtype), Role.INPUT) for node in graph.inputs}
-    not_owned = {*graph.inputs, *written}
-    owned = [node for node in dict.fromkeys([*used, *outputs]) if node not in not_owned]
-    for kind, nodes in (("weight", owned), ("layer", written)):
+    inputs = [node for entry in graph.all_entries for node in entry.inputs if isinstance(node, Input)]
+    names: dict[Node, str] = {node: node.name for node in inputs}
+    variables = {node.name: Variable(Tensor(node.sizes, node.dtype), Role.INPUT) for node in inputs}
+    made = dict.fromkeys(node for node in written if node not in names and node not in graph.state)
+    owned = [node for node in dict.fromkeys([*used, *outputs]) if node not in names and node not in made]
+    for kind, nodes in (("weight", owned), ("layer", made)):
         free_names = (f"{kind}{number}" for number in count() if f"{kind}{number}" not in variables)
         for node, name in zip(nodes, free_names, strict=False):
             tensor = Tensor(shapes.get(node, node.shape), node.dtype)
@@ -88,8 +88,14 @@ def _variables(
                 assert isinstance(node, Input)
                 variables[name] = Variable(tensor, Role.STATE, graph.state[node], source_name=node.name)
             elif kind == "weight":
-                variables[name] = Variable(tensor, Role.WEIGHT, None if node.is_absent else partial(value_of, node))
+                variables[name] = Variable(tensor, Role.WEIGHT, _reader(graph, node), source_name=graph.name_of(node))
             else:
                 role = Role.OUTPUT if node in outputs else Role.TEMPORARY
-                variables[name] = Variable(tensor, role, is_written_whole=True)
+                variables[name] = Variable(tensor, role, is_written_whole=True, source_name=graph.labels.get(node, ""))
     return names, variables
+
+
+def _reader(graph: Graph, weight: Node) -> "partial[Array] | None":
+    if not weight.is_absent:
+        return partial(value_of, weight)
+    return partial(value_with, weight, graph.weights) if graph.weights else None

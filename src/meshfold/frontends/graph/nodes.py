@@ -1,4 +1,7 @@
-"""The graph's few kinds of node. Each is a whole tensor of a known shape, and none broadcasts by itself."""
+"""The graph's few kinds of node. Each is a whole tensor, and none broadcasts by itself.
+
+While a graph is built, its shapes may hold run-time lengths. `padding.py` then puts their capacities in their place.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,12 @@ from typing import NamedTuple
 
 from meshfold.dtypes import Array, DType
 from meshfold.ir.expr import TRUE, Expr, var
+from meshfold.ir.lengths import Size, dims_of, varies
 from meshfold.support.forking import cached_property
 
-Shape = tuple[int, ...]
-
-GATHERED = "gathered"
-"""In a Reindex, the element of its second operand."""
+Shape = tuple[Size, ...]
+Factors = tuple[tuple[Size, ...], ...]
+"""For each dimension, the sizes that were merged to make it. Each is padded to its own capacity."""
 
 
 class Limits(NamedTuple):
@@ -25,7 +28,7 @@ class Limits(NamedTuple):
     """The search for its plan grows faster than this count, and a Tensix core has only 32 queues."""
     operations: int = 48
     """The divisions and the like in one of its indices. A convolution's has up to half as many."""
-    running_sum: int = 128
+    running_sum: int = 32
     """Up to this length, a running sum is one masked reduction. Its work is quadratic, but it is a single launch."""
 
 
@@ -38,22 +41,73 @@ def dimension(number: int) -> Expr:
     return var(f"d{number}")
 
 
+def gathered(number: int = 0) -> Expr:
+    """In a node's expressions, the element of one of its tables."""
+    return var(f"gathered{number}")
+
+
+def runs(sizes: Sequence[Size]) -> Shape:
+    """With each fixed size merged into the one before, which leaves no gap between the elements in use."""
+    merged: list[Size] = [1]
+    for size in sizes:
+        if varies([size]) and merged[-1] != 1:
+            merged.append(size)
+        else:
+            merged[-1] *= size
+    return tuple(merged)
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     shape: Shape
     dtype: DType
     operands: tuple[Node, ...] = field(repr=False)
+    factors: Factors = field(default=(), kw_only=True, repr=False)
+    """Once it is padded, if its shape varies."""
     is_constant: bool = field(init=False, repr=False)
     is_absent: bool = field(init=False, repr=False)
-    """Whether it needs a weight whose values are not to be had."""
+    """Whether it needs a weight whose values are not at hand."""
+    reads_inputs: bool = field(init=False, repr=False)
+    is_widened_weight: bool = field(init=False, repr=False)
+    """Whether it would be a constant, but that a narrow weight is widened only where it is used."""
 
     def __post_init__(self) -> None:
-        constant = not isinstance(self, Input) and all(operand.is_constant for operand in self.operands)
-        object.__setattr__(self, "is_constant", constant or not self.size)
-        object.__setattr__(self, "is_absent", isinstance(self, Absent) or any(x.is_absent for x in self.operands))
+        is_source = isinstance(self, Input | Widen) or self.varies
+        reads_inputs = isinstance(self, Input) or any(x.reads_inputs for x in self.operands)
+        widens = isinstance(self, Widen) or any(x.is_widened_weight for x in self.operands)
+        vars(self).update(
+            is_constant=(not is_source and all(x.is_constant for x in self.operands)) or not self.size,
+            is_absent=isinstance(self, Absent) or any(x.is_absent for x in self.operands),
+            reads_inputs=reads_inputs,
+            is_widened_weight=widens and not reads_inputs and isinstance(self, Map | View),
+        )
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def tables(self) -> tuple[Node, ...]:
+        """The operands that are looked up: integers, broadcast to the lanes of its expressions."""
+        return ()
+
+    @property
+    def varies(self) -> bool:
+        """Whether it has a run-time length of its own."""
+        return bool(self.factors or varies(self.shape) or dims_of(self.expressions))
+
+    @property
+    def sizes(self) -> Shape:
+        """Its shape in a call."""
+        return tuple(map(math.prod, self.factors)) or self.shape
+
+    @property
+    def space(self) -> Shape:
+        """The same with its factors apart. Each is an axis of the kernel that computes it."""
+        return tuple(size for factors in self.factors for size in factors) or self.shape
 
     @cached_property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
@@ -96,6 +150,22 @@ class Map(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Widen(Map):
+    """The conversion of a narrow weight, which is not folded."""
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Node):
+    """An expression of its own positions and of run-time lengths, as data."""
+
+    value: Expr
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+@dataclass(frozen=True, eq=False)
 class Reshape(Node):
     """The same elements in row-major order."""
 
@@ -111,12 +181,37 @@ class Reindex(Node):
     valid: Expr = TRUE
     fill: float = 0.0
 
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return *self.index, self.valid
+
+    @property
+    def tables(self) -> tuple[Node, ...]:
+        return self.operands[1:]
+
     @cached_property
     def order(self) -> tuple[int, ...] | None:
         """If this is a transpose, the operand's dimension for each of its own."""
         own = [dimension(d) for d in range(self.rank)]
-        is_transpose = self.valid == TRUE and self.size == self.operands[0].size and set(self.index) == set(own)
+        has_all = math.prod(self.sizes) == math.prod(self.operands[0].sizes)
+        is_transpose = self.valid == TRUE and has_all and set(self.index) == set(own)
         return tuple(map(self.index.index, own)) if is_transpose and len(self.index) == self.rank else None
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Node):
+    """The first operand, with each element of the second written at `index`, or combined with what is there."""
+
+    index: tuple[Expr, ...]
+    combine: str = ""
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.index
+
+    @property
+    def tables(self) -> tuple[Node, ...]:
+        return self.operands[2:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +223,14 @@ class Reduce(Node):
 
 @dataclass(frozen=True, eq=False)
 class Product(Node):
-    """Matrix products, of two operands with this node's leading dimensions."""
+    """Matrix products, of two operands with this node's leading dimensions.
+
+    A table says how many rows of each are in use. The others are zeros, and a matrix with none is never read.
+    """
+
+    @property
+    def tables(self) -> tuple[Node, ...]:
+        return self.operands[2:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +241,16 @@ class Attention(Node):
     """Whether row i sees only columns 0 to i."""
     safe: bool = False
     """Whether a row of nothing but -inf gives zeros rather than NaN."""
+    keep: Expr = TRUE
+    """Which scores count, by their row, their column and tables that are the same all over a matrix."""
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.keep,)
+
+    @property
+    def tables(self) -> tuple[Node, ...]:
+        return self.operands[2:]
 
 
 View = Reshape | Reindex
@@ -162,5 +274,10 @@ def is_folded(node: Node) -> bool:
     source = node
     while isinstance(source, Reshape):
         source = source.operands[0]
-    grows = isinstance(source, Reindex) and source.size > source.operands[0].size and source.valid == TRUE
+    grows = (
+        node.is_constant
+        and isinstance(source, Reindex)
+        and source.size > source.operands[0].size
+        and source.valid == TRUE
+    )
     return node.is_constant and not grows

@@ -1,5 +1,6 @@
 """Which two axes span the tiles of an access whose index does not show it, where movers fetch runs."""
 
+import math
 from dataclasses import replace
 
 from meshfold.frontends.graph.body import Body
@@ -7,6 +8,8 @@ from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access, layout_of
 from meshfold.ir.attributes import AccessAttr
 from meshfold.ir.walks import run_walk
+
+TILE_EDGE = 32
 
 
 def plane_for(access: Access, body: Body) -> tuple[str, ...]:
@@ -36,3 +39,22 @@ def follow_widest(body: Body) -> None:
         access = op.access.data
         if access.axes < widest.axes and not set(access.layout[-2:]).isdisjoint(widest.layout[:-2]):
             op.access = AccessAttr(replace(access, plane=layout_of(access.axes, *widest.plane)[-2:]))
+
+
+def follow_result(body: Body) -> None:
+    """An operand takes the result's plane, if its least block would otherwise be very many tiles.
+
+    A block has a whole tile's lanes along any axis that spans the tiles of some access. In another access's layout,
+    each of those lanes may be a tile of its own.
+    """
+    sites = [op for op in tile.walk(body.block) if isinstance(op, tile.LoadOp | tile.StoreOp)]
+    spanning = {axis for op in sites for axis in op.access.data.layout[-2:]}
+
+    def least_tiles(layout: tuple[str, ...]) -> int:
+        return math.prod(min(body.extents[axis], TILE_EDGE) for axis in spanning.intersection(layout[:-2]))
+
+    for op in sites:
+        access = op.access.data
+        followed = layout_of(access.axes, *sites[-1].access.data.layout[-2:])
+        if least_tiles(access.layout) > max(2 * TILE_EDGE, least_tiles(followed)):
+            op.access = AccessAttr(replace(access, plane=followed[-2:]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshfold.frontends.graph.graph import flat
-from meshfold.frontends.graph.nodes import GATHERED, Reindex, Shape
+from meshfold.frontends.graph.nodes import Reindex, Shape, gathered
 from meshfold.ir.expr import TRUE, Expr, all_of, expr
 from meshfold.ir.ranges import Extents, rejoined, simplify
 
@@ -38,10 +38,14 @@ class Position:
             mine = stop
         return found
 
-    def through(self, node: Reindex, extents: Extents, gathered: Expr | None = None) -> tuple["Position", Expr]:
+    def variables(self, shape: Shape, extents: Extents, elements: Sequence[Expr] = ()) -> dict[str, Expr]:
+        """What a node's expressions are written in. `elements` are its tables'."""
+        at = {f"d{d}": each for d, each in enumerate(self.within(shape, extents))}
+        return at | {str(gathered(number)): element for number, element in enumerate(elements)}
+
+    def through(self, node: Reindex, extents: Extents, elements: Sequence[Expr] = ()) -> tuple["Position", Expr]:
         """The position in the node's operand, and the node's own predicate."""
-        at = {f"d{d}": each for d, each in enumerate(self.within(node.shape, extents))}
-        at[GATHERED] = expr(0) if gathered is None else gathered
+        at = self.variables(node.shape, extents, elements or [expr(0)] * len(node.tables))
         index, keep = (
             (simplify(each.substitute(at), extents) for each in node.index),
             simplify(node.valid.substitute(at), extents),

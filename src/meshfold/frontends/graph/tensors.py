@@ -8,10 +8,11 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
+from meshfold.dtypes import Tensor
 from meshfold.errors import verifying
 from meshfold.frontends.graph.body import Body, write_copy
 from meshfold.frontends.graph.nodes import Input, Node, Shape
-from meshfold.frontends.graph.planes import follow_widest, plane_for
+from meshfold.frontends.graph.planes import TILE_EDGE, follow_result, follow_widest, plane_for
 from meshfold.frontends.graph.positions import Position
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
@@ -31,7 +32,6 @@ _BATCH_AS_ROWS = 7
 """Worse than tiles that are mostly padding, which is at most 5, and better than a gather."""
 _TURNED = 0.5
 """A vector that lies across its result is transposed. That only breaks ties."""
-_TILE_EDGE = 32
 
 
 class _Site(NamedTuple):
@@ -63,7 +63,7 @@ def _sites(bodies: Sequence[Body]) -> dict[Node, list[_Site]]:
     for body in bodies:
         nodes = {name: node for node, name in body.tensors.items()}
         for op in body.block.walk():
-            if isinstance(op, tile.LoadOp | tile.StoreOp):
+            if isinstance(op, tile.LoadOp | tile.StoreOp) and op.access.data.tensor not in body.dense:
                 sites[nodes[op.access.data.tensor]].append(_Site(body, op))
     return sites
 
@@ -107,6 +107,7 @@ def choose_shapes(bodies: Sequence[Body], is_tiled: bool, moves_by_runs: bool) -
             site.op.access = AccessAttr(site.seen(width))
     for body in bodies if moves_by_runs else ():
         follow_widest(body)
+        follow_result(body)
     return shapes
 
 
@@ -146,8 +147,8 @@ def _layout_cost(site: _Site, width: int, is_tiled: bool) -> float:
         return _BATCH_AS_ROWS
     rows, columns = (body.extents.get(axis, 1) for axis in seen.layout[-2:])
     whole = sorted((body.extents[axis] for axis in seen.axes), reverse=True)
-    could_fill = math.prod(min(size, _TILE_EDGE) for size in whole[:2])
-    fills = min(rows, _TILE_EDGE) * min(columns, _TILE_EDGE)
+    could_fill = math.prod(min(size, TILE_EDGE) for size in whole[:2])
+    fills = min(rows, TILE_EDGE) * min(columns, TILE_EDGE)
     is_turned = len(seen.axes) == 1 and (seen.layout[-2] == "m") != ("m" in seen.axes)
     return (
         _GATHERED * seen.is_gather + _BY_ROWS * seen.moves_by_rows + math.log2(could_fill / fills) + _TURNED * is_turned
@@ -159,12 +160,15 @@ def finished(body: Body, shapes: dict[Node, Shape]) -> Kernel:
         op.access.data.tensor for op in body.block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)
     }
     parameters = tuple(
-        Parameter(name, (1, node.size) if name in body.flat else shapes[node], node.dtype)
+        Parameter.of(
+            name, Tensor(body.dense.get(name, (1, node.size) if name in body.flat else shapes[node]), node.dtype)
+        )
         for node, name in body.tensors.items()
         if name in used
     )
-    axes = tuple(Axis(name, extent) for name, extent in body.extents.items())
-    kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid)), body.block)
+    axes = tuple(Axis.of(name, size, int(name in body.single)) for name, size in (body.extents | body.lengths).items())
+    padded = ("y",) if body.lengths and not body.is_in_place and "y" not in body.dense else ()
+    kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid), padded=padded), body.block)
     kernel.location = location(body.labels[0], 1)
     infer_combines(kernel)
     check_extents(kernel)

@@ -16,7 +16,7 @@ from meshfold.ir.costs import function_cycles
 from meshfold.ir.expr import FALSE, TRUE
 from meshfold.lowering.pipeline import symbolic_program
 from meshfold.lowering.vectorize import ROWS_OF_SUMS, Sweep, Vectors, operands_of, register_tile, walks
-from meshfold.plan.native import flat_offset, unproved_bounds
+from meshfold.plan.native import flat_offset
 from meshfold.plan.plan import Placement
 from meshfold.plan.tiling import Count, Tiling, ceil_div
 from meshfold.search.cost import Cost
@@ -146,7 +146,7 @@ class CacheModel:
     def _layout_cost(self, name: str, lanes: str, may_transpose: bool = False) -> float:
         """What a vector costs beyond a plain load, when it comes straight from its tensor."""
         access, offset = self.problem.accesses[name].access, self.offsets[name]
-        masking = _TO_MASK * bool(access.valid != TRUE or unproved_bounds(self.problem, access))
+        masking = _TO_MASK * bool(access.valid != TRUE or self.problem.transfers.unproved_bounds(access))
         if lanes not in access.axes or walks(offset, lanes):
             return masking + 0.5 * (self.problem.tensors[access.tensor].dtype.bits < 32)
         is_transposed = may_transpose and any(walks(offset, axis) for axis in access.axes)

@@ -55,6 +55,17 @@ def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Cal
     return _launch(problem, ranked, executables[order[0]], tune)
 
 
+def timed_natively(launch: PlannedLaunch) -> PlannedLaunch:
+    """By the clock, if that is how it was timed before."""
+    problem, executable, is_measured = launch.problem, launch.executable, launch.timing.method == "measured"
+    assert executable
+    if is_measured:
+        (cycles,) = measured_cycles(problem, [executable], lambda share: None)
+    else:
+        cycles = model_cycles(problem, launch.plan)
+    return _launch(problem, [Ranked(launch.plan, cycles, "")], executable, is_measured)
+
+
 def _executable(problem: Problem, plan: Plan, use_cache: bool) -> Executable:
     return Executable.of(problem, plan, partial(_object_code, use_cache=use_cache))
 

@@ -283,6 +283,8 @@ class Assembler:
             return Op.ADD, first, value - first
         if factor != 1 or isinstance(atom, str):
             return Op.MULTIPLY, linear([(atom, 1)]), factor
+        if atom.dim:
+            return Op.ADD, atom.args[0], 0
         if atom.table:
             last = math.prod(self.homes[atom.table].shape) - 1
             return Op.LOOKUP, maximum(minimum(atom.args[0], last), 0) + self.first_integer[atom.table], 0

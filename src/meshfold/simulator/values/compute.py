@@ -6,7 +6,7 @@ import numpy as np
 
 from meshfold.dtypes import Array, BlockFloat, DType, as_dtype, f32
 from meshfold.ir import arithmetic, flow
-from meshfold.ir.access import UNIT, Window, block_shape
+from meshfold.ir.access import UNIT, Tables, Window, block_shape
 from meshfold.ir.arithmetic import Block
 from meshfold.ir.flow import Buffer, Slot
 from meshfold.ir.steps import Immediate, Operand, Register, Step, Tiles
@@ -16,7 +16,8 @@ Reader = Callable[[Slot], tuple[Buffer, Array]]
 
 
 class Datapath:
-    def __init__(self, tile_shape: tuple[int, int], options: flow.Options) -> None:
+    def __init__(self, tile_shape: tuple[int, int], options: flow.Options, tables: Tables) -> None:
+        self.tables = tables
         self.tile, self.accumulator = tile_shape, as_dtype(options.accumulate)
 
     def run(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, target: Buffer, window: Window, read: Reader) -> Array:
@@ -27,7 +28,7 @@ class Datapath:
             values = self._tiles(*read(op.slot.data), window).values
         if isinstance(op, flow.MaskOp):
             padded = self._padded(target.layout, window)
-            masked = arithmetic.mask(Block(values, target.layout), op.keep.data, op.fill.data, padded)
+            masked = arithmetic.mask(Block(values, target.layout), op.keep.data, op.fill.data, padded, self.tables)
             values = masked.as_(target.layout)
         if isinstance(op, flow.PadOp):
             np.moveaxis(values, target.layout.index(op.axis.data), 0)[window[op.axis.data][1] :] = op.fill.data

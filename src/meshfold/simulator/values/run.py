@@ -28,7 +28,9 @@ def run_values(
 ) -> None:
     """Fills the tensors that the program writes. `seed` chooses the order in which engines run."""
     tables = as_tables({name: tensors[name] for name in tile.tables_in(program)})
-    world = World(Instances(machine), program.buffers, tensors, tables, Datapath(machine.tile, program.options.data))
+    world = World(
+        Instances(machine), program.buffers, tensors, tables, Datapath(machine.tile, program.options.data, tables)
+    )
     engines = [engine for op in program.engines for engine in _start(world, op)]
     runs = {engine: engine.run() for engine in engines}
     ready, order = list(engines), random.Random(seed)

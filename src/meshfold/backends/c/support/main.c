@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "entry.h"
+#include "meshfold_numbers.h"
 
 typedef struct { mf_tensor tensor; bool is_argument, is_written; } parameter;
 

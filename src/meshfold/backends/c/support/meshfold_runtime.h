@@ -114,6 +114,11 @@ int64_t mf_lookup(mf_engine *self, int tensor, int64_t offset);
 // Reports an index outside its tensor, and does not return.
 _Noreturn void mf_trap(mf_engine *self, const char *message);
 
+// ---- Lengths that each call chooses. Only kernels with such lengths call this, from any engine. ----
+
+// They are the shape of one more tensor, which has no data and follows the program's own.
+int64_t mf_length(mf_engine *self, int number);
+
 // ---- Multicast and semaphores ----
 
 // A lattice of positions in the array of `level`, less this engine's own. Its other coordinates stay the same.

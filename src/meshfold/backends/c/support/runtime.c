@@ -290,6 +290,10 @@ int64_t mf_lookup(mf_engine *self, int tensor, int64_t offset) {
     return table.type == MF_I32 ? ((const int32_t *)table.data)[offset] : ((const int8_t *)table.data)[offset];
 }
 
+int64_t mf_length(mf_engine *self, int number) {
+    return self->run->tensors[self->run->program->tensor_count].shape[number];
+}
+
 void mf_trap(mf_engine *self, const char *message) {
     (void)self;
     fail(message);

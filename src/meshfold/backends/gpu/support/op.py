@@ -45,6 +45,13 @@ def _expect_tensor(name, tensor, shape, dtype):
         raise ValueError(f"{name} has strides {tensor.stride()}. Pass {name}.contiguous().")
 
 
+def _length(name, tensor, dimension, most):
+    shape = tuple(tensor.shape)
+    if dimension >= len(shape) or not 1 <= shape[dimension] <= most:
+        raise ValueError(f"{name} is dimension {dimension} of a tensor of shape {shape}, and must be 1 to {most}.")
+    return shape[dimension]
+
+
 def _expect_value(name, given, planned):
     if given != planned and str(given) != str(planned):  # A value that has no literal is written as its text.
         raise ValueError(f"{name} is {given!r}, but this was planned for {planned!r}.")
@@ -65,7 +72,7 @@ def _device_of(*tensors):
 
 
 def _milliseconds(config, tensors):
-    copies = [tensor.clone() for tensor in tensors]  # A kernel may write to its arguments.
+    copies = [x.clone() if torch.is_tensor(x) else x for x in tensors]  # A kernel may write to its arguments.
     try:
         return triton.testing.do_bench(lambda: config(*copies), return_mode="median")
     except triton.OutOfResources:
@@ -73,6 +80,7 @@ def _milliseconds(config, tensors):
 
 
 def _launch(number, *tensors):
+    """Any run-time lengths follow the tensors."""
     configs = LAUNCHES[number]
     with torch.cuda.device(tensors[0].device) if tensors[0].is_cuda else nullcontext():
         if _measurements is not None:

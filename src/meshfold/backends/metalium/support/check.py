@@ -29,11 +29,10 @@ MARGIN = 4
 JUMPED = 0.02
 """Of the results of a kernel that compares or rounds, this part may fall on the other side of a jump."""
 
-ARGUMENTS: dict[str, Any] = {}
-"""For each of the entry point's arguments, an `Input` or a value."""
+CASES: list["Case"] = []
 JUMPS: list[str] = []
 """The kernels' functions that are not continuous."""
-_EXPECTED: dict[int, tuple[list["Expected"], list[str]]] = {}
+_EXPECTED: dict[tuple[str, int], tuple[list["Expected"], list[str]]] = {}
 
 
 class Input(NamedTuple):
@@ -42,6 +41,17 @@ class Input(NamedTuple):
     limit: int = 0
     """If it holds indices, they are drawn below this."""
     is_owned: bool = False
+
+
+class Case(NamedTuple):
+    """One call to check. Lengths that vary have a case for each of their plans."""
+
+    label: str
+    entry: int
+    """Its place in `op.ENTRIES`."""
+    arguments: dict[str, Any]
+    """For each, an `Input` or a value."""
+    reference: Callable[..., Any]
 
 
 class Exact:
@@ -179,9 +189,10 @@ def _drawn(wanted: Input, random: Any) -> Any:
     return random.standard_normal(wanted.shape)
 
 
-def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
+def _upload(op: Any, case: Case, device: Any, random: Any) -> dict[str, Any]:
     """A model's own weights, the integers that it was compiled with, and noise for every other tensor."""
-    arguments, examples = {**ARGUMENTS, **op.load_weights(device)}, op.read_tensors(op.HERE / "examples.safetensors")
+    arguments: dict[str, Any] = case.arguments | op.load_weights(device)
+    examples = op.read_tensors(op.HERE / "examples.safetensors")
     for name, value in arguments.items():
         if isinstance(value, Input):
             values = examples[name] if name in examples else _drawn(value, random)
@@ -190,15 +201,26 @@ def _upload(op: Any, device: Any, random: Any) -> dict[str, Any]:
     return arguments
 
 
-def _from_pages(op: Any, name: str, pages: Any) -> Any:
-    """A weight's values."""
-    wanted = ARGUMENTS[name]
-    if wanted.dtype == "bf16":
-        pages = (pages.astype(np.uint32) << 16).view(np.float32)
-    elif name in op.AS_BITS:
-        pages = pages.view(op._float_type(name))
-    elif op.TENSORS[name][1] == ttnn.bfloat4_b:  # After the exponents, two truths to a byte.
-        pages = np.stack([pages[:, 64:] & 0x0F, pages[:, 64:] & 0xF0], -1).reshape(len(pages), -1) != 0
+def _block_floats(pages: Any, bits: int) -> Any:
+    """Each page has 64 exponents, and then the signs and mantissas that share them."""
+    exponents, codes = pages[:, :64].astype(float), pages[:, 64:].astype(int)
+    if bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(pages), -1)
+    magnitudes = (codes & (1 << bits - 1) - 1) * np.repeat(2 ** (exponents - 125 - bits), 16, axis=1)
+    return np.where(codes >> bits - 1, -magnitudes, magnitudes)
+
+
+def _from_pages(op: Any, name: str, wanted: Input, words: Any) -> Any:
+    """The values of a weight, or of state."""
+    held = op.TENSORS[name][1]
+    if held in (ttnn.bfloat8_b, ttnn.bfloat4_b):
+        pages = _block_floats(words.view(np.uint8), 8 if held == ttnn.bfloat8_b else 4)
+        pages = pages != 0 if wanted.dtype == "bool" else pages
+    elif held == ttnn.bfloat16:
+        pages = (words.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    else:
+        kinds = {ttnn.float32: np.float32, ttnn.int32: np.int32, ttnn.int8: np.int8, ttnn.uint8: np.uint8}
+        pages = words.view(op._float_type(name) if name in op.AS_BITS else kinds[held])
     rows, columns = (1, 1, *wanted.shape)[-2:]
     if name not in op.IN_ROWS:
         faces = pages.reshape(-1, -(-columns // 32), 2, 2, 16, 16).transpose(0, 2, 4, 1, 3, 5)
@@ -212,67 +234,76 @@ def holds_values(device: Any) -> bool:
     return bool((np.array(ones.cpu().to_list()) == 1).all())
 
 
-def check(op: Any, reference: Callable[..., Any], device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
+def check(op: Any, case: Case, device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
     """The worst error, the tensors by name, and the seconds that a first call took."""
-    arguments = _upload(op, device, np.random.default_rng(seed))
-    weights = op.read_tensors(op.WEIGHTS)
+    arguments, pages = _upload(op, case, device, np.random.default_rng(seed)), op.first_pages()
+
+    def values_of(name: str, tensor: Any) -> Any:
+        if name in pages:
+            return _from_pages(op, name, case.arguments[name], op.download(tensor).astype(np.uint32))
+        return _computable(op.download(tensor, name))
+
     inputs = {
-        name: _from_pages(op, name, weights[name])
-        if value.is_owned
-        else _computable(op.download(arguments[name], name))
-        for name, value in ARGUMENTS.items()
+        name: _from_pages(op, name, value, pages[name]) if value.is_owned else values_of(name, arguments[name])
+        for name, value in case.arguments.items()
         if isinstance(value, Input)
     }
     start = time.perf_counter()
-    returned = op.ENTRY(*arguments.values())
+    returned = op.ENTRIES[case.entry](*arguments.values())
     ttnn.synchronize_device(device)
     seconds = time.perf_counter() - start
     results = [] if returned is None else list(returned) if isinstance(returned, tuple) else [returned]
     with np.errstate(all="ignore"):
-        if seed not in _EXPECTED:
-            _EXPECTED[seed] = expect(reference, list(inputs.values()))
-        expected, names = _EXPECTED[seed]
+        if (case.label, seed) not in _EXPECTED:
+            _EXPECTED[case.label, seed] = expect(case.reference, list(inputs.values()))
+        expected, names = _EXPECTED[case.label, seed]
         results += [arguments[name] for name in names[len(results) :]]
-        computed = [_computable(op.download(tensor, name)) for tensor, name in zip(results, names, strict=True)]
+        computed = [values_of(name, tensor) for tensor, name in zip(results, names, strict=True)]
         excused = JUMPED if JUMPS else 0.0
-        worst = max(wanted.worst(array, excused) for wanted, array in zip(expected, computed, strict=True))
-    given = {name: values for name, values in inputs.items() if not ARGUMENTS[name].is_owned}
+        worst = max(
+            wanted.worst(array.reshape(wanted.values.shape), excused)
+            for wanted, array in zip(expected, computed, strict=True)
+        )
+    given = {name: values for name, values in inputs.items() if name not in pages}
     return worst, given | {f"out{number}": array for number, array in enumerate(computed)}, seconds
 
 
-def _time(op: Any, device: Any, repeats: int) -> float:
-    arguments = _upload(op, device, np.random.default_rng(0))
+def _time(op: Any, case: Case, device: Any, repeats: int) -> float:
+    arguments = _upload(op, case, device, np.random.default_rng(0))
     start = time.perf_counter()
     for _ in range(repeats):
-        op.ENTRY(*arguments.values())
+        op.ENTRIES[case.entry](*arguments.values())
     ttnn.synchronize_device(device)
     return (time.perf_counter() - start) / repeats
 
 
-def run(op: Any, reference: Callable[..., Any], arguments: Sequence[str] | None = None) -> int:
+def main(op: Any, arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Checks op.py against NumPy, and times it.")
     parser.add_argument("--device", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=20, help="timed calls; with 0, the checked call is timed")
-    parser.add_argument("--save", metavar="FILE.npz", help="keep the inputs, and the results as out0, out1, ...")
+    parser.add_argument("--save", metavar="FILE.npz", help="keep the last inputs, and their results as out0, out1, ...")
     options = parser.parse_args(arguments)
     device, failed = ttnn.open_device(device_id=options.device), False
     try:
         if not holds_values(device):
-            _time(op, device, repeats=1)
+            for case in CASES:
+                _time(op, case, device, repeats=1)
             print(f"{op.ENTRY.__name__}: launched, but NOT CHECKED, as the device does not keep what is written to it")
             return int("TT_METAL_MOCK_CLUSTER_DESC_PATH" not in os.environ)  # Only a mock is meant to be like that.
         for plans in [plans for plans in op.LAUNCHES if len(plans) > 1] or op.LAUNCHES[:1]:
-            times = {}
+            times: dict[str, float] = {}
             for plan in sorted(plans, key=lambda plan: plan.simulated_cycles):
                 plans.insert(0, plans.pop(plans.index(plan)))
-                worst, arrays, seconds = check(op, reference, device, options.seed)
-                seconds = _time(op, device, options.repeats) if options.repeats else seconds
-                verdict = "matches" if worst <= 1 else "MISMATCH"
-                label = plan.folder if len(plans) > 1 else op.ENTRY.__name__
-                print(f"{label}: {verdict}, at {worst:.3g} of the tolerance; measured {seconds * 1e6:,.1f} us")
-                failed |= worst > 1
-                times[plan.folder] = seconds if worst <= 1 else math.inf
+                times[plan.folder] = 0.0
+                for case in CASES:
+                    worst, arrays, seconds = check(op, case, device, options.seed)
+                    seconds = _time(op, case, device, options.repeats) if options.repeats else seconds
+                    verdict = "matches" if worst <= 1 else "MISMATCH"
+                    label = plan.folder if len(plans) > 1 else case.label
+                    print(f"{label}: {verdict}, at {worst:.3g} of the tolerance; measured {seconds * 1e6:,.1f} us")
+                    failed |= worst > 1
+                    times[plan.folder] += seconds if worst <= 1 else math.inf
             plans.sort(key=lambda plan: times[plan.folder])
     finally:
         ttnn.close_device(device)

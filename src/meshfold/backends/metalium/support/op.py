@@ -5,6 +5,7 @@ If there are several plans it times each, and from then on this file uses the fa
 """
 
 import hashlib
+import inspect
 import json
 import sys  # noqa: F401
 import warnings
@@ -62,7 +63,7 @@ class Resident(NamedTuple):
 
 
 TENSORS: dict[str, tuple[tuple[int, ...], Any]] = {}
-"""The shape and the type of each tensor argument."""
+"""The shape, or the largest, and the type of each tensor argument."""
 IN_ROWS: set[str] = set()
 """The tensors in `ttnn.ROW_MAJOR_LAYOUT`. All others are in tiles."""
 IN_L1: dict[str, Shards] = {}
@@ -71,6 +72,8 @@ AS_BITS: dict[str, str] = {}
 """The tensors of floats that ttnn lacks, whose bits it holds as unsigned integers."""
 PAGES: dict[str, tuple[int, int]] = {}
 """For each weight, its pages and their words. `load_weights` gives it as just those, so nothing is converted."""
+ZEROS: set[str] = set()
+"""The state that starts as zeros, and is not in the file of weights."""
 LAUNCHES: list[list[Plan]] = []
 """The plans of each launch. The first is the one in use."""
 SOURCES: dict[str, tuple[int, str]] = {}
@@ -181,15 +184,19 @@ def read_tensors(path: Path) -> dict[str, Any]:
     return arrays
 
 
-def load_weights(device: Any) -> dict[str, Any]:
-    """The arguments that are a model's weights, by name. Load them once, and pass them to every call."""
-    pages = read_tensors(WEIGHTS)
+def first_pages() -> dict[str, Any]:
+    """The words of each weight, and of the state as it starts."""
+    pages = read_tensors(WEIGHTS) | {name: np.zeros(PAGES[name], "uint32") for name in ZEROS}
     if missing := [name for name in PAGES if name not in pages]:
         raise FileNotFoundError(f"{WEIGHTS} is missing, or lacks {missing[0]}. Emit the model again.")
-    words = {name: np.asarray(pages[name]).view("uint32") for name in PAGES}
+    return {name: np.asarray(pages[name]).view("uint32") for name in PAGES}
+
+
+def load_weights(device: Any) -> dict[str, Any]:
+    """The arguments that are a model's weights and state, by name. Load them once, and pass them to every call."""
     return {
-        name: ttnn.Tensor(each, ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT).to(device, memory_config(name))
-        for name, each in words.items()
+        name: ttnn.Tensor(words, ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT).to(device, memory_config(name))
+        for name, words in first_pages().items()
     }
 
 
@@ -197,16 +204,20 @@ class Trace:
     """One call, recorded so that the device can repeat it without the host.
 
     It keeps its tensors: `write` new inputs into them, call `replay`, and `download` what that returns.
+    Where this file has several functions, give the one to call before its arguments.
     The device must have been opened with a `trace_region_size`.
     """
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        entry = ENTRY  # type: ignore[name-defined]  # noqa: F821
+        if arguments and inspect.isfunction(arguments[0]):
+            entry, arguments = arguments[0], arguments[1:]
         self.arguments, self.keywords = arguments, keywords
         self.device = next(each for each in (*arguments, *keywords.values()) if hasattr(each, "device")).device()
-        ENTRY(*arguments, **keywords)  # type: ignore[name-defined]  # noqa: F821  (kernels cannot be built in a trace)
+        entry(*arguments, **keywords)  # Kernels cannot be built in a trace.
         self.number = ttnn.begin_trace_capture(self.device)
         try:
-            self.results = ENTRY(*arguments, **keywords)  # type: ignore[name-defined]  # noqa: F821
+            self.results = entry(*arguments, **keywords)
         finally:
             ttnn.end_trace_capture(self.device, self.number)
 
@@ -241,8 +252,8 @@ def _record(device: Any) -> Any:
     return _RECORDS[device.id()]
 
 
-def _expect_tensor(name: str, tensor: Any) -> None:
-    shape, dtype = TENSORS[name]
+def _expect_tensor(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) -> None:
+    shape, dtype = shape_in_call or TENSORS[name][0], TENSORS[name][1]
     given = tuple(tensor.shape), tensor.dtype
     is_pages = given == (PAGES.get(name), ttnn.uint32)
     if given != (shape, dtype) and not is_pages:
@@ -272,6 +283,13 @@ def _device_of(*tensors: Any) -> Any:
     if IN_ROWS and ttnn.get_dram_alignment() != LAUNCHES[0][0].alignment:  # That is how far apart rows are.
         raise ValueError(f"this was planned for another kind of chip. {_advice(device)}")
     return device
+
+
+def _length(name: str, tensor: Any, dimension: int, most: int) -> int:
+    shape = tuple(tensor.shape)
+    if dimension >= len(shape) or not 1 <= shape[dimension] <= most:
+        raise ValueError(f"{name} is dimension {dimension} of a tensor of shape {shape}, and must be 1 to {most}.")
+    return int(shape[dimension])
 
 
 def _expect_value(name: str, given: object, planned: object) -> None:
@@ -353,8 +371,8 @@ def _config(processor: str, plan: Plan) -> Any:
     return config
 
 
-def _launch(number: int, given: Sequence[Any]) -> None:
-    """A plan's descriptor is built at its first launch. Later ones give it only new addresses."""
+def _launch(number: int, given: Sequence[Any], *lengths: int) -> None:
+    """A plan's descriptor is built at its first launch. Later ones give it only new addresses and lengths."""
     tensors = [each.arena if isinstance(each, Resident) else each for each in given]
     offsets = [each.offset if isinstance(each, Resident) else 0 for each in given]
     plan, device = LAUNCHES[number][0], tensors[0].device()
@@ -366,8 +384,8 @@ def _launch(number: int, given: Sequence[Any]) -> None:
     addresses = [tensor.buffer_address() + offset for tensor, offset in zip(tensors, offsets, strict=True)]
     reporting = [_record(device).buffer_address(), number] if plan.complaints else []
     for place, kernel in enumerate(plan.kernels):
-        if kernel.processor != "compute":
-            program.kernels[place].common_runtime_args = [*addresses, *coordinates, *reporting]
+        if lengths or kernel.processor != "compute":
+            program.kernels[place].common_runtime_args = [*addresses, *coordinates, *lengths, *reporting]
     try:
         ttnn.generic_op(tensors * (2 if len(tensors) == 1 else 1), program)  # It wants an input and an output.
     except RuntimeError as error:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from meshfold.dtypes import DType, boolean, f32
-from meshfold.frontends.graph import images, layers
-from meshfold.frontends.graph.graph import Graph, Operand, Unsupported, type_of
+from meshfold.dtypes import DType, boolean, f32, i8
+from meshfold.frontends.graph import experts, extremes, images, layers, quantised, scatters
+from meshfold.frontends.graph.graph import Graph, Operand, Unsupported, own, type_of, with_size
 from meshfold.frontends.graph.nodes import Node, Shape
 from meshfold.frontends.sliding import Sliding
+from meshfold.ir.lengths import Length
 
 
 class Call(NamedTuple):
@@ -48,7 +48,11 @@ def _sum(function: str, call: Call, a: Operand, b: Operand, alpha: float = 1) ->
 
 def _compare(function: str, order: int, call: Call, *operands: Operand) -> Node:
     a, b = (
-        torch.empty(x.shape, dtype=getattr(torch, x.dtype.numpy_name), device="meta") if isinstance(x, Node) else x
+        torch.empty((1,) * x.rank, dtype=getattr(torch, x.dtype.numpy_name), device="meta")
+        if isinstance(x, Node)
+        else 1
+        if isinstance(x, Length)
+        else x
         for x in operands
     )
     return call.graph.map(function, *call.typed(*operands[::order], dtype=type_of(torch.result_type(a, b))))
@@ -56,7 +60,8 @@ def _compare(function: str, order: int, call: Call, *operands: Operand) -> Node:
 
 def _divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
     if rounding_mode:
-        raise Unsupported("it rounds")
+        left, right = call.typed(a, b)
+        return layers.rounded_quotient(call.graph, left, right, rounding_mode)
     return call.map("div", a, b)
 
 
@@ -75,15 +80,83 @@ def _filled(call: Call, value: float) -> Node:
 
 
 def _arange(call: Call, start: float, end: float, step: float = 1, **_: Any) -> Node:
-    return call.graph.constant(start + step * np.arange(call.shape[0]), call.dtype)
+    return call.graph.arange(call.shape[0], call.dtype, start, step)
 
 
 def _slice(call: Call, x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
-    return call.graph.slice(x, dim, slice(start, end, step))
+    return call.graph.stride(
+        x, dim % x.rank, *call.graph.steps_of(slice(start, end, step), x.shape[dim], call.shape[dim])
+    )
 
 
 def _select(call: Call, x: Node, dim: int, index: int) -> Node:
-    return _reshape(call, _slice(call, x, dim, index, index + 1 or None))
+    start, *_ = call.graph.steps_of(slice(index, None), x.shape[dim], count=1)
+    return _reshape(call, call.graph.stride(x, dim % x.rank, start, 1))
+
+
+def _put_slice(
+    call: Call, x: Node, values: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Node:
+    first, *_ = call.graph.steps_of(slice(start, end, step), x.shape[dim], values.shape[dim])
+    return scatters.scatter_slice(call.graph, x, call.typed(values)[0], dim % x.rank, first, step)
+
+
+def _put_one(call: Call, x: Node, values: Node, dim: int, index: int) -> Node:
+    return _put_slice(call, x, call.graph.reshape(values, with_size(x.shape, dim % x.rank, 1)), dim, index)
+
+
+def _put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
+    g, (mask, *others) = call.graph, indices
+    if mask and mask.dtype is boolean and not others and values.size == 1:
+        new = call.map("add", x, g.reshape(values, ())) if accumulate else g.reshape(values, ())
+        return g.map("select", g.reshape(mask, (*mask.shape, *(1,) * (x.rank - mask.rank))), *call.typed(new), x)
+    if any(ids and ids.dtype.bits == 8 for ids in indices):
+        raise Unsupported("its indices are masks")
+    return scatters.scatter_points(g, x, indices, values, "add" if accumulate else "")
+
+
+def _put_rows(combine: str, call: Call, x: Node, dim: int, ids: Node, values: Node, alpha: float = 1) -> Node:
+    if not x.rank:
+        raise Unsupported("it has no dimensions")
+    rows = call.map("mul", values, alpha) if alpha != 1 else values
+    return scatters.scatter_points(
+        call.graph, x, [*[None] * (dim % x.rank), call.graph.reshape(ids, (-1,))], rows, combine
+    )
+
+
+def _put_elements(combine: str, call: Call, x: Node, dim: int, ids: Node, values: Operand) -> Node:
+    if not x.rank or ids.rank != x.rank:
+        raise Unsupported("it has no dimensions")
+    return scatters.scatter_elements(call.graph, x, ids, call.typed(values)[0], dim, combine)
+
+
+def _top_k(call: Call, x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
+    if not x.rank or not k:
+        raise Unsupported("it chooses nothing")
+    return extremes.top_k(call.graph, x, k, dim, largest)
+
+
+def _product_of_bytes(call: Call, x: Node, codes: Node, scales: Node) -> Node:
+    g = call.graph
+    return layers.matmul(g, x, quantised.dequantised(g, g.transpose(codes, (1, 0)), *call.typed(scales)))
+
+
+def _product_of_nibbles(call: Call, x: Node, packed: Node, group: int, scales_and_zeros: Node) -> Node:
+    g, depth, columns = call.graph, x.shape[1], call.shape[1]
+    if packed.is_absent:
+        codes = g.absent(g.name_of(packed), (depth, columns), i8)
+    else:
+        # The packing depends on the processor, so PyTorch's own product undoes it.
+        plain = torch.stack([torch.ones(depth // group, columns), torch.zeros(depth // group, columns)], -1)
+        weights = torch.from_numpy(g.known(packed, "weight").copy())
+        unpacked = torch.ops.aten._weight_int4pack_mm_for_cpu(torch.eye(depth), weights, group, plain)
+        codes = g.named(g.name_of(packed), g.constant(unpacked.numpy(), i8))
+    row, column = own((depth, columns))
+    scales, zeros = (g.reshape(each, (-1, columns)) for each in g.split(scales_and_zeros, -1, [1, 1]))
+    scales, zeros = (g.reindex(each, codes.shape, [row // group, column]) for each in (scales, zeros))
+    return layers.matmul(
+        g, x, g.map("add", g.map("mul", quantised.widened(g, codes, x.dtype, range(-8, 8)), scales), zeros)
+    )
 
 
 def _flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
@@ -182,13 +255,13 @@ def _variance(
     g, axes, wide = call.graph, dim or range(x.rank), call.graph.cast(x, f32)
     offsets = g.map("sub", wide, layers.mean(g, wide, axes))
     squares = g.reduce("add", g.map("mul", offsets, offsets), axes)
-    count = x.size // max(squares.size, 1) - (1 if correction is None else correction)
-    return _reshape(call, *call.typed(g.map("div", squares, max(count, 0))))
+    count = g.map("sub", g.constant(x.size // (squares.size or 1), f32), 1 if correction is None else correction)
+    return _reshape(call, *call.typed(g.map("div", squares, g.map("max", count, 0))))
 
 
 def _position(combine: str, call: Call, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
     searched = call.graph.reshape(x, (-1,)) if dim is None else x
-    return _reshape(call, layers.arg_extreme(call.graph, combine, searched, dim or 0))
+    return _reshape(call, extremes.arg_extreme(call.graph, combine, searched, dim or 0))
 
 
 def _extreme(
@@ -230,7 +303,7 @@ OPERATORS: dict[str, Handler] = {
     **{name: lambda call, x, name=name: call.map(name, x) if x.dtype.is_float else x for name in ("floor", "ceil")},
     **dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "lift_fresh_copy"), _reshape),
     **dict.fromkeys(("_to_copy", "clone"), _converted),
-    "copy": lambda call, _, x: call.graph.broadcast(*call.typed(x), call.shape),
+    "copy": lambda call, _, x, non_blocking=False: call.graph.broadcast(*call.typed(x), call.shape),
     "reciprocal": _mapped("recip"),
     "maximum": _mapped("max"),
     "minimum": _mapped("min"),
@@ -269,7 +342,18 @@ OPERATORS: dict[str, Handler] = {
     "index": _index,
     "gather": lambda call, x, dim, ids, sparse_grad=False: call.graph.gather_elements(x, ids, dim, wraps=False),
     "cumsum": lambda call, x, dim, dtype=None: layers.running_sum(call.graph, call.typed(x)[0], dim),
-    **dict.fromkeys(("mm", "bmm"), lambda call, a, b: layers.matmul(call.graph, a, b)),
+    **dict.fromkeys(("mm", "bmm"), lambda call, a, b: experts.matmul(call.graph, a, b)),
+    "_weight_int8pack_mm": _product_of_bytes,
+    "_weight_int4pack_mm_for_cpu": _product_of_nibbles,
+    "topk": _top_k,
+    "index_put": _put,
+    "index_copy": partial(_put_rows, ""),
+    "index_add": partial(_put_rows, "add"),
+    "scatter": partial(_put_elements, ""),
+    "scatter_add": partial(_put_elements, "add"),
+    "slice_scatter": _put_slice,
+    "select_scatter": _put_one,
+    "floor_divide": partial(_divide, rounding_mode="floor"),
     "addmm": _addmm,
     "convolution": _convolution,
     **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},

@@ -1,4 +1,4 @@
-"""Traces a module to core ATen operators, without mutation, for one set of shapes."""
+"""Traces a module to core ATen operators, without mutation."""
 
 import math
 import operator
@@ -41,10 +41,13 @@ def _is_wrapped_float(placeholder: Any, value: Any) -> bool:
 
 
 def trace(module: Any, arguments: Sequence[Any]) -> Any:
-    """Its inputs are the tensors among `arguments`. Those that the module changes are written at the end."""
+    """Its inputs are the tensors and the symbols among `arguments`. Those that it changes are written at the end."""
     if any(torch.is_tensor(value) and value.is_meta for value in arguments):
-        module, arguments = _on_cpu(module), list(map(_blank_on_cpu, arguments))
-    places = [number for number, value in enumerate(arguments) if torch.is_tensor(value)]
+        module, arguments = on_cpu(module), list(map(_blank_on_cpu, arguments))
+    places = [number for number, value in enumerate(arguments) if is_traced(value)]
+    sizes = (size for number in places for size in getattr(arguments[number], "shape", [arguments[number]]))
+    mode = "symbolic" if any(isinstance(size, torch.SymInt) for size in sizes) else "fake"
+    inputs = [x.detach() if torch.is_tensor(x) else x for x in map(arguments.__getitem__, places)]
 
     def of_tensors(*given: Any) -> Any:
         replaced = dict(zip(places, given, strict=True))
@@ -52,10 +55,10 @@ def trace(module: Any, arguments: Sequence[Any]) -> Any:
 
     def once(function: Callable[..., Any], is_pure: bool = True) -> Any:
         prepared = torch.func.functionalize(function) if is_pure else function
-        tracer = make_fx(prepared, _decompositions(), "fake", _allow_non_fake_inputs=True)
+        tracer = make_fx(prepared, _decompositions(), mode, _allow_non_fake_inputs=True)
         try:
             with torch.no_grad():
-                return tracer(*(arguments[number].detach() for number in places))
+                return tracer(*inputs)
         except (RuntimeError, AssertionError, NotImplementedError) as error:
             raise Untraceable(str(error).strip().partition("\n")[0]) from error
 
@@ -67,10 +70,15 @@ def trace(module: Any, arguments: Sequence[Any]) -> Any:
     ):
         traced = once(traced)
     _return_changed_inputs(traced.graph)
-    for node in traced.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
-        traced.graph.erase_node(node)  # Tracing has just passed it.
+    for assertion in (aten._assert_tensor_metadata.default, aten._assert_scalar.default):
+        for node in traced.graph.find_nodes(op="call_function", target=assertion):
+            traced.graph.erase_node(node)  # Tracing has just passed it, or has made it a condition.
     traced.graph.eliminate_dead_code()
     return traced
+
+
+def is_traced(argument: Any) -> bool:
+    return torch.is_tensor(argument) or isinstance(argument, torch.SymInt)
 
 
 def _blank_on_cpu(value: Any) -> Any:
@@ -78,12 +86,12 @@ def _blank_on_cpu(value: Any) -> Any:
     return torch.empty_like(value, device="cpu") if torch.is_tensor(value) and value.is_meta else value
 
 
-def _on_cpu(module: Any) -> Any:
+def on_cpu(module: Any) -> Any:
     """A copy of a graph that makes on the CPU whatever it made on the meta device. PyTorch decomposes those apart."""
     copy = torch.fx.GraphModule(module, deepcopy(module.graph))
     for name, inner in module.named_children():
         if isinstance(inner, torch.fx.GraphModule):
-            setattr(copy, name, _on_cpu(inner))
+            setattr(copy, name, on_cpu(inner))
 
     def moved(value: Any) -> Any:
         return torch.device("cpu") if isinstance(value, torch.device) else value

@@ -10,14 +10,20 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from meshfold.dtypes import DType, Tensor, bf16, f16, f32
+from meshfold.dtypes import DType, Tensor, bf16, f16, f32, i8
 from meshfold.errors import Error, unknown
 from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
-from meshfold.frontends.graph.importers.onnx_operators import EXPANDED, OPERATORS, Operator
-from meshfold.frontends.graph.nodes import Node
+from meshfold.frontends.graph.importers.onnx_operators import CONTRIBUTED, EXPANDED, OPERATORS, Operator
+from meshfold.frontends.graph.indexing import sizes_in
+from meshfold.frontends.graph.nodes import Constant, Node
 from meshfold.frontends.launching import as_array, describe, is_tensor
+from meshfold.ir.lengths import Length
 
 _STANDARD = ("", "ai.onnx")
+_CONTRIBUTED = "com.microsoft"
+NEWEST_OPSET = 29
+"""Whose operators' meanings we know. A newer one may change any of them."""
+_FOUR_BITS = {"int4": range(-8, 8), "uint4": range(16)}
 
 
 def load(path: Path) -> onnx.ModelProto:
@@ -45,30 +51,46 @@ def declare(model: onnx.ModelProto, given: Mapping[str, Any], place: str) -> dic
         raise unknown("input or dimension", name, [*inputs, *sorted(symbols)], place)
     sizes = {name: value for name, value in given.items() if name not in inputs}
     for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
+        if not isinstance(size, Length) and (not isinstance(size, int) or size < 1):
             raise Error(f"{place}: the dimension {name} is {size}. Give a whole number, 1 or more.")
     found = {}
     for name in sorted(inputs, key=lambda name: name not in given):
         dims, dtype = inputs[name].shape.dim, _element(inputs[name].elem_type, f"{place}: {name}")
-        wanted = [
-            sizes.get(dim.dim_param, dim.dim_param or "?") if not dim.HasField("dim_value") else dim.dim_value
-            for dim in dims
-        ]
+        wanted = [_size_named(dim.dim_param, sizes) if not dim.HasField("dim_value") else dim.dim_value for dim in dims]
         shown = f"{'x'.join(map(str, wanted))}:{dtype}"
         if name not in given:
-            if not all(isinstance(size, int) for size in wanted):
+            if any(isinstance(size, str) for size in wanted):
                 raise Error(f"{place}: {name} is {shown}. Give its shape with -i {name}=..., or each size by its name.")
             found[name] = Tensor(wanted, dtype)
             continue
         tensor = describe(given[name] if is_tensor(given[name]) else np.asarray(given[name], dtype.numpy))
-        agree = (size == other or isinstance(size, str) for size, other in zip(wanted, tensor.shape, strict=False))
+        agree = (size == other or isinstance(size, str) for size, other in zip(wanted, tensor.sizes, strict=False))
         if inputs[name].HasField("shape") and (len(wanted) != len(tensor.shape) or not all(agree)):
             raise Error(f"{place}: {name} is {tensor}, but the model takes {shown}.")
         if tensor.dtype is not dtype:
             raise Error(f"{place}: {name} is {tensor}, but the model takes {dtype}. Convert it.")
-        sizes |= {dim.dim_param: size for dim, size in zip(dims, tensor.shape, strict=False) if dim.dim_param}
+        sizes |= {dim.dim_param: size for dim, size in zip(dims, tensor.sizes, strict=False) if dim.dim_param}
         found[name] = tensor
     return {name: found[name] for name in inputs}
+
+
+def _size_named(name: str, sizes: Mapping[str, Any]) -> Any:
+    """Exporters name some dimensions as sums of others. One that is not known stays its name."""
+    terms = [term.strip() for term in name.split("+")]
+    if name in sizes or not all(term in sizes or term.isdecimal() for term in terms):
+        return sizes.get(name, name or "?")
+    return sum(sizes[term] if term in sizes else int(term) for term in terms)
+
+
+def _weight(graph: Graph, tensor: onnx.TensorProto) -> Node:
+    """Integers of 4 bits become bytes, and are packed again where they are widened."""
+    values = numpy_helper.to_array(tensor)
+    if (codes := _FOUR_BITS.get(values.dtype.name)) is None:
+        return graph.named(tensor.name, graph.constant(values))
+    # It is a node of its own, as an equal constant of 8 bits has another range.
+    node = Constant(values.shape, i8, (), values.astype(np.int8))
+    graph.labels[node], graph.remarks["codes", node] = graph.label, codes
+    return graph.named(tensor.name, node)
 
 
 def _element(number: int, place: str) -> DType:
@@ -83,6 +105,8 @@ def _element(number: int, place: str) -> DType:
 def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
     """Raises Error with all the nodes that are not supported."""
     opset = max((each.version for each in model.opset_import if each.domain in _STANDARD), default=1)
+    if opset > NEWEST_OPSET:
+        raise Error(f"{graph.name} has opset {opset}, and meshfold knows up to {NEWEST_OPSET}. Export it for that one.")
     importer = _Importer(graph, opset, {(each.domain, each.name, each.overload): each for each in model.functions})
     values: dict[str, Node | None] = {"": None}
     for name, tensor in declared.items():
@@ -90,7 +114,7 @@ def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor
         is_known = value is not None and not isinstance(value, Tensor)
         values[name] = graph.input(
             name,
-            tensor.shape,
+            tensor.sizes,
             tensor.dtype,
             as_array(value).astype(tensor.dtype.numpy, copy=False) if is_known else None,
         )
@@ -100,7 +124,7 @@ def to_graph(model: onnx.ModelProto, graph: Graph, declared: Mapping[str, Tensor
         try:
             importer.check(node)
             for name in weights.keys() & set(node.input) - values.keys():
-                values[name] = graph.constant(numpy_helper.to_array(weights[name]))
+                values[name] = _weight(graph, weights[name])
             if all(name in values for name in node.input):
                 values |= importer.results(node, [values[name] for name in node.input])
             elif not refused:
@@ -133,6 +157,7 @@ class _Importer(NamedTuple):
 
     def check(self, node: onnx.NodeProto) -> None:
         is_known = node.domain in _STANDARD and (node.op_type in OPERATORS or node.op_type in EXPANDED)
+        is_known |= node.domain == _CONTRIBUTED and node.op_type in CONTRIBUTED
         if not is_known and (node.domain, node.op_type, node.overload) not in self.functions:
             raise Unsupported("")
 
@@ -146,12 +171,22 @@ class _Importer(NamedTuple):
             results = self._handled(node, operands)
         if any(node.output[len(results) :]):
             raise Unsupported(f"only its first {len(results)} outputs are supported")
-        found = {name: result for name, result in zip(node.output, results, strict=False) if name and result}
+        found = {
+            name: self._settled(result) for name, result in zip(node.output, results, strict=False) if name and result
+        }
         self.graph.results.update(found.values())
         return found
 
+    def _settled(self, node: Node) -> Node:
+        """Arithmetic on shapes is done at once, so that what is fixed in it becomes a constant."""
+        sizes = None if node.is_constant else sizes_in(node)
+        return node if sizes is None else self.graph.constant(sizes.tolist(), node.dtype)
+
     def _handled(self, node: onnx.NodeProto, operands: list[Node | None]) -> Sequence[Node]:
-        handler, attributes = OPERATORS[node.op_type], {each.name: _attribute(each) for each in node.attribute}
+        handler, attributes = (
+            (OPERATORS | CONTRIBUTED)[node.op_type],
+            {each.name: _attribute(each) for each in node.attribute},
+        )
         operator = Operator(self.graph, self.opset, len(node.output))
         try:
             inspect.signature(handler).bind(operator, *operands, **attributes)
@@ -198,7 +233,10 @@ class _Importer(NamedTuple):
 def _type_proto(node: Node | None) -> onnx.TypeProto:
     if node is None:
         return onnx.TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(node.dtype.numpy), node.shape)
+    return helper.make_tensor_type_proto(
+        helper.np_dtype_to_tensor_dtype(node.dtype.numpy),
+        [size if isinstance(size, int) else str(size) for size in node.shape],
+    )
 
 
 def _bound(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import helper
 
-from meshfold.dtypes import boolean, f32, i64
+from meshfold.dtypes import boolean, f32, i8, i32, i64, u8
 from meshfold.errors import Error
-from meshfold.frontends.graph import images, layers
+from meshfold.frontends.graph import einsum, experts, extremes, images, layers, quantised, resampling, scatters
 from meshfold.frontends.graph.graph import Graph, Unsupported, axis_of, broadcast_shape, own, type_of, with_size
 from meshfold.frontends.graph.nodes import Node
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.expr import Expr, maximum, minimum
 from meshfold.ir.functions import FUNCTIONS
+from meshfold.ir.lengths import Length, Size, varies
 
 Integers = Node | Sequence[int] | None
 """An input in newer opsets, and an attribute in older ones."""
@@ -26,10 +27,9 @@ class Operator(NamedTuple):
     opset: int
     outputs: int
 
-    def integers(self, given: Integers, role: str) -> list[int]:
-        return [
-            int(each) for each in (self.graph.known(given, role).ravel() if isinstance(given, Node) else given or ())
-        ]
+    def integers(self, given: Integers, role: str) -> list[Size]:
+        values = self.graph.known(given, role).ravel() if isinstance(given, Node) else given or ()
+        return [each if isinstance(each, Length) else int(each) for each in values]
 
 
 Handler = Callable[..., Node | Sequence[Node]]
@@ -98,7 +98,10 @@ def _filled(op: Operator, shape: Node, value: Any = np.float32(0)) -> Node:  # n
 
 def _range(op: Operator, *ends: Node, stash_type: int = 1) -> Node:
     start, limit, step = (op.graph.known(each, "range").item() for each in ends)
-    return op.graph.constant(start + step * np.arange(max(math.ceil((limit - start) / step), 0)), ends[0].dtype)
+    count = -((start - limit) // step) if varies([start, limit]) else max(math.ceil((limit - start) / step), 0)
+    if varies([count]) and step == 1:
+        count = limit - start
+    return op.graph.arange(count, ends[0].dtype, start, step)
 
 
 def _cast(op: Operator, x: Node, to: int | Node, saturate: int = 1, round_mode: str = "") -> Node:
@@ -135,7 +138,8 @@ def _slice(
     firsts, lasts = op.integers(starts, "start"), op.integers(ends, "end")
     along, strides = op.integers(axes, "axes") or range(len(firsts)), op.integers(steps, "step") or [1] * len(firsts)
     for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
-        x = op.graph.slice(x, axis, slice(max(first, -x.shape[axis]), last, step))
+        is_fixed = not varies([first, x.shape[axis]])
+        x = op.graph.slice(x, axis, slice(max(first, -x.shape[axis]) if is_fixed else first, last, step))
     return x
 
 
@@ -294,7 +298,7 @@ def _instance_norm(op: Operator, x: Node, weight: Node, bias: Node, epsilon: flo
 def _position(
     combine: str, op: Operator, x: Node, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Node:
-    found = layers.arg_extreme(op.graph, combine, x, axis, bool(select_last_index))
+    found = extremes.arg_extreme(op.graph, combine, x, axis, bool(select_last_index))
     return found if keepdims else _squeeze(op, found, [axis])
 
 
@@ -317,9 +321,154 @@ def _running_sum(op: Operator, x: Node, axis: Node, exclusive: int = 0, reverse:
     return layers.running_sum(op.graph, x, op.integers(axis, "axis")[0], bool(exclusive), bool(reverse))
 
 
+def _top_k(op: Operator, x: Node, k: Node | int, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Node]:
+    return extremes.top_k(op.graph, x, op.integers(k, "k")[0] if isinstance(k, Node) else k, axis, bool(largest))
+
+
+def _resize(
+    op: Operator, x: Node, roi: Node | None = None, scales: Node | None = None, sizes: Node | None = None,
+    axes: Sequence[int] = (), mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor", cubic_coeff_a: float = -0.75, exclude_outside: int = 0,
+    antialias: int = 0, keep_aspect_ratio_policy: str = "stretch", extrapolation_value: float = 0,
+) -> Node:  # fmt: skip
+    if op.opset < 11:
+        scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
+    along = [axis_of(x, axis) for axis in axes or range(x.rank)]
+    if sizes and sizes.size:
+        wanted = op.integers(sizes, "size")
+        factors = [
+            1 if new == x.shape[axis] else int(new) / int(x.shape[axis])
+            for new, axis in zip(wanted, along, strict=True)
+        ]
+        if keep_aspect_ratio_policy != "stretch":
+            factors = [(min if keep_aspect_ratio_policy == "not_larger" else max)(factors)] * len(along)
+            wanted = [int(factors[0] * x.shape[axis] + 0.5) for axis in along]
+    elif scales:
+        factors = op.graph.known(scales, "scale").tolist()
+        sides = zip(factors, along, strict=True)
+        wanted = [
+            x.shape[axis] if factor == 1 else int(np.float32(factor) * np.float32(x.shape[axis]))
+            for factor, axis in sides
+        ]
+    else:
+        raise Error("it has neither scales nor sizes")
+    how = resampling.Filter(
+        mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, bool(exclude_outside), bool(antialias)
+    )
+    if coordinate_transformation_mode == "tf_crop_and_resize":
+        raise Unsupported("it crops")
+    for axis, size, factor in zip(along, wanted, factors, strict=True):
+        x = x if factor == 1 else resampling.resized(op.graph, x, axis, size, factor, how)
+    return x
+
+
+def _combine(reduction: str) -> str:
+    if reduction not in ("none", "add", "max", "min"):
+        raise Unsupported(f"it combines by {reduction}")
+    return "" if reduction == "none" else reduction
+
+
+def _scatter_points(op: Operator, x: Node, ids: Node, values: Node, reduction: str = "none") -> Node:
+    places = [op.graph.reshape(each, ids.shape[:-1]) for each in op.graph.split(ids, -1, [1] * ids.shape[-1])]
+    return scatters.scatter_points(op.graph, x, places, values, _combine(reduction))
+
+
+def _scatter_elements(op: Operator, x: Node, ids: Node, values: Node, axis: int = 0, reduction: str = "none") -> Node:
+    return scatters.scatter_elements(op.graph, x, ids, values, axis, _combine(reduction))
+
+
+def _scatter_rows(
+    op: Operator, x: Node, values: Node, starts: Node | None = None, axis: int = -2, mode: str = "linear"
+) -> Node:
+    """Each sequence's new rows go into its cache, from its own start on."""
+    g, axis, units = op.graph, axis_of(x, axis), (1,) * x.rank
+    places = g.reshape(g.arange(values.shape[axis]), with_size(units, axis, -1))
+    places = g.map("add", places, g.reshape(starts, with_size(units, 0, -1))) if starts else places
+    places = g.map("remainder", places, x.shape[axis]) if mode == "circular" else places
+    return scatters.scatter_elements(g, x, g.broadcast(places, values.shape), values, axis)
+
+
+def _spread(op: Operator, given: Node, x: Node, axis: int, block_size: int) -> Node:
+    """A scale or a zero point, so that it broadcasts."""
+    if given.size == 1:
+        return op.graph.reshape(given, ())
+    if not block_size:
+        return op.graph.reshape(given, with_size((1,) * x.rank, axis_of(x, axis), -1))
+    index = own(x.shape)
+    index[axis] //= block_size
+    return op.graph.reindex(given, x.shape, index)
+
+
+def _dequantise(
+    op: Operator,
+    x: Node,
+    scale: Node,
+    zero: Node | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Node:
+    scale, zero = _spread(op, scale, x, axis, block_size), zero and _spread(op, zero, x, axis, block_size)
+    values = quantised.dequantised(op.graph, x, scale, zero)
+    return _cast(op, values, output_dtype) if output_dtype else values
+
+
+def _quantise(
+    op: Operator, x: Node, scale: Node, zero: Node | None = None, axis: int = 1, block_size: int = 0,
+    output_dtype: int = 0, saturate: int = 1, precision: int = 0,
+) -> Node:  # fmt: skip
+    g = op.graph
+    dtype = zero.dtype if zero else type_of(helper.tensor_dtype_to_np_dtype(output_dtype)) if output_dtype else u8
+    steps = g.map("div", g.cast(x, f32), g.cast(_spread(op, scale, x, axis, block_size), f32))
+    steps = steps if dtype.is_float else g.map("rint", steps)
+    steps = g.map("add", steps, g.cast(_spread(op, zero, x, axis, block_size), f32)) if zero else steps
+    if dtype.is_float:
+        return _cast(op, steps, g.constant(0, dtype), saturate)
+    held = g.remarks.get(("codes", zero or x)) or range(np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max + 1)
+    return g.cast(layers.clip(g, steps, held[0], held[-1]), dtype)
+
+
+def _integer_product(op: Operator, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None) -> Node:
+    g = op.graph
+    a, b = g.cast(a, i32), g.cast(b, i32)
+    a = g.map("sub", a, g.cast(g.reshape(a_zero, (-1, 1)) if a_zero.rank == 1 else a_zero, i32)) if a_zero else a
+    return layers.matmul(g, a, g.map("sub", b, g.cast(b_zero, i32)) if b_zero else b)
+
+
+def _product_of_few_bits(
+    op: Operator, a: Node, packed: Node, scales: Node, zeros: Node | None = None, order: None = None,
+    bias: Node | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+) -> Node:  # fmt: skip
+    g, blocks, middle = op.graph, -(-K // block_size), 1 << bits - 1
+    if order or bits not in (2, 4, 8):
+        raise Unsupported("its blocks are reordered" if order else f"it has {bits} bits")
+
+    def unpacked(node: Node, count: int) -> Node:
+        """For each column, so many codes about zero. The first lies in the low bits of its byte."""
+        octets = g.known(node, "weight").reshape(N, -1, 1).astype(np.int16)
+        codes = (octets >> np.arange(0, 8, bits) & (1 << bits) - 1).reshape(N, -1)[:, :count] - middle
+        return g.named(g.name_of(node), g.constant(codes.T, i8))
+
+    def by_block(node: Node) -> Node:
+        row, column = own((K, N))
+        return g.reindex(node, (K, N), [row // block_size, column])
+
+    weight = quantised.widened(g, unpacked(packed, K), a.dtype)
+    if zeros and zeros.dtype.is_float:
+        weight = g.map(
+            "sub", weight, by_block(g.transpose(g.map("sub", g.reshape(zeros, (N, blocks)), middle), (1, 0)))
+        )
+    elif zeros:
+        weight = g.map("sub", weight, g.cast(by_block(unpacked(zeros, blocks)), a.dtype))
+    product = layers.matmul(g, a, g.map("mul", weight, by_block(g.transpose(g.reshape(scales, (N, blocks)), (1, 0)))))
+    return g.map("add", product, bias) if bias else product
+
+
+CONTRIBUTED: dict[str, Handler] = {"MatMulNBits": _product_of_few_bits}
+"""Of ONNX Runtime's own domain."""
 EXPANDED = (
-    "Attention", "Celu", "Elu", "GroupNormalization", "ReduceL1", "ReduceL2", "ReduceSumSquare",
-    "RotaryEmbedding", "Softsign", "Swish", "ThresholdedRelu",
+    "Attention", "Celu", "DynamicQuantizeLinear", "Elu", "GroupNormalization", "ReduceL1", "ReduceL2",
+    "ReduceSumSquare", "RotaryEmbedding", "Softsign", "Swish", "ThresholdedRelu",
 )  # fmt: skip
 """These are imported as the standard defines them, from other operators."""
 
@@ -379,7 +528,16 @@ OPERATORS: dict[str, Handler] = {
     "GatherElements": lambda op, x, ids, axis=0: op.graph.gather_elements(x, ids, axis),
     "GatherND": _gather_points,
     "CumSum": _running_sum,
-    "MatMul": lambda op, a, b: layers.matmul(op.graph, a, b),
+    "MatMul": lambda op, a, b: experts.matmul(op.graph, a, b),
+    "Einsum": lambda op, *operands, equation: einsum.einsum(op.graph, equation, operands),
+    "TopK": _top_k,
+    "Resize": _resize,
+    "ScatterND": _scatter_points,
+    **dict.fromkeys(("Scatter", "ScatterElements"), _scatter_elements),
+    "TensorScatter": _scatter_rows,
+    "QuantizeLinear": _quantise,
+    "DequantizeLinear": _dequantise,
+    "MatMulInteger": _integer_product,
     "Gemm": _gemm,
     "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,

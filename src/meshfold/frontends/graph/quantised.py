@@ -1,0 +1,86 @@
+"""Weights that are small integers with scales. They stay narrow in memory, and are widened where they are used."""
+
+from meshfold.dtypes import DType, bfp4, bfp8, f32, i8, i32, u8
+from meshfold.frontends.graph.folding import number_of, value_of
+from meshfold.frontends.graph.graph import Graph, own
+from meshfold.frontends.graph.nodes import Map, Node, Reindex, Widen, dimension
+
+GROUP = 32
+"""Along a product's depth, so many weights of 4 bits share a scale. Those of 8 have one for each column."""
+_NIBBLE = range(-8, 8)
+
+
+def widened(g: Graph, codes: Node, dtype: DType, held: range | None = None) -> Node:
+    """Integers as floats. `held` has the values that a weight's may have, if it is absent."""
+    if not codes.is_constant or not codes.size or (codes.is_absent and not held):
+        return g.cast(codes, dtype)
+    held = held or range(int(value_of(codes).min()), int(value_of(codes).max()) + 1)
+    if g.moves_by_runs:  # No unit takes integers, but a block float holds them exactly.
+        exact = (each for each in (bfp4, bfp8) if max(-held[0], held[-1]) < 2**each.significand)
+        return g.cast(g.cast(codes, next(exact, codes.dtype)), dtype)
+    if codes.rank == 2 and codes.shape[0] % 2 == 0 and len(held) <= len(_NIBBLE):
+        return _from_nibbles(g, codes, dtype, held[0])
+    return g.cast(codes, dtype)
+
+
+def _from_nibbles(g: Graph, codes: Node, dtype: DType, least: int) -> Node:
+    """Two rows share a byte, so that a row's codes stay adjacent."""
+    nibbles = g.map("sub", g.map("copy", codes, dtype=i32), least)
+    even, odd = (g.slice(nibbles, 0, slice(first, None, 2)) for first in (0, 1))
+    packed = g.cast(g.map("add", even, g.map("mul", odd, 16)), u8)
+    row, column = own(codes.shape)
+    both = g.reindex(g.cast(packed, i32), codes.shape, [row // 2, column])
+    is_odd = g.map("ne", g.reshape(g.index(codes.shape[:1], row % 2), (-1, 1)), 0)
+    own_bits = g.cast(g.map("and", both, g.cast(g.map("select", is_odd, g.constant(0xF0, i32), 0x0F), i32)), f32)
+    return g.cast(g.map("add", g.map("mul", own_bits, g.map("select", is_odd, g.constant(1 / 16), 1)), least), dtype)
+
+
+def dequantised(g: Graph, codes: Node, scale: Node, zero: Node | None = None) -> Node:
+    """`(codes - zero) * scale`, of which the last two broadcast."""
+    if zero is not None and number_of(zero) == 0:
+        zero = None
+    if zero is not None and codes.is_constant and zero.is_constant and not codes.is_absent and codes.dtype.bits == 8:
+        centred = g.map("sub", *(g.map("copy", each, dtype=i32) for each in (codes, zero)))
+        if codes.dtype.is_integer and zero.dtype.is_integer and _fits(centred, range(-127, 128)):
+            codes, zero = g.cast(centred, i8), None
+    values = widened(g, codes, scale.dtype) if codes.dtype.is_integer else g.cast(codes, scale.dtype)
+    return g.map("mul", values if zero is None else g.map("sub", values, g.cast(zero, scale.dtype)), scale)
+
+
+def _fits(codes: Node, allowed: range) -> bool:
+    values = value_of(codes)
+    return not values.size or (int(values.min()) in allowed and int(values.max()) in allowed)
+
+
+def codes_and_scales(g: Graph, weight: Node, bits: int) -> tuple[Node, Node]:
+    """For a matrix, rounded to the nearest. Each group's largest magnitude gets the largest code."""
+    (depth, columns), most = weight.shape, 2 ** (bits - 1) - 1
+    group = GROUP if bits == 4 and depth % GROUP == 0 else depth
+    grouped = g.reshape(g.cast(weight, f32), (-1, group, columns))
+    largest = g.reduce("max", g.map("abs", grouped), [1], keep=True)
+    scales = g.cast(g.map("max", g.map("div", largest, most), weight.dtype.range[0]), weight.dtype)
+    rounded = g.map("rint", g.map("div", grouped, g.cast(scales, f32)))
+    codes = g.cast(g.map("min", g.map("max", rounded, -most), most), i8)
+    row, column = own(weight.shape)
+    return g.reshape(codes, weight.shape), g.reindex(
+        g.reshape(scales, (-1, columns)), weight.shape, [row // group, column]
+    )
+
+
+def as_stored(g: Graph, weight: Node) -> Node:
+    """A product's right side, in the integers that the user asks for, if any."""
+    is_matrix = weight.is_constant and weight.rank == 2 and weight.dtype.is_float and min(weight.shape) > 1
+    if not is_matrix or not (bits := g.integer_bits(g.name_of(weight))):
+        return weight
+    codes, scales = codes_and_scales(g, weight, bits)
+    most = 2 ** (bits - 1) - 1
+    return g.map("mul", widened(g, codes, weight.dtype, range(-most, most + 1)), scales)
+
+
+def scaled_by_column(g: Graph, weight: Node) -> tuple[Node, Node | None]:
+    """A scale that is the same all down a column can wait until the product is summed."""
+    if not (weight.is_widened_weight and isinstance(weight, Map) and weight.function == "mul" and weight.rank == 2):
+        return weight, None
+    codes, scale = weight.operands
+    is_by_column = isinstance(scale, Reindex) and all(str(dimension(0)) not in x.variables for x in scale.expressions)
+    return (codes, g.slice(scale, 0, slice(1))) if is_by_column and isinstance(codes, Widen) else (weight, None)
