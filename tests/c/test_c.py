@@ -16,6 +16,7 @@ from support.device_kernels import two_layers
 from support.emitted import EXAMPLES, QKV, converted, doubled_in_place, library
 from support.plans import draw_plan
 from support.runs import examples
+from support.varying import CLOSE, VARYING
 
 import meshfold as mf
 from meshfold.dtypes import as_dtype
@@ -208,3 +209,13 @@ def test_block_floats_are_refused(folder):
     with pytest.raises(mf.Error, match="x is bfp8, which the C back end lacks"):
         compiled.emit("c", folder.path)
     assert not folder.path.exists()
+
+
+@pytest.mark.parametrize("name", ["all-sides", "mean", "causal"])
+def test_one_program_serves_every_length(name, folder):
+    case = VARYING[name]
+    command = folder.build(case.compile(**MESH, tune=False)).command
+    for lengths, arrays, expected in case.calls():
+        folder.command = [*command, *(f"{key}={length}" for key, length in lengths.items())]
+        result = np.frombuffer(folder.run(*arrays.values()), np.float32)
+        np.testing.assert_allclose(result.reshape(expected.shape), expected, **CLOSE)

@@ -45,7 +45,9 @@ def test_generate(llama, call):
     (folder, model), tokenizer = llama, hf.AutoTokenizer.from_pretrained(llama[0])
 
     def generated(*flags):
-        status, output, complaints = call("generate", f"hf:{folder}", "-t", "cpu", "--prompt", "Hé", "--tokens", 9, *flags)
+        status, output, complaints = call(
+            "generate", f"hf:{folder}", "-t", "cpu", "--prompt", "Hé", "--tokens", 9, *flags
+        )
         assert status == 0, complaints
         return json.loads(output) if "--json" in flags else output
 

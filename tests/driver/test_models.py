@@ -143,12 +143,12 @@ def test_a_function_that_the_model_defines(tmp_path):
     np.testing.assert_array_equal(mf.compile(written(tmp_path, text)[0], x, **CPU)(x), np.where(x < 0, x / 2, x))
 
 
-def test_an_attention_whose_batch_is_the_rows_of_a_product_gets_a_copy(tmp_path):
+def test_an_attention_whose_batch_is_the_rows_of_a_product_reads_it_in_place(tmp_path):
     text = """g (float[32,8] x, float[8,128] w, float[32,2,32,5] k, float[32,2,5,32] v) => (float[] y)
     <int64[4] heads = {32, 2, 2, 32}> {
         a = MatMul(x, w)  q = Reshape(a, heads)  s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)
     }"""
-    assert agrees_with_the_reference(tmp_path, text, SMALL) == ["matmul", "copy", "attention"]
+    assert agrees_with_the_reference(tmp_path, text, SMALL) == ["matmul", "attention"]
 
 
 def test_the_docs_list_the_operators():

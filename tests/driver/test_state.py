@@ -101,7 +101,11 @@ def test_writes(name, steering):
 @TARGETS
 def test_onnx_scatters(steering, tmp_path):
     graphs = pytest.importorskip("support.graphs")
-    path = graphs.saved(tmp_path, "float[6,5] x, int64[2,1] at, float[2,5] new", "float[] y", "y = ScatterND(x, at, new)")
+    path = graphs.saved(
+        tmp_path, "float[6,5] x, int64[2,1] at, float[2,5] new", "float[] y", "y = ScatterND(x, at, new)"
+    )
     x, at, new = np.arange(30, dtype=np.float32).reshape(6, 5), np.array([[4], [-5]]), np.ones((2, 5), np.float32)
-    np.testing.assert_array_equal(mf.compile(path, **steering)(x, at, new), np.where(np.arange(6)[:, None] % 3 == 1, 1, x))
+    np.testing.assert_array_equal(
+        mf.compile(path, **steering)(x, at, new), np.where(np.arange(6)[:, None] % 3 == 1, 1, x)
+    )
     assert x[4, 0] == 20

@@ -82,7 +82,7 @@ def test_a_symbolic_dimension_on_the_command_line(call, tmp_path):
 
 def test_a_model_that_limits_its_length_says_so():
     table = torch.randn(30, 12)
-    with pytest.raises(mf.Error, match="tokens goes up to 40.* at most 30|only one size|cannot trace"):
+    with pytest.raises(mf.Error, match="lower their maxima"):
         mf.compile(Of(lambda x: x + table[: x.shape[0]]), mf.Tensor((TOKENS, 12), "f32"), **CPU)
 
 

@@ -8,6 +8,7 @@ import meshfold as mf
 from meshfold.frontends.graph import sampling
 from meshfold.frontends.graph.folding import value_of
 from meshfold.frontends.graph.graph import Graph
+from meshfold.search.kernel import with_integers
 
 torch = pytest.importorskip("torch")
 
@@ -35,7 +36,7 @@ def seeded():
 
 
 @TARGETS
-@pytest.mark.parametrize("length", [7, 1024, 1500])
+@pytest.mark.parametrize("length", [7, 1024, 9000])
 def test_the_first_extreme_of_a_row_counts(length, steering):
     x = torch.randint(-40, 40, (4, length)).float()
     x[1, length // 2], x[2] = torch.nan, -torch.inf
@@ -76,24 +77,27 @@ def by_experts(x, weights, ids):
 
 
 @TARGETS
-@pytest.mark.parametrize("tokens", [2, 45])
+@pytest.mark.parametrize("tokens", [2, 45, 600])
 def test_each_token_takes_its_own_expert(tokens, steering):
     check(by_experts, torch.randn(tokens, 40), torch.randn(6, 50, 40), torch.randint(1, 5, (tokens,)), **steering)
 
 
-@pytest.mark.parametrize("tokens", [2, 32])
+@pytest.mark.parametrize("tokens", [2, 5])
 def test_experts_that_are_not_in_use_are_not_read(tokens):
     x, weights = mf.Tensor((tokens, 512), "bf16"), torch.zeros(16, 512, 512, dtype=torch.bfloat16)
     model = compiled(lambda x, ids: by_experts(x, weights, ids), x, torch.arange(tokens) % 2, **TWO_BY_TWO)
-    assert 2 * 512 * 512 * 2 <= model.timing.dram_bytes < weights.nbytes / 3
+    product = next(launch for launch in model._launches if launch.plan.kernel == "matmul")
+    counts = {name: (np.arange(16) < 2) * 3 for name in product.problem.integers if tokens > 4}
+    assert 2 * weights[0].nbytes <= with_integers(product, counts).timing.dram_bytes < 3 * weights[0].nbytes
 
 
 def test_tokens_are_drawn_from_the_softmax_of_the_best():
-    g, count, logits = Graph("sample"), 20_000, np.array([1.0, -1, 3, 2.5, 0, 2], np.float32)
+    g, count, logits = Graph("sample"), 4000, np.zeros(600, np.float32)
+    logits[[3, 200, 300, 599]] = 1, 3, 2.5, 2
     settings = (g.constant(np.full((count, 1), value, np.float32)) for value in (2, 4))
     seeds = g.constant(np.random.default_rng(0).integers(2**31, size=(count, 1), dtype=np.int32))
     drawn = value_of(sampling.drawn(g, g.constant(np.tile(logits, (count, 1))), *settings, seeds))
     weights = np.exp(logits / 2) * (logits >= 1)
-    shares = np.bincount(drawn.ravel(), minlength=6) / count
+    shares = np.bincount(drawn.ravel(), minlength=600) / count
     np.testing.assert_allclose(shares, weights / weights.sum(), atol=4 * 0.5 / count**0.5)  # Four deviations.
-    assert shares[1] == shares[4] == 0
+    assert not shares[logits == 0].any()

@@ -13,7 +13,7 @@ import triton
 import triton.testing
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
-from support import gpu
+from support import gpu, varying
 from support.device_kernels import centre_columns, two_layers
 from support.emitted import EXAMPLES, converted
 from support.exported import CLOSE, exported, weights_in
@@ -249,3 +249,12 @@ def test_the_guide(tmp_path):
     command, script = (re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1] for language in ("sh", "python"))
     subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, check=True)
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.mark.parametrize("name", varying.VARYING)
+def test_one_op_serves_every_length(name, interpret):
+    case = varying.VARYING[name]
+    compiled = case.compile(**SMALL, tune=False)
+    for _, arrays, expected in list(case.calls())[::2]:
+        (result,) = interpret(compiled, arrays, top=1)
+        np.testing.assert_allclose(result, expected, **varying.CLOSE)

@@ -1,4 +1,6 @@
 import pytest
+from support.cases import case
+from support.runs import checked
 from support.stages import all_of, matmul_around
 
 from meshfold.ir import flow
@@ -11,3 +13,10 @@ def test_a_merge_becomes_sends_and_signals(combine, rounds):
     (send,) = all_of(program, flow.SendOp)
     assert isinstance(send.prev_op, flow.AcquireOp), "a sender waits for room"
     assert [op.count.data.const for op in all_of(program, flow.ForOp) if "merge" in op.variable.data] == rounds
+
+
+@pytest.mark.parametrize("fold", ["n:4", "n:3", "m:2 n:2"])
+@pytest.mark.parametrize("block", [32, 512])
+@pytest.mark.parametrize("name", ["softmax", "rms_norm"])
+def test_every_pass_over_a_row_is_split(name, block, fold):
+    checked(case(name, "f32", x=(40, 350)), "small-wormhole", {"fold": fold, "blocks.n": block})

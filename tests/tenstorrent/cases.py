@@ -298,3 +298,11 @@ FULL_SIZE = {
         cores="",
     ),
 }
+
+
+CASES["split-row"] = Case(
+    "softmax", {"x": "20x230:bf16"}, softmax, {"fold": "n:4"}, error=NORMALISED, spelled=("spread",)
+)
+CASES["split-row-of-three"] = Case(
+    "rms_norm", {"x": "20x280:bf16", "weight": "280:bf16"}, rms_norm, {"fold": "n:3", "blocks.n": 32}, error=NORMALISED
+)

@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 from access_cases import ACCESS_CASES
-from cases import CASES, FULL_ROWS
+from cases import ATTENDED, CASES, FULL_ROWS
 from checking import check, execute, relative_error
 from stack.install import CHIPS
 from stack.session import run_on_stack
+from support.varying import VARYING
 
 QUICK = {
     ("triton", "wormhole"),
@@ -22,6 +24,7 @@ QUICK = {
     ("swapped-networks", "wormhole"),
     ("bfp8", "blackhole"),
     ("rms-norm", "blackhole"),
+    ("split-row", "wormhole"),
     ("joined", "blackhole"),
     ("embedding-in-rows", "wormhole"),
     ("integer-arithmetic", "blackhole"),
@@ -84,3 +87,26 @@ def test_a_second_call_uses_its_own_tensors(tmp_path):
     )
     finished = run_on_stack("wormhole", script)
     assert finished.status == 0, finished.output
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name == "softmax")) for name in VARYING]
+)
+def test_one_op_serves_every_length(name, tmp_path):
+    case = VARYING[name]
+    case.compile("bf16", target="wormhole", set={"chip.array.shape": "2x2"}, tune=False).emit("metalium", tmp_path)
+    calls = list(case.calls())[::2]
+    for number, (_, arrays, _) in enumerate(calls):
+        np.savez(tmp_path / f"call{number}.npz", **arrays)
+    (script := tmp_path / "calls.py").write_text(
+        "import numpy as np, op, ttnn\n"
+        "device = ttnn.open_device(device_id=0)\n"
+        "for path in sorted(op.HERE.glob('call*.npz')):\n"
+        "    given = {name: op.upload(name, x, device, np.nan) for name, x in np.load(path).items()}\n"
+        "    np.save(path.with_suffix('.npy'), op.download(op.ENTRY(**given)))\n"
+    )
+    finished = run_on_stack("wormhole", script)
+    assert finished.status == 0, finished.output
+    for number, (lengths, _, expected) in enumerate(calls):
+        error = np.linalg.norm(np.load(tmp_path / f"call{number}.npy") - expected)
+        assert error <= ATTENDED * max(np.linalg.norm(expected), 1), lengths

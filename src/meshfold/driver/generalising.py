@@ -50,9 +50,15 @@ def generalised(arguments: Mapping[str, Any], module_for: Callable[[Mapping[str,
         }
         return module_for({**arguments, **fixed})
 
-    trials = [_trial(dims, number) for number in range(len(_PLACES))]
+    def fitted(scale: int) -> Module:
+        trials = [_trial(dims, number, scale) for number in range(len(_PLACES))]
+        return _Fitter(dims, trials).module(list(map(module_at, trials)))
+
     try:
-        module = _Fitter(dims, trials).module(list(map(module_at, trials)))
+        try:
+            module = fitted(scale=1)
+        except _Unlike:  # Some trials may have had one block, and others two. Past the maxima, all have several.
+            module = fitted(scale=2)
         for lengths in _checks(dims):
             _compare(module, lengths, module_at)
     except _Unlike as difference:
@@ -63,11 +69,11 @@ def generalised(arguments: Mapping[str, Any], module_for: Callable[[Mapping[str,
     return module
 
 
-def _trial(dims: Lengths, number: int) -> Lengths:
+def _trial(dims: Lengths, number: int, scale: int) -> Lengths:
     """Odd, so that no block divides them."""
     places = itertools.cycle(_PLACES[number:] + _PLACES[:number])
     return {
-        name: min(int(most * place) | 1, most - 1 | 1)
+        name: min(int(scale * most * place) | 1, scale * most - 1 | 1)
         for (name, most), place in zip(dims.items(), places, strict=False)
     }
 

@@ -27,7 +27,7 @@ from meshfold.plan.problem import Problem
 from meshfold.report import progress
 from meshfold.search.formats import choose_storage
 from meshfold.search.kernel import plan_kernel, with_integers
-from meshfold.search.module import PlannedModule, plan_memory
+from meshfold.search.module import PlannedModule, plan_memory, stakes_in
 from meshfold.search.placements import EVERY_TENSOR, Boundary
 from meshfold.search.ranges import in_ranges
 from meshfold.search.result import PlannedLaunch
@@ -76,9 +76,9 @@ class Planner:
         self._check_steering(module)
         storage = choose_storage(module, self.machine, self.options, self._fixed_formats(module))
         memory = plan_memory(module, self.machine, storage, self._may_reside())
-        launches = []
+        launches, stakes = [], stakes_in(module, self.machine, self.options)
         for number, launch in enumerate(module.launches):
-            steering = self._steering_within(module, memory, number)
+            steering = replace(self._steering_within(module, memory, number), stake=stakes[number])
             fidelity = last_match(self.fidelities, _names_of(launch, module))
             around = _Surroundings(memory.foreign_bytes(launch), storage_in(launch, storage, self.machine), fidelity)
             try:

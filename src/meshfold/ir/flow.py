@@ -648,11 +648,9 @@ class StoreOp(SiteOp):
     name = "flow.store"
 
 
-@irdl_op_definition
-class MergeOp(Scope):
-    """Gathers the `partial` results along `axis` on one core. `body` merges in one set of `received`."""
+class ExchangeOp(Scope):
+    """Between the cores that split `axis`. What one sends from `partial`, another finds in `received`."""
 
-    name = "flow.merge"
     axis = prop_def(StringAttr)
     partial = prop_def(NamesAttr)
     received = prop_def(NamesAttr)
@@ -661,6 +659,20 @@ class MergeOp(Scope):
     def __init__(self, axis: str, partial: Sequence[str], received: Sequence[str], body: Iterable[Operation]) -> None:
         queues = {"partial": NamesAttr(tuple(partial)), "received": NamesAttr(tuple(received))}
         self._hold(body, axis=StringAttr(axis), **queues)
+
+
+@irdl_op_definition
+class MergeOp(ExchangeOp):
+    """Gathers the `partial` results on one core. `body` merges in one set of `received`."""
+
+    name = "flow.merge"
+
+
+@irdl_op_definition
+class SpreadOp(ExchangeOp):
+    """Gives that core's merged results to the others, where `body` takes them out of `received`."""
+
+    name = "flow.spread"
 
 
 @irdl_op_definition
@@ -738,7 +750,7 @@ Flow = Dialect(
         *(ReserveOp, PushOp, WaitOp, PopOp, AcquireOp, SignalOp, AwaitOp),
         *(ReadOp, WriteOp, CopyInOp, CopyOutOp, SendOp, CollectOp),
         *(ComputeOp, UnpackOp, PackOp, StepOp, ConfigureOp, FenceOp, MaskOp, PadOp),
-        *(LoadOp, StoreOp, MergeOp),
+        *(LoadOp, StoreOp, MergeOp, SpreadOp),
     ],
     [
         *(OptionsAttr, HomeAttr, BufferAttr, SemaphoreAttr, SlotAttr, SpanAttr, PeersAttr),

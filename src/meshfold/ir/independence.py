@@ -52,7 +52,7 @@ def _is_proved(kernel: Kernel, loop: tile.ForOp) -> bool:
     axis = kernel.axes[loop.axis.data]
     if axis.extent == 1 and loop.stop.data.is_const:
         return True
-    if axis.name in kernel.splittable_loops:
+    if loop.combine.blocks and axis.name in kernel.splittable_loops:
         return False  # Its author's `combine` must agree with its body.
     if axis.block:
         # A block of the grid runs until the last of its lanes stops.

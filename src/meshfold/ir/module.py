@@ -110,7 +110,7 @@ class Module:
     is_hosted: bool = False
     """Whether the source's own code runs between the launches, where it may read or change any variable."""
     examples: Mapping[str, Array] = field(default_factory=dict)
-    """Inputs as they were when the source was compiled. Lookups are timed on them."""
+    """Inputs as they were when the source was compiled, and typical temporaries. Lookups are timed on them."""
     assumed: tuple[str, ...] = ()
     """The examples whose values decided a shape, and so must be the same in every call."""
     addresses: Mapping[str, Expr] = field(default_factory=dict)

@@ -183,7 +183,7 @@ class _Run:
                 carried = self.run(loop.block, carried, {**window, axis: (origin, min(size, first + lanes - origin))})
             return carried
 
-        if axis not in self.blocking.split or len(origins) < 2:
+        if axis not in self.blocking.split or not loop.combine.blocks or len(origins) < 2:
             return visit(origins)
         half = len(origins) // 2
         return self.run(loop.combine.block, [*visit(origins[:half]), *visit(origins[half:])], window)

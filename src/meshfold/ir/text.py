@@ -13,7 +13,7 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 
 from meshfold.errors import Error
 from meshfold.ir.flow import Flow, Program
-from meshfold.ir.tile import ConstantOp, Kernel, LoadOp, StoreOp, Tile
+from meshfold.ir.tile import ConstantOp, Kernel, LoadOp, StoreOp, Tile, walk
 
 
 def to_text(op: Operation, locations: bool = False) -> str:
@@ -39,6 +39,18 @@ def from_text(text: str, file: str = "<text>") -> list[Operation]:
 def text_of(kernel: Kernel) -> str:
     """For a kernel that is finished. Front ends hand over the same one again for a launch that they have seen."""
     return to_text(kernel)
+
+
+def structure_of(kernel: Kernel) -> str:
+    """Equal for kernels whose texts are, and far quicker to make."""
+    numbers: dict[object, int] = {}
+    parts = []
+    for op in walk(kernel):
+        made = [*op.results, *(argument for region in op.regions for block in region.blocks for argument in block.args)]
+        values = [numbers.setdefault(value, len(numbers)) for value in (*op.operands, *made, op.parent)]
+        held = [each.data for each in (*op.properties.values(), *op.result_types) if isinstance(each, Data)]
+        parts.append((op.name, values, held))
+    return repr(parts)
 
 
 def likeness_of(kernel: Kernel) -> str:

@@ -468,18 +468,26 @@ class Kernel(IRDLOperation):
         return tuple(dict.fromkeys(loop.axis.data for loop in find(self, ForOp)))
 
     @property
-    def splittable_loops(self) -> dict[str, ForOp]:
-        """Those whose blocks a plan may spread over cores, by axis."""
-        loops = list(find(self, ForOp))
+    def splittable_loops(self) -> dict[str, list[ForOp]]:
+        """Those whose blocks a plan may spread over cores, by axis. A norm has several, one for each pass."""
+        passes: dict[str, list[ForOp]] = {}
+        for loop in find(self, ForOp):
+            passes.setdefault(loop.axis.data, []).append(loop)
         return {
-            loop.axis.data: loop
-            for loop in loops
-            if loop.combine.blocks
-            and loop.parent_op() is self
-            and loop.stop.data == expr(self.extents[loop.axis.data])
-            and sum(other.axis == loop.axis for other in loops) == 1
-            and not any(find(loop, StoreOp))
+            axis: loops
+            for axis, loops in passes.items()
+            if any(loop.combine.blocks for loop in loops) and all(map(self._can_split, loops))
         }
+
+    def _can_split(self, loop: ForOp) -> bool:
+        """It gathers values that can be merged, or else each of its steps stores elements of its own."""
+        axis, stores = loop.axis.data, [store.access.data for store in find(loop, StoreOp)]
+        if loop.parent_op() is not self or loop.stop.data != expr(self.extents[axis]):
+            return False
+        if loop.initial:
+            return bool(loop.combine.blocks) and not stores
+        is_apart = all(axis in access.separating(self.extents) and not access.combine for access in stores)
+        return is_apart and not self.signature.data.ordered
 
     @property
     def accesses(self) -> list[LoadOp | StoreOp]:

@@ -1,8 +1,15 @@
 """Kernels that normalise each row: one loop to gather its statistics, and one to apply them."""
 
+from typing import Any
+
 from meshfold.frontends import dsl as mf
-from meshfold.frontends.dsl.values import TensorRef
+from meshfold.frontends.dsl.values import TensorRef, Tile
 from meshfold.library.common import LOWEST, as_rows, as_vector, result_type
+
+
+def _merge(one: Any, other: Any) -> dict[str, Tile]:
+    top = mf.maximum(one.top, other.top)
+    return {"top": top, "total": one.total * mf.exp(one.top - top) + other.total * mf.exp(other.top - top)}
 
 
 @mf.kernel
@@ -13,7 +20,7 @@ def softmax(x: TensorRef, out_dtype: object = None) -> TensorRef:
     y = mf.empty((M, N), result_type(x, out_dtype), "y")
     for m in mf.grid(m=M):
         top, total = mf.full(m, LOWEST), mf.zeros(m)
-        for n in mf.loop(n=N):
+        for n in mf.loop(n=N, combine=_merge):
             new_top = mf.maximum(top, rows[m, n].max(n))
             total = total * mf.exp(top - new_top) + mf.exp(rows[m, n] - new_top).sum(n)
             top = new_top

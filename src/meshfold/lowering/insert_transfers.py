@@ -171,7 +171,7 @@ class _Router:
             loops = tile.loops_around(access.sites[0]) if level == self.machine.leaf else []
             early = (loop for loop in loops if loop.axis.data in nest.problem.stops)
             is_computed = all_of(nest.has_work(loop.axis.data, loop.stop.data) for loop in early)
-            writing = when(nest.is_root(level) & is_computed, like(site, write), flow.AwaitOp("writes"))
+            writing = when(nest.is_root(level, access.loops) & is_computed, like(site, write), flow.AwaitOp("writes"))
             writing = in_turn(self.program, nest, level, access, writing)
             drain = on(level, move.mover, [flow.WaitOp(queue), *writing, flow.PopOp(queue)])
             Rewriter.insert_op([*self._as_inner(access, level, flow.PushOp(queue)), *drain], end)
@@ -203,9 +203,10 @@ class _Router:
         return tuple(Extent(axis, origin - self.nest.extent(axis, outer).origin, size) for axis, origin, size in span)
 
     def _running(self, loops: list[Loop], site: Operation) -> list[Loop]:
-        """Those of `loops` that enclose `site` and take more than one step."""
-        around = _loops_around(site)
-        return [loop for loop in loops if str(loop) in around and self.nest.cuts[loop].trips > 1]
+        """Those of `loops` that enclose `site` and take more than one step, or that a table may tell to take none."""
+        around, nest = _loops_around(site), self.nest
+        looked_up = [Loop(axis, self.machine.leaf) for axis, stop in nest.problem.stops.items() if stop.tables]
+        return [loop for loop in loops if str(loop) in around and (nest.cuts[loop].trips > 1 or loop in looked_up)]
 
     def _block_of(self, moving: list[Loop], site: Operation) -> Block:
         """The outermost block in which the access has one window, short of entering any more loops."""

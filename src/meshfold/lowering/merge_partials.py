@@ -1,4 +1,4 @@
-"""Gathers the partial results of a split loop on the first core of each group, which alone goes on.
+"""Gathers the partial results of a split loop on the first core of each group, which goes on alone.
 
     merge k { partial += received }      =>      if receiver: grant room; await the block; partial += received
                                                  if sender: await room; send partial
@@ -6,6 +6,8 @@
 In a chain, each core merges in its successor's result and passes the sum on. In a tree, half of the
 remaining cores do so in each round. A network that can add is asked for the sum of all the others.
 A sender waits for room, which the receiver grants by a semaphore, so nothing is ever overwritten.
+
+Where another pass follows, the root spreads its results to the group again, and all go on.
 """
 
 from collections.abc import Sequence
@@ -22,12 +24,14 @@ from meshfold.lowering.peers import one_member, own_rank, whole_group
 from meshfold.plan.legality import merging_mover
 from meshfold.plan.nest import Nest
 
+_READY, _VALID = "spread_ready", "spread_valid"
+
 
 def merge_partials(program: Program, nest: Nest) -> None:
     for merge in tile.find(program, flow.MergeOp):
         following = merge.next_op
         later = []
-        while following:
+        while following and not isinstance(following, flow.SpreadOp):
             later += [op for op in tile.walk(following) if isinstance(op, Work)]
             following = following.next_op
         for op in later:
@@ -43,11 +47,15 @@ def merge_partials(program: Program, nest: Nest) -> None:
                 steps += when(all_of(holders), *method[nest.levels[level].combine]())
                 holders.append(exchange.rank.equals(0))
         Rewriter.replace_op(merge, steps)
+    for spread in tile.find(program, flow.SpreadOp):
+        for name in (_READY, _VALID):
+            program.declare(Semaphore(name, nest.machine.leaf))
+        Rewriter.replace_op(spread, _Exchange(spread, nest, nest.machine.leaf).spread())
 
 
 @dataclass
 class _Exchange:
-    merge: flow.MergeOp
+    merge: flow.ExchangeOp
     nest: Nest
     level: str
 
@@ -89,6 +97,30 @@ class _Exchange:
         root = self._member(self.rank * 0)
         offer = [flow.SignalOp(self.sent, root), flow.AcquireOp(self.room, root)]
         return [*when(self.rank.equals(0), *self._receive(collect)), *when(self.rank > 0, *self._send(offer))]
+
+    def spread(self) -> list[Operation]:
+        root = self._member(self.rank * 0)
+        if self._can_multicast():
+            others = whole_group(self.nest, self.level, self.dimensions)
+            giving = [flow.AcquireOp(_READY, others, self.size - 1), *self._give(others)]
+        else:
+            other = self._member(var("spread") + 1)
+            hearing, sending = [flow.AcquireOp(_READY, other)], self._give(other)
+            giving = [flow.ForOp("spread", self.size - 1, ops) for ops in (hearing, sending)]
+        taking = [flow.SignalOp(_READY, root), flow.AcquireOp(_VALID, root)]
+        return [*when(self.rank.equals(0), *self._send(giving)), *when(self.rank > 0, *self._receive(taking))]
+
+    def _give(self, peers: Peers) -> list[Operation]:
+        sends = [flow.SendOp(source, target, peers) for source, target in self.slots]
+        return [*sends, flow.AwaitOp("sends"), flow.SignalOp(_VALID, peers)]
+
+    def _can_multicast(self) -> bool:
+        """Only where all its movers may, as the plan's own multicasts have not counted on this one."""
+        machine = self.nest.machine
+        index = machine.network_index(self.level, merging_mover(self.nest))
+        users = sum(machine.network_index(self.level, mover) == index for mover in machine.core.movers)
+        network, grid = machine.network(self.level, index), self.nest.grids[self.level]
+        return users <= network.multicast_movers and grid.can_multicast(self.dimensions, network.multicast)
 
     def _receive_from(self, rank: Expr) -> list[Operation]:
         peer = self._member(rank)

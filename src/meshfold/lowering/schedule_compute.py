@@ -131,6 +131,19 @@ class _Scheduler:
             self.slots[value] = Slot(name, "front")
         body = self.schedule(op.block, carried)
         self.emitted.append(like(op, flow.MergeOp(op.axis.data, partial, received, body)))
+        if _has_another_pass(op):
+            self._spread(op, partial, received)
+
+    def _spread(self, op: tile.AllReduceOp, partial: list[str], received: list[str]) -> None:
+        """Every core ends up with the results in scratch: the root from its own queue, and the others from theirs."""
+        totals = [self._scratch(value) for value in op.final]
+        for name, total in zip(partial, totals, strict=True):
+            self._copy(Slot(name, "back"), total)
+        outer, self.emitted = self.emitted, []
+        for name, total in zip(received, totals, strict=True):
+            self._copy(Slot(name, "front"), total)
+        self.emitted = [*outer, like(op, flow.SpreadOp(op.axis.data, partial, received, self.emitted))]
+        self.slots.update(zip(op.final, totals, strict=True))
 
     def _start_carrying(self, op: tile.CarryingOp, carried: list[Slot]) -> list[Slot]:
         for position, slot in enumerate(carried):
@@ -264,6 +277,17 @@ class _Scheduler:
 
     def _emit(self, op: Operation) -> None:
         self.emitted.append(like(self.source, op))
+
+
+def _has_another_pass(merge: tile.AllReduceOp) -> bool:
+    """Whether anything after it works along its axis."""
+    assert merge.parent
+    ops = tile.walk(merge.parent)
+    later = ops[ops.index(merge) + 1 :]
+    along = [op.access.data.axes if isinstance(op, tile.StoreOp) else axes_of(*op.results) for op in later]
+    return any(merge.axis.data in axes for axes in along) or any(
+        isinstance(op, tile.AllReduceOp) and op.axis == merge.axis for op in later
+    )
 
 
 def _unpack(slot: Slot, value: SSAValue, body: list[Operation]) -> SSAValue:

@@ -53,7 +53,7 @@ class _Sharing:
         self.program, self.buffers = program, program.buffers
         self.clashes: defaultdict[str, set[str]] = defaultdict(set)
         self.senders: dict[str, Operation] = {op.subject.data: op for op in tile.find(program, flow.StoreOp)}
-        self.senders |= {name: op for op in tile.find(program, flow.MergeOp) for name in op.partial.data}
+        self.senders |= {name: op for op in tile.find(program, flow.ExchangeOp) for name in op.partial.data}
         self._live_before(program.block, set())
 
     def copied(self, op: flow.ComputeOp) -> str:
@@ -124,7 +124,7 @@ def _reads(op: Operation) -> set[str]:
             return unpacked if op.pack.accumulate.data == FALSE else unpacked | {op.pack.slot.data.buffer}
         case flow.StoreOp():
             return {op.subject.data}
-        case flow.MergeOp():
+        case flow.ExchangeOp():
             return set(op.partial.data)
     return {slot.buffer for slot in flow.slots_of(op)}
 

@@ -54,6 +54,16 @@ class Machine:
         return self.core.processor is not None
 
     @property
+    def spreads_merges(self) -> bool:
+        """Whether the cores that split a loop can all be given its result, and so split the next loop too.
+
+        A GPU's programs cannot wait for each other, and signals without names cannot be told apart.
+        """
+        is_gpu = self.core.datapath.blocks == "powers-of-two"
+        is_one_array = len(self.names) == 2 and self.network(self.leaf, 0).peers
+        return is_one_array and self.header.signals != "ordered" and not is_gpu and not self.is_native
+
+    @property
     def tile(self) -> tuple[int, int]:
         return self.core.datapath.tile
 

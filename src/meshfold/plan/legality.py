@@ -112,7 +112,7 @@ def _check_fold(problem: Problem, name: str, level: LevelPlan) -> None:
         if size > 1 and axis not in problem.kernel.grid and axis not in problem.splittable:
             raise Error(
                 f"{name}.fold splits the loop over {axis}, which must run in order on one core. To be split, "
-                "it must be the only loop over its axis, outermost, without stores, and have a combine."
+                "each loop over its axis must be outermost, and either have a combine and no stores, or carry nothing."
             )
     columns, rows = problem.machine.array(name).shape
     line, lines = (columns, rows) if level.along == "x" else (rows, columns)

@@ -1,7 +1,7 @@
 """A Plan's loops and blocks as expressions of loop counters and of an instance's position."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
 from meshfold.ir.expr import Expr, ExprLike, all_of, ceil_div, expr, maximum, minimum, select, var
@@ -98,10 +98,14 @@ class Nest(Tiling):
         }
         return simplify(all_of(tests), arrays)
 
-    def is_root(self, level: str) -> Expr:
-        """Whether this instance, or one within it, ends up with the merged result of a split loop."""
+    def is_root(self, level: str, within: Collection[str] = ()) -> Expr:
+        """Whether this instance, or one within it, ends up with the merged result of a split loop.
+
+        `within` are the axes of the loops around the place that asks. There, each instance has work of its own.
+        """
         outward = self.problem.levels[: self.problem.levels.index(level) + 1]
-        return all_of(self.rank(axis, name).equals(0) for axis in self.split_axes() for name in outward)
+        merged = (axis for axis in self.split_axes() if axis not in within)
+        return all_of(self.rank(axis, name).equals(0) for axis in merged for name in outward)
 
     def own_stop(self, stop: Expr, ranks: Mapping[str, Mapping[str, int]] | None = None) -> Expr | None:
         """The greatest value of a loop's `stop` in a core's block."""

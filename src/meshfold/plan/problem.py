@@ -217,18 +217,19 @@ class Problem:
         return {f.axis.data: f.stop.data for f in loops if f.stop.data != expr(self.extents[f.axis.data])}
 
     @cached_property
-    def splittable(self) -> dict[str, tile.ForOp]:
+    def splittable(self) -> dict[str, list[tile.ForOp]]:
         """The loops whose blocks may be spread over cores, by axis."""
-        return self.kernel.splittable_loops
+        found = self.kernel.splittable_loops
+        return {axis: loops for axis, loops in found.items() if len(loops) == 1 or self.machine.spreads_merges}
 
     def merges_by_sum(self, axis: str) -> bool:
         """Whether a network that adds can merge the partial results of a split loop."""
-        block = self.splittable[axis].combine.block
-        count = len(block.args) // 2
         return all(
             isinstance(op := value.owner, tile.MapOp)
             and op.function.data == "add"
-            and set(op.arguments) == set(block.args[position::count])
+            and set(op.arguments) == set(block.args[position :: len(block.args) // 2])
+            for loop in self.splittable[axis]
+            for block in loop.combine.blocks
             for position, value in enumerate(tile.yielded(block))
         )
 

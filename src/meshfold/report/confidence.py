@@ -35,8 +35,8 @@ def _notes(launch: PlannedLaunch) -> Iterator[str]:
             yield f"{place_of(op)}: an angle is read to 11 bits, so its {op.function.data} may be off by angle/1000"
     if launch.trace.events_in_full:
         yield "the run is very long, so its figures are extrapolated from its first waves and steps"
-    if problem.kernel.tables and not problem.integers:
-        yield f"timed for the worst case of the integers in {', '.join(sorted(problem.kernel.tables))}"
+    if unknown := problem.kernel.tables - problem.integers.keys():
+        yield f"timed for the worst case of the integers in {', '.join(sorted(unknown))}"
 
 
 def _slowness(named: NamedAccess, problem: Problem) -> str:

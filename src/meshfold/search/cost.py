@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshfold.ir.flow import Buffer
+from meshfold.ir.flow import Buffer, MergeOp, SpreadOp
 from meshfold.lowering.holding import limited_parts
 from meshfold.plan.plan import Placement
 from meshfold.plan.tiling import Count, Tiling, round_up
@@ -260,14 +260,20 @@ def _merging(tiling: Tiling, work: Work) -> Count:
     queues = [buffer for buffer in work.own_buffers if buffer.queue]
     sent_bytes = sum(_bytes_of(buffer, tiling) for buffer in queues) / 2  # Each has a twin that receives.
     mover = next(iter(machine.core.movers.values()))
+    merges, spreads = (sum(isinstance(op, kind) for op in work.program.block.ops) for kind in (MergeOp, SpreadOp))
     total = 0.0
     for axis in tiling.split_axes():
         for name, level in tiling.levels.items():
             size, network = level.spread(axis), machine.network(name, 0)
             rounds = {"chain": size - 1, "tree": (size - 1).bit_length(), "network": min(size - 1, 1)}[level.combine]
+            sending = sent_bytes / network.bytes_per_cycle
             crossing = sum(machine.routers(name)) / 2 * network.hop_cycles
             handshake = 2 * network.entry_cycles + 4 * mover.write_cycles
-            total = total + rounds * (sent_bytes / network.bytes_per_cycle + crossing + handshake + work.merge)
+            total = total + rounds * (sending + merges * (crossing + handshake) + work.merge)
+            if spreads and size > 1:
+                grid = tiling.grids[name]
+                sends = 1 if grid.can_multicast(grid.dimensions_of(axis), network.multicast) else size - 1
+                total = total + sends * (sending + spreads * (2 * crossing + handshake))
     return total * tiling.trips(tiling.waves())
 
 

@@ -106,7 +106,8 @@ def _rough_time(
         elements = math.prod(shares[axis] for axis in sorted(named.access.axes))
         traffic = traffic + elements * problem.tensors[named.access.tensor].dtype.bytes_per_element
         if named.is_store:
-            each_round = elements * _MERGED_BYTES / network.bytes_per_cycle + _MERGE_HOPS * network.hop_cycles
+            merged = math.prod(shares[axis] for axis in sorted(named.access.axes.difference(named.loops)))
+            each_round = merged * _MERGED_BYTES / network.bytes_per_cycle + _MERGE_HOPS * network.hop_cycles
             merging = np.ceil(np.log2(split)) * each_round
     moving = traffic / network.bytes_per_cycle
     slowest = np.maximum(np.maximum(work, moving), bound.dram_cycles)

@@ -35,7 +35,7 @@ def plan_kernel(
     if steering.use_cache and (known := cache.load(entry)):
         with suppress(Infeasible):  # The search replaces an entry that is not sound.
             return _launch(problem, time_plan(problem, known[0].plan), known[1:])
-    trials = search(problem, pins, steering.boundary, advance, steering.tune, can_emit)
+    trials = search(problem, pins, steering.boundary, advance, steering.tune, can_emit, steering.stake)
     ranked = [Ranked(trial.plan, trial.trace.cycles, trial.trace.bottleneck) for trial in trials]
     if steering.use_cache:
         cache.save(entry, ranked)
@@ -52,8 +52,8 @@ def _baseline(problem: Problem, steering: Steering) -> Plan | None:
 
 def with_integers(launch: PlannedLaunch, tensors: Mapping[str, Array]) -> PlannedLaunch:
     """The same plan, timed on the integers that its bounds and addresses look up instead of on the worst case."""
-    problem, tables = launch.problem, launch.problem.kernel.tables
-    if not tables or not tables <= tensors.keys() or problem.machine.is_native:
+    problem, tables = launch.problem, sorted(launch.problem.kernel.tables & tensors.keys())
+    if not tables or problem.machine.is_native:
         return launch
     problem = replace(problem, integers={name: tensors[name].copy() for name in tables})
     return timed_again(replace(launch, problem=problem))

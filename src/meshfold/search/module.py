@@ -1,5 +1,8 @@
 """The decisions between a Module's launches, and the Module with all its launches planned."""
 
+import math
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,12 +12,16 @@ from meshfold.ir.flow import Options
 from meshfold.ir.lengths import Lengths, varies
 from meshfold.ir.module import Launch, Module, Role
 from meshfold.ir.storage import Storage
+from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
 from meshfold.plan.arena import Arena, Life, peak_of
 from meshfold.plan.memory import MemoryPlan, storage_in
 from meshfold.plan.problem import Problem
+from meshfold.search.bound import lower_bound
 from meshfold.search.result import PlannedLaunch
 
+_MANY_LAUNCHES = 16
+"""With fewer, each is searched in full."""
 _RESIDENT_SHARE = 0.4
 """The most of each scratchpad that tensors between kernels may take from the kernels' own buffers."""
 
@@ -73,6 +80,25 @@ class PlannedModule:
                     sizes[launch.bound[own]] = max(nbytes, sizes.get(launch.bound[own], 0))
         lifetimes = self.module.lifetimes
         return peak_of({name: Life(nbytes, *lifetimes[name]) for name, nbytes in sizes.items()})
+
+
+def stakes_in(module: Module, machine: Machine, options: Options) -> list[float]:
+    """Each launch's `Steering.stake`. They are powers of two, so that like models find each other's cached plans."""
+    if machine.is_native or len(module.launches) < _MANY_LAUNCHES:
+        return [0.0] * len(module.launches)
+    least = {kernel: _least_cycles(kernel, machine, options) for kernel in {x.kernel for x in module.launches}}
+    totals: defaultdict[str, float] = defaultdict(float)
+    for launch in module.launches:
+        totals[launch.entry] += least[launch.kernel] * launch.is_made_at({})
+    # A short entry is called along with the others.
+    usual, counts = statistics.median(totals.values()), Counter(launch.kernel for launch in module.launches)
+    shares = (max(totals[launch.entry], usual, 1) / counts[launch.kernel] for launch in module.launches)
+    return [2.0 ** math.floor(math.log2(share)) for share in shares]
+
+
+def _least_cycles(kernel: Kernel, machine: Machine, options: Options) -> float:
+    problem = Problem.of(kernel, machine, options)
+    return lower_bound(problem, {name: problem.default_placement(name) for name in problem.tensors}).cycles
 
 
 def plan_memory(module: Module, machine: Machine, storage: Mapping[str, Storage], may_reside: bool) -> MemoryPlan:

@@ -52,10 +52,10 @@ def narrowed(module: Module, machine: Machine, precision: Precision, owns_state:
         return module
     held = {name: bf16 if machine.is_native and dtype.bits < 16 else dtype for name, dtype in types.items()}
     variables = {name: _retyped_variable(module.variables[name], types[name], held[name]) for name in types}
-    launches = []
+    launches, retyped = [], cache(lambda kernel, changes: _retyped_kernel(kernel, dict(changes)))
     for launch in module.launches:
         changes = {own: held[name] for own, name in launch.bound.items() if name in held}
-        launches.append(replace(launch, kernel=_retyped_kernel(launch.kernel, changes)) if changes else launch)
+        launches.append(replace(launch, kernel=retyped(launch.kernel, tuple(changes.items()))) if changes else launch)
         for name in (launch.bound[own] for own in launch.kernel.outputs):
             if name in types and types[name] is not held[name]:
                 rounding = _rounding_kernel(variables[name].tensor.size, types[name])

@@ -50,6 +50,8 @@ _KEPT_FOR_REFINING = 0.55
 """The share of the effort that the finalists leave, for the winner's neighbours."""
 _NEAR_ENOUGH = 1.02
 """So near the lower bound, nothing is left to find."""
+_WORTH_CLIMBING, _WORTH_TUNING = 0.01, 0.05
+"""The least that a kernel must stand to gain, as a part of its model's time."""
 _WORTH_A_TRY = 1.15
 """How much slower than the model's favourite a plan may look and still be simulated."""
 
@@ -109,10 +111,12 @@ def search(
     advance: Callable[[float], None] = lambda fraction: None,
     tune: bool = True,
     can_emit: CanEmit = any_program,
+    stake: float = 0.0,
 ) -> list[Trial]:
     """The plans that were simulated, fastest first. Raises Error if none is legal and fits.
 
     Without `tune`, only the model's favourite is. Plans that cannot be emitted count only if no other is found.
+    A kernel that can gain only a small part of `stake` gets less effort.
     """
     default = {name: problem.default_placement(name) for name in problem.tensors}
     space = Space(problem, pins, lower_bound(problem, default))
@@ -121,13 +125,16 @@ def search(
     ranked = ranking.best(starts) or ranking.best(map(space.leanest, starts))
     if not ranked:
         raise why_none(problem, ranking)
-    explored = _sorted(climb(ranking, each, space.large_steps) for each in ranked[:_FOLDS_EXPLORED])
-    climbers = _unlike(explored)[:_CLIMBERS]
+    worth = min(1.0, max(0.0, ranked[0].cycles - space.bound.cycles) / stake) if stake else 1.0
+    explored = _sorted(climb(ranking, each, space.large_steps) for each in ranked[: _part(_FOLDS_EXPLORED, worth)])
+    climbers = _unlike(explored)[: _part(_CLIMBERS, worth)]
+    tune = tune and worth > _WORTH_TUNING
     climbed = _sorted(climb(ranking, each, space.neighbours) if each in climbers else each for each in explored)
+    climbed = climbed or ranked[:_FOLDS_EXPLORED]
     advance(0.3)
     # The model's favourites are where its errors gather, so plainer plans compete too.
     finalists = list(filter(None, itertools.chain(*itertools.zip_longest(climbed, _plainest(ranked)))))
-    contest = _Contest(problem, ranking, advance, can_emit)
+    contest = _Contest(problem, ranking, advance, can_emit, worth)
     contest.admit(finalists, tune)
     if not contest.trials and contest.refusal:
         # Each shared load takes semaphores, which the model does not count.
@@ -135,10 +142,10 @@ def search(
         contest.admit(finalists, tune)
     if not contest.trials and contest.has_passed_over:
         if (usual := boundary.without_freedom()) != boundary:
-            trials = search(problem, pins, usual, advance, tune, can_emit)
+            trials = search(problem, pins, usual, advance, tune, can_emit, stake)
             if can_emit(problem, trials[0].program):
                 return trials
-        contest = _Contest(problem, ranking, advance, any_program)
+        contest = _Contest(problem, ranking, advance, any_program, worth)
         contest.admit(finalists, tune)
     if not contest.trials:
         raise contest.refusal or why_none(problem, ranking)
@@ -147,6 +154,11 @@ def search(
     contest.refine(space)
     winner, *others = sorted(contest.trials.values(), key=lambda trial: trial.trace.cycles)
     return [in_full(problem, winner), *others]
+
+
+def _part(count: int, worth: float) -> int:
+    """Most of a search's gain comes early, so its breadth falls slowly with what it is worth."""
+    return math.ceil(count * math.sqrt(worth)) if worth > _WORTH_CLIMBING else 0
 
 
 def _unlike(ranked: list[Candidate]) -> list[Candidate]:
@@ -191,7 +203,11 @@ def why_none(problem: Problem, ranking: Ranking) -> Error:
 class _Contest:
     """Simulates plans until the effort allowed is spent."""
 
-    def __init__(self, problem: Problem, ranking: Ranking, advance: Callable[[float], None], can_emit: CanEmit) -> None:
+    def __init__(
+        self, problem: Problem, ranking: Ranking, advance: Callable[[float], None], can_emit: CanEmit, worth: float
+    ) -> None:
+        cores = problem.machine.instances(problem.machine.leaf)
+        self.effort = _EFFORT * max(worth, _WORTH_TUNING) * math.pow(max(1, cores / 64), 0.4)
         self.problem, self.ranking, self.advance, self.can_emit = problem, ranking, advance, can_emit
         self.has_passed_over = False
         """Whether some plan was left out because it could not be emitted."""
@@ -204,8 +220,7 @@ class _Contest:
         if self.leader and self.leader[0] < self.ranking.space.bound.cycles * _NEAR_ENOUGH:
             return -1
         efforts = [trial.trace.events + _EFFORT_TO_LOWER for trial in self.trials.values()]
-        cores = self.problem.machine.instances(self.problem.machine.leaf)
-        return 1 - (sum(efforts) + max(efforts, default=0)) / (_EFFORT * math.pow(max(1, cores / 64), 0.4))
+        return 1 - (sum(efforts) + max(efforts, default=0)) / self.effort
 
     def lacks_rivals(self) -> bool:
         """A few plans are compared whatever the effort, unless even a sample of one takes many seconds."""

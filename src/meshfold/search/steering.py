@@ -21,3 +21,5 @@ class Steering:
     constants: tuple[str, ...] = ()
     """The tensors that a processor may pack ahead of time."""
     use_cache: bool = True
+    stake: float = 0.0
+    """The cycles beside which a gain counts as large or small: a model's least time, for each launch of this kernel."""

@@ -162,7 +162,8 @@ def _pattern_of(tiling: Tiling, access: NamedAccess, level: str, source: str) ->
     move, groups = plan.moves[access.name], tuple(tiling.stages(access, level))
     fetcher = move.fetcher
     if access.is_store:  # Of the cores that split a loop, only the first writes.
-        splitting = tuple(dimension for axis in tiling.split_axes() for dimension in grid.dimensions_of(axis))
+        merged = (axis for axis in tiling.split_axes() if axis not in access.loops)
+        splitting = tuple(dimension for axis in merged for dimension in grid.dimensions_of(axis))
         groups, fetcher = (Stage("separate", splitting),) if splitting else (), "first"
     network_index = machine.network_index(level, move.mover)
     return _pattern(machine, grid, plan.swap_from, groups, fetcher, network_index, source, access.is_store)

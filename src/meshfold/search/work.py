@@ -113,7 +113,7 @@ class _Estimator:
                 masked = _masked_steps(tiling, "".join(loops[-1:]))
                 self._visit(op.block, loops, np.minimum(share, masked / tiling.trips(tiling.steps(loops[-1:]))))
             elif isinstance(op, flow.MergeOp):
-                self.merge = sum(self._price(each) for each in op.walk() if isinstance(each, flow.ComputeOp))
+                self.merge += sum(self._price(each) for each in op.walk() if isinstance(each, flow.ComputeOp))
             elif isinstance(op, flow.PadOp):
                 self._pad(op, loops, share)
             elif isinstance(op, flow.ComputeOp | flow.MaskOp):

@@ -29,7 +29,7 @@ def tensor_files(request: Request) -> dict[str, bytes]:
     examples = {
         name: np.ascontiguousarray(values)
         for name, values in request.module.examples.items()
-        if values.dtype.kind in "iub"
+        if values.dtype.kind in "iub" and name in request.module.parameters
     }
     return {
         name: save(arrays)

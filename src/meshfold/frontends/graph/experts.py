@@ -6,10 +6,13 @@ Few tokens each read their own matrix. Many are grouped by expert, so that each 
 that is not in use is never read.
 """
 
-from meshfold.dtypes import i32
+import numpy as np
+
+from meshfold.dtypes import boolean, f32, i32
 from meshfold.frontends.graph import layers
+from meshfold.frontends.graph.extremes import CHUNK, type_for
 from meshfold.frontends.graph.graph import Graph, own
-from meshfold.frontends.graph.nodes import Node, Product, gathered
+from meshfold.frontends.graph.nodes import Node, Product, dimension, gathered
 from meshfold.frontends.graph.scatters import scatter_points
 from meshfold.ir.expr import TRUE
 from meshfold.ir.lengths import capacity
@@ -37,12 +40,34 @@ def _by_experts(g: Graph, x: Node, matrices: Node, ids: Node) -> Node:
     if capacity(count) <= max(2, experts // _SHARE_THAT_SELDOM_MEETS) or depth == 1:
         return layers.product(g, g.reshape(x, (count, 1, depth)), g.gather(matrices, ids, 0))
     ids = g.map("select", g.map("lt", ids, 0), g.map("add", ids, experts), ids)
-    choices = g.cast(g.map("eq", g.reshape(ids, (count, 1)), g.arange(experts, ids.dtype)), i32)
-    earlier = layers.running_sum(g, choices, 0, exclusive=True)
-    ranks = g.reduce("add", g.map("mul", earlier, choices), [1])
+    ranks, totals = _ranks(g, ids, experts)
+    g.typical[totals] = np.full(experts, -(-capacity(count) // experts))
     tokens = scatter_points(g, g.broadcast(g.constant(0, i32), (experts, count)), [ids, ranks], g.arange(count, i32))
     shape = experts, count, width
-    in_use = g.broadcast(g.reshape(g.reduce("add", choices, [0]), (experts, 1, 1)), shape)
+    in_use = g.broadcast(g.reshape(totals, (experts, 1, 1)), shape)
     grouped = g.add(Product(shape, x.dtype, (g.gather(x, tokens, 0, wraps=False), matrices, in_use)))
     tables = (g.broadcast(g.reshape(table, (count, 1)), (count, width)) for table in (ids, ranks))
     return g.reindex(grouped, (count, width), [gathered(0), gathered(1), own((count, width))[1]], TRUE, 0.0, *tables)
+
+
+def _ranks(g: Graph, ids: Node, experts: int) -> tuple[Node, Node]:
+    """For each choice, how many before it are the same; and for each expert, how many chose it.
+
+    Within a chunk the counts are small enough to be floats. Only the sums over chunks need integers.
+    """
+    (count,), kind = ids.shape, type_for(experts)
+    width = count if capacity(count) <= CHUNK else CHUNK
+    chunks = (count + CHUNK - 1) // CHUNK
+    chosen = g.reshape(g.pad(g.cast(ids, kind), (0,), (chunks * width - count,), -1), (chunks, 1, width))
+
+    def how_many(truths: Node) -> Node:
+        return g.cast(g.reduce("add", g.cast(truths, f32), [2]), i32)
+
+    is_earlier = g.cast(g.index((width, width), dimension(1) < dimension(0)), boolean)
+    within = how_many(g.map("and", g.map("eq", g.reshape(chosen, (chunks, width, 1)), chosen), is_earlier))
+    totals = how_many(g.map("eq", g.reshape(g.arange(experts, kind), (experts, 1)), chosen))
+    ranks = g.stride(g.reshape(within, (-1,)), 0, 0, count)
+    if chunks != 1:
+        earlier = layers.running_sum(g, totals, 0, exclusive=True)
+        ranks = g.map("add", ranks, g.reindex(earlier, (count,), [dimension(0) // CHUNK, gathered()], TRUE, 0.0, ids))
+    return ranks, g.reduce("add", totals, [0])

@@ -6,37 +6,65 @@ that can hold the answer. Within a chunk, positions are small enough to be float
 
 import math
 
+import numpy as np
+
 from meshfold.dtypes import DType, boolean, f32, i32, i64
 from meshfold.errors import Error
 from meshfold.frontends.graph.graph import Graph, axis_of, own, with_size
 from meshfold.frontends.graph.nodes import Node, dimension, gathered
-from meshfold.ir.expr import TRUE
+from meshfold.ir.expr import TRUE, minimum
 from meshfold.ir.functions import identity
 from meshfold.ir.lengths import Size, capacity, varies
 
-_CHUNK = 256
+CHUNK = 256
 """Every position up to this is exact in the narrowest accumulator."""
 _NARROWEST_CHUNK = 32
+_MOST_BY_DIGITS = 4096
+"""Up to this length, three passes over a row take less than cutting it into chunks does."""
 
 
 def arg_extreme(g: Graph, combine: str, x: Node, axis: int, last: bool = False) -> Node:
     """The position of the first, or the last, `max` or `min` along a dimension, which is kept. NaN counts as both."""
     axis = axis_of(x, axis)
     size = x.shape[axis] if x.rank else 1
-    if not varies([size]) and size > _CHUNK and not last and not g.is_as_released:
+    is_long = not varies([size]) and size > CHUNK and not last and not g.is_as_released
+    if is_long and size > _MOST_BY_DIGITS:
         return _from_rows(g, _in_long_rows(g, combine, _as_rows(g, x, axis)), x, axis)
     is_it = g.map("or", g.map("eq", x, g.reduce(combine, x, [axis], keep=True)), g.map("ne", x, x))
-    kind = i64 if g.is_as_released else _type_for(size)
+    if is_long:
+        return _first_by_digits(g, is_it, axis)
+    kind = i64 if g.is_as_released else type_for(size)
     places = g.reshape(g.arange(size, kind), with_size((1,) * x.rank, axis, size)[: x.rank])
     candidates = g.map("select", is_it, places, 0 if last else capacity(size))
     return g.cast(g.reduce("max" if last else "min", candidates, [axis], keep=True), i64)
 
 
+def _first_by_digits(g: Graph, truths: Node, axis: int) -> Node:
+    """The position of the first that holds, as two digits, each of which is an exact float."""
+    f, shape = g.map, with_size((1,) * truths.rank, axis, truths.shape[axis])
+    highs, lows = (g.constant(digit.reshape(shape), f32) for digit in divmod(np.arange(shape[axis]), CHUNK))
+    high = g.reduce("min", f("select", truths, highs, CHUNK), [axis], keep=True)
+    low = g.reduce("min", f("select", f("and", truths, f("eq", highs, high)), lows, CHUNK), [axis], keep=True)
+    return f("add", f("mul", g.cast(high, i64), CHUNK), g.cast(low, i64))
+
+
 def _in_long_rows(g: Graph, combine: str, rows: Node) -> Node:
-    chunks = _chunks(g, rows, _CHUNK, combine)
-    best = arg_extreme(g, combine, g.reduce(combine, chunks, [2]), 1)
-    within = arg_extreme(g, combine, _picked(g, chunks, best), 1)
-    return g.map("add", g.map("mul", best, _CHUNK), within)
+    (count, length), f = rows.shape, g.map
+    width = -(-length // CHUNK**2) * CHUNK
+    best = arg_extreme(g, combine, reduced_chunks(g, combine, rows, width), 1)
+    # The last chunk is moved back to lie within the row. What it then takes in of the one before cannot win.
+    (row, place), step = own(shape := (count, width)), math.gcd(width, length)
+    column = minimum(gathered() * (width // step), (length - width) // step) * step + place
+    g.barriers.add(chunk := g.reindex(rows, shape, [row, column], TRUE, 0.0, g.broadcast(best, shape)))
+    return f("add", f("min", f("mul", best, width), length - width), arg_extreme(g, combine, chunk, 1))
+
+
+def reduced_chunks(g: Graph, combine: str, rows: Node, width: int) -> Node:
+    """A row for each row, with a number for each chunk. While they are reduced, the rows stay down the tiles."""
+    filled = g.pad(rows, (0, 0), (0, -rows.shape[1] % width), identity(combine, rows.dtype))
+    chunks = g.transpose(g.reshape(filled, (rows.shape[0], -1, width)), (1, 0, 2))
+    g.barriers.add(by_row := g.transpose(g.reduce(combine, chunks, [2]), (1, 0)))
+    return by_row
 
 
 def top_k(g: Graph, x: Node, count: int, axis: int, largest: bool = True) -> list[Node]:
@@ -53,12 +81,11 @@ def top_k(g: Graph, x: Node, count: int, axis: int, largest: bool = True) -> lis
 def _best(g: Graph, keys: Node, count: int, combine: str) -> Node:
     length = int(keys.shape[1])
     width = max(_NARROWEST_CHUNK, math.isqrt(length // max(count, 1)) // _NARROWEST_CHUNK * _NARROWEST_CHUNK)
-    if length <= max(_CHUNK, 2 * count * width):
+    if length <= max(CHUNK, 2 * count * width):
         return _best_by_rank(g, keys, count, combine)
-    chunks = _chunks(g, keys, width, combine)
-    chosen = _best(g, g.reduce(combine, chunks, [2]), count, combine)
+    chosen = _best(g, reduced_chunks(g, combine, keys, width), count, combine)
     in_order = g.gather_elements(chosen, _best_by_rank(g, chosen, count, "min"), 1, wraps=False)  # For the ties.
-    within = _best(g, _picked(g, chunks, in_order), count, combine)
+    within = _best(g, picked_chunks(g, keys, in_order, width, identity(combine, keys.dtype)), count, combine)
     chunk = g.gather_elements(in_order, g.map("quotient", within, width), 1, wraps=False)
     return g.map("add", g.map("mul", chunk, width), g.map("remainder", within, width))
 
@@ -74,13 +101,13 @@ def _best_by_rank(g: Graph, keys: Node, count: int, combine: str) -> Node:
         f("and", f("eq", each, other), is_earlier),
     )
     # A rank that is too large to be exact is also too large to be chosen.
-    ranks = g.reduce("add", g.cast(beats, _type_for(count)), [2])
+    ranks = g.reduce("add", g.cast(beats, type_for(count)), [2])
     is_it = f("eq", g.reshape(ranks, (rows, 1, length)), g.reshape(g.arange(count, ranks.dtype), (count, 1)))
-    return g.cast(g.reduce("max", f("select", is_it, g.arange(length, _type_for(length)), 0), [2]), i64)
+    return g.cast(g.reduce("max", f("select", is_it, g.arange(length, type_for(length)), 0), [2]), i64)
 
 
-def _type_for(most: Size) -> DType:
-    return f32 if capacity(most) <= _CHUNK else i32
+def type_for(most: Size) -> DType:
+    return f32 if capacity(most) <= CHUNK else i32
 
 
 def _as_rows(g: Graph, x: Node, axis: int) -> Node:
@@ -92,19 +119,12 @@ def _from_rows(g: Graph, rows: Node, like: Node, axis: int) -> Node:
     return g.transpose(turned, [*range(axis), -1, *range(axis, like.rank - 1)])
 
 
-def _chunks(g: Graph, rows: Node, width: int, combine: str) -> Node:
-    padded = g.pad(rows, (0, 0), (0, -rows.shape[1] % width), identity(combine, rows.dtype))
-    if padded is not rows:
-        g.barriers.add(padded)  # A mask cannot be looked up.
-    return g.reshape(padded, (rows.shape[0], -1, width))
-
-
-def _picked(g: Graph, chunks: Node, chosen: Node) -> Node:
+def picked_chunks(g: Graph, rows: Node, chosen: Node, width: int, fill: float) -> Node:
     """For each row, its chosen chunks, one after another."""
-    (rows, _, width), count = chunks.shape, chosen.shape[1]
-    row, place = own(shape := (rows, count * width))
-    picked = g.reindex(
-        chunks, shape, [row, gathered(), place % width], TRUE, 0.0, g.reindex(chosen, shape, [row, place // width])
-    )
-    g.barriers.add(picked)
+    filled = g.pad(rows, (0, 0), (0, -rows.shape[1] % width), fill)
+    if filled is not rows:
+        g.barriers.add(filled)  # A mask cannot be looked up.
+    row, place = own(shape := (rows.shape[0], chosen.shape[1] * width))
+    chunks = g.reindex(chosen, shape, [row, place // width])
+    g.barriers.add(picked := g.reindex(filled, shape, [row, gathered() * width + place % width], TRUE, 0.0, chunks))
     return picked

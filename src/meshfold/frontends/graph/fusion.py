@@ -45,6 +45,8 @@ _MOST_REPEATS_OF_ROWS = 8
 """How often a kernel may compute what needs a row's statistics, before storing it is cheaper."""
 _OPERATIONS_ON_A_ROW, _LAUNCHES_FOR_A_ROW = 4, 8
 """A norm's work on each element, and what its passes cost apart: two more launches, and merging their parts."""
+_MOST_LOOKING_UP = 2
+"""A gather that more kernels than this need is stored, and they read it plainly."""
 _DEEPEST = 100
 """The longest chain of nodes between two products that one kernel computes. Kernels are written by recursion."""
 
@@ -186,7 +188,9 @@ class _Fusion:
         # Within one kernel, users at the same position share the work.
         times = sum(max(n / len(homes) for homes, n in demands if group in homes) for group in groups)
         is_weight = node.is_constant or node.is_widened_weight
-        if node in self.forced or not (is_weight or all(self.growth.allows(each, node) for each in groups)):
+        is_shared_gather = node.tables and len(groups) > _MOST_LOOKING_UP and not self.graph.is_as_released
+        is_stored = node in self.forced or is_shared_gather
+        if is_stored or not (is_weight or all(self.growth.allows(each, node) for each in groups)):
             is_inline = False
         elif isinstance(node, View | Index) or is_weight:
             is_inline = True
@@ -205,9 +209,9 @@ class _Fusion:
             self._join(node, [Group(node, node if isinstance(node, Reduce | Scatter) else None)], lanes.size)
 
     def _idles_cores(self, reduction: Reduce) -> bool:
-        """A kernel that passes twice over its rows keeps each on one core. Apart, the passes can split a long one."""
+        """On some machines, a kernel that passes twice over a row keeps it on one core. Apart, passes can split it."""
         machine, (rows, columns) = self.machine, reduction.operands[0].shape
-        if machine.is_native or self.graph.is_as_released:
+        if machine.is_native or machine.spreads_merges or self.graph.is_as_released:
             return False
         height, cores = machine.tile[0], machine.instances(machine.leaf)
         alone = _OPERATIONS_ON_A_ROW * height * columns * machine.vector.cycles["default"] / machine.vector.lanes

@@ -82,6 +82,8 @@ class Graph:
         """To how many bits a product's weight is quantised, by its name. With 0 it is not."""
         self.given: dict[Node, Array] = {}
         """The values of inputs, where they are known before the run."""
+        self.typical: dict[Node, Array] = {}
+        """For tables that are computed, the values to time them on."""
         self.state: dict[Node, Callable[[], Array] | None] = {}
         """Tensors that the model owns and that may change between calls, each with a way to read it."""
         self.relied_on: set[Node] = set()

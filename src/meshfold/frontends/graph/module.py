@@ -7,7 +7,7 @@ from itertools import count
 from meshfold.dtypes import Array, DType, Tensor, bf16
 from meshfold.frontends.graph.body import Body
 from meshfold.frontends.graph.folding import value_of, value_with
-from meshfold.frontends.graph.fusion import Group
+from meshfold.frontends.graph.fusion import Group, stored
 from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.in_place import write_entry
 from meshfold.frontends.graph.kernels import write_body
@@ -15,6 +15,7 @@ from meshfold.frontends.graph.nodes import Input, Node, Shape
 from meshfold.frontends.graph.padding import padded
 from meshfold.frontends.graph.tensors import choose_shapes, finished, with_copies
 from meshfold.ir.module import Entry, Launch, Module, Role, Variable, View
+from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
 
 
@@ -24,9 +25,11 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
     lowest = -(bf16 if machine.has_packer else accumulator).range[1]
     write = partial(_labelled_body, graph, {node: number for number, node in enumerate(graph.labels)}, lowest)
     entries = {entry.name: write_entry(graph, entry, machine, write) for entry in graph.all_entries}
-    bodies = {body: name for name, x in entries.items() for body in (with_copies(x.bodies) if is_tiled else x.bodies)}
+    complete = with_copies if is_tiled and not graph.moves_by_runs else list
+    bodies = {body: name for name, entry in entries.items() for body in complete(entry.bodies)}
     shapes = choose_shapes(list(bodies), is_tiled, graph.moves_by_runs)
-    kernels = [finished(body, shapes) for body in bodies]
+    known: dict[object, Kernel] = {}
+    kernels = [finished(body, shapes, known) for body in bodies]
     bindings = [
         {own: node for node, own in body.tensors.items() if own in kernel.tensors}
         for body, kernel in zip(bodies, kernels, strict=True)
@@ -48,17 +51,18 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
         variables=variables,
         launches=launches,
         returned=results[0] if len(results) == 1 else results,
-        examples={
-            names[node]: value
-            for node, value in graph.given.items()
-            if node in names and (node in graph.relied_on or node.dtype.is_integer)
-        },
+        examples={names[node]: value for node, value in _examples(graph).items() if node in names},
         assumed=tuple(names[node] for node in graph.relied_on),
         conditions=tuple(graph.conditions),
         entries={
             x.name: Entry(tuple(names[node] for node in x.inputs), views[x.name]) for x in graph.entries if x.name
         },
     )
+
+
+def _examples(graph: Graph) -> dict[Node, Array]:
+    given = {node: x for node, x in graph.given.items() if node in graph.relied_on or node.dtype.is_integer}
+    return given | {stored(node): values for node, values in graph.typical.items()}
 
 
 def _labelled_body(

@@ -81,6 +81,7 @@ class _Padding:
             self.nodes[node] = node if is_same else self._padded(node, operands)
             for marked in (self.graph.results, self.graph.barriers):
                 marked.update([self.nodes[node]] if node in marked else [])
+        self.graph.typical = {self.nodes[node]: x for node, x in self.source.typical.items() if node in self.nodes}
         self.graph.entries = list(map(self._entry, entries))
         return self.graph
 

@@ -1,6 +1,7 @@
 """Which two axes span the tiles of an access whose index does not show it, where movers fetch runs."""
 
 import math
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from meshfold.frontends.graph.body import Body
@@ -10,6 +11,7 @@ from meshfold.ir.attributes import AccessAttr
 from meshfold.ir.walks import run_walk
 
 TILE_EDGE = 32
+Site = tile.LoadOp | tile.StoreOp
 
 
 def plane_for(access: Access, body: Body) -> tuple[str, ...]:
@@ -28,26 +30,66 @@ def plane_for(access: Access, body: Body) -> tuple[str, ...]:
     return max((axis for axis in axes if axis != columns), key=fitness_for_rows, default=UNIT), columns
 
 
-def follow_widest(body: Body) -> None:
+def align_planes(body: Body) -> None:
+    """Only a processor can move lanes between planes. A mover does so far sooner, if it can move whole rows."""
+    if body.reduces_its_products:
+        _keep_batch_out(body)
+    elif not any(tile.find(body.block, tile.DotOp)):
+        _share_rows(body)
+        _follow_widest(body)
+    _follow_result(body)
+
+
+def _sites(body: Body) -> list[Site]:
+    return [op for op in tile.walk(body.block) if isinstance(op, Site)]
+
+
+def _lay(op: Site, rows: str, columns: str) -> None:
+    access = op.access.data
+    if (plane := layout_of(access.axes, rows, columns)[-2:]) != access.layout[-2:]:
+        op.access = AccessAttr(replace(access, plane=plane))
+
+
+def _keep_batch_out(body: Body) -> None:
+    """With sequences or heads down its tiles, a block would hold 32 of them, each with products of its own."""
+    for op in _sites(body):
+        *_, rows, columns = op.access.data.layout
+        if rows in body.batch:
+            _lay(op, min(op.access.data.axes.difference([columns], body.batch), default=UNIT), columns)
+
+
+def _share_rows(body: Body) -> None:
+    """Accesses that have the same axes and the same columns take the same rows: those that fill a tile best."""
+    alike: defaultdict[object, list[Site]] = defaultdict(list)
+    for op in _sites(body):
+        alike[op.access.data.axes, op.access.data.layout[-1]].append(op)
+    for sites in alike.values():
+        votes = Counter(op.access.data.layout[-2] for op in sites)
+        rows = max(votes, key=lambda axis: (min(body.extents.get(axis, 1), TILE_EDGE), votes[axis]))
+        for op in sites:
+            _lay(op, rows, op.access.data.layout[-1])
+
+
+def _follow_widest(body: Body) -> None:
     """A small operand takes the plane of a window that it is combined with, lest it be rearranged lane by lane."""
     loads = list(tile.find(body.block, tile.LoadOp))
     windows = [op.access.data for op in loads if op.access.data.plane]
-    if not windows or any(tile.find(body.block, tile.DotOp)):
+    if not windows:
         return
     widest = max(windows, key=lambda access: len(access.axes))
     for op in loads:
         access = op.access.data
         if access.axes < widest.axes and not set(access.layout[-2:]).isdisjoint(widest.layout[:-2]):
-            op.access = AccessAttr(replace(access, plane=layout_of(access.axes, *widest.plane)[-2:]))
+            _lay(op, *widest.plane)
 
 
-def follow_result(body: Body) -> None:
+def _follow_result(body: Body) -> None:
     """An operand takes the result's plane, if its least block would otherwise be very many tiles.
 
     A block has a whole tile's lanes along any axis that spans the tiles of some access. In another access's layout,
     each of those lanes may be a tile of its own.
     """
-    sites = [op for op in tile.walk(body.block) if isinstance(op, tile.LoadOp | tile.StoreOp)]
+    sites = _sites(body)
     spanning = {axis for op in sites for axis in op.access.data.layout[-2:]}
 
     def least_tiles(layout: tuple[str, ...]) -> int:
@@ -57,4 +99,4 @@ def follow_result(body: Body) -> None:
         access = op.access.data
         followed = layout_of(access.axes, *sites[-1].access.data.layout[-2:])
         if least_tiles(access.layout) > max(2 * TILE_EDGE, least_tiles(followed)):
-            op.access = AccessAttr(replace(access, plane=followed[-2:]))
+            _lay(op, *followed[-2:])

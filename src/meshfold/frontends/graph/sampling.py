@@ -1,7 +1,7 @@
 """Choosing each sequence's next token from its logits, on the device."""
 
 from meshfold.dtypes import f32, i64
-from meshfold.frontends.graph.extremes import arg_extreme
+from meshfold.frontends.graph.extremes import CHUNK, arg_extreme, picked_chunks, reduced_chunks
 from meshfold.frontends.graph.graph import Graph, own
 from meshfold.frontends.graph.nodes import Node
 
@@ -17,14 +17,23 @@ def greedy(g: Graph, logits: Node) -> Node:
 
 
 def drawn(g: Graph, logits: Node, temperature: Node, top_k: Node, seed: Node) -> Node:
-    """From the softmax of the `top_k` best. The maximum after adding Gumbel's noise is that, with no long sum."""
-    wide = g.cast(logits, f32)
-    scores = g.map("div", g.map("sub", wide, g.reduce("max", wide, [-1], keep=True)), temperature)
-    g.barriers.add(scores)
-    noisy = g.map("add", scores, _gumbel(g, seed, logits.shape))
-    kept = g.map("select", g.map("le", _threshold(g, scores, top_k), scores), noisy, -2 * _HOPELESS)
-    g.barriers.add(kept)
-    return greedy(g, kept)
+    """From the softmax of the `top_k` best. A chunk is drawn by its total weight, and then one of its tokens."""
+    f, wide = g.map, g.cast(logits, f32)
+    g.barriers.add(scores := f("div", f("sub", wide, g.reduce("max", wide, [-1], keep=True)), temperature))
+    g.barriers.add(weights := f("select", f("le", _threshold(g, scores, top_k), scores), f("exp", scores), 0))
+    chunk = _winner(g, reduced_chunks(g, "add", weights, CHUNK), seed, first=CHUNK)
+    within = _winner(g, picked_chunks(g, weights, chunk, CHUNK, 0.0), seed, first=0)
+    return f("add", f("mul", chunk, CHUNK), within)
+
+
+def _winner(g: Graph, weights: Node, seed: Node, first: int) -> Node:
+    """Each waits for a random time, at its own rate, and so comes first in proportion to it. No long sum is needed."""
+    g.barriers.add(uniform := _uniform(g, seed, weights.shape, first))
+    # The luckiest draws come of the smallest numbers, whose logarithm of 1 - x would have no bits left.
+    series = g.map("mul", uniform, g.map("add", g.map("mul", uniform, 0.5), 1))
+    direct = g.map("neg", g.map("log", g.map("max", g.map("sub", 1, uniform), 2.0**-_BITS)))
+    g.barriers.add(speeds := g.map("div", weights, g.map("select", g.map("lt", uniform, _SMALL), series, direct)))
+    return greedy(g, speeds)
 
 
 def _threshold(g: Graph, scores: Node, count: Node) -> Node:
@@ -38,16 +47,10 @@ def _threshold(g: Graph, scores: Node, count: Node) -> Node:
     return low
 
 
-def _gumbel(g: Graph, seed: Node, shape: tuple[int, ...]) -> Node:
-    """From Mueller's hash of each position and its row's seed."""
+def _uniform(g: Graph, seed: Node, shape: tuple[int, ...], first: int) -> Node:
+    """Between 0 and 1, by Mueller's hash of each row's seed and each position, counted from `first`."""
     f, mask = g.map, (1 << _BITS) - 1
-    bits = f("and", f("add", g.index(shape, own(shape)[-1] * 0x4F1BBCDD), g.cast(seed, i64)), mask)
+    bits = f("and", f("add", g.index(shape, (own(shape)[-1] + first) * 0x4F1BBCDD), g.cast(seed, i64)), mask)
     for _ in range(2):
         bits = f("and", f("mul", f("xor", bits, f("quotient", bits, 1 << 16)), 0x45D9F3B), mask)
-    uniform = f("mul", f("add", g.cast(f("xor", bits, f("quotient", bits, 1 << 16)), f32), 0.5), 2.0**-_BITS)
-    # The luckiest draws come of the smallest numbers, whose logarithm of 1 - x would have no bits left.
-    series = f("mul", uniform, f("add", f("mul", uniform, 0.5), 1))
-    waiting = f(
-        "select", f("lt", uniform, _SMALL), series, f("neg", f("log", f("max", f("sub", 1, uniform), 2.0**-_BITS)))
-    )
-    return f("neg", f("log", waiting))
+    return f("mul", f("add", g.cast(f("xor", bits, f("quotient", bits, 1 << 16)), f32), 0.5), 2.0**-_BITS)

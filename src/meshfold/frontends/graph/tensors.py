@@ -12,7 +12,7 @@ from meshfold.dtypes import Tensor
 from meshfold.errors import verifying
 from meshfold.frontends.graph.body import Body, write_copy
 from meshfold.frontends.graph.nodes import Input, Node, Shape
-from meshfold.frontends.graph.planes import TILE_EDGE, follow_result, follow_widest, plane_for
+from meshfold.frontends.graph.planes import TILE_EDGE, align_planes, plane_for
 from meshfold.frontends.graph.positions import Position
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
@@ -20,6 +20,7 @@ from meshfold.ir.attributes import AccessAttr, location
 from meshfold.ir.expr import Expr, expr
 from meshfold.ir.ranges import bounds_where, rejoined, simplify
 from meshfold.ir.simplify import infer_combines
+from meshfold.ir.text import structure_of
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
 from meshfold.ir.verify import check_extents, verify_kernel
 
@@ -68,15 +69,17 @@ def _sites(bodies: Sequence[Body]) -> dict[Node, list[_Site]]:
     return sites
 
 
-def _width(node: Node, sites: Sequence[_Site], is_tiled: bool) -> int:
+def _width(node: Node, sites: Sequence[_Site], is_tiled: bool, moves_by_runs: bool = False) -> int:
     """The length of a row is the one at which the accesses move most easily."""
     views = [node.shape, *(site.position.shape for site in sites)]
     widths = dict.fromkeys(math.prod(view[d:]) for view in views for d in reversed(range(len(view))))
-    return min([*widths, 1], key=lambda width: sum(_layout_cost(site, width, is_tiled) for site in sites))
+    return min(
+        [*widths, 1], key=lambda width: sum(_layout_cost(site, width, is_tiled, moves_by_runs) for site in sites)
+    )
 
 
 def with_copies(bodies: Sequence[Body]) -> list[Body]:
-    """On a machine with tiles, a kernel that reduces its products gets a copy of a tensor whose rows are its batch."""
+    """Where tiles move only whole, a kernel that reduces its products gets a copy of a tensor whose rows are its batch."""
     before, after = defaultdict[Body, list[Body]](list), defaultdict[Body, list[Body]](list)
     for node, sites in _sites(bodies).items():
         if not any(site.body.reduces_its_products for site in sites):
@@ -101,13 +104,12 @@ def choose_shapes(bodies: Sequence[Body], is_tiled: bool, moves_by_runs: bool) -
     for node, sites in _sites(bodies).items():
         if moves_by_runs:
             sites = _without_irregular(node, sites)
-        width = _width(node, sites, is_tiled)
+        width = _width(node, sites, is_tiled, moves_by_runs)
         shapes[node] = node.size // width, width
         for site in sites:
             site.op.access = AccessAttr(site.seen(width))
     for body in bodies if moves_by_runs else ():
-        follow_widest(body)
-        follow_result(body)
+        align_planes(body)
     return shapes
 
 
@@ -141,10 +143,10 @@ def _index(offset: Expr, position: Position, width: int, axes: tuple[tuple[str, 
     return simplify(offset // width, extents), simplify(offset % width, extents)
 
 
-def _layout_cost(site: _Site, width: int, is_tiled: bool) -> float:
+def _layout_cost(site: _Site, width: int, is_tiled: bool, moves_by_runs: bool) -> float:
     body, seen = site.body, site.seen(width)
     if is_tiled and site.takes_batch_as_rows(seen):
-        return _BATCH_AS_ROWS
+        return _BY_ROWS if moves_by_runs else _BATCH_AS_ROWS
     rows, columns = (body.extents.get(axis, 1) for axis in seen.layout[-2:])
     whole = sorted((body.extents[axis] for axis in seen.axes), reverse=True)
     could_fill = math.prod(min(size, TILE_EDGE) for size in whole[:2])
@@ -155,7 +157,8 @@ def _layout_cost(site: _Site, width: int, is_tiled: bool) -> float:
     )
 
 
-def finished(body: Body, shapes: dict[Node, Shape]) -> Kernel:
+def finished(body: Body, shapes: dict[Node, Shape], known: dict[object, Kernel]) -> Kernel:
+    """Equal layers get the very same kernel, which is kept in `known`."""
     used = tile.tables_in(body.block) | {
         op.access.data.tensor for op in body.block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)
     }
@@ -169,6 +172,8 @@ def finished(body: Body, shapes: dict[Node, Shape]) -> Kernel:
     axes = tuple(Axis.of(name, size, int(name in body.single)) for name, size in (body.extents | body.lengths).items())
     padded = ("y",) if body.lengths and not body.is_in_place and "y" not in body.dense else ()
     kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid), padded=padded), body.block)
+    if (first := known.setdefault(structure_of(kernel), kernel)) is not kernel:
+        return first
     kernel.location = location(body.labels[0], 1)
     infer_combines(kernel)
     check_extents(kernel)

@@ -45,6 +45,8 @@ def export(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, A
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         if "Cache'>" in reason:
             raise Error(f"{name} returns a cache, which is no tensor. Pass use_cache=False.") from error
+        if len(shapes):
+            remedy = f"If it cannot take lengths so long, lower their maxima. {remedy}"
         raise Error(f"torch.export cannot trace {name}: {type(error).__name__}: {reason}. {remedy}") from error
 
 

@@ -53,22 +53,20 @@ def trace(module: Any, arguments: Sequence[Any]) -> Any:
         replaced = dict(zip(places, given, strict=True))
         return module(*(replaced.get(number, value) for number, value in enumerate(arguments)))
 
-    def once(function: Callable[..., Any], is_pure: bool = True) -> Any:
-        prepared = torch.func.functionalize(function) if is_pure else function
-        tracer = make_fx(prepared, _decompositions(), mode, _allow_non_fake_inputs=True)
+    def once(function: Callable[..., Any]) -> Any:
+        tracer = make_fx(function, _decompositions(), mode, _allow_non_fake_inputs=True)
         try:
             with torch.no_grad():
                 return tracer(*inputs)
         except (RuntimeError, AssertionError, NotImplementedError) as error:
             raise Untraceable(str(error).strip().partition("\n")[0]) from error
 
-    # Mutation cannot be removed under a transform such as vmap, but a first trace flattens those.
-    traced = once(once(of_tensors, is_pure=False) if _has_transforms(module) else of_tensors)
-    # A decomposition may itself work in place.
-    if any(
-        _is_aten(node.target) and node.target._schema.is_mutable and not is_update(node) for node in traced.graph.nodes
-    ):
-        traced = once(traced)
+    # Mutation is removed afterwards. That cannot be done under vmap, and it fixes the sizes of composite operators.
+    traced = once(of_tensors)
+    if any(map(_mutates, traced.graph.nodes)):
+        traced = once(torch.func.functionalize(traced))
+    if any(_mutates(node) and not is_update(node) for node in traced.graph.nodes):  # A decomposition has done so.
+        traced = once(torch.func.functionalize(traced))
     _return_changed_inputs(traced.graph)
     for assertion in (aten._assert_tensor_metadata.default, aten._assert_scalar.default):
         for node in traced.graph.find_nodes(op="call_function", target=assertion):
@@ -102,8 +100,8 @@ def on_cpu(module: Any) -> Any:
     return copy
 
 
-def _has_transforms(module: Any) -> bool:
-    return any("increment_nesting" in getattr(node.target, "__name__", "") for node in module.graph.nodes)
+def _mutates(node: Any) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
 
 
 def _is_aten(target: Any) -> bool:
