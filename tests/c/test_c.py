@@ -214,8 +214,8 @@ def test_block_floats_are_refused(folder):
 @pytest.mark.parametrize("name", ["all-sides", "mean", "causal"])
 def test_one_program_serves_every_length(name, folder):
     case = VARYING[name]
-    command = folder.build(case.compile(**MESH, tune=False)).command
+    command = folder.build(compiled := case.compile(**MESH, tune=False)).command
     for lengths, arrays, expected in case.calls():
-        folder.command = [*command, *(f"{key}={length}" for key, length in lengths.items())]
+        folder.command = [*command, *(str(lengths[key]) for key in compiled._planned.module.dims)]
         result = np.frombuffer(folder.run(*arrays.values()), np.float32)
         np.testing.assert_allclose(result.reshape(expected.shape), expected, **CLOSE)

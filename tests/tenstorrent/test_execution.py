@@ -89,9 +89,7 @@ def test_a_second_call_uses_its_own_tensors(tmp_path):
     assert finished.status == 0, finished.output
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name == "softmax")) for name in VARYING]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.quick] * (name == "rows")) for name in VARYING])
 def test_one_op_serves_every_length(name, tmp_path):
     case = VARYING[name]
     case.compile("bf16", target="wormhole", set={"chip.array.shape": "2x2"}, tune=False).emit("metalium", tmp_path)

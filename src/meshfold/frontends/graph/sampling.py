@@ -2,8 +2,8 @@
 
 from meshfold.dtypes import f32, i64
 from meshfold.frontends.graph.extremes import CHUNK, arg_extreme, picked_chunks, reduced_chunks
-from meshfold.frontends.graph.graph import Graph, own
-from meshfold.frontends.graph.nodes import Node
+from meshfold.frontends.graph.graph import Graph
+from meshfold.frontends.graph.nodes import Node, dimension
 
 _HOPELESS = 64.0
 """A token that is this far behind the best, in units of the temperature, is never drawn."""
@@ -50,7 +50,8 @@ def _threshold(g: Graph, scores: Node, count: Node) -> Node:
 def _uniform(g: Graph, seed: Node, shape: tuple[int, ...], first: int) -> Node:
     """Between 0 and 1, by Mueller's hash of each row's seed and each position, counted from `first`."""
     f, mask = g.map, (1 << _BITS) - 1
-    bits = f("and", f("add", g.index(shape, (own(shape)[-1] + first) * 0x4F1BBCDD), g.cast(seed, i64)), mask)
+    scattered = g.index(shape[-1:], (dimension(0) + first) * 0x4F1BBCDD % (1 << _BITS))
+    bits = f("xor", scattered, g.cast(seed, i64))
     for _ in range(2):
         bits = f("and", f("mul", f("xor", bits, f("quotient", bits, 1 << 16)), 0x45D9F3B), mask)
     return f("mul", f("add", g.cast(f("xor", bits, f("quotient", bits, 1 << 16)), f32), 0.5), 2.0**-_BITS)

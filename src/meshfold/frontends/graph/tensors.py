@@ -73,9 +73,11 @@ def _width(node: Node, sites: Sequence[_Site], is_tiled: bool, moves_by_runs: bo
     """The length of a row is the one at which the accesses move most easily."""
     views = [node.shape, *(site.position.shape for site in sites)]
     widths = dict.fromkeys(math.prod(view[d:]) for view in views for d in reversed(range(len(view))))
-    return min(
-        [*widths, 1], key=lambda width: sum(_layout_cost(site, width, is_tiled, moves_by_runs) for site in sites)
-    )
+
+    def cost(width: int) -> float:
+        return sum(_layout_cost(site, width, is_tiled, moves_by_runs) for site in sites)
+
+    return min([*widths, 1], key=cost)
 
 
 def with_copies(bodies: Sequence[Body]) -> list[Body]:
