@@ -81,7 +81,7 @@ def _width(node: Node, sites: Sequence[_Site], is_tiled: bool, moves_by_runs: bo
 
 
 def with_copies(bodies: Sequence[Body]) -> list[Body]:
-    """Where tiles move only whole, a kernel that reduces its products gets a copy of a tensor whose rows are its batch."""
+    """Where tiles move only whole, a kernel that reduces its products copies a tensor whose rows are its batch."""
     before, after = defaultdict[Body, list[Body]](list), defaultdict[Body, list[Body]](list)
     for node, sites in _sites(bodies).items():
         if not any(site.body.reduces_its_products for site in sites):
