@@ -160,3 +160,9 @@ def test_onnx_weights_stay_narrow(form, steering, tmp_path):
     compiled, x = mf.compile(tmp_path / "m.onnx", **steering), random.standard_normal((3, 64), np.float32)
     np.testing.assert_allclose(compiled(x), x.astype(float) @ (codes * scales.repeat(32, 0)), **CLOSE)
     assert weight_bytes(compiled) <= codes.size * 5 / 8 + scales.nbytes
+
+
+def test_integers_for_what_is_no_weight_of_a_product_are_refused():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(mf.Error, match="int4 is for the weights of products, and 'bias' names none"):
+        mf.compile(torch.nn.Linear(32, 32), torch.ones(2, 32), target="cpu", tune=False, storage={"bias": "int4"})

@@ -101,3 +101,15 @@ def test_tokens_are_drawn_from_the_softmax_of_the_best():
     shares = np.bincount(drawn.ravel(), minlength=600) / count
     np.testing.assert_allclose(shares, weights / weights.sum(), atol=4 * 0.5 / count**0.5)  # Four deviations.
     assert not shares[logits == 0].any()
+
+
+def test_aligned_corners_meet_at_a_scale_that_gives_no_whole_size(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    helper, scales = onnx.helper, onnx.numpy_helper.from_array(np.float32([1, 1, 1.5]), "scales")
+    node = helper.make_node(
+        "Resize", ["x", "", "scales"], ["y"], mode="linear", coordinate_transformation_mode="align_corners"
+    )
+    given, result = (helper.make_tensor_value_info(name, 1, [1, 1, size]) for name, size in (("x", 7), ("y", 10)))
+    onnx.save(helper.make_model(helper.make_graph([node], "g", [given], [result], [scales])), tmp_path / "m.onnx")
+    resized = mf.compile(tmp_path / "m.onnx", target="cpu", tune=False)(np.arange(7, dtype=np.float32)[None, None])
+    np.testing.assert_allclose(resized.ravel(), np.linspace(0, 6, 10), rtol=2**-21)

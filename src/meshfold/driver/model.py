@@ -92,7 +92,9 @@ def new_graph(name: str, planner: Planner) -> Graph:
 
 def module_of(graph: Graph, planner: Planner, owns_state: bool = True) -> Module:
     module = to_module(graph, planner.machine, as_dtype(planner.options.accumulate))
-    return narrowed(module, planner.machine, planner.precision, owns_state)
+    module = narrowed(module, planner.machine, planner.precision, owns_state)
+    planner.precision.check_integers(graph.quantised)
+    return module
 
 
 class ModelSource(ABC):

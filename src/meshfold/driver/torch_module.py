@@ -32,6 +32,7 @@ from meshfold.frontends.launching import as_array, describe, is_tensor, is_torch
 from meshfold.ir.lengths import capacity, sizes_at
 from meshfold.search.module import PlannedModule
 
+_IN_RANGE = "Give a size in that range, or export it for a wider one. A `Dim` starts at 1, so a slice must allow that."
 _FALLBACK = 'torch.compile(module, backend="meshfold") leaves to PyTorch what meshfold cannot take.'
 
 
@@ -191,7 +192,7 @@ def _check_ranges(program: Any, arguments: Mapping[str, Any], model: str) -> Non
                 <= allowed.upper
             ):
                 span = f"{allowed.lower} to {allowed.upper}".replace("to int_oo", "or more")
-                raise Error(f"{place}, but {model} was exported for {span} in place of {size}. Export it again.")
+                raise Error(f"{place}, but {model} was exported for {span} in place of {size}. {_IN_RANGE}")
             if sizes.setdefault(symbol, size) != size:
                 raise Error(f"{place}, but {model} needs {sizes[symbol]} in place of {size}, as in an earlier input.")
 

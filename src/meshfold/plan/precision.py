@@ -1,6 +1,6 @@
 """The storage types that a user asks for, by tensors' roles and by patterns of their names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -40,6 +40,12 @@ class Precision:
 
     def integer_bits(self, weight: str) -> int:
         return INTEGERS.get(self.by_pattern([weight]) or self.roles.get(Role.WEIGHT, ""), 0) if weight else 0
+
+    def check_integers(self, quantised: Collection[str]) -> None:
+        """A pattern that asks for integers in vain would pass for a test of them."""
+        for pattern, choice in self.patterns.items():
+            if choice in INTEGERS and not last_match({pattern: choice}, quantised):
+                raise Error(f"storage: {choice} is for the weights of products, and '{pattern}' names none. Use bfp8.")
 
 
 def last_match(choices: Mapping[str, str], names: Iterable[str]) -> str:

@@ -80,6 +80,8 @@ class Graph:
         """Gives absent weights by name, if they can be had later."""
         self.integer_bits: Callable[[str], int] = lambda name: 0
         """To how many bits a product's weight is quantised, by its name. With 0 it is not."""
+        self.quantised: list[str] = []
+        """The weights that have been."""
         self.given: dict[Node, Array] = {}
         """The values of inputs, where they are known before the run."""
         self.typical: dict[Node, Array] = {}

@@ -72,6 +72,7 @@ def as_stored(g: Graph, weight: Node) -> Node:
     is_matrix = weight.is_constant and weight.rank == 2 and weight.dtype.is_float and min(weight.shape) > 1
     if not is_matrix or not (bits := g.integer_bits(g.name_of(weight))):
         return weight
+    g.quantised.append(g.name_of(weight))
     codes, scales = codes_and_scales(g, weight, bits)
     most = 2 ** (bits - 1) - 1
     return g.map("mul", widened(g, codes, weight.dtype, range(-most, most + 1)), scales)

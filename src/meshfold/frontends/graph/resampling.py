@@ -65,7 +65,7 @@ def _places(old: int, size: int, scale: float, transformation: str) -> Array:
         case "pytorch_half_pixel":
             return centred if size > 1 else at
         case "align_corners":
-            return at * (old - 1) / (exact - 1) if exact != 1 else at
+            return at * (old - 1) / (size - 1) if size > 1 else at
         case "asymmetric":
             return at / scale
     raise Unsupported(f"its coordinates are {transformation}")

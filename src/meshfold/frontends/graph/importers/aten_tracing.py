@@ -109,7 +109,7 @@ def _is_aten(target: Any) -> bool:
 
 
 def name_of(target: Any) -> str:
-    return str(target.overloadpacket.__name__ if _is_aten(target) else target)
+    return str(target.overloadpacket.__name__ if _is_aten(target) else getattr(target, "__name__", target))
 
 
 def is_update(node: Any) -> bool:

@@ -57,6 +57,9 @@ class Exported:
         rows = Dim("rows", max(sizes.batch, 3)) if sizes.batch > 1 else 1
         positions = Tensor((rows, Dim("tokens", max(sizes.prompt, 3))), i64), Tensor((rows,), i64), Tensor((rows,), i64)
         self.program = export(step, checkpoint.name, (*positions, *self.caches.values()), {}, "meta", _REMEDY)
+        members = *step.named_parameters(remove_duplicate=False), *step.named_buffers(remove_duplicate=False)
+        self.owned = {name for name, _ in members}
+        """What the checkpoint has values for."""
 
     def to_graph(self, graph: Graph) -> None:
         (batch, prompt, _, _), has_weights = self.sizes, self.checkpoint.has_weights
@@ -83,6 +86,8 @@ class Exported:
         def as_owned(name: str, tensor: Any, is_changed: bool) -> Node:
             if is_changed:
                 raise Unsupported(f"it changes {name}")
+            if tensor.is_meta and name not in self.owned:
+                raise Unsupported("it makes a tensor of constants as it runs")
             return weight_node(graph, name.removeprefix("model."), tensor)
 
         try:
@@ -138,7 +143,8 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
         try:
             layers = self._run(ids, starts, starts, {})[1]
         except (RuntimeError, AttributeError, TypeError, ValueError, NotImplementedError) as error:
-            raise self._lacks_a_plain_cache() from error
+            reason = str(error).strip().partition("\n")[0].rstrip(". ")
+            raise Error(f"{self.title} cannot be traced without its weights: {reason}. {_REMEDY}") from error
         if not layers:
             raise self._lacks_a_plain_cache()
         self.layers = dict.fromkeys(layers)
@@ -161,7 +167,9 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
         return logits[:, -1], {number: layer for number, layer in enumerate(layers) if layer.keys is not None}
 
     def _lacks_a_plain_cache(self) -> Error:
-        return Error(f"{self.title} does not keep its past as plain keys and values at given positions. {_REMEDY}")
+        return Error(
+            f"{self.title} does not take positions, or does not keep its past as plain keys and values. {_REMEDY}"
+        )
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
