@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
 C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
-BENCHMARKS := planning ten_times search_quality mesh_limit kernel_speed conformance models language_models onnx_nodes systems cpu spyre_gains metalium_cycles
+BENCHMARKS := planning ten_times search_quality favourites mesh_limit kernel_speed conformance models language_models onnx_nodes systems cpu spyre_gains metalium_cycles
 TORCH := torch==2.13.0
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -70,8 +70,9 @@ lint: $(READY)
 # Run it on a computer that does nothing else. It leaves out what needs a GPU or IBM's files.
 bench: $(READY) tenstorrent-stack
 	$(BIN)/pip install --quiet --editable '.[bench,conformance]'
-	$(BIN)/python benchmarks/silicon_all.py docs/accuracy.svg
+	$(BIN)/python benchmarks/accuracy.py docs/accuracy.svg
 	$(BIN)/python benchmarks/versus_ttnn.py --disturb
+	$(BIN)/python benchmarks/versus_ttnn.py --expert
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done
 	$(BIN)/python examples/dataflows.py
 	$(BIN)/python examples/llama_study/layers.py

@@ -1,24 +1,23 @@
 """Our plans beside TTNN's, on the same simulator, timed to the last byte written. All figures are simulated.
 
-    python benchmarks/versus_ttnn.py [CHIP ...] [CLASS ...] [--plans] [--disturb]
+    python benchmarks/versus_ttnn.py [CHIP ...] [CLASS ...] [--plans] [--disturb] [--expert]
 
 Each class ends with its geometric mean. --disturb adds the range of that mean when the fitted constants are
 moved 20% either way, all together or each group alone, while both sides' plans stay as they are.
+--expert takes the best of the experts' programs in place of TTNN's default.
 """
 
 import statistics
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-import calibrate
-from silicon import gemm
-from silicon.measurements import DATA, machine_for, preset_of, read_table
-
 import meshfold as mf
-from meshfold.library import matmul
-from meshfold.plan.problem import Problem
-from meshfold.search.baselines.ttnn_matmul import matmul_plan
+from meshfold.calibration.constants import constants_of
+from meshfold.calibration.fitting import as_changes
+from meshfold.calibration.replay import machine_with
+from meshfold.calibration.tables import of_own_chip, read_measurements
 from meshfold.simulator.timing.run import run_timing
 
 SETTINGS = {"fidelity": "HiFi2", "accumulate": "bf16", "exp": "fast"}
@@ -36,7 +35,7 @@ class Case(NamedTuple):
     kernel: str
     arguments: dict
     ours: dict = {}  # noqa: RUF012
-    theirs: dict = {"baseline": "ttnn"}  # noqa: RUF012
+    theirs: dict = {"baseline": "expert" if "--expert" in sys.argv else "ttnn"}  # noqa: RUF012
 
 
 def bf16(*shape: int) -> mf.Tensor:
@@ -63,29 +62,21 @@ def cases(chip: str, name: str) -> Iterator[Case]:
 
 def tuned_cases(chip: str) -> Iterator[Case]:
     """Tenstorrent's own blocks and placements. We must use the same memories."""
-    for row in read_table(DATA / "gemm.csv"):
-        m, k, n = gemm.shape_of(row)
-        wanted = (preset_of(row), row["config_origin"], row["dtype"], row["fidelity"]) == (
-            chip,
-            "benchmark_script",
-            "bf16",
-            "HiFi2",
-        )
-        if wanted and m * k * n >= 2048**3:
-            arguments = {"a": bf16(m, k), "b": bf16(k, n)}
-            problem = Problem.of(matmul.trace(arguments).kernel, machine_for(chip, ()))
-            plan = matmul_plan(problem, gemm.config_of(row), gemm.sharded_of(row))
-            layout = dict.fromkeys(sorted(gemm.sharded_of(row)), "l1")
-            yield Case(f"{m}x{k}x{n}", "matmul", arguments, {"layout": layout}, {"plan": plan})
+    for each in of_own_chip(read_measurements([Path(__file__).parent / "silicon/gemm.csv"], chip), chip):
+        row, (m, k, n) = each.row, map(each.row.count, "mkn")
+        is_wanted = (row["config_origin"], row["dtype"], row["fidelity"]) == ("benchmark_script", "bf16", "HiFi2")
+        if is_wanted and m * k * n >= 2048**3:
+            _, plan = each.replay.runs[0].planned
+            layout = {name: "l1" for name, placement in plan.tensors.items() if placement.memory == "l1"}
+            yield Case(f"{m}x{k}x{n}", "matmul", {"a": bf16(m, k), "b": bf16(k, n)}, {"layout": layout}, {"plan": plan})
 
 
 def disturbances(chip: str) -> Iterator[dict[str, float]]:
-    keys = calibrate.keys_of(chip)
-    groups = [calibrate.MOVING, calibrate.COMPUTING + calibrate.EXPONENTIAL]
-    for constants in (groups[0] + groups[1], *groups):
+    constants = constants_of(machine_with(chip, {}))
+    moving = [each for each in constants if each.name.startswith(("chip.", "core.movers."))]
+    for group in (constants, moving, [each for each in constants if each not in moving]):
         for factor in (0.8, 1.2):
-            values = {key: value * factor for constant in constants for key, value in keys[constant].items()}
-            yield {key: min(value, 1) if key.endswith("efficiency") else value for key, value in values.items()}
+            yield as_changes({each: min(max(each.value * factor, each.least), each.most) for each in group})
 
 
 def compare(chip: str, name: str) -> None:
@@ -107,7 +98,7 @@ def compare(chip: str, name: str) -> None:
     if "--disturb" in sys.argv:
         moved = []
         for constants in disturbances(chip):
-            machine = machine_for(chip, tuple(constants.items()))
+            machine = machine_with(chip, constants)
             times = ([run_timing(launch.program, machine).cycles for launch in pair] for pair in pairs)
             moved.append(statistics.geometric_mean(theirs / ours for ours, theirs in times))
         print(f"| {chip} | **{name}**, constants moved | {min(moved):.2f} to {max(moved):.2f} | | | |", flush=True)

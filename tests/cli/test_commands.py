@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -50,9 +51,22 @@ def test_plan_describes_the_mapping(call):
         "lower bound",
         "bottleneck",
         "runners-up",
-        "not calibrated against silicon: f32-accumulation",
+        "against silicon, median (90th percentile): ",
     ):
         assert phrase in out
+
+
+def test_a_result_has_the_errors_of_what_it_leans_on(call):
+    sizes = "-i", "a=32x4096:bf16", "-i", "b=4096x4096:bf16", "--no-tune", "--json"
+    known, unknown = (json.loads(call("plan", "matmul", "-t", name, *sizes)[1]) for name in ("wormhole", "softhier"))
+    stated = tomllib.loads(machine_file("wormhole").read_text())["errors"]["dram"]
+    assert known["accuracy"]["dram"] == {"median": stated[0], "p90": stated[1]} and "vector" not in known["accuracy"]
+    assert set(unknown["accuracy"].values()) == {None}
+
+
+def test_a_place_in_the_first_column_is_no_hexadecimal_number(call):
+    _, out, _ = call("plan", *MATMUL, "--json", "--no-tune", "--pin", "swap_from=0x3")
+    assert json.loads(out)["plan"]["launches"][0]["levels"]["core"]["swap_from"] == "0x3"
 
 
 def test_wrong_values_exit_1(call, monkeypatch):

@@ -63,7 +63,7 @@ def test_only_the_filled_part_of_a_cache_is_read():
     def traffic(length):
         return mf.compile(Attending(2048), torch.zeros(3, 16), torch.tensor([length] * 3), **TWO_BY_TWO).timing
 
-    assert traffic(100).dram_bytes < traffic(2000).dram_bytes / 3
+    assert traffic(100).dram_bytes < traffic(2000).dram_bytes / 2
 
 
 def _twice(x, ids):

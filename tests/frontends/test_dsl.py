@@ -48,7 +48,8 @@ def test_a_plain_function_of_several_kernels():
         return ranges(y * 2)[1]
 
     compiled = mf.compile(host, X, **SMALL)
-    assert compiled.timing.cycles == sum(kernel.cycles for kernel in compiled.timing.kernels)
+    launches, gap = compiled.timing.kernels, 720  # The preset's.
+    assert compiled.timing.cycles == sum(launch.cycles for launch in launches) + gap * (len(launches) - 1)
     padded = np.pad(X, [(0, 0), (1, 1)])
     np.testing.assert_array_equal(compiled(X), 2 * (padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]).max(0))
 

@@ -18,7 +18,7 @@ def test_a_block_that_does_not_change_is_read_outside_the_loop():
 
 
 def test_a_held_operand_has_a_slot_for_each_step_and_is_read_in_the_first_pass():
-    pin = {"fold": "", "order": "m n", "moves.a.hold": "n", "moves.a.depth": 1}
+    pin = {"fold": "", "order": "m n", "moves.a.hold": "n", "moves.a.depth": 1, "moves.a.ahead": False}
     _, program = matmul_around("insert-transfers", pin)
     (read,) = reads_of(program, "a")
     assert program.buffers["a"].slots == 4

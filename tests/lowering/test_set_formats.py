@@ -27,11 +27,17 @@ def test_a_source_changes_its_format_only_between_unlike_types(dtype, changes):
     assert parts(all_of(program, flow.ConfigureOp)).count("first") == changes
 
 
-@pytest.mark.parametrize("key", ["fence_cycles", "setting_cycles"])
+@pytest.mark.parametrize("key", ["fence_cycles", "setting_cycles", "format_cycles"])
 def test_fences_and_settings_take_the_time_that_the_machine_gives_them(key):
     kernel, x = elementwise(lambda x, y: mf.exp(x) * mf.exp(y)), bf16(32, 32)
     free = mf.compile(kernel, x, x, **TWO_BY_TWO)
     changes = TWO_BY_TWO["set"] | {f"core.datapath.{key}": 100_000}
     costly = mf.compile(kernel, x, x, target="wormhole", set=changes, plan=free.plan)
-    count = len(all_of(free._launches[0].program, flow.FenceOp if key == "fence_cycles" else flow.ConfigureOp))
-    assert count and round((costly.timing.cycles - free.timing.cycles) / 100_000) == count
+    program = free._launches[0].program
+    settings = parts(all_of(program, flow.ConfigureOp))
+    counts = {
+        "fence_cycles": len(all_of(program, flow.FenceOp)),
+        "setting_cycles": settings.count("unit"),
+        "format_cycles": sum(part not in ("unit", "packer") for part in settings),  # A packer has its own thread.
+    }
+    assert counts[key] and round((costly.timing.cycles - free.timing.cycles) / 100_000) == counts[key]

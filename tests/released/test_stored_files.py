@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support.released import FILES, PLANS
 
+from meshfold.lowering.pipeline import STAGES
 from meshfold.machine.load import load_machine
 from meshfold.machine.schema import parse_size
 from meshfold.support.documents import flatten, parse_sides
@@ -88,14 +89,16 @@ def test_mlir_text_reads_back_whole(path, call):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_a_stored_kernel_lowers_by_the_released_passes(name, call, tmp_path):
+def test_a_stored_kernel_lowers_by_the_released_passes(name, call):
     target, plan = PLANS[name].arguments[2], FILES / "plans" / f"{name}.json"
-    passes = ",".join(["simplify", "infer-combines", *PASSES])
-    status, out, err = call("opt", FILES / "mlir" / name / "kernel.mlir", "-t", target, "--plan", plan, "-p", passes)
-    assert status == 0, err
-    assert call("emit", *PLANS[name].arguments, "--plan", plan, "--to", "mlir", "-o", tmp_path)[0] == 0
-    today = operations((tmp_path / "program.mlir").read_text())[:-1]
-    assert operations(out)[-len(today) - 1 : -1] == today
+
+    def lowered(stages):
+        passes = ",".join(["simplify", "infer-combines", *stages])
+        return call("opt", FILES / "mlir" / name / "kernel.mlir", "-t", target, "--plan", plan, "-p", passes)
+
+    status, out, err = lowered(PASSES)
+    assert status == 0 and "flow.engine" in out, err
+    assert operations(out) == operations(lowered(STAGES[1:])[1])
 
 
 def test_half_lowered_text_takes_the_remaining_passes(call):

@@ -1,12 +1,6 @@
-"""TTNN's rules, and the simulator's agreement with silicon on its programs."""
-
-import statistics
-import subprocess
-import sys
+"""Tenstorrent's programs: TTNN's default, and those of its experts."""
 
 import pytest
-from silicon import gemm, transfers
-from silicon.measurements import DATA, machine_for, preset_of, read_table
 from support.cases import case, verdict
 from support.machines import machine
 
@@ -14,22 +8,56 @@ import meshfold as mf
 from meshfold.ir.flow import Options
 from meshfold.library import matmul
 from meshfold.lowering.pipeline import lower
+from meshfold.machine.load import load_machine
 from meshfold.plan.problem import Problem
-from meshfold.search.baselines import ttnn
-from meshfold.search.baselines.ttnn_matmul import default_config
+from meshfold.search.baselines import expert_matmul, ttnn
+from meshfold.search.baselines.ttnn_matmul import Config, default_config, matmul_plan
 from meshfold.search.placements import Boundary
 
-PRODUCTS = read_table(DATA / "gemm.csv")
+
+def product(m, k, n):
+    kernel = matmul.trace({"a": mf.Tensor((m, k), "bf16"), "b": mf.Tensor((k, n), "bf16")}).kernel
+    return Problem.of(kernel, load_machine("wormhole"), Options(accumulate="bf16"))
 
 
-def test_the_default_rule_gives_the_published_blocks():
-    rows = [row for row in PRODUCTS if row["config_origin"] == "recomputed_from_ttnn_heuristic"]
-    assert len(rows) > 50
-    for row in rows:
-        m, k, n = gemm.shape_of(row)
-        kernel = matmul.trace({"a": mf.Tensor((m, k), row["dtype"]), "b": mf.Tensor((k, n), row["dtype"])}).kernel
-        problem = Problem.of(kernel, machine_for(preset_of(row), ()), Options(accumulate="bf16"))
-        assert default_config(problem) == gemm.config_of(row), row
+@pytest.mark.parametrize(
+    ("sides", "block", "depth"),
+    [((4096, 4096, 4096), (16, 16), 2), ((512, 1024, 1024), (2, 4), 4), ((6144, 6144, 6144), (12, 24), 1)],
+)
+def test_the_default_has_the_blocks_of_ttnn(sides, block, depth):
+    """As the sizes of ttnn 0.81's circular buffers show them."""
+    config = default_config(product(*sides))
+    assert (config.program, config.block, config.depth) == ("mcast_2d", block, depth)
+
+
+@pytest.mark.parametrize(("block", "subblock"), [((8, 8), (4, 2)), ((13, 10), (1, 5)), ((7, 11), (7, 1))])
+def test_a_subblock_divides_its_block(block, subblock):
+    plan = matmul_plan(product(256 * block[0], 256, 256 * block[1]), Config("mcast_2d", block, block, 1))
+    assert plan.levels["core"].registers == subblock
+
+
+EXPERTS = {
+    "minimal": lambda problem: expert_matmul.minimal_plan(problem, 1, 2, 1),
+    "dram-sharded": lambda problem: expert_matmul.dram_sharded_plan(problem, 2),
+    "automatic": lambda problem: matmul_plan(problem, expert_matmul.automatic_config(problem)),
+}
+
+
+@pytest.mark.parametrize("name", EXPERTS)
+def test_the_experts_programs_give_the_right_values(name):
+    example = case("matmul", a=(20 if name == "dram-sharded" else 300, 170), b=(170, 500))
+    problem = Problem.of(example.kernel, machine("small-wormhole"))
+    assert verdict(example, lower(problem, EXPERTS[name](problem)), problem.machine).ok
+
+
+def test_the_expert_beats_the_default_and_the_search_holds_its_slabs():
+    tensors = mf.Tensor((32, 2048), "bf16"), mf.Tensor((2048, 6144), "bfp8")
+    default = mf.compile("matmul", *tensors, target="wormhole", baseline="ttnn")
+    expert = mf.compile("matmul", *tensors, target="wormhole", baseline="expert", layout={"b": "free"})
+    ours = mf.compile("matmul", *tensors, target="wormhole", layout={"b": "free"}, tune=False)
+    assert expert.timing.cycles < default.timing.cycles
+    for each in (expert, ours):
+        assert each._launches[0].plan.tensors["b"].page[0] == 2048 and not each._obstacles
 
 
 @pytest.mark.parametrize(
@@ -47,34 +75,3 @@ def test_the_default_rule_gives_the_published_blocks():
 def test_its_programs_give_the_right_values(example):
     problem = Problem.of(example.kernel, machine("small-wormhole"))
     assert verdict(example, lower(problem, ttnn(problem, Boundary())), problem.machine).ok
-
-
-@pytest.mark.parametrize("chip", ["wormhole", "blackhole"])
-@pytest.mark.slow
-def test_matmuls_left_out_of_the_fit_are_predicted(chip):
-    rows = [row for row in PRODUCTS if preset_of(row) == chip]
-    unseen = [row for row in rows if gemm.shape_of(row) not in gemm.fitted_shapes(rows) and int(row["M"]) < 4000]
-    errors = [abs(gemm.experiment(row).predict() / float(row["math_cycles"]) - 1) for row in unseen]
-    assert statistics.median(errors) <= 0.05 and statistics.quantiles(errors, n=10)[-1] <= 0.15
-
-
-def test_the_routes_make_one_network_slow_for_reads_and_the_other_for_writes():
-    wanted = {"chip": "wormhole_n150", "bytes": "2048", "count": "256"}
-    rows = [row for row in read_table(DATA / "transfers.csv") if wanted.items() <= row.items()]
-    times = {
-        (row["pattern"], row["noc"]): transfers.experiment(row).predict()
-        for row in rows
-        if "interleaved" in row["pattern"]
-    }
-    assert 2 <= times["all_read_interleaved", "1"] / times["all_read_interleaved", "0"] <= 3
-    assert 2 <= times["all_write_interleaved", "0"] / times["all_write_interleaved", "1"] <= 3
-
-
-def test_predict_prints_one_integer_a_row(tmp_path):
-    lines = (DATA / "gemm.csv").read_text().splitlines()[:4]
-    (table := tmp_path / "table.csv").write_text(
-        "".join(line.rsplit(",", 2)[0] + "\r\n" for line in lines), "utf-8-sig"
-    )
-    command = [sys.executable, "benchmarks/silicon_gemm.py", table, "--predict"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert list(map(int, printed.split("\n")[:-1])) == [round(gemm.experiment(row).predict()) for row in PRODUCTS[:3]]

@@ -95,3 +95,19 @@ def doubled_integers(x):
 
 def scaled_after(x, w1, w2):
     return np.negative(two_layers(x, w1, w2))
+
+
+@mf.kernel
+def added(x, y):
+    out = mf.empty(x.shape, x.dtype)
+    for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
+        out[m, n] = x[m, n] + y[m, n]
+    return out
+
+
+@mf.kernel
+def squashed_product(a, b):
+    out, k = mf.empty((a.shape[0], b.shape[1]), a.dtype), mf.axis(k=a.shape[1])
+    for m, n in mf.grid(m=a.shape[0], n=b.shape[1]):
+        out[m, n] = mf.tanh(a[m, k] @ b[k, n])
+    return out

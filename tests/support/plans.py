@@ -42,12 +42,14 @@ def _draw_level(draw, problem, name):
             share=draw(MODES),
             fetcher=draw(FETCHERS),
         )
+        if access.is_store and moves[access.name].depth > 1:
+            moves[access.name] = replace(moves[access.name], behind=draw(st.booleans()))
         if not access.is_store and name == machine.staged[0] and draw(st.booleans()):
             moves[access.name] = replace(
                 moves[access.name], ahead=True, depth=draw(st.integers(1 if moves[access.name].hold else 2, 3))
             )
     combines = ["tree", "chain", "network"] if machine.network(name, 0).reduction else ["tree", "chain"]
-    return LevelPlan(
+    level = LevelPlan(
         blocks=blocks,
         order=tuple(draw(st.permutations(problem.kernel.grid))),
         fold=tuple(fold),
@@ -59,6 +61,16 @@ def _draw_level(draw, problem, name):
         moves=moves,
         datapaths=machine.levels[name].datapath.count,
     )
+    return _with_packers_choices(draw, problem, name, level) if machine.has_packer else level
+
+
+def _with_packers_choices(draw, problem, name, level):
+    columns, rows = problem.machine.array(name).shape
+    if len(problem.levels) == 1 and level.combine != "network" and draw(st.integers(0, 2)) == 2:
+        places = draw(st.permutations([(x, y) for x in range(columns) for y in range(rows)]))
+        level = replace(level, at=tuple(places[: level.used]), swap_from=None)
+    registers = draw(st.sampled_from([None, None, (1, 3), (2, 1)])) if name == problem.machine.leaf else None
+    return replace(level, registers=registers)
 
 
 def _draw_placement(draw, problem, tensor):

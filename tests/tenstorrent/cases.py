@@ -306,3 +306,42 @@ CASES["split-row"] = Case(
 CASES["split-row-of-three"] = Case(
     "rms_norm", {"x": "20x280:bf16", "weight": "280:bf16"}, rms_norm, {"fold": "n:3", "blocks.n": 32}, error=NORMALISED
 )
+
+STREAMED = {"blocks.k": 64, "moves.b.ahead": True, "moves.b.depth": 3, "moves.b.mover": "reader"}
+STREAMED |= {"moves.a.mover": "writer", "moves.a.share": "multicast"}
+CASES["slabs-beside-banks"] = matmul(
+    32,
+    192,
+    200,
+    {"fold": "n:4", "at": "2x1 0x0 1x2 0x1", "tensors.b.page": "192x64", "tensors.b.pitch": 4, **STREAMED},
+    ("bf16", "bfp8"),
+    cores="3x3",
+    spelled=("in_dram=True", "ReadsInTurn"),
+)
+CASES["written-behind"] = matmul(
+    128, 96, 128, shared("forward", "forward", **ONE_TILE, **{"moves.c.behind": True, "moves.a.mover": "writer"})
+)
+CASES["in-place"] = Case(
+    device_kernels.added,
+    dict.fromkeys("xy", "256x64:bf16"),
+    lambda x, y: x + y,
+    {"fold": "m:4", "blocks.m": 32, "blocks.n": 64, "deal": "blocked", "along": "x", "width": 2},
+    {"layout": "l1"},
+    spelled=("lay_on_shard",),
+)
+CASES["tanh-under-products"] = Case(
+    device_kernels.squashed_product,
+    {"a": "64x32:bf16", "b": "32x192:bf16"},
+    lambda a, b: np.tanh(a @ b),
+    {"fold": "m:2"},
+    error=NORMALISED,
+    spelled=("tanh_tile_pack",),
+)
+CASES["fast-attention"] = Case(
+    "attention",
+    HEADS,
+    attend,
+    {"fold": "head:2 m:2", "blocks.n": 32},
+    {"exp": "fast", "accumulate": "bf16"},
+    2 * ATTENDED,
+)

@@ -31,6 +31,9 @@ QUICK = {
     ("paged-decode", "wormhole"),
     ("scatter-add", "blackhole"),
     ("f16", "wormhole"),
+    ("slabs-beside-banks", "wormhole"),
+    ("in-place", "blackhole"),
+    ("tanh-under-products", "blackhole"),
 }
 
 

@@ -153,3 +153,22 @@ def test_a_trace_replays_on_new_inputs(tmp_path):
     )
     finished = run_on_stack("wormhole", script)
     assert "same True rows 3" in finished.output, finished.output
+
+
+def test_record_writes_a_table_that_calibrate_takes(call, tmp_path):
+    """wolfpine has no traces, so the launches that one would hold run as they are captured."""
+    mf.compile("matmul", bf16(32, 32), bf16(32, 32), **TWO_BY_TWO).emit("metalium", folder := tmp_path / "out")
+    (script := folder / "script.py").write_text(
+        "import time, check, op, ttnn\n"
+        "opened = ttnn.open_device\n"
+        "ttnn.open_device = lambda device_id, trace_region_size: opened(device_id=device_id)\n"
+        "ttnn.begin_trace_capture = ttnn.end_trace_capture = ttnn.release_trace = lambda *arguments: 0\n"
+        "ttnn.execute_trace, check.TRACED = lambda *arguments, blocking: time.sleep(0.01), 2\n"
+        f"raise SystemExit(check.main(op, ['--repeats', '0', '--record', {str(tmp_path / 'times.csv')!r}]))\n"
+    )
+    finished = run_on_stack("wormhole", script)
+    assert finished.status == 0, finished.output
+    heading, row = (tmp_path / "times.csv").read_text().split()
+    assert heading == "program_file,time_us" and float(row.partition(",")[2]) > 0
+    status, out, err = call("calibrate", "wormhole", tmp_path / "times.csv", "--predict")
+    assert status == 0 and float(out) > 0, err

@@ -165,6 +165,27 @@ def explore(
 
 
 @app.command()
+def calibrate(
+    machine: Annotated[str, typer.Argument(help="A preset's name, or a machine file.")],
+    tables: Annotated[list[Path], typer.Argument(help="CSV files of measured times.")],
+    output: Annotated[Path | None, _option("-o", "--output", help="Write the fitted machine file here.")] = None,
+    keep: Annotated[
+        list[str] | None, _option("--keep", help="Do not fit the constants that match.", metavar="PATTERN")
+    ] = None,
+    predict: Annotated[bool, _option("--predict", help="Only print each row's simulated microseconds.")] = False,
+) -> None:
+    """Fit a machine's free constants to measurements, and score the fit on shapes left out of it."""
+    from meshfold.calibration import command
+
+    if predict and (output or keep):
+        raise Error("--predict fits nothing, so it takes neither -o nor --keep.")
+    if predict:
+        command.predict(machine, tables)
+    else:
+        command.calibrate(machine, tables, output, keep or [])
+
+
+@app.command()
 def targets(name: Annotated[str | None, typer.Argument(help="Print this machine's file.")] = None) -> None:
     """List the preset machines, or print one's file."""
     from meshfold.machine.load import load_machine, machine_text, presets

@@ -20,6 +20,7 @@ from meshfold.ir.module import Module
 from meshfold.plan import file
 from meshfold.plan.plan import Plan
 from meshfold.report import words
+from meshfold.report.confidence import accuracy_of
 from meshfold.search.kernel import timed_again
 from meshfold.search.module import PlannedModule
 from meshfold.search.result import PlannedLaunch, Timing, total_timing
@@ -82,7 +83,12 @@ class Compiled(ABC):
 
     def _figures(self) -> dict[str, Any]:
         """What `--json` has beside the timing."""
-        return {"storage": [choice._asdict() for choice in self._planned.choices]} if self._planned.choices else {}
+        accuracy = {
+            name: errors and dict(zip(("median", "p90"), errors, strict=True))
+            for name, errors in accuracy_of(self._launches).items()
+        }
+        choices = [choice._asdict() for choice in self._planned.choices]
+        return {"accuracy": accuracy, **({"storage": choices} if choices else {})}
 
     def _repr_html_(self) -> str:
         page = html.escape(self._page())

@@ -36,7 +36,13 @@ def pairs(flag: str, texts: Iterable[str] | None) -> dict[str, str]:
 
 def settings(flag: str, texts: Iterable[str] | None) -> dict[str, Any]:
     """Dotted keys of a plan or of a machine, with their values."""
-    return {key: parse_value(text) for key, text in pairs(flag, texts).items()}
+    given = pairs(flag, texts).items()
+    return {key: text if _is_place(key, text) else parse_value(text) for key, text in given}
+
+
+def _is_place(key: str, text: str) -> bool:
+    """One in the first column, such as `0x3`, which TOML would read as a number."""
+    return key.rpartition(".")[2] in ("swap_from", "at") and text.startswith("0x")
 
 
 def counts(flag: str, texts: Iterable[str] | None) -> dict[str, int]:

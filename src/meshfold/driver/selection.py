@@ -91,7 +91,8 @@ class _Trials:
         for name in ("bf16", "bfp8", "bfp4") if has_block_floats else ("bf16", *INTEGERS):
             after = _seconds_by_group(self.on_target(dict.fromkeys(groups, name)), groups)
             for pattern in (pattern for pattern in groups if after[pattern] < before[pattern]):
-                changed = {key: _as_stored(self.weights[key], name) for key in groups[pattern]}
+                sampled = (key for key in groups[pattern] if key in self.weights)  # A sample may run one entry only.
+                changed = {key: _as_stored(self.weights[key], name) for key in sampled}
                 error = self._error(self.source.sample(self.plain, self.weights | changed, self.arguments))
                 tried.append(Choice(pattern, name, error, before[pattern] - after[pattern]))
             for role in ("activations", "state") if name in ("bf16", "bfp8") else ():

@@ -8,7 +8,7 @@ kind of engine. All instances of a level run the same code, and know where they 
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -95,6 +95,8 @@ class Buffer:
     address: int = -1
     format: str = TILES
     """On a core with a packer, a block in rows must be tilised before the units can use it."""
+    shard: str = ""
+    """The tensor whose shard its slots are. A transfer between the two moves nothing."""
 
     @property
     def slot_bytes(self) -> int:
@@ -137,6 +139,10 @@ class Extent(NamedTuple):
 Span = tuple[Extent, ...]
 
 
+def substituted(span: Span, values: Mapping[str, Expr]) -> Span:
+    return tuple(Extent(axis, origin.substitute(values), size.substitute(values)) for axis, origin, size in span)
+
+
 @dataclass(frozen=True)
 class Peers:
     """A lattice of positions in the array of `level`, less one's own. Other coordinates stay the same."""
@@ -161,6 +167,8 @@ class Engine:
     """Which of an array's networks it uses, by position in the machine file."""
     datapaths: int = 1
     """How many datapaths divide each block that it computes."""
+    places: tuple[tuple[int, int], ...] = ()
+    """Where in the array each active instance stands, in row order, if not at the position that it goes by."""
 
 
 @irdl_attr_definition
@@ -455,7 +463,10 @@ class CollectOp(PeerTransferOp):
 
 @irdl_op_definition
 class AwaitOp(Statement):
-    """Blocks until this engine's `reads` have landed, `writes` are acknowledged, or `sends` have left."""
+    """Blocks until this engine's `reads` have landed, `writes` are acknowledged, or `sends` have left.
+
+    `earlier` are all its reads but the latest `flow.read`.
+    """
 
     name = "flow.await"
     transfers = prop_def(StringAttr)

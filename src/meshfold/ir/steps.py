@@ -57,6 +57,10 @@ class Step:
     form: str = ""
     position: Expr = FALSE
     dtype: DType = f32
+    scale: float = 1.0
+    """What a fast exponential multiplies its argument by, at no cost."""
+    from_packer: bool = False
+    """Whether the packer's thread issues it, while the matrix unit works in the other half of the registers."""
 
     @property
     def buffers(self) -> tuple[str, ...]:

@@ -25,6 +25,8 @@ class TileWalk:
     matrix: Expr
     row: Expr
     column: Expr
+    together: tuple[int, int] = (1, 1)
+    """The rows and columns of tiles that one request takes, as they are contiguous in both the page and the slot."""
 
 
 class Run(NamedTuple):

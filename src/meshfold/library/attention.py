@@ -1,6 +1,7 @@
 """Flash attention and flash decoding. Query heads may outnumber key heads, and share them in groups."""
 
 import math
+from functools import partial
 from typing import Any
 
 from meshfold.frontends import dsl as mf
@@ -17,18 +18,30 @@ def _check_shapes(q: TensorRef, k: TensorRef, v: TensorRef) -> None:
     mf.require(q.shape[1] % max(k.shape[1], 1) == 0, f"{given}. q's heads must be a multiple of k's.")
 
 
-def _attend(scores: Tile, values: Tile, top: Tile, total: Tile, mixed: Tile, *keys: Index) -> tuple[Tile, Tile, Tile]:
+def _scales(scale: float | None, dim: int) -> tuple[float, float]:
+    """For the scores, and for the exponentials' arguments. A positive one waits, as those may take it for free."""
+    scale = dim**-0.5 if scale is None else scale
+    return (1, scale) if scale > 0 else (scale, 1)
+
+
+def _times(values: Tile, scale: float) -> Tile:
+    return values if scale == 1 else values * scale
+
+
+def _attend(
+    scores: Tile, values: Tile, scale: float, top: Tile, total: Tile, mixed: Tile, *keys: Index
+) -> tuple[Tile, Tile, Tile]:
     """Takes one more block of keys into a running softmax."""
     new_top = mf.maximum(top, scores.max(*keys))
-    weights, fade = mf.exp(scores - new_top), mf.exp(top - new_top)
+    weights, fade = (mf.exp(_times(each - new_top, scale)) for each in (scores, top))
     if values.dtype.name in ("bf16", "f16"):
         weights = weights.to(values.dtype)
     return new_top, total * fade + weights.sum(*keys), mixed * fade + mf.dot(weights, values, *keys)
 
 
-def _merge(one: Any, other: Any) -> dict[str, Tile]:
+def _merge(scale: float, one: Any, other: Any) -> dict[str, Tile]:
     top = mf.maximum(one.top, other.top)
-    fade, other_fade = mf.exp(one.top - top), mf.exp(other.top - top)
+    fade, other_fade = (mf.exp(_times(each.top - top, scale)) for each in (one, other))
     return {
         "top": top,
         "total": one.total * fade + other.total * other_fade,
@@ -46,14 +59,15 @@ def attention(
     queries = q.reshape(B, G, H // G, M, D)
     out = mf.empty((B, G, H // G, M, E), result_type(q, out_dtype))
     d, e = mf.axis(d=D, e=E)
+    early, late = _scales(scale, D)
     for b, h, g, m in mf.grid(batch=B, head=G, group=H // G, m=M):
         query = queries[b, h, g, m, d]
         top, total, mixed = mf.full((b, h, g, m), LOWEST), mf.zeros((b, h, g, m)), mf.zeros((b, h, g, m, e))
-        for n in mf.loop(n=N, stop=m + 1 if causal else N, combine=_merge):
-            scores = query @ k[b, h, n, d].T * (D**-0.5 if scale is None else scale)
+        for n in mf.loop(n=N, stop=m + 1 if causal else N, combine=partial(_merge, late)):
+            scores = _times(query @ k[b, h, n, d].T, early)
             if causal:
                 scores = mf.where(n <= m, scores, -math.inf)
-            top, total, mixed = _attend(scores, v[b, h, n, e], top, total, mixed, n)
+            top, total, mixed = _attend(scores, v[b, h, n, e], late, top, total, mixed, n)
         out[b, h, g, m, e] = mixed * (1 / total)
     return out.reshape(B, H, M, E)
 
@@ -94,13 +108,14 @@ def paged_decode(
     queries, out = q.reshape(B, G, H // G, D), mf.empty((B, G, H // G, E), result_type(q, out_dtype))
     ends = lengths.reshape(B, 1, 1)
     t, d, e = mf.axis(t=T, d=D, e=E)
+    early, late = _scales(scale, D)
     for b, h, m in mf.grid(batch=B, head=G, m=H // G):
         query, length = queries[b, h, m, d], ends[b, 0, 0]
         top, total, mixed = mf.full((b, h, m), LOWEST), mf.zeros((b, h, m)), mf.zeros((b, h, m, e))
         for p in mf.loop(page=table.shape[1], stop=(length + (T - 1)) // T):
             page, is_cached = table[b, p], p * T + t < length
             keys, values = k.load((page, h, t, d), where=is_cached), v.load((page, h, t, e), where=is_cached)
-            scores = mf.where(is_cached, mf.dot(query, keys, d) * (D**-0.5 if scale is None else scale), -math.inf)
-            top, total, mixed = _attend(scores, values, top, total, mixed, p, t)
+            scores = mf.where(is_cached, _times(mf.dot(query, keys, d), early), -math.inf)
+            top, total, mixed = _attend(scores, values, late, top, total, mixed, p, t)
         out[b, h, m, e] = mixed * (1 / total)
     return out.reshape(B, H, E)

@@ -4,6 +4,7 @@ buffer a, 8 KiB; buffer b      =>      buffer a at `reserved`; buffer b at `rese
 """
 
 from dataclasses import replace
+from itertools import accumulate
 
 from meshfold.errors import Infeasible
 from meshfold.ir.attributes import place_of
@@ -18,18 +19,22 @@ def assign_addresses(program: Program, nest: Nest) -> None:
     for level in nest.machine.staged:
         memory = nest.machine.memory(level)
         buffers = [buffer for buffer in program.buffers.values() if buffer.level == level]
-        sizes = {
-            f"{name}'s shard": nest.problem.bytes_per_bank(name, placement)
+        shards = {
+            name: nest.problem.bytes_per_bank(name, placement)
             for name, placement in nest.plan.tensors.items()
             if placement.memory == memory.name
         }
+        sizes = {f"{name}'s shard": size for name, size in shards.items()}
         if nest.problem.foreign_bytes and level == nest.machine.leaf:
             sizes["other launches' tensors"] = nest.problem.foreign_bytes
-        end = memory.reserved + sum(round_up(size, memory.alignment) for size in sizes.values())
+        *starts, end = accumulate(
+            (round_up(size, memory.alignment) for size in sizes.values()), initial=memory.reserved
+        )
         for buffer in buffers:
-            address = round_up(end, memory.alignment)
+            address = starts[list(shards).index(buffer.shard)] if buffer.shard else round_up(end, memory.alignment)
             program.declare(replace(buffer, address=address))
-            end, sizes[buffer.name] = address + buffer.nbytes, buffer.nbytes
+            if not buffer.shard:
+                end, sizes[buffer.name] = address + buffer.nbytes, buffer.nbytes
         if end > memory.size:
             parts = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
             raise Infeasible(

@@ -16,7 +16,7 @@ from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Program
 from meshfold.lowering import symbols
 from meshfold.lowering.editing import Work, detach_all, guard
-from meshfold.lowering.subblocks import best_subblock, capacity, unit_of
+from meshfold.lowering.subblocks import best_subblock, capacity, given_subblock, unit_of
 from meshfold.plan.nest import Nest
 from meshfold.plan.tiling import Loop, ceil_div
 
@@ -29,7 +29,8 @@ def distribute(program: Program, nest: Nest) -> None:
     for op in tile.find(program, flow.ComputeOp):
         buffer = program.buffers[op.pack.slot.data.buffer]
         rows, columns = map(ceil_div, buffer.shape[-2:], unit_of(op, nest.machine))
-        op.subblock = flow.CountsAttr(best_subblock(rows, columns, capacity(op, nest.problem)))
+        height, width = given_subblock(op, nest) or best_subblock(rows, columns, capacity(op, nest.problem))
+        op.subblock = flow.CountsAttr((min(height, rows), min(width, columns)))
     for loop in tile.find(program, flow.ForOp):
         _expand(loop, nest)
     waves = [(loop, nest.trips_in_call(loop)) for loop in nest.waves()]

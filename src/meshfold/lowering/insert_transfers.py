@@ -8,7 +8,9 @@ they end. Queues deeper than one block let the movers run ahead: that is all the
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from xdsl.ir import Block, Operation
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -19,9 +21,10 @@ from meshfold.ir.expr import FALSE, Expr, all_of, expr
 from meshfold.ir.flow import Extent, PlacedTensor, Program, Slot, Span, when
 from meshfold.ir.lengths import as_lengths
 from meshfold.lowering.editing import guard, on
-from meshfold.lowering.read_ahead import read_ahead
+from meshfold.lowering.read_ahead import keeps_two_in_flight, read_ahead
 from meshfold.lowering.share_block import Phase, share_block
 from meshfold.lowering.take_turns import in_turn
+from meshfold.lowering.write_behind import is_written_behind, write_behind
 from meshfold.plan.nest import Nest
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Loop
@@ -123,7 +126,8 @@ class _Router:
         has_room = held or move.depth > 1  # Holding a block that is hoisted anyway adds no slot.
         loops = self._unbroken(access, user, moving, held) if move.ahead and has_room else []
         if loops and isinstance(read, flow.ReadOp):
-            read_ahead(phases, nest, read, fetches, loops)
+            overlaps = keeps_two_in_flight(nest, access, nest.plan.tensors[access.access.tensor])
+            read_ahead(phases, nest, read, fetches, loops, bool(overlaps))
         else:
             phases[Phase.READ] = when(fetches, read)
         first_pass = self._first_pass(moving, held)
@@ -156,7 +160,7 @@ class _Router:
     def route_store(self, access: NamedAccess, site: flow.SiteOp) -> None:
         nest, end = self.nest, InsertPoint.before(site)
         for level in reversed(self.machine.staged):
-            move, outer = nest.levels[level].moves[access.name], self._outer(level)
+            move = nest.levels[level].moves[access.name]
             queue = self._declare(access, level, move.depth)
             if level != self.machine.leaf:
                 block = self._block_of(self._running(nest.residency(access, level).moving, site), site)
@@ -164,17 +168,27 @@ class _Router:
                     end = InsertPoint(block, _ancestor_in(block, site).next_op)
                 writers = self._as_inner(access, level, flow.ReserveOp(queue))
                 Rewriter.insert_op(writers, InsertPoint.before(_first_write(block, access.name, site)))
-            span = self._span(access, level)
-            write: Operation = flow.WriteOp(Slot(queue, "front"), access.access, span)
-            if outer:
-                write = flow.CopyOutOp(Slot(queue, "front"), Slot(self._queue(access, outer), "back"), span)
-            loops = tile.loops_around(access.sites[0]) if level == self.machine.leaf else []
-            early = (loop for loop in loops if loop.axis.data in nest.problem.stops)
-            is_computed = all_of(nest.has_work(loop.axis.data, loop.stop.data) for loop in early)
-            writing = when(nest.is_root(level, access.loops) & is_computed, like(site, write), flow.AwaitOp("writes"))
-            writing = in_turn(self.program, nest, level, access, writing)
-            drain = on(level, move.mover, [flow.WaitOp(queue), *writing, flow.PopOp(queue)])
-            Rewriter.insert_op([*self._as_inner(access, level, flow.PushOp(queue)), *drain], end)
+            drain = partial(self._drain, access, site, level)
+            if is_written_behind(nest, access):
+                draining = write_behind(nest, access, site, drain)
+            else:
+                draining = on(level, move.mover, drain({}))
+            Rewriter.insert_op([*self._as_inner(access, level, flow.PushOp(queue)), *draining], end)
+
+    def _drain(
+        self, access: NamedAccess, site: flow.SiteOp, level: str, counters: Mapping[str, Expr]
+    ) -> list[Operation]:
+        """Writes one block outward: the current one, or that for other values of some `counters`."""
+        nest, queue, outer = self.nest, self._queue(access, level), self._outer(level)
+        span = flow.substituted(self._span(access, level), counters)
+        write: Operation = flow.WriteOp(Slot(queue, "front"), access.access, span)
+        if outer:
+            write = flow.CopyOutOp(Slot(queue, "front"), Slot(self._queue(access, outer), "back"), span)
+        loops = tile.loops_around(access.sites[0]) if level == self.machine.leaf else []
+        early = (loop for loop in loops if loop.axis.data in nest.problem.stops)
+        is_computed = all_of(nest.has_work(loop.axis.data, loop.stop.data) for loop in early)
+        writing = when(nest.is_root(level, access.loops) & is_computed, like(site, write), flow.AwaitOp("writes"))
+        return [flow.WaitOp(queue), *in_turn(self.program, nest, level, access, writing), flow.PopOp(queue)]
 
     def _declare(self, access: NamedAccess, level: str, slots: int) -> str:
         buffer, name = self.program.buffers[access.name], self._queue(access, level)

@@ -19,6 +19,7 @@ from meshfold.ir.ranges import holds_throughout
 from meshfold.ir.walks import RunWalk, TileWalk
 from meshfold.lowering.editing import on
 from meshfold.plan.nest import Nest
+from meshfold.plan.pages import tiles_together
 
 
 def legalize_transfers(program: Program, nest: Nest) -> None:
@@ -27,6 +28,10 @@ def legalize_transfers(program: Program, nest: Nest) -> None:
         return
     for op in tile.find(program, flow.TensorTransferOp):
         walk = transfers.walk(op.access.data, isinstance(op, flow.WriteOp))
+        if isinstance(walk, TileWalk):
+            access = nest.problem.accesses.get(op.slot.data.buffer)
+            rows, columns = tiles_together(nest, access, nest.plan.tensors[access.access.tensor]) if access else (1, 1)
+            walk = replace(walk, together=(int(rows), int(columns)))
         op.go_by(walk)
         if isinstance(walk, RunWalk) and op.access.data.valid != TRUE:
             _take_tiles_within_mask(op, nest)

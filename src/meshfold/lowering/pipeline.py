@@ -15,9 +15,11 @@ from meshfold.ir.flow import Program
 from meshfold.ir.tile import Kernel, refuse
 from meshfold.lowering.assign_addresses import assign_addresses
 from meshfold.lowering.assign_registers import assign_registers
+from meshfold.lowering.assign_threads import assign_threads
 from meshfold.lowering.distribute import distribute
 from meshfold.lowering.insert_fences import insert_fences
 from meshfold.lowering.insert_transfers import insert_transfers
+from meshfold.lowering.keep_in_place import keep_in_place
 from meshfold.lowering.legalize_transfers import legalize_transfers
 from meshfold.lowering.merge_partials import merge_partials
 from meshfold.lowering.order_signals import order_signals
@@ -37,12 +39,14 @@ Observer = Callable[[str, Operation], None]
 _SYMBOLIC_PASSES: dict[str, Callable[[Program, Problem], None]] = {
     "share-buffers": share_buffers,
     "assign-registers": assign_registers,
+    "assign-threads": assign_threads,
 }
 _PLAN_PASSES: dict[str, Callable[[Program, Nest], None]] = {
     "distribute": distribute,
     "merge-partials": merge_partials,
     "insert-transfers": insert_transfers,
     "legalize-transfers": legalize_transfers,
+    "keep-in-place": keep_in_place,
     "order-signals": order_signals,
     "assign-addresses": assign_addresses,
     "insert-fences": insert_fences,

@@ -19,6 +19,7 @@ from meshfold.plan.units import Units
 
 _BROADCASTS = {(False, False): "", (True, False): "row", (False, True): "column", (True, True): "element"}
 """What repeats, by whether an operand lacks the result's rows and its columns."""
+_LEAST_SCALE = 2.0**-20
 _LARGEST_EXACT = 256
 """Every integer up to this is a bf16."""
 
@@ -160,8 +161,19 @@ class Selector:
                 operands.append(self.choose(value))
         if not any(isinstance(operand, Choice) for operand in operands):  # An instruction needs a register to work on.
             operands[0] = self.choose(op.arguments[0])
-        is_fast = function == "exp" and self.units.options.exp == "fast"
-        return Choice(Step(function, VECTOR, form="fast" if is_fast else ""), op, operands)
+        step = Step(function, VECTOR)
+        if function == "exp" and self.units.options.exp == "fast":
+            return self._fast_exponential(replace(step, form="fast"), op, operands[0])
+        return Choice(step, op, operands)
+
+    def _fast_exponential(self, step: Step, op: tile.MapOp, argument: "Choice | Tiles | Immediate") -> Choice:
+        """It starts by scaling its argument to a power of two, so it takes in a positive factor too."""
+        if self.machine.has_packer and isinstance(argument, Choice) and argument.step.instruction == "mul":
+            factors = [each.value for each in argument.operands if isinstance(each, Immediate)]
+            if len(factors) == 1 and _LEAST_SCALE < factors[0] < 1 / _LEAST_SCALE:
+                scaled = [each for each in argument.operands if not isinstance(each, Immediate)]
+                return Choice(replace(step, scale=factors[0]), op, list(scaled))
+        return Choice(step, op, [argument])
 
     def _is_free(self, source: DType, target: DType) -> bool:
         """Unpacking and packing convert between floats. A packer's registers hold truths and positions as floats."""

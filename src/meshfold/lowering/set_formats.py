@@ -130,7 +130,7 @@ class _Configurer:
         return wants | ({"accumulate": _accumulating(accumulate)} if self.accumulates else {})
 
     def _running(self, step: Step, group: flow.ComputeOp) -> _Wants:
-        if not step.unit:
+        if not step.unit or step.from_packer:  # The packer's thread sets its own mode, in each round.
             return {}
         sources = zip(("first", "second"), sources_of(step, group, self.buffers), strict=False)
         wants = {part: _Want(self._format(name), Setting(part, (name,))) for part, name in sources}
@@ -139,7 +139,7 @@ class _Configurer:
 
     def _mode(self, step: Step, group: flow.ComputeOp) -> str:
         immediates = [isinstance(operand, Immediate) for operand in step.operands]
-        mode = repr((step.unit, step.instruction, step.form, step.buffers, immediates))
+        mode = repr((step.unit, step.instruction, step.form, step.scale, step.buffers, immediates))
         if step.instruction == "reduce":  # It undoes its mode as it ends.
             return ""
         if step.instruction != "dot":

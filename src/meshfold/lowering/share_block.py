@@ -14,6 +14,7 @@ from meshfold.ir import flow
 from meshfold.ir.expr import FALSE, TRUE, Expr
 from meshfold.ir.flow import Program, Semaphore, Slot, when
 from meshfold.lowering.peers import one_member, own_rank, whole_group
+from meshfold.machine.routes import direction_of
 from meshfold.plan.nest import Nest
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Loop
@@ -69,7 +70,7 @@ def share_block(
             phases[Phase.SENT + offset] = when(is_head, flow.AwaitOp("sends"), flow.SignalOp(valid, targets))
             phases[Phase.RECEIVE + offset] = when(receives, flow.AcquireOp(valid, source))
         else:
-            onward = -1 if fetcher == "last" else 1
+            onward = _way_of_chain(nest, level, access)
             source, targets = (
                 one_member(nest, level, stage.dimensions, (rank + way) % size) for way in (-onward, onward)
             )
@@ -81,3 +82,10 @@ def share_block(
         phases[Phase.READY] += when(receives, flow.SignalOp(ready, source))
         takes_part = is_head
     return phases, takes_part
+
+
+def _way_of_chain(nest: Nest, level: str, access: NamedAccess) -> int:
+    """Against one-way links, each hand-over would go right round the ring."""
+    move, machine = nest.levels[level].moves[access.name], nest.machine
+    direction = direction_of(machine.network(level, machine.network_index(level, move.mover)))
+    return direction or (-1 if move.fetcher == "last" else 1)

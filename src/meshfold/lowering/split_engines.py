@@ -17,13 +17,20 @@ from meshfold.plan.nest import Nest
 def split_engines(program: Program, nest: Nest) -> None:
     machine, nest_of_all = nest.machine, Block(detach_all(program.statements))
     once = {str(loop) for loop, cut in nest.cuts.items() if cut.trips == 1}
+    places = _places(nest)
     for level in machine.staged:
         for mover in machine.levels[level].movers:
-            engine = Engine(level, mover, nest.is_active(level), _network(nest, level, mover))
+            engine = Engine(level, mover, nest.is_active(level), _network(nest, level, mover), places=places)
             if body := _keep(nest_of_all, f"{level}.{mover}", once):
                 program.block.add_op(flow.EngineOp(engine, body))
-    compute = Engine(machine.leaf, COMPUTE, nest.is_active(machine.leaf), datapaths=nest.levels[machine.leaf].datapaths)
+    datapaths = nest.levels[machine.leaf].datapaths
+    compute = Engine(machine.leaf, COMPUTE, nest.is_active(machine.leaf), datapaths=datapaths, places=places)
     program.block.add_op(flow.EngineOp(compute, _keep(nest_of_all, "", once)))
+
+
+def _places(nest: Nest) -> tuple[tuple[int, int], ...]:
+    grid = nest.grids[nest.machine.leaf]
+    return tuple(grid.at[index] for index in sorted(range(len(grid.at)), key=lambda index: grid.position(index)[::-1]))
 
 
 def _network(nest: Nest, level: str, mover: str) -> Expr:

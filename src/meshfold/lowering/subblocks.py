@@ -1,5 +1,6 @@
 """How many tiles a compute group holds in registers at a time, and how a core's datapaths divide it."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -7,6 +8,7 @@ from meshfold.ir import flow, tile
 from meshfold.ir.expr import Expr, ExprLike, all_of, ceil_div
 from meshfold.machine.machine import Machine
 from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import Tiling
 
 
 def unit_of(op: flow.ComputeOp, machine: Machine) -> tuple[int, int]:
@@ -33,6 +35,13 @@ def divided_dimension(shape: Sequence[ExprLike], edges: Sequence[int]) -> list[E
 def capacity(op: flow.ComputeOp, problem: Problem) -> int:
     """The most tiles that a subblock can have: each of the group's registers holds one subblock."""
     return max(1, problem.units.registers // op.registers)
+
+
+def given_subblock(op: flow.ComputeOp, tiling: Tiling) -> tuple[int, int] | None:
+    """The plan's, which is for products."""
+    given = tiling.levels[tiling.problem.machine.leaf].registers
+    is_product = isinstance(op.contraction, tile.DotOp) and not op.is_scalar
+    return given if given and is_product and math.prod(given) <= capacity(op, tiling.problem) else None
 
 
 @cache

@@ -64,7 +64,7 @@ def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None
     if changes:
         file, text = f"{file} with --set", ""
         documents.check_format(document, FORMAT, file)
-    tables = {key: document.pop(key) for key in list(document) if isinstance(document[key], dict)}
+    tables = {key: document.pop(key) for key in list(document) if _is_level(document, key)}
     header = documents.validate(Header, document, file, text)
     for name in tables.keys() - header.levels:
         raise unknown("level", name, header.levels, documents.locate(file, text, [name]))
@@ -77,6 +77,12 @@ def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None
     return machine
 
 
+def _is_level(document: dict[str, Any], key: str) -> bool:
+    """The header has one table of its own, unless a level has taken its name."""
+    levels = document.get("levels")
+    return isinstance(document[key], dict) and (key != "errors" or (isinstance(levels, list) and key in levels))
+
+
 def _on_base(document: dict[str, Any], file: str, text: str) -> dict[str, Any]:
     """A file may give only its differences from a preset."""
     if "base" not in document:
@@ -84,7 +90,7 @@ def _on_base(document: dict[str, Any], file: str, text: str) -> dict[str, Any]:
     if (name := str(document.pop("base")).lower()) not in presets():
         raise unknown("preset", name, presets(), documents.locate(file, text, ["base"]))
     base = documents.parse_toml(machine_text(name), name)
-    merged = _on_base(base, name, "") | {"description": "", "calibrated": []}
+    merged = _on_base(base, name, "") | {"description": "", "calibrated": [], "errors": {}}
     for key, value in documents.flatten(document):
         documents.assign(merged, key, value)
     return merged

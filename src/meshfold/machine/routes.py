@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.machine.schema import Network
+from meshfold.machine.schema import Network, Position
 
 
 def step_and_hops(start: int, end: int, size: int, wraps: bool, direction: int) -> tuple[int, int]:
@@ -44,3 +44,17 @@ def link_loads(network: Network, sources: Array, sinks: Array) -> Array:
     first_leg = sources.T @ (sinks.sum(axis=1) @ first)
     second_leg = sinks @ np.tensordot(sources.sum(axis=0), second, 1)
     return np.concatenate([first_leg.ravel(), second_leg.ravel()])
+
+
+def links_between(network: Network, routers: tuple[int, int], start: Position, end: Position) -> list[int]:
+    """Those of one route, numbered as `link_loads` has them."""
+    order = (1, 0) if network.order == "yx" else (0, 1)
+    first, second = (routers[side] for side in order)
+    links = []
+    for leg, (side, size, line) in enumerate(
+        zip(order, (first, second), (start[order[1]], end[order[0]]), strict=True)
+    ):
+        step, hops = step_and_hops(start[side], end[side], size, network.topology == "torus", direction_of(network))
+        before = leg * 2 * first * second + (2 * line + (step < 0)) * size
+        links += [before + (start[side] + step * hop) % size for hop in range(hops)]
+    return links

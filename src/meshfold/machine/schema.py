@@ -46,7 +46,11 @@ Position = tuple[Coordinate, Coordinate]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 Shape = Annotated[tuple[Side, Side], BeforeValidator(parse_sides)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
-Mechanism = Literal["dram", "unicast", "multicast", "reduction", "matrix", "f32-accumulation", "vector"]
+Mechanism = Literal[
+    "dram", "unicast", "multicast", "reduction", "matrix", "f32-accumulation", "vector", "issue", "lanes", "latency"
+]
+ByPasses = Rate | Annotated[tuple[Rate, ...], Field(min_length=1)]
+"""One figure, or one for each count of the matrix unit's passes."""
 ByType = Annotated[dict[str, Entry], AfterValidator(_keyed_by_type)]
 
 
@@ -65,6 +69,8 @@ class Memory(Table):
     bytes_per_cycle: Rate
     efficiency: Annotated[float, Field(gt=0, le=1)] = 1.0
     latency_cycles: Cycles = 0
+    access_cycles: Cycles = 0
+    request_cycles: Cycles = 0
     banks: Annotated[tuple[Position, ...], Field(min_length=1)] = ((0, 0),)
     page_bytes: Count = 512
     picojoules_per_byte: Energy = 0
@@ -133,6 +139,7 @@ class Network(Table):
     packet_bytes: Count = 8192
     header_bytes: Bytes = 0
     contention_loss: Annotated[float, Field(ge=0, le=10)] = 0
+    reply_loss: Annotated[float, Field(ge=0, le=10)] | None = None
     multicast: Literal["none", "rectangle", "lattice"] = "none"
     multicast_setup_cycles: Cycles = 0
     acknowledge_cycles: Cycles = 0
@@ -141,6 +148,10 @@ class Network(Table):
     picojoules_per_byte: Energy = 0
     peers: bool = True
     banks: tuple[Position, ...] = ()
+
+    def loss(self, is_reply: bool) -> float:
+        """Writes keep to one virtual channel, to stay in order. Replies to reads may have several, and block less."""
+        return self.reply_loss if is_reply and self.reply_loss is not None else self.contention_loss
 
     @model_validator(mode="after")
     def _reaches_everywhere(self) -> Self:
@@ -156,6 +167,7 @@ class Mover(Table):
     write_cycles: Cycles = 1
     address_cycles: Cycles = 0
     sync_cycles: Cycles = 0
+    reads_in_flight: Annotated[int, Field(ge=1, le=2)] = 1
 
 
 class Datapath(Table):
@@ -169,11 +181,19 @@ class Datapath(Table):
     unpack_bytes_per_cycle: Rate | None = None
     pack_bytes_per_cycle: Rate | None = None
     accumulate_bytes_per_cycle: Rate | None = None
+    reloads_sums: bool = False
     setup_cycles: Cycles = 0
     subblock_cycles: Cycles = 0
     packer: bool | None = None
     fence_cycles: Cycles = 0
     setting_cycles: Cycles = 0
+    format_cycles: Cycles = 0
+    unpack_cycles: tuple[Cycles, Cycles] = (0, 0)
+    copy_cycles: Cycles = 0
+    pack_cycles: Cycles = 0
+    pack_stall: Annotated[float, Field(ge=0, le=1)] = 0
+    tilize_cycles: Cycles = 0
+    untilize_cycles: Cycles = 0
     scalar_cycles: Cycles = 8
 
 
@@ -181,12 +201,14 @@ class Matrix(Table):
     shape: Annotated[tuple[Count, Count, Count], BeforeValidator(parse_sides)]
     cycles: ByType[Rate]
     overhead_cycles: Cycles = 0
+    line_stall: Annotated[float, Field(ge=0, le=2)] = 0
     picojoules_per_product: Energy = 0
     operand_bytes_per_cycle: Rate | None = None
     fidelities: dict[str, Count] = {}
     default_fidelity: ByType[str] = {"default": ""}
-    elementwise: dict[str, Rate] = {}
-    reductions: dict[str, Rate] = {}
+    elementwise: dict[str, ByPasses] = {}
+    reductions: dict[str, ByPasses] = {}
+    column_reductions: dict[str, ByPasses] = {}
 
     @model_validator(mode="after")
     def _names_fidelities(self) -> Self:
@@ -202,7 +224,9 @@ class Vector(Table):
     lanes: Count
     picojoules_per_lane: Energy = 0
     cycles: Annotated[dict[str, Cycles], AfterValidator(_has_default)] = {"default": 1}
+    f32_cycles: dict[str, Cycles] = {}
     immediates: tuple[str, ...] | None = None
+    from_packer: tuple[str, ...] = ()
 
 
 class Cache(Table):
@@ -241,7 +265,10 @@ class Header(Table):
     name: str = ""
     description: str = ""
     clock_ghz: Rate
+    start_cycles: Cycles = 0
+    gap_cycles: Cycles = 0
     calibrated: tuple[Mechanism, ...] = ()
+    errors: dict[Mechanism, tuple[Annotated[float, Field(ge=0)], Annotated[float, Field(ge=0)]]] = {}
     assumed: tuple[str, ...] = ()
     signals: Literal["named", "ordered"] = "named"
     levels: Annotated[tuple[Name, ...], Field(min_length=2, max_length=6)]

@@ -46,10 +46,11 @@ class Grid:
     fold: Fold
     along: str
     width: int
+    at: tuple[tuple[int, int], ...] = ()
 
     @staticmethod
     def of(level: str, plan: LevelPlan) -> "Grid":
-        return _known_grid(level, plan.fold, plan.along, plan.width)
+        return _known_grid(level, plan.fold, plan.along, plan.width, plan.at)
 
     @cached_property
     def used(self) -> int:
@@ -74,6 +75,10 @@ class Grid:
     def position(self, index: Index) -> tuple[Index, Index]:
         within, line = index % self.width, index // self.width
         return (within, line) if self.along == "x" else (line, within)
+
+    def place(self, index: Array) -> tuple[Array, Array]:
+        """Where instances stand in the array."""
+        return tuple(np.array(self.at)[index].T) if self.at else self.position(index)
 
     def dimensions_of(self, axis: str) -> Dimensions:
         return tuple(d for d, dimension in enumerate(self.fold) if dimension.axis == axis and dimension.size > 1)
@@ -139,7 +144,8 @@ class Grid:
         return Lattice(columns, rows, x_step, y_step) if columns * rows == self.size(dimensions) else None
 
     def can_multicast(self, dimensions: Dimensions, support: str) -> bool:
-        lattice = self.lattice(dimensions)
+        """Scattered instances are reached by a multicast to all that lie around them, so they must be one group."""
+        lattice = self.lattice(dimensions) if not self.at or self.size(dimensions) == self.used else None
         return lattice is not None and (support == "lattice" or (support == "rectangle" and lattice.is_rectangle))
 
     def stages(self, axes: frozenset[str], share: Share, support: str) -> list[Stage]:

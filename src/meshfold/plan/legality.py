@@ -85,6 +85,7 @@ def check_level(problem: Problem, name: str, level: LevelPlan) -> None:
     for axis, block in level.blocks.items():
         check_block(problem, name, axis, block)
     _check_fold(problem, name, level)
+    _check_places(problem, name, level)
     check_native(problem, name, level)
     for access, move in level.moves.items():
         if move.mover not in (able := machine.movers(name, inward=not problem.accesses[access].is_store)):
@@ -121,6 +122,21 @@ def _check_fold(problem: Problem, name: str, level: LevelPlan) -> None:
             f"{name}.fold lays {level.used} instances in lines of {level.width} along {level.along}, but "
             f"{problem.machine.name} has {columns} columns and {rows} rows. Use a smaller fold or another width."
         )
+
+
+def _check_places(problem: Problem, name: str, level: LevelPlan) -> None:
+    if not level.at:
+        return
+    machine, (columns, rows) = problem.machine, problem.machine.array(name).shape
+    if len(machine.names) > 2 or not machine.has_packer or level.swap_from or level.combine == "network":
+        raise Error(
+            f"{name}.at is for one chip of cores with packers, without swap_from or sums in the network. Clear it."
+        )
+    if len(set(level.at)) != len(level.at) or len(level.at) != level.used:
+        raise Error(f"{name}.at must have {level.used} different places, one for each instance of the fold.")
+    for x, y in level.at:
+        if x >= columns or y >= rows:
+            raise Error(f"{name}.at has {x}x{y}, and {machine.name} has {columns} columns and {rows} rows, from 0.")
 
 
 def _check_splits(nest: Nest) -> None:
@@ -163,6 +179,8 @@ def _check_move(nest: Nest, name: str, access: NamedAccess) -> None:
         raise Error(f"{key}.hold keeps blocks across the loop over {early[0]}, which may end early. Clear it.")
     if move.ahead and (access.is_store or name != nest.machine.staged[0] or (move.depth < 2 and not move.hold)):
         raise Error(f"{key}.ahead needs a load straight from its tensor, and a depth of 2 or more. Clear it.")
+    if move.behind and (not access.is_store or move.depth < 2):
+        raise Error(f"{key}.behind needs a store, and a depth of 2 or more. Clear it.")
     running = [loop for loop in residency.loops if nest.cuts[loop].trips > 1]
     inner = [loop for loop in running if loop not in residency.moving]
     if access.is_store and inner and (late := [x for x in running[running.index(inner[0]) :] if x not in inner]):

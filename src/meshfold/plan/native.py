@@ -1,5 +1,7 @@
 """The decisions that only a processor has (packing and registers), and those that it lacks."""
 
+import math
+
 from meshfold.errors import Error
 from meshfold.ir import storage
 from meshfold.ir.access import Access
@@ -49,9 +51,12 @@ def check_native(problem: Problem, name: str, level: LevelPlan) -> None:
             raise Error(f"{name}.moves.{key}: threads share data through their caches. Use separate, and no ahead.")
     if machine.is_native and (split := [axis for axis in problem.loop_axes if level.spread(axis) > 1]):
         raise Error(f"{name}.fold splits the loop over {split[0]}, which threads cannot do. Spread the grid's axes.")
-    if level.registers:
+    if level.registers and machine.has_packer:
+        if (tiles := math.prod(level.registers)) > problem.units.registers:
+            raise Error(f"{name}.registers has {tiles} tiles, and {problem.units.registers} fit. Use fewer.")
+    elif level.registers:
         (rows, vectors), room = level.registers, vector_registers(machine)
         if not machine.is_native:
-            raise Error(f"{name}.registers is for processors, and {machine.name} has none. Clear it.")
+            raise Error(f"{name}.registers needs a processor or a packer, and {machine.name} has neither. Clear it.")
         if rows * vectors + min(rows, vectors) + 1 > room:
             raise Error(f"{name}.registers: {rows}x{vectors} sums and their operands exceed {room}. Use fewer.")

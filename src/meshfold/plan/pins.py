@@ -68,4 +68,4 @@ def _any_plan(problem: Problem) -> Plan:
         )
         for name in problem.levels
     }
-    return Plan(problem.kernel.title.data, levels, {name: problem.default_placement(name) for name in problem.tensors})
+    return Plan(problem.kernel.title.data, levels, problem.default_placements)

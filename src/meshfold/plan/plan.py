@@ -39,6 +39,10 @@ def _none_if_blank(value: Any) -> Any:
     return None if str(value).lower() in ("", "none", "null") else value
 
 
+def _as_places(places: Any) -> str:
+    return " ".join(f"{x}x{y}" for x, y in places)
+
+
 _spaced = PlainSerializer(lambda items: " ".join(map(str, items)))
 _strict = with_config(ConfigDict(extra="forbid"))
 
@@ -51,6 +55,7 @@ Natural = Annotated[int, Field(ge=0, le=2**31)]
 _crossed = PlainSerializer(lambda sides: f"{sides[0]}x{sides[1]}")
 Corner = Annotated[tuple[Natural, Natural], BeforeValidator(parse_sides), _crossed]
 Sides = Annotated[tuple[Positive, Positive], BeforeValidator(parse_sides), _crossed]
+Places = Annotated[tuple[Corner, ...], BeforeValidator(_words), PlainSerializer(_as_places)]
 Fetcher = Literal["first", "last", "diagonal", "antidiagonal", "turn", "owner"]
 Pack = Literal["always", "never", "once"]
 Deal = Literal["blocked", "cyclic", "snake"]
@@ -70,9 +75,11 @@ class Move:
     """For each dimension of the fold that the access does not depend on; the last entry repeats."""
     fetcher: Fetcher = "first"
     ahead: bool = False
-    """Whether the next block is read while this one is being shared."""
+    """Whether the next block is read while this one is being shared, or is still on its way."""
     pack: Pack = "always"
     """Whether a processor copies each block, uses it where it lies, or copies all of them ahead of time."""
+    behind: bool = False
+    """Whether a block is written only during the next wave, so that its mover can load for that one first."""
 
 
 @_strict
@@ -92,10 +99,12 @@ class LevelPlan:
     swap_from: Annotated[Corner | None, BeforeValidator(_none_if_blank)] = None
     """From this column and row on, each mover uses the next network instead of its own."""
     registers: Annotated[Sides | None, BeforeValidator(_none_if_blank)] = None
-    """The rows and vectors of a product's result that a processor keeps in registers."""
+    """The rows and columns of a product's result that are kept in registers: in rows and vectors, or in tiles."""
     moves: dict[str, Move] = field(default_factory=dict)
     datapaths: Positive = 1
     """How many of a core's datapaths divide each block between them."""
+    at: Places = ()
+    """Where in the array each instance of the logical grid stands, if not in its lines."""
 
     @property
     def used(self) -> int:

@@ -259,6 +259,10 @@ class Problem:
             page = (1, max(1, tiles) * page[1])
         return Placement(memory.name, page, -(-self.padded_shape(tensor)[2] // page[1]), "tiles")
 
+    @property
+    def default_placements(self) -> dict[str, Placement]:
+        return {name: self.default_placement(name) for name in self.tensors}
+
     def level_of(self, placement: Placement) -> str:
         machine = self.machine
         holders = {machine.memory(level).name: level for level in (machine.leaf, machine.home)}
@@ -281,6 +285,9 @@ def _check_functions(machine: Machine) -> None:
     """A machine file's costs are by function, and one that is misspelt would silently go unused."""
     for key, given, known in (
         ("vector.cycles", machine.vector.cycles, (*FUNCTIONS, "default", "exp_fast", "fill", "index")),
+        ("vector.f32_cycles", machine.vector.f32_cycles, (*FUNCTIONS, "exp_fast")),
+        ("vector.from_packer", dict.fromkeys(machine.vector.from_packer), FUNCTIONS),
+        ("matrix.column_reductions", machine.matrix.column_reductions, COMBINES),
         ("vector.immediates", dict.fromkeys(machine.vector.immediates or ()), FUNCTIONS),
         ("matrix.elementwise", machine.matrix.elementwise, FUNCTIONS),
         ("matrix.reductions", machine.matrix.reductions, COMBINES),

@@ -54,18 +54,26 @@ class Units:
         return max(for_type(self.machine.matrix.cycles, side) for side in (lhs, rhs)) * self.passes
 
     def matrix_cycles(self, function: str) -> float:
-        return self.machine.matrix.elementwise[function] * (self.passes if function == "mul" else 1)
+        return self._at_fidelity(self.machine.matrix.elementwise[function], multiplies=function == "mul")
 
-    def reduction_cycles(self, combine: str) -> float:
+    def reduction_cycles(self, combine: str, along_rows: bool, down_columns: bool) -> float:
         """The matrix unit sums by multiplying with ones."""
-        return self.machine.matrix.reductions[combine] * (self.passes if combine == "add" else 1)
+        rows, columns = self.machine.matrix.reductions, self.machine.matrix.column_reductions
+        tables = [rows] * (along_rows or combine not in columns) + [columns] * (down_columns and combine in columns)
+        return sum(self._at_fidelity(table[combine], multiplies=combine == "add") for table in tables or [rows])
+
+    def _at_fidelity(self, cycles: float | tuple[float, ...], multiplies: bool) -> float:
+        if isinstance(cycles, tuple):
+            return cycles[min(self.passes, len(cycles)) - 1]
+        return cycles * (self.passes if multiplies else 1)
 
     def vector_cycles(self, instruction: str, form: str = "") -> float:
         vector = self.machine.vector
-        if form == "fast" and "exp_fast" in vector.cycles:
-            each = vector.cycles["exp_fast"]
+        listed = vector.cycles | (vector.f32_cycles if self.options.accumulate == "f32" else {})
+        if form == "fast" and "exp_fast" in listed:
+            each = listed["exp_fast"]
         elif instruction in FUNCTIONS:
-            each = function_cycles(instruction, vector.cycles)
+            each = function_cycles(instruction, listed)
         else:  # `fill` and `index` are simple operations.
-            each = vector.cycles.get(instruction, vector.cycles["default"])
+            each = listed.get(instruction, listed["default"])
         return each * math.prod(self.machine.tile) / vector.lanes

@@ -1,14 +1,18 @@
 """What a time should be read with: what was assumed, and what has not been checked against silicon."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import place_of
 from meshfold.ir.walks import RunWalk
+from meshfold.machine.schema import Mechanism
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.search.result import PlannedLaunch
+from meshfold.simulator.timing.mechanisms import mechanisms_of
 
-_NOTICEABLE = 0.05
+_NOTICEABLE = 1 / 3
+"""Of the busiest mechanism's time. What takes less is mostly hidden."""
 
 
 def caveats(launches: Sequence[PlannedLaunch]) -> Iterator[tuple[str, str]]:
@@ -16,7 +20,10 @@ def caveats(launches: Sequence[PlannedLaunch]) -> Iterator[tuple[str, str]]:
     machine = launches[0].problem.machine
     if not machine.is_native:
         yield from dict.fromkeys(("note", note) for launch in launches for note in _notes(launch))
-        if unchecked := dict.fromkeys(name for launch in launches for name in _uncalibrated(launch)):
+        accuracy = accuracy_of(launches)
+        if known := [f"{name} {errors[0]:.0%} ({errors[1]:.0%})" for name, errors in accuracy.items() if errors]:
+            yield "error", f"against silicon, median (90th percentile): {', '.join(known)}"
+        if unchecked := [name for name in accuracy if name not in (*machine.header.calibrated, *machine.header.errors)]:
             yield "caution", f"not calibrated against silicon: {', '.join(unchecked)}"
     if machine.header.assumed:
         yield "assumed", f"{', '.join(machine.header.assumed)} (see meshfold targets; --set changes them)"
@@ -54,17 +61,15 @@ def _slowness(named: NamedAccess, problem: Problem) -> str:
     return ""
 
 
-def _uncalibrated(launch: PlannedLaunch) -> list[str]:
-    """The mechanisms that the launch leans on and that its machine file does not list as calibrated."""
-    program, loads = launch.program, launch.trace.loads
-    sends = [send.peers.data for send in tile.find(program, flow.SendOp)]
-    used = {
-        "dram": launch.trace.dram_bytes > 0,
-        "unicast": True,
-        "multicast": any(peers.columns * peers.rows > 1 for peers in sends),
-        "reduction": any(tile.find(program, flow.CollectOp)),
-        "matrix": loads["matrix"] > _NOTICEABLE,
-        "f32-accumulation": loads["matrix"] > _NOTICEABLE and program.options.data.accumulate == "f32",
-        "vector": loads["vector"] > _NOTICEABLE,
-    }
-    return [name for name, leans in used.items() if leans and name not in launch.problem.machine.header.calibrated]
+def accuracy_of(launches: Sequence[PlannedLaunch]) -> dict[Mechanism, tuple[float, float] | None]:
+    """The mechanisms that the time leans on, most first, with their median and 90th-percentile errors if known."""
+    if not launches or launches[0].problem.machine.is_native:
+        return {}
+    cycles: defaultdict[Mechanism, float] = defaultdict(float)
+    counts = Counter(map(id, launches))
+    for launch in {id(launch): launch for launch in launches}.values():
+        for name, share in mechanisms_of(launch.program, launch.trace).items():
+            cycles[name] += share * launch.timing.cycles * counts[id(launch)]
+    leaned_on = [name for name in cycles if cycles[name] >= _NOTICEABLE * max(cycles.values())]
+    errors = launches[0].problem.machine.header.errors
+    return {name: errors.get(name) for name in sorted(leaned_on, key=cycles.__getitem__, reverse=True)}

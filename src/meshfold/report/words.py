@@ -9,6 +9,7 @@ from meshfold.ir.expr import TRUE, Expr
 from meshfold.ir.flow import Program
 from meshfold.machine.machine import Machine
 from meshfold.plan.nest import Nest
+from meshfold.plan.pages import lies_in_place
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Loop
@@ -100,17 +101,27 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[Row]:
             "networks",
             f"from column {level.swap_from[0]} and row {level.swap_from[1]} on, the movers exchange networks",
         )
+    if level.at:
+        yield "places", " ".join(f"{x}x{y}" for x, y in level.at)
     if level.registers:
-        yield "registers", "{} rows by {} vectors of sums".format(*level.registers)
+        shape = "{} rows by {} vectors of sums" if nest.machine.is_native else "{} by {} tiles of sums"
+        yield "registers", shape.format(*level.registers)
     for access in level.moves:
         yield access, describe_move(nest, name, nest.problem.accesses[access])
     if name in nest.machine.staged and not nest.machine.is_native:
         memory, buffers = nest.machine.memory(name), [b for b in program.buffers.values() if b.level == name]
         used = max(buffer.address + buffer.nbytes for buffer in buffers) - memory.reserved
-        parts = [f"{buffer.name} {amount(buffer.nbytes)}" for buffer in buffers if buffer.queue and buffer.nbytes]
+        parts = [
+            f"{buffer.name} {amount(buffer.nbytes)}"
+            for buffer in buffers
+            if buffer.queue and buffer.nbytes and not buffer.shard
+        ]
         if working := sum(buffer.nbytes for buffer in buffers if not buffer.queue):
             parts.append(f"working values {amount(working)}")
-        if (tensors := min(buffer.address for buffer in buffers) - memory.reserved) >= memory.alignment:
+        if (
+            tensors := min((b.address for b in buffers if not b.shard), default=memory.reserved + used)
+            - memory.reserved
+        ) >= memory.alignment:
             parts.append(f"tensors {amount(tensors)}")
         yield "scratchpad", f"{amount(used)} of {amount(memory.usable)} of {memory.name}: {', '.join(parts)}"
 
@@ -133,7 +144,10 @@ def describe_move(nest: Nest, level: str, access: NamedAccess) -> str:
     action = f"each {level} {'writes' if access.is_store else 'reads'} its own"
     if steps:
         action = f"{_FETCHERS[move.fetcher]} reads it and {', then each '.join(steps)}"
-    return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{'; read ahead' * move.ahead}"
+    if lies_in_place(nest, access, nest.plan.tensors[access.access.tensor]):
+        return f"each {level} computes on its own shard, in place"
+    timing = "; read ahead" * move.ahead + "; written during the next wave" * move.behind
+    return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{timing}"
 
 
 def bottleneck(launch: PlannedLaunch) -> str:

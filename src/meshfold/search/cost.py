@@ -14,6 +14,7 @@ import numpy as np
 
 from meshfold.ir.flow import Buffer, MergeOp, SpreadOp
 from meshfold.lowering.holding import limited_parts
+from meshfold.lowering.keep_in_place import overwritten_loads
 from meshfold.plan.plan import Placement
 from meshfold.plan.tiling import Count, Tiling, round_up
 from meshfold.search.traffic import Traffic, estimate_traffic
@@ -49,18 +50,19 @@ class Terms(NamedTuple):
     raggedness: Count
     """A ragged last wave computes less, yet still waits for whole blocks of its other operands."""
     slack: Count
+    start: Count
 
     @property
     def cycles(self) -> Count:
         longest = _largest([self.by_computing, self.by_writing, self.by_feeding, self.by_moving])
-        return longest + self.rivalry + self.raggedness + self.slack
+        return longest + self.rivalry + self.raggedness + self.slack + self.start
 
 
 class Model:
     """For one batch of blocks, in any family that spreads the axes as the first does."""
 
     def __init__(self, work: Work) -> None:
-        self.work = work
+        self.work, self._overwritten = work, overwritten_loads(work.program)
         self._known: dict[object, Traffic] = {}
         """Most transfers are the same in similar plans."""
 
@@ -82,7 +84,7 @@ class Model:
                 placement = placements[access.access.tensor]
                 key = level, name, tiling.levels[level].moves[name], placement, common
                 if key not in self._known:
-                    self._known[key] = estimate_traffic(tiling, access, level, placement)
+                    self._known[key] = estimate_traffic(tiling, access, level, placement, name in self._overwritten)
                 flows[level].append(self._known[key])
         return flows
 
@@ -116,6 +118,7 @@ class Model:
             rivalry=peak * ((1 + closeness**_SHARPNESS) ** (1 / _SHARPNESS) - 1),
             raggedness=feeding * unused_share * feeding / peak / 2,
             slack=(computing + feeding) * _SLACK,
+            start=tiling.problem.machine.header.start_cycles,
         )
 
 
@@ -196,7 +199,7 @@ def _reading(loads: list[Traffic]) -> Count:
     at_port = on_one_core(load.blocks * load.at_port for load in loads)
     at_banks = sum(load.blocks * load.at_banks for load in loads)
     on_links = _largest(_link_times(loads, with_sharing=False))
-    latency = _largest(load.count * load.latency for load in loads)
+    latency = _largest(load.count * _unhidden_latency(load) for load in loads)
     reading = np.maximum(at_port + latency, at_banks)
     # Groups that cross and start at different places keep each other in step, so a chain holds one block at a time.
     in_step = len(fetchers) > 1 and set(fetchers) not in ({"first"}, {"last"})
@@ -206,6 +209,10 @@ def _reading(loads: list[Traffic]) -> Count:
     # Even when read ahead, a block shares links with the one that is being passed on.
     issuing = 0.0 if set(fetchers) == {"turn"} else on_one_core(load.blocks * load.issuing for load in loads)
     return np.maximum(reading, np.maximum(issuing, on_links) + passing) + passing * _PASSING_IN_THE_WAY
+
+
+def _unhidden_latency(load: Traffic) -> Count:
+    return np.where(load.overlaps, np.maximum(load.latency - load.at_port, 0) / 2, load.latency)
 
 
 def _link_times(flows: list[Traffic], with_sharing: bool) -> list[Count]:
@@ -241,6 +248,9 @@ def _exposed_load(load: Traffic, work: Work) -> Count:
 
 
 def _exposed_store(store: Traffic, same_mover: list[Traffic], work: Work) -> Count:
+    if same_mover and store.move.behind:  # It writes while the cores work through the blocks in their queues.
+        queued = work.cycles * _largest((load.move.depth - 1) / load.count for load in same_mover)
+        return (store.blocks - 1) * np.maximum(store.latency + store.at_port - queued, 0)
     if same_mover:  # It cannot fetch the next wave's blocks while it waits to write this one's.
         refetch = _largest(np.where(load.count >= store.count, load.alone + load.spreading, 0) for load in same_mover)
         return _refills(store) * np.where(refetch > 0, store.alone + refetch, 0)

@@ -98,7 +98,7 @@ def stakes_in(module: Module, machine: Machine, options: Options) -> list[float]
 
 def _least_cycles(kernel: Kernel, machine: Machine, options: Options) -> float:
     problem = Problem.of(kernel, machine, options)
-    return lower_bound(problem, {name: problem.default_placement(name) for name in problem.tensors}).cycles
+    return lower_bound(problem, problem.default_placements).cycles
 
 
 def plan_memory(module: Module, machine: Machine, storage: Mapping[str, Storage], may_reside: bool) -> MemoryPlan:

@@ -69,6 +69,20 @@ def sharded(problem: Problem, tensor: str, spread: Mapping[str, int]) -> Placeme
     return Placement(machine.memory(machine.leaf).name, page, ceil_div(columns, page[1]), "tiles")
 
 
+def slabs(problem: Problem, tensor: str, width: int) -> Placement:
+    """So many whole columns to a page, which therefore lie in one bank."""
+    machine, (_, rows, columns) = problem.machine, problem.padded_shape(tensor)
+    return Placement(machine.memory(machine.home).name, (rows, width), ceil_div(columns, width), "tiles")
+
+
+def by_banks(problem: Problem, tensor: str, shares: Mapping[str, int]) -> Placement:
+    """For cores that stand beside the banks: a slab for each, if they share out the tensor's columns."""
+    axis, (stack, rows, _) = _layout(problem, tensor)[-1], problem.padded_shape(tensor)
+    is_cut = axis in shares and shares[axis] < problem.extents[axis] and shares[axis] % problem.machine.tile[1] == 0
+    has_slabs = is_cut and stack == 1 and rows > problem.machine.tile[0]
+    return slabs(problem, tensor, shares[axis]) if has_slabs else problem.default_placement(tensor)
+
+
 def suited(tiling: Tiling, tensor: str) -> Placement:
     """Pages that are whole pieces of a block, dealt so that each step's blocks spread over the banks."""
     problem, machine = tiling.problem, tiling.problem.machine
@@ -92,6 +106,8 @@ def _best_pitch(tiling: Tiling, tensor: str, layout: tuple[str, ...], page: tupl
     level, banks = machine.staged[0], machine.banks(machine.home)
     grid, plan, everyone = tiling.grids[level], tiling.levels[level], np.arange(tiling.grids[level].used)
     across = ceil_div(tiling.problem.padded_shape(tensor)[2], page[1])
+    if machine.has_packer:  # Its runtime deals pages in order, and leaves no gaps.
+        return int(across)
     pitches = np.arange(across, across + banks).reshape(-1, 1, 1, 1)
 
     def pages(side: int, step: int) -> Array:

@@ -16,7 +16,7 @@ from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Tiling, round_up
 from meshfold.search.blocks import block_choices
 from meshfold.search.cost import Cost, Model
-from meshfold.search.placements import Boundary, suited
+from meshfold.search.placements import Boundary, by_banks, suited
 from meshfold.search.space import Space
 from meshfold.search.work import estimate_work
 
@@ -160,6 +160,8 @@ class Ranking:
         spread = {axis: math.prod(level.spread(axis) for level in family.levels.values()) for axis in self.problem.axes}
         placements = self.boundary.placements(self.problem, spread)
         for tensor in placements:
+            if placements[tensor] is None and (leaf := family.levels[self.problem.machine.leaf]).at:
+                placements[tensor] = by_banks(self.problem, tensor, self.space.shares(self.problem.extents, leaf))
             given = {
                 key: value for key in ("memory", "page", "pitch") if (value := self.pins.get("tensors", tensor, key))
             }
@@ -184,6 +186,7 @@ def _without_routing(level: LevelPlan) -> LevelPlan:
         combine="tree",
         swap_from=None,
         registers=None,
+        at=(),
         moves={},
     )
 
@@ -193,4 +196,5 @@ def _trimmed(tiling: Tiling, access: NamedAccess, level: str) -> Move:
     move = tiling.levels[level].moves[access.name]
     most = int(tiling.trips(tiling.residency(access, level).loops)) * len(access.sites)
     fetcher = "first" if move.share == ("separate",) else move.fetcher
-    return replace(move, depth=min(move.depth, most), ahead=move.ahead and most > 1, fetcher=fetcher)
+    ahead, behind = move.ahead and most > 1, move.behind and most > 1
+    return replace(move, depth=min(move.depth, most), ahead=ahead, behind=behind, fetcher=fetcher)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Timing:
-    """With several launches the figures are totals, and `kernels` has each one's."""
+    """With several launches the figures are totals with the gaps between them, and `kernels` has each one's."""
 
     cycles: int
     seconds: float
@@ -83,12 +83,14 @@ def total_timing(launches: Sequence[PlannedLaunch]) -> Timing:
         return Timing(0, 0.0, 0, 0, 0.0, 0, 0, "latency", file.to_document([]))
     if len(parts) == 1:
         return parts[0]
-    cycles = sum(part.cycles for part in parts)
+    machine = launches[0].problem.machine
+    gaps = round((len(parts) - 1) * machine.header.gap_cycles)
+    cycles = sum(part.cycles for part in parts) + gaps
     return Timing(
         cycles=cycles,
-        seconds=sum(part.seconds for part in parts),
+        seconds=sum(part.seconds for part in parts) + machine.seconds(gaps),
         bound_cycles=sum(part.bound_cycles for part in parts),
-        model_cycles=sum(part.model_cycles for part in parts),
+        model_cycles=sum(part.model_cycles for part in parts) + gaps,
         utilization=sum(part.utilization * part.cycles for part in parts) / cycles,
         dram_bytes=sum(part.dram_bytes for part in parts),
         scratchpad_bytes=max(part.scratchpad_bytes for part in parts),

@@ -89,7 +89,7 @@ def _simulated(problem: Problem, plan: Plan, program: Program, may_sample: bool)
 
 
 def is_long(problem: Problem) -> bool:
-    default = {name: problem.default_placement(name) for name in problem.tensors}
+    default = problem.default_placements
     return lower_bound(problem, default).cycles * problem.machine.peak_bandwidth > _LONG_RUN_BYTES
 
 
@@ -118,10 +118,11 @@ def search(
     Without `tune`, only the model's favourite is. Plans that cannot be emitted count only if no other is found.
     A kernel that can gain only a small part of `stake` gets less effort.
     """
-    default = {name: problem.default_placement(name) for name in problem.tensors}
+    default = problem.default_placements
     space = Space(problem, pins, lower_bound(problem, default))
     ranking = Ranking(space, pins, boundary)
-    starts = list(space.starts())
+    free = [name for name, placement in boundary.placements(problem, {}).items() if placement is None]
+    starts = [*space.starts(), *itertools.chain(*map(space.beside_banks, free))]
     ranked = ranking.best(starts) or ranking.best(map(space.leanest, starts))
     if not ranked:
         raise why_none(problem, ranking)

@@ -10,19 +10,22 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, get_args
 
+from meshfold.lowering.write_behind import is_written_behind
 from meshfold.plan.grid import Grid
 from meshfold.plan.pins import Pins, changed
 from meshfold.plan.plan import Combine, Deal, Fetcher, LevelPlan, MeshDimension, Mode, Move, Plan
 from meshfold.plan.problem import NamedAccess, Problem
-from meshfold.plan.tiling import ceil_div, round_up
+from meshfold.plan.tiling import Tiling, ceil_div, round_up
 from meshfold.search.bound import Bound
 from meshfold.search.folds import Lay, best_share, lays, lays_of, promising_spreads, ranked
+from meshfold.search.places import beside_banks
 
 _SPREADS_OF_CORES = 16
 _SPREADS_OF_OUTER_LEVELS = 3
 """The spreads of all levels multiply, and each start takes the model some milliseconds."""
 _OTHER_LAYS = 3
 """Lays come best first, and those after the first few multicast less."""
+_READERS_OF_A_BANK = 4
 _ALL_WAVES = 1 << 20
 """As an outer level's block, more waves than any inner level has."""
 _FETCHERS: tuple[Fetcher, ...] = ("first", "diagonal", "antidiagonal", "turn", "last")
@@ -35,9 +38,34 @@ class Space:
 
     def starts(self) -> Iterator[Plan]:
         """A sensible family for each promising fold."""
-        tensors = {name: self.problem.default_placement(name) for name in self.problem.tensors}
+        tensors = self.problem.default_placements
         for levels in self._levels(self.problem.levels, self.problem.extents, list(self.problem.splittable)):
             yield Plan(self.problem.kernel.title.data, levels, tensors)
+
+    def beside_banks(self, tensor: str) -> Iterator[Plan]:
+        """Families in which a few cores stand beside each bank, and each streams its own slab of a tensor from it."""
+        problem, machine, leaf = self.problem, self.machine, self.machine.leaf
+        load, *others = (each for each in problem.accesses.values() if each.access.tensor == tensor)
+        axis, banks = load.access.layout[-1], machine.banks(machine.home)
+        is_streamed = not others and not load.is_store and bool(load.loops) and axis in problem.kernel.grid
+        if not is_streamed or not machine.has_packer or len(machine.names) > 2 or self.pins.get("levels", leaf, "fold"):
+            return
+        most = min(machine.instances(leaf), ceil_div(problem.extents[axis], problem.granules[axis]))
+        reader, other = machine.movers(leaf, True)[0], machine.movers(leaf, True)[-1]
+        for count in range(banks, min(most, banks * _READERS_OF_A_BANK) + 1, banks):
+            width = max(side for side in range(1, machine.array(leaf).shape[0] + 1) if count % side == 0)
+            if count // width > machine.array(leaf).shape[1]:
+                continue
+            level = self._level(leaf, Lay((MeshDimension(axis, count),), "x", width))
+            moves = {
+                key: move if problem.accesses[key].is_store else replace(move, mover=other, fetcher="first")
+                for key, move in level.moves.items()
+            }
+            moves[load.name] = Move(reader, depth=3, ahead=True)
+            places = beside_banks(machine, count, machine.network_index(leaf, reader))
+            yield Plan(
+                problem.kernel.title.data, {leaf: replace(level, moves=moves, at=places)}, problem.default_placements
+            )
 
     def _levels(
         self, names: tuple[str, ...], extents: Mapping[str, int], may_split: list[str]
@@ -79,6 +107,8 @@ class Space:
             access.name: Move(drains[-1], depth=1) if access.is_store else Move(fills[0], fetcher=next(fetchers))  # type: ignore[arg-type]
             for access in (problem.accesses.values() if name in self.machine.staged else ())
         }
+        for key in (key for key in moves if self.pins.get("levels", name, "moves", key, "behind")):
+            moves[key] = replace(moves[key], depth=2)
         for key in (key for key in moves if problem.accesses[key].is_ordered):
             moves[key] = Move(drains[-1] if drains[-1] in fills else moves[key].mover, depth=1)
         deal: Deal = "snake" if problem.stops else "blocked"
@@ -121,13 +151,25 @@ class Space:
             for key in self.problem.kin:
                 access, move = self.problem.accesses[key], level.moves[key]
                 if access.is_store:
-                    yield self._moved(family, name, key, depth=1 if move.depth > 1 else 2)
+                    yield self._moved(family, name, key, depth=1 if move.depth > 1 else 2, behind=False)
+                    yield from self._written_behind(family, name, key)
                     continue
                 if move.hold:
                     yield self._moved(family, name, key, hold="", depth=2 + move.ahead)
                 for order, hold in self._holds(level, access):
                     held = self._moved(family, name, key, hold=hold, depth=1)
                     yield changed(held, ("levels", name, "order"), order)
+
+    def _written_behind(self, family: Plan, name: str, key: str) -> Iterator[Plan]:
+        """Families in which a store's mover takes a load too, and so gives the load its network."""
+        level, accesses = family.levels[name], self.problem.accesses
+        mover = level.moves[key].mover
+        behind = self._moved(family, name, key, depth=2, behind=True)
+        if mover in self.machine.movers(name, True) and is_written_behind(
+            Tiling(self.problem, behind.levels), accesses[key]
+        ):
+            loads = (load for load in self._decided(level) if accesses[load].loops and not accesses[load].is_store)
+            yield from (self._moved(behind, name, load, mover=mover) for load in loads)
 
     def _moved(self, plan: Plan, level: str, key: str, **decisions: Any) -> Plan:
         """The plan with other decisions for an access and its kin."""
@@ -145,14 +187,17 @@ class Space:
         loads = {
             key: move for key, move in moves.items() if not (accesses[key].is_store or accesses[key].stays_in_place)
         }
-        if all(move.share == ("separate",) for move in loads.values()):
+        is_unshared = all(move.share == ("separate",) for move in loads.values())
+        movers = [move.mover for move in loads.values()]
+        can_overlap = any(movers.count(x) == 1 < self.machine.levels[name].movers[x].reads_in_flight for x in movers)
+        if is_unshared and not can_overlap:
             return
         ahead = not any(move.ahead for move in loads.values())
         toggled = {
             key: replace(move, ahead=ahead, depth=move.depth if move.hold else 2 + ahead) for key, move in loads.items()
         }
         yield changed(family, ("levels", name, "moves"), moves | toggled)
-        if ahead:
+        if ahead and not is_unshared:
             in_turn = {key: replace(move, fetcher="turn") for key, move in toggled.items()}
             yield changed(family, ("levels", name, "moves"), moves | in_turn)
 
@@ -193,7 +238,7 @@ class Space:
             for key, move in self._decided(level).items():
                 able = self.machine.movers(name, inward=not self.problem.accesses[key].is_store)
                 yield from (self._moved(plan, name, key, mover=mover) for mover in able if mover != move.mover)
-            for lay in self.lays(name, ordered)[:_OTHER_LAYS]:
+            for lay in self.lays(name, ordered)[: 0 if level.at else _OTHER_LAYS]:
                 yield changed(plan, ("levels", name), self._relaid(name, level, lay))
             for key in self._decided(level):
                 yield from self._sharings(plan, name, self.problem.accesses[key])
@@ -211,7 +256,7 @@ class Space:
         alone = [
             key for key, move in level.moves.items() if move.share == ("separate",) and problem.accesses[key].loops
         ]
-        if len(self.machine.levels[self.machine.parent(name)].networks) < 2 or not alone:
+        if len(self.machine.levels[self.machine.parent(name)].networks) < 2 or not alone or level.at:
             return [None]
         columns, rows = grid.shape
         return [None, (0, rows - rows // 4), (columns - columns // 4, 0), (columns - columns * 3 // 8, 0)]

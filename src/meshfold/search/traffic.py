@@ -3,16 +3,20 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.ir.access import UNIT
 from meshfold.ir.flow import Buffer
+from meshfold.ir.storage import ROWS
 from meshfold.ir.walks import TileWalk
+from meshfold.lowering.read_ahead import keeps_two_in_flight
 from meshfold.machine.machine import Machine
-from meshfold.machine.routes import link_loads
+from meshfold.machine.routes import link_loads, links_between
 from meshfold.plan.grid import Dimensions, Grid, Stage
+from meshfold.plan.pages import lies_in_place, tiles_together
 from meshfold.plan.plan import Fetcher, Move, Placement
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Loop, Residency, Tiling, ceil_div
@@ -57,14 +61,27 @@ class Traffic:
     sending: Count
     """That sharing the block takes of each link in its group."""
     is_shared: bool
+    overlaps: Count
+    """Whether a block is asked for before the last has landed, which hides its latency."""
 
     @cached_property
     def alone(self) -> Count:
         return self.latency + np.maximum(self.at_port, np.maximum(self.at_banks, self.on_links))
 
 
-def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement: Placement | None) -> Traffic:
-    """`placement` is None if the pages will be chosen to suit the blocks."""
+class _Pattern(NamedTuple):
+    fetchers: int
+    """How many instances fetch at once."""
+    loads: Array
+    """Each network's links' shares of their bytes."""
+    hops: float
+    """Of a round trip."""
+
+
+def estimate_traffic(
+    tiling: Tiling, access: NamedAccess, level: str, placement: Placement | None, is_overwritten: bool
+) -> Traffic:
+    """`placement` is None if the pages will be chosen to suit the blocks. An overwritten block needs its own copy."""
     problem, machine = tiling.problem, tiling.problem.machine
     move, stages = tiling.levels[level].moves[access.name], tiling.stages(access, level)
     network_index = machine.network_index(level, move.mover)
@@ -95,15 +112,20 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
         packets, nbytes, walking = _walking(tiling, access, level, shape)
         banks_reached = np.minimum(banks, packets * tiling.levels[level].used)
     wire_bytes = nbytes + packets * network.header_bytes
+    serving = np.maximum(nbytes / memory.rate + packets * memory.access_cycles, packets * memory.request_cycles)
+    is_slabbed = is_outermost and _is_in_slabs(tiling, access, level, placement)
+    if is_slabbed:
+        spread = tiling.levels[level].spread(access.access.layout[-1])
+        banks_reached = spread / ceil_div(spread, banks)
 
     # Who moves it, and over which links.
-    fetchers, loads, hops = _pattern_of(tiling, access, level, source)
+    fetchers, loads, hops = _pattern_of(tiling, access, level, source, is_slabbed)
     levels_between = problem.levels[0 if is_outermost else machine.depth(source) : problem.levels.index(level)]
     arrays = math.prod(tiling.levels[name].used for name in levels_between)
     rate = min(network.bytes_per_cycle, machine.port_rate(level))
     busiest_load = max(float(loads.max()), 1e-9)
     locality = _locality(tiling, access, level, banks) if placement is None and is_outermost else 1.0
-    contention = 1 + network.contention_loss * (fetchers > 1)
+    contention = 1 + network.loss(is_reply=not access.is_store) * (fetchers > 1 and not is_slabbed)
     issuing = packets * (mover.address_cycles + (mover.write_cycles if access.is_store else mover.read_cycles))
     issuing = issuing + walking
     latency = memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles
@@ -113,27 +135,40 @@ def estimate_traffic(tiling: Tiling, access: NamedAccess, level: str, placement:
     sending = (slot_bytes + ceil_div(slot_bytes, network.packet_bytes) * network.header_bytes) / rate
     passing, spreading = _sharing(tiling, access, level, slot_bytes, sending, hops)
     steps_that_move = [loop for loop in tiling.steps(access.loops) if loop.axis in access.access.axes]
+    is_copied = np.logical_not(not is_overwritten and lies_in_place(tiling, access, placement))
     return Traffic(
         access=access,
         move=move,
         network=network_index,
-        buffer_bytes=slot_bytes * slots * move.depth,
+        buffer_bytes=slot_bytes * slots * move.depth * is_copied,
         slots=slots,
         count=count,
         blocks=blocks,
         first_wave=math.prod(passes(tiling, loop, moves_with_it=True) for loop in steps_that_move),
         passes=tiling.trips([loop for loop in residency.held if loop not in residency.moving]),
-        latency=latency,
-        at_port=np.maximum(issuing, wire_bytes / rate),
-        at_banks=nbytes * fetchers * arrays / (banks_reached * memory.rate),
-        on_links=wire_bytes * fetchers * busiest_load * locality * contention / network.bytes_per_cycle,
+        latency=np.where(is_copied, latency, mover.sync_cycles + 1),
+        at_port=np.maximum(issuing, wire_bytes / rate) * is_copied,
+        at_banks=serving * fetchers * arrays / banks_reached * is_copied,
+        on_links=wire_bytes * fetchers * busiest_load * locality * contention / network.bytes_per_cycle * is_copied,
         link_shares=loads / busiest_load,
         passing=passing,
         spreading=spreading,
-        issuing=issuing,
+        issuing=issuing * is_copied,
         sending=sending if stages else 0.0,
         is_shared=bool(stages),
+        overlaps=move.ahead and placement is not None and keeps_two_in_flight(tiling, access, placement),
     )
+
+
+def _is_in_slabs(tiling: Tiling, access: NamedAccess, level: str, placement: Placement | None) -> bool:
+    """Whether each instance's share of the columns is one page of the home memory, and so lies in one bank."""
+    problem, axis = tiling.problem, access.access.layout[-1]
+    if placement is None or len(problem.levels) > 1 or Loop(axis, level) not in tiling.cuts:
+        return False
+    stack, rows, _ = problem.padded_shape(access.access.tensor)
+    is_one_row_of_pages = stack == 1 and placement.page[0] >= rows > problem.machine.tile[0]
+    is_share = np.all(tiling.cuts[Loop(axis, level)].share == placement.page[1])
+    return bool(problem.level_of(placement) == problem.machine.home and is_one_row_of_pages and is_share)
 
 
 def _walking(tiling: Tiling, access: NamedAccess, level: str, shape: tuple[Count, ...]) -> tuple[Count, Count, Count]:
@@ -157,7 +192,7 @@ def _walking(tiling: Tiling, access: NamedAccess, level: str, shape: tuple[Count
     return requests, moved * storage.dtype.bytes_per_element, cycles
 
 
-def _pattern_of(tiling: Tiling, access: NamedAccess, level: str, source: str) -> tuple[int, Array, float]:
+def _pattern_of(tiling: Tiling, access: NamedAccess, level: str, source: str, is_slabbed: bool) -> _Pattern:
     machine, plan, grid = tiling.problem.machine, tiling.levels[level], tiling.grids[level]
     move, groups = plan.moves[access.name], tuple(tiling.stages(access, level))
     fetcher = move.fetcher
@@ -166,6 +201,8 @@ def _pattern_of(tiling: Tiling, access: NamedAccess, level: str, source: str) ->
         splitting = tuple(dimension for axis in merged for dimension in grid.dimensions_of(axis))
         groups, fetcher = (Stage("separate", splitting),) if splitting else (), "first"
     network_index = machine.network_index(level, move.mover)
+    if is_slabbed and not groups:
+        return _slab_pattern(machine, grid, access.access.layout[-1], network_index, access.is_store)
     return _pattern(machine, grid, plan.swap_from, groups, fetcher, network_index, source, access.is_store)
 
 
@@ -185,7 +222,7 @@ def _sharing(
             round_trip = 2 * _tree_depth(machine, grid, dimensions, move.fetcher, network_index) * network.hop_cycles
             reserving = network.multicast_setup_cycles + round_trip if network.multicast_setup_cycles else 0
             acknowledging = ceil_div(nbytes, network.packet_bytes) * size * network.acknowledge_cycles
-            each = sending + handshake + 2 * reserving + acknowledging + round_trip
+            each = sending + handshake + reserving + acknowledging + round_trip
             passing = passing + each
             spreading = spreading + each
         else:
@@ -211,6 +248,8 @@ def _locality(tiling: Tiling, access: NamedAccess, level: str, banks: int) -> Co
 def _tree_depth(machine: Machine, grid: Grid, dimensions: Dimensions, fetcher: Fetcher, index: int) -> int:
     """Hops to a multicast's farthest receiver. On one-way links, all but the upstream end go right round."""
     lattice, direction = grid.lattice(dimensions), machine.network(grid.level, index).direction
+    if grid.at:
+        return sum(machine.routers(grid.level)) - 2
     if lattice is None:
         return grid.size(dimensions)
     goes_round = direction != "both" and fetcher != {"increasing": "first", "decreasing": "last"}[direction]
@@ -270,7 +309,24 @@ def _pages(
         spacing = np.gcd(spacing, placement.pitch)
     in_use = math.prod(stack) * down * across
     reached = np.minimum(across * banks // spacing, in_use * math.prod(plan.spread(axis) for axis in layout))
+    if tiling.problem.transfers.are_walked and placement.format != ROWS:
+        piece = math.prod((*tiling.problem.machine.tile, *tiles_together(tiling, access, placement)))
+        in_use = np.maximum(in_use, math.prod(shape) // piece)
     return np.maximum(in_use, packets), np.minimum(reached, banks)
+
+
+@lru_cache(maxsize=256)
+def _slab_pattern(machine: Machine, grid: Grid, axis: str, index: int, writes: bool) -> _Pattern:
+    level, everyone = grid.level, np.arange(grid.used)
+    network, routers = machine.network(level, index), machine.routers(level)
+    banks, (columns, rows) = machine.bank_positions(machine.home, index), machine.array(level).positions
+    loads, hops = np.zeros((len(machine.levels[machine.home].networks), 4 * math.prod(routers)), np.float32), 0
+    for slab, x, y in zip(grid.rank(everyone, grid.dimensions_of(axis)), *grid.place(everyone), strict=True):
+        ends = (columns[x], rows[y]), banks[slab % len(banks)]
+        there, back = links_between(network, routers, *ends), links_between(network, routers, *ends[::-1])
+        loads[index, there if writes else back] += 1 / grid.used
+        hops += len(there) + len(back)
+    return _Pattern(grid.used, loads, hops / grid.used)
 
 
 @lru_cache(maxsize=4096)
@@ -283,14 +339,13 @@ def _pattern(
     index: int,
     source: str,
     writes: bool,
-) -> tuple[int, Array, float]:
-    """How many instances fetch at once, each network's links' shares of their bytes, and a round trip's hops."""
+) -> _Pattern:
     level, everyone = grid.level, np.arange(grid.used)
     fetching = np.ones(grid.used, bool)
     for stage in stages:
         fetching &= grid.rank(everyone, stage.dimensions) == grid.head(everyone, stage, stages, fetcher, 0)
     array, outer = machine.array(level), machine.parent(level)
-    x, y = grid.position(everyone if fetcher in ("turn", "owner") else everyone[fetching])
+    x, y = grid.place(everyone if fetcher in ("turn", "owner") else everyone[fetching])
     count = len(machine.levels[outer].networks)
     is_swapped = (x >= swap_from[0]) & (y >= swap_from[1]) if swap_from else np.zeros_like(x)
     chosen = (index + is_swapped) % count
@@ -308,4 +363,4 @@ def _pattern(
         back = link_loads(network, far, near) * users.mean()
         loads[number] = there if writes else back
         hops += float(there.sum() + back.sum())
-    return int(fetching.sum()), loads, hops
+    return _Pattern(int(fetching.sum()), loads, hops)

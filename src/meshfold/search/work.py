@@ -9,14 +9,15 @@ import numpy as np
 from xdsl.ir import Block, Operation
 
 from meshfold.ir import flow
-from meshfold.ir.expr import Expr, var
+from meshfold.ir.expr import var
 from meshfold.lowering import symbols
+from meshfold.lowering.editing import packed_by, work_in
 from meshfold.lowering.pipeline import symbolic_program
-from meshfold.lowering.subblocks import best_subblock, capacity, unit_of
+from meshfold.lowering.subblocks import best_subblock, capacity, given_subblock, unit_of
 from meshfold.plan.tiling import Count, Loop, Tiling, ceil_div
-from meshfold.simulator.pricing import TICKS, Pricing
+from meshfold.simulator.pricing import TICKS, Price, Pricing
 
-_PRICES: WeakKeyDictionary[Operation, Expr] = WeakKeyDictionary()
+_PRICES: WeakKeyDictionary[Operation, Price] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class _Estimator:
     def __init__(self, tiling: Tiling, program: flow.Program) -> None:
         self.tiling, self.program, self.problem = tiling, program, tiling.problem
         self.buffers, self.leaf = program.buffers, tiling.problem.machine.leaf
-        self.pricing = Pricing(self.problem.machine, self.problem.options, self.buffers)
+        self.pricing = Pricing(self.problem.machine, self.problem.options, self.buffers, is_symbolic=True)
         self.values = {symbols.size(axis): tiling.block(axis, self.leaf) for axis in self.problem.extents}
         self.values |= {symbols.step(axis): 1 for axis in self.problem.axes}
         self.values["datapaths"] = tiling.levels[self.leaf].datapaths
@@ -97,6 +98,8 @@ class _Estimator:
         self.last_step: Count = 0.0
         self.merge: Count = 0.0
         self.in_place: set[str] = set()
+        self.packing: dict[str, Count] = {}
+        """The buffers that the packer may still be writing, and for how long."""
 
     def work(self) -> Work:
         self._visit(self.program.block, (), 1.0)
@@ -138,9 +141,24 @@ class _Estimator:
             rows, columns = np.broadcast_arrays(*map(ceil_div, shape[-2:], unit_of(op, self.problem.machine)))
             # Many candidates have the same shape. Both sides go in one integer, which NumPy sorts quickly.
             distinct, which = np.unique(rows << 32 | columns, return_inverse=True)
-            room = capacity(op, self.problem)
-            best = np.array([best_subblock(*divmod(pair, 1 << 32), room) for pair in distinct.tolist()])[which]
+            room, given = capacity(op, self.problem), given_subblock(op, self.tiling)
+            best = np.array([given or best_subblock(*divmod(pair, 1 << 32), room) for pair in distinct.tolist()])[which]
             values = values | {"height": best[..., 0], "width": best[..., 1]}
         if op not in _PRICES:
-            _PRICES[op] = self.pricing.price(op, (var("height"), var("width")), var("datapaths")).ticks
-        return _PRICES[op].evaluate(values) / TICKS
+            _PRICES[op] = self.pricing.price(op, (var("height"), var("width")), var("datapaths"))
+        ticks, _, packing, tail = _PRICES[op]
+        busy = np.maximum(ticks.evaluate(values), packing.evaluate(values)) / TICKS
+        return busy + self._pauses(op, tail.evaluate(values) / TICKS)
+
+    def _pauses(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, tail: Count) -> Count:
+        """For the settings and the fence that later passes will put before it, unless it is alone in its loop."""
+        scope, datapath = op.parent_op(), self.problem.machine.core.datapath
+        assert isinstance(scope, flow.Scope)
+        if not self.problem.machine.has_packer or len(list(work_in(scope))) == 1:
+            return 0.0
+        pauses = datapath.setting_cycles + datapath.format_cycles
+        if not self.packing.keys().isdisjoint(op.sources if isinstance(op, flow.ComputeOp) else [packed_by(op)]):
+            pauses = pauses + datapath.fence_cycles + next(reversed(self.packing.values()))
+            self.packing.clear()
+        self.packing[packed_by(op)] = tail
+        return pauses

@@ -2,19 +2,21 @@
 
 The timing simulator evaluates these for each block, and the search for whole arrays of candidates.
 A group's steps add up to three stages (unpack, arithmetic, pack). Those overlap, so it takes as long as the slowest,
-plus its set-up and the packing of the last registers.
+plus its set-up and the packing of the last registers. On a core with a packer each stage has a thread of its own, and
+the next group can start in the other half of the registers while those are packed.
 """
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
-from meshfold.ir.expr import Expr, ExprLike, ceil_div, expr, maximum, minimum, product, select
+from meshfold.ir.expr import FALSE, Expr, ExprLike, ceil_div, expr, maximum, minimum, product, select
 from meshfold.ir.flow import Buffer
 from meshfold.ir.lines import line_of, tested
-from meshfold.ir.steps import MATRIX, VECTOR, Step
+from meshfold.ir.steps import MATRIX, UNPACKER, VECTOR, Step
 from meshfold.lowering.subblocks import divided_dimension, edges_of, unit_of
 from meshfold.machine.machine import Machine
 from meshfold.plan.units import Units
@@ -30,6 +32,10 @@ class Price(NamedTuple):
     ticks: Expr
     on_matrix: bool
     """Whether this is a matrix product. Other time counts as the vector unit's."""
+    packing: Expr = expr(0)
+    """For which a packer with a thread of its own is busy."""
+    tail: Expr = expr(0)
+    """The part of that which comes after `ticks`."""
 
 
 def _ticks(cycles: float) -> int:
@@ -44,13 +50,17 @@ class _Stages(NamedTuple):
 
 
 class Pricing:
-    def __init__(self, machine: Machine, options: flow.Options, buffers: Mapping[str, Buffer]) -> None:
-        self.machine, self.buffers = machine, buffers
+    def __init__(
+        self, machine: Machine, options: flow.Options, buffers: Mapping[str, Buffer], is_symbolic: bool = False
+    ) -> None:
+        """A symbolic program has no settings yet, so those within its groups are foreseen."""
+        self.machine, self.buffers, self.is_symbolic = machine, buffers, is_symbolic
         self.units, self.datapath = Units(machine, options), machine.core.datapath
 
     def pause(self, op: flow.FenceOp | flow.ConfigureOp) -> int:
-        is_fence = isinstance(op, flow.FenceOp)
-        return _ticks(self.datapath.fence_cycles if is_fence else self.datapath.setting_cycles)
+        if isinstance(op, flow.FenceOp):
+            return _ticks(self.datapath.fence_cycles)
+        return _ticks(self.datapath.setting_cycles if op.setting.data.part == "unit" else self.datapath.format_cycles)
 
     def price(
         self,
@@ -61,14 +71,19 @@ class Pricing:
         sizes = {UNIT: expr(1)} | {extent.axis: extent.size for extent in op.span.data}
         if self.datapath.count > 1 and not isinstance(op, flow.PadOp):
             sizes |= self._largest_share(op, sizes, datapaths)
+        packing = tail = expr(0)
         if op.is_scalar:
             ticks = self._on_processor(op, sizes)
         elif isinstance(op, flow.ComputeOp):
-            ticks = self._group(op, sizes, *map(expr, subblock))
+            ticks, packing, tail = self._group(op, sizes, *map(expr, subblock))
         else:
             ticks = self._fill(op, sizes)
+        if not self.machine.has_packer:
+            ticks, packing, tail = ticks + tail, expr(0), expr(0)
         is_dot = isinstance(op, flow.ComputeOp) and isinstance(op.contraction, tile.DotOp) and not op.is_scalar
-        return Price(select(minimum(*sizes.values()) > 0, ticks + _ticks(self.datapath.setup_cycles), 0), is_dot)
+        runs = minimum(*sizes.values()) > 0
+        ticks, packing, tail = (select(runs, x, 0) for x in (ticks + _ticks(self.datapath.setup_cycles), packing, tail))
+        return Price(ticks, is_dot, packing, tail)
 
     def _largest_share(
         self, op: flow.ComputeOp | flow.MaskOp, sizes: Mapping[str, Expr], datapaths: ExprLike
@@ -103,15 +118,24 @@ class Pricing:
             steps += (product(sizes.values()) if is_contraction else lanes) * max(count, 1)
         return steps * each
 
-    def _group(self, op: flow.ComputeOp, sizes: Mapping[str, Expr], height: Expr, width: Expr) -> Expr:
+    def _group(
+        self, op: flow.ComputeOp, sizes: Mapping[str, Expr], height: Expr, width: Expr
+    ) -> tuple[Expr, Expr, Expr]:
+        """Until the last round is computed; all the packing; and that round's."""
         target, unit = self.buffers[op.pack.slot.data.buffer], unit_of(op, self.machine)
         stack = product(sizes[axis] for axis in target.layout[:-2])
         down, across = (ceil_div(sizes[axis], edge) for axis, edge in zip(target.layout[-2:], unit, strict=True))
         rounds = stack * ceil_div(down, height) * ceil_div(across, width)
-        settings = sum(map(self.pause, tile.find(op, flow.ConfigureOp)))
-        arithmetic, unpacking = rounds * (_ticks(self.datapath.subblock_cycles) + settings), expr(0)
+        arithmetic, unpacking = rounds * (_ticks(self.datapath.subblock_cycles) + self._settings(op)), expr(0)
         tiles = self._tiles(target, sizes)
+        adds = op.pack.accumulate.data
+        if self.datapath.reloads_sums:
+            arithmetic, adds = arithmetic + select(adds, self._reloading(target, tiles, rounds), 0), FALSE
+        packing_one = select(adds, self._pack(target, adding=True), self._pack(target))
         for step in op.steps:
+            if step.from_packer:
+                packing_one += _ticks(self._cycles_per_tile(step, target))
+                continue
             if step.instruction == "dot":
                 stages = self._dot(op, sizes, (down, across), (height, width))
                 stages = _Stages(stages.arithmetic * stack, stages.unpacking * stack)
@@ -121,9 +145,27 @@ class Pricing:
                 stages = self._elementwise(step, target, sizes, tiles)
             arithmetic += stages.arithmetic
             unpacking += stages.unpacking
-        packing_one = select(op.pack.accumulate.data, self._pack(target, adding=True), self._pack(target))
+        # While the packer adds to what a slot holds, it keeps the unpackers from the memory.
+        stall = self._pack(target, adding=True) * self.datapath.pack_stall
+        stalls = tiles * select(adds, round(stall), 0)
         last_round = minimum(tiles, height * width * (math.prod(unit) // math.prod(self.machine.tile)))
-        return maximum(arithmetic, unpacking, (tiles - last_round) * packing_one) + last_round * packing_one
+        computing = maximum(maximum(arithmetic, unpacking) + stalls, (tiles - last_round) * packing_one)
+        return computing, tiles * packing_one, last_round * packing_one
+
+    def _reloading(self, target: Buffer, tiles: Expr, rounds: Expr) -> Expr:
+        """Each round sets the unit to copy, fetches its sums back into the registers, and sets the unit again."""
+        copying = max(self._unpack(target), _ticks(self.datapath.unpack_cycles[0]))
+        return tiles * copying + rounds * 2 * _ticks(self.datapath.setting_cycles + self.datapath.format_cycles)
+
+    def _settings(self, op: flow.ComputeOp) -> int:
+        """Those of one round."""
+        if not self.is_symbolic or not self.machine.has_packer:
+            return sum(map(self.pause, tile.find(op, flow.ConfigureOp)))
+        modes = [(step.instruction, step.buffers) for step in op.steps if step.unit and not step.from_packer]
+        changes = sum(mode != before for before, mode in pairwise([*modes[-1:], *modes]))
+        return max(changes, any(step.instruction == "reduce" for step in op.steps)) * _ticks(
+            self.datapath.setting_cycles
+        )
 
     def _dot(
         self, group: flow.ComputeOp, sizes: Mapping[str, Expr], counts: tuple[Expr, Expr], subblock: tuple[Expr, Expr]
@@ -139,19 +181,34 @@ class Pricing:
         each = self.units.product_cycles(*map(tile.dtype_of, dot.operands)) + self.machine.matrix.overhead_cycles
         left_tiles = down * ceil_div(across, width) * self._unpack(lhs, rows * step_depth)
         right_tiles = across * ceil_div(down, height) * self._unpack(rhs, columns * step_depth)
-        streaming = down * across * self._streamed(lhs, rhs)
-        return _Stages(down * across * depth * _ticks(each), depth * maximum(left_tiles + right_tiles, streaming))
+        # A unit that holds one operand reads the other again for every product. It holds the larger.
+        streaming = down * across * min(self._operand_ticks(lhs, rhs))
+        # A subblock of one row or one column holds one operand's tile at each step, and waits while that is loaded.
+        waits = [round(self.machine.matrix.line_stall * ticks) for ticks in self._operand_ticks(lhs, rhs)]
+        is_row, is_column = (minimum(side, count).equals(1) for side, count in zip(subblock, counts, strict=True))
+        rounds = ceil_div(down, height) * ceil_div(across, width)
+        stalls = rounds * select(is_row, waits[0], select(is_column, waits[1], 0))
+        arithmetic, unpacking = down * across * _ticks(each), maximum(left_tiles + right_tiles, streaming + stalls)
+        return _Stages(depth * (arithmetic + stalls), depth * unpacking)
 
     def _reduction(self, step: Step, group: flow.ComputeOp, sizes: Mapping[str, Expr]) -> _Stages:
         reduction = group.contraction
         assert isinstance(reduction, tile.ReduceOp)
         source, combine = self.buffers[step.buffers[0]], reduction.combine.data
-        each = self.units.reduction_cycles(combine) if step.unit == MATRIX else self.units.vector_cycles(combine)
-        tiles = self._tiles(source, sizes)
-        return _Stages(tiles * _ticks(each), tiles * self._unpack(source))
+        tiles, (rows, columns) = self._tiles(source, sizes), source.layout[-2:]
+        if step.unit == MATRIX:
+            each = self.units.reduction_cycles(combine, columns in reduction.over.data, rows in reduction.over.data)
+        else:
+            each = self.units.vector_cycles(combine) + self.datapath.copy_cycles
+        return _Stages(tiles * _ticks(each), tiles * self._unpack_for(step))
+
+    def _unpack_for(self, step: Step) -> int:
+        """For one tile of each operand. The matrix unit has two sources, which are filled at once."""
+        least = self.datapath.unpack_cycles[step.unit == MATRIX] if step.buffers else 0
+        return max(sum(self._unpack(self.buffers[name]) for name in step.buffers), _ticks(least))
 
     def _elementwise(self, step: Step, target: Buffer, sizes: Mapping[str, Expr], tiles: Expr) -> _Stages:
-        unpacking = tiles * sum(self._unpack(self.buffers[name]) for name in step.buffers)
+        unpacking = tiles * self._unpack_for(step)
         if step.instruction == "rearrange":
             return _Stages(product(sizes[axis] for axis in target.layout) * _TICKS_PER_LANE, unpacking)
         return _Stages(tiles * _ticks(self._cycles_per_tile(step, target)), unpacking)
@@ -167,6 +224,9 @@ class Pricing:
             scalings = (line.across != 1) + (line.down != -1)
             spreading = 2 * units.matrix_cycles("add") if units.is_on_matrix("add") else 0
             return spreading + scalings * units.vector_cycles("mul") + 2 * units.vector_cycles("sub")
+        if step.unit == UNPACKER:
+            changes = {"tilize": self.datapath.tilize_cycles, "untilize": self.datapath.untilize_cycles}
+            return changes.get(step.instruction, self.datapath.copy_cycles)
         return units.vector_cycles(step.instruction, step.form) if step.unit == VECTOR else 0
 
     def _fill(self, op: flow.MaskOp | flow.PadOp, sizes: Mapping[str, Expr]) -> Expr:
@@ -180,17 +240,18 @@ class Pricing:
         is_whole = (sizes[op.axis.data] % edge).equals(0)
         return select(is_whole, 0, self._tiles(buffer, {**sizes, op.axis.data: expr(1)}) * each)
 
-    def _streamed(self, lhs: Buffer, rhs: Buffer) -> int:
-        """A unit that holds one operand reads the other again for every product. It holds the larger."""
+    def _operand_ticks(self, lhs: Buffer, rhs: Buffer) -> tuple[int, int]:
+        """To bring each operand of one product into the matrix unit."""
         (rows, columns, depth), rate = self.machine.matrix.shape, self.machine.matrix.operand_bytes_per_cycle
-        return min(self._through(lhs, rate, rows * depth), self._through(rhs, rate, depth * columns)) if rate else 0
+        return (self._through(lhs, rate, rows * depth), self._through(rhs, rate, depth * columns)) if rate else (0, 0)
 
     def _unpack(self, buffer: Buffer, elements: int = 0) -> int:
         return self._through(buffer, self.datapath.unpack_bytes_per_cycle, elements)
 
     def _pack(self, buffer: Buffer, adding: bool = False) -> int:
         adding_rate = self.datapath.accumulate_bytes_per_cycle if adding else None
-        return self._through(buffer, adding_rate or self.datapath.pack_bytes_per_cycle, 0)
+        through = self._through(buffer, adding_rate or self.datapath.pack_bytes_per_cycle, 0)
+        return max(through, _ticks(self.datapath.pack_cycles))
 
     def _through(self, buffer: Buffer, rate: float | None, elements: int) -> int:
         nbytes = (elements or math.prod(self.machine.tile)) * buffer.dtype.bytes_per_element

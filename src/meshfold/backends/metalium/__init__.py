@@ -14,6 +14,7 @@ from meshfold.backends.metalium.weights import tensor_files
 from meshfold.backends.names import identifiers
 from meshfold.backends.request import Request, Version
 from meshfold.ir.flow import Program
+from meshfold.ir.text import to_text
 from meshfold.plan.problem import Problem
 
 LEGALIZES = TAKES_ENTRIES = TAKES_VIEWS = WRITES_WEIGHTS = True
@@ -63,6 +64,8 @@ class _Kernels:
             kernels.append(KernelFile(f"{name}.cpp", tuple(map(resources.tensors.index, accessed)), placement))
         folder = self._folders.setdefault(repr((sources, kernels)), folder)
         self.texts |= {f"{folder}/{name}": text for name, text in sources.items()}
+        columns, rows = problem.machine.array(problem.machine.leaf).shape
+        self.texts.setdefault(f"{folder}/program.mlir", f"// For {columns}x{rows} cores.\n{to_text(version.program)}")
         return Emitted(folder, version.cycles, resources, kernels)
 
 

@@ -150,17 +150,28 @@ class ComputeWriter(UnpackingWriter):
             moved = {axis: corner[axis] + by for axis, by in zip(plane, (down, across), strict=True) if axis != UNIT}
             return Spot(corner | moved, down * width + across)
 
+        def issue(spelling: Spelling) -> None:
+            with ExitStack() as inner:
+                position, place = each_tile(inner, spelling.covers_subblock)
+                depth = {axis: inner.enter_context(code.loop(f"{axis}.at", counts[axis])) for axis in spelling.over}
+                code.line(*spelling.call(Spot({**position, **depth}, place), height, width).split("\n"))
+            code.line(*spelling.ending)
+
         code.line("tile_regs_acquire();")
         for op in group.schedule.ops if group.schedule else ():
             if isinstance(op, flow.ConfigureOp):
                 self._configure(op, (height, width))
-            elif spelling := self.spellings.get(op):
-                with ExitStack() as inner:
-                    position, place = each_tile(inner, spelling.covers_subblock)
-                    depth = {axis: inner.enter_context(code.loop(f"{axis}.at", counts[axis])) for axis in spelling.over}
-                    code.line(*spelling.call(Spot({**position, **depth}, place), height, width).split("\n"))
-                code.line(*spelling.ending)
-        code.line("tile_regs_commit();", "tile_regs_wait();")
+            elif (spelling := self.spellings.get(op)) and not spelling.step.from_packer:
+                issue(spelling)
+        code.line("tile_regs_commit();")
+        if from_packer := [self.spellings[op] for op in group.step_ops if op.step.data.from_packer]:
+            code.line("take_registers_for_vector_unit();")
+            for spelling in from_packer:
+                code.line(spelling.init(height, width))
+                issue(spelling)
+            code.line("pack_after_vector_unit();")
+        else:
+            code.line("tile_regs_wait();")
         with ExitStack() as inner:
             position, place = each_tile(inner)
             index = code.text(tile_index(target, position))

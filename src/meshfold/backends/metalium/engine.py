@@ -47,17 +47,14 @@ class EngineWriter:
         self.held_tables = {buffer.name: table for table, buffer in problem.transfers.held_tables.items()}
         """By their queues."""
         self.code = KernelCode(self.table)
-        self.code.extents |= {resources.x: resources.columns, resources.y: resources.rows}
+        self.code.extents |= resources.extents
         self.includes: list[str] = []
         self.declarations: dict[str, str] = {}
 
     def source(self, description: str) -> str:
         code, resources = self.code, self.resources
         self.body()
-        opening = [
-            f"[[maybe_unused]] const int32_t {code.name(resources.x)} = get_absolute_logical_x();",
-            f"[[maybe_unused]] const int32_t {code.name(resources.y)} = get_absolute_logical_y();",
-        ]
+        opening = self._position()
         for place, name in enumerate(self.problem.kernel.dims, resources.first_length):
             opening.append(
                 f"[[maybe_unused]] const int32_t {code.length(name)} = get_common_arg_val<uint32_t>({place});"
@@ -80,6 +77,21 @@ class EngineWriter:
             "}",
         ]
         return "\n".join(lines) + "\n"
+
+    def _position(self) -> list[str]:
+        resources, width = self.resources, self.resources.extents[self.resources.x]
+        lines, position = [], ("get_absolute_logical_x()", "get_absolute_logical_y()")
+        if resources.places:
+            numbers = {place: y * width + x for (x, y), place in resources.places.items()}
+            table = (numbers.get((x, y), -1) for y in range(resources.rows) for x in range(resources.columns))
+            lines += [
+                f"static constexpr int16_t NUMBERS[] = {{{', '.join(map(str, table))}}};  // In the plan's grid.",
+                f"const int32_t own_number = NUMBERS[{position[1]} * {resources.columns} + {position[0]}];",
+                "if (own_number < 0) return;",
+            ]
+            position = f"own_number % {width}", f"own_number / {width}"
+        names = map(self.code.name, resources.extents)
+        return lines + [f"[[maybe_unused]] const int32_t {x} = {at};" for x, at in zip(names, position, strict=True)]
 
     def body(self) -> None:
         self.statements(self.engine.block.ops)
@@ -130,6 +142,11 @@ class EngineWriter:
         self.declarations[identifier] = (
             f"constexpr uint32_t {identifier} = {self.resources.circular[name].number};{note}"
         )
+        if name in self.buffers and (buffer := self.buffers[name]).shard:
+            self.includes.append("meshfold_shards.h")
+            address = f"get_common_arg_val<uint32_t>({self.resources.tensors.index(buffer.shard)})"
+            pages = buffer.slots * slot_tiles(buffer)
+            self.declarations[f"{identifier} in place"] = f"lay_on_shard({identifier}, {address}, {pages});"
         return identifier
 
     def _queue(self, op: flow.CountingOp) -> None:

@@ -31,7 +31,10 @@ _OURS = "meshfold_functions.h"
 
 FILL = Call("api/compute/eltwise_unary/fill.h", "fill_tile_bitcast", "fill_tile_init")
 TO_TRUTH = _call("eltwise_unary/comp", "nez")
-FAST_EXP = _call("eltwise_unary/exp", "exp", "<true>")
+FROM_PACKER = {
+    name: Call(f"api/compute/{_GENERAL}.h", f"{name}_tile_pack", f"{name}_tile_init_pack")
+    for name in ("sigmoid", "tanh")
+}
 
 UNARY = {
     "neg": _call("eltwise_unary/negative", "negative"),
@@ -96,10 +99,22 @@ def call_for(step: Step, accumulate: str) -> Call | None:
     immediates = [isinstance(operand, Immediate) for operand in step.operands]
     if step.instruction == "fill" or step.form == "uniform":
         return FILL
+    if step.instruction == "exp" and (step.from_packer or step.form == "fast"):
+        return _exponential(step)
+    if step.from_packer:
+        return FROM_PACKER.get(step.instruction)
     if any(immediates):
         return (IMMEDIATE_FIRST if immediates[0] else IMMEDIATE_LAST).get(step.instruction)
     if step.instruction == "copy":
         return TO_TRUTH
     if step.instruction == "select":
         return SELECT._replace(function=SELECT.function.format(_HELD_AS[accumulate]))
-    return FAST_EXP if step.form == "fast" else UNARY.get(step.instruction) or BINARY.get(step.instruction)
+    return UNARY.get(step.instruction) or BINARY.get(step.instruction)
+
+
+def _exponential(step: Step) -> Call:
+    """The fast one has its argument's scale among the constants that it is set up with."""
+    call, is_fast = _call("eltwise_unary/exp", "exp_packthread" if step.from_packer else "exp"), step.form == "fast"
+    approximate = str(is_fast).lower()
+    scale = f", {float_bits(step.scale)}" if step.scale != 1 else ""
+    return call._replace(function=f"{call.function}<{approximate}>", init=f"{call.init}<{approximate}{scale}>")

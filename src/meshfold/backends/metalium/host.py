@@ -74,11 +74,14 @@ def _tensors(request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterato
     shards = {}
     for launch, (plan, *_) in reversed(list(zip(module.launches, launches, strict=True))):
         machine = plan.resources.machine
-        for home in (home for home in plan.resources.homes.values() if home.level == machine.leaf):
+        for home in plan.resources.homes.values():
             page = (EDGE, EDGE) if home.stored.format == ROWS else home.page
-            shards[launch.bound[home.name]] = f"Shards({page}, {tuple(machine.array(machine.leaf).shape)})"
+            if home.level == machine.leaf:
+                shards[launch.bound[home.name]] = f"Shards({page}, {tuple(machine.array(machine.leaf).shape)})"
+            elif page != (EDGE, EDGE):
+                shards[launch.bound[home.name]] = f"Shards({page}, ({machine.banks(machine.home)}, 1), in_dram=True)"
     if shards:
-        yield from ["IN_L1 |= {", *(f"    {key!a}: {each}," for key, each in reversed(shards.items())), "}"]
+        yield from ["SHARDS |= {", *(f"    {key!a}: {each}," for key, each in reversed(shards.items())), "}"]
 
 
 def _type(request: Request, key: str) -> str:

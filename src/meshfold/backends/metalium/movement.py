@@ -1,5 +1,7 @@
 """A mover's kernel: reads, writes, sends and semaphores."""
 
+import math
+
 from xdsl.ir import Operation
 
 from meshfold.backends.metalium.engine import EngineWriter
@@ -13,6 +15,7 @@ from meshfold.plan.problem import Problem
 _BARRIERS = {
     "reads": "noc_async_read_barrier",
     "writes": "noc_async_write_barrier",
+    "earlier": "reads_in_turn.await_earlier",
     "sends": "noc_async_writes_flushed",
 }
 
@@ -22,6 +25,9 @@ class MoverWriter(EngineWriter):
         super().__init__(engine, resources, problem)
         self.includes += ["api/dataflow/dataflow_api.h", "meshfold_dataflow.h"]
         self.tensors = Tensors(self)
+        self.has_two_in_flight = any(op.transfers.data == "earlier" for op in tile.find(engine, flow.AwaitOp))
+        if self.has_two_in_flight:
+            self.declarations["reads"] = "ReadsInTurn reads_in_turn;"
 
     def table(self, name: str) -> str:
         return super().table(name) if name in self.held_tables.values() else self.tensors.table(name)
@@ -33,7 +39,11 @@ class MoverWriter(EngineWriter):
 
     def statement(self, op: Operation) -> None:
         match op:
+            case flow.ReadOp() | flow.WriteOp() if self.buffers[op.slot.data.buffer].shard:
+                self.code.line("// The block lies in place.")
             case flow.ReadOp() | flow.WriteOp():
+                if self.has_two_in_flight and isinstance(op, flow.ReadOp):
+                    self.code.line("reads_in_turn.start_block();")
                 Transfer(op, self.tensors).write(self._address(op.slot.data))
             case flow.AwaitOp():
                 self.code.line(f"{_BARRIERS[op.transfers.data]}();")
@@ -56,7 +66,7 @@ class MoverWriter(EngineWriter):
         awaited, signal = op.next_op, op.next_op and op.next_op.next_op
         linked = isinstance(awaited, flow.AwaitOp) and awaited.transfers.data == "sends"
         linked &= isinstance(signal, flow.SignalOp) and signal.peers == op.peers
-        others = peers.columns * peers.rows - 1
+        others = math.prod(self._sides(peers)) - 1
         self.code.line(
             f"noc_async_write_multicast({source}, {target}, {size}, {others}, /*linked=*/{str(linked).lower()});"
         )
@@ -65,7 +75,7 @@ class MoverWriter(EngineWriter):
         peers = op.peers.data
         target = self._remote(peers, self._semaphore(op.subject.data))
         if is_multicast(peers):
-            others = peers.columns * peers.rows - 1
+            others = math.prod(self._sides(peers)) - 1
             self.code.line(f"noc_semaphore_set_multicast({self._semaphore(ONE)}, {target}, {others});")
         else:
             self.code.line(f"noc_semaphore_inc({target}, 1);")
@@ -90,10 +100,27 @@ class MoverWriter(EngineWriter):
     def _remote(self, peers: Peers, address: str) -> str:
         first = len(self.resources.tensors)
         self.declarations["cores"] = f"using cores = Cores<{first}, {first + self.resources.columns}>;"
-        corner = f"{self.code.text(peers.x)}, {self.code.text(peers.y)}"
+        corner = self._corner(peers)
         if is_multicast(peers):
-            return f"cores::rectangle({corner}, {peers.columns}, {peers.rows}, {address})"
+            return "cores::rectangle({}, {}, {}, {})".format(corner, *self._sides(peers), address)
         return f"cores::one({corner}, {address})"
+
+    def _corner(self, peers: Peers) -> str:
+        places = self.resources.places
+        if not places:
+            return f"{self.code.text(peers.x)}, {self.code.text(peers.y)}"
+        if is_multicast(peers):
+            return "0, 0"
+        width, height = self.resources.extents.values()
+        in_order = [places.get((x, y), (0, 0)) for y in range(height) for x in range(width)]
+        table = ", ".join(f"{{{x}, {y}}}" for x, y in in_order)
+        self.declarations["places"] = f"static constexpr uint8_t PLACES[][2] = {{{table}}};"
+        number = self.code.text(peers.y * width + peers.x)
+        return f"PLACES[{number}][0], PLACES[{number}][1]"
+
+    def _sides(self, peers: Peers) -> tuple[int, int]:
+        """A multicast to scattered cores goes to all the Program's, where the others have the same buffers."""
+        return (self.resources.columns, self.resources.rows) if self.resources.places else (peers.columns, peers.rows)
 
     def _semaphore(self, name: str) -> str:
         identifier = self.code.name(name, "sem")

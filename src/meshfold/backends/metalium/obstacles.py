@@ -47,10 +47,10 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
     if any(_machine(problem)) or any(_kernel(problem)):
         return
     for home in program.homes.values():
-        if not _is_as_ttnn_has_it(home, problem.machine):
+        if not _is_as_ttnn_has_it(home):
             yield refuse(
                 program,
-                "the Metalium back end takes tensors interleaved in DRAM by tiles, or sharded in L1. "
+                "the Metalium back end takes tensors whose pages are dealt in order, with no gap between their rows. "
                 f"Use --layout {home.name}=dram.",
             )
     for tensor in {named.access.tensor for named in problem.accesses.values() if named.access.combine}:
@@ -70,10 +70,9 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
         )
 
 
-def _is_as_ttnn_has_it(home: PlacedTensor, machine: Machine) -> bool:
-    """In rows, interleaved in DRAM by tiles, or in L1 in shards of whole tiles."""
-    in_tiles = home.page == (EDGE, EDGE) if home.level == machine.home else not any(n % EDGE for n in home.page)
-    return home.stored.format == ROWS or (in_tiles and home.pitch == home.pages_across)
+def _is_as_ttnn_has_it(home: PlacedTensor) -> bool:
+    """In rows, or in tiles or shards of whole tiles, dealt in order."""
+    return home.stored.format == ROWS or (not any(n % EDGE for n in home.page) and home.pitch == home.pages_across)
 
 
 def _combines_with(op: object, tensor: str) -> bool:

@@ -98,7 +98,8 @@ class Resources:
         self.circular: dict[str, CircularBuffer] = {}
         for name, buffer in self.buffers.items():
             dtype = bf16 if buffer.dtype.is_integer else buffer.dtype  # No unit reads integers, so any format does.
-            self._add(name, dtype, slot_bytes(buffer) // slot_tiles(buffer), buffer.slots * slot_tiles(buffer))
+            pages = 1 if buffer.shard else buffer.slots * slot_tiles(buffer)  # A kernel moves the ring to the shard.
+            self._add(name, dtype, slot_bytes(buffer) // slot_tiles(buffer), pages)
         self.flags = {op.subject.data for op in tile.find(program, flow.SignalOp) if is_multicast(op.peers.data)}
         """The semaphores that a multicast sets. The others count up for ever."""
         self.semaphores = [*program.semaphores, *([ONE] if self.flags else [])]
@@ -107,12 +108,16 @@ class Resources:
         xs, ys = np.indices((columns, rows))
         activities = (op.engine.data.active.evaluate({self.x: xs, self.y: ys}) for op in program.engines)
         is_active = sum(activities, np.zeros_like(xs)) > 0
-        self.columns, self.rows = int(xs[is_active].max()) + 1, int(ys[is_active].max()) + 1
+        self.extents = {self.x: int(xs[is_active].max()) + 1, self.y: int(ys[is_active].max()) + 1}
+        positions = [(int(x), int(y)) for y, x in np.argwhere(is_active.T)]
+        self.places = dict(zip(positions, program.engines[0].engine.data.places, strict=False))
+        """Where each core stands, by its position in the plan's grid. It is empty if those are the same."""
+        self.columns, self.rows = (max(line) + 1 for line in zip(*(self.places.values() or positions), strict=True))
 
     @property
     def first_length(self) -> int:
         """Among a kernel's common arguments: the tensors' addresses and the cores' coordinates come before."""
-        return len(self.tensors) + self.columns + self.rows
+        return len(self.tensors) + int(self.columns + self.rows)
 
     def require(self, name: str) -> None:
         """Adds `CONSTANTS` or `FENCE`, after the Program's buffers."""

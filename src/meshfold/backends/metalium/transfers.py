@@ -25,7 +25,7 @@ from meshfold.dtypes import BlockFloat, boolean, i64
 from meshfold.ir import flow
 from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import place_of
-from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, ceil_div, expr, product, var
+from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, ceil_div, expr, minimum, product, var
 from meshfold.ir.flow import Buffer
 from meshfold.ir.lengths import Size
 from meshfold.ir.ranges import bounds, simplify
@@ -120,7 +120,8 @@ class Transfer:
                 edge = EDGE if axis in buffer.layout[-2:] else 1
                 corner[axis] = code.let(f"{axis}.first", origin // edge) * edge
                 counts[axis] = code.let(f"{axis}.count", tile_count(buffer, axis, span))
-            at = {axis: loops.enter_context(code.loop(f"{axis}.at", counts[axis])) for axis in buffer.axes}
+            together = dict(zip(buffer.layout[-2:], walk.together, strict=True))
+            at = {x: loops.enter_context(code.loop(f"{x}.at", counts[x], together.get(x, 1))) for x in buffer.axes}
             lanes = first_lane(buffer, tuple(each._replace(origin=corner[each.axis]) for each in span), at)
             near = self._near(tile_index(buffer, at) * size)
             valid = self.access.valid.substitute(lanes)
@@ -128,13 +129,25 @@ class Transfer:
                 unproved = self.problem.transfers.unproved_bounds(self.access)
                 with self._checked([(index.substitute(lanes), size) for index, size in unproved]):
                     far = f"{self.tensors.pages(name)}.get_noc_addr({code.text(self._page(walk).substitute(lanes))})"
-                    code.line(self._tile_call(far, near, size, converts))
+                    if walk.together == (1, 1):
+                        code.line(self._tile_call(far, near, size, converts))
+                    else:
+                        code.line(self._piece_call(far, near, self._tiles_from(at, counts, together) * size))
         if converts and self.is_read:
             code.line("pieces.land();")
 
     def _page(self, walk: TileWalk) -> Expr:
         _, rows, columns = self.home.stored.matrices_in_call
         return (walk.matrix * ceil_div(rows, EDGE) + walk.row // EDGE) * ceil_div(columns, EDGE) + walk.column // EDGE
+
+    def _tiles_from(self, at: Mapping[str, Expr], counts: Mapping[str, Expr], together: Mapping[str, int]) -> Expr:
+        """From one tile to the last of its piece that is in the span. Rows go together only if whole."""
+        rows, columns = (minimum(most, counts[x] - at[x]) if x in at else expr(1) for x, most in together.items())
+        return (rows - 1) * together[self.buffer.layout[-1]] + columns
+
+    def _piece_call(self, far: str, near: str, nbytes: Expr) -> str:
+        size = self.code.text(nbytes)
+        return f"noc_async_read({far}, {near}, {size});" if self.is_read else f"noc_async_write({near}, {far}, {size});"
 
     def _tile_call(self, far: str, near: str, size: int, converts: bool) -> str:
         if self.is_read:

@@ -5,39 +5,39 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfold.errors import Error, Infeasible
 from meshfold.ir import tile
 from meshfold.ir.layout import Layouts
 from meshfold.plan.grid import Grid
+from meshfold.plan.pins import changed
 from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import ceil_div
-from meshfold.search.search import Trial, model_cycles, try_plan
+from meshfold.search.baselines.sweep import fastest
 
 CHUNKS = (32, 64, 128, 256, 512, 1024)
 _SIMULATED = 4
 
 
-def attention_plan(problem: Problem) -> Plan:
+def attention_plan(problem: Problem, is_expert: bool = False) -> Plan:
+    return fastest(problem, _plans(problem, is_expert), _SIMULATED * (1 + is_expert))
+
+
+def _plans(problem: Problem, is_expert: bool) -> Iterator[Plan]:
     queries, _, keys = _axes(problem)
-    is_decode = problem.extents.get(queries, 1) <= CHUNKS[0] and keys in problem.splittable
-    plans = (
-        _decode_plans(problem)
-        if is_decode
-        else (prefill_plan(problem, *pair) for pair in itertools.product(CHUNKS, CHUNKS))
-    )
-    trials: list[Trial] = []
-    refusal = None
-    for plan in sorted(plans, key=lambda plan: model_cycles(problem, plan)):
-        try:
-            trials.append(try_plan(problem, plan))
-        except Infeasible as error:
-            refusal = error
-        if len(trials) == _SIMULATED:
-            break
-    if not trials:
-        raise Error(f"TTNN's program fits at no chunk size: {refusal}")
-    return min(trials, key=lambda trial: trial.trace.cycles).plan
+    if problem.extents.get(queries, 1) <= CHUNKS[0] and keys in problem.splittable:
+        for plan in _decode_plans(problem):
+            yield from [plan, with_values_on_noc1(problem, plan)] if is_expert else [plan]
+        return
+    for chunks in itertools.product(CHUNKS, CHUNKS):
+        yield prefill_plan(problem, *chunks)
+        if is_expert:
+            yield from (prefill_plan(problem, *chunks, is_even=True, chains=chains) for chains in (False, True))
+
+
+def with_values_on_noc1(problem: Problem, plan: Plan) -> Plan:
+    leaf, (_, writer) = problem.machine.leaf, problem.machine.core.movers
+    values = [name for name, named in problem.accesses.items() if not named.is_store][-1]
+    return changed(plan, ("levels", leaf, "moves", values, "mover"), writer)
 
 
 def _axes(problem: Problem) -> tuple[str, str, str]:
@@ -52,25 +52,41 @@ def _spread_in_order(problem: Problem, counts: dict[str, int]) -> dict[str, int]
     return spread
 
 
-def prefill_plan(problem: Problem, query_chunk: int, key_chunk: int) -> Plan:
-    """Batches, then heads, then query chunks are spread. Cores that share a head pass its keys on, unless causal."""
+def _spread_evenly(problem: Problem, counts: dict[str, int]) -> dict[str, int]:
+    """The streaming kernel deals chunks over all the cores. This is the fold that comes nearest to that."""
+    cores = problem.machine.instances(problem.machine.leaf)
+    useful = (sorted({ceil_div(count, share) for share in range(1, count + 1)}) for count in counts.values())
+    spreads = (ways for ways in itertools.product(*useful) if math.prod(ways) <= cores)
+    best = min(
+        spreads, key=lambda ways: (math.prod(map(ceil_div, counts.values(), ways)), -math.prod(ways), ways[::-1])
+    )
+    return dict(zip(counts, best, strict=True))
+
+
+def prefill_plan(
+    problem: Problem, query_chunk: int, key_chunk: int, is_even: bool = False, chains: bool = False
+) -> Plan:
+    """Batches, then heads, then query chunks are spread. Cores that share a head pass its keys on.
+
+    Causal ones do so only with `chains`, and then only between those that have the same queries.
+    """
     queries, _, keys = _axes(problem)
     counts = {
         axis: ceil_div(problem.extents[axis], query_chunk if axis == queries else 1) for axis in problem.kernel.grid
     }
-    spread = _spread_in_order(problem, counts)
+    spread = (_spread_evenly if is_even else _spread_in_order)(problem, counts)
     plan = _plan(problem, spread, {queries: query_chunk, keys: key_chunk})
     level = plan.levels[problem.machine.leaf]
-    if problem.stops:
-        # TTNN mirrors chunks only when each core has an even number. Always doing so is no slower.
-        return replace(plan, levels={problem.machine.leaf: replace(level, deal="snake")})
+    if problem.stops:  # TTNN mirrors chunks only when each core has an even number. Always doing so is no slower.
+        level = replace(level, deal="snake")
     grid = Grid.of(problem.machine.leaf, level)
     row = grid.lattice(grid.dimensions_of(queries))
-    share = "multicast" if row and row.rows == 1 and row.is_rectangle else "forward"
+    share = "multicast" if row and row.rows == 1 and row.is_rectangle and not problem.stops else "forward"
+    sharing = ({*counts} - {queries} if chains else set()) if problem.stops else {queries}
     moves = dict(level.moves)
     for name, named in problem.accesses.items():
         dimensions = grid.dimensions_without(named.access.axes)
-        modes = tuple(share if level.fold[dimension].axis == queries else "separate" for dimension in dimensions)
+        modes = tuple(share if level.fold[dimension].axis in sharing else "separate" for dimension in dimensions)
         moves[name] = replace(moves[name], share=modes or ("separate",))  # type: ignore[arg-type]
     return replace(plan, levels={problem.machine.leaf: replace(level, moves=moves)})
 
@@ -96,5 +112,5 @@ def _plan(problem: Problem, spread: dict[str, int], sizes: dict[str, int]) -> Pl
         width=machine.array(machine.leaf).shape[0],
         moves={name: Move(writer, 1) if named.is_store else Move(reader) for name, named in problem.accesses.items()},
     )
-    tensors = {name: problem.default_placement(name) for name in problem.tensors}
+    tensors = problem.default_placements
     return Plan(problem.kernel.title.data, {machine.leaf: level}, tensors)

@@ -23,47 +23,44 @@ class Config(NamedTuple):
     depth: int
 
 
-def _axes(problem: Problem) -> tuple[str, str, str]:
+def axes_of(problem: Problem) -> tuple[str, str, str]:
     return Layouts(problem.kernel).dot_axes(next(tile.find(problem.kernel, tile.DotOp)))
 
 
-def _tiles(problem: Problem) -> list[int]:
-    return [ceil_div(problem.extents.get(axis, 1), TILE) for axis in _axes(problem)]
+def tiles_of(problem: Problem) -> list[int]:
+    return [ceil_div(problem.extents.get(axis, 1), TILE) for axis in axes_of(problem)]
 
 
 def default_config(problem: Problem) -> Config:
-    (m, k, n), (x, y) = _tiles(problem), problem.machine.array(problem.machine.leaf).shape
+    (m, k, n), (x, y) = tiles_of(problem), problem.machine.array(problem.machine.leaf).shape
     is_narrow = max(m, n) // min(m, n) > _NARROW or min(m, n) == 1
-    side = next((side for side in (16, 8, 4, 2) if _fits(problem, side, side, 2)), 1)
-    rows, columns = ceil_div(m, side), ceil_div(n, side)
-    is_small = rows <= y and columns <= x and rows * columns > 1
     fixed_depth = [2 - k % 2]
-    if (is_small and rows == 1) or (is_narrow and n > m):
+    if is_narrow and n > m:
         return _shrunk(problem, Config("mcast_1d_in0", (m, ceil_div(n, x * y)), (0, 0), 0), fixed_depth)
-    if (is_small and columns == 1) or is_narrow:
+    if is_narrow:
         return _shrunk(problem, Config("mcast_1d_in1", (ceil_div(m, x * y), n), (0, 0), 0), fixed_depth)
-    depths = _divisors(1 if k % x else k // x)
+    depths = divisors(1 if k % x else k // x)
     return _shrunk(problem, Config("mcast_2d", (ceil_div(m, y), ceil_div(n, x)), (0, 0), 0), depths)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]
 
 
 def _shrunk(problem: Problem, config: Config, depths: list[int]) -> Config:
-    """The largest block that fits, at the greatest depth at which any does."""
-    heights, widths = ([side, 1, *_divisors(side)[1:-1]] for side in config.share)
+    """The largest block that fits at any depth, and the greatest depth for that."""
+    heights, widths = ([side, 1, *divisors(side)[1:-1]] for side in config.share)
     squarest: dict[int, tuple[int, int]] = {}
     for block in ((height, width) for height in heights for width in widths):
         if max(block) <= max(squarest.get(math.prod(block), block)):
             squarest[math.prod(block)] = block
-    options = (config._replace(block=squarest[area], depth=d) for d in depths for area in sorted(squarest)[::-1])
+    options = (config._replace(block=squarest[area], depth=d) for area in sorted(squarest)[::-1] for d in depths)
     return next(
-        (each for each in options if _fits(problem, *each.block, each.depth)), config._replace(block=(1, 1), depth=1)
+        (each for each in options if fits(problem, *each.block, each.depth)), config._replace(block=(1, 1), depth=1)
     )
 
 
-def _fits(problem: Problem, height: int, width: int, depth: int) -> bool:
+def fits(problem: Problem, height: int, width: int, depth: int) -> bool:
     sizes = {
         name: problem.tensors[each.access.tensor].dtype.nbytes(TILE * TILE) for name, each in problem.accesses.items()
     }
@@ -73,13 +70,21 @@ def _fits(problem: Problem, height: int, width: int, depth: int) -> bool:
     return need < problem.machine.memory(problem.machine.leaf).usable
 
 
+def _subblock(problem: Problem, block: tuple[int, int], is_sharded: bool) -> tuple[int, int]:
+    """The largest that divides the block, and the squarest of those. A shard is written in the order of its tiles."""
+    shapes = [(height, width) for height in divisors(block[0]) for width in divisors(block[1])]
+    fitting = [shape for shape in shapes if math.prod(shape) <= problem.units.registers]
+    in_order = [shape for shape in fitting if not is_sharded or shape[0] == 1 or shape[1] == block[1]]
+    return max(in_order, key=lambda shape: (math.prod(shape), min(shape), shape[0]))
+
+
 def default_matmul_plan(problem: Problem) -> Plan:
     return matmul_plan(problem, default_config(problem))
 
 
 def matmul_plan(problem: Problem, config: Config, in_scratchpads: frozenset[str] = frozenset()) -> Plan:
     """A is sent along rows on NoC1, and B down columns on NoC0, by the mover that also writes the result."""
-    machine, (m, k, n), (rows, _, columns) = problem.machine, _axes(problem), _tiles(problem)
+    machine, (m, k, n), (rows, _, columns) = problem.machine, axes_of(problem), tiles_of(problem)
     across, (on_noc0, on_noc1) = machine.array(machine.leaf).shape[0], machine.core.movers
     spread = {m: ceil_div(rows, config.share[0]), n: ceil_div(columns, config.share[1])}
     width = spread[n]
@@ -106,6 +111,7 @@ def matmul_plan(problem: Problem, config: Config, in_scratchpads: frozenset[str]
         fold=tuple(MeshDimension(axis, size) for axis, size in spread.items() if size > 1),
         width=width,
         swap_from=(width // 2 + 1, 1) if config.program == "mcast_2d" and not in_scratchpads else None,
+        registers=_subblock(problem, config.block, len(in_scratchpads) > 0),
         moves=moves,
     )
     tensors = {

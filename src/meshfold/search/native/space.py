@@ -26,7 +26,7 @@ class NativeSpace(Space):
 
     def starts(self) -> Iterator[Plan]:
         problem, leaf = self.problem, self.machine.leaf
-        tensors = {name: problem.default_placement(name) for name in problem.tensors}
+        tensors = problem.default_placements
         mover = next(iter(self.machine.core.movers))
         moves = {name: Move(mover, 1, pack=self._packings(named)[0]) for name, named in problem.accesses.items()}
         registers = usual_registers(self.machine)[0] if self.multiplies else None

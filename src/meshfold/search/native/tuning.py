@@ -47,7 +47,7 @@ _LONGEST_TIMED_SECONDS = 10.0
 def is_small_enough_to_time(problem: Problem) -> bool:
     """Timing fills every tensor and runs the whole kernel. Past these limits, the model alone chooses."""
     nbytes = sum(tensor.dtype.nbytes(tensor.size) for tensor in problem.tensors.values())
-    default = {name: problem.default_placement(name) for name in problem.tensors}
+    default = problem.default_placements
     least_seconds = problem.machine.seconds(lower_bound(problem, default).cycles)
     return nbytes <= _MOST_BYTES_TIMED and least_seconds <= _LONGEST_TIMED_SECONDS
 
@@ -60,7 +60,7 @@ def model_cycles(problem: Problem, plan: Plan) -> float:
 def finalists(problem: Problem, pins: Pins, constants: Collection[str], with_rivals: bool = True) -> list[Plan]:
     """The model's favourite, then the best few that differ from it and from each other."""
     check_kernel(problem)
-    default = {name: problem.default_placement(name) for name in problem.tensors}
+    default = problem.default_placements
     space = NativeSpace(problem, pins, lower_bound(problem, default), constants)
     ranking = Ranking(space, pins, Boundary(), CacheModel, _BLOCKS_KEPT)
     if not (ranked := ranking.best(space.starts())):

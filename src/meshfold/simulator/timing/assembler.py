@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.ir import Block, Operation
 
 from meshfold.dtypes import Array, DType
-from meshfold.ir import flow
+from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import TRUE, Call, Expr, ExprLike, ceil_div, expr, linear, maximum, minimum, product, var
 from meshfold.ir.ranges import bounds
@@ -61,6 +61,10 @@ class Assembler:
     def assemble(self, op: flow.EngineOp) -> list[Instruction]:
         self.cursors, self._scopes, self._level = [], [_Scope(set())], op.engine.data.level
         self._engine, self._datapaths = op.engine.data.name, op.engine.data.datapaths
+        self._places = op.engine.data.places
+        has_two_in_flight = any(each.transfers.data == "earlier" for each in tile.find(op, flow.AwaitOp))
+        self._reads = self.register(("reads", self._engine)) if has_two_in_flight else self._value(Kind.READS.value)
+        """The register that has the Kind of the latest read."""
         self._block(op.block)
         return [*self._scopes[0].code, (Op.END, 0, 0, 0)]
 
@@ -91,24 +95,49 @@ class Assembler:
                     self.cursors.append(cursor)
                 self._emit(_QUEUE_OPS[type(op)], self.cursors.index(cursor), self._value(op.count.data))
             case flow.AwaitOp():
-                self._emit(Op.AWAIT, Kind[op.transfers.data.upper()])
+                self._await(op.transfers.data)
             case flow.SignalOp():
                 self._to_peers(Op.SIGNAL, op.peers.data, semaphore=self.semaphores.index(op.subject.data))
             case flow.PeerTransferOp():
                 kind = Op.SEND if isinstance(op, flow.SendOp) else Op.COLLECT
                 self._to_peers(kind, op.peers.data, nbytes=self.buffers[op.source.data.buffer].slot_bytes)
-            case flow.TensorTransferOp():
+            case flow.TensorTransferOp() if not self.buffers[op.slot.data.buffer].shard:
                 self._tensor_transfer(op)
             case flow.StagedTransferOp():
                 self._staged_transfer(op)
             case flow.ComputeOp() | flow.MaskOp() | flow.PadOp():
                 height, width = op.subblock.data if isinstance(op, flow.ComputeOp) else (1, 1)
-                ticks, on_matrix = self.pricing.price(op, (height, width), self._datapaths)
-                self._emit(Op.BUSY, Cause.MATRIX if on_matrix else Cause.VECTOR, self._value(ticks))
-            case flow.FenceOp() | flow.ConfigureOp() if pause := self.pricing.pause(op):
-                self._emit(Op.BUSY, Cause.VECTOR, self._value(expr(pause)))
+                price = self.pricing.price(op, (height, width), self._datapaths)
+                self._emit(Op.BUSY, Cause.MATRIX if price.on_matrix else Cause.VECTOR, self._value(price.ticks))
+                if price.packing != expr(0):
+                    self._emit(Op.PACK, 0, self._value(price.packing), self._value(price.tail))
+            case flow.ConfigureOp() if op.setting.data.part in ("packer", "accumulate"):
+                self._emit(Op.PACK, 0, self._value(self.pricing.pause(op)), self._value(0))
+            case flow.FenceOp() | flow.ConfigureOp():
+                if isinstance(op, flow.FenceOp):
+                    self._emit(Op.FENCE, 0)
+                self._emit(Op.BUSY, Cause.VECTOR, self._value(self.pricing.pause(op)))
+
+    def _await(self, transfers: str) -> None:
+        has_two_in_flight = self._reads != self._value(Kind.READS.value)
+        if has_two_in_flight and transfers in ("earlier", "reads"):
+            earlier = self.register("earlier reads")
+            self._other_kind(earlier)
+            self._emit(Op.AWAIT, 0, earlier)
+        if transfers != "earlier":
+            self._emit(Op.AWAIT, 0, self._reads if transfers == "reads" else self._value(Kind[transfers.upper()].value))
+
+    def _other_kind(self, register: int) -> None:
+        """Sets it to the Kind of reads that the latest is not."""
+        self._emit(Op.EQUAL, register, self._reads, self._value(Kind.READS.value))
+        self._emit(Op.MULTIPLY, register, register, self._value(Kind.OTHER_READS.value))
 
     def _to_peers(self, kind: Op, peers: flow.Peers, **fields: int) -> None:
+        if self._places and kind is Op.SEND and peers.columns * peers.rows > 1:
+            # It goes to the rectangle around scattered cores. The array's own endpoints lie before theirs.
+            columns, rows = (max(line) + 1 for line in zip(*self._places, strict=True))
+            before = self.fabric.first_instance[peers.level] - len(self.fabric.endpoints)
+            peers = flow.Peers(peers.level, expr(before), expr(0), columns, rows)
         lattice = {"columns": peers.columns, "rows": peers.rows, "x_step": peers.x_step, "y_step": peers.y_step}
         level = self.machine.depth(peers.level)
         self._transfer(kind, level=level, x=self._value(peers.x), y=self._value(peers.y), **lattice, **fields)
@@ -120,13 +149,15 @@ class Assembler:
             table = self.homes[found.table]
             self._access(Op.READ, Access(table.name, index_at(found.args[0], table.shape)), op.span.data, table.dtype)
         if lookups:
-            self._emit(Op.AWAIT, Kind.READS)
+            self._await("reads")
+        if isinstance(op, flow.ReadOp) and self._reads != self._value(Kind.READS.value):
+            self._other_kind(self._reads)
         if op.how:
             self._walk(op, op.how.data)
             return
         if access.combine:
             self._access(Op.READ, access, op.span.data, dtype)
-            self._emit(Op.AWAIT, Kind.READS)
+            self._await("reads")
         self._access(Op.READ if isinstance(op, flow.ReadOp) else Op.WRITE, access, op.span.data, dtype)
 
     def _walk(self, op: flow.TensorTransferOp, walk: Walk) -> None:
@@ -137,6 +168,8 @@ class Assembler:
         if isinstance(walk, TileWalk):
             turn, page = by_tiles(op, walk, slot, home, self.machine.tile, is_known), home.page
             dealing |= {"pages_down": -(-home.stored.matrices[1] // page[0]), "pitch": home.pitch}
+            rows, columns = (count * edge for count, edge in zip(walk.together, self.machine.tile, strict=True))
+            dealing |= {"piece_rows": rows, "piece_columns": columns}
         else:
             turn, page = by_runs(op, walk, slot, home, price, self._ranges, is_known), (1, price.contiguous)
             dealing |= {"tile_rows": 1, "tile_columns": 1}
@@ -144,15 +177,15 @@ class Assembler:
         self._issue(expr(math.ceil(math.prod(slot.shape) * price.per_filled_lane * TICKS)))
         with self._loops(turn.loops), self._only_if(self._at_worst(turn.valid)):
             if access.combine:
-                self._emit(Op.AWAIT, Kind.WRITES)
+                self._await("writes")
                 self._window(Op.READ, turn.matrix, turn.corners, page, home.stored.dtype, **dealing)
-                self._emit(Op.AWAIT, Kind.READS)
+                self._await("reads")
             self._issue(turn.runs * round(price.per_run * TICKS) + turn.lanes * round(price.per_lane * TICKS))
             self._window(
                 Op.WRITE if is_store else Op.READ, turn.matrix, turn.corners, page, home.stored.dtype, **dealing
             )
         if price.is_staged and not is_store:
-            self._emit(Op.AWAIT, Kind.READS)
+            self._await("reads")
 
     def _issue(self, ticks: Expr) -> None:
         if ticks != expr(0):
@@ -205,12 +238,13 @@ class Assembler:
         dtype: DType,
         **fields: int,
     ) -> None:
+        sides = *page, *self.machine.tile
         self._transfer(
             kind,
             matrix=self._value(matrix),
             **dict(zip(("top", "bottom", "left", "right"), map(self._value, corners), strict=True)),
             **dict(zip(("page_rows", "page_columns"), page, strict=True)),
-            **dict(zip(("tile_rows", "tile_columns"), self.machine.tile, strict=True)) | fields,
+            **dict(zip(("piece_rows", "piece_columns", "tile_rows", "tile_columns"), sides, strict=True)) | fields,
             element_bytes=dtype.bytes_per_element,
         )
 
@@ -218,7 +252,7 @@ class Assembler:
         row = np.zeros(1, TRANSFER)[0]
         for name, value in fields.items():
             row[name] = value
-        self._emit(kind, len(self.transfers))
+        self._emit(kind, len(self.transfers), self._reads)
         self.transfers.append(row)
 
     @contextmanager
@@ -256,8 +290,8 @@ class Assembler:
         body = self._scopes.pop().code
         self._scopes[-1].code += [(Op.JUMP_UNLESS, len(body) + 1, test, 0), *body]
 
-    def _emit(self, op: Op, a: int, b: int = 0) -> None:
-        self._scopes[-1].code.append((op, a, b, 0))
+    def _emit(self, op: Op, a: int, b: int = 0, c: int = 0) -> None:
+        self._scopes[-1].code.append((op, a, b, c))
 
     def _value(self, value: ExprLike) -> int:
         """The register that holds `value`."""

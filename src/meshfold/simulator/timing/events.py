@@ -3,7 +3,7 @@
 Engines run their instructions until they must wait. Transfers are cut into packets, which follow the
 machine's routes and queue for each port, link and bank in the order in which they reach it. A packet cuts
 through free links at once, and the latency of its hops is added when it arrives. A multicast takes its
-whole tree together, as a network that reserves the path first does.
+whole tree together. Where paths are reserved first, it keeps other multicasts off that tree until its last packet.
 """
 
 from typing import Any
@@ -24,6 +24,7 @@ from meshfold.simulator.timing.tables import (
     KIND,
     MULTICAST,
     ORDER,
+    PACKED,
     PACKET,
     QUEUED,
     RESUME,
@@ -41,6 +42,8 @@ from meshfold.simulator.timing.tables import (
 )
 
 _step_and_hops = compiled(step_and_hops)
+_REQUEST: Any = np.int64(-1)
+"""The hop of a read that its memory has yet to take up."""
 
 
 @compiled
@@ -181,7 +184,7 @@ def _finish(s: State, engine: int, kind: int, time: float) -> None:
     e = s.engines[engine]
     e.pending[kind] -= 1
     e.landed[kind] = max(e.landed[kind], time)
-    if e.pending[kind] == 0 and e.waiting == Cause.TRANSFER.value:
+    if e.pending[kind] == 0 and e.waiting == Cause.TRANSFER.value and e.awaited == kind:
         _wake(s, engine, e.landed[kind])
 
 
@@ -199,20 +202,28 @@ def _move_packet(s: State, now: float, engine: int, source: int, target: int, nb
     """Takes a packet onward from `hop`. Past the first, its turn at the hop before has just come."""
     index, free_at, path = s.engines[engine].network, s.free_at, s.path
     start, end = s.endpoints[source, index], s.endpoints[target, index]
+    if hop == _REQUEST and start.request > 0:
+        turn = max(now, free_at[start.requests])
+        free_at[start.requests] = turn + start.request
+        if turn > now:
+            _schedule(s, turn, PACKET, engine, source, target, nbytes, 0, kind)
+            return
     length, latency = _route(s, source, target, index)
     network = _network(s, start.level, index)
     wire = nbytes + network.header_bytes
+    is_posted = kind == Kind.WRITES.value or kind == Kind.SENDS.value
     slowest = 0.0
     for at in range(length):
         at_bank = (at == 0 and start.is_bank) or (at == length - 1 and end.is_bank)
         duration = (nbytes if at_bank else wire) / s.path_rates[at]
+        duration += (start.access if at == 0 else end.access) if at_bank else 0.0
         slowest = max(slowest, duration)
         if at < hop:
             continue
         turn = max(now, free_at[path[at]])
         # A packet that queued behind another flow has backed up into the routers behind it.
         if turn > now and 0 < at < length - 1 and s.last_user[path[at]] != engine:
-            duration *= 1 + network.contention_loss
+            duration *= 1 + (network.contention_loss if is_posted else network.reply_loss)
         free_at[path[at]], s.last_user[path[at]] = turn + duration, engine
         s.busy[path[at]] += duration
         if turn > now and at < length - 1:
@@ -237,6 +248,15 @@ def _peer(s: State, engine: int, t: Table, column: int, row: int) -> int:
 
 
 @compiled
+def _member(s: State, engine: int, t: Table, corner: int, number: int) -> int:
+    """The last row and column go first, then the first ones, as the routes to them pass most of the others."""
+    array = s.levels[t.level]
+    down, across = (number // t.columns - 1) % t.rows, (number - 1) % t.columns
+    stride = s.levels[s.engines[engine].level].instances // array.instances
+    return int(corner + (down * t.y_step * array.columns + across * t.x_step) * stride)
+
+
+@compiled
 def _branch(s: State, root: int, peer: int, index: int, is_outward: bool) -> tuple[int, float]:
     """Fills the path with one member's part of a tree. If another's route has passed it, that is only its port."""
     end = s.endpoints[peer, index]
@@ -257,16 +277,13 @@ def _branch(s: State, root: int, peer: int, index: int, is_outward: bool) -> tup
 def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nbytes: int, kind: int) -> None:
     """The tree is the union of the routes to the receivers. A collection runs it in reverse."""
     e, t = s.engines[engine], s.transfers[row]
-    columns, stride = s.levels[t.level].columns, s.levels[e.level].instances // s.levels[t.level].instances
     network = _network(s, t.level, e.network)
     wire, acknowledging = nbytes + network.header_bytes, t.columns * t.rows * network.acknowledge
     turn, slowest, farthest = now, 0.0, 0.0
     for taking in (False, True):
         s.counters[WALKS] += 1
         for member in range(t.columns * t.rows):
-            # The last row and column go first, then the first ones, as the routes to them pass most of the others.
-            down, across = (member // t.columns - 1) % t.rows, (member - 1) % t.columns
-            peer = corner + (down * t.y_step * columns + across * t.x_step) * stride
+            peer = _member(s, engine, t, corner, member)
             if peer == e.endpoint:
                 continue
             length, latency = _branch(s, e.endpoint, peer, e.network, kind == Kind.SENDS.value)
@@ -294,12 +311,12 @@ def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nb
 def _launch(s: State, time: float, engine: int, source: int, target: int, nbytes: int, kind: int) -> None:
     e = s.engines[engine]
     e.pending[kind] += 1
-    _schedule(s, time, PACKET, engine, source, target, nbytes, 0, kind)
+    _schedule(s, time, PACKET, engine, source, target, nbytes, _REQUEST, kind)
 
 
 @compiled
 def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> float:
-    """Asks for the next packets of a window, a page at a time. Returns when the engine is free again.
+    """Asks for the next packets of a window, a contiguous piece at a time. Returns when the engine is free again.
 
     `page` counts the packets asked for so far, and is 0 once all have been.
     """
@@ -308,26 +325,29 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
     left, right = r[t.left] // t.tile_columns * t.tile_columns, -(-r[t.right] // t.tile_columns) * t.tile_columns
     if r[t.bottom] <= r[t.top] or r[t.right] <= r[t.left]:
         return now
-    across = (right - 1) // t.page_columns - left // t.page_columns + 1
-    pages = across * ((bottom - 1) // t.page_rows - top // t.page_rows + 1)
+    across = (right - 1) // t.piece_columns - left // t.piece_columns + 1
+    pages = across * ((bottom - 1) // t.piece_rows - top // t.piece_rows + 1)
     packet_bytes = _network(s, e.level, e.network).packet_bytes
-    per_page = -(-int(np.ceil(t.page_rows * t.page_columns * t.element_bytes)) // packet_bytes)
+    per_page = -(-int(np.ceil(t.piece_rows * t.piece_columns * t.element_bytes)) // packet_bytes)
+    is_write = kind == Kind.WRITES.value
     first_bank = (
         t.first_bank + e.instance * s.levels[t.level].instances // s.levels[e.level].instances * t.banks_per_instance
     )
     for _ in range(BURST):
         page, packet = divmod(e.page, per_page)
-        row, column = top // t.page_rows + page // across, left // t.page_columns + page % across
-        rows = min(bottom, (row + 1) * t.page_rows) - max(top, row * t.page_rows)
-        columns = min(right, (column + 1) * t.page_columns) - max(left, column * t.page_columns)
+        row, column = top // t.piece_rows + page // across, left // t.piece_columns + page % across
+        first_row, first_column = max(top, row * t.piece_rows), max(left, column * t.piece_columns)
+        rows = min(bottom, (row + 1) * t.piece_rows) - first_row
+        columns = min(right, (column + 1) * t.piece_columns) - first_column
         remaining = int(np.ceil(rows * columns * t.element_bytes)) - packet * packet_bytes
+        row, column = first_row // t.page_rows, first_column // t.page_columns
         bank = first_bank + ((r[t.matrix] * t.pages_down + row) * t.pitch + column) % t.banks
         nbytes = min(remaining, packet_bytes)
-        now += e.read_issue if kind == Kind.READS.value else e.write_issue
+        now += e.write_issue if is_write else e.read_issue
         now += e.addressing if packet == 0 and t.banks > 1 else 0.0
         if s.endpoints[bank, e.network].is_bank and not t.banks_per_instance:
             s.counters[BANK_BYTES] += nbytes
-        if kind == Kind.READS.value:
+        if not is_write:
             asked = now + _route(s, e.endpoint, bank, e.network)[1] + s.endpoints[bank, e.network].latency
             _launch(s, asked, engine, bank, e.endpoint, nbytes, kind)
         else:
@@ -340,18 +360,40 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
 
 
 @compiled
+def _reserve_tree(s: State, now: float, engine: int, t: Table, corner: int) -> float:
+    """A path is reserved to the farthest receiver and back, once no other multicast has it. Returns that time."""
+    e, network = s.engines[engine], _network(s, t.level, s.engines[engine].network)
+    packets = -(-t.nbytes // network.packet_bytes)
+    sending = t.nbytes / network.rate + packets * (
+        network.header_bytes / network.rate + t.columns * t.rows * network.acknowledge
+    )
+    farthest = 0.0
+    for taking in (False, True):
+        s.counters[WALKS] += 1
+        for member in range(t.columns * t.rows):
+            peer = _member(s, engine, t, corner, member)
+            length, latency = (0, 0.0) if peer == e.endpoint else _branch(s, e.endpoint, peer, e.network, True)
+            farthest = max(farthest, latency - network.entry)
+            for at in range(length):
+                if taking:
+                    s.reserved_until[s.path[at]] = now + sending
+                else:
+                    now = max(now, s.reserved_until[s.path[at]])
+        now += 0.0 if taking else network.multicast_setup + 2 * farthest
+    return now
+
+
+@compiled
 def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
     """Starts a signal, a send or a collection. Returns when the engine is free, or -1 if it must wait."""
     e, t = s.engines[engine], s.transfers[row]
     network, corner = _network(s, t.level, e.network), e.endpoint + _peer(s, engine, t, 0, 0)
     many = t.columns * t.rows > 1
-    if many and network.multicast_setup > 0:
-        # The path is reserved to the farthest receiver and back. A send's later packets are linked to its first.
-        farthest = 0.0
-        for member in range(t.columns * t.rows):
-            peer = e.endpoint + _peer(s, engine, t, member % t.columns, member // t.columns)
-            farthest = max(farthest, _route(s, e.endpoint, peer, e.network)[1] - network.entry)
-        now += network.multicast_setup + 2 * farthest
+    # A send's later packets are linked to its first, and so is the signal that follows it.
+    if many and network.multicast_setup > 0 and not (e.is_linked and op == Op.SIGNAL.value):
+        asked, now = now, _reserve_tree(s, now, engine, t, corner)
+        _spend(s, engine, Cause.TRANSFER.value, asked, now if op == Op.SEND.value else asked)
+    e.is_linked = many and op == Op.SEND.value
     if op == Op.SIGNAL.value:
         now += e.write_issue
         for member in range(t.columns * t.rows):
@@ -410,9 +452,15 @@ def _use_queue(s: State, now: float, engine: int, op: int, cursor: Table, count:
         cause = Cause.EMPTY_QUEUE.value if op == Op.PUSH.value else Cause.FULL_QUEUE.value
         if not claiming and s.engines[other.engine].waiting == cause:
             _wake(s, other.engine, now)
-    if op == Op.RESERVE.value and cursor.place + count - slowest > cursor.slots:
+    if op == Op.RESERVE.value and cursor.place + cursor.unpacked + count - slowest > cursor.slots:
         return Cause.FULL_QUEUE.value
     return Cause.EMPTY_QUEUE.value if op == Op.WAIT.value and slowest - cursor.place < count else -1
+
+
+@compiled
+def _wait_for_packer(s: State, engine: int, time: float, until: float) -> float:
+    _spend(s, engine, Cause.VECTOR.value, time, until)
+    return max(time, until)
 
 
 @compiled
@@ -431,15 +479,25 @@ def _run_engine(s: State, now: float, engine: int) -> None:
             e.last_work = time if r[i.b] else e.last_work
         elif i.op == Op.LOOKUP.value:
             r[i.a] = s.integers[r[i.b]]
+        elif i.op == Op.PACK.value:
+            tail = r[i.c] / TICKS
+            e.packed = max(time + tail, e.packed + r[i.b] / TICKS)
+            # The registers have two halves, so the arithmetic is at most two rounds ahead.
+            time = _wait_for_packer(s, engine, time, e.packed - 2 * tail) if tail else time
+        elif i.op == Op.FENCE.value:
+            time = _wait_for_packer(s, engine, time, e.packed)
         elif time > now:
             _resume_at(s, time, engine)
             return
         elif i.op == Op.END.value:
-            e.finished = now
+            e.finished = max(now, e.packed)
             return
         else:
             blocked = -1
-            if i.op <= Op.POP.value:
+            if i.op == Op.PUSH.value and e.packed > now:
+                s.cursors[e.cursors + i.a].unpacked += r[i.b]
+                _schedule(s, e.packed, PACKED, engine, e.cursors + i.a, 0, r[i.b], 0, i.op)
+            elif i.op <= Op.POP.value:
                 blocked = _use_queue(s, now, engine, i.op, s.cursors[e.cursors + i.a], r[i.b])
             elif i.op == Op.ACQUIRE.value:
                 owner, number = divmod(e.semaphores + i.a, s.semaphores.shape[1])
@@ -449,13 +507,14 @@ def _run_engine(s: State, now: float, engine: int) -> None:
                     s.semaphores[owner, number] -= r[i.b]
                     time += e.sync
             elif i.op == Op.AWAIT.value:
-                if e.pending[i.a]:
+                e.awaited = r[i.b]
+                if e.pending[e.awaited]:
                     blocked = Cause.TRANSFER.value
                 else:
-                    _spend(s, engine, Cause.TRANSFER.value, now, e.landed[i.a])
-                    time = max(time, e.landed[i.a])
+                    _spend(s, engine, Cause.TRANSFER.value, now, e.landed[e.awaited])
+                    time = max(time, e.landed[e.awaited])
             elif i.op >= Op.READ.value:
-                kind = Kind.READS.value if i.op == Op.READ.value else Kind.WRITES.value
+                kind = r[i.b] if i.op == Op.READ.value else Kind.WRITES.value
                 time = _issue_window(s, now, engine, s.transfers[i.a], kind)
             else:
                 time = _to_peers(s, now, engine, i.op, i.a)
@@ -489,6 +548,9 @@ def advance(s: State, most_events: int, headroom: int) -> None:
             _move_packet(s, now, engine, source, target, nbytes, hop, kind)
         elif what == MULTICAST:
             _move_multicast(s, now, engine, source, target, nbytes, kind)
+        elif what == PACKED:
+            s.cursors[source].unpacked -= nbytes
+            _use_queue(s, now, engine, kind, s.cursors[source], nbytes)
         else:
             owner, number = divmod(source, s.semaphores.shape[1])
             s.semaphores[owner, number] += 1

@@ -52,7 +52,7 @@ class Fabric:
                 self.link_resources[name, index] = slice(first, self.resources)
                 routing = (network.topology == "torus", direction_of(network), network.order == "yx")
                 timing: tuple[float, ...] = (network.hop_cycles, network.entry_cycles, network.multicast_setup_cycles)
-                timing += (network.acknowledge_cycles, network.contention_loss)
+                timing += (network.acknowledge_cycles, network.loss(is_reply=False), network.loss(is_reply=True))
                 networks.append(
                     (*routing, network.packet_bytes, network.header_bytes, first, network.bytes_per_cycle, *timing)
                 )
@@ -72,7 +72,7 @@ class Fabric:
         self.port_resources[name] = slice(self.resources - 2 * count * networks, self.resources)
 
     def _add_banks(self, name: str) -> None:
-        """A bank does one thing at a time, whichever network asks."""
+        """A bank does one thing at a time, whichever network asks. It takes requests on each at a rate of its own."""
         machine = self.machine
         count, each = machine.banks(name), len(machine.memory(name).banks)
         self.first_bank[name] = len(self.endpoints)
@@ -84,6 +84,8 @@ class Fabric:
         table["fabric"], table["is_bank"] = (numbers // each)[:, None], 1
         table["port_in"] = table["port_out"] = first + numbers[:, None]
         self.bank_resources[name] = slice(first, first + count)
+        table["access"], table["request"] = machine.memory(name).access_cycles, machine.memory(name).request_cycles
+        table["requests"] = self._take(table.size) + np.arange(table.size).reshape(table.shape)
 
     def _add(self, owner: str, array_of: str, count: int, rate: float) -> np.ndarray:
         self.endpoints = np.concatenate([self.endpoints, np.zeros((count, self._width), ENDPOINT)])

@@ -27,7 +27,7 @@ class Trace:
 
     cycles: float
     math_cycles: float
-    """From the start to the end of the last core's last computation."""
+    """From the kernel's start to the end of the last core's last computation."""
     dram_bytes: int
     loads: dict[str, float]
     spent: dict[str, dict[str, float]]
@@ -122,7 +122,7 @@ def _trace(state: State, kinds: dict[str, slice], machine: Machine) -> Trace:
     }
     return Trace(
         cycles=cycles,
-        math_cycles=float(cores["last_work"].max()),
+        math_cycles=max(float(cores["last_work"].max()) - machine.header.start_cycles, 0),
         dram_bytes=int(state.counters[BANK_BYTES]),
         loads={name: float(time) / max(cycles, 1e-9) for name, time in busy.items()},
         spent={

@@ -18,14 +18,15 @@ def initial_state(
     program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]
 ) -> tuple[State, dict[str, slice]]:
     instances, assembler = Instances(machine), Assembler(program, machine, fabric, integers)
-    semaphores = np.zeros((len(fabric.endpoints), max(1, len(assembler.semaphores))), np.int64)
+    endpoints = _endpoints(program, instances, fabric)
+    semaphores = np.zeros((len(endpoints), max(1, len(assembler.semaphores))), np.int64)
     code: list[Instruction] = []
     tables, cursors, kinds, count = [], _Cursors(), {}, 0
     for op in program.engines:
         engine, numbers = op.engine.data, instances.running(op.engine.data)
         table = np.zeros(len(numbers), ENGINE)
         table["level"], table["instance"], table["pc"] = machine.depth(engine.level), numbers, len(code)
-        table["endpoint"] = fabric.first_instance[engine.level] + numbers
+        table["endpoint"] = (len(fabric.endpoints) if engine.places else fabric.first_instance[engine.level]) + numbers
         table["network"] = engine.network.evaluate(instances.coordinates(engine.level, numbers))
         table["semaphores"] = table["endpoint"] * semaphores.shape[1]
         table["waiting"] = table["finished"] = table["span"] = -1
@@ -61,19 +62,31 @@ def initial_state(
         fabric.levels,
         fabric.networks,
         fabric.positions,
-        fabric.endpoints,
+        endpoints,
         free_at=np.zeros(fabric.resources),
+        reserved_until=np.zeros(fabric.resources),
         last_user=np.zeros(fabric.resources, np.int64),
         last_walk=np.zeros(fabric.resources, np.int64),
         busy=np.zeros(fabric.resources),
         path=np.zeros(longest_path, np.int64),
         path_rates=np.zeros(longest_path),
-        times=np.zeros(len(queued)),
+        times=np.full(len(queued), float(machine.header.start_cycles)),
         events=queued,
         counters=np.array([count, count, 0, 1, 0], np.int64),
         spans=np.zeros(1, SPAN),
     )
     return state, kinds
+
+
+def _endpoints(program: flow.Program, instances: Instances, fabric: Fabric) -> Array:
+    """Cores that stand elsewhere than their positions say have endpoints of their own, after the fabric's."""
+    engine = program.engines[0].engine.data
+    if not engine.places:
+        return fabric.endpoints
+    array = instances.machine.array(engine.level)
+    numbers = np.arange(array.count)
+    numbers[instances.running(engine)] = [y * array.shape[0] + x for x, y in engine.places]
+    return np.concatenate([fabric.endpoints, fabric.endpoints[fabric.first_instance[engine.level] + numbers]])
 
 
 class _Cursors:
@@ -99,5 +112,5 @@ class _Cursors:
         rows = []
         for engine, buffer, owner, end in self.rows:
             opposite = (buffer.name, owner, "front" if end == "back" else "back")
-            rows.append((engine, 0, buffer.slots, starts.get(opposite, 0), len(self.members.get(opposite, ()))))
+            rows.append((engine, 0, 0, buffer.slots, starts.get(opposite, 0), len(self.members.get(opposite, ()))))
         return np.array(rows, CURSOR), np.array(lists, np.int64)

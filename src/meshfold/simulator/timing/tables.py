@@ -34,11 +34,17 @@ class Op(IntEnum):
     SEND = 18
     COLLECT = 19
     READ = 20
+    """Its Kind is in register `b`."""
     WRITE = 21
     AWAIT = 22
+    """For the Kind in register `b`."""
     END = 23
     LOOKUP = 24
     """Register `a` becomes the integer at the place in register `b`."""
+    PACK = 25
+    """The packer's thread gets the ticks in register `b`, of which those in `c` follow the latest arithmetic."""
+    FENCE = 26
+    """Waits for that thread."""
 
 
 class Cause(IntEnum):
@@ -59,6 +65,8 @@ class Kind(IntEnum):
     READS = 0
     WRITES = 1
     SENDS = 2
+    OTHER_READS = 3
+    """Every other block's, where a mover has two in flight."""
 
 
 def _rows(ints: str, floats: str = "", **arrays: tuple[type, int]) -> np.dtype[np.void]:
@@ -73,13 +81,13 @@ TRANSFER = _rows(
     "level x y columns rows x_step y_step semaphore nbytes "
     # Windows: registers for the matrix and the corners, then the tensor's pages and where they live.
     "matrix top bottom left right page_rows page_columns pages_down pitch tile_rows tile_columns "
-    "first_bank banks banks_per_instance",
+    "piece_rows piece_columns first_bank banks banks_per_instance",
     "element_bytes",
 )
 
 ENGINE = _rows(
-    "level instance endpoint network pc page cursors semaphores waiting span",
-    "read_issue write_issue addressing sync blocked_at finished last_work",
+    "level instance endpoint network pc page cursors semaphores waiting awaited is_linked span",
+    "read_issue write_issue addressing sync blocked_at finished last_work packed",
     pending=(np.int64, len(Kind)),
     landed=(np.float64, len(Kind)),
     spent=(np.float64, len(Cause)),
@@ -88,8 +96,11 @@ ENGINE = _rows(
 SPAN = _rows("engine cause", "start end")
 """A stretch of a recorded engine's time. The engine's `span` is its latest, or -1 if it is not recorded."""
 
-CURSOR = _rows("engine place slots first_other others")
-"""An engine's place at one end of a queue. `others` are the cursors at the opposite end."""
+CURSOR = _rows("engine place unpacked slots first_other others")
+"""An engine's place at one end of a queue. `others` are the cursors at the opposite end.
+
+It has pushed `unpacked` more slots, which count once the packer has filled them.
+"""
 
 LEVEL = _rows(
     "columns rows instances networks first_network router_columns router_rows "
@@ -99,10 +110,10 @@ LEVEL = _rows(
 
 NETWORK = _rows(
     "wraps direction y_first packet_bytes header_bytes first_link",
-    "rate hop entry multicast_setup acknowledge contention_loss",
+    "rate hop entry multicast_setup acknowledge contention_loss reply_loss",
 )
 
-ENDPOINT = _rows("level fabric x y port_in port_out is_bank", "rate latency")
+ENDPOINT = _rows("level fabric x y port_in port_out requests is_bank", "rate latency access request")
 """A memory, as one network sees it: at a router of the `fabric`-th array of `level`'s instances."""
 
 Table = Any
@@ -110,7 +121,7 @@ Table = Any
 # An event is a time and these integers.
 WHAT, ACTOR, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
 # NumPy's integers, as Numba would compile `_schedule` once for each of Python's.
-RESUME, PACKET, SIGNAL, MULTICAST = np.arange(4)
+RESUME, PACKET, SIGNAL, MULTICAST, PACKED = np.arange(5)
 # The counters of a run.
 QUEUED, ISSUED, BANK_BYTES, SPANS, WALKS = range(5)
 BURST = 16
@@ -134,6 +145,7 @@ class State(NamedTuple):
     positions: Table
     endpoints: Table
     free_at: Table
+    reserved_until: Table
     last_user: Table
     last_walk: Table
     busy: Table

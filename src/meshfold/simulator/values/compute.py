@@ -75,6 +75,10 @@ class Datapath:
             case "fill":
                 block = operands[0]
             case function:
+                if step.scale != 1:
+                    operands = [
+                        arithmetic.map_blocks("mul", [*operands, Block(np.asarray(step.scale))], f32, np.float32)
+                    ]
                 block = arithmetic.map_blocks(function, operands, step.dtype, np.float32)
         working = np.dtype(np.float32) if step.dtype.is_float else step.dtype.working
         return Block(self._held(step.dtype).round(block.values.astype(working, copy=False)), block.layout)

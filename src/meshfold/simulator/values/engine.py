@@ -60,6 +60,8 @@ class Engine:
         at = world.instances.coordinates(self.level, np.asarray(number))
         self.values: dict[str, Any] = {name: int(value) for name, value in at.items()} | dict(world.tables)
         self.in_flight: defaultdict[str, list[tuple[SlotInMemory, Callable[[], None]]]] = defaultdict(list)
+        self.earlier_reads = 0
+        """Those in flight from before the latest transfer."""
 
     def __str__(self) -> str:
         return f"{self.op.engine.data.name} of {self.world.instances.label(self.level, self.number)}"
@@ -115,8 +117,10 @@ class Engine:
 
     def _execute(self, op: Operation) -> None:
         if isinstance(op, flow.AwaitOp):
-            for _, land in self.in_flight.pop(op.transfers.data, []):
+            kind, count = ("reads", self.earlier_reads) if op.transfers.data == "earlier" else (op.transfers.data, None)
+            for _, land in self.in_flight[kind][:count]:
                 land()
+            del self.in_flight[kind][:count]
         elif isinstance(op, flow.SignalOp):
             for peer in self._peers(op.peers.data):
                 self._memory_of(peer).semaphores[op.subject.data] += 1
@@ -127,6 +131,7 @@ class Engine:
             assert isinstance(
                 op, flow.TensorTransferOp | flow.StagedTransferOp | flow.ComputeOp | flow.MaskOp | flow.PadOp
             )
+            self.earlier_reads = len(self.in_flight["reads"])
             window = {axis: (origin.at(self.values), size.at(self.values)) for axis, origin, size in op.span.data}
             if all(size > 0 for _, size in window.values()):
                 if isinstance(op, flow.TensorTransferOp | flow.StagedTransferOp):

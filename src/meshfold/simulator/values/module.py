@@ -40,7 +40,7 @@ class _Scratchpads:
         resident = {own: launch.bound[own] for own, home in program.homes.items() if home.level == self.leaf}
         resident = {own: name for own, name in resident.items() if name in self.arena.offsets}
         for buffer in program.buffers.values():
-            if buffer.level == self.leaf:
+            if buffer.level == self.leaf and not buffer.shard:
                 start = buffer.address - self.base
                 self._overwrite(start, start + buffer.nbytes, f"the buffer {buffer.name} of launch {number}")
         for own in set(launch.kernel.outputs).intersection(resident):

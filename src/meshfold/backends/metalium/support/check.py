@@ -5,11 +5,13 @@ disturbed as much as the device's arithmetic may, and the tolerance is a few tim
 """
 
 import argparse
+import csv
 import json
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +30,9 @@ INTEGERS = {"i8": np.int8, "u8": np.uint8, "i32": np.int32, "i64": np.int64}
 MARGIN = 4
 JUMPED = 0.02
 """Of the results of a kernel that compares or rounds, this part may fall on the other side of a jump."""
+
+TRACED, TRACE_BYTES = 20, 64 << 20
+"""How many launches a trace holds when they are timed, and the room that is kept for it."""
 
 CASES: list["Case"] = []
 JUMPS: list[str] = []
@@ -277,14 +282,57 @@ def _time(op: Any, case: Case, device: Any, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def _time_in_trace(launch: Callable[[], None], device: Any) -> float:
+    """The seconds from one launch's start to the next one's. What the host adds is the same for 1 replay as for 11."""
+    trace, seconds = ttnn.begin_trace_capture(device), dict[int, float]()
+    for _ in range(TRACED):
+        launch()
+    ttnn.end_trace_capture(device, trace)
+    for replays in (1, 11) * 3:
+        start = time.perf_counter()
+        for _ in range(replays):
+            ttnn.execute_trace(device, trace, blocking=False)
+        ttnn.synchronize_device(device)
+        seconds[replays] = min(seconds.get(replays, math.inf), time.perf_counter() - start)
+    ttnn.release_trace(device, trace)
+    return float(seconds[11] - seconds[1]) / (10 * TRACED)
+
+
+def record(op: Any, device: Any, table: Path) -> None:
+    """Adds to a table, for `meshfold calibrate`, the time of each plan whose work does not depend on its data."""
+    launch, seconds = op._launch, dict[str, float]()
+
+    def launch_and_time(number: int, tensors: Sequence[Any], *lengths: int) -> None:
+        launch(number, tensors, *lengths)
+        plan = op.LAUNCHES[number][0]
+        if plan.folder not in seconds and not lengths and not plan.complaints:
+            seconds[plan.folder] = _time_in_trace(lambda: launch(number, tensors), device)
+
+    op._launch = launch_and_time
+    for _ in range(math.lcm(*map(len, op.LAUNCHES))):
+        for case in CASES:
+            _time(op, case, device, repeats=1)
+        for plans in op.LAUNCHES:
+            plans.append(plans.pop(0))
+    op._launch = launch
+    rows = [] if table.exists() else [("program_file", "time_us")]
+    for folder, each in seconds.items():
+        rows.append((os.path.relpath(op.HERE / folder / "program.mlir", table.resolve().parent), f"{each * 1e6:.4f}"))
+    with table.open("a", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    print(f"recorded {len(seconds)} times in {table}")
+
+
 def main(op: Any, arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Checks op.py against NumPy, and times it.")
     parser.add_argument("--device", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=20, help="timed calls; with 0, the checked call is timed")
     parser.add_argument("--save", metavar="FILE.npz", help="keep the last inputs, and their results as out0, out1, ...")
+    parser.add_argument("--record", type=Path, metavar="TABLE.csv", help="add the launches' times, to calibrate on")
     options = parser.parse_args(arguments)
-    device, failed = ttnn.open_device(device_id=options.device), False
+    room = {"trace_region_size": TRACE_BYTES} if options.record else {}
+    device, failed = ttnn.open_device(device_id=options.device, **room), False
     try:
         if not holds_values(device):
             for case in CASES:
@@ -305,6 +353,8 @@ def main(op: Any, arguments: Sequence[str] | None = None) -> int:
                     failed |= worst > 1
                     times[plan.folder] += seconds if worst <= 1 else math.inf
             plans.sort(key=lambda plan: times[plan.folder])
+        if options.record and not failed:
+            record(op, device, options.record)
     finally:
         ttnn.close_device(device)
     if options.save:

@@ -33,6 +33,18 @@ ALWI void release_packer(uint32_t fence) {
     cb_reserve_back(fence, 1);
 }
 
+// In place of `tile_regs_wait`, where the packer's thread drives the vector unit. That must be pointed at the half of
+// DST that is to be packed, which may be done only once the matrix unit has committed it.
+ALWI void take_registers_for_vector_unit() {
+#ifdef TRISC_PACK
+    constexpr uint32_t HELD_BACK = p_stall::STALL_TDMA | p_stall::STALL_CFG;
+    TTI_SEMWAIT(HELD_BACK, semaphore::t6_sem(semaphore::MATH_PACK), p_stall::STALL_ON_ZERO);
+    TT_SETC16(DEST_TARGET_REG_CFG_MATH_Offset_ADDR32, packer::get_packer_dest_offset());
+#endif
+}
+
+ALWI void pack_after_vector_unit() { PACK(TTI_STALLWAIT(p_stall::STALL_PACK, p_stall::WAIT_SFPU)); }
+
 // Three tiles of bf16: zeros to broadcast on to; a reduction's scaler, with 1 in the first row of each face;
 // and a ramp, which counts along its first row and down its first column.
 constexpr uint32_t ZEROS_TILE = 0, SCALER_TILE = 1, RAMP_TILE = 2;

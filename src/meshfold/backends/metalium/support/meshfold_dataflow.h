@@ -38,3 +38,12 @@ FORCE_INLINE uint32_t round_ring(uint32_t cb, uint32_t address) {
     const auto& ring = get_local_cb_interface(cb);
     return address < ring.fifo_limit ? address : address - ring.fifo_size;
 }
+
+// Blocks take two transaction ids in turn, so that one can be awaited while the next is on its way.
+struct ReadsInTurn {
+    uint32_t latest = 1;
+
+    FORCE_INLINE void start_block() { noc_async_read_set_trid(latest = 3 - latest); }
+    FORCE_INLINE void await_earlier() { noc_async_read_barrier_with_trid(3 - latest); }
+    FORCE_INLINE ~ReadsInTurn() { noc_async_read_set_trid(0); }
+};

@@ -33,7 +33,8 @@ class Kernel(NamedTuple):
 class Shards(NamedTuple):
     shape: tuple[int, int]
     grid: tuple[int, int]
-    """The cores to which they are dealt, row by row."""
+    """The cores or the banks to which they are dealt, row by row."""
+    in_dram: bool = False
 
 
 class Plan(NamedTuple):
@@ -66,7 +67,7 @@ TENSORS: dict[str, tuple[tuple[int, ...], Any]] = {}
 """The shape, or the largest, and the type of each tensor argument."""
 IN_ROWS: set[str] = set()
 """The tensors in `ttnn.ROW_MAJOR_LAYOUT`. All others are in tiles."""
-IN_L1: dict[str, Shards] = {}
+SHARDS: dict[str, Shards] = {}
 """The tensors that are not interleaved in DRAM."""
 AS_BITS: dict[str, str] = {}
 """The tensors of floats that ttnn lacks, whose bits it holds as unsigned integers."""
@@ -113,13 +114,28 @@ def fingerprint() -> list[str]:
 
 
 def memory_config(name: str) -> Any:
-    """Where the plans have a tensor. An argument may lie elsewhere, if the plan's buffers still fit."""
-    if not (shards := IN_L1.get(name)):
+    """Where the plans have a tensor. One that they have interleaved may lie elsewhere, if their buffers still fit."""
+    if not (shards := SHARDS.get(name)):
         return ttnn.DRAM_MEMORY_CONFIG
     if shards.shape == (32, 32):
         return ttnn.L1_MEMORY_CONFIG
-    cores = _cores([(0, 0, shards.grid[0] - 1, shards.grid[1] - 1)])
-    return ttnn.MemoryConfig(ttnn.BufferType.L1, ttnn.NdShardSpec(ttnn.Shape(shards.shape), cores))
+    return _sharded(shards, shards.shape)
+
+
+def _sharded(shards: Shards, shape: tuple[int, ...]) -> Any:
+    memory = ttnn.BufferType.DRAM if shards.in_dram else ttnn.BufferType.L1
+    holders = _cores([(0, 0, shards.grid[0] - 1, shards.grid[1] - 1)])
+    return ttnn.MemoryConfig(memory, ttnn.NdShardSpec(ttnn.Shape(shape), holders))
+
+
+def _as_pages(name: str) -> tuple[tuple[int, ...], Any]:
+    """The shape and the place of a weight's words. If it is sharded, its tiles keep their rows and columns."""
+    (pages, words), shards = PAGES[name], SHARDS.get(name)
+    if not shards or shards.shape == (32, 32):
+        return (pages, words), memory_config(name)
+    down, across = (-(-side // 32) for side in (1, 1, *TENSORS[name][0])[-2:])
+    shape = pages // (down * across), down, across, words
+    return shape, _sharded(shards, (1, shards.shape[0] // 32, shards.shape[1] // 32, words))
 
 
 def layout(name: str) -> Any:
@@ -194,10 +210,11 @@ def first_pages() -> dict[str, Any]:
 
 def load_weights(device: Any) -> dict[str, Any]:
     """The arguments that are a model's weights and state, by name. Load them once, and pass them to every call."""
-    return {
-        name: ttnn.Tensor(words, ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT).to(device, memory_config(name))
-        for name, words in first_pages().items()
-    }
+    weights = {}
+    for name, words in first_pages().items():
+        shape, place = _as_pages(name)
+        weights[name] = ttnn.Tensor(words.reshape(shape), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT).to(device, place)
+    return weights
 
 
 class Trace:
@@ -255,13 +272,14 @@ def _record(device: Any) -> Any:
 def _expect_tensor(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) -> None:
     shape, dtype = shape_in_call or TENSORS[name][0], TENSORS[name][1]
     given = tuple(tensor.shape), tensor.dtype
-    is_pages = given == (PAGES.get(name), ttnn.uint32)
+    is_pages = name in PAGES and given == (_as_pages(name)[0], ttnn.uint32)
     if given != (shape, dtype) and not is_pages:
         raise ValueError(f"{name} is {given[0]} {given[1]}, but this was planned for {shape} {dtype}.")
     if not tensor.device():
         raise ValueError(f"{name} must be on the device. Use op.upload.")
     if is_pages or name in IN_ROWS:
-        if tensor.layout != ttnn.ROW_MAJOR_LAYOUT or tensor.memory_config() != memory_config(name):
+        place = _as_pages(name)[1] if is_pages else memory_config(name)
+        if tensor.layout != ttnn.ROW_MAJOR_LAYOUT or not _lies_as(tensor.memory_config(), place):
             raise ValueError(f"{name} must be in ttnn.ROW_MAJOR_LAYOUT, and lie as op.memory_config({name!r}) says.")
         return
     if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [32, 32]:
@@ -270,8 +288,23 @@ def _expect_tensor(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) 
     if padded != least:
         raise ValueError(f"{name} is padded to {padded}, but this was planned for {least}.")
     where, planned = tensor.memory_config(), memory_config(name)
+    if _lies_as(where, planned):
+        return
+    if planned.is_sharded():  # The kernels count on which tiles are neighbours.
+        raise ValueError(f"{name} must lie as op.memory_config({name!r}) says. Use ttnn.to_memory_config.")
+    warnings.warn(f"{name} does not lie as op.memory_config({name!r}) says, so the time will differ.", stacklevel=3)
+
+
+def _lies_as(where: Any, planned: Any) -> bool:
     if (where.buffer_type, where.is_sharded()) != (planned.buffer_type, planned.is_sharded()):
-        warnings.warn(f"{name} does not lie as op.memory_config({name!r}) says, so the time will differ.", stacklevel=3)
+        return False
+    if not planned.is_sharded():
+        return True
+    given, wanted = where.nd_shard_spec, planned.nd_shard_spec
+    if given is None or given.orientation != wanted.orientation:
+        return False
+    shapes = [(1, 1, *spec.shard_shape)[-3:] for spec in (given, wanted)]
+    return shapes[0] == shapes[1] and bool(given.grid == wanted.grid)
 
 
 def _device_of(*tensors: Any) -> Any:
@@ -383,9 +416,8 @@ def _launch(number: int, given: Sequence[Any], *lengths: int) -> None:
     program, coordinates = _PROGRAMS[key]
     addresses = [tensor.buffer_address() + offset for tensor, offset in zip(tensors, offsets, strict=True)]
     reporting = [_record(device).buffer_address(), number] if plan.complaints else []
-    for place, kernel in enumerate(plan.kernels):
-        if lengths or kernel.processor != "compute":
-            program.kernels[place].common_runtime_args = [*addresses, *coordinates, *lengths, *reporting]
+    for place in range(len(plan.kernels)):
+        program.kernels[place].common_runtime_args = [*addresses, *coordinates, *lengths, *reporting]
     try:
         ttnn.generic_op(tensors * (2 if len(tensors) == 1 else 1), program)  # It wants an input and an output.
     except RuntimeError as error:

@@ -1,40 +1,35 @@
-"""A row of `transfers.csv` as a Program: `count` transfers of `bytes` each, then a barrier."""
+"""A row of transfers as a Program: `count` transfers of `bytes` each, then a barrier."""
 
 import math
 
+from meshfold.calibration.replay import Replay, Run, machine_with, part_of
+from meshfold.calibration.rows import Row
 from meshfold.dtypes import i8
 from meshfold.ir import flow
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, expr, var
 from meshfold.ir.flow import Buffer, Engine, Extent, Peers, PlacedTensor, Slot
 from meshfold.machine.machine import COMPUTE
-from silicon.measurements import Experiment, Row, machine_for, preset_of
-
-COLUMNS = ("chip", "pattern", "noc", "linked", "loopback", "same_axis", "receivers", "bytes", "count", "cycles")
+from meshfold.simulator.timing.run import Trace
 
 
-def p100(target: str) -> dict[str, object]:
-    """The smaller Blackhole has 110 cores and 7 banks."""
-    chip = machine_for(target, ()).levels["chip"]
-    banks = {"chip.memory.banks": chip.memory.banks[:7], "chip.networks.noc1.banks": chip.networks["noc1"].banks[:7]}
-    return {"chip.array.shape": (11, 10), **banks}
-
-
-def experiment(row: Row, target: str = "") -> Experiment:
-    target, pattern, size, count = target or preset_of(row), row["pattern"], int(row["bytes"]), int(row["count"])
-    setup: dict[str, object] = {"core.datapath.tile": (1, 1)}
-    if row["chip"] == "blackhole_p100":
-        setup |= p100(target)
-    machine, nbytes = machine_for(target, tuple(setup.items())), size
+def replay(row: Row, target: str) -> Replay:
+    pattern, size, count = row["pattern"], row.count("bytes"), row.count("count")
+    # It was timed within its kernel.
+    setup = {"core.datapath.tile": (1, 1), "start_cycles": 0, **part_of(target, row)}
+    machine, nbytes = machine_with(target, setup), size
     columns, rows = machine.array("core").shape
     home = PlacedTensor("data", (count + columns * rows, size), i8, "chip", (1, size), 1)
     if "multicast" in pattern:
         peers = _receivers(row)
         send = flow.SendOp(Slot("block"), Slot("block"), peers)
-        body = [flow.ForOp("i", 1 if row["linked"] == "1" else count, [send]), flow.AwaitOp("writes")]
+        body: list[flow.Statement] = [
+            flow.ForOp("i", 1 if row.holds("linked") else count, [send]),
+            flow.AwaitOp("writes"),
+        ]
         # The table does not say where a sender outside the group stands. We put it just past the group.
-        x, y = (0, 0) if row["loopback"] == "1" else (peers.columns, 0) if peers.columns < columns else (0, peers.rows)
-        if row["linked"] == "1":
+        x, y = (0, 0) if row.holds("loopback") else (peers.columns, 0) if peers.columns < columns else (0, peers.rows)
+        if row.holds("linked"):
             # Linked transfers are the packets of one send.
             packet = min(size, machine.network("core", 0).packet_bytes)
             setup |= {f"chip.networks.{name}.packet_bytes": packet for name in machine.levels["chip"].networks}
@@ -54,9 +49,9 @@ def experiment(row: Row, target: str = "") -> Experiment:
         transfer = kind(Slot("block"), Access("data", (var("i"), var("j"))), span)
         body = [transfer, flow.AwaitOp("reads" if "read" in pattern else "writes")]
         # The data is on core (0, 0), so a core that talks to it stands beside it, in line or not.
-        x, y = (0, 0) if not pattern.endswith("core") else (0, 1) if row["same_axis"] == "1" else (1, 1)
+        x, y = (0, 0) if not pattern.endswith("core") else (0, 1) if row.holds("same_axis") else (1, 1)
     active = TRUE if pattern.startswith("all") else var("core.x").equals(x) & var("core.y").equals(y)
-    network = int(row["noc"])
+    network = int(row.holds("noc"))
     program = flow.Program(
         pattern,
         flow.Options(),
@@ -67,14 +62,21 @@ def experiment(row: Row, target: str = "") -> Experiment:
             flow.EngineOp(Engine("core", COMPUTE, active), []),
         ],
     )
-    return Experiment(row, program, tuple(setup.items()), lambda trace: trace.cycles)
+    return Replay(
+        [Run(program)], setup, _mean_time if pattern.startswith("all_multicast") else lambda trace: trace.cycles
+    )
+
+
+def _mean_time(trace: Trace) -> float:
+    """Of the cores. The published times of multicasts from all are less than a receiver's port needs for the last."""
+    return max(sum(causes.values()) for causes in trace.spent.values())
 
 
 def _receivers(row: Row) -> Peers:
-    receivers = int(row["receivers"])
+    receivers = row.count("receivers")
     if row["pattern"] == "all_multicast_row":
         return Peers("core", expr(0), var("core.y"), receivers, 1)
     if row["pattern"] == "all_multicast_column":
         return Peers("core", var("core.x"), expr(0), 1, receivers)
     sides = {"multicast_row": (receivers, 1), "multicast_column": (1, receivers)}
-    return Peers("core", expr(0), expr(0), *sides.get(row["pattern"], (math.isqrt(receivers),) * 2))
+    return Peers("core", expr(0), expr(0), *sides.get(row["pattern"], (math.isqrt(receivers), math.isqrt(receivers))))

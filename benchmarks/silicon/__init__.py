@@ -1,1 +1,0 @@
-"""Published measurements, as programs that the simulator can time. `data/README.md` has their sources."""

@@ -1,0 +1,1 @@
+"""Replays measured programs on the simulator, and fits a machine file's free constants to them."""

@@ -1,0 +1,82 @@
+"""`meshfold calibrate` on a user's own chip, whose true constants the test knows."""
+
+import tomllib
+
+import pytest
+from support.stages import TWO_BY_TWO, bf16
+
+import meshfold as mf
+
+MINE = """format = 1
+name = "mine"
+base = "softhier"  # kept as it is
+
+[chip.array]
+shape = [2, 2]
+"""
+SIDES = (64, 96, 128, 192, 256, 320, 384, 448)
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    """A folder with a machine file, and the times of plans on a chip that takes 900 cycles longer to start."""
+    folder, lines = tmp_path_factory.mktemp("measured"), ["source,inputs,plan,time_us"]
+    (machine := folder / "mine.toml").write_text(MINE)
+    for side in SIDES:
+        compiled = mf.compile("matmul", bf16(side, side), bf16(side, 64), target=machine, tune=False)
+        compiled.save_plan(folder / f"{side}.json")
+        microseconds = compiled.timing.seconds * 1e6 * (1 + 900 / compiled.timing.cycles)
+        lines.append(f"matmul,a={side}x{side}:bf16 b={side}x64:bf16,{side}.json,{microseconds}")
+    (folder / "times.csv").write_text("\n".join(lines))
+    return folder
+
+
+def test_it_finds_a_constant_and_says_which_it_cannot(call, measured, tmp_path):
+    kept = [part for name in ("chip.*", "core.movers.*", "core.matrix.*", "core.data*") for part in ("--keep", name)]
+    output = tmp_path / "fitted.toml"
+    status, out, err = call("calibrate", measured / "mine.toml", measured / "times.csv", "-o", output, *kept)
+    assert status == 0, err
+    assert tomllib.loads(output.read_text())["start_cycles"] == pytest.approx(900, rel=0.05)
+    assert "# kept as it is" in output.read_text()
+    assert "core.vector.cycles.default" in out.partition("cannot determine")[2]
+    assert "Errors on the 4 rows left out" in out
+    planned = mf.compile("matmul", bf16(96, 96), bf16(96, 64), target=output, plan=measured / "96.json")
+    truth = float((measured / "times.csv").read_text().splitlines()[2].rpartition(",")[2])
+    assert planned.timing.seconds * 1e6 == pytest.approx(truth, rel=0.03)
+
+
+def test_a_spreadsheets_table_reads_as_a_clean_one(call, measured):
+    clean = (measured / "times.csv").read_text().splitlines()[:3]
+    (measured / "clean.csv").write_text("\n".join(clean))
+    saved = [line.replace(",", ";") + ";" for line in (clean[0].upper(), *clean[1:], ",,,")]
+    (measured / "saved.csv").write_text("\r\n".join(saved), "utf-8-sig")
+    first, second = (
+        call("calibrate", measured / "mine.toml", measured / f"{x}.csv", "--predict") for x in ("clean", "saved")
+    )
+    assert first == second and len(first[1].split()) == 2
+
+
+def test_an_emitted_program_is_timed_as_it_was_planned_with_one_gap(call, tmp_path):
+    compiled = mf.compile("matmul", bf16(64, 96), bf16(96, 64), **TWO_BY_TWO)
+    (program,) = (path for path in compiled.emit("metalium", tmp_path) if path.name == "program.mlir")
+    (tmp_path / "times.csv").write_text(f"program_file,time_us\n{program.relative_to(tmp_path)},1\n")
+    status, out, err = call("calibrate", "wormhole", tmp_path / "times.csv", "--predict")
+    assert status == 0, err
+    assert float(out) == pytest.approx((compiled.timing.cycles + 720) / 1000, abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("source,inputs,plan,time_us\n", "has no rows"),
+        ("source,inputs,time_us\nmatmul,a=1,2", "has no column plan"),
+        ('source,inputs,plan,time_us\nmatmul,a=1,p.json,"1,5"', r"bad.csv:2: time_us is '1,5'"),
+        ("source,inputs,plan,time_us\nmatmul,a=1,p.json,1,5", "bad.csv:2: this has 5 cells"),
+        ("source,inputs,plan,time_us\nmatmul,a=32x32 b=32x32,gone.json,1", "gone.json"),
+        ("program,m,k,n,time_us\n2d_mcast,32,32,32,5", "nothing to fit"),
+    ],
+)
+def test_a_bad_table_is_refused_and_nothing_is_written(call, measured, tmp_path, table, message):
+    (tmp_path / "bad.csv").write_text(table)
+    status, _, err = call("calibrate", measured / "mine.toml", tmp_path / "bad.csv", "-o", tmp_path / "fitted.toml")
+    assert status == 2 and message in err and not (tmp_path / "fitted.toml").exists()
