@@ -35,7 +35,8 @@ def problems(draw: random.Random) -> Iterator[tuple[str, dict, dict]]:
 
 def cases(seed: int = 0) -> list[Case]:
     drawn = problems(random.Random(seed))
-    return [Case(TARGETS[number % len(TARGETS)], *problem) for number, problem in enumerate(drawn)]
+    found = [Case(TARGETS[number % len(TARGETS)], *problem) for number, problem in enumerate(drawn)]
+    return [case._replace(keywords={}) if case.target == "softhier" else case for case in found]  # It has only f32.
 
 
 def loss(case: Case) -> float:

@@ -282,6 +282,12 @@ class Expr:
         """The value for variables given as NumPy arrays (or numbers), which broadcast."""
         return self._evaluate(values, _ON_ARRAYS, {})
 
+    @staticmethod
+    def evaluate_all(expressions: Iterable[Expr], values: Mapping[str, Any]) -> list[Any]:
+        """What they have in common is computed once."""
+        seen: dict[Call, Any] = {}
+        return [each._evaluate(values, _ON_ARRAYS, seen) for each in expressions]
+
     def at(self, values: Mapping[str, int]) -> int:
         result: int = self._evaluate(values, _ON_INTS, {})
         return result

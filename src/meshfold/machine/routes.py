@@ -58,3 +58,20 @@ def links_between(network: Network, routers: tuple[int, int], start: Position, e
         before = leg * 2 * first * second + (2 * line + (step < 0)) * size
         links += [before + (start[side] + step * hop) % size for hop in range(hops)]
     return links
+
+
+def links_of_sets(network: Network, routers: tuple[int, int], starts: Array, ends: Array) -> Array:
+    """For each set of routes, how many of them take each link. Positions are indexed [set, route, x or y]."""
+    order = [1, 0] if network.order == "yx" else [0, 1]
+    (across, start_line), (end_line, down) = starts[..., order].transpose(2, 0, 1), ends[..., order].transpose(2, 0, 1)
+    first, second = (_crossings(routers[side], network.topology == "torus", direction_of(network)) for side in order)
+    legs = (
+        np.eye(len(second), dtype=np.float32)[start_line].swapaxes(1, 2) @ first[across, end_line],
+        np.eye(len(first), dtype=np.float32)[end_line].swapaxes(1, 2) @ second[start_line, down],
+    )
+    return np.concatenate([leg.reshape(len(starts), -1) for leg in legs], axis=1)
+
+
+def hops_between(network: Network, routers: tuple[int, int], starts: Array, ends: Array) -> Array:
+    crossings = (_crossings(size, network.topology == "torus", direction_of(network)).sum(axis=2) for size in routers)
+    return np.asarray(sum(hops[starts[..., side], ends[..., side]] for side, hops in enumerate(crossings)))

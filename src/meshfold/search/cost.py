@@ -22,6 +22,10 @@ from meshfold.search.work import Work
 
 _SHARPNESS = 12
 """Resources that are nearly as slow as the slowest still delay it now and then: a norm, not a maximum."""
+_SHARPNESS_OF_QUEUES = 5
+"""Packets queue for banks and for links in turn, so those delay each other more than computing and moving do."""
+_RIVALS_IN_THE_WAY = 1 / 2
+"""The share of another mover's reads that a multicast finds ahead of it."""
 _JITTER = 0.2
 """Writes vary in length, so even a double-buffered one sometimes holds its core up."""
 _SLACK = 0.01
@@ -104,18 +108,17 @@ class Model:
         first_wave = np.maximum(first_loaded, first_computed) + merging / waves
         later_waves = computing - (work.cycles + merging) / waves
         after_last_load = work.last_step + merging / waves
-        stores_in_loop = any(access.is_store and access.loops for access in tiling.problem.accesses.values())
+        first_written = _before_first_write(tiling, transfers.fill, first_loaded, first_wave)
 
         peak = np.maximum(computing, moving)
-        closeness = np.minimum(computing, moving) / peak
         cuts = [tiling.cuts[loop] for loop in tiling.waves()]
         unused_share = sum(1 - cut.share / (cut.block * cut.trips) for cut in cuts)
         return Terms(
             by_computing=first_wave + later_waves + transfers.drain,
-            by_writing=(transfers.fill if stores_in_loop else first_wave) + transfers.writing,
+            by_writing=first_written + transfers.writing,
             by_feeding=feeding + after_last_load + transfers.drain,
             by_moving=moving + after_last_load + transfers.pauses,
-            rivalry=peak * ((1 + closeness**_SHARPNESS) ** (1 / _SHARPNESS) - 1),
+            rivalry=_norm(computing, moving, _SHARPNESS) - peak,
             raggedness=feeding * unused_share * feeding / peak / 2,
             slack=(computing + feeding) * _SLACK,
             start=tiling.problem.machine.header.start_cycles,
@@ -148,20 +151,30 @@ class _Transfers:
         self.drain = self.drain + sum(store.alone for store in stores)
         self.writing = self.writing + sum(store.blocks * store.alone for store in stores)
         self.pauses = self.pauses + _largest((1 + flow.count / flow.move.depth**2) * flow.latency for flow in flows)
-        self.limits.append(sum(flow.blocks * flow.at_banks for flow in flows))
-        self.limits += _link_times(flows, with_sharing=True)
+        at_banks = sum(flow.blocks * flow.at_banks for flow in flows)
+        self.limits.append(_norm(at_banks, _largest(_link_times(flows, with_sharing=True)), _SHARPNESS_OF_QUEUES))
         for mover in sorted({flow.move.mover for flow in flows}):
-            self._add_mover([flow for flow in flows if flow.move.mover == mover], work)
+            own, others = ([flow for flow in flows if (flow.move.mover == mover) == it] for it in (True, False))
+            self._add_mover(own, _loads(others), work)
 
-    def _add_mover(self, flows: list[Traffic], work: Work) -> None:
+    def _add_mover(self, flows: list[Traffic], rivals: list[Traffic], work: Work) -> None:
         loads, stores = _loads(flows), _stores(flows)
-        reading = _reading(loads)
+        reading = _reading(loads) + _behind_rivals(loads, rivals)
         if loads:
             self.first_waves.append(reading * _share_in_first_wave(loads))
             self.loading.append(reading + sum((store.blocks - 1) * store.alone for store in stores))
         self.limits.append(reading + sum(store.blocks * store.alone for store in stores))
         self.exposed = self.exposed + sum(_exposed_load(load, work) for load in loads)
         self.exposed = self.exposed + sum(_exposed_store(store, loads, work) for store in stores)
+
+
+def _before_first_write(tiling: Tiling, fill: Count, first_loaded: Count, first_wave: Count) -> Count:
+    """A store within a loop starts with that loop, which may be a last pass over what earlier loops have read."""
+    accesses, moves = tiling.problem.accesses.values(), tiling.levels[tiling.problem.machine.leaf].moves
+    if not any(access.is_store and access.loops for access in accesses):
+        return first_wave
+    read_before = [1.0 if moves[x.name].hold else 1 - 1 / len(x.sites) for x in accesses if len(x.sites) > 1]
+    return np.maximum(fill, first_loaded * max(read_before, default=0))
 
 
 def _loads(flows: list[Traffic]) -> list[Traffic]:
@@ -177,8 +190,8 @@ def _largest(values: Iterable[Count]) -> Count:
 
 
 def _share_in_first_wave(loads: list[Traffic]) -> Count:
-    first = sum(load.first_wave * (load.alone + load.passing) for load in loads)
-    total = sum(load.blocks * (load.alone + load.passing) for load in loads)
+    first = sum(load.first_wave * (load.alone + load.sharing.passing) for load in loads)
+    total = sum(load.blocks * (load.alone + load.sharing.passing) for load in loads)
     return np.minimum(first / total, 1)
 
 
@@ -186,7 +199,7 @@ def _first_blocks(loads: list[Traffic]) -> Count:
     if not loads:
         return 0.0
     fetched = np.maximum(sum(load.at_banks for load in loads), _largest(load.alone for load in loads))
-    return fetched + _largest(load.spreading for load in loads)
+    return fetched + _largest(load.sharing.spreading for load in loads)
 
 
 def _reading(loads: list[Traffic]) -> Count:
@@ -203,12 +216,31 @@ def _reading(loads: list[Traffic]) -> Count:
     reading = np.maximum(at_port + latency, at_banks)
     # Groups that cross and start at different places keep each other in step, so a chain holds one block at a time.
     in_step = len(fetchers) > 1 and set(fetchers) not in ({"first"}, {"last"})
-    passing = sum(load.blocks * (load.spreading if in_step else load.passing) for load in loads)
+    passing = sum(load.blocks * (load.sharing.spreading if in_step else load.sharing.passing) for load in loads)
     if not all(load.move.ahead for load in loads):
         return np.maximum(reading, on_links) + passing
     # Even when read ahead, a block shares links with the one that is being passed on.
     issuing = 0.0 if set(fetchers) == {"turn"} else on_one_core(load.blocks * load.issuing for load in loads)
-    return np.maximum(reading, np.maximum(issuing, on_links) + passing) + passing * _PASSING_IN_THE_WAY
+    first_read = _largest(load.alone * load.is_shared for load in loads)
+    return np.maximum(reading, _largest([issuing, on_links, first_read]) + passing) + passing * _PASSING_IN_THE_WAY
+
+
+def _behind_rivals(loads: list[Traffic], rivals: list[Traffic]) -> Count:
+    """A multicast takes its whole tree at once, so it waits for other movers' reads anywhere on it."""
+    networks = {
+        network
+        for load in loads
+        if load.sharing.is_multicast
+        for network, shares in enumerate(load.link_shares)
+        if shares.any()
+    }
+    waits = (sum(x.blocks * x.on_links * x.link_shares[network].max() for x in rivals) for network in networks)
+    return _largest([0.0, *waits]) * _RIVALS_IN_THE_WAY
+
+
+def _norm(one: Count, other: Count, sharpness: float) -> Count:
+    larger = np.maximum(np.maximum(one, other), 1e-9)
+    return larger * ((one / larger) ** sharpness + (other / larger) ** sharpness) ** (1 / sharpness)
 
 
 def _unhidden_latency(load: Traffic) -> Count:
@@ -220,10 +252,12 @@ def _link_times(flows: list[Traffic], with_sharing: bool) -> list[Count]:
     times = []
     for network, together in enumerate(sum(flow.link_shares for flow in flows)):  # type: ignore[arg-type]
         users = [flow for flow in flows if flow.link_shares[network].any()]
-        sharing = sum(flow.blocks * flow.sending for flow in flows if with_sharing and flow.network == network)
+        sharers = [flow for flow in flows if with_sharing and flow.is_shared and flow.network == network]
+        together = together + sum(flow.sharing.crossings for flow in sharers)
         busiest = {int(np.argmax(together)), *(int(np.argmax(flow.link_shares[network])) for flow in users)}
         for link in busiest:
             carrying = sum(flow.blocks * flow.on_links * flow.link_shares[network, link] for flow in users)
+            sharing = sum(flow.blocks * flow.sharing.sending * flow.sharing.crossings[link] for flow in sharers)
             times.append(sharing + carrying)
     return times
 
@@ -237,29 +271,38 @@ def _exposed_load(load: Traffic, work: Work) -> Count:
     """The time, between the first block and the last, for which the cores wait on a load."""
     move = load.move
     has_no_spare_slot = move.depth == 1 + (move.ahead and not move.hold)
-    waits = _refills(load) * (load.alone + load.spreading) if has_no_spare_slot else 0.0
+    waits = _refills(load) * (load.alone + load.sharing.spreading) if has_no_spare_slot else 0.0
     if not move.hold:
         return waits
     # Held blocks all arrive in the first pass over them, which may be too short for that.
-    arriving = np.maximum(load.alone, load.passing) if move.ahead else load.alone + load.passing
+    arriving = np.maximum(load.alone, load.sharing.passing) if move.ahead else load.alone + load.sharing.passing
     using = work.cycles / (load.blocks * load.passes)
     late_blocks = np.maximum((load.blocks if has_no_spare_slot else load.slots) - load.first_wave, 0)
     return np.maximum(waits, late_blocks * (arriving - using))
 
 
 def _exposed_store(store: Traffic, same_mover: list[Traffic], work: Work) -> Count:
-    if same_mover and store.move.behind:  # It writes while the cores work through the blocks in their queues.
-        queued = work.cycles * _largest((load.move.depth - 1) / load.count for load in same_mover)
-        return (store.blocks - 1) * np.maximum(store.latency + store.at_port - queued, 0)
-    if same_mover:  # It cannot fetch the next wave's blocks while it waits to write this one's.
-        refetch = _largest(np.where(load.count >= store.count, load.alone + load.spreading, 0) for load in same_mover)
-        return _refills(store) * np.where(refetch > 0, store.alone + refetch, 0)
+    if same_mover:
+        return _exposed_on_shared_mover(store, same_mover, work)
     if store.move.depth > 1:
         return _refills(store) * store.alone * _JITTER / store.move.depth**2
     if store.access.name in work.in_place:
         return _refills(store) * store.alone
     until_slot_is_needed = work.cycles / store.count - work.last_step
     return _refills(store) * np.maximum(store.alone - until_slot_is_needed, 0)
+
+
+def _exposed_on_shared_mover(store: Traffic, loads: list[Traffic], work: Work) -> Count:
+    """It cannot fetch the next wave's blocks while it waits to write this one's, unless it writes behind."""
+    fetches = (np.where(load.count >= store.count, load.alone + load.sharing.spreading, 0) for load in loads)
+    refetch = _largest(fetches)
+    at_end = _refills(store) * np.where(refetch > 0, store.alone + refetch, 0)
+    if not store.move.behind:
+        return at_end
+    steps = _largest(load.count for load in loads)
+    queued = work.cycles / steps * (min(load.move.depth for load in loads) - 1)
+    behind = (store.blocks - 1) * np.maximum(store.latency + store.at_port - queued, 0)
+    return np.where(steps > store.count, behind, at_end)
 
 
 def _merging(tiling: Tiling, work: Work) -> Count:

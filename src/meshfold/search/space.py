@@ -231,18 +231,22 @@ class Space:
     def routings(self, plan: Plan) -> Iterator[Plan]:
         """Plans with the same blocks and buffers, whose data takes other ways. The simulator judges these best."""
         for name, level in plan.levels.items():
-            spread = {dimension.axis: level.spread(dimension.axis) for dimension in level.fold}
-            ordered = tuple((axis, spread[axis]) for axis in self.problem.axes if axis in spread)
-            if any(axis not in self.problem.kernel.grid for axis in spread):
+            if any(dimension.axis not in self.problem.kernel.grid for dimension in level.fold):
                 yield from _others(plan, ("levels", name, "combine"), level.combine, get_args(Combine))
             for key, move in self._decided(level).items():
                 able = self.machine.movers(name, inward=not self.problem.accesses[key].is_store)
                 yield from (self._moved(plan, name, key, mover=mover) for mover in able if mover != move.mover)
-            for lay in self.lays(name, ordered)[: 0 if level.at else _OTHER_LAYS]:
-                yield changed(plan, ("levels", name), self._relaid(name, level, lay))
+            yield from self._other_lays(plan, name)
             for key in self._decided(level):
                 yield from self._sharings(plan, name, self.problem.accesses[key])
             yield from (self._shared_alike(plan, name, mode) for mode in get_args(Mode))
+
+    def _other_lays(self, plan: Plan, name: str) -> Iterator[Plan]:
+        level = plan.levels[name]
+        folded = {dimension.axis for dimension in level.fold}
+        spread = tuple((axis, level.spread(axis)) for axis in self.problem.axes if axis in folded)
+        for lay in () if level.at else self.lays(name, spread)[:_OTHER_LAYS]:
+            yield changed(plan, ("levels", name), self._relaid(name, level, lay))
 
     def _shared_alike(self, plan: Plan, name: str, mode: Mode) -> Plan:
         moves, accesses = plan.levels[name].moves, self.problem.accesses

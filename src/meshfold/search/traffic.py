@@ -15,11 +15,12 @@ from meshfold.ir.walks import TileWalk
 from meshfold.lowering.read_ahead import keeps_two_in_flight
 from meshfold.machine.machine import Machine
 from meshfold.machine.routes import link_loads, links_between
-from meshfold.plan.grid import Dimensions, Grid, Stage
+from meshfold.plan.grid import Grid, Stage
 from meshfold.plan.pages import lies_in_place, tiles_together
 from meshfold.plan.plan import Fetcher, Move, Placement
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Loop, Residency, Tiling, ceil_div
+from meshfold.search.sharing import Sharing, estimate_sharing
 from meshfold.search.work import passes, visited_share
 from meshfold.simulator.walking import price_walk
 from meshfold.support.forking import cached_property
@@ -54,12 +55,7 @@ class Traffic:
     """For the busiest link to carry that."""
     link_shares: Array
     """Each network's links' loads, as a part of the busiest's."""
-    passing: Count
-    """That sharing the block keeps a mover busy."""
-    spreading: Count
-    """From the fetching instance having the block to the last of its group having it."""
-    sending: Count
-    """That sharing the block takes of each link in its group."""
+    sharing: Sharing
     is_shared: bool
     overlaps: Count
     """Whether a block is asked for before the last has landed, which hides its latency."""
@@ -132,8 +128,6 @@ def estimate_traffic(
     if access.access.combine and problem.transfers.are_walked:  # Each piece is read and written, in a core's turn.
         issuing = (issuing + 2 * packets * latency) * tiling.grids[level].size(tiling.turn_takers(access, level))
 
-    sending = (slot_bytes + ceil_div(slot_bytes, network.packet_bytes) * network.header_bytes) / rate
-    passing, spreading = _sharing(tiling, access, level, slot_bytes, sending, hops)
     steps_that_move = [loop for loop in tiling.steps(access.loops) if loop.axis in access.access.axes]
     is_copied = np.logical_not(not is_overwritten and lies_in_place(tiling, access, placement))
     return Traffic(
@@ -151,10 +145,8 @@ def estimate_traffic(
         at_banks=serving * fetchers * arrays / banks_reached * is_copied,
         on_links=wire_bytes * fetchers * busiest_load * locality * contention / network.bytes_per_cycle * is_copied,
         link_shares=loads / busiest_load,
-        passing=passing,
-        spreading=spreading,
+        sharing=estimate_sharing(tiling, access, level, slot_bytes),
         issuing=issuing * is_copied,
-        sending=sending if stages else 0.0,
         is_shared=bool(stages),
         overlaps=move.ahead and placement is not None and keeps_two_in_flight(tiling, access, placement),
     )
@@ -203,35 +195,19 @@ def _pattern_of(tiling: Tiling, access: NamedAccess, level: str, source: str, is
     network_index = machine.network_index(level, move.mover)
     if is_slabbed and not groups:
         return _slab_pattern(machine, grid, access.access.layout[-1], network_index, access.is_store)
-    return _pattern(machine, grid, plan.swap_from, groups, fetcher, network_index, source, access.is_store)
+    working = _working(tiling, access, level)
+    return _pattern(machine, grid, working, plan.swap_from, groups, fetcher, network_index, source, access.is_store)
 
 
-def _sharing(
-    tiling: Tiling, access: NamedAccess, level: str, nbytes: Count, sending: Count, hops: float
-) -> tuple[Count, Count]:
-    """A Traffic's `passing` and `spreading`."""
-    machine, grid, move = tiling.problem.machine, tiling.grids[level], tiling.levels[level].moves[access.name]
-    network_index = machine.network_index(level, move.mover)
-    network, mover = machine.network(level, network_index), machine.levels[level].movers[move.mover]
-    # A receiver says that it has room, and is sent the block and a signal.
-    handshake = 2 * network.entry_cycles + 3 * mover.write_cycles + 2 * mover.sync_cycles
-    passing = spreading = 0.0
-    for mode, dimensions in tiling.stages(access, level):
-        size = grid.size(dimensions)
-        if mode == "multicast":
-            round_trip = 2 * _tree_depth(machine, grid, dimensions, move.fetcher, network_index) * network.hop_cycles
-            reserving = network.multicast_setup_cycles + round_trip if network.multicast_setup_cycles else 0
-            acknowledging = ceil_div(nbytes, network.packet_bytes) * size * network.acknowledge_cycles
-            each = sending + handshake + reserving + acknowledging + round_trip
-            passing = passing + each
-            spreading = spreading + each
-        else:
-            each = sending + handshake + hops * network.hop_cycles / 2
-            # Blocks follow each other down a chain only while its head stays put.
-            in_flight = size - 1 if move.fetcher == "turn" else min(size - 1, 2)
-            passing = passing + each * in_flight
-            spreading = spreading + each * (size - 1)
-    return passing, spreading
+def _working(tiling: Tiling, access: NamedAccess, level: str) -> tuple[tuple[str, int], ...]:
+    """For each of its axes that is spread more ways than it has granules, how many of those ways get any."""
+    problem, plan = tiling.problem, tiling.levels[level]
+    counts = {
+        axis: ceil_div(problem.extents[axis], problem.granules[axis])
+        for axis in problem.axes
+        if axis in access.access.axes
+    }
+    return tuple((axis, count) for axis, count in counts.items() if count < plan.spread(axis))
 
 
 def _locality(tiling: Tiling, access: NamedAccess, level: str, banks: int) -> Count:
@@ -243,20 +219,6 @@ def _locality(tiling: Tiling, access: NamedAccess, level: str, banks: int) -> Co
     if not in_line or plan.spread(axis) % plan.width or banks % plan.width:
         return 1.0
     return np.where((tiling.cuts[Loop(axis, level)].trips == 1) | (not tiling.is_blocked(axis, plan)), 0.5, 1.0)
-
-
-def _tree_depth(machine: Machine, grid: Grid, dimensions: Dimensions, fetcher: Fetcher, index: int) -> int:
-    """Hops to a multicast's farthest receiver. On one-way links, all but the upstream end go right round."""
-    lattice, direction = grid.lattice(dimensions), machine.network(grid.level, index).direction
-    if grid.at:
-        return sum(machine.routers(grid.level)) - 2
-    if lattice is None:
-        return grid.size(dimensions)
-    goes_round = direction != "both" and fetcher != {"increasing": "first", "decreasing": "last"}[direction]
-    spans = ((lattice.columns - 1) * lattice.x_step, (lattice.rows - 1) * lattice.y_step)
-    return sum(
-        ring - 1 if span and goes_round else span for span, ring in zip(spans, machine.routers(grid.level), strict=True)
-    )
 
 
 def repeats(tiling: Tiling, access: NamedAccess, residency: Residency) -> tuple[Count, Count, Count]:
@@ -333,6 +295,7 @@ def _slab_pattern(machine: Machine, grid: Grid, axis: str, index: int, writes: b
 def _pattern(
     machine: Machine,
     grid: Grid,
+    working: tuple[tuple[str, int], ...],
     swap_from: tuple[int, int] | None,
     stages: tuple[Stage, ...],
     fetcher: Fetcher,
@@ -341,11 +304,14 @@ def _pattern(
     writes: bool,
 ) -> _Pattern:
     level, everyone = grid.level, np.arange(grid.used)
-    fetching = np.ones(grid.used, bool)
+    has_work = np.ones(grid.used, bool)
+    for axis, count in working:
+        has_work &= grid.rank(everyone, grid.dimensions_of(axis)) < count
+    fetching = has_work.copy()
     for stage in stages:
         fetching &= grid.rank(everyone, stage.dimensions) == grid.head(everyone, stage, stages, fetcher, 0)
     array, outer = machine.array(level), machine.parent(level)
-    x, y = grid.place(everyone if fetcher in ("turn", "owner") else everyone[fetching])
+    x, y = grid.place(everyone[has_work if fetcher in ("turn", "owner") else fetching])
     count = len(machine.levels[outer].networks)
     is_swapped = (x >= swap_from[0]) & (y >= swap_from[1]) if swap_from else np.zeros_like(x)
     chosen = (index + is_swapped) % count

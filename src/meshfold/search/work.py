@@ -9,7 +9,7 @@ import numpy as np
 from xdsl.ir import Block, Operation
 
 from meshfold.ir import flow
-from meshfold.ir.expr import var
+from meshfold.ir.expr import Expr, var
 from meshfold.lowering import symbols
 from meshfold.lowering.editing import packed_by, work_in
 from meshfold.lowering.pipeline import symbolic_program
@@ -146,9 +146,9 @@ class _Estimator:
             values = values | {"height": best[..., 0], "width": best[..., 1]}
         if op not in _PRICES:
             _PRICES[op] = self.pricing.price(op, (var("height"), var("width")), var("datapaths"))
-        ticks, _, packing, tail = _PRICES[op]
-        busy = np.maximum(ticks.evaluate(values), packing.evaluate(values)) / TICKS
-        return busy + self._pauses(op, tail.evaluate(values) / TICKS)
+        price = _PRICES[op]
+        ticks, packing, tail = Expr.evaluate_all((price.ticks, price.packing, price.tail), values)
+        return np.maximum(ticks, packing) / TICKS + self._pauses(op, tail / TICKS)
 
     def _pauses(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, tail: Count) -> Count:
         """For the settings and the fence that later passes will put before it, unless it is alone in its loop."""
