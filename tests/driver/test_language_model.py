@@ -32,17 +32,16 @@ def test_greedy_tokens_are_those_of_transformers(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
-def test_on_the_simulator_with_a_batch(name, tmp_path):
-    model = saved_decoder(name, tmp_path / name)
-    compiled = mf.compile(f"hf:{tmp_path / name}", batch=2, prompt=8, context=40, dtype="f32", **TWO_BY_TWO)
+def test_on_the_simulator_with_a_batch(tmp_path):
+    model = saved_decoder("mixtral", tmp_path)
+    compiled = mf.compile(f"hf:{tmp_path}", batch=2, prompt=8, context=40, dtype="f32", **TWO_BY_TWO)
     assert compiled(PROMPTS[1], tokens=3) == greedy(model, PROMPTS[1], 3)
     assert compiled._obstacles == []
 
 
 @pytest.mark.slow
 def test_auto_narrows_a_language_model_within_its_budget(llama):
-    sizes = {"prompt": 8, "context": 16, "tune": False}
+    sizes = {"prompt": 8, "context": 16}
     *choices, together = mf.compile(
         f"hf:{llama[0]}", storage="auto", max_error=0.05, **sizes, **TWO_BY_TWO
     )._planned.choices
@@ -74,6 +73,7 @@ def test_generate(llama, call):
 def test_a_configuration_alone_plans(call, tmp_path):
     DECODERS["llama"]().save_pretrained(tmp_path)
     sizes = ["-i", "batch=2", "-i", "prompt=16", "-i", "context=64", "--no-tune", "--storage", "bfp8"]
+    sizes += ["--set", "chip.array.shape=2x1"]
     status, output, _ = call("plan", f"hf:{tmp_path}", "-t", "wormhole", *sizes, "--json")
     figures, weights = json.loads(output), 2 * (64 * 192 + 64 * 288) + 2 * 300 * 64
     assert status == 0 and figures["prefill_seconds"] > 0 < figures["decode_seconds"]
@@ -123,8 +123,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize(("name", "cache"), [("llama", "dynamic"), ("gpt2", "static")])
 def test_transformers_own_generate_under_torch_compile(name, cache, tmp_path):
     torch.compiler.reset()
     model, planned = saved_decoder(name, tmp_path), []

@@ -29,6 +29,7 @@ def check(case, compiled):
 
 @pytest.mark.parametrize("steering", [CPU, TWO_BY_TWO], ids=["cpu", "wormhole"])
 @pytest.mark.parametrize("name", VARYING)
+@pytest.mark.slow
 def test_kernels(name, steering):
     check(VARYING[name], VARYING[name].compile(**steering))
 

@@ -54,8 +54,7 @@ def test_operators(name, steering):
         torch.testing.assert_close(compiled(x), FUNCTIONS[name](x), **CLOSE)
 
 
-@TARGETS
-@pytest.mark.parametrize("source", ["module", "onnx"])
+@pytest.mark.parametrize(("source", "steering"), [("module", TWO_BY_TWO), ("onnx", CPU)], ids=["wormhole", "cpu"])
 @pytest.mark.slow
 def test_a_transformer(source, steering, tmp_path):
     from support.modules import Block

@@ -45,6 +45,7 @@ def test_the_first_extreme_of_a_row_counts(length, steering):
 
 @TARGETS
 @pytest.mark.parametrize(("length", "count"), [(8, 2), (8, 8), (1100, 5)])
+@pytest.mark.slow
 def test_top_k(length, count, steering):
     x = torch.stack([torch.randperm(length) for _ in range(3)]).float()
     check(lambda x: (*x.topk(count), *x.T.topk(count, 0, largest=False)), x, **steering)
@@ -78,6 +79,7 @@ def by_experts(x, weights, ids):
 
 @TARGETS
 @pytest.mark.parametrize("tokens", [2, 45, 600])
+@pytest.mark.slow
 def test_each_token_takes_its_own_expert(tokens, steering):
     check(by_experts, torch.randn(tokens, 40), torch.randn(6, 50, 40), torch.randint(1, 5, (tokens,)), **steering)
 

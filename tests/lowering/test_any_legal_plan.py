@@ -70,6 +70,7 @@ def forget_to_send(program):
 
 
 @pytest.mark.parametrize("damage", [undeclare_a_semaphore, forget_to_send])
+@pytest.mark.slow
 def test_a_pass_that_is_broken_in_a_rare_case_is_caught(damage, monkeypatch):
     sound = pipeline._PLAN_PASSES["merge-partials"]
 

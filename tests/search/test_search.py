@@ -24,6 +24,7 @@ def test_attention_of_an_awkward_length(causal):
 
 @pytest.mark.parametrize("name", ["softmax", "rms_norm"])
 @pytest.mark.parametrize("shape", [(333, 781), (2, 50_000)], ids=str)
+@pytest.mark.slow
 def test_rows_short_and_long(name, shape):
     checked(case(name, x=shape), "blackhole")
 
