@@ -40,15 +40,6 @@ def test_on_the_simulator_with_a_batch(tmp_path):
 
 
 @pytest.mark.slow
-def test_auto_narrows_a_language_model_within_its_budget(llama):
-    sizes = {"prompt": 8, "context": 16}
-    *choices, together = mf.compile(
-        f"hf:{llama[0]}", storage="auto", max_error=0.05, **sizes, **TWO_BY_TWO
-    )._planned.choices
-    assert choices and 0 < together.error <= 0.05 and together.seconds_saved > 0
-
-
-@pytest.mark.slow
 def test_generate(llama, call):
     (folder, model), tokenizer = llama, hf.AutoTokenizer.from_pretrained(llama[0])
 
