@@ -69,9 +69,8 @@ def test_a_broken_program_is_found(right, wrong, how, complaint, folder):
 
 
 def test_views_that_a_host_passes_and_unsigned_bytes(folder):
-    """Six rows go four ways, so the last cores have none."""
     x, y = (np.arange(6 * width).reshape(6, width).astype(np.uint8) for width in (50, 20))
-    mf.compile(on_views, x, y, pin={"fold": "m:4 n:2"}, **MESH).emit("c", folder.path)
+    mf.compile(on_views, x, y, **MESH).emit("c", folder.path)
     assert folder.make("addresses").run(x, y) == np.hstack([0 * y, x[:, 5:25] + y]).tobytes()
 
 

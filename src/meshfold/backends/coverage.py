@@ -30,6 +30,8 @@ def turns(module: Module) -> list[Turn]:
         tensors = [launch.bound[own] for own in launch.kernel.tensors]
         fresh = [name for name in dict.fromkeys(tensors) if name in made and lifetimes[name].first == number]
         kept = {launch.bound[own] for own in launch.bound if not is_overwritten(launch.kernel, own)}
+        # A view may be only a part of its tensor.
+        kept |= {launch.bound[own] for own in launch.views}
         dropped = [name for name in dict.fromkeys(tensors) if name in temporaries and lifetimes[name].last == number]
         cleared = [name for name in fresh if name in kept and not module.variables[name].is_written_whole]
         found.append(Turn(tensors, fresh, cleared, dropped))

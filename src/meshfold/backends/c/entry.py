@@ -97,7 +97,7 @@ class Entry:
         return f"{{{data}, {scalars.tag(tensor.dtype)}, {len(tensor.shape)}, {shape}}}"
 
     def _launch(self, launch: int, turn: Turn) -> None:
-        code, shapes = self.code, self.request.items[launch].problem.tensors.values()
+        code = self.code
         for key in (key for key in turn.made if key in self.temporaries):
             code.line(f"void *const {self._name(key)} = mf_allocate({self._bytes(key)});")
             with code.block(f"if (!{self._name(key)})"):
@@ -105,7 +105,7 @@ class Entry:
                 code.line('return "there is no room for the tensors between launches";')
             self._live.append(key)
         code.line(*(f"mf_clear({self._data(key)}, {self._bytes(key)});" for key in turn.cleared))
-        views = [self._described(self._data(key), tensor) for key, tensor in zip(turn.tensors, shapes, strict=True)]
+        views = [self._described(self._data(key), self.module.tensors[key]) for key in turn.tensors]
         if dims := self.request.items[launch].problem.kernel.dims:
             views.append(self._described("NULL", Tensor([Dim(*each) for each in dims.items()], i64)))
         with code.when(self.module.launches[launch].when):

@@ -207,9 +207,6 @@ static void start_copy(mf_engine *self, mf_transfers kind, char *near, char *far
 
 static char *within(const mf_engine *self, int tensor, int64_t offset, mf_rows rows) {
     const mf_tensor whole = self->run->tensors[tensor];
-    if (rows.count <= 0 || rows.bytes <= 0) {  // A core past the end of a ragged axis moves nothing.
-        return whole.data;
-    }
     const int64_t last = offset + (rows.count - 1) * rows.far_pitch;
     require(least(offset, last) >= 0 && most(offset, last) + rows.bytes <= (int64_t)mf_bytes_of(whole),
             "a transfer reaches outside its tensor");
