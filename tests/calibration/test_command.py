@@ -63,6 +63,19 @@ def test_an_emitted_program_is_timed_as_it_was_planned_with_one_gap(call, tmp_pa
     status, out, err = call("calibrate", "wormhole", tmp_path / "times.csv", "--predict")
     assert status == 0, err
     assert float(out) == pytest.approx((compiled.timing.cycles + 720) / 1000, abs=0.002)
+    assert call("calibrate", "softhier", tmp_path / "times.csv", "--predict")[:2] == (0, "nan\n")
+
+
+def test_rows_of_another_chip_or_a_larger_grid_have_no_time(call, tmp_path):
+    rows = ["chip,grid,program", "blackhole,4x4,2d_mcast", ",11x10,2d_mcast", ",2x2,1d_mcast_in1", ",2x2,1D_MCAST_IN1"]
+    (table := tmp_path / "t.csv").write_text("\n".join([rows[0] + ",m,k,n", *(row + ",256,64,64" for row in rows[1:])]))
+    status, out, err = call("calibrate", "wormhole", table, "--predict")
+    assert status == 0 and out.split()[:2] == ["nan", "nan"] and out.split()[2] == out.split()[3] != "nan", err
+
+
+def test_a_table_is_never_overwritten(call, measured):
+    table, before = measured / "times.csv", (measured / "times.csv").read_text()
+    assert call("calibrate", measured / "mine.toml", table, "-o", table)[0] == 2 and table.read_text() == before
 
 
 @pytest.mark.parametrize(
@@ -73,6 +86,11 @@ def test_an_emitted_program_is_timed_as_it_was_planned_with_one_gap(call, tmp_pa
         ('source,inputs,plan,time_us\nmatmul,a=1,p.json,"1,5"', r"bad.csv:2: time_us is '1,5'"),
         ("source,inputs,plan,time_us\nmatmul,a=1,p.json,1,5", "bad.csv:2: this has 5 cells"),
         ("source,inputs,plan,time_us\nmatmul,a=32x32 b=32x32,gone.json,1", "gone.json"),
+        ('source,inputs,plan,time_us,note\nmatmul,a=1,p.json,1,"cold\nmatmul,a=2,p.json,1,', "each quote is closed"),
+        ("source,inputs,plan,time_us\nmatmul,a='1,p.json,1", "a quote in its inputs"),
+        ("sep=;\n;;\nsource;inputs;plan;time\nmatmul", "has no column time_us"),
+        ("program,m,k,n,grid,time_us\n2d_mcast,32,32,32,2,5", "grid is '2'. Give sizes, such as 8x8"),
+        ("program,m,k,n,fp32_acc,time_us\n2d_mcast,32,32,32,maybe,5", "Give 1 or 0"),
         ("program,m,k,n,time_us\n2d_mcast,32,32,32,5", "nothing to fit"),
     ],
 )

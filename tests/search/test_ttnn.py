@@ -75,3 +75,10 @@ def test_the_expert_beats_the_default_and_the_search_holds_its_slabs():
 def test_its_programs_give_the_right_values(example):
     problem = Problem.of(example.kernel, machine("small-wormhole"))
     assert verdict(example, lower(problem, ttnn(problem, Boundary())), problem.machine).ok
+
+
+def test_scattered_cores_share_without_multicast():
+    pin = {"fold": "m:2 n:2", "at": "0x0 2x2 1x0 0x2"}
+    tensors = mf.Tensor((128, 64), "bf16"), mf.Tensor((64, 128), "bf16")
+    (launch,) = mf.compile("matmul", *tensors, target="wormhole", pin=pin, tune=False)._launches
+    assert launch.plan.levels["core"].at == ((0, 0), (2, 2), (1, 0), (0, 2))

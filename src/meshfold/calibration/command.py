@@ -16,6 +16,7 @@ from meshfold.report.progress import on_terminal
 from meshfold.support.files import write_atomically
 
 _FEWEST_FOR_AN_ERROR = 3
+_POOR = 0.2
 
 
 def predict(target: str, tables: Sequence[Path]) -> None:
@@ -26,6 +27,8 @@ def predict(target: str, tables: Sequence[Path]) -> None:
 
 
 def calibrate(target: str, tables: Sequence[Path], output: Path | None, kept: Sequence[str]) -> None:
+    if output and (output.is_dir() or any(output.resolve() == table.resolve() for table in tables)):
+        raise Error(f"-o {output} is a folder, or one of the tables. Name a file for the fitted machine.")
     constants = {constant.name: constant for constant in constants_of(machine_with(target, {}))}
     for pattern in (pattern for pattern in kept if not fnmatch.filter(constants, pattern)):
         raise unknown("constant", pattern, constants, "--keep")
@@ -43,9 +46,16 @@ def calibrate(target: str, tables: Sequence[Path], output: Path | None, kept: Se
         print("\n".join(f"  {constant.name} = {constant.value:g}" for constant in undetermined))
     scores = [score(each, as_changes(values)) for each in left_out]
     _print_errors(scores)
+    if scores and (median := spread_of(each.error for each in scores)[0]) > _POOR:
+        remedy = "Check the times' unit and the machine's rates, or measure more shapes and kernels."
+        print(f"warning: the fit is poor, with a median error of {median:.0%}. {remedy}", file=sys.stderr)
     if output:
         by_mechanism = grouped(scores, lambda each: each.mechanism).items()
         errors = {name: spread_of(own) for name, own in by_mechanism if len(own) >= _FEWEST_FOR_AN_ERROR}
+        earlier = machine_with(target, {}).header.errors
+        if values and (dropped := [name for name in earlier if name not in errors]):
+            print(f"The errors of {', '.join(dropped)} were for the old constants, and are left out.")
+        errors = errors if values else dict(earlier) | errors
         write_atomically(output, with_values(machine_text(target), as_changes(values), errors))
         print(f"Wrote {output}.")
 
@@ -54,6 +64,8 @@ def usable(measurements: Sequence[Measurement], target: str) -> list[Measurement
     """It warns of each row that it cannot rebuild."""
     own = of_own_chip(measurements, target)
     for each in own:
+        if each.kind.time not in each.row.cells:
+            raise Error(f"{each.row.table} has no column {each.kind.time}, which a fit needs.")
         each.row.number(each.kind.time)  # A time that is missing is refused before any work.
     timed = [each for each in own if each.is_of_device]
     for each in (each for each in timed if not isinstance(each.replay, Replay)):

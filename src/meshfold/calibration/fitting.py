@@ -1,9 +1,10 @@
 """Fits constants to half of the measured shapes, and scores the result on the other half.
 
 The fit is of logarithms, by Gauss and Newton's steps, with Huber's loss so that a wild row does not drag it. The slopes
-are found once, over wide steps, as contention makes times ragged at a small scale.
+are found over wide steps, as contention makes times ragged at a small scale.
 """
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -113,6 +114,23 @@ def fit(measurements: Sequence[Measurement], constants: Sequence[Constant], adva
     if not constants:
         return Fit({}, [])
     rows = _affordable(measurements)
+    first = _fit_near(rows, constants, advance)
+    growths = ((value + constant.unit) / (constant.value + constant.unit) for constant, value in first.values.items())
+    if all(abs(math.log(growth)) < _TRUST for growth in growths):
+        return first
+    # So far from the file's values, the slopes are others.
+    moved = {each._replace(value=first.values.get(each, each.value)): each for each in constants}
+    second = _fit_near(rows, list(moved), advance, as_changes(first.values))
+    values = first.values | {moved[each]: value for each, value in second.values.items()}
+    return Fit(values, [moved[each] for each in second.undetermined if moved[each] not in values])
+
+
+def _fit_near(
+    rows: Sequence[Measurement],
+    constants: Sequence[Constant],
+    advance: Callable[[float], None],
+    earlier: Mapping[str, float] | None = None,
+) -> Fit:
     units, given = np.array([x.unit for x in constants]), np.array([x.value for x in constants])
     least, most = np.array([x.least for x in constants]), np.array([x.most for x in constants])
     start, lowest, highest = np.log(given + units), np.log(least + units), np.log(most + units)
@@ -123,7 +141,7 @@ def fit(measurements: Sequence[Measurement], constants: Sequence[Constant], adva
 
     def errors_at(point: Array) -> Array:
         advance(1 / (len(constants) + _STEPS + 1))
-        changes = as_changes(values_at(point))
+        changes = {**(earlier or {}), **as_changes(values_at(point))}
         return np.log([score(each, changes).simulated / each.cycles for each in rows])
 
     errors = errors_at(start)

@@ -1,5 +1,6 @@
 """Rows of matmul tables, as the programs of Tenstorrent's that they name."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -29,6 +30,8 @@ _USUAL_DEPTH = 8
 """The most that Tenstorrent's compiler takes, for a row that gives none."""
 _MINIMAL_BLOCK = 8
 """`minimal_matmul`'s own default, along each axis."""
+_SETTINGS = {"", "in0_block_w", "in0_cores", "packer_l1_acc", "per_core", "per_core_m", "per_core_n", "out_block"}
+_SETTINGS |= {"subblock", "m_block", "k_block", "n_block", "block_mnk", "parts_mnk"}
 _MAY_RELOAD = ("1d_mcast_in0", "1d_mcast_in1", "2d_mcast", "ttnn_default", "ttnn_auto_v2")
 """Asking these for f32 takes a compute config, in which the packer does not add unless that is asked for too."""
 
@@ -53,14 +56,18 @@ def with_config(row: Row, target: str) -> Replay:
     """Any of the programs, with its settings in one cell. Those that it leaves out are the program's usual ones."""
     if (program := row["program"].lower()) not in _PROGRAMS:
         raise Unrebuildable(f"{row}: meshfold has no plan for the program '{row['program']}'.")
-    setup, left = part_of(target, row, row.sides("grid")), row["a_dtype"] or "bf16"
+    setup, left = part_of(target, row, row.sides("grid", 2)), row["a_dtype"] or "bf16"
     is_wide = row.holds("fp32_acc") if row["fp32_acc"] else program in ("minimal_matmul", "small_m_matmul")
     types = [left, row["b_dtype"] or left, row["out_dtype"] or left]
     given = row.settings("config")
+    if _is_in_l1(row["b_memory"]):
+        raise Unrebuildable(f"{row}: meshfold has no replay of '{row['program']}' with its weights in L1.")
+    for key in sorted(given.cells.keys() - _SETTINGS):
+        print(f"warning: {row}: meshfold does not know the setting '{key}', and leaves it out.", file=sys.stderr)
     if row.holds("fp32_acc") and program in _MAY_RELOAD and given.cells.get("packer_l1_acc", "0") == "0":
         setup[f"{machine_with(target, {}).leaf}.datapath.reloads_sums"] = True
     problem = _problem(row, target, setup, types, "f32" if is_wide else "bf16")
-    plan = _with_subblock(problem, _PROGRAMS[program](problem, row, given), given.sides("subblock"))
+    plan = _with_subblock(problem, _PROGRAMS[program](problem, row, given), given.sides("subblock", 2))
     leaf = problem.machine.leaf
     spread = {axis: plan.levels[leaf].spread(axis) for axis in problem.axes}
     shards = {
@@ -96,7 +103,7 @@ def _usual_depth(problem: Problem, block: tuple[int, int]) -> int:
 def _one_dimensional(problem: Problem, row: Row, given: Row) -> Plan:
     m, _, n = tiles_of(problem)
     cores = row.count("cores", problem.machine.instances(problem.machine.leaf))
-    if row["program"].endswith("in1"):
+    if row["program"].lower().endswith("in1"):
         config = Config("mcast_1d_in1", share := (given.count("per_core_m", ceil_div(m, cores)), n), share, 0)
     else:
         config = Config("mcast_1d_in0", share := (m, given.count("per_core_n", ceil_div(n, cores))), share, 0)
@@ -105,8 +112,9 @@ def _one_dimensional(problem: Problem, row: Row, given: Row) -> Plan:
 
 def _two_dimensional(problem: Problem, row: Row, given: Row) -> Plan:
     (m, _, n), (x, y) = tiles_of(problem), problem.machine.array(problem.machine.leaf).shape
-    rows, columns = given.sides("per_core") or (ceil_div(m, y), ceil_div(n, x))
-    height, width = given.sides("out_block") or (rows, columns)
+    usual = given.count("per_core_m", ceil_div(m, y)), given.count("per_core_n", ceil_div(n, x))
+    rows, columns = given.sides("per_core", 2) or usual
+    height, width = given.sides("out_block", 2) or (rows, columns)
     depth = given.count("in0_block_w", _usual_depth(problem, (height, width)))
     return matmul_plan(problem, Config("mcast_2d", (rows, columns), (height, width), depth))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from meshfold.calibration.rows import Row
+from meshfold.calibration.rows import Row, Unrebuildable
 from meshfold.ir.flow import Program
 from meshfold.lowering.pipeline import lower
 from meshfold.machine.load import load_machine
@@ -84,7 +84,11 @@ def part_of(target: str, row: Row, grid: tuple[int, ...] = ()) -> dict[str, Any]
         changes |= {f"{chip}.networks.{name}.banks": each.banks[:banks] for name, each in networks if each.banks}
     if grid:
         array = machine.array(machine.leaf)
+        if grid[0] > max(len(array.columns), array.shape[0]) or grid[1] > max(len(array.rows), array.shape[1]):
+            raise Unrebuildable(f"{row}: it is for {grid[0]}x{grid[1]} cores, which {machine.name} does not have.")
         changes[f"{chip}.array.shape"] = grid
         if grid[0] > len(array.columns) - len(array.disabled_columns):  # A part with none disabled.
             changes[f"{chip}.array.disabled_columns"] = ()
+        if grid[1] > len(array.rows) - len(array.disabled_rows):
+            changes[f"{chip}.array.disabled_rows"] = ()
     return changes | ({"clock_ghz": row.number("clock_ghz")} if row["clock_ghz"] else {})

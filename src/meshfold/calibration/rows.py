@@ -5,10 +5,13 @@ import io
 import math
 import re
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 
 from meshfold.errors import Error
 from meshfold.support.files import read_text
+
+_YES, _NO = ("1", "1.0", "true", "yes"), ("", "0", "0.0", "false", "no")
 
 
 class Unrebuildable(Error):
@@ -44,14 +47,17 @@ class Row:
             raise Error(f"{self}: {column} is '{self[column]}'. Give a whole number.")
         return int(self.number(column))
 
-    def sides(self, column: str) -> tuple[int, ...]:
-        """Of a cell such as `8x4`. It has none if it is empty."""
-        if not re.fullmatch(r"([1-9]\d{0,9}(x[1-9]\d{0,9})*)?", text := self[column].lower()):
-            raise Error(f"{self}: {column} is '{self[column]}'. Give sizes, such as 8x4.")
+    def sides(self, column: str, count: int = 0) -> tuple[int, ...]:
+        """Of a cell such as `8x4`. It has none if it is empty, and otherwise `count` if that is given."""
+        later = f"{{{count - 1}}}" if count else "*"
+        if not re.fullmatch(rf"([1-9]\d{{0,9}}(x[1-9]\d{{0,9}}){later})?", text := self[column].lower()):
+            raise Error(f"{self}: {column} is '{self[column]}'. Give sizes, such as {'x'.join('8' * (count or 2))}.")
         return tuple(map(int, text.split("x"))) if text else ()
 
     def holds(self, column: str) -> bool:
-        return self[column].lower() in ("1", "1.0", "true", "yes")
+        if self[column].lower() not in (*_YES, *_NO):
+            raise Error(f"{self}: {column} is '{self[column]}'. Give 1 or 0.")
+        return self[column].lower() in _YES
 
     def settings(self, column: str) -> "Row":
         """Those in a cell such as `depth=8;block=2x3`."""
@@ -60,14 +66,15 @@ class Row:
 
 
 def read_rows(table: Path) -> list[Row]:
-    text = read_text(table).lstrip("\n")
-    heading = text.partition("\n")[0]
-    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=heading.count), skipinitialspace=True)
+    text = re.sub(r"\Asep=.", "", read_text(table))  # Excel's own note of the delimiter.
+    heading = next((line for line in text.splitlines() if line.strip()), "")
+    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=heading.count), skipinitialspace=True, strict=True)
     try:
-        columns = [name.strip().lower() for name in next(reader, [])]
-        lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        filled = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
     except csv.Error as error:
-        raise Error(f"{table}:{reader.line_num}: {error}.") from None
+        raise Error(f"{table}:{reader.line_num}: {error}. Check that each quote is closed at its cell's end.") from None
+    (_, names), *lines = filled or [(0, [])]
+    columns = [name.lower() for name in names]
     for name in (name for name in columns if name and columns.count(name) > 1):
         raise Error(f"{table}: there are two columns called {name}. Keep one.")
     for line, cells in lines:
@@ -75,4 +82,4 @@ def read_rows(table: Path) -> list[Row]:
             raise Error(
                 f"{table}:{line}: this has {len(cells)} cells, and there are {len(columns)} columns. Quote any commas."
             )
-    return [Row(table, line, dict(zip(columns, cells, strict=False))) for line, cells in lines if any(cells)]
+    return [Row(table, line, dict(zip(columns, chain(cells, repeat("")), strict=False))) for line, cells in lines]

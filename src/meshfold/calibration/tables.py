@@ -14,6 +14,7 @@ from meshfold.support.forking import cached_property
 
 _MICROSECONDS = {"time_us": 1.0, "nanoseconds": 1e-3}
 """The columns of times that are not in cycles."""
+_CHIPS = ("wormhole", "blackhole")
 _LEAST_ON_HOST = 150
 """Microseconds. Of less, too much is the host's own."""
 
@@ -95,6 +96,9 @@ class Measurement:
 
     @cached_property
     def replay(self) -> Replay | Unrebuildable:
+        chip, name = _chip_of(self), machine_with(self.target, {}).name
+        if chip in _CHIPS and chip not in name and any(other in name for other in _CHIPS):
+            return Unrebuildable(f"{self.row}: it was measured on {chip}, and the machine is {name}.")
         try:
             return self.kind.replay(self.row, self.target)
         except Unrebuildable as reason:
@@ -125,7 +129,7 @@ def read_measurements(tables: Sequence[Path], target: str) -> list[Measurement]:
     for table in tables:
         if not (rows := read_rows(table)):
             raise Error(f"{table} has no rows under its heading.")
-        columns = max((row.cells.keys() for row in rows), key=len)
+        columns = rows[0].cells.keys()
         if not (kind := next((kind for kind in KINDS if columns >= set(kind.columns)), None)):
             nearest = min(KINDS, key=lambda kind: -len(columns & set(kind.columns)))
             missing = ", ".join(name for name in nearest.columns if name not in columns)
@@ -134,14 +138,14 @@ def read_measurements(tables: Sequence[Path], target: str) -> list[Measurement]:
     return measurements
 
 
+def _chip_of(measurement: Measurement) -> str:
+    return measurement.row["chip"].partition("_")[0].lower()
+
+
 def of_own_chip(measurements: Sequence[Measurement], target: str) -> list[Measurement]:
     """Where the rows name several chips, those of the one that the machine is named after."""
-
-    def chip_of(measurement: Measurement) -> str:
-        return measurement.row["chip"].partition("_")[0].lower()
-
-    chips, name = sorted(set(map(chip_of, measurements)) - {""}), machine_with(target, {}).name
+    chips, name = sorted(set(map(_chip_of, measurements)) - {""}), machine_with(target, {}).name
     own = [chip for chip in chips if chip in name.lower()] if len(chips) > 1 else chips
     if len(chips) > 1 and len(own) != 1:
         raise Error(f"the rows are of {' and '.join(chips)}, and the machine is {name}. Keep the rows of one chip.")
-    return [each for each in measurements if chip_of(each) in ("", *own)]
+    return [each for each in measurements if _chip_of(each) in ("", *own)]

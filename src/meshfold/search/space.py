@@ -116,7 +116,8 @@ class Space:
         return self._relaid(name, replace(level, datapaths=self.machine.levels[name].datapath.count), lay)
 
     def _relaid(self, name: str, level: LevelPlan, lay: Lay) -> LevelPlan:
-        grid, moves = Grid(name, *lay), dict(level.moves)
+        places = self.pins.get("levels", name, "at") or ()
+        grid, moves = Grid(name, *lay, at=places), dict(level.moves)
         for key, move in level.moves.items():
             if not (access := self.problem.accesses[key]).is_store and not access.stays_in_place:
                 network = self.machine.network(name, self.machine.network_index(name, move.mover))
