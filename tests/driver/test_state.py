@@ -43,6 +43,7 @@ class Attending(nn.Module):
 
 @TARGETS
 @pytest.mark.parametrize("way", ["module", "torch.compile"])
+@pytest.mark.slow
 def test_a_cache_is_written_in_place(way, steering):
     module, planned, lengths = Attending(), [], torch.tensor([0, 30, 66])
     reference = copy.deepcopy(module)

@@ -54,6 +54,7 @@ def weight_bytes(compiled):
 
 @TARGETS
 @pytest.mark.parametrize("storage", ["bf16", "fp8", "bfp8", "bfp4", "int8", "int4"])
+@pytest.mark.slow
 def test_weights_are_rounded_as_their_type_says(storage, steering):
     module, x = Feed(), torch.randn(5, 64)
     compiled, rounded = mf.compile(module, x, storage={"weights": storage}, **steering), copy.deepcopy(module)
@@ -66,6 +67,7 @@ def test_weights_are_rounded_as_their_type_says(storage, steering):
 
 @TARGETS
 @pytest.mark.parametrize("storage", ["fp8", "bfp8", "bfp4"])
+@pytest.mark.slow
 def test_activations_are_rounded_alike_on_the_processor_and_the_simulator(storage, steering):
     module, x = Feed(), torch.randint(-8, 8, (5, 64)) / 4
     module.up.weight.copy_(torch.randint(-2, 3, (128, 64)) * (torch.rand(128, 64) < 0.1))  # Sums are exact in bf16.

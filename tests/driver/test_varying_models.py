@@ -86,6 +86,7 @@ def test_a_model_that_limits_its_length_says_so():
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.slow
 def test_torch_compile_plans_a_few_times_for_growing_shapes(dynamic):
     torch.compiler.reset()
     model, planned = nn.Sequential(nn.Linear(12, 20), nn.LayerNorm(20)), []

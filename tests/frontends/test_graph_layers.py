@@ -37,6 +37,7 @@ def seeded():
 
 @TARGETS
 @pytest.mark.parametrize("length", [7, 1024, 9000])
+@pytest.mark.slow
 def test_the_first_extreme_of_a_row_counts(length, steering):
     x = torch.randint(-40, 40, (4, length)).float()
     x[1, length // 2], x[2] = torch.nan, -torch.inf

@@ -18,5 +18,6 @@ def test_a_merge_becomes_sends_and_signals(combine, rounds):
 @pytest.mark.parametrize("fold", ["n:4", "n:3", "m:2 n:2"])
 @pytest.mark.parametrize("block", [32, 512])
 @pytest.mark.parametrize("name", ["softmax", "rms_norm"])
+@pytest.mark.slow
 def test_every_pass_over_a_row_is_split(name, block, fold):
     checked(case(name, "f32", x=(40, 350)), "small-wormhole", {"fold": fold, "blocks.n": block})

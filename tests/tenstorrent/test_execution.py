@@ -13,10 +13,8 @@ from support.varying import VARYING
 
 QUICK = {
     ("triton", "wormhole"),
-    ("triton-attention", "wormhole"),
     ("triton-attention", "blackhole"),
     ("ragged-relu", "blackhole"),
-    ("multicast-2d", "blackhole"),
     ("forward", "wormhole"),
     ("split-k-tree", "blackhole"),
     ("waves", "wormhole"),

@@ -51,6 +51,7 @@ def test_every_library_kernel_has_a_case():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_library(name):
     native.natively(*arguments_of(name), native.machine(), favourite)
 
