@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from meshfold.calibration.replay import Replay, Run, machine_with, part_of
+from meshfold.calibration.replay import Replay, Run, machine_with, part_of, require_tensix
 from meshfold.calibration.rows import Row, Unrebuildable
 from meshfold.dtypes import Tensor
 from meshfold.frontends import dsl as mf
@@ -66,8 +66,7 @@ def column_means(x: TensorRef) -> TensorRef:
 def replay(row: Row, target: str) -> Replay:
     setup = part_of(target, row, _grid(row, machine_with(target, part_of(target, row))))
     machine, name = machine_with(target, setup), row["operator"].lower()
-    if len(machine.names) != 2 or len(machine.core.movers) != 2 or machine.tile != (TILE, TILE):
-        raise Unrebuildable(f"{row}: its program is for one chip of Tensix cores, which {machine.name} is not.")
+    require_tensix(row, machine)
     if name in ("attention", "decode"):
         return Replay([_attention(row, machine, name)], setup)
     return Replay([_by_rows(row, machine, name) if name in BY_ROWS else _elementwise(row, machine)], setup)

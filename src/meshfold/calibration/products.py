@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
-from meshfold.calibration.replay import Replay, Run, machine_with, part_of
+from meshfold.calibration.replay import Replay, Run, machine_with, part_of, require_tensix
 from meshfold.calibration.rows import Row, Unrebuildable
 from meshfold.dtypes import Tensor
 from meshfold.ir.flow import Options
@@ -16,7 +16,6 @@ from meshfold.plan.tiling import ceil_div
 from meshfold.search.baselines import expert_matmul as experts
 from meshfold.search.baselines.sweep import fastest
 from meshfold.search.baselines.ttnn_matmul import (
-    TILE,
     Config,
     default_matmul_plan,
     divisors,
@@ -90,8 +89,7 @@ def _problem(row: Row, target: str, setup: dict[str, object], types: list[str], 
     m, k, n = map(row.count, "mkn")
     tensors = {"a": Tensor((m, k), types[0]), "b": Tensor((k, n), types[1]), "out_dtype": types[2]}
     machine = machine_with(target, setup)
-    if len(machine.names) != 2 or len(machine.core.movers) != 2 or machine.tile != (TILE, TILE):
-        raise Unrebuildable(f"{row}: its program is for one chip of Tensix cores, which {machine.name} is not.")
+    require_tensix(row, machine)
     return Problem.of(KERNELS["matmul"].trace(tensors).kernel, machine, Options(row["fidelity"], accumulate))
 
 

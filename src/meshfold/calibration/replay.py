@@ -13,6 +13,7 @@ from meshfold.machine.machine import Machine
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import Tiling
+from meshfold.search.baselines.ttnn_matmul import is_tensix_chip
 from meshfold.search.sampling import sampled_trace
 from meshfold.search.search import is_long
 from meshfold.simulator.timing.run import Trace, run_timing
@@ -71,6 +72,11 @@ def machine_with(target: str, changes: Changes) -> Machine:
 @lru_cache(maxsize=256)
 def _loaded(target: str, changes: tuple[tuple[str, Any], ...]) -> Machine:
     return load_machine(target, dict(changes))
+
+
+def require_tensix(row: Row, machine: Machine) -> None:
+    if not is_tensix_chip(machine):
+        raise Unrebuildable(f"{row}: its program is for one chip of Tensix cores, which {machine.name} is not.")
 
 
 def part_of(target: str, row: Row, grid: tuple[int, ...] = ()) -> dict[str, Any]:

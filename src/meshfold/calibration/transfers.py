@@ -28,7 +28,8 @@ def replay(row: Row, target: str) -> Replay:
             flow.AwaitOp("writes"),
         ]
         # The table does not say where a sender outside the group stands. We put it just past the group.
-        x, y = (0, 0) if row.holds("loopback") else (peers.columns, 0) if peers.columns < columns else (0, peers.rows)
+        past_group = (peers.columns, 0) if peers.columns < columns else (0, peers.rows)
+        x, y = (0, 0) if row.holds("loopback") else past_group
         if row.holds("linked"):
             # Linked transfers are the packets of one send.
             packet = min(size, machine.network("core", 0).packet_bytes)
@@ -49,7 +50,9 @@ def replay(row: Row, target: str) -> Replay:
         transfer = kind(Slot("block"), Access("data", (var("i"), var("j"))), span)
         body = [transfer, flow.AwaitOp("reads" if "read" in pattern else "writes")]
         # The data is on core (0, 0), so a core that talks to it stands beside it, in line or not.
-        x, y = (0, 0) if not pattern.endswith("core") else (0, 1) if row.holds("same_axis") else (1, 1)
+        x, y = 0, 0
+        if pattern.endswith("core"):
+            x, y = (0, 1) if row.holds("same_axis") else (1, 1)
     active = TRUE if pattern.startswith("all") else var("core.x").equals(x) & var("core.y").equals(y)
     network = int(row.holds("noc"))
     program = flow.Program(

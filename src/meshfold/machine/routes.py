@@ -48,15 +48,7 @@ def link_loads(network: Network, sources: Array, sinks: Array) -> Array:
 
 def links_between(network: Network, routers: tuple[int, int], start: Position, end: Position) -> list[int]:
     """Those of one route, numbered as `link_loads` has them."""
-    order = (1, 0) if network.order == "yx" else (0, 1)
-    first, second = (routers[side] for side in order)
-    links = []
-    for leg, (side, size, line) in enumerate(
-        zip(order, (first, second), (start[order[1]], end[order[0]]), strict=True)
-    ):
-        step, hops = step_and_hops(start[side], end[side], size, network.topology == "torus", direction_of(network))
-        before = leg * 2 * first * second + (2 * line + (step < 0)) * size
-        links += [before + (start[side] + step * hop) % size for hop in range(hops)]
+    links: list[int] = np.flatnonzero(links_of_sets(network, routers, np.array([[start]]), np.array([[end]]))).tolist()
     return links
 
 

@@ -89,8 +89,7 @@ def _simulated(problem: Problem, plan: Plan, program: Program, may_sample: bool)
 
 
 def is_long(problem: Problem) -> bool:
-    default = problem.default_placements
-    return lower_bound(problem, default).cycles * problem.machine.peak_bandwidth > _LONG_RUN_BYTES
+    return lower_bound(problem, problem.default_placements).cycles * problem.machine.peak_bandwidth > _LONG_RUN_BYTES
 
 
 def in_full(problem: Problem, trial: Trial) -> Trial:
@@ -118,8 +117,7 @@ def search(
     Without `tune`, only the model's favourite is. Plans that cannot be emitted count only if no other is found.
     A kernel that can gain only a small part of `stake` gets less effort.
     """
-    default = problem.default_placements
-    space = Space(problem, pins, lower_bound(problem, default))
+    space = Space(problem, pins, lower_bound(problem, problem.default_placements))
     ranking = Ranking(space, pins, boundary)
     free = [name for name, placement in boundary.placements(problem, {}).items() if placement is None]
     starts = [*space.starts(), *itertools.chain(*map(space.beside_banks, free))]

@@ -7,7 +7,7 @@ from meshfold.plan.problem import Problem
 from meshfold.search.baselines.expert_matmul import matmul_plans
 from meshfold.search.baselines.sweep import fastest
 from meshfold.search.baselines.ttnn_attention import attention_plan
-from meshfold.search.baselines.ttnn_matmul import axes_of, default_matmul_plan
+from meshfold.search.baselines.ttnn_matmul import axes_of, default_matmul_plan, is_tensix_chip
 from meshfold.search.placements import Boundary
 
 _SIMULATED = 12
@@ -30,7 +30,7 @@ def expert(problem: Problem, boundary: Boundary) -> Plan:
 def _is_matmul(name: str, problem: Problem, boundary: Boundary) -> bool:
     """If not, it is attention. Anything else is refused."""
     machine = problem.machine
-    if len(machine.names) != 2 or len(machine.core.movers) != 2 or machine.tile != (32, 32):
+    if not is_tensix_chip(machine):
         raise Error(f"--baseline {name} is for one chip of Tensix cores, which {machine.name} is not. Try naive.")
     if boundary.placements(problem, {}) != problem.default_placements:
         raise Error(f"--baseline {name} has TTNN's rules for tensors interleaved in DRAM. Leave out --layout.")

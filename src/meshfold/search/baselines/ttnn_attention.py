@@ -82,7 +82,9 @@ def prefill_plan(
     grid = Grid.of(problem.machine.leaf, level)
     row = grid.lattice(grid.dimensions_of(queries))
     share = "multicast" if row and row.rows == 1 and row.is_rectangle and not problem.stops else "forward"
-    sharing = ({*counts} - {queries} if chains else set()) if problem.stops else {queries}
+    sharing = {queries}
+    if problem.stops:
+        sharing = counts.keys() - {queries} if chains else set()
     moves = dict(level.moves)
     for name, named in problem.accesses.items():
         dimensions = grid.dimensions_without(named.access.axes)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from meshfold.ir import tile
 from meshfold.ir.layout import Layouts
+from meshfold.machine.machine import Machine
 from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import ceil_div
@@ -21,6 +22,10 @@ class Config(NamedTuple):
     share: tuple[int, int]
     block: tuple[int, int]
     depth: int
+
+
+def is_tensix_chip(machine: Machine) -> bool:
+    return len(machine.names) == 2 and len(machine.core.movers) == 2 and machine.tile == (TILE, TILE)
 
 
 def axes_of(problem: Problem) -> tuple[str, str, str]:
