@@ -172,7 +172,7 @@ def emission(launches: Sequence[PlannedLaunch]) -> str:
         kernel = planned.problem.kernel
         variables = variables_for(kernel.tensors, {}, [])
         module = Module(kernel.title.data, kernel.tensors, variables, [Launch.by_name(kernel)])
-        memory = plan_memory(module, planned.problem.machine, planned.problem.transfers.storage, may_reside=False)
+        memory = plan_memory(module, planned.problem.transfers.storage, {})
         try:
             with tempfile.TemporaryDirectory() as folder:
                 Model(PlannedModule(module, planned.problem.machine, memory, (planned,))).emit("metalium", folder)

@@ -64,7 +64,7 @@ def test_more_than_the_card_holds_plans_with_a_warning_and_is_not_emitted(graphs
 
 
 def test_the_simulator_sees_a_resident_tensor_overwritten_between_launches(graphs, tmp_path):
-    model = mf.compile(graphs.chain_of_products(tmp_path, 32, [32] * 4), **TWO_BY_TWO)
+    model = mf.compile(graphs.chain_of_products(tmp_path, 32, [32] * 4), pin={"merges": ""}, **TWO_BY_TWO)
     inputs = [normal((32, 32), seed=seed) for seed in range(4)]
     model(*inputs)
     crowded = copy.copy(model._planned.memory.resident)

@@ -36,6 +36,8 @@ def test_an_expansion_has_its_functions_meaning(name):
         allowed = 2.0**-24 * (10 + 30 * (name == "exp2")) * np.abs(exact)
         if name == "fma":
             allowed += 2.0**-24 * np.abs(operands[0] * operands[1])
+        if name.startswith("gelu"):  # Far below zero, it is a small difference of numbers the size of its argument.
+            allowed += 2.0**-24 * 10 * np.abs(operands[0])
         computed = expanded(name, *operands).astype(np.float32)
         agrees = (computed == exact) | (np.isnan(computed) & np.isnan(exact)) | (np.abs(computed - exact) <= allowed)
     assert agrees.all(), (operands[0][~agrees], computed[~agrees], exact[~agrees])

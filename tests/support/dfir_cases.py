@@ -18,7 +18,7 @@ def emitted(problem, plan, program, folder):
         problem, program = expanded, lower(expanded, plan)
     tensors = problem.tensors
     module = Module("case", tensors, variables_for(tensors, {}, []), [Launch.by_name(problem.kernel)])
-    memory = plan_memory(module, problem.machine, {}, may_reside=False)
+    memory = plan_memory(module, {}, {})
     request = Request(module, memory, [Item(problem, [Version(plan, program, 0, "")])])
     for obstacle in dfir.check(request):
         raise obstacle

@@ -337,6 +337,7 @@ CASES["tanh-under-products"] = Case(
     error=NORMALISED,
     spelled=("tanh_tile_pack",),
 )
+CASES["narrow-exponential"] = Case("attention", HEADS, attend, {"fold": "head:2 m:2"}, error=ATTENDED)
 CASES["fast-attention"] = Case(
     "attention",
     HEADS,

@@ -32,11 +32,27 @@ def test_a_transformer_block(chip, tmp_path):
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(block, (torch.zeros(1, 32, 64),), path, dynamo=False, opset_version=20, input_names=["x"])
     mf.compile(path, target=chip, **SMALL).emit("metalium", tmp_path)
-    assert "Shards((32, 32)" in (tmp_path / "op.py").read_text()
+    assert "Resident(arena" in (tmp_path / "op.py").read_text()
     saved = executed(chip, tmp_path)
     # The block adds to its input, which would hide errors in what it adds.
     added = block.double()(torch.from_numpy(saved["x"])).numpy() - saved["x"]
     assert np.linalg.norm(saved["out0"] - saved["x"] - added) < ATTENDED * np.linalg.norm(added)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", ["ragged-sequences-in-shards", "gated-chain", "convolutions", "weights-laid-out"])
+def test_decisions_across_launches(name, chip, tmp_path):
+    pytest.importorskip("torch")
+    from support.across import EXAMPLES
+
+    files = EXAMPLES[name].compile(chip).emit("metalium", tmp_path)
+    code = "".join(path.read_text() for path in files if path.suffix == ".cpp" or path.name == "op.py")
+    assert [text for text in EXAMPLES[name].spelled if text not in code] == []
+    saved = executed(chip, tmp_path)
+    expected = EXAMPLES[name].exact(saved[next(key for key in ("x", "input") if key in saved)])
+    error = np.linalg.norm(saved["out0"] - expected) / np.linalg.norm(expected)
+    print(f"error {error:.4f}")
+    assert error < ATTENDED
 
 
 @pytest.mark.parametrize("chip", CHIPS)

@@ -85,7 +85,8 @@ def new_graph(name: str, planner: Planner) -> Graph:
     fuses = not planner.settings.baseline
     if planner.replays_release:
         return Graph(name, fuses, UNLIMITED)
-    graph = Graph(name, fuses, moves_by_runs=walks_transfers(planner.machine))
+    machine = planner.machine
+    graph = Graph(name, fuses, run_alignment=machine.memory(machine.leaf).alignment * walks_transfers(machine))
     graph.integer_bits = planner.precision.integer_bits
     return graph
 

@@ -1,19 +1,21 @@
 """Turns a user's settings into the steering of each launch, and plans those."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshfold.backends import usual_backend
+from meshfold.driver.across import Across, decide_across, layouts_in
 from meshfold.driver.settings import EVERYTHING, PathLike, Settings
 from meshfold.dtypes import Array
-from meshfold.errors import Error, Infeasible, NoRule, unknown
+from meshfold.errors import Error, Infeasible, NoRule
 from meshfold.ir.flow import Options
 from meshfold.ir.module import Launch, Module, Role
-from meshfold.ir.storage import ROWS, TILES, Storage
+from meshfold.ir.storage import Storage
 from meshfold.ir.text import likeness_of, text_of
 from meshfold.ir.tile import Kernel
 from meshfold.lowering.pipeline import within_buffer_limit
@@ -21,13 +23,12 @@ from meshfold.machine.load import load_machine
 from meshfold.plan import file
 from meshfold.plan.memory import MemoryPlan, storage_in
 from meshfold.plan.pins import for_launch
-from meshfold.plan.plan import Plan
-from meshfold.plan.precision import Precision, check_patterns, last_match
+from meshfold.plan.plan import Placement, Plan
+from meshfold.plan.precision import Precision, last_match
 from meshfold.plan.problem import Problem
 from meshfold.report import progress
-from meshfold.search.formats import choose_storage
 from meshfold.search.kernel import plan_kernel, with_integers
-from meshfold.search.module import PlannedModule, plan_memory, stakes_in
+from meshfold.search.module import PlannedModule, most_starved_first, plan_memory, stakes_in, streamed_weights
 from meshfold.search.placements import EVERY_TENSOR, Boundary
 from meshfold.search.ranges import in_ranges
 from meshfold.search.result import PlannedLaunch
@@ -38,9 +39,9 @@ from meshfold.support.files import read_text
 class _Surroundings(NamedTuple):
     """What the rest of its Module means for one launch."""
 
-    foreign_bytes: int
     storage: Mapping[str, Storage]
-    fidelity: str = ""
+    fidelity: str
+    foreign_bytes: int = 0
 
 
 class Planner:
@@ -56,7 +57,9 @@ class Planner:
         self.fidelities = {key: name for key, name in settings.choices("fidelity").items() if key != EVERYTHING}
         self.precision = Precision.of({} if settings.storage == "auto" else settings.choices("storage"))
         self.replay = _plans_in(settings)
-        self.layouts = {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}
+        self.layouts: Mapping[str, str] = (
+            {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}
+        )
         self._by_text: dict[tuple[str, str, str], PlannedLaunch] = {}
         self._by_likeness: dict[tuple[str, str, str], PlannedLaunch] = {}
 
@@ -73,65 +76,63 @@ class Planner:
 
     def plan_module(self, module: Module, splits_ranges: bool = True) -> PlannedModule:
         module = in_ranges(module, self.machine) if splits_ranges and module.dims else module
-        self._check_steering(module)
-        storage = choose_storage(module, self.machine, self.options, self._fixed_formats(module))
-        memory = plan_memory(module, self.machine, storage, self._may_reside())
-        launches, stakes = [], stakes_in(module, self.machine, self.options)
-        for number, launch in enumerate(module.launches):
-            steering = replace(self._steering_within(module, memory, number), stake=stakes[number])
-            fidelity = last_match(self.fidelities, _names_of(launch, module))
-            around = _Surroundings(memory.foreign_bytes(launch), storage_in(launch, storage, self.machine), fidelity)
-            try:
-                planned = self._plan_once(launch, steering, around)
-            except NoRule:
-                if not launch.labels:
-                    raise
-                # A baseline has rules for few of a model's operators. The others get our best plan.
-                planned = self._plan_once(launch, replace(steering, baseline=""), around)
-            examples = {
-                own: launch.seen(own, module.examples[name])
-                for own, name in launch.bound.items()
-                if name in module.examples
-            }
-            launches.append(with_integers(planned, examples))
-        return PlannedModule(module, self.machine, memory, tuple(launches))
+        across = decide_across(module, self)
+        module, placements = across.module, dict(across.placements)
+        seen = [storage_in(launch, across.storage, self.machine) for launch in module.launches]
+        memory = plan_memory(module, across.storage, self._resident_bytes(across, seen))
+        arounds = self._surroundings(across, seen, memory)
+        stakes, launches = stakes_in(module, self.machine, self.options), dict[int, PlannedLaunch]()
+
+        # A weight is laid out for the launch whose time it counts for most, and the others take it as it lies.
+        free = self._free_weights(module, seen)
+        for number in most_starved_first(module, self.machine, self.options) if free else range(len(arounds)):
+            launch, steering = module.launches[number], self._steering_within(across, number, placements, free)
+            planned = self._plan_within(launch, replace(steering, stake=stakes[number]), arounds[number])
+            placements |= {name: planned.plan.tensors[own] for own, name in launch.bound.items() if name in free}
+            bound = launch.bound.items()
+            examples = {own: launch.seen(own, module.examples[name]) for own, name in bound if name in module.examples}
+            launches[number] = with_integers(planned, examples)
+        return PlannedModule(module, self.machine, memory, tuple(map(launches.__getitem__, sorted(launches))))
 
     def plan_launch(self, launch: Launch, number: int = 0, tensors: Mapping[str, Array] | None = None) -> PlannedLaunch:
         """A launch of no Module. The integers among `tensors` are what its lookups are timed on."""
-        around = _Surroundings(0, {}, last_match(self.fidelities, [launch.kernel.title.data]))
+        around = _Surroundings({}, last_match(self.fidelities, [launch.kernel.title.data]))
         return with_integers(self._plan_once(launch, self._steering(number), around), tensors or {})
 
-    def problem_of(self, kernel: Kernel, around: _Surroundings | None = None) -> Problem:
-        options = replace(self.options, fidelity=around.fidelity) if around and around.fidelity else self.options
+    def problem_of(
+        self, kernel: Kernel, storage: Mapping[str, Storage] | None = None, fidelity: str = "", foreign_bytes: int = 0
+    ) -> Problem:
+        options = replace(self.options, fidelity=fidelity or self.options.fidelity)
         problem = Problem.of(kernel, self.machine, options, self.backend.instructions)
-        if around:
-            problem = replace(problem, foreign_bytes=around.foreign_bytes, given_storage=around.storage)
-        return within_buffer_limit(problem)
+        return within_buffer_limit(replace(problem, foreign_bytes=foreign_bytes, given_storage=storage or {}))
 
-    def _may_reside(self) -> bool:
-        if self.settings.baseline or self.layouts.get(EVERY_TENSOR, "free").strip().lower() != "free":
-            return False
-        return self.backend.takes_resident_tensors or self.replays_release
-
-    def _layouts_in(self, launch: Launch) -> dict[str, str]:
-        """A model's tensors are known by their variables' names, as its kernels' own are made up."""
-        if not launch.labels:
-            return dict(self.layouts)
-        named = {own: self.layouts[name] for own, name in launch.bound.items() if name in self.layouts}
-        return named | {key: layout for key, layout in self.layouts.items() if key == EVERY_TENSOR}
-
-    def _fixed_formats(self, module: Module) -> dict[str, str]:
-        """By variable: those that a layout, a pin or a plan to replay gives."""
-        fixed: dict[str, str] = {}
-        for number, launch in enumerate(module.launches):
-            layouts, steering = self._layouts_in(launch), self._steering(number)
+    def _resident_bytes(self, across: Across, seen: Sequence[Mapping[str, Storage]]) -> dict[str, int]:
+        holder, sizes = self.machine.holder and self.machine.memory(self.machine.holder).name, dict[str, int]()
+        for launch, storage in zip(across.module.launches, seen, strict=True):
+            problem = Problem(launch.kernel, self.machine, self.options, given_storage=storage)
             for own, name in launch.bound.items():
-                if steering.replay and own in steering.replay.tensors:
-                    fixed[name] = steering.replay.tensors[own].format or TILES
-                layout = layouts.get(own, layouts.get(EVERY_TENSOR, "")).strip().lower()
-                for asked in (layout, steering.pins.get(f"tensors.{own}.format")):
-                    fixed |= {name: asked} if asked in (TILES, ROWS) else {}
-        return fixed
+                if name not in sizes and (at := across.placements.get(name)) and at.memory == holder:
+                    at = at if at.format else replace(problem.default_placement(own), memory=at.memory)
+                    sizes[name] = problem.bytes_per_instance(own, at)
+        return sizes
+
+    def _surroundings(
+        self, across: Across, seen: Sequence[Mapping[str, Storage]], memory: MemoryPlan
+    ) -> list[_Surroundings]:
+        """Like launches all leave as much room as the most crowded of them, so that one search serves them."""
+        launches, keys, most = across.module.launches, [], Counter[object]()
+        for number, launch in enumerate(launches):
+            keys.append(key := (launch.kernel, tuple(map(across.placements.get, launch.bound.values()))))
+            most[key] = max(most[key], memory.foreign_bytes(number, launch))
+        return [_Surroundings(*each) for each in zip(seen, across.fidelities, map(most.__getitem__, keys), strict=True)]
+
+    def _free_weights(self, module: Module, seen: Sequence[Mapping[str, Storage]]) -> set[str]:
+        """Those whose pages the search chooses, as the back end writes them out ahead of time."""
+        is_steered = self.settings.baseline or self.replay is not None or self.settings.pin
+        if is_steered or not self.backend.writes_weights or len(self.machine.names) > 2:
+            return set()
+        streamed = streamed_weights(module, self.machine, self.options, seen)
+        return {name for name in streamed if self.layouts.get(name, self.layouts.get(EVERY_TENSOR, "free")) == "free"}
 
     def _steering(self, number: int) -> Steering:
         if self.replay is not None and number >= len(self.replay):
@@ -145,22 +146,33 @@ class Planner:
             use_cache=not self.settings.no_cache,
         )
 
-    def _steering_within(self, module: Module, memory: MemoryPlan, number: int) -> Steering:
-        launch, steering, machine = module.launches[number], self._steering(number), self.machine
+    def _steering_within(
+        self, across: Across, number: int, placements: Mapping[str, Placement], free: Collection[str]
+    ) -> Steering:
+        module, steering, machine = across.module, self._steering(number), self.machine
+        launch = module.launches[number]
         variables = {own: module.variables[name] for own, name in launch.bound.items()}
-        scratchpad = machine.memory(machine.leaf).name
-        resident = {f"tensors.{own}.memory": scratchpad for own in memory.resident_in(launch)}
         is_up_to_source = EVERY_TENSOR not in self.layouts and machine.staged == (machine.leaf,)
         layouts = {own: variable.layout for own, variable in variables.items() if variable.layout and is_up_to_source}
+        layouts |= {own: "free" for own, name in launch.bound.items() if name in free}
+        given = {own: placements[name] for own, name in launch.bound.items() if name in placements}
         # Entries share their weights, and each would pack a copy of its own.
+        constants = (own for own, variable in variables.items() if variable.role is Role.WEIGHT and not module.entries)
         return replace(
             steering,
-            pins={**resident, **steering.pins},
-            boundary=Boundary({**layouts, **self._layouts_in(launch)}),
-            constants=tuple(
-                own for own, variable in variables.items() if variable.role is Role.WEIGHT and not module.entries
-            ),
+            pins={**steering.pins, **({"merges": across.merges[number]} if across.merges[number] else {})},
+            boundary=Boundary({**layouts, **layouts_in(launch, self.layouts)}, given),
+            constants=tuple(constants),
         )
+
+    def _plan_within(self, launch: Launch, steering: Steering, around: _Surroundings) -> PlannedLaunch:
+        try:
+            return self._plan_once(launch, steering, around)
+        except NoRule:
+            if not launch.labels:
+                raise
+            # A baseline has rules for few of a model's operators. The others get our best plan.
+            return self._plan_once(launch, replace(steering, baseline=""), around)
 
     def _plan_once(self, launch: Launch, steering: Steering, around: _Surroundings) -> PlannedLaunch:
         key = text_of(launch.kernel), repr(steering), repr(around)
@@ -176,7 +188,7 @@ class Planner:
         for kernel in kernels:
             try:
                 plan = _replay_released if self.replays_release else self._search_or_borrow
-                planned = plan(self.problem_of(kernel, around), steering, lambda share: advance(share / len(kernels)))
+                planned = plan(self.problem_of(kernel, *around), steering, lambda share: advance(share / len(kernels)))
                 launches.append(replace(planned, written=kernel))
             except Error as refusal:
                 refusals.append(refusal)
@@ -199,30 +211,6 @@ class Planner:
                 return replace(replayed, runners_up=like.runners_up)
         self._by_likeness[key] = plan_kernel(problem, steering, advance, self.backend.can_emit)
         return self._by_likeness[key]
-
-    def _check_steering(self, module: Module) -> None:
-        """Refuses layouts, pins and plans that are for other launches than these."""
-        count = len(module.launches)
-        tensors = dict.fromkeys(
-            name for launch in module.launches for name in (launch.bound.values() if launch.labels else launch.bound)
-        )
-        for tensor in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
-            raise unknown("tensor", tensor, tensors, "--layout")
-        check_patterns("fidelity", self.fidelities, (name for x in module.launches for name in _names_of(x, module)))
-        for key, value in (self.settings.pin or {}).items():
-            if not any(for_launch({key: value}, number) for number in range(count)):
-                raise Error(f"--pin {key}: there are {count} launches, counted from 0.")
-        if self.replay is not None and len(self.replay) != count:
-            raise Error(
-                f"the plan file has {len(self.replay)} launches, and {module.name} makes {count}. Plan it again."
-            )
-
-
-def _names_of(launch: Launch, module: Module) -> list[str]:
-    """What a pattern may know it by: its weights, its operators and its kernel."""
-    variables = map(module.variables.__getitem__, launch.bound.values())
-    owned = (variable.source_name for variable in variables if variable.role in (Role.WEIGHT, Role.STATE))
-    return [*owned, *launch.labels, launch.kernel.title.data]
 
 
 def _replay_released(problem: Problem, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:

@@ -595,7 +595,7 @@ class ComputeOp(Statement):
     @property
     def contracted(self) -> list[str]:
         """The buffers that its contraction reads."""
-        return [unpacked_from(side) for side in self.contraction.operands] if self.contraction else []
+        return [unpacked_from(side) for side in self.contraction.operands[:2]] if self.contraction else []
 
 
 class FillOp(Statement):

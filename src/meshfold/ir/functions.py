@@ -123,6 +123,15 @@ def _expanded_round(f: Apply, x: Any) -> Any:
     return f("select", goes_out, f("add", whole, f("select", f("lt", x, 0), -1, 1)), whole)
 
 
+def _expanded_gelu(f: Apply, x: Any) -> Any:
+    return f("mul", x, f("add", f("mul", f("erf", f("mul", x, math.sqrt(0.5))), 0.5), 0.5))
+
+
+def _expanded_gelu_tanh(f: Apply, x: Any) -> Any:
+    cubic = f("mul", x, f("add", f("mul", f("mul", x, x), 0.044715), 1))
+    return f("mul", x, f("sigmoid", f("mul", cubic, 2 * math.sqrt(2 / math.pi))))
+
+
 def _ignoring_nan(extreme: str) -> Callable[..., Any]:
     return lambda f, x, y: f(extreme, f("select", f("eq", x, x), x, y), f("select", f("eq", y, y), y, x))
 
@@ -189,6 +198,10 @@ FUNCTIONS: dict[str, Function] = {
     "sigmoid": Function(
         "1 / (1 + np.exp(-x))", 1, lambda f, x: f("recip", f("add", f("exp", f("neg", x)), 1)), ulps=4, is_public=True
     ),
+    "gelu": Function("x * np.maximum(erf(x * 0.5**0.5) + 1, 0) / 2", 1, _expanded_gelu, ulps=4),
+    "gelu_tanh": Function(
+        "x / (1 + np.exp(-(8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))", 1, _expanded_gelu_tanh, ulps=4
+    ),
     "fma": Function("x * y + z", 3, lambda f, x, y, z: f("add", f("mul", x, y), z)),
     "trunc": Function(
         "np.trunc(x)", 1, lambda f, x: f("select", f("lt", x, 0), f("ceil", x), f("floor", x)), jumps=True
@@ -205,6 +218,9 @@ FUNCTIONS: dict[str, Function] = {
     "isinf": Function("np.isinf(x)", 1, lambda f, x: f("eq", f("abs", x), math.inf), gives_truth=True),
     "finite": Function("np.isfinite(x)", 1, lambda f, x: f("lt", f("abs", x), math.inf), gives_truth=True),
 }
+
+GELUS = ("gelu", "gelu_tanh")
+"""They differ by 0.0005 at most, so one table of straight pieces is the fast form of both."""
 
 COMBINES: dict[str, np.ufunc] = {
     "add": np.add,

@@ -74,13 +74,15 @@ def _simpler(op: tile.ValueOp) -> SSAValue | None:
 
 
 def _is_weight(value: SSAValue) -> bool:
-    """Whether this is `exp(c - max(c, x))`, an online softmax's first rescaling, which lies in [0, 1]."""
+    """Whether this is `exp((c - max(c, x)) * scale)`, an online softmax's first rescaling, which lies in [0, 1]."""
 
     def arguments(of: SSAValue, function: str) -> tuple[SSAValue, ...]:
         owner = of.owner
         return tuple(owner.arguments) if isinstance(owner, tile.MapOp) and owner.function.data == function else ()
 
     for exponent in arguments(value, "exp"):
+        if (factors := arguments(exponent, "mul")) and 0 < (constant_of(factors[1]) or 0) < math.inf:
+            exponent = factors[0]
         if difference := arguments(exponent, "sub"):
             floor = constant_of(difference[0])
             return floor is not None and math.isfinite(floor) and difference[0] in arguments(difference[1], "max")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from meshfold.dtypes import DType, f32
 from meshfold.ir.expr import FALSE, Expr
 
-UNPACKER, MATRIX, VECTOR, SCALAR = "unpacker", "matrix", "vector", "scalar"
+UNPACKER, MATRIX, VECTOR, PACKER, SCALAR = "unpacker", "matrix", "vector", "packer", "scalar"
 """The units. The last is the processor that drives the unpacker. It does all of a group's steps, or none."""
 
 CONSTANTS = "tile constants"
@@ -46,7 +46,12 @@ class Step:
     tilize, untilize    a whole block, from rows into tiles or back. It is its group's only step
     fill                an immediate, in every lane
     index               `position`. Its form is `uniform` within a tile, a straight `line`, or any at all
-    dot, reduce         the group's contraction. A reduction `across` tiles leaves each lane where it is
+    dot, reduce         the group's contraction. A product adds to its register, if that is among its operands.
+                        A reduction `across` tiles leaves each lane where it is, and one by `row` takes a whole
+                        row of tiles in one pass
+
+    A function's form is `fast`, `narrow` if it is only as exact as bf16, or `row` or `column` if it leaves out the
+    faces of a tile that have no lane of its first row or column. The packer's one function is a maximum with zero.
     """
 
     instruction: str
@@ -67,6 +72,15 @@ class Step:
         return tuple(operand.buffer for operand in self.operands if isinstance(operand, Tiles))
 
     @property
+    def is_issued_by_arithmetic(self) -> bool:
+        """Whether it takes a call on the thread that drives the matrix unit, and a mode of that thread's."""
+        return self.unit not in ("", PACKER) and not self.from_packer
+
+    @property
+    def is_relu(self) -> bool:
+        return self.instruction == "max" and Immediate(0.0) in self.operands
+
+    @property
     def draws_line(self) -> bool:
         return (self.instruction, self.form) == ("index", "line")
 
@@ -84,9 +98,10 @@ class Setting:
     first, second  the format that a source register of the matrix unit is unpacked from
     packer         the format that is packed to
     accumulate     whether the packer adds to what a slot holds
+    relu           whether it packs zero for what is negative
     unit           the mode of the unit that runs the next step
     """
 
     part: str
     buffers: tuple[str, ...] = ()
-    accumulate: Expr = FALSE
+    is_on: Expr = FALSE

@@ -4,18 +4,19 @@ x[m, n + 32]                                  whole tiles
 x[ids[m], n]                                  a run for each m
 x[m, n // 9 * 11 + n % 9] if 0 < n % 9        a run of 8 for each m, and for each line of 9 lanes
 x[m, ids[n]]                                  lines of one lane
+x[m // 7 * 9 + m % 7, n]                      a band of 7 evenly spaced runs, whose index is worked out once
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshfold.ir.access import UNIT, Access
-from meshfold.ir.expr import Atom, Call, Expr, all_of, apply, ceil_div, expr, maximum, minimum, var
+from meshfold.ir.expr import Atom, Call, Expr, all_of, apply, ceil_div, expr, maximum, minimum, select, var
 from meshfold.ir.ranges import Extents, rejoined, simplify
 
-LINE, _LANE = "walk.line", "walk.lane"
+LINE, BAND, _LANE = "walk.line", "walk.band", "walk.lane"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class RunWalk:
     first: Expr
     stop: Expr
     valid: Expr
+    counter: str = LINE
+    bands: "RunWalk | None" = None
+    """The same walk down a block's rows, if a mover can take them so. Its elements are the starts of lines."""
 
     def lines(self, origin: Expr, size: Expr) -> tuple[Expr, Expr]:
         """The first line that a block has lanes of, and how many it has lanes of."""
@@ -60,7 +64,7 @@ class RunWalk:
     def run(self, line: Expr, origin: Expr, size: Expr) -> Run:
         """The part of a line that is valid and within a block. Its length may be 0 or less."""
         offset, first, stop, valid = (
-            x.substitute({LINE: line}) for x in (self.offset, self.first, self.stop, self.valid)
+            x.substitute({self.counter: line}) for x in (self.offset, self.first, self.stop, self.valid)
         )
         start = line * self.period
         if self.period > 1:
@@ -68,7 +72,37 @@ class RunWalk:
         return Run(start + first, stop - first, offset + first * self.step, valid)
 
 
+class Band(NamedTuple):
+    """The part of a band that is within a block, for one line."""
+
+    row: Expr
+    """Its first, counted from the block's."""
+    rows: Expr
+    skipped: Expr
+    """How many of its first rows are not valid."""
+    taken: Expr
+    """How many that follow those are."""
+    offset: Expr
+    """Of the first element that is taken."""
+
+
+def band_of(walk: RunWalk, band: Expr, line: Expr, rows: tuple[Expr, Expr], columns: tuple[Expr, Expr]) -> Band:
+    """`rows` and `columns` are the block's origin and size along each."""
+    assert walk.bands
+    (origin, size), period = rows, walk.bands.period
+    first, stop = maximum(band * period, origin), minimum((band + 1) * period, origin + size)
+    lane, length, offset, valid = (each.substitute({LINE: line}) for each in walk.bands.run(band, origin, size))
+    offset += walk.run(line, *columns).lane - line * walk.period
+    return Band(first - origin, stop - first, minimum(lane, stop) - first, select(valid, maximum(length, 0), 0), offset)
+
+
 Walk = TileWalk | RunWalk
+
+
+def is_aligned(walk: RunWalk, columns: int, lanes: int) -> bool:
+    """Whether each element lies as far past a multiple of so many lanes in its row, of `columns`, as in its slot."""
+    shift = walk.offset - var(LINE) * walk.period * (LINE in walk.offset.variables)
+    return is_multiple(shift if columns % lanes == 0 else shift.divided(columns)[1], lanes)
 
 
 def tile_walk(
@@ -89,17 +123,27 @@ def tile_walk(
     return TileWalk(*coordinates) if starts_on_tile else None
 
 
-def run_walk(offset: Expr, valid: Expr, axis: str, extents: Extents) -> RunWalk:
+def run_walk(offset: Expr, valid: Expr, axis: str, extents: Extents, counter: str = LINE) -> RunWalk:
     """With the longest lines along `axis` in which the elements are evenly spaced and the valid ones adjacent."""
     extent = extents.get(axis, 1)
     divisors = {*_divisors(offset, axis), *_divisors(valid, axis)}
     common = {math.gcd(one, other) for one in (extent, *divisors) for other in divisors}
     for period in sorted({extent, *(each for each in divisors | common if each < extent)}, reverse=True):
-        if walk := _in_lines(offset, valid, _Lines(axis, period, extents)):
+        if walk := _in_lines(offset, valid, _Lines(axis, period, extents, counter)):
             return walk
-    walk = _in_lines(offset, valid, _Lines(axis, 1, extents))
+    walk = _in_lines(offset, valid, _Lines(axis, 1, extents, counter))
     assert walk
     return walk
+
+
+def in_bands(walk: RunWalk, plane: tuple[str, ...], extents: Extents) -> RunWalk:
+    """With bands, if its lines are contiguous, valid or not as wholes, and evenly spaced from row to row."""
+    (rows, columns), is_whole = plane, (walk.first, walk.stop) == (expr(0), expr(walk.period))
+    if walk.step != 1 or not is_whole or walk.offset.lookups or walk.valid.lookups:
+        return walk
+    lines = {LINE: -(-extents[columns] // walk.period)}
+    bands = run_walk(walk.offset, walk.valid, rows, {**extents, **lines}, BAND)
+    return replace(walk, bands=bands) if bands.period > 1 and bands.step > 0 else walk
 
 
 def is_multiple(value: Expr, factor: int) -> bool:
@@ -133,7 +177,7 @@ def _in_lines(offset: Expr, valid: Expr, lines: "_Lines") -> RunWalk | None:
         else:
             return None
     step = spaced.step if lines.lanes > 1 else 1
-    return RunWalk(lines.lanes, rejoined(spaced.start), step, first, stop, all_of(tests))
+    return RunWalk(lines.lanes, rejoined(spaced.start), step, first, stop, all_of(tests), lines.counter)
 
 
 def _divisors(value: Expr, axis: str) -> Iterator[int]:
@@ -157,7 +201,7 @@ class _Lines:
 
     def __init__(self, axis: str, period: int, extents: Extents, counter: str = LINE) -> None:
         extent = extents.get(axis, 1)
-        self.lanes = min(period, extent)
+        self.lanes, self.counter = min(period, extent), counter
         self.position = {axis: var(counter) * period + var(_LANE)}
         self.extents = {**extents, counter: -(-extent // period), _LANE: self.lanes}
 

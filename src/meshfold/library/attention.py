@@ -34,8 +34,8 @@ def _attend(
     """Takes one more block of keys into a running softmax."""
     new_top = mf.maximum(top, scores.max(*keys))
     weights, fade = (mf.exp(_times(each - new_top, scale)) for each in (scores, top))
-    if values.dtype.name in ("bf16", "f16"):
-        weights = weights.to(values.dtype)
+    if values.dtype.bits <= 16:
+        weights = weights.to("f16" if values.dtype.name == "f16" else "bf16")
     return new_top, total * fade + weights.sum(*keys), mixed * fade + mf.dot(weights, values, *keys)
 
 

@@ -20,12 +20,12 @@ def assign_addresses(program: Program, nest: Nest) -> None:
         memory = nest.machine.memory(level)
         buffers = [buffer for buffer in program.buffers.values() if buffer.level == level]
         shards = {
-            name: nest.problem.bytes_per_bank(name, placement)
+            name: nest.problem.bytes_per_instance(name, placement)
             for name, placement in nest.plan.tensors.items()
             if placement.memory == memory.name
         }
         sizes = {f"{name}'s shard": size for name, size in shards.items()}
-        if nest.problem.foreign_bytes and level == nest.machine.leaf:
+        if nest.problem.foreign_bytes and level == nest.machine.holder:
             sizes["other launches' tensors"] = nest.problem.foreign_bytes
         *starts, end = accumulate(
             (round_up(size, memory.alignment) for size in sizes.values()), initial=memory.reserved

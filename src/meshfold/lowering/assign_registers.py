@@ -21,9 +21,10 @@ from meshfold.dtypes import BlockFloat, DType, bf16, boolean, f32
 from meshfold.ir import flow, tile
 from meshfold.ir.access import layout_of
 from meshfold.ir.attributes import like
+from meshfold.ir.expr import FALSE
 from meshfold.ir.flow import Buffer, Program, Slot
 from meshfold.ir.lines import excess_of
-from meshfold.ir.steps import MATRIX, SCALAR, VECTOR, Immediate, Operand, Register, Step
+from meshfold.ir.steps import MATRIX, PACKER, SCALAR, VECTOR, Immediate, Operand, Register, Step
 from meshfold.lowering import symbols
 from meshfold.lowering.editing import detach_all
 from meshfold.lowering.selection import Choice, Selector
@@ -85,6 +86,7 @@ class _Allocator:
         self.selector = Selector(problem.units, spills.buffers, self.target)
         self.limit = max(problem.units.registers, _FEWEST_REGISTERS)
         self.has_packer = problem.machine.has_packer
+        self.packs_relu = self.has_packer and problem.machine.core.datapath.pack_relu
         self.needs: dict[Choice, int] = {}
         """How many registers computing each takes."""
         self.contracting: set[Choice] = set()
@@ -92,12 +94,20 @@ class _Allocator:
     def run(self) -> None:
         needs_processor = self.has_packer and self.target.dtype.is_integer
         root = self.selector.choose(self.group.pack.value, needs_processor)
-        self._fit(root)
+        self._fit(self.selector.no_finer_than(self.target.dtype, root))
         # A processor cannot write a block float, as each lane's bits depend on its neighbours.
         needs_units = isinstance(self.target.dtype, BlockFloat)
         if needs_units if _is_scalar(root) else needs_processor:
             root = self._spill(root, needs_processor)
+        self._leave_relu_to_packer(root)
         self._schedule(self.group, root)
+
+    def _leave_relu_to_packer(self, last: Choice) -> None:
+        while not last.step.unit:  # A conversion that takes no work.
+            (last,) = _in_registers(last)
+        is_relu = (last.step.unit, last.step.instruction) == (VECTOR, "max") and Immediate(0.0) in last.operands
+        if is_relu and self.packs_relu and self.group.pack.accumulate.data == FALSE:
+            last.step = replace(last.step, unit=PACKER)
 
     def _fit(self, choice: Choice) -> None:
         for operand in _in_registers(choice):

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from meshfold.ir import flow
 from meshfold.ir.flow import Program
-from meshfold.ir.steps import VECTOR
+from meshfold.ir.steps import VECTOR, Step
 from meshfold.lowering.editing import work_in
 from meshfold.plan.problem import Problem
 
@@ -20,11 +20,18 @@ def assign_threads(program: Program, problem: Problem) -> None:
     for op in work_in(program):
         if not isinstance(op, flow.ComputeOp):
             return  # Masks and padding are the vector unit's.
-        first, *later = (each for each in op.step_ops if each.step.data.unit)
-        if all(step.unit != VECTOR for step in op.steps):
+        on_vector_unit = [each for each in op.step_ops if each.step.data.unit == VECTOR]
+        if not on_vector_unit:
             continue
-        if first.step.data.instruction != "dot" or any(each.step.data.instruction not in able for each in later):
+        issued = [each for each in op.step_ops if each.step.data.is_issued_by_arithmetic]
+        *earlier, last_on_matrix = issued[: -len(on_vector_unit)] or issued
+        is_under_product = last_on_matrix.step.data.instruction == "dot" and on_vector_unit[0] not in earlier
+        if not is_under_product or not all(_name(each.step.data) in able for each in on_vector_unit):
             return
-        moved += later
+        moved += on_vector_unit
     for each in moved:
         each.step = flow.StepAttr(replace(each.step.data, from_packer=True))
+
+
+def _name(step: Step) -> str:
+    return "relu" if step.is_relu else step.instruction

@@ -17,6 +17,7 @@ from meshfold.ir.flow import Program
 from meshfold.lowering import symbols
 from meshfold.lowering.editing import Work, detach_all, guard
 from meshfold.lowering.subblocks import best_subblock, capacity, given_subblock, unit_of
+from meshfold.machine.machine import Machine
 from meshfold.plan.nest import Nest
 from meshfold.plan.tiling import Loop, ceil_div
 
@@ -31,10 +32,20 @@ def distribute(program: Program, nest: Nest) -> None:
         rows, columns = map(ceil_div, buffer.shape[-2:], unit_of(op, nest.machine))
         height, width = given_subblock(op, nest) or best_subblock(rows, columns, capacity(op, nest.problem))
         op.subblock = flow.CountsAttr((min(height, rows), min(width, columns)))
+        _limit_rows_of_tiles(op, program, nest.machine)
     for loop in tile.find(program, flow.ForOp):
         _expand(loop, nest)
     waves = [(loop, nest.trips_in_call(loop)) for loop in nest.waves()]
     program.block.add_ops(_nested(waves, detach_all(program.statements)))
+
+
+def _limit_rows_of_tiles(group: flow.ComputeOp, program: Program, machine: Machine) -> None:
+    """A row that is too long for one pass is reduced a tile at a time."""
+    for op in group.step_ops:
+        if (op.step.data.instruction, op.step.data.form) == ("reduce", "row"):
+            tiles = program.buffers[group.contracted[0]].shape[-1] // machine.tile[1]
+            if tiles > machine.matrix.row_maximum_tiles:
+                op.step = flow.StepAttr(replace(op.step.data, form=""))
 
 
 def _bind_symbols(program: Program, nest: Nest) -> None:

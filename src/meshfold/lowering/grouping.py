@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from meshfold.ir import tile
 from meshfold.ir.layout import Layouts
 from meshfold.ir.tile import Kernel, axes_of
+from meshfold.lowering.start_products import starts_in_registers
 from meshfold.plan.problem import Problem
 
 _DEEPEST = 64
@@ -32,6 +33,8 @@ def values_in_registers(kernel: Kernel, problem: Problem, layouts: Layouts) -> s
         if isinstance(op, tile.DotOp | tile.ReduceOp):
             contracting.add(op)
         temporaries[op] = {value for value in op.operands if _takes_a_buffer(value, problem)}
+        if starts_in_registers(op):
+            inner.add(op.operands[2])
         if not isinstance(op, tile.MapOp | tile.StoreOp) or _wants_buffers(op, problem):
             continue
         wanted = layouts[op.result] if isinstance(op, tile.MapOp) else op.access.data.layout
@@ -74,7 +77,8 @@ def _movable_into(user: Operation) -> list[tile.ValueOp]:
 
 
 def _can_move(source: tile.ValueOp, user: Operation) -> bool:
-    if not source.result.has_one_use() or (isinstance(source, tile.DotOp) and source.addend):
+    adds_in_memory = isinstance(source, tile.DotOp) and source.addend and not starts_in_registers(source)
+    if not source.result.has_one_use() or adds_in_memory:
         return False
     following = source.next_op
     while following is not user:

@@ -50,7 +50,7 @@ def insert_transfers(program: Program, nest: Nest) -> None:
         for access in accesses:
             if access.is_pooled:
                 router.route_pool(access, sites[access.name])
-            elif not access.is_store:
+            elif not access.is_store and level in router.path(access):
                 router.route_load(access, sites[access.name], level)
         router.place_fetches(level)
     for site in tile.find(program, flow.SiteOp):
@@ -67,6 +67,9 @@ class _Router:
         }
         self.needed: dict[tuple[str, str], Slot] = {}
         """The slot of each access and level that holds the current block."""
+
+    def path(self, access: NamedAccess) -> tuple[str, ...]:
+        return self.nest.problem.path(self.nest.plan.tensors[access.access.tensor])
 
     def route_load(self, access: NamedAccess, sites: list[flow.SiteOp], level: str) -> None:
         nest, move = self.nest, self.nest.levels[level].moves[access.name]
@@ -116,7 +119,7 @@ class _Router:
 
     def _fetch(self, access: NamedAccess, level: str, user: Operation, moving: list[Loop], held: list[Loop]) -> None:
         nest, move = self.nest, self.nest.levels[level].moves[access.name]
-        queue, outer, span = self._queue(access, level), self._outer(level), self._span(access, level)
+        queue, outer, span = self._queue(access, level), self._outer(access, level), self._span(access, level)
         read: Operation = flow.ReadOp(Slot(queue, "back"), access.access, span)
         if outer:
             read = flow.CopyInOp(Slot(queue, "back"), self.needed[access.name, outer], span)
@@ -159,7 +162,7 @@ class _Router:
 
     def route_store(self, access: NamedAccess, site: flow.SiteOp) -> None:
         nest, end = self.nest, InsertPoint.before(site)
-        for level in reversed(self.machine.staged):
+        for level in reversed(self.path(access)):
             move = nest.levels[level].moves[access.name]
             queue = self._declare(access, level, move.depth)
             if level != self.machine.leaf:
@@ -179,7 +182,7 @@ class _Router:
         self, access: NamedAccess, site: flow.SiteOp, level: str, counters: Mapping[str, Expr]
     ) -> list[Operation]:
         """Writes one block outward: the current one, or that for other values of some `counters`."""
-        nest, queue, outer = self.nest, self._queue(access, level), self._outer(level)
+        nest, queue, outer = self.nest, self._queue(access, level), self._outer(access, level)
         span = flow.substituted(self._span(access, level), counters)
         write: Operation = flow.WriteOp(Slot(queue, "front"), access.access, span)
         if outer:
@@ -199,9 +202,9 @@ class _Router:
     def _queue(self, access: NamedAccess, level: str) -> str:
         return access.name if level == self.machine.leaf else f"{access.name}.{level}"
 
-    def _outer(self, level: str) -> str:
+    def _outer(self, access: NamedAccess, level: str) -> str:
         """The next staged level outward, or '' if blocks come straight from their tensors."""
-        return ("", *self.machine.staged)[self.machine.staged.index(level)]
+        return ("", *self.path(access))[self.path(access).index(level)]
 
     def _as_inner(self, access: NamedAccess, level: str, op: Operation) -> list[Operation]:
         """`op`, run by whoever uses this level's queue from within."""
@@ -211,7 +214,7 @@ class _Router:
         return on(inner, self.nest.levels[inner].moves[access.name].mover, [op])
 
     def _span(self, access: NamedAccess, level: str) -> Span:
-        span, outer = self.nest.span(sorted(access.access.axes), level), self._outer(level)
+        span, outer = self.nest.span(sorted(access.access.axes), level), self._outer(access, level)
         if not outer:
             return span
         return tuple(Extent(axis, origin - self.nest.extent(axis, outer).origin, size) for axis, origin, size in span)

@@ -77,7 +77,7 @@ class _Scheduler:
 
     def _value(self, op: tile.ValueOp) -> None:
         target = self._scratch(op.result)
-        addend = op.addend if isinstance(op, tile.DotOp) else None
+        addend = op.addend if isinstance(op, tile.DotOp) and op.addend not in self.inner else None
         if addend:
             self._compute(addend, target)
         self._compute(op.result, target, TRUE if addend else FALSE)
@@ -197,7 +197,8 @@ class _Scheduler:
         else:
             operands = [self._expand(operand, layout, body, axes) for operand in op.operands]
         if isinstance(op, tile.DotOp):
-            body.append(like(op, tile.DotOp(operands[0], operands[1], op.over.data, dtype_of(value))))
+            start = self._expand(op.addend, layout, body, axes) if op.addend and op.addend in self.inner else None
+            body.append(like(op, tile.DotOp(operands[0], operands[1], op.over.data, dtype_of(value), start)))
         else:
             body.append(op.clone(dict(zip(op.operands, operands, strict=True))))
         return body[-1].results[0]

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from meshfold.dtypes import DType, boolean, fp8, i64
+from meshfold.dtypes import DType, bf16, boolean, fp8, i64
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr
 from meshfold.ir.flow import Buffer
-from meshfold.ir.functions import COMBINES
+from meshfold.ir.functions import COMBINES, GELUS
 from meshfold.ir.lines import line_of, tested
 from meshfold.ir.steps import MATRIX, SCALAR, UNPACKER, VECTOR, Immediate, Step, Tiles
 from meshfold.ir.storage import ROWS
@@ -63,7 +63,10 @@ class Selector:
             case tile.IndexOp():
                 return self._index(op, op.index.data)
             case tile.DotOp():
-                return Choice(Step("dot", MATRIX), op, [_tiles(op.lhs), _tiles(op.rhs)])
+                start = [self.choose(op.addend)] if op.addend else []
+                return Choice(Step("dot", MATRIX), op, [_tiles(op.lhs), _tiles(op.rhs), *start])
+            case tile.ReduceOp() if self._is_maximum_of_rows(op):
+                return Choice(Step("reduce", MATRIX, form="row"), op, [_tiles(op.value)])
             case tile.ReduceOp():
                 return Choice(self._reduction(op), op, [_tiles(op.value)])
         assert isinstance(op, tile.MapOp)
@@ -113,6 +116,12 @@ class Selector:
             return Step("reduce", VECTOR, form="across")
         return Step("reduce", MATRIX if self.units.reduces_on_matrix(op.combine.data) else VECTOR)
 
+    def _is_maximum_of_rows(self, op: tile.ReduceOp) -> bool:
+        source = self.buffers[flow.unpacked_from(op.value)]
+        is_along_rows = op.over.data == source.layout[-1:] and self._reduces_within_tiles(op)
+        is_narrow = source.dtype is bf16 and self.units.options.accumulate == "bf16"
+        return bool(self.machine.matrix.row_maximum_tiles) and op.combine.data == "max" and is_along_rows and is_narrow
+
     def _reduces_within_tiles(self, op: tile.ReduceOp) -> bool:
         """Whether the matrix unit can, and leaves the result as it is wanted."""
         plane = self.buffers[flow.unpacked_from(op.value)].layout[-2:]
@@ -152,7 +161,7 @@ class Selector:
     def _on_vector_unit(self, op: tile.MapOp) -> Choice:
         function = op.function.data
         if function == "copy" and self._is_free(dtype_of(op.arguments[0]), dtype_of(op.result)):
-            return Choice(Step("copy"), op, [self.choose(op.arguments[0])])
+            return Choice(Step("copy"), op, [self.no_finer_than(dtype_of(op.result), self.choose(op.arguments[0]))])
         operands: list[Choice | Tiles | Immediate] = []
         for value in op.arguments:
             if isinstance(value.owner, tile.ConstantOp) and function in self.units.immediates:
@@ -164,7 +173,19 @@ class Selector:
         step = Step(function, VECTOR)
         if function == "exp" and self.units.options.exp == "fast":
             return self._fast_exponential(replace(step, form="fast"), op, operands[0])
+        if function in GELUS:  # It would have been expanded, if the user had not asked for speed.
+            step = replace(step, form="fast")
+        elif function in self.machine.vector.by_faces and UNIT in self.plane:
+            step = replace(step, form="column" if self.plane[1] == UNIT else "row")
         return Choice(step, op, operands)
+
+    def no_finer_than(self, dtype: DType, choice: Choice) -> Choice:
+        """For a value that is rounded to `dtype` at once."""
+        is_dearer = self.units.vector_cycles("exp") > self.units.vector_cycles("exp", "narrow")
+        is_wide_exponential = (choice.step.instruction, choice.step.form) == ("exp", "") and choice.step.unit == VECTOR
+        if is_wide_exponential and is_dearer and dtype.is_float and dtype.significand <= bf16.significand:
+            choice.step = replace(choice.step, form="narrow")
+        return choice
 
     def _fast_exponential(self, step: Step, op: tile.MapOp, argument: "Choice | Tiles | Immediate") -> Choice:
         """It starts by scaling its argument to a power of two, so it takes in a positive factor too."""

@@ -16,15 +16,15 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from meshfold.dtypes import bf16
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import FALSE, Expr
+from meshfold.ir.expr import FALSE, Expr, expr
 from meshfold.ir.flow import Program
-from meshfold.ir.steps import CONSTANTS, MATRIX, Immediate, Setting, Step
+from meshfold.ir.steps import CONSTANTS, MATRIX, PACKER, Immediate, Setting, Step
 from meshfold.lowering.editing import Work, packed_by, runs_once, work_in
 from meshfold.lowering.subblocks import unit_of
 from meshfold.plan.nest import Nest
 from meshfold.plan.tiling import ceil_div
 
-_PARTS = ("first", "second", "packer", "accumulate", "unit")
+_PARTS = ("first", "second", "packer", "accumulate", "relu", "unit")
 """In the order in which they are set."""
 _RESETS = {"first": "unit", "second": "unit", "packer": "accumulate"}
 """A unit's mode depends on its sources' formats, and accumulation on the packer's."""
@@ -71,6 +71,7 @@ class _Configurer:
         self.packing = [op for op in work_in(program) if packed_by(op)]
         self.groups = [op for op in self.packing if isinstance(op, flow.ComputeOp)]
         self.accumulates = any(group.pack.accumulate.data != FALSE for group in self.groups)
+        self.clips = any(map(_clips, self.groups))
         self.known: dict[str, str] = {}
         """The state of each part, where it is the same on every path to here."""
 
@@ -80,8 +81,7 @@ class _Configurer:
         self._visit(block)
         first = next(op for op in block.ops if op is start or isinstance(op, flow.ConfigureOp))
         Rewriter.insert_op(flow.ConfigureOp(opening), InsertPoint.before(first))
-        if self.accumulates:  # The next kernel must find the packer as this one did.
-            block.add_ops(self._changes({"accumulate": _accumulating(FALSE)}))
+        block.add_ops(self._changes(self._switches(FALSE, FALSE)))  # The next kernel must find the packer as this did.
 
     def _opening(self) -> Setting:
         """Suits the first step that unpacks. If the constants are needed, they are the first to be packed."""
@@ -122,15 +122,20 @@ class _Configurer:
         if not packed_by(op):
             return []
         if isinstance(op, flow.ComputeOp):
-            return [self._packing(packed_by(op), op.pack.accumulate.data), *(self._running(x, op) for x in op.steps)]
-        return [self._packing(packed_by(op), FALSE), dict.fromkeys(("first", "second", "unit"), _SETS_ITSELF)]
+            packing = self._packing(packed_by(op), op.pack.accumulate.data, expr(int(_clips(op))))
+            return [packing, *(self._running(step, op) for step in op.steps)]
+        return [self._packing(packed_by(op), FALSE, FALSE), dict.fromkeys(("first", "second", "unit"), _SETS_ITSELF)]
 
-    def _packing(self, target: str, accumulate: Expr) -> _Wants:
-        wants = {"packer": _Want(self._format(target), Setting("packer", (target,)))}
-        return wants | ({"accumulate": _accumulating(accumulate)} if self.accumulates else {})
+    def _packing(self, target: str, accumulate: Expr, relu: Expr) -> _Wants:
+        return {"packer": _Want(self._format(target), Setting("packer", (target,))), **self._switches(accumulate, relu)}
+
+    def _switches(self, accumulate: Expr, relu: Expr) -> _Wants:
+        """Those of the packer's that the Program ever turns on."""
+        used = [("accumulate", accumulate)] * self.accumulates + [("relu", relu)] * self.clips
+        return {part: _Want(str(is_on) if is_on.is_const else "", Setting(part, is_on=is_on)) for part, is_on in used}
 
     def _running(self, step: Step, group: flow.ComputeOp) -> _Wants:
-        if not step.unit or step.from_packer:  # The packer's thread sets its own mode, in each round.
+        if not step.is_issued_by_arithmetic:  # The packer's thread sets its own mode, in each round.
             return {}
         sources = zip(("first", "second"), sources_of(step, group, self.buffers), strict=False)
         wants = {part: _Want(self._format(name), Setting(part, (name,))) for part, name in sources}
@@ -186,5 +191,5 @@ class _Configurer:
         self.known = {part: state for part, state in before.items() if self.known.get(part) == state}
 
 
-def _accumulating(accumulate: Expr) -> _Want:
-    return _Want(str(accumulate) if accumulate.is_const else "", Setting("accumulate", accumulate=accumulate))
+def _clips(group: flow.ComputeOp) -> bool:
+    return any(step.unit == PACKER for step in group.steps)

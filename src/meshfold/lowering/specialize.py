@@ -16,10 +16,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from meshfold.dtypes import bf16
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
-from meshfold.ir.simplify import simplify_block
+from meshfold.ir.simplify import remove_dead, simplify_block
 from meshfold.ir.tile import Kernel
 from meshfold.lowering.editing import detach_all
 from meshfold.lowering.fit_to_units import fit_to_units
+from meshfold.lowering.start_products import start_products
 from meshfold.plan.problem import ACCESS_NAME, Problem
 
 
@@ -44,6 +45,8 @@ def specialize(problem: Problem, single: Collection[str], split: Collection[str]
     for reduction in tile.find(kernel, tile.ReduceOp):
         _make_room_for_identity(reduction)
     simplify_block(kernel.body.block)
+    start_products(kernel, problem)
+    remove_dead(kernel.body.block)
     return kernel
 
 

@@ -86,6 +86,14 @@ class Machine:
         """The levels whose memories blocks pass through between home and the cores, outermost first."""
         return tuple(name for name, level in self.levels.items() if level.memory and name != self.home)
 
+    @cached_property
+    def holder(self) -> str | None:
+        """The staged level that keeps tensors between launches, if there is one that every core can reach."""
+        if self.is_native or not self.memory(level := self.staged[0]).keeps_tensors:
+            return None
+        is_reached = self.network(level, 0).peers if level == self.leaf else self.instances(level) == 1
+        return level if is_reached else None
+
     def depth(self, level: str) -> int:
         return self.names.index(level)
 

@@ -191,6 +191,7 @@ class Datapath(Table):
     unpack_cycles: tuple[Cycles, Cycles] = (0, 0)
     copy_cycles: Cycles = 0
     pack_cycles: Cycles = 0
+    pack_relu: bool = False
     pack_stall: Annotated[float, Field(ge=0, le=1)] = 0
     tilize_cycles: Cycles = 0
     untilize_cycles: Cycles = 0
@@ -209,6 +210,7 @@ class Matrix(Table):
     elementwise: dict[str, ByPasses] = {}
     reductions: dict[str, ByPasses] = {}
     column_reductions: dict[str, ByPasses] = {}
+    row_maximum_tiles: Annotated[int, Field(ge=0)] = 0
 
     @model_validator(mode="after")
     def _names_fidelities(self) -> Self:
@@ -227,6 +229,7 @@ class Vector(Table):
     f32_cycles: dict[str, Cycles] = {}
     immediates: tuple[str, ...] | None = None
     from_packer: tuple[str, ...] = ()
+    by_faces: tuple[str, ...] = ()
 
 
 class Cache(Table):

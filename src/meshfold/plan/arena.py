@@ -1,7 +1,10 @@
 """Places tensors in one block of memory, so that those alive together never overlap."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from meshfold.support.forking import cached_property
 
 ALIGNMENT = 64
 
@@ -45,6 +48,14 @@ class Arena:
     @property
     def nbytes(self) -> int:
         return max(map(self.end_of, self.offsets), default=0)
+
+    @cached_property
+    def depths(self) -> Counter[int]:
+        """For each launch, how much of it is in use, up to the end of the last tensor that lives then."""
+        depths = Counter[int]()
+        for name, life in self.lives.items():
+            depths |= Counter(dict.fromkeys(range(life.first, life.last + 1), self.end_of(name)))
+        return depths
 
     @property
     def peak(self) -> int:

@@ -48,8 +48,9 @@ def _check_placement(problem: Problem, tensor: str, placement: Placement) -> Non
             f"tensors.{tensor}.format is {placement.format}, but {tensor} lies in {default.format}. Plan it again."
         )
     if default.format == "rows":
-        if (placement.page, placement.pitch) != (default.page, default.pitch):
-            raise Error(f"tensors.{tensor} lies in rows, so its page must be 1x{default.page[1]} and its pitch 1.")
+        rows = placement.page[0] if problem.may_shard_rows(tensor) and placement.memory != default.memory else 1
+        if (placement.page, placement.pitch) != ((rows, default.page[1]), default.pitch):
+            raise Error(f"tensors.{tensor} lies in rows, so its page must be {rows}x{default.page[1]} and its pitch 1.")
     elif any(side % edge for side, edge in zip(placement.page, machine.tile, strict=True)):
         height, width = machine.tile
         raise Error(f"tensors.{tensor}.page must be whole tiles of {height}x{width}; it is {placement.page}.")

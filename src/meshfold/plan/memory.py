@@ -16,21 +16,14 @@ class MemoryPlan:
     arena: Arena
     """Of every temporary, as it would lie in one flat memory."""
     resident: Arena
-    """Of those that stay in the scratchpads, interleaved over the cores, by each core's share.
-
-    It lies beside the buffers of every launch, for the whole of a call.
-    """
+    """Of those that stay on chip, by their share of each memory of the machine's holder."""
     storage: Mapping[str, Storage] = field(default_factory=dict)
     """How each variable lies, on a machine where there is more than one way."""
 
-    def resident_in(self, launch: Launch) -> list[str]:
-        """By the kernel's names for them."""
-        return [own for own, name in launch.bound.items() if name in self.resident.offsets]
-
-    def foreign_bytes(self, launch: Launch) -> int:
-        """The part of each core's resident arena that is not for this launch's own tensors."""
-        own = sum(self.resident.sizes[launch.bound[name]] for name in self.resident_in(launch))
-        return self.resident.nbytes - own
+    def foreign_bytes(self, number: int, launch: Launch) -> int:
+        """The part of the resident arena that is in use during a launch, and is not for its own tensors."""
+        own = sum(self.resident.sizes.get(name, 0) for name in set(launch.bound.values()))
+        return self.resident.depths[number] - own
 
 
 def storage_in(launch: Launch, storage: Mapping[str, Storage], machine: Machine) -> dict[str, Storage]:

@@ -1,5 +1,6 @@
 """How an access's blocks lie in their tensor's pages, on a core with a packer. Blocks may be arrays of candidates."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +11,7 @@ from meshfold.ir.walks import TileWalk
 from meshfold.plan.grid import Grid
 from meshfold.plan.plan import Placement
 from meshfold.plan.problem import NamedAccess, Problem
-from meshfold.plan.tiling import Count, Loop, Tiling, round_up
+from meshfold.plan.tiling import Count, Loop, Tiling, ceil_div, round_up
 
 
 def tiles_together(tiling: Tiling, access: NamedAccess, placement: Placement) -> tuple[Count, Count]:
@@ -56,14 +57,22 @@ def lies_in_place(tiling: Tiling, access: NamedAccess, placement: Placement | No
     if placement is None or problem.level_of(placement) != leaf or not _is_direct(problem, access):
         return False
     level, tensor, plane = tiling.levels[leaf], access.access.tensor, access.access.layout[-2:]
-    is_alone = sum(len(each.sites) for each in problem.accesses.values() if each.access.tensor == tensor) == 1
+    is_alone = sum(each.access.tensor == tensor for each in problem.accesses.values()) == 1
     is_unshared = not tiling.stages(access, leaf) and not level.moves[access.name].ahead
-    if not is_alone or not is_unshared or problem.stops or problem.padded_shape(tensor)[0] > 1:
+    if not is_alone or not is_unshared or problem.stops:
         return False
-    if not _owns_its_page(tiling.grids[leaf], plane, placement.pitch, problem.machine.array(leaf).shape[0]):
+    walk, (stack, height, _) = problem.transfers.walk(access.access, access.is_store), problem.padded_shape(tensor)
+    outer = access.access.layout[:-2]
+    assert isinstance(walk, TileWalk)
+    if len(outer) > 1 or walk.matrix != sum(map(var, outer), expr(0)) or math.prod(map(level.spread, outer)) != stack:
+        return False
+    strides = *(ceil_div(height, placement.page[0]) * placement.pitch for _ in outer), placement.pitch, 1
+    if not _owns_its_page(tiling.grids[leaf], access.access.layout, strides, problem.machine.array(leaf).shape[0]):
         return False
     rows, columns = tiling.shape(access.access.layout, leaf)[-2:]
     is_in_order = (columns == placement.page[1]) | (placement.page[0] == problem.machine.tile[0])
+    if len(access.sites) > 1:  # Equal loads become one only where their loops take a single step.
+        is_in_order &= tiling.trips(tiling.steps(access.loops)) == 1
     for axis, block, page, edge in zip(plane, (rows, columns), placement.page, problem.machine.tile, strict=True):
         cut = tiling.cuts.get(Loop(axis, leaf))
         is_in_order &= (round_up(cut.share, edge) if cut else block) == page
@@ -72,8 +81,10 @@ def lies_in_place(tiling: Tiling, access: NamedAccess, placement: Placement | No
 
 
 @lru_cache(maxsize=1024)
-def _owns_its_page(grid: Grid, plane: tuple[str, ...], pitch: int, array_columns: int) -> bool:
+def _owns_its_page(grid: Grid, layout: tuple[str, ...], strides: tuple[int, ...], array_columns: int) -> bool:
+    """`strides` are how far the deal of pages advances along each axis."""
     everyone = np.arange(grid.used)
-    row, column = (grid.rank(everyone, grid.dimensions_of(axis)) for axis in plane)
+    ranks = (grid.rank(everyone, grid.dimensions_of(axis)) for axis in layout)
+    pages = sum(rank * stride for rank, stride in zip(ranks, strides, strict=True))
     x, y = grid.place(everyone)
-    return bool((row * pitch + column == y * array_columns + x).all())
+    return bool((pages == y * array_columns + x).all())

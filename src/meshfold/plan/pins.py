@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from meshfold.errors import unknown
 from meshfold.plan import file
-from meshfold.plan.plan import LevelPlan, Move, Plan
+from meshfold.plan.plan import LevelPlan, Move, Placement, Plan
 from meshfold.plan.problem import Problem
 from meshfold.support import documents
 
@@ -20,13 +20,18 @@ def for_launch(pins: Mapping[str, Any], number: int) -> dict[str, Any]:
     return {match[2]: value for match, value in matches if match and int(match[1] or number) == number}
 
 
+def pinned_merges(given: Mapping[str, Any]) -> tuple[int, ...]:
+    document = {"kernel": "", "levels": {}, "tensors": {}, "merges": given.get("merges", "")}
+    return documents.validate(Plan, document, "--pin").merges
+
+
 class Pins:
     """A key may leave out `levels.`, and then the innermost level's name too."""
 
     def __init__(self, problem: Problem, given: Mapping[str, Any]) -> None:
         sample = _any_plan(problem)
         known, document = sample.dotted_keys(), file.to_document([sample])
-        keys = []
+        self.problem, keys = problem, []
         for key, value in given.items():
             full = next((k for k in (key, f"levels.{key}", f"levels.{problem.machine.leaf}.{key}") if k in known), None)
             if full is None:
@@ -38,6 +43,13 @@ class Pins:
 
     def get(self, *path: str) -> Any:
         return self.values.get(path)
+
+    def placed(self, tensor: str, placement: Placement | None) -> Placement:
+        """`placement`, or else the usual one, with what is pinned of it. A pinned page brings its own pitch."""
+        given = {key: value for key in ("memory", "page", "pitch") if (value := self.get("tensors", tensor, key))}
+        if "page" in given:
+            given.setdefault("pitch", -(-self.problem.padded_shape(tensor)[2] // given["page"][1]))
+        return replace(placement or self.problem.default_placement(tensor), **given)
 
     def impose(self, plan: Plan) -> Plan:
         for path, value in self.values.items():

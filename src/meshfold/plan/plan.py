@@ -25,6 +25,11 @@ def _words(value: Any) -> Any:
     return re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
 
 
+def _numbers(value: Any) -> Any:
+    words = _words(str(value)) if isinstance(value, int | str) else value
+    return [int(word) if str(word).isdecimal() else word for word in words] if isinstance(words, list) else words
+
+
 def _dimensions(value: Any) -> Any:
     words = _words(value)
     if not isinstance(words, list | tuple):
@@ -134,6 +139,8 @@ class Plan:
     kernel: str
     levels: dict[str, LevelPlan]
     tensors: dict[str, Placement]
+    merges: Annotated[tuple[Positive, ...], BeforeValidator(_numbers), _spaced] = ()
+    """The later launches of a model that it carries out too, each counted from its own before any merging."""
 
     def as_table(self) -> Any:
         return documents.adapter(Plan).dump_python(self, mode="json")

@@ -13,7 +13,7 @@ from meshfold.ir.divisions import reduce_divisions
 from meshfold.ir.expansion import expand_functions
 from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Options
-from meshfold.ir.functions import COMBINES, FUNCTIONS
+from meshfold.ir.functions import COMBINES, FUNCTIONS, GELUS
 from meshfold.ir.layout import Layouts
 from meshfold.ir.storage import ROWS, Storage
 from meshfold.ir.text import text_of
@@ -59,7 +59,7 @@ class Problem:
     integers: Mapping[str, Array] = field(default_factory=dict)
     """The kernel's tables, if they are known. Without them, times are for the worst case."""
     foreign_bytes: int = 0
-    """Of each core's scratchpad, those that the Module's memory plan keeps for other launches' tensors."""
+    """Of each memory of the machine's holder, those that the Module's memory plan keeps for other launches' tensors."""
     pools_loads: bool = False
     """Whether like loads take turns in one queue, for want of buffers."""
     given_storage: Mapping[str, Storage] = field(default_factory=dict)
@@ -112,8 +112,11 @@ class Problem:
         needed = max((for_type(matrix.default_fidelity, dtype) for dtype in dtypes), key=matrix.passes)
         fidelity = by_lowercase.get(options.fidelity.lower(), needed)
         options = replace(options, fidelity=fidelity, accumulate=accumulate)
-        if options.exp == "fast" and "exp_fast" in machine.vector.cycles:  # Only exp has a fast form.
+        fast_forms = machine.vector.cycles.keys() if options.exp == "fast" else ()
+        if "exp_fast" in fast_forms:  # exp2 has no fast form of its own.
             instructions = set(instructions) - {"exp2"}
+        if "gelu_fast" not in fast_forms:  # An accurate one is no quicker than its expansion.
+            instructions = set(instructions) - set(GELUS)
         return Problem(expand_functions(reduce_divisions(kernel), instructions), machine, options)
 
     @cached_property
@@ -249,6 +252,11 @@ class Problem:
             height, width = 1, max(1, self.machine.memory(self.machine.leaf).alignment * 8 // storage.dtype.bits)
         return stack, -(-rows // height) * height, -(-columns // width) * width
 
+    def may_shard_rows(self, tensor: str) -> bool:
+        """Whether several of its rows can be one page, with no padding between them."""
+        storage = self.transfers.storage[tensor]
+        return not storage.lengths and storage.matrices == self.padded_shape(tensor) and storage.matrices[0] == 1
+
     def default_placement(self, tensor: str) -> Placement:
         """Interleaved over the home memory's banks: a tile or a row to a page, or with flat tiles a piece of a row."""
         memory, page = self.machine.memory(self.machine.home), self.machine.tile
@@ -265,10 +273,22 @@ class Problem:
 
     def level_of(self, placement: Placement) -> str:
         machine = self.machine
-        holders = {machine.memory(level).name: level for level in (machine.leaf, machine.home)}
+        holders = {
+            machine.memory(level).name: level for level in (machine.leaf, machine.holder or machine.leaf, machine.home)
+        }
         if placement.memory not in holders:
             raise unknown("memory for a tensor", placement.memory, holders)
         return holders[placement.memory]
+
+    def path(self, placement: Placement | None) -> tuple[str, ...]:
+        """The staged levels that a tensor's blocks pass through, outermost first."""
+        staged = self.machine.staged
+        is_within_first = placement and len(staged) > 1 and self.level_of(placement) == staged[0]
+        return staged[1:] if is_within_first else staged
+
+    def bytes_per_instance(self, tensor: str, placement: Placement) -> int:
+        level = self.level_of(placement)
+        return self.bytes_per_bank(tensor, placement) * self.machine.banks(level) // self.machine.instances(level)
 
     def bytes_per_bank(self, tensor: str, placement: Placement) -> int:
         """The room that a tensor takes in each bank or scratchpad that it is dealt over."""
@@ -284,9 +304,10 @@ class Problem:
 def _check_functions(machine: Machine) -> None:
     """A machine file's costs are by function, and one that is misspelt would silently go unused."""
     for key, given, known in (
-        ("vector.cycles", machine.vector.cycles, (*FUNCTIONS, "default", "exp_fast", "fill", "index")),
+        ("vector.cycles", machine.vector.cycles, (*FUNCTIONS, "default", "exp_fast", "gelu_fast", "fill", "index")),
         ("vector.f32_cycles", machine.vector.f32_cycles, (*FUNCTIONS, "exp_fast")),
-        ("vector.from_packer", dict.fromkeys(machine.vector.from_packer), FUNCTIONS),
+        ("vector.from_packer", dict.fromkeys(machine.vector.from_packer), (*FUNCTIONS, "relu")),
+        ("vector.by_faces", dict.fromkeys(machine.vector.by_faces), FUNCTIONS),
         ("matrix.column_reductions", machine.matrix.column_reductions, COMBINES),
         ("vector.immediates", dict.fromkeys(machine.vector.immediates or ()), FUNCTIONS),
         ("matrix.elementwise", machine.matrix.elementwise, FUNCTIONS),

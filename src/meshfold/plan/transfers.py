@@ -19,7 +19,7 @@ from meshfold.ir.periods import is_inside
 from meshfold.ir.ranges import rejoined, simplify
 from meshfold.ir.storage import ROWS, TILES, Storage, flat_offset, index_at
 from meshfold.ir.tile import Kernel
-from meshfold.ir.walks import RunWalk, TileWalk, Walk, is_multiple, run_walk, tile_walk
+from meshfold.ir.walks import RunWalk, TileWalk, Walk, in_bands, is_aligned, is_multiple, run_walk, tile_walk
 from meshfold.machine.machine import Machine
 from meshfold.support.forking import cached_property
 
@@ -108,7 +108,15 @@ class Transfers:
         dtype = self.lanes(access, is_store).dtype
         wastes = dtype is not storage.dtype and (UNIT in access.layout[-2:] or dtype is i64)
         by_tiles = None if wastes else self._tile_walk(access, is_store, storage)
-        return by_tiles or self._run_walk(access, self.extents)
+        if by_tiles:
+            return by_tiles
+        by_runs = self._run_walk(access, self.extents)
+        aligned = max(1, self.machine.memory(self.machine.leaf).alignment * 8 // storage.dtype.bits)
+        is_copied_as_it_is = self.lanes(access, is_store) == Lanes(storage.dtype, ROWS) and not access.combine
+        is_direct = is_copied_as_it_is and storage.matrices[2] % aligned == 0
+        if is_direct and is_aligned(by_runs, storage.matrices[2], aligned):
+            return in_bands(by_runs, access.layout[-2:], self.extents)
+        return by_runs
 
     def _tile_walk(self, access: Access, is_store: bool, storage: Storage) -> TileWalk | None:
         fills_with_truth = storage.dtype is boolean and access.valid != TRUE and access.fill != 0

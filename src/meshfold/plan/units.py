@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from meshfold.dtypes import DType, as_dtype
 from meshfold.ir.costs import function_cycles
 from meshfold.ir.flow import Options
-from meshfold.ir.functions import FUNCTIONS
+from meshfold.ir.functions import FUNCTIONS, GELUS
 from meshfold.machine.machine import Machine
 from meshfold.machine.schema import for_type
 
@@ -70,10 +70,14 @@ class Units:
     def vector_cycles(self, instruction: str, form: str = "") -> float:
         vector = self.machine.vector
         listed = vector.cycles | (vector.f32_cycles if self.options.accumulate == "f32" else {})
-        if form == "fast" and "exp_fast" in listed:
-            each = listed["exp_fast"]
+        if form == "narrow":
+            listed = vector.cycles
+        fast_form = "gelu_fast" if instruction in GELUS else "exp_fast"
+        if form == "fast" and fast_form in listed:
+            each = listed[fast_form]
         elif instruction in FUNCTIONS:
             each = function_cycles(instruction, listed)
         else:  # `fill` and `index` are simple operations.
             each = listed.get(instruction, listed["default"])
-        return each * math.prod(self.machine.tile) / vector.lanes
+        faces = 1 / 2 if form in ("row", "column") else 1
+        return each * faces * math.prod(self.machine.tile) / vector.lanes

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from meshfold.ir import tile
 from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE, as_tables
+from meshfold.ir.expr import TRUE, Expr, as_tables
 from meshfold.plan.plan import Placement
 from meshfold.plan.problem import Problem
+
+_MOST_COUNTED = 1 << 24
+"""The positions of an irregular index that are tried one by one."""
 
 
 class Bound(NamedTuple):
@@ -76,11 +80,21 @@ def _distinct_elements(problem: Problem, access: Access) -> int:
         seen |= index.variables
         if len(axes) == 1 and index.is_affine and not own:
             count *= extents[axes[0]]
-        elif math.prod(extents[axis] for axis in axes) <= 1 << 24:
-            lanes = dict(zip(axes, np.ix_(*(np.arange(extents[axis]) for axis in axes)), strict=True))
-            values, valid = np.broadcast_arrays(index.evaluate(lanes), math.prod(own, start=TRUE).evaluate(lanes))
-            count *= len(np.unique(values[valid != 0]))
+        elif math.prod(extents[axis] for axis in axes) <= _MOST_COUNTED:
+            count *= _distinct_values(index, math.prod(own, start=TRUE), tuple((axis, extents[axis]) for axis in axes))
         else:
             return 0
         tests = [test for test in tests if test not in own]
     return 0 if tests else count
+
+
+@lru_cache(maxsize=1024)
+def _distinct_values(index: Expr, valid: Expr, extents: tuple[tuple[str, int], ...]) -> int:
+    lanes = dict(zip(dict(extents), np.ix_(*(np.arange(extent) for _, extent in extents)), strict=True))
+    values, is_valid = np.broadcast_arrays(index.evaluate(lanes), valid.evaluate(lanes))
+    values = values[is_valid != 0]
+    if not values.size or np.ptp(values) > 8 * _MOST_COUNTED:
+        return len(np.unique(values))
+    is_touched = np.zeros(np.ptp(values) + 1, bool)  # This is many times quicker than sorting.
+    is_touched[values - values.min()] = True
+    return int(is_touched.sum())

@@ -1,12 +1,12 @@
 """Search results on disk. The cache only saves time: whatever goes wrong with it, the search just runs."""
 
-import contextlib
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshfold.errors import Error
 from meshfold.plan import file
@@ -25,7 +25,21 @@ class Ranked(NamedTuple):
 
 def entry_for(problem: Problem, asked: object, kind: str = "json") -> Path:
     """`asked` is a record of all else that decides the result."""
-    parts = source_digest(), problem.fingerprint(), asked
+    return _entry((source_digest(), problem.fingerprint(), asked), kind)
+
+
+def remembered(asked: object, search: Callable[[], Any]) -> Any:
+    """For a result that JSON can hold. `asked` is a record of all that decides it."""
+    entry = _entry((source_digest(), asked), "json")
+    with suppress(Error, ValueError):
+        return json.loads(read_sealed(entry) or b"")
+    found = search()
+    with suppress(Error):
+        write_sealed(entry, json.dumps(found).encode())
+    return found
+
+
+def _entry(parts: object, kind: str) -> Path:
     return cache_folder() / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.{kind}"
 
 
@@ -43,7 +57,7 @@ def load(entry: Path) -> list[Ranked] | None:
 
 def save(entry: Path, ranked: Sequence[Ranked]) -> None:
     document = {"plans": file.to_document([each.plan for each in ranked]), "results": [each[1:] for each in ranked]}
-    with contextlib.suppress(Error):
+    with suppress(Error):
         write_sealed(entry, json.dumps(document).encode())
 
 

@@ -38,6 +38,8 @@ class Cost(NamedTuple):
     cycles: Count
     fullness: Count
     """The fullest memory's need over its room. A plan fits if this is at most 1."""
+    holder_fullness: Count = 0.0
+    """The same for the memory that keeps tensors between launches."""
 
 
 class Terms(NamedTuple):
@@ -72,8 +74,9 @@ class Model:
 
     def __call__(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Cost:
         flows = self._flows(tiling, placements)
-        fullness = _largest(_fullness(tiling, self.work, own, level, placements) for level, own in flows.items())
-        return Cost(self._terms(tiling, flows).cycles, fullness)
+        parts = {level: _fullness(tiling, self.work, own, level, placements) for level, own in flows.items()}
+        of_holder = parts.get(tiling.problem.machine.holder or "", 0.0)
+        return Cost(self._terms(tiling, flows).cycles, _largest(parts.values()), of_holder)
 
     def terms(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Terms:
         return self._terms(tiling, self._flows(tiling, placements))
@@ -86,6 +89,8 @@ class Model:
             flows[level] = []
             for name, access in tiling.problem.accesses.items():
                 placement = placements[access.access.tensor]
+                if level not in tiling.problem.path(placement):
+                    continue
                 key = level, name, tiling.levels[level].moves[name], placement, common
                 if key not in self._known:
                     self._known[key] = estimate_traffic(tiling, access, level, placement, name in self._overwritten)
@@ -94,7 +99,7 @@ class Model:
 
     def _terms(self, tiling: Tiling, flows: Mapping[str, list[Traffic]]) -> Terms:
         work, transfers = self.work, _Transfers()
-        for own in flows.values():
+        for own in filter(None, flows.values()):
             transfers.add_level(own, work)
         waves = tiling.trips(tiling.waves())
         merging = _merging(tiling, work)
@@ -339,10 +344,13 @@ def _fullness(
 ) -> Count:
     problem, memory = tiling.problem, tiling.problem.machine.memory(level)
     sizes = [flow.buffer_bytes for flow in flows]
-    sizes += [problem.bytes_per_bank(name, at) for name, at in placements.items() if at and at.memory == memory.name]
+    sizes += [
+        problem.bytes_per_instance(name, at) for name, at in placements.items() if at and at.memory == memory.name
+    ]
+    sizes += [problem.foreign_bytes] * (level == problem.machine.holder)
     parts = []
     if level == problem.machine.leaf:
-        sizes += [problem.foreign_bytes, *(_bytes_of(buffer, tiling) for buffer in work.own_buffers)]
+        sizes += [_bytes_of(buffer, tiling) for buffer in work.own_buffers]
         sizes += [buffer.nbytes for buffer in problem.transfers.buffers]
         slots = {load.access.name: load.slots * load.move.depth for load in _loads(flows)}
         parts = [part.need / part.limit for part in limited_parts(tiling, work.program, slots)]

@@ -11,7 +11,7 @@ from meshfold.dtypes import Array
 from meshfold.ir import tile
 from meshfold.machine.schema import Network
 from meshfold.plan.grid import Grid
-from meshfold.plan.plan import Fold, MeshDimension, Mode, Share
+from meshfold.plan.plan import Fold, MeshDimension, Mode, Placement, Share
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Count, ceil_div, round_up
 from meshfold.search.bound import Bound
@@ -146,6 +146,28 @@ def lays_of(problem: Problem, level: str, fold: Fold, may_cut: bool = False) -> 
                 yield Lay((*fold[:cut], *halves, *fold[cut + 1 :]), along, width)
             else:
                 yield Lay(fold, along, width)
+
+
+def lays_on_shards(problem: Problem, named: NamedAccess, placement: Placement) -> Iterator[Lay]:
+    """Folds that follow a tensor's shards. A row of cores takes its columns, or else an axis that it lacks."""
+    machine, access, grid = problem.machine, named.access, problem.kernel.grid
+    (*outer, rows, columns), line = access.layout, machine.array(machine.leaf).shape[0]
+    stack, height, width = problem.padded_shape(access.tensor)
+    down, across = ceil_div(height, placement.page[0]), ceil_div(width, placement.page[1])
+    stacked = [MeshDimension(axis, stack) for axis in outer if stack > 1 and problem.extents[axis] == stack]
+    if (
+        len(stacked) != (stack > 1)
+        or (down > 1 and rows not in grid)
+        or stack * down * placement.pitch > machine.instances(machine.leaf)
+    ):
+        return
+    lacked = [axis for axis in grid if axis not in access.axes]
+    for axis in [*lacked[-1:], *([columns] if columns in (*grid, *problem.splittable) else [])] or [columns] * (
+        across == 1
+    ):
+        fold = *stacked, MeshDimension(rows, down), MeshDimension(axis, across)
+        fold = tuple(dimension for dimension in fold if dimension.size > 1)
+        yield Lay(fold, "x", across if placement.pitch > across else min(line, stack * down * across))
 
 
 def best_share(problem: Problem, grid: Grid, access: NamedAccess, network: Network) -> Share:

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from meshfold.dtypes import BlockFloat, Tensor, boolean
@@ -18,6 +19,7 @@ from meshfold.ir.flow import Buffer, Options
 from meshfold.ir.lengths import varies
 from meshfold.ir.module import Launch, Module, Role
 from meshfold.ir.storage import ROWS, TILES, Storage, have_same_tiles
+from meshfold.ir.tile import Kernel
 from meshfold.ir.walks import RunWalk
 from meshfold.machine.machine import Machine
 from meshfold.plan.memory import as_seen
@@ -68,6 +70,8 @@ def choose_storage(module: Module, machine: Machine, options: Options, fixed: Ma
         if fixed.get(name) == ROWS and variable.role is Role.OUTPUT:
             tensor = Tensor(returned[name], tensor.dtype)
         candidates = [chooser.storage(tensor, format, is_own, uses[name]) for format in formats]
+        if is_own and name not in returned and formats[0] == TILES:
+            candidates[1:1] = chooser.stacked(candidates[0], uses[name])
         chosen[name] = chooser.quickest(candidates, uses[name])
     return chosen
 
@@ -75,6 +79,7 @@ def choose_storage(module: Module, machine: Machine, options: Options, fixed: Ma
 class _Chooser:
     def __init__(self, machine: Machine, options: Options) -> None:
         self.machine, self.options = machine, options
+        self._known_cycles = cache(self._walking_cycles)
 
     def storage(self, tensor: Tensor, format: str, is_own: bool, uses: list[_Use]) -> Storage:
         storage = Storage.of(tensor, format)
@@ -98,32 +103,49 @@ class _Chooser:
             width = next((each for each in range(most // width * width, 0, -width) if size % each == 0), width)
         return size // width, width
 
+    def stacked(self, storage: Storage, uses: list[_Use]) -> list[Storage]:
+        """As a matrix for each stretch of rows that some access takes apart, if those would not start on tiles."""
+        lengths = set()
+        for launch, own in uses if len(storage.shape) == 2 and not storage.lengths else ():
+            for access in (op.access.data for op in launch.kernel.accesses if op.access.data.tensor == own):
+                *outer, rows, _ = access.layout
+                if launch.kernel.tensors[own].shape == storage.shape and access.index[0].coefficient(rows) == 1:
+                    lengths |= {access.index[0].coefficient(axis) for axis in outer} & {launch.kernel.extents[rows]}
+        height, ragged = self.machine.tile[0], []
+        for length in sorted(lengths):
+            if length % height and 2 * length > height and storage.shape[0] % length == 0:
+                ragged.append(storage.shaped((storage.shape[0] // length, length, storage.shape[1])))
+        return ragged
+
     def quickest(self, candidates: list[Storage], uses: list[_Use]) -> Storage:
+        """The first is in tiles."""
         if len(candidates) == 1:
             return candidates[0]
-        in_tiles, in_rows = candidates
-        cycles, has_runs = zip(*(self._cycles(in_tiles, use) for use in uses), strict=True) if uses else ((), ())
-        if not any(has_runs):
-            return in_tiles
-        return in_rows if sum(self._cycles(in_rows, use)[0] for use in uses) < sum(cycles) else in_tiles
+        if not any(self._cycles(candidates[0], use)[1] for use in uses):
+            return candidates[0]
+        return min(candidates, key=lambda storage: sum(self._cycles(storage, use)[0] for use in uses))
 
     def _cycles(self, storage: Storage, use: _Use) -> tuple[float, bool]:
         """For one mover to pass once over all that a launch accesses, and whether any of that is by runs."""
         (launch, own), machine = use, self.machine
-        seen = as_seen(storage, launch, own, machine)
-        transfers = Problem(launch.kernel, machine, self.options, given_storage={own: seen}).transfers
+        return self._known_cycles(launch.kernel, own, as_seen(storage, launch, own, machine))
+
+    def _walking_cycles(self, kernel: Kernel, own: str, seen: Storage) -> tuple[float, bool]:
+        machine = self.machine
+        transfers = Problem(kernel, machine, self.options, given_storage={own: seen}).transfers
         mover, costs = next(iter(machine.core.movers.items()))
         total, has_runs = 0.0, False
-        for op in launch.kernel.accesses:
+        for op in kernel.accesses:
             access, is_store = op.access.data, isinstance(op, tile.StoreOp)
             if access.tensor != own:
                 continue
             walk, lanes = transfers.walk(access, is_store), transfers.lanes(access, is_store)
             slot = Buffer(own, access.layout, lanes.dtype, format=lanes.format)
-            price = price_walk(machine, mover, access, walk, seen, slot, is_store)
+            price = price_walk(machine, mover, access, walk, seen, seen.shape[-1], slot, is_store)
             run = min(walk.period, _USUAL_RUN) if isinstance(walk, RunWalk) else price.lanes_per_request
             asking = (costs.address_cycles + costs.read_cycles) / min(run, price.lanes_per_request)
             count = math.prod(transfers.extents[axis] for axis in access.axes)
-            total += count * (price.per_run / run + price.per_lane + asking)
+            runs_together = min(walk.bands.period, _USUAL_RUN) if isinstance(walk, RunWalk) and walk.bands else 1
+            total += count * (price.per_run / run / runs_together + price.per_lane + asking)
             has_runs |= isinstance(walk, RunWalk)
         return total, has_runs

@@ -3,27 +3,29 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from meshfold.dtypes import BlockFloat, Tensor, f32
 from meshfold.ir.flow import Options
-from meshfold.ir.lengths import Lengths, varies
+from meshfold.ir.lengths import Lengths
 from meshfold.ir.module import Launch, Module, Role
 from meshfold.ir.storage import Storage
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
 from meshfold.plan.arena import Arena, Life, peak_of
-from meshfold.plan.memory import MemoryPlan, storage_in
+from meshfold.plan.memory import MemoryPlan
 from meshfold.plan.problem import Problem
-from meshfold.search.bound import lower_bound
+from meshfold.search.bound import Bound, lower_bound
 from meshfold.search.result import PlannedLaunch
 
 _MANY_LAUNCHES = 16
 """With fewer, each is searched in full."""
-_RESIDENT_SHARE = 0.4
-"""The most of each scratchpad that tensors between kernels may take from the kernels' own buffers."""
+
+_STREAMED_TILES = 32
+"""In each bank. A smaller weight has landed before its order could matter."""
 
 
 class Choice(NamedTuple):
@@ -86,7 +88,7 @@ def stakes_in(module: Module, machine: Machine, options: Options) -> list[float]
     """Each launch's `Steering.stake`. They are powers of two, so that like models find each other's cached plans."""
     if machine.is_native or len(module.launches) < _MANY_LAUNCHES:
         return [0.0] * len(module.launches)
-    least = {kernel: _least_cycles(kernel, machine, options) for kernel in {x.kernel for x in module.launches}}
+    least = {kernel: _bound(kernel, machine, options).cycles for kernel in {x.kernel for x in module.launches}}
     totals: defaultdict[str, float] = defaultdict(float)
     for launch in module.launches:
         totals[launch.entry] += least[launch.kernel] * launch.is_made_at({})
@@ -96,52 +98,48 @@ def stakes_in(module: Module, machine: Machine, options: Options) -> list[float]
     return [2.0 ** math.floor(math.log2(share)) for share in shares]
 
 
-def _least_cycles(kernel: Kernel, machine: Machine, options: Options) -> float:
+@lru_cache(maxsize=512)
+def _bound(kernel: Kernel, machine: Machine, options: Options) -> Bound:
     problem = Problem.of(kernel, machine, options)
-    return lower_bound(problem, problem.default_placements).cycles
+    return lower_bound(problem, problem.default_placements)
 
 
-def plan_memory(module: Module, machine: Machine, storage: Mapping[str, Storage], may_reside: bool) -> MemoryPlan:
+def most_starved_first(module: Module, machine: Machine, options: Options) -> list[int]:
+    """The launches' numbers, by the products that each has for a byte of its traffic."""
+    bounds = {kernel: _bound(kernel, machine, options) for kernel in {launch.kernel for launch in module.launches}}
+    intensities = [bounds[x.kernel].matrix_cycles / max(bounds[x.kernel].dram_cycles, 1) for x in module.launches]
+    return sorted(range(len(intensities)), key=intensities.__getitem__)
+
+
+def streamed_weights(
+    module: Module, machine: Machine, options: Options, seen: Sequence[Mapping[str, Storage]]
+) -> set[str]:
+    """The large weights that every launch reads in plain tiles of one shape. `seen` has each launch's storage."""
+    usual: defaultdict[str, set[object]] = defaultdict(set)
+    problems: dict[object, Problem] = {}
+    for launch, storage in zip(module.launches, seen, strict=True):
+        key = launch.kernel, tuple(storage.items())
+        problem = problems.setdefault(key, Problem(launch.kernel, machine, options, given_storage=storage))
+        for named in problem.accesses.values():
+            own = named.access.tensor
+            is_plain = problem.transfers.are_walked and problem.transfers.is_plain(named.access, named.is_store)
+            usual[launch.bound[own]].add(problem.padded_shape(own) if is_plain and named.loops else None)
+    weights = module.having(Role.WEIGHT)
+    least = _STREAMED_TILES * machine.banks(machine.home) * math.prod(machine.tile)
+    return {
+        name for name, x in weights.items() if x.size >= least and len(usual[name]) == 1 and None not in usual[name]
+    }
+
+
+def plan_memory(module: Module, storage: Mapping[str, Storage], resident: Mapping[str, int]) -> MemoryPlan:
+    """`resident` has the bytes that each temporary on chip takes of one memory."""
     lifetimes = module.lifetimes
     temporaries = {} if module.is_hosted else module.having(Role.TEMPORARY)
     lives = {name: Life(_bytes_as_array(tensor), *lifetimes[name]) for name, tensor in temporaries.items()}
-    shares = _shares(module, machine, storage, lives) if may_reside and _can_hold_tensors(machine) else {}
-    room = machine.memory(machine.leaf).usable * _RESIDENT_SHARE
-    return MemoryPlan(Arena(lives), _fitting(shares, room), storage)
+    on_chip = {name: Life(resident[name], *lifetimes[name]) for name in temporaries if name in resident}
+    return MemoryPlan(Arena(lives), Arena(on_chip), storage)
 
 
 def _bytes_as_array(tensor: Tensor) -> int:
     """An array holds a block float's values in f32."""
     return (f32 if isinstance(tensor.dtype, BlockFloat) else tensor.dtype).nbytes(tensor.size)
-
-
-def _can_hold_tensors(machine: Machine) -> bool:
-    """A resident tensor is interleaved, so every core must reach every other's scratchpad directly."""
-    if machine.is_native or len(machine.staged) > 1:
-        return False
-    return machine.network(machine.leaf, 0).peers and machine.memory(machine.leaf).keeps_tensors
-
-
-def _shares(
-    module: Module, machine: Machine, storage: Mapping[str, Storage], lives: dict[str, Life]
-) -> dict[str, Life]:
-    """The same lives, with the bytes that each core would hold."""
-    shares = {}
-    for launch in module.launches:
-        problem = Problem(launch.kernel, machine, Options(), given_storage=storage_in(launch, storage, machine))
-        for own in launch.kernel.outputs:
-            if launch.bound[own] in lives and not varies(problem.tensors[own].sizes):
-                placement = replace(problem.default_placement(own), memory=machine.memory(machine.leaf).name)
-                nbytes = problem.bytes_per_bank(own, placement)
-                shares[launch.bound[own]] = lives[launch.bound[own]]._replace(nbytes=nbytes)
-    return shares
-
-
-def _fitting(lives: dict[str, Life], room: float) -> Arena:
-    """Those that hold the most room for longest give way first."""
-    kept = {name: life for name, life in lives.items() if life.nbytes <= room}
-    while (arena := Arena(kept)).nbytes > room:
-        overflowing = next(life for name, life in kept.items() if arena.end_of(name) > room)
-        crowd = [name for name, life in kept.items() if life.overlaps(overflowing)]
-        del kept[max(crowd, key=lambda name: kept[name].nbytes * (kept[name].last - kept[name].first))]
-    return arena

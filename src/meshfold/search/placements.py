@@ -24,10 +24,13 @@ class Boundary:
     """For each tensor: `dram` (interleaved, the default), `l1` (sharded over the cores), `free`, or `rows` in DRAM."""
 
     layouts: Mapping[str, str] = field(default_factory=dict)
+    given: Mapping[str, Placement] = field(default_factory=dict)
+    """Those that were placed for other launches too."""
 
     def without_freedom(self) -> "Boundary":
         """With each free tensor interleaved as usual, which is one of the layouts that it is free to have."""
-        return Boundary({name: "dram" if at.strip().lower() == "free" else at for name, at in self.layouts.items()})
+        layouts = {name: "dram" if at.strip().lower() == "free" else at for name, at in self.layouts.items()}
+        return replace(self, layouts=layouts)
 
     def placements(self, problem: Problem, spread: Mapping[str, int]) -> dict[str, Placement | None]:
         """None stands for a tensor in the home memory whose pages are still to be chosen."""
@@ -37,7 +40,9 @@ class Boundary:
         for tensor in problem.tensors:
             layout = self.layouts.get(tensor, self.layouts.get(EVERY_TENSOR, "dram")).strip().lower()
             default = problem.default_placement(tensor)
-            if layout in ("dram", home, ROWS) or (layout == "free" and default.format == ROWS):
+            if tensor in self.given:
+                found[tensor] = self.given[tensor]
+            elif layout in ("dram", home, ROWS) or (layout == "free" and default.format == ROWS):
                 found[tensor] = default
             elif layout in ("l1", local) and default.format == ROWS:
                 found[tensor] = replace(default, memory=local)

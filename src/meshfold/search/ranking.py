@@ -1,7 +1,7 @@
 """Completes families with their best blocks, by the closed-form model."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -91,18 +91,23 @@ class Ranking:
         for name, level in levels.items():
             moves = {key: _trimmed(tiling, self.problem.accesses[key], name) for key in level.moves}
             levels[name] = replace(level, moves=moves)
-        return pinned(Plan(family.kernel, levels, tensors))
+        return pinned(replace(family, levels=levels, tensors=tensors))
 
-    def _judge(self, family: Plan) -> Candidate | None:
+    def costs(
+        self, family: Plan, placements: Mapping[str, Placement | None]
+    ) -> Iterator[tuple[dict[str, Array], Cost]]:
+        """Each batch of the family's blocks. Raises Error if the family is not legal."""
         smallest_blocks = {axis: self.problem.granules[axis] for axis in self.problem.axes}
         for name, level in family.levels.items():
             check_level(self.problem, name, replace(level, blocks=smallest_blocks))
-        placements = self._placements(family)
-        choices: list[Blocks] = []
-        even_choices: list[Blocks] = []
         for blocks, estimator in self._batches_of(family):
             cost = estimator(Tiling(self.problem, self._levels(family, blocks)), placements)
-            cycles, fullness = np.broadcast_arrays(*map(np.atleast_1d, cost))
+            yield blocks, Cost(*np.broadcast_arrays(*map(np.atleast_1d, cost)))
+
+    def _judge(self, family: Plan) -> Candidate | None:
+        choices: list[Blocks] = []
+        even_choices: list[Blocks] = []
+        for blocks, (cycles, fullness, _) in self.costs(family, self._placements(family)):
             cycles = np.where(fullness <= 1, cycles, np.inf)
             fastest = np.argsort(cycles, kind="stable")[: self.blocks_kept]
             choices += [Blocks(float(cycles[pick]), _sizes_at(blocks, pick)) for pick in fastest]

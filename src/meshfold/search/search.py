@@ -26,6 +26,7 @@ from meshfold.search.cost import Model, Terms
 from meshfold.search.placements import Boundary
 from meshfold.search.ranking import Blocks, Candidate, Ranking
 from meshfold.search.sampling import sampled_trace
+from meshfold.search.shards import is_in_slabs
 from meshfold.search.space import Space
 from meshfold.search.work import estimate_work
 from meshfold.simulator.timing.run import Trace, run_timing
@@ -120,11 +121,17 @@ def search(
     space = Space(problem, pins, lower_bound(problem, problem.default_placements))
     ranking = Ranking(space, pins, boundary)
     free = [name for name, placement in boundary.placements(problem, {}).items() if placement is None]
-    starts = [*space.starts(), *itertools.chain(*map(space.beside_banks, free))]
+    slabbed = {name: at for name, at in boundary.given.items() if is_in_slabs(problem, name, at)}
+    aligned = list(space.on_shards(boundary.given))
+    starts = [*space.starts(), *aligned, *(space.streamed(family, boundary.given) for family in aligned)]
+    starts += itertools.chain(*map(space.beside_banks, free), *map(space.beside_banks, slabbed, slabbed.values()))
     ranked = ranking.best(starts) or ranking.best(map(space.leanest, starts))
     if not ranked:
         raise why_none(problem, ranking)
     worth = min(1.0, max(0.0, ranked[0].cycles - space.bound.cycles) / stake) if stake else 1.0
+    if _part(_FOLDS_EXPLORED, worth) < _FOLDS_EXPLORED:  # Few will climb, so the usual end of a climb is tried at once.
+        streamed = (space.streamed(each.family, boundary.given) for each in ranked[:_FOLDS_EXPLORED])
+        ranked = ranking.best([*(each.family for each in ranked), *streamed])
     explored = _sorted(climb(ranking, each, space.large_steps) for each in ranked[: _part(_FOLDS_EXPLORED, worth)])
     climbers = _unlike(explored)[: _part(_CLIMBERS, worth)]
     tune = tune and worth > _WORTH_TUNING

@@ -13,12 +13,13 @@ from typing import Any, get_args
 from meshfold.lowering.write_behind import is_written_behind
 from meshfold.plan.grid import Grid
 from meshfold.plan.pins import Pins, changed
-from meshfold.plan.plan import Combine, Deal, Fetcher, LevelPlan, MeshDimension, Mode, Move, Plan
+from meshfold.plan.plan import Combine, Deal, Fetcher, Fold, LevelPlan, MeshDimension, Mode, Move, Placement, Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Tiling, ceil_div, round_up
 from meshfold.search.bound import Bound
-from meshfold.search.folds import Lay, best_share, lays, lays_of, promising_spreads, ranked
+from meshfold.search.folds import Lay, best_share, lays, lays_of, lays_on_shards, promising_spreads, ranked
 from meshfold.search.places import beside_banks
+from meshfold.search.shards import is_sharded
 
 _SPREADS_OF_CORES = 16
 _SPREADS_OF_OUTER_LEVELS = 3
@@ -26,6 +27,7 @@ _SPREADS_OF_OUTER_LEVELS = 3
 _OTHER_LAYS = 3
 """Lays come best first, and those after the first few multicast less."""
 _READERS_OF_A_BANK = 4
+_SPLITS_OF_A_SLAB = 2, 4
 _ALL_WAVES = 1 << 20
 """As an outer level's block, more waves than any inner level has."""
 _FETCHERS: tuple[Fetcher, ...] = ("first", "diagonal", "antidiagonal", "turn", "last")
@@ -42,8 +44,11 @@ class Space:
         for levels in self._levels(self.problem.levels, self.problem.extents, list(self.problem.splittable)):
             yield Plan(self.problem.kernel.title.data, levels, tensors)
 
-    def beside_banks(self, tensor: str) -> Iterator[Plan]:
-        """Families in which a few cores stand beside each bank, and each streams its own slab of a tensor from it."""
+    def beside_banks(self, tensor: str, slabs: Placement | None = None) -> Iterator[Plan]:
+        """Families in which a few cores stand beside each bank, and each streams its own slab of a tensor from it.
+
+        A few may split a slab's loop. If the `slabs` are given, the cores follow them.
+        """
         problem, machine, leaf = self.problem, self.machine, self.machine.leaf
         load, *others = (each for each in problem.accesses.values() if each.access.tensor == tensor)
         axis, banks = load.access.layout[-1], machine.banks(machine.home)
@@ -51,21 +56,78 @@ class Space:
         if not is_streamed or not machine.has_packer or len(machine.names) > 2 or self.pins.get("levels", leaf, "fold"):
             return
         most = min(machine.instances(leaf), ceil_div(problem.extents[axis], problem.granules[axis]))
+        counts = [slabs.pitch] if slabs else list(range(banks, banks * _READERS_OF_A_BANK + 1, banks))
+        folds: list[Fold] = [(MeshDimension(axis, count),) for count in counts if count <= most]
+        if counts[0] == banks <= most and load.loops[0] in problem.splittable:
+            folds += [(MeshDimension(load.loops[0], ways), MeshDimension(axis, banks)) for ways in _SPLITS_OF_A_SLAB]
+        yield from filter(None, (self._beside_banks(load, fold) for fold in folds))
+
+    def _beside_banks(self, load: NamedAccess, fold: Fold) -> Plan | None:
+        problem, machine, leaf = self.problem, self.machine, self.machine.leaf
+        (columns, rows), count = machine.array(leaf).shape, math.prod(dimension.size for dimension in fold)
+        width = max(side for side in range(1, columns + 1) if count % side == 0)
+        if count // width > rows:
+            return None
         reader, other = machine.movers(leaf, True)[0], machine.movers(leaf, True)[-1]
-        for count in range(banks, min(most, banks * _READERS_OF_A_BANK) + 1, banks):
-            width = max(side for side in range(1, machine.array(leaf).shape[0] + 1) if count % side == 0)
-            if count // width > machine.array(leaf).shape[1]:
-                continue
-            level = self._level(leaf, Lay((MeshDimension(axis, count),), "x", width))
+        level, moves = self._level(leaf, Lay(fold, "x", width)), {}
+        for key, move in level.moves.items():
+            access = problem.accesses[key]
+            if (access.access.layout, access.loops) == (load.access.layout, load.loops) and not access.is_store:
+                move = Move(reader, depth=3, ahead=True)
+            elif not access.is_store:  # A multicast reaches scattered cores only all together.
+                move = replace(move, mover=other, fetcher="first", share=("separate",) if fold[1:] else move.share)
+            moves[key] = move
+        places = beside_banks(machine, count, machine.network_index(leaf, reader))
+        return Plan(
+            problem.kernel.title.data, {leaf: replace(level, moves=moves, at=places)}, problem.default_placements
+        )
+
+    def on_shards(self, placements: Mapping[str, Placement | None]) -> Iterator[Plan]:
+        """Families in which each core works on its own shard of some tensor, or on its own row of shards."""
+        problem, leaf = self.problem, self.machine.leaf
+        sharded = {name: at for name, at in placements.items() if at and is_sharded(problem, name, at)}
+        accesses = [each for each in problem.accesses.values() if each.access.tensor in sharded]
+        if self.pins.get("levels", leaf, "fold"):
+            return
+        for lay in dict.fromkeys(lay for x in accesses for lay in lays_on_shards(problem, x, sharded[x.access.tensor])):
+            level = self._level(leaf, lay)
             moves = {
-                key: move if problem.accesses[key].is_store else replace(move, mover=other, fetcher="first")
-                for key, move in level.moves.items()
+                each.name: replace(level.moves[each.name], fetcher="owner")
+                for each in accesses
+                if each.loops and level.moves[each.name].share != ("separate",)
             }
-            moves[load.name] = Move(reader, depth=3, ahead=True)
-            places = beside_banks(machine, count, machine.network_index(leaf, reader))
-            yield Plan(
-                problem.kernel.title.data, {leaf: replace(level, moves=moves, at=places)}, problem.default_placements
-            )
+            level = replace(level, moves=level.moves | moves)
+            yield Plan(problem.kernel.title.data, {leaf: level}, problem.default_placements)
+
+    def streamed(self, family: Plan, placements: Mapping[str, Placement]) -> Plan:
+        """The family as most climbs leave it: it reads ahead in its loops, and writes while it computes.
+
+        What each core reads for itself has the first mover, or else what lies along the result's columns.
+        """
+        problem, machine, name = self.problem, self.machine, self.machine.staged[0]
+        fills, drains, moves = machine.movers(name, True), machine.movers(name, False), dict(family.levels[name].moves)
+        if len({machine.network_index(name, mover) for mover in fills}) < len(fills):
+            fills = fills[:1]
+        free = [each for each in problem.accesses.values() if not each.stays_in_place]
+        transfers = problem.transfers
+        walked = [x.name for x in free if transfers.are_walked and not transfers.is_plain(x.access, x.is_store)]
+        sharded = [tensor for tensor, placement in placements.items() if is_sharded(problem, tensor, placement)]
+        looped = [each for each in free if each.loops and not each.is_store and each.loops[-1] in each.access.axes]
+        is_own = {each.name: moves[each.name].share == ("separate",) for each in looped}
+        for each in looped:
+            move, is_weight = moves[each.name], each.access.layout[-1] in problem.kernel.grid
+            leads = is_own[each.name] if any(is_own.values()) else is_weight
+            fetcher: Fetcher = "owner" if move.fetcher == "owner" else "turn"
+            may_lie_in_place = is_own[each.name] and each.name not in walked and each.access.tensor in sharded
+            if len(each.sites) == 1 and len(looped) > 1 and not may_lie_in_place:
+                moves[each.name] = replace(move, mover=fills[0 if leads else -1], depth=3, ahead=True, fetcher=fetcher)
+
+        # A store that is walked keeps its mover busy, so several take turns at the movers.
+        stores = [each for each in free if each.is_store]
+        movers = dict(zip((each.name for each in stores if each.name in walked), itertools.cycle(reversed(drains))))
+        for each in stores:
+            moves[each.name] = replace(moves[each.name], depth=2, mover=movers.get(each.name, drains[-1]))
+        return changed(family, ("levels", name, "moves"), moves)
 
     def _levels(
         self, names: tuple[str, ...], extents: Mapping[str, int], may_split: list[str]

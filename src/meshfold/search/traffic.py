@@ -20,6 +20,7 @@ from meshfold.plan.pages import lies_in_place, tiles_together
 from meshfold.plan.plan import Fetcher, Move, Placement
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Loop, Residency, Tiling, ceil_div
+from meshfold.search.shards import fetching, is_in_slabs, is_sharded
 from meshfold.search.sharing import Sharing, estimate_sharing
 from meshfold.search.work import passes, visited_share
 from meshfold.simulator.walking import price_walk
@@ -92,7 +93,7 @@ def estimate_traffic(
     count, blocks, slots = repeats(tiling, access, residency)
 
     # Where a block comes from or goes to, and in how many requests.
-    is_outermost = level == machine.staged[0]
+    is_outermost = level == problem.path(placement)[0]
     if is_outermost:
         source = problem.level_of(placement) if placement else machine.home
         banks = machine.banks(source)
@@ -100,22 +101,30 @@ def estimate_traffic(
         source = machine.staged[machine.staged.index(level) - 1]
         banks = len(machine.memory(source).banks)
     memory = machine.memory(source)
-    packets, banks_reached = ceil_div(nbytes, network.packet_bytes), banks
+    packets = ceil_div(nbytes, network.packet_bytes)
+    banks_reached: Count = banks
     if placement and is_outermost:
         packets, banks_reached = _pages(tiling, access, level, placement, shape, packets, banks)
     walking = 0.0
     if problem.transfers.are_walked and not problem.transfers.is_plain(access.access, access.is_store):
-        packets, nbytes, walking = _walking(tiling, access, level, shape)
+        packets, nbytes, walking = _walking(tiling, access, level, shape, placement)
         banks_reached = np.minimum(banks, packets * tiling.levels[level].used)
     wire_bytes = nbytes + packets * network.header_bytes
     serving = np.maximum(nbytes / memory.rate + packets * memory.access_cycles, packets * memory.request_cycles)
-    is_slabbed = is_outermost and _is_in_slabs(tiling, access, level, placement)
+    is_slabbed = is_outermost and _has_own_slab(tiling, access, level, placement)
     if is_slabbed:
         spread = tiling.levels[level].spread(access.access.layout[-1])
         banks_reached = spread / ceil_div(spread, banks)
 
     # Who moves it, and over which links.
     fetchers, loads, hops = _pattern_of(tiling, access, level, source, is_slabbed)
+    tensor, plan = access.access.tensor, tiling.levels[level]
+    has_large_pages = is_sharded(problem, tensor, placement) or is_in_slabs(problem, tensor, placement)
+    if placement and has_large_pages and not (is_slabbed or access.access.tables or plan.swap_from):
+        routing = tuple(stages), move.fetcher, network_index, plan.deal == "blocked"
+        found = fetching(problem, access.name, placement, tiling.grids[level], *routing)
+        loads, hops, banks_reached = np.zeros_like(loads), found.hops, found.owners
+        loads[network_index] = found.loads
     levels_between = problem.levels[0 if is_outermost else machine.depth(source) : problem.levels.index(level)]
     arrays = math.prod(tiling.levels[name].used for name in levels_between)
     rate = min(network.bytes_per_cycle, machine.port_rate(level))
@@ -152,25 +161,24 @@ def estimate_traffic(
     )
 
 
-def _is_in_slabs(tiling: Tiling, access: NamedAccess, level: str, placement: Placement | None) -> bool:
-    """Whether each instance's share of the columns is one page of the home memory, and so lies in one bank."""
-    problem, axis = tiling.problem, access.access.layout[-1]
-    if placement is None or len(problem.levels) > 1 or Loop(axis, level) not in tiling.cuts:
-        return False
-    stack, rows, _ = problem.padded_shape(access.access.tensor)
-    is_one_row_of_pages = stack == 1 and placement.page[0] >= rows > problem.machine.tile[0]
-    is_share = np.all(tiling.cuts[Loop(axis, level)].share == placement.page[1])
-    return bool(problem.level_of(placement) == problem.machine.home and is_one_row_of_pages and is_share)
+def _has_own_slab(tiling: Tiling, access: NamedAccess, level: str, placement: Placement | None) -> bool:
+    """Whether each instance's share of the columns is one slab."""
+    cut = tiling.cuts.get(Loop(access.access.layout[-1], level))
+    is_share = cut and placement and np.all(cut.share == placement.page[1])
+    return bool(is_share) and is_in_slabs(tiling.problem, access.access.tensor, placement)
 
 
-def _walking(tiling: Tiling, access: NamedAccess, level: str, shape: tuple[Count, ...]) -> tuple[Count, Count, Count]:
+def _walking(
+    tiling: Tiling, access: NamedAccess, level: str, shape: tuple[Count, ...], placement: Placement | None
+) -> tuple[Count, Count, Count]:
     """For a block that is not plain tiles: its requests, their bytes, and the cycles of the mover's own processor."""
     machine, transfers, layout = tiling.problem.machine, tiling.problem.transfers, access.access.layout
     walk, storage = transfers.walk(access.access, access.is_store), transfers.storage[access.access.tensor]
     lanes = transfers.lanes(access.access, access.is_store)
     slot = Buffer(access.name, layout, lanes.dtype, format=lanes.format)
     mover = tiling.levels[level].moves[access.name].mover
-    price = price_walk(machine, mover, access.access, walk, storage, slot, access.is_store)
+    page = math.prod(placement.page) if placement else 1
+    price = price_walk(machine, mover, access.access, walk, storage, page, slot, access.is_store)
     if isinstance(walk, TileWalk):
         elements = moved = math.prod(shape)
         requests = runs = elements // price.lanes_per_request
@@ -180,7 +188,14 @@ def _walking(tiling: Tiling, access: NamedAccess, level: str, shape: tuple[Count
         elements = math.prod(outer) * width
         requests = np.maximum(runs, elements / price.lanes_per_request)
         moved = elements * (max(1, abs(walk.step)) if price.lanes_per_request > 1 else 1)
+        if walk.bands:
+            runs = runs / outer[-1] * (1 + (outer[-1] - np.gcd(outer[-1], walk.bands.period)) / walk.bands.period)
+            longest = min(price.contiguous, machine.network(level, 0).packet_bytes / storage.dtype.bytes_per_element)
+            is_joined = (shape[-1] == walk.bands.step) & (walk.period >= walk.bands.step)
+            requests = np.where(is_joined, runs + elements / longest, requests)
     cycles = runs * price.per_run + elements * price.per_lane + math.prod(shape) * price.per_filled_lane
+    if not isinstance(walk, TileWalk) and walk.bands:  # Its requests have no addresses to work out.
+        cycles = cycles - requests * machine.core.movers[mover].address_cycles
     return requests, moved * storage.dtype.bytes_per_element, cycles
 
 
@@ -307,11 +322,11 @@ def _pattern(
     has_work = np.ones(grid.used, bool)
     for axis, count in working:
         has_work &= grid.rank(everyone, grid.dimensions_of(axis)) < count
-    fetching = has_work.copy()
+    fetches = has_work.copy()
     for stage in stages:
-        fetching &= grid.rank(everyone, stage.dimensions) == grid.head(everyone, stage, stages, fetcher, 0)
+        fetches &= grid.rank(everyone, stage.dimensions) == grid.head(everyone, stage, stages, fetcher, 0)
     array, outer = machine.array(level), machine.parent(level)
-    x, y = grid.place(everyone[has_work if fetcher in ("turn", "owner") else fetching])
+    x, y = grid.place(everyone[has_work if fetcher in ("turn", "owner") else fetches])
     count = len(machine.levels[outer].networks)
     is_swapped = (x >= swap_from[0]) & (y >= swap_from[1]) if swap_from else np.zeros_like(x)
     chosen = (index + is_swapped) % count
@@ -329,4 +344,4 @@ def _pattern(
         back = link_loads(network, far, near) * users.mean()
         loads[number] = there if writes else back
         hops += float(there.sum() + back.sum())
-    return _Pattern(int(fetching.sum()), loads, hops)
+    return _Pattern(int(fetches.sum()), loads, hops)

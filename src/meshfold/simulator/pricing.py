@@ -161,7 +161,7 @@ class Pricing:
         """Those of one round."""
         if not self.is_symbolic or not self.machine.has_packer:
             return sum(map(self.pause, tile.find(op, flow.ConfigureOp)))
-        modes = [(step.instruction, step.buffers) for step in op.steps if step.unit and not step.from_packer]
+        modes = [(step.instruction, step.buffers) for step in op.steps if step.is_issued_by_arithmetic]
         changes = sum(mode != before for before, mode in pairwise([*modes[-1:], *modes]))
         return max(changes, any(step.instruction == "reduce" for step in op.steps)) * _ticks(
             self.datapath.setting_cycles
@@ -178,7 +178,7 @@ class Pricing:
         lhs, rhs = (self.buffers[name] for name in group.contracted)
         *outer, innermost = (axis for axis in lhs.layout if axis in dot.over.data)
         depth = product(sizes[axis] for axis in outer) * ceil_div(sizes[innermost], step_depth)
-        each = self.units.product_cycles(*map(tile.dtype_of, dot.operands)) + self.machine.matrix.overhead_cycles
+        each = self.units.product_cycles(*map(tile.dtype_of, dot.operands[:2])) + self.machine.matrix.overhead_cycles
         left_tiles = down * ceil_div(across, width) * self._unpack(lhs, rows * step_depth)
         right_tiles = across * ceil_div(down, height) * self._unpack(rhs, columns * step_depth)
         # A unit that holds one operand reads the other again for every product. It holds the larger.
@@ -196,6 +196,11 @@ class Pricing:
         assert isinstance(reduction, tile.ReduceOp)
         source, combine = self.buffers[step.buffers[0]], reduction.combine.data
         tiles, (rows, columns) = self._tiles(source, sizes), source.layout[-2:]
+        if step.form == "row":  # The tiles are pooled down their columns, and only that result is turned.
+            each, turning = (self.units.reduction_cycles(combine, along, not along) for along in (False, True))
+            lines = self._tiles(source, {**sizes, columns: expr(1)})
+            unpacking = max(self._unpack(source), _ticks(self.datapath.unpack_cycles[1]))
+            return _Stages(tiles * _ticks(each) + lines * _ticks(turning), tiles * unpacking)
         if step.unit == MATRIX:
             each = self.units.reduction_cycles(combine, columns in reduction.over.data, rows in reduction.over.data)
         else:

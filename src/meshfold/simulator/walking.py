@@ -6,15 +6,18 @@ store, as the emitted code takes them.
 
 from typing import NamedTuple
 
+from meshfold.dtypes import DType
 from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE, var
+from meshfold.ir.expr import TRUE
 from meshfold.ir.flow import Buffer
 from meshfold.ir.storage import ROWS, Storage
-from meshfold.ir.walks import LINE, RunWalk, TileWalk, Walk, is_multiple
+from meshfold.ir.walks import TileWalk, Walk, is_aligned
 from meshfold.machine.machine import Machine
 
 _STEPS_PER_RUN = 12
 """To clip it, check it and find its row of the tensor. Each division in its index takes one more."""
+_STEPS_PER_BAND = 16
+"""The same for its first run, and to clip it to the block's rows."""
 _STEPS_PER_PIECE = 6
 """To find how far both ends are contiguous, and whether they are aligned."""
 _STEPS_PER_STAGED_PIECE = 8
@@ -30,7 +33,7 @@ _SPARSEST_BYTES = 64
 
 
 class WalkPrice(NamedTuple):
-    """In cycles. For a walk by tiles, each tile is a run."""
+    """In cycles. For a walk by tiles, each tile is a run. For one by bands, each band is."""
 
     per_run: float
     per_lane: float
@@ -43,9 +46,14 @@ class WalkPrice(NamedTuple):
     """Whether the elements pass through the staging buffer, so that the mover must wait for them."""
 
 
+def requests_to_fill(lanes: int, dtype: DType) -> int:
+    return -(-dtype.nbytes(lanes) // _FILL_BYTES)
+
+
 def price_walk(
-    machine: Machine, mover: str, access: Access, walk: Walk, storage: Storage, slot: Buffer, is_store: bool
+    machine: Machine, mover: str, access: Access, walk: Walk, storage: Storage, page: int, slot: Buffer, is_store: bool
 ) -> WalkPrice:
+    """`page` is the elements of one page."""
     step_cycles, costs = machine.core.datapath.scalar_cycles, machine.core.movers[mover]
     request = costs.address_cycles + (costs.write_cycles if is_store else costs.read_cycles)
     converts = slot.dtype is not storage.dtype
@@ -57,26 +65,26 @@ def price_walk(
         return WalkPrice(looking_up * step_cycles, converts * copying * step_cycles, 0, lanes, lanes, converts)
 
     face = machine.tile[1] // 2
-    contiguous = storage.shape[-1] if storage.format == ROWS else face
+    contiguous = max(1, page // max(1, storage.shape[-1])) * storage.shape[-1] if storage.format == ROWS else face
+    if bands := walk.bands:
+        parts = bands.offset, bands.first, bands.stop, bands.valid
+        per_band = (_STEPS_PER_BAND + sum(part.operations for part in parts) / 2) * step_cycles
+        per_page = _STEPS_PER_PIECE * step_cycles + costs.address_cycles
+        per_lane = per_page * min(1 / walk.period, max(1, bands.step / walk.period) / contiguous)
+        return WalkPrice(per_band + per_page, per_lane, 0, contiguous, min(walk.period, contiguous), is_staged=False)
     is_dense = walk.step == 1 or (not is_store and abs(walk.step) * storage.dtype.bits <= 8 * _SPARSEST_BYTES)
     lanes_per_request = max(1, min(walk.period, contiguous // max(1, abs(walk.step)))) if is_dense else 1
     alignment = _WRITE_ALIGNMENT if is_store else machine.memory(machine.leaf).alignment
-    is_aligned = _is_aligned(walk, storage, max(1, alignment * 8 // storage.dtype.bits))
-    is_staged = converts or bool(access.combine) or walk.step != 1 or not is_aligned
+    columns = storage.matrices[2]
+    keeps_alignment = is_aligned(walk, columns, max(1, alignment * 8 // storage.dtype.bits))
+    is_staged = converts or bool(access.combine) or walk.step != 1 or not keeps_alignment
     if storage.format != ROWS and storage.dtype.nbytes(face) < alignment:  # Every other row of a face is not.
         is_staged = True
 
     # A slot in tiles cuts the pieces again, at its own faces.
-    cuts = 0.0 if slot.format == ROWS else max(0, 1 / face - _is_aligned(walk, storage, face) / lanes_per_request)
+    cuts = 0.0 if slot.format == ROWS else max(0, 1 / face - is_aligned(walk, columns, face) / lanes_per_request)
     per_piece = (_STEPS_PER_PIECE + is_staged * _STEPS_PER_STAGED_PIECE) * step_cycles
     per_lane = per_piece / lanes_per_request + cuts * (per_piece + request) + is_staged * copying * step_cycles
     divisions = sum(part.operations for part in (walk.offset, walk.first, walk.stop, walk.valid))
     per_run = (_STEPS_PER_RUN + looking_up + divisions / 2) * step_cycles
     return WalkPrice(per_run, per_lane, filling * (access.valid != TRUE), contiguous, lanes_per_request, is_staged)
-
-
-def _is_aligned(walk: RunWalk, storage: Storage, lanes: int) -> bool:
-    """Whether each element lies as far past a multiple of so many lanes in its row as it does in its slot."""
-    columns = storage.matrices[2]
-    shift = walk.offset - var(LINE) * walk.period * (LINE in walk.offset.variables)
-    return is_multiple(shift if columns % lanes == 0 else shift.divided(columns)[1], lanes)

@@ -18,7 +18,7 @@ from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import Expr, all_of, expr, minimum
 from meshfold.ir.ranges import bounds
-from meshfold.ir.steps import CONSTANTS, SCALAR
+from meshfold.ir.steps import CONSTANTS, PACKER, SCALAR
 from meshfold.ir.storage import ROWS
 from meshfold.plan.problem import Problem
 
@@ -39,7 +39,7 @@ class ComputeWriter(UnpackingWriter):
             op: spelling_of(op.step.data, group, self)
             for group in tile.find(engine, flow.ComputeOp)
             for op in group.step_ops
-            if op.step.data.unit not in ("", SCALAR) and op.step.data.instruction not in _CHANGES_OF_FORMAT
+            if op.step.data.unit not in ("", PACKER, SCALAR) and op.step.data.instruction not in _CHANGES_OF_FORMAT
         }
         self.next_step: dict[Operation, Spelling] = {}
         """For each setting of a unit, the step whose mode it sets."""
@@ -110,7 +110,9 @@ class ComputeWriter(UnpackingWriter):
         if setting.part == "all":
             self._start(*setting.buffers)
         elif setting.part == "accumulate":
-            self.code.line(f"pack_reconfig_l1_acc({self.code.text(setting.accumulate)});")
+            self.code.line(f"pack_reconfig_l1_acc({self.code.text(setting.is_on)});")
+        elif setting.part == "relu":
+            self.code.line(f"pack_relu_config(ReluConfig::{'zero' if setting.is_on.const else 'none'}());")
         elif setting.part == "unit":
             spelling = self.next_step[op]
             self.code.line(spelling.init(*(shape or map(expr, spelling.group.subblock.data))))
@@ -124,10 +126,9 @@ class ComputeWriter(UnpackingWriter):
             order, sources = "", (first, second)
         self.code.line(f"compute_kernel_hw_startup{order}({', '.join(map(self.cb, (*sources, target)))});")
         if target == CONSTANTS:
-            # They lie in the order zeros, scaler, ramp.
             reduces = any(spelling.step.instruction == "reduce" for spelling in self.spellings.values())
-            count = 3 if self.draws_lines else 1 + reduces
-            self.code.line(f"write_constants<{count}>({self.cb(CONSTANTS)}, {self.cb(FENCE)});")
+            needs = ", ".join(str(is_needed).lower() for is_needed in (reduces, self.draws_lines))
+            self.code.line(f"write_constants<{needs}>({self.cb(CONSTANTS)}, {self.cb(FENCE)});")
 
     def _rounds(self, group: flow.ComputeOp, loops: ExitStack) -> None:
         code, target = self.code, self.buffers[group.pack.slot.data.buffer]

@@ -4,6 +4,7 @@ import math
 import struct
 from typing import NamedTuple
 
+from meshfold.ir.functions import GELUS
 from meshfold.ir.steps import Immediate, Step
 
 
@@ -34,7 +35,12 @@ TO_TRUTH = _call("eltwise_unary/comp", "nez")
 FROM_PACKER = {
     name: Call(f"api/compute/{_GENERAL}.h", f"{name}_tile_pack", f"{name}_tile_init_pack")
     for name in ("sigmoid", "tanh")
-}
+} | dict.fromkeys(GELUS, Call("api/compute/eltwise_unary/gelu.h", "gelu_tile_pack<true>", "gelu_tile_init_pack<true>"))
+_RELU_FROM_PACKER = Call(
+    "api/compute/eltwise_unary/relu.h", "relu_max_tile_pack", "relu_max_tile_init_pack", (float_bits(math.inf),)
+)
+ON_SOME_FACES = {"recip": _call("eltwise_unary/recip", "recip"), "rsqrt": Call(_OURS, "rsqrt_faces", "rsqrt_tile_init")}
+_FACES = {"row": "VectorMode::R", "column": "VectorMode::C"}
 
 UNARY = {
     "neg": _call("eltwise_unary/negative", "negative"),
@@ -53,6 +59,7 @@ UNARY = {
     "tanh": _call(_GENERAL, "tanh"),
     "erf": _call("eltwise_unary/erf_erfc", "erf", "<false>"),
     "sigmoid": _call(_GENERAL, "sigmoid"),
+    **dict.fromkeys(GELUS, _call("eltwise_unary/gelu", "gelu", "<true>")),
 }
 
 _ARITHMETIC = ("add", "sub", "mul")
@@ -99,10 +106,13 @@ def call_for(step: Step, accumulate: str) -> Call | None:
     immediates = [isinstance(operand, Immediate) for operand in step.operands]
     if step.instruction == "fill" or step.form == "uniform":
         return FILL
-    if step.instruction == "exp" and (step.from_packer or step.form == "fast"):
+    if step.instruction == "exp" and (step.from_packer or step.form):
         return _exponential(step)
     if step.from_packer:
-        return FROM_PACKER.get(step.instruction)
+        return _RELU_FROM_PACKER if step.is_relu else FROM_PACKER.get(step.instruction)
+    if step.form in _FACES:
+        call = ON_SOME_FACES.get(step.instruction)
+        return call and call._replace(constants=(_FACES[step.form],))
     if any(immediates):
         return (IMMEDIATE_FIRST if immediates[0] else IMMEDIATE_LAST).get(step.instruction)
     if step.instruction == "copy":
@@ -115,6 +125,10 @@ def call_for(step: Step, accumulate: str) -> Call | None:
 def _exponential(step: Step) -> Call:
     """The fast one has its argument's scale among the constants that it is set up with."""
     call, is_fast = _call("eltwise_unary/exp", "exp_packthread" if step.from_packer else "exp"), step.form == "fast"
+    if step.form == "narrow":  # Metalium chooses the polynomial by what it is told of the registers.
+        clamping = "InputClamping::ClampToNegative"
+        function, init = f"<false, false, {clamping}, 8, false>", f"<false, {float_bits(1)}, {clamping}, false>"
+        return call._replace(function=call.function + function, init=call.init + init)
     approximate = str(is_fast).lower()
     scale = f", {float_bits(step.scale)}" if step.scale != 1 else ""
     return call._replace(function=f"{call.function}<{approximate}>", init=f"{call.init}<{approximate}{scale}>")

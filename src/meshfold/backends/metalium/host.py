@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from meshfold.backends.coverage import turns
+from meshfold.backends.metalium.obstacles import offsets_in_arena
 from meshfold.backends.metalium.processors import Placement
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
 from meshfold.backends.metalium.weights import allocated_shape, page_counts, starts_as_zeros
@@ -16,7 +17,7 @@ from meshfold.ir.lengths import capacity, varies
 from meshfold.ir.module import Role, View
 from meshfold.ir.storage import ROWS
 
-_LOCALS = ("ttnn", "arena", "device", "Resident")
+_LOCALS = ("ttnn", "arena", "device", "Arena", "Resident")
 _OWN_NAMES = ("ENTRY", "ENTRIES", "main", "PLANS")
 
 
@@ -71,10 +72,10 @@ def _tensors(request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterato
         yield f"PAGES[{key!a}] = {page_counts(storage[key], allocated_shape(request, key))}"
     if zeros := [key for key, variable in module.variables.items() if starts_as_zeros(variable)]:
         yield f"ZEROS |= {{{', '.join(map(ascii, zeros))}}}"
-    shards = {}
+    shards, resident = {}, offsets_in_arena(request)
     for launch, (plan, *_) in reversed(list(zip(module.launches, launches, strict=True))):
         machine = plan.resources.machine
-        for home in plan.resources.homes.values():
+        for home in (home for home in plan.resources.homes.values() if launch.bound[home.name] not in resident):
             page = (EDGE, EDGE) if home.stored.format == ROWS else home.page
             if home.level == machine.leaf:
                 shards[launch.bound[home.name]] = f"Shards({page}, {tuple(machine.array(machine.leaf).shape)})"
@@ -95,6 +96,7 @@ def _plan(plan: Emitted) -> Iterator[str]:
     yield f"    folder={plan.folder!r},"
     yield f"    simulated_cycles={round(plan.cycles)},"
     yield f"    grid=({resources.columns}, {resources.rows}),"
+    yield f"    addressed={tuple(map(int, resources.addressed))},"
     yield "    kernels=["
     for file, tensors, placement in plan.kernels:
         for processor, cores in placement.items():
@@ -143,13 +145,17 @@ def _launches(
     entry: str, request: Request, launches: Sequence[Sequence[Emitted]], names: Mapping[str, str], lengths: Lengths
 ) -> Iterator[str]:
     """A temporary is made for its first use, and goes after its last."""
-    module, offsets = entries_of(request.module)[entry], _in_arena(request, launches)
-    if not offsets.keys().isdisjoint(module.made):
-        machine = launches[0][0].resources.machine
-        yield f"arena = _arena({request.memory.resident.nbytes}, {machine.instances(machine.leaf)}, device)"
+    module, resident = entries_of(request.module)[entry], request.memory.resident
+    offsets = offsets_in_arena(request)
     yield "_expect_room([plans[0] for plans in LAUNCHES], device)"
+    if has_arena := not offsets.keys().isdisjoint(module.made):
+        machine = launches[0][0].resources.machine
+        yield f"arena = Arena({machine.instances(machine.leaf)}, device)"
     numbers = [number for number, launch in enumerate(request.module.launches) if launch.entry == entry]
+    depth = 0
     for number, launch, turn in zip(numbers, module.launches, turns(module), strict=True):
+        if has_arena and resident.depths[number] != depth:
+            yield f"arena.resize({(depth := resident.depths[number])})"
         for key in turn.made:
             make = "_zeros" if key in turn.cleared else "_empty"
             made = f"{make}({key!a}, {lengths.shape(allocated_shape(request, key))}, {_type(request, key)}, device)"
@@ -161,18 +167,3 @@ def _launches(
         yield from lengths.launching(launch, f"_launch({number}, {', '.join(passed)})")
         if turn.dropped:
             yield f"del {', '.join(names[key] for key in turn.dropped)}"
-
-
-def _in_arena(request: Request, launches: Sequence[Sequence[Emitted]]) -> dict[str, int]:
-    """The offsets of the resident tensors, but for any that must be cleared, or that a pin has moved."""
-    module, offsets = request.module, dict(request.memory.resident.offsets)
-    for launch, turn, plans in zip(module.launches, turns(module), launches, strict=True):
-        for own, key in launch.bound.items():
-            if key in turn.cleared or not all(_is_interleaved_in_l1(own, plan.resources) for plan in plans):
-                offsets.pop(key, None)
-    return offsets
-
-
-def _is_interleaved_in_l1(tensor: str, resources: Resources) -> bool:
-    home = resources.homes[tensor]
-    return home.level == resources.machine.leaf and (home.stored.format == ROWS or home.page == (EDGE, EDGE))

@@ -98,12 +98,10 @@ class MoverWriter(EngineWriter):
         return f"round_ring({cb}, {start} + {self.code.text(slot.offset * slot_bytes(self.buffers[slot.buffer]))})"
 
     def _remote(self, peers: Peers, address: str) -> str:
-        first = len(self.resources.tensors)
-        self.declarations["cores"] = f"using cores = Cores<{first}, {first + self.resources.columns}>;"
-        corner = self._corner(peers)
+        cores, corner = self.tensors.cores(), self._corner(peers)
         if is_multicast(peers):
-            return "cores::rectangle({}, {}, {}, {})".format(corner, *self._sides(peers), address)
-        return f"cores::one({corner}, {address})"
+            return "{}::rectangle({}, {}, {}, {})".format(cores, corner, *self._sides(peers), address)
+        return f"{cores}::one({corner}, {address})"
 
     def _corner(self, peers: Peers) -> str:
         places = self.resources.places

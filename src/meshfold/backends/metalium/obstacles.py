@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 
+from meshfold.backends.coverage import turns
 from meshfold.backends.metalium import functions, scalars
 from meshfold.backends.metalium.processors import has_a_processor_each
-from meshfold.backends.metalium.resources import EDGE, FIDELITIES, Resources, slot_tiles
+from meshfold.backends.metalium.resources import EDGE, FIDELITIES, Resources, is_sharded, slot_tiles
 from meshfold.backends.metalium.steps import ON_MATRIX, POOLS
 from meshfold.backends.request import Request
 from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, Tensor
@@ -14,6 +15,7 @@ from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import FALSE, TRUE
 from meshfold.ir.flow import Buffer, PlacedTensor, Program
+from meshfold.ir.functions import GELUS
 from meshfold.ir.steps import MATRIX, SCALAR, VECTOR, Immediate, Step
 from meshfold.ir.storage import ROWS
 from meshfold.ir.tile import refuse
@@ -47,12 +49,8 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
     if any(_machine(problem)) or any(_kernel(problem)):
         return
     for home in program.homes.values():
-        if not _is_as_ttnn_has_it(home):
-            yield refuse(
-                program,
-                "the Metalium back end takes tensors whose pages are dealt in order, with no gap between their rows. "
-                f"Use --layout {home.name}=dram.",
-            )
+        if not is_sharded(home, problem.machine) and not _is_as_ttnn_has_it(home):
+            yield _strange_pages(program, home.name)
     for tensor in {named.access.tensor for named in problem.accesses.values() if named.access.combine}:
         writers = [op for op in program.engines if any(_combines_with(each, tensor) for each in op.walk())]
         if len(writers) > 1:
@@ -72,7 +70,23 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
 
 def _is_as_ttnn_has_it(home: PlacedTensor) -> bool:
     """In rows, or in tiles or shards of whole tiles, dealt in order."""
-    return home.stored.format == ROWS or (not any(n % EDGE for n in home.page) and home.pitch == home.pages_across)
+    if home.stored.format == ROWS:
+        return home.page[0] == 1
+    return not any(side % EDGE for side in home.page) and home.pitch == home.pages_across
+
+
+def _strange_pages(program: Program, tensor: str) -> Error:
+    return refuse(
+        program,
+        "the Metalium back end takes tensors whose pages are dealt in order, with no gap between their rows. "
+        f"Use --layout {tensor}=dram.",
+    )
+
+
+def offsets_in_arena(request: Request) -> dict[str, int]:
+    """How far below the top of L1 each resident tensor starts. One that must be cleared is a tensor of ttnn's."""
+    resident, cleared = request.memory.resident, {name for turn in turns(request.module) for name in turn.cleared}
+    return {name: resident.end_of(name) for name in resident.offsets if name not in cleared}
 
 
 def _combines_with(op: object, tensor: str) -> bool:
@@ -190,7 +204,10 @@ def _lack(step: Step, group: flow.ComputeOp, buffers: dict[str, Buffer], problem
     if step.unit == VECTOR and not step.draws_line and not functions.call_for(step, problem.options.accumulate):
         if step.instruction in functions.INSTRUCTIONS and any(isinstance(x, Immediate) for x in step.operands):
             return f"Tensix's {step.instruction} takes no constant. Take it out of core.vector.immediates."
-        known = ", ".join(sorted(set(functions.INSTRUCTIONS) - {"copy"}))
+        if step.instruction in functions.INSTRUCTIONS:
+            key = "from_packer" if step.from_packer else "by_faces"
+            return f"Metalium has no such form of {step.instruction}. Take it out of core.vector.{key}."
+        known = ", ".join(sorted(set(functions.INSTRUCTIONS) - {"copy", *GELUS}))
         return f"the Metalium back end has no {step.instruction}. Write it with these: {known}."
     return ""
 
@@ -206,7 +223,12 @@ def _lack_of_dot(over: tuple[str, ...], lhs: Buffer, rhs: Buffer, *, target: Buf
 
 
 def _host(request: Request) -> Iterator[Error]:
-    module = request.module
+    module, resident = request.module, offsets_in_arena(request)
+    for launch, (problem, versions) in zip(module.launches, request.items, strict=True):
+        for own, home in versions[0].program.homes.items():
+            is_ttnns = launch.bound[own] not in resident
+            if is_ttnns and is_sharded(home, problem.machine) and not _is_as_ttnn_has_it(home):
+                yield _strange_pages(versions[0].program, launch.bound[own])
     tensors = {name: value for name, value in module.arguments.items() if isinstance(value, Tensor)}
     if not tensors:
         yield Error(f"{module.name} takes no tensor, so op.py could not know the device. Pass it its output.")

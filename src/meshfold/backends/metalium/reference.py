@@ -15,7 +15,7 @@ from meshfold.dtypes import DType, Tensor, bf16, f16, fp8
 from meshfold.ir import tile
 from meshfold.ir.binding import with_lengths
 from meshfold.ir.expr import TRUE, Atom, Expr
-from meshfold.ir.functions import COMBINES, FUNCTIONS, OPERANDS
+from meshfold.ir.functions import COMBINES, FUNCTIONS, GELUS, OPERANDS
 from meshfold.ir.lengths import Lengths, sizes_at
 from meshfold.ir.module import Launch, Module
 
@@ -231,6 +231,8 @@ class _Reference:
         value = _OPERAND.sub(lambda found: operands[OPERANDS.index(found[0])], row.meaning)
         if not tile.dtype_of(op.result).is_float:
             return value
+        if function in GELUS:
+            return f"device.shift({value}, FAST_GELU_ERROR)"
         if row.ulps > 0.5:
             kind = self.options.exp if function == "exp" else "accurate"
             return f"device.round({value}, FUNCTION_ERRORS[{kind!r}])"

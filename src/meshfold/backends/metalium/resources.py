@@ -50,8 +50,15 @@ def tile_bytes(dtype: DType) -> int:
 
 
 def page_bytes(home: PlacedTensor) -> int:
-    """Of ttnn's pages, which are tiles even within a shard."""
-    return home.stored.dtype.nbytes(home.page[1]) if home.stored.format == ROWS else tile_bytes(home.stored.dtype)
+    """Of what one address gives: a tile, even within a shard, or all the rows of a page."""
+    dtype = home.stored.dtype
+    return dtype.nbytes(math.prod(home.page)) if home.stored.format == ROWS else tile_bytes(dtype)
+
+
+def is_sharded(home: PlacedTensor, machine: Machine) -> bool:
+    """Over the cores. Its pages are dealt to them in order, and ttnn interleaves in an order of its own."""
+    is_interleaved = home.page[0] == 1 if home.stored.format == ROWS else home.page == (EDGE, EDGE)
+    return home.level == machine.leaf and not is_interleaved
 
 
 def is_one_page(buffer: Buffer) -> bool:
@@ -114,10 +121,14 @@ class Resources:
         """Where each core stands, by its position in the plan's grid. It is empty if those are the same."""
         self.columns, self.rows = (max(line) + 1 for line in zip(*(self.places.values() or positions), strict=True))
 
+        has_shards = any(is_sharded(home, machine) for home in self.homes.values())
+        self.addressed = (columns, rows) if has_shards else (self.columns, self.rows)
+        """The columns and rows of cores whose coordinates its kernels are given."""
+
     @property
     def first_length(self) -> int:
         """Among a kernel's common arguments: the tensors' addresses and the cores' coordinates come before."""
-        return len(self.tensors) + int(self.columns + self.rows)
+        return len(self.tensors) + int(sum(self.addressed))
 
     def require(self, name: str) -> None:
         """Adds `CONSTANTS` or `FENCE`, after the Program's buffers."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshfold.backends.metalium import functions
 from meshfold.backends.metalium.functions import float_bits
-from meshfold.backends.metalium.resources import first_lane, tile_stride
+from meshfold.backends.metalium.resources import first_lane, tile_count, tile_stride
 from meshfold.backends.metalium.unpacker import UnpackingWriter
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, Expr
@@ -63,7 +63,7 @@ class Spelling:
 
 
 def spelling_of(step: Step, group: flow.ComputeOp, writer: UnpackingWriter) -> Spelling:
-    kinds = {"dot": _Dot, "reduce": _Across if step.form == "across" else _Reduction}
+    kinds = {"dot": _Dot, "reduce": {"across": _Across, "row": _RowMaximum}.get(step.form, _Reduction)}
     by_unit = {UNPACKER: _Copy, MATRIX: _OnMatrix}.get(step.unit, _Line if step.draws_line else _OnVector)
     return kinds.get(step.instruction, by_unit)(step, group, writer)
 
@@ -150,6 +150,25 @@ class _Reduction(Spelling):
         return f"reduce_tile{self.kind}({self._cbs(self.source, CONSTANTS)}, {tiles}, {result});"
 
 
+class _RowMaximum(Spelling):
+    def __init__(self, step: Step, group: flow.ComputeOp, writer: UnpackingWriter) -> None:
+        super().__init__(step, group, writer)
+        (self.source,) = step.buffers
+        self.columns = writer.buffers[self.source].layout[-1]
+        self.ending = [f"reduce_block_max_row_uninit_runtime({self._cbs(self.source)});"]
+        self._include("reduce_custom.h")
+
+    def init(self, height: Expr, width: Expr) -> str:
+        count = self.code.text(tile_count(self.writer.buffers[self.source], self.columns, self.group.span.data))
+        sources = self._cbs(self.source, CONSTANTS)
+        return f"reduce_block_max_row_init_runtime({self._cbs(self.target.name)}, {count}, {sources});"
+
+    def call(self, at: Spot, height: Expr, width: Expr) -> str:
+        first = self._tile(self.source, at._replace(position={**at.position, self.columns: FALSE}))
+        sources, result = self._cbs(self.source, CONSTANTS), self._register(self.step.result, at)
+        return f"reduce_block_max_row_runtime({sources}, {first}, {result});"
+
+
 class _Across(Spelling):
     """The first tile is copied to the result, and each later one is combined with that."""
 
@@ -188,6 +207,8 @@ class _OnVector(Spelling):
         read = [operand.number for operand in step.operands if isinstance(operand, Register)]
         registers = [*read, step.result] if len(read) > 1 else [step.result]  # One operand is changed in place.
         numbers = [float_bits(operand.value) for operand in step.operands if isinstance(operand, Immediate)]
+        if step.from_packer:  # Its call for a maximum with zero has the zero built in.
+            numbers.clear()
         if step.instruction == "index":
             numbers.append(_at_first_lane(self, step.position, at))
         arguments = [*(self._register(number, at) for number in registers), *numbers, *self.function.constants]

@@ -12,6 +12,7 @@ from meshfold.backends.metalium.engine import EngineWriter
 from meshfold.backends.metalium.resources import (
     EDGE,
     first_lane,
+    is_sharded,
     page_bytes,
     slot_bytes,
     tile_bytes,
@@ -26,11 +27,11 @@ from meshfold.ir import flow
 from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, ceil_div, expr, minimum, product, var
-from meshfold.ir.flow import Buffer
+from meshfold.ir.flow import Buffer, PlacedTensor
 from meshfold.ir.lengths import Size
 from meshfold.ir.ranges import bounds, simplify
 from meshfold.ir.storage import ROWS, flat_offset, index_at
-from meshfold.ir.walks import LINE, RunWalk, TileWalk
+from meshfold.ir.walks import LINE, RunWalk, TileWalk, band_of
 from meshfold.plan.transfers import STAGING
 
 _LINES = 16
@@ -47,7 +48,11 @@ class Tensors:
 
     def pages(self, name: str) -> str:
         identifier, layout = self.code.name(name, "tensor"), self.code.name(name, "layout")
-        if name not in self.accessed:
+        if is_sharded(home := self.resources.homes[name], self.resources.machine):
+            self.writer.includes.append("meshfold_shards.h")
+            address = f"get_common_arg_val<uint32_t>({self.resources.tensors.index(name)})"
+            self._declare(identifier, f"const {self._shards(home)} {identifier}{{{address}}}, {layout}{{}};")
+        elif name not in self.accessed:
             before = self.accessed[-1:]
             after = f"{self.code.name(before[0], 'layout')}.next_compile_time_args_offset()" if before else 0
             address = f"get_common_arg_val<uint32_t>({self.resources.tensors.index(name)})"
@@ -57,10 +62,26 @@ class Tensors:
             self.accessed.append(name)
         return identifier
 
+    def _shards(self, home: PlacedTensor) -> str:
+        """The type of its accessor. A shard of rows counts as one long page."""
+        _, rows, columns = home.stored.matrices
+        sides = [-(-side // EDGE) for side in (rows, columns, *home.page)]
+        if home.stored.format == ROWS:
+            sides = [-(-rows // home.page[0]), 1, 1, 1]
+        numbers = *self.resources.addressed, *sides, home.pitch, page_bytes(home)
+        return f"Shards<{self.cores()}, {', '.join(map(str, numbers))}>"
+
+    def cores(self) -> str:
+        first = len(self.resources.tensors)
+        return self._declare("cores", f"using cores = Cores<{first}, {first + self.resources.addressed[0]}>;")
+
     def elements(self, name: str) -> str:
         storage, pages = self.resources.homes[name].stored, self.pages(name)
         count, rows, columns = storage.matrices_in_call
-        sizes = ", ".join(map(self.code.text, (rows, columns, count * rows * columns)))
+        size = count * rows * columns
+        if storage.format == ROWS:
+            columns *= self.resources.homes[name].page[0]
+        sizes = ", ".join(map(self.code.text, (rows, columns, size)))
         kind = f"{self.element_type(name)}, Format::{storage.format.upper()}"
         arguments = f"{self.code.name(name, 'layout')}, {pages}, {sizes}"
         identifier = self.code.name(name, "elements")
@@ -105,6 +126,8 @@ class Transfer:
             self.code.line(f"const uint32_t block = {address};")
             if isinstance(walk := self.op.how.data, TileWalk):
                 self._by_tiles(walk)
+            elif walk.bands:
+                self._by_bands(walk)
             else:
                 self._by_runs(walk)
 
@@ -190,6 +213,48 @@ class Transfer:
         elif buffer.dtype is i64:
             complaint = self._complaint(f"a value stored to {self.home.name} needs more than the device's 32 bits")
             code.line(f"if (runs.pieces.has_overflowed) {complaint}")
+
+    def _by_bands(self, walk: RunWalk) -> None:
+        assert walk.bands
+        code, buffer, (*outer, rows, columns) = self.code, self.buffer, self.buffer.layout
+        pitches = f"{walk.bands.step}, {buffer.shape[-1]}"
+        code.line(f"const auto bands = bands_of<{pitches}>({self.tensors.elements(self.home.name)});")
+        is_filled = self.is_read and self.access.valid != TRUE
+        staging = self.tensors.staging()
+        if is_filled:
+            code.line(f"{staging}.set_pattern({_pattern(buffer, self.access.fill):#x});")
+        spans = {x: (code.let(f"{x}.first", at), code.let(f"{x}.count", size)) for x, at, size in self.op.span.data}
+        with ExitStack() as loops:
+            within = {axis: loops.enter_context(code.loop(f"{axis}.at", spans[axis][1])) for axis in outer}
+            at = {axis: spans[axis][0] + within[axis] for axis in outer}
+            counters = []
+            for each, axis in ((walk.bands, rows), (walk, columns)):
+                first, count = (simplify(part, code.extents) for part in each.lines(*spans[axis]))
+                counters.append(first + loops.enter_context(code.loop(each.counter, count)))
+            number, line = counters
+            run, band = walk.run(line, *spans[columns]), band_of(walk, number, line, spans[rows], spans[columns])
+            count = code.let("run.count", simplify(run.length, code.extents))
+            loops.enter_context(code.when((spans[rows][1] > 0) & (count > 0)))
+            row, height, skipped, taken, offset = (
+                code.let(f"band.{name}", simplify(part.substitute(at), code.extents))
+                for name, part in zip(band._fields, band, strict=True)
+            )
+
+            def place(first: Expr, many: Expr) -> str:
+                """The address of the run in one of the band's rows, the rows from there on, and the run's lanes."""
+                index = [*within.values(), row + first, run.lane - spans[columns][0]]
+                near = self._near(flat_offset(index, buffer.shape) * buffer.dtype.nbytes(1))
+                return f"{near}, {code.text(many)}, {code.text(count)}"
+
+            ends = (offset, offset + (taken - 1) * walk.bands.step + count - 1)
+            is_proved, elements = (
+                not self.problem.transfers.unproved_bounds(self.access),
+                math.prod(self.home.stored.sizes),
+            )
+            with code.when(taken > 0), self._checked([] if is_proved else [(end, elements) for end in ends]):
+                code.line(f"bands.{'read' if self.is_read else 'write'}({place(skipped, taken)}, {code.text(offset)});")
+            for first, many in ((FALSE, skipped), (skipped + taken, height - skipped - taken)) if is_filled else ():
+                code.line(f"bands.fill({place(first, many)}, {staging});")
 
     def _verb(self) -> str:
         if self.access.combine:

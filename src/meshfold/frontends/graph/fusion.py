@@ -45,7 +45,7 @@ _MOST_REPEATS_OF_ROWS = 8
 """How often a kernel may compute what needs a row's statistics, before storing it is cheaper."""
 _OPERATIONS_ON_A_ROW, _LAUNCHES_FOR_A_ROW = 4, 8
 """A norm's work on each element, and what its passes cost apart: two more launches, and merging their parts."""
-_MOST_LOOKING_UP = 2
+_MOST_LOOKING_UP = 1
 """A gather that more kernels than this need is stored, and they read it plainly."""
 _DEEPEST = 100
 """The longest chain of nodes between two products that one kernel computes. Kernels are written by recursion."""

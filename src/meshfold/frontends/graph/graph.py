@@ -60,12 +60,10 @@ class Entry(NamedTuple):
 
 
 class Graph:
-    def __init__(
-        self, name: str, fuses: bool = True, limits: Limits | None = None, moves_by_runs: bool = False
-    ) -> None:
+    def __init__(self, name: str, fuses: bool = True, limits: Limits | None = None, run_alignment: int = 0) -> None:
         self.name, self.fuses, self.limits = name, fuses, limits or Limits()
-        self.moves_by_runs = moves_by_runs
-        """Whether the machine's movers fetch what is not whole tiles in runs, which should then be long."""
+        self.run_alignment = run_alignment
+        """In bytes, if the machine's movers fetch what is not whole tiles in runs, which should then be long."""
         self.inputs: list[Node] = []
         self.outputs: list[Node] = []
         self.updates: dict[Node, Node] = {}
@@ -105,6 +103,13 @@ class Graph:
     def is_as_released(self) -> bool:
         """Whether it must give the very launches of release 0.1, whose plans are being replayed."""
         return self.limits == UNLIMITED
+
+    @property
+    def moves_by_runs(self) -> bool:
+        return bool(self.run_alignment)
+
+    def aligned_lanes(self, dtype: DType) -> int:
+        return max(1, self.run_alignment * 8 // dtype.bits)
 
     def end_entry(self, name: str) -> None:
         self.entries.append(Entry(name, self.inputs, self.outputs, self.updates))

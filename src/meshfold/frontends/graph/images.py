@@ -13,10 +13,15 @@ from meshfold.dtypes import f32
 from meshfold.errors import Error
 from meshfold.frontends.graph.graph import Graph, own
 from meshfold.frontends.graph.layers import affine, product
-from meshfold.frontends.graph.nodes import Node, Reindex
+from meshfold.frontends.graph.nodes import Map, Node, Reindex
+from meshfold.frontends.graph.planes import TILE_EDGE
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.expr import all_of
 from meshfold.ir.functions import identity
+from meshfold.ir.lengths import varies
+
+_FEW_CHANNELS = 8
+"""A pixel of no more is too short a run to be worth a request, or to be aligned."""
 
 
 def convolution(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
@@ -24,6 +29,8 @@ def convolution(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding,
     if depth * groups != channels or filters % groups or min(sliding.result) < 1:
         raise Error(f"filters of shape {w.shape} in {groups} groups do not fit an image of shape {x.shape}")
     convolve = _by_pixels if g.moves_by_runs else _by_planes
+    if g.moves_by_runs and groups == 1 and _stretch_of(g, x, w, sliding):
+        convolve = _by_stretches
     result = convolve(g, x, w, bias, sliding, groups)
     g.remarks["convolution", result] = x, w, bias, sliding, groups
     return result
@@ -42,7 +49,7 @@ def _by_planes(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, 
 
 def _by_pixels(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
     (batch, channels, *_), (filters, depth, *_), taps = x.shape, w.shape, math.prod(sliding.window)
-    sliding, pixels = sliding.over_batch(batch), _pixels(g, x)
+    pixels, sliding = _pixels(g, x, sliding), sliding.over_batch(batch)
     count = math.prod(sliding.result)
     by_tap = g.transpose(g.reshape(w, (groups, filters // groups, depth, taps)), (0, 3, 2, 1))
     by_tap = g.reshape(by_tap, (groups, taps * depth, -1))
@@ -64,25 +71,96 @@ def _by_pixels(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, 
     return g.channels_first(g.reshape(y, (*sliding.result, filters)))
 
 
-def _pixels(g: Graph, x: Node) -> Node:
-    """A row of channels for each pixel. An image that does not lie so is copied, as windows read it many times."""
+def _stretch_of(g: Graph, x: Node, w: Node, sliding: Sliding) -> int:
+    """How many pixels of a result's line to compute from one window, so that each window starts aligned. Or 0."""
+    is_planar = isinstance(g.channels_last(x), Reindex) or x.shape[1] == 1
+    if x.shape[1] > _FEW_CHANNELS or not is_planar or not w.is_constant or x.is_constant or varies(x.shape):
+        return 0
+    aligned, width = g.aligned_lanes(x.dtype), sliding.result[-1]
+    fewest = aligned // math.gcd(aligned, sliding.stride[-1])
+    if width % fewest:
+        return 0
+    # Windows that overlap are read again and again, unless each stretch is longer than what they share.
+    overlaps = (sliding.window[-1] - 1) * sliding.dilation[-1] >= sliding.stride[-1]
+    is_short = fewest * sliding.stride[-1] < TILE_EDGE
+    return 2 * fewest if overlaps and is_short and width % (2 * fewest) == 0 else fewest
+
+
+def _by_stretches(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
+    """For an image of few channels, which stay first. A row of the product is a stretch of the result's pixels.
+
+    Its window is a whole piece of each line that those need, and each pixel has the filters, shifted, among zeros.
+    """
+    (batch, channels, *_), filters, stretch = x.shape, w.shape[0], _stretch_of(g, x, w, sliding)
+    size, taps, stride, before, _, dilation = (sides[-1] for sides in sliding)
+    aligned = g.aligned_lanes(x.dtype)
+    lead = _round_up(before, aligned)
+    piece = _round_up(lead - before + (stretch - 1) * stride + (taps - 1) * dilation + 1, aligned)
+
+    # The lines are padded by whole tiles, so that no piece is cut short.
+    left = _round_up(lead, TILE_EDGE)
+    last_end = (sliding.result[-1] - stretch) * stride - lead + piece
+    right = _round_up(max(last_end - size, 0), TILE_EDGE)
+    lines = _stored(g, g.pad(g.reshape(x, (-1, size)), (0, left), (0, right + -size % aligned)))
+
+    down = Sliding(*(sides[:-1] for sides in sliding))
+    down = Sliding(*((first, *rest) for first, rest in zip((channels, channels, 1, 0, 0, 1), down, strict=True)))
+    down, stretches = down.over_batch(batch), sliding.result[-1] // stretch
+    position, k = own(shape := (math.prod(down.result) * stretches, math.prod(down.window) * piece))
+    line, inside = down.pixel(position // stretches, k // piece)
+    column = position % stretches * stretch * stride + left - lead + k % piece
+    windows = _stored(g, g.reindex(lines, shape, [line, column], inside))
+
+    row, lane, pixel, filter = own(spread := (math.prod(down.window), piece, stretch, filters))
+    reach = lane - pixel * stride - (lead - before)
+    is_tap = (reach >= 0) & (reach < taps * dilation) & (reach % dilation).equals(0)
+    shifted = g.reindex(g.reshape(w, (filters, -1, taps)), spread, [filter, row, reach // dilation], is_tap)
+    y = product(g, windows, g.reshape(shifted, (shape[1], stretch * filters)))
+    if bias:
+        y = g.map("add", y, g.map("copy", g.tile(bias, (stretch * filters,))))
+    return g.channels_first(g.reshape(y, (batch, *sliding.result, filters)))
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _pixels(g: Graph, x: Node, sliding: Sliding) -> Node:
+    """A row of channels for each pixel.
+
+    An image that does not lie so is copied, as windows read it many times. So is one that others read too, which
+    may want it in tiles. If none does, whatever computes the image writes this copy alone.
+    """
     turned = g.channels_last(x)
     if isinstance(turned, Reindex) and not turned.is_constant:
         g.barriers.add(turned)
+    elif not sliding.is_pointwise:
+        turned = _stored(g, turned)
     return g.reshape(turned, (-1, x.shape[1]))
 
 
+def _stored(g: Graph, x: Node) -> Node:
+    if x.is_constant or not g.fuses:
+        return x
+    g.barriers.add(copy := g.add(Map(x.shape, x.dtype, (x,), "copy")))
+    return copy
+
+
 def _whole_windows(g: Graph, pixels: Node, sliding: Sliding) -> Node:
-    """A row for each pixel of the result, which has all the channels of each tap in turn."""
+    """A row for each pixel of the result, which has all the channels of each tap in turn.
+
+    They are stored, so that each is gathered and tilised by one core. The search merges that with the product where
+    no other core needs them.
+    """
     if sliding.is_pointwise:
         return pixels
     channels = pixels.shape[1]
     position, k = own(shape := (math.prod(sliding.result), math.prod(sliding.window) * channels))
-    if sliding.dilation[-1] > 1:
+    if sliding.dilation[-1] > 1 or channels % TILE_EDGE == 0:
         pixel, inside = sliding.pixel(position, k // channels)
-        return g.reindex(pixels, shape, [pixel, k % channels], inside)
+        return _stored(g, g.reindex(pixels, shape, [pixel, k % channels], inside))
     element, inside = sliding.with_channels(channels).pixel(position, k)
-    return g.reindex(g.reshape(pixels, (-1,)), shape, [element], inside)
+    return _stored(g, g.reindex(g.reshape(pixels, (-1,)), shape, [element], inside))
 
 
 def _taps(g: Graph, pixels: Node, sliding: Sliding, fill: float, repeats: int = 1) -> Node:
@@ -147,7 +225,7 @@ def pool(g: Graph, x: Node, combine: str, sliding: Sliding, ceil: bool = False, 
     if g.moves_by_runs:
         images = g.reshape(x, (-1, *(1, *x.shape)[-len(sliding.image) - 1 :]))
         over = sliding.over_batch(images.shape[0])
-        taps = g.cast(_taps(g, _pixels(g, images), over, identity(combine, x.dtype)), wide)
+        taps = g.cast(_taps(g, _pixels(g, images, sliding), over, identity(combine, x.dtype)), wide)
         result = g.channels_first(g.reshape(g.reduce(combine, taps, [-1]), (*over.result, -1)))
     else:
         result = _pooled_planes(g, combine, g.reshape(g.cast(x, wide), (-1, math.prod(sliding.image))), sliding)

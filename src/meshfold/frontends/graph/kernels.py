@@ -42,8 +42,11 @@ Op = TypeVar("Op", bound=Operation)
 _TITLES = {Product: "matmul", Attention: "attention", Reduce: "reduce", Scatter: "scatter"}
 
 
-def write_body(group: Group, lowest: float, dense: Mapping[Node, Shape]) -> Body:
-    """`lowest` is where a running maximum starts. `dense` has the nodes that are not padded, with their shapes."""
+def write_body(group: Group, lowest: float, dense: Mapping[Node, Shape], sequences: Mapping[int, int]) -> Body:
+    """`lowest` is where a running maximum starts. `dense` has the nodes that are not padded, with their shapes.
+
+    `sequences` has the counts of rows that are several sequences, each with the length of one.
+    """
     shape = tuple(size for size in group.root.space if size != 1)
     if isinstance(group.anchor, Scatter):
         spaces = _spaces_of(tuple(size for size in group.anchor.operands[1].space if size != 1))[::-1]
@@ -58,11 +61,18 @@ def write_body(group: Group, lowest: float, dense: Mapping[Node, Shape]) -> Body
     else:
         spaces = _spaces_of(shape)
     bodies = []
-    for space in dict.fromkeys(spaces):
+    for space in dict.fromkeys(_by_sequence(space, sequences) for space in spaces):
         bodies.append(body := _Writer(group, lowest, dense).write(space))
         if not _layout_cost(body):
             break
     return min(bodies, key=_layout_cost)
+
+
+def _by_sequence(space: Shape, sequences: Mapping[int, int]) -> Shape:
+    if len(space) != 2 or varies(space) or space[0] not in sequences:
+        return space
+    rows, columns = space
+    return rows // sequences[rows], sequences[rows], columns
 
 
 def _spaces_of(shape: Shape) -> list[Shape]:
@@ -96,6 +106,7 @@ class _Writer:
         self.group, self.lowest, self.dense = group, lowest, dense
         without_anchor = "rows" if group.matrix else "elementwise"
         self.body = Body(_TITLES[type(group.anchor)] if group.anchor else without_anchor)
+        self.late_scaling: Node | None = None
         self.extents, self.scopes = self.body.extents, [_Scope("", self.body.block)]
 
     def write(self, space: Shape) -> Body:
@@ -201,7 +212,7 @@ class _Writer:
             self.body.tensors.setdefault(node, f"{'w' if node.is_owned else 'x'}{len(self.body.tensors)}")
             return self._emit(tile.LoadOp(self._access(node, position, fill), node.dtype))
         match node:
-            case Map():
+            case Map() if node is not self.late_scaling:
                 is_cast = node.function == "copy"
                 operands = [self._value(operand, position) for operand in node.operands]
                 return self._emit(tile.MapOp(node.function, operands, node.dtype if is_cast else _working(node.dtype)))
@@ -283,8 +294,23 @@ class _Writer:
         scores = in_order(node.operands[:1], lambda each: each not in self.group.members or isinstance(each, Product))
         return any(isinstance(each, Map) and each.function in ("add", "select") for each in scores)
 
+    def _scaling_of(self, scores: Node) -> Node | None:
+        """Their product with a positive number. That can wait for the exponential, which may take it for free."""
+        if scores not in self.group.members:
+            return None
+        match scores:
+            case Map(function="mul", operands=(Product() | Reshape(), factor)) if 0 < (number_of(factor) or 0) <= 1:
+                return scores
+            case Map(function="select", operands=(_, kept, dropped)) if number_of(dropped) == -math.inf:
+                return self._scaling_of(kept)
+            case Reshape(operands=(inner,)) | Map(function="copy", operands=(inner,)) if inner.dtype.is_float:
+                return self._scaling_of(inner)
+        return None
+
     def _attention(self, node: Attention, position: Position) -> SSAValue:
         (scores, values), f = node.operands[:2], self._apply
+        self.late_scaling = self._scaling_of(scores)
+        scale = self.late_scaling and number_of(self.late_scaling.operands[1])
         *batch, m, e = position.within(node.shape, self.extents)
         self.extents["n"], n = scores.shape[-1], var("n")
         self._axis("n", scores.sizes[-1])
@@ -295,6 +321,9 @@ class _Writer:
         self._look_up_by(all_of(tests))
         ends = [n - test.call.args[0] for test in tests if test.call and test.call.args[0].coefficient("n") == 1]
 
+        def power(exponent: SSAValue) -> SSAValue:
+            return f("exp", f("mul", exponent, self._emit(tile.ConstantOp(scale, f32))) if scale else exponent)
+
         def step(top: SSAValue, total: SSAValue, mixed: SSAValue) -> list[SSAValue]:
             s = self._emit(
                 tile.MapOp("copy", [self._value(scores, position.at(scores.shape, (*batch, m, n)))], f32, "n")
@@ -304,7 +333,7 @@ class _Writer:
             for test in tests:
                 s = self._emit(tile.MaskOp(s, test, -math.inf))
             new_top = f("max", top, self._emit(tile.ReduceOp("max", s, "n", f32)))
-            weights, fade = self._narrow(f("exp", f("sub", s, new_top)), values), f("exp", f("sub", top, new_top))
+            weights, fade = self._narrow(power(f("sub", s, new_top)), values), power(f("sub", top, new_top))
             v = self._narrow(self._along(values, position.at(values.shape, (*batch, n, e)), n), values)
             new_total = f("add", f("mul", total, fade), self._emit(tile.ReduceOp("add", weights, "n", f32)))
             return [new_top, new_total, self._emit(tile.DotOp(weights, v, "n", f32, f("mul", mixed, fade)))]

@@ -11,6 +11,7 @@ from meshfold.frontends.graph.graph import Graph, axis_of, broadcast_shape, own,
 from meshfold.frontends.graph.indexing import Reader
 from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reindex, Reshape, dimension
 from meshfold.ir.expr import TRUE, Expr, all_of
+from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.lengths import capacity, varies
 from meshfold.ir.lines import line_of
 
@@ -178,10 +179,11 @@ def normalise(g: Graph, x: Node, first_axis: int, eps: float, centred: bool = Tr
 
 
 def gelu(g: Graph, x: Node, approximate: str = "none") -> Node:
-    if approximate == "tanh":
-        cubic = g.map("mul", x, g.map("add", g.map("mul", g.map("mul", x, x), 0.044715), 1))
-        return g.map("mul", x, g.map("sigmoid", g.map("mul", cubic, 2 * math.sqrt(2 / math.pi))))
-    return g.map("mul", x, g.map("add", g.map("mul", g.map("erf", g.map("mul", x, math.sqrt(0.5))), 0.5), 0.5))
+    function = "gelu_tanh" if approximate == "tanh" else "gelu"
+    expansion = FUNCTIONS[function].expansion
+    assert expansion
+    result: Node = expansion(g.map, x) if g.is_as_released else g.map(function, x)
+    return result
 
 
 def clip(g: Graph, x: Node, low: Node | float | None, high: Node | float | None) -> Node:

@@ -11,9 +11,10 @@ from meshfold.frontends.graph.fusion import Group, stored
 from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.in_place import write_entry
 from meshfold.frontends.graph.kernels import write_body
-from meshfold.frontends.graph.nodes import Input, Node, Shape
+from meshfold.frontends.graph.nodes import Attention, Input, Node, Shape
 from meshfold.frontends.graph.padding import padded
 from meshfold.frontends.graph.tensors import choose_shapes, finished, with_copies
+from meshfold.ir.lengths import varies
 from meshfold.ir.module import Entry, Launch, Module, Role, Variable, View
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
@@ -23,7 +24,8 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
     graph, is_tiled = padded(graph), machine.tile[0] > 1
     # A packer would round the lowest f32 to an infinity, and the matrix unit would cut it to a greater number.
     lowest = -(bf16 if machine.has_packer else accumulator).range[1]
-    write = partial(_labelled_body, graph, {node: number for number, node in enumerate(graph.labels)}, lowest)
+    order, sequences = {node: number for number, node in enumerate(graph.labels)}, _ragged_sequences(graph, machine)
+    write = partial(_labelled_body, graph, order, lowest, sequences)
     entries = {entry.name: write_entry(graph, entry, machine, write) for entry in graph.all_entries}
     complete = with_copies if is_tiled and not graph.moves_by_runs else list
     bodies = {body: name for name, entry in entries.items() for body in complete(entry.bodies)}
@@ -60,15 +62,31 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
     )
 
 
+def _ragged_sequences(graph: Graph, machine: Machine) -> dict[int, int]:
+    """An attention takes each sequence's rows apart. If those are no whole tiles, all kernels had better do so."""
+    height, found = machine.tile[0], dict[int, int]()
+    for node in graph.labels if graph.moves_by_runs else ():
+        if isinstance(node, Attention) and node.rank > 2 and not node.factors and not varies(node.shape):
+            count, length = node.shape[0], node.shape[-2]
+            if count > 1 and length % height and 2 * length > height:
+                found[count * length] = length
+    return found
+
+
 def _examples(graph: Graph) -> dict[Node, Array]:
     given = {node: x for node, x in graph.given.items() if node in graph.relied_on or node.dtype.is_integer}
     return given | {stored(node): values for node, values in graph.typical.items()}
 
 
 def _labelled_body(
-    graph: Graph, order: Mapping[Node, int], lowest: float, group: Group, dense: Mapping[Node, Shape]
+    graph: Graph,
+    order: Mapping[Node, int],
+    lowest: float,
+    sequences: Mapping[int, int],
+    group: Group,
+    dense: Mapping[Node, Shape],
 ) -> Body:
-    body = write_body(group, lowest, dense)
+    body = write_body(group, lowest, dense, sequences)
     members = [group.anchor or group.root, *sorted(group.members & order.keys(), key=order.__getitem__)]
     body.labels = list(dict.fromkeys(graph.labels.get(node, "copy") for node in members))
     return body

@@ -20,7 +20,7 @@ from meshfold.machine.machine import Machine
 from meshfold.simulator.pricing import TICKS, Pricing
 from meshfold.simulator.timing.fabric import Fabric
 from meshfold.simulator.timing.tables import TRANSFER, Cause, Kind, Op
-from meshfold.simulator.timing.walks import by_runs, by_tiles
+from meshfold.simulator.timing.walks import REQUEST, by_bands, by_runs, by_tiles
 from meshfold.simulator.timing.windows import windows
 from meshfold.simulator.walking import price_walk
 
@@ -111,7 +111,7 @@ class Assembler:
                 self._emit(Op.BUSY, Cause.MATRIX if price.on_matrix else Cause.VECTOR, self._value(price.ticks))
                 if price.packing != expr(0):
                     self._emit(Op.PACK, 0, self._value(price.packing), self._value(price.tail))
-            case flow.ConfigureOp() if op.setting.data.part in ("packer", "accumulate"):
+            case flow.ConfigureOp() if op.setting.data.part in ("packer", "accumulate", "relu"):
                 self._emit(Op.PACK, 0, self._value(self.pricing.pause(op)), self._value(0))
             case flow.FenceOp() | flow.ConfigureOp():
                 if isinstance(op, flow.FenceOp):
@@ -147,7 +147,11 @@ class Assembler:
         lookups = dict.fromkeys(found for index in (*access.index, access.valid) for found in index.lookups)
         for found in lookups:
             table = self.homes[found.table]
-            self._access(Op.READ, Access(table.name, index_at(found.args[0], table.shape)), op.span.data, table.dtype)
+            entries = Access(table.name, index_at(found.args[0], table.shape))
+            # A mover that walks reads only the aligned line that has an entry.
+            line = max(1, self.machine.memory(self.machine.leaf).alignment * 8 // table.stored.dtype.bits)
+            lines = {"tile_rows": 1, "tile_columns": line} if op.how else {}
+            self._access(Op.READ, entries, op.span.data, table.stored.dtype, **lines)
         if lookups:
             self._await("reads")
         if isinstance(op, flow.ReadOp) and self._reads != self._value(Kind.READS.value):
@@ -163,15 +167,20 @@ class Assembler:
     def _walk(self, op: flow.TensorTransferOp, walk: Walk) -> None:
         access, slot, is_store = op.access.data, self.buffers[op.slot.data.buffer], isinstance(op, flow.WriteOp)
         home, is_known = self.homes[access.tensor], access.tables <= self.first_integer.keys()
-        price = price_walk(self.machine, self._engine, access, walk, home.stored, slot, is_store)
-        dealing = {"first_bank": self.fabric.first_bank[home.level], "banks": self.machine.banks(home.level)}
+        price = price_walk(self.machine, self._engine, access, walk, home.stored, math.prod(home.page), slot, is_store)
+        dealing = self._banks_of(home.level)
         if isinstance(walk, TileWalk):
             turn, page = by_tiles(op, walk, slot, home, self.machine.tile, is_known), home.page
             dealing |= {"pages_down": -(-home.stored.matrices[1] // page[0]), "pitch": home.pitch}
             rows, columns = (count * edge for count, edge in zip(walk.together, self.machine.tile, strict=True))
             dealing |= {"piece_rows": rows, "piece_columns": columns}
         else:
-            turn, page = by_runs(op, walk, slot, home, price, self._ranges, is_known), (1, price.contiguous)
+            if walk.bands:
+                turn = by_bands(op, walk, slot, self._ranges)
+                dealing["steps_on"] = 1
+            else:
+                turn = by_runs(op, walk, slot, home, price, self._ranges, is_known)
+            page = 1, price.contiguous
             dealing |= {"tile_rows": 1, "tile_columns": 1}
 
         self._issue(expr(math.ceil(math.prod(slot.shape) * price.per_filled_lane * TICKS)))
@@ -181,17 +190,24 @@ class Assembler:
                 self._window(Op.READ, turn.matrix, turn.corners, page, home.stored.dtype, **dealing)
                 self._await("reads")
             self._issue(turn.runs * round(price.per_run * TICKS) + turn.lanes * round(price.per_lane * TICKS))
-            self._window(
-                Op.WRITE if is_store else Op.READ, turn.matrix, turn.corners, page, home.stored.dtype, **dealing
-            )
+            self._issue(turn.fills * round(self.machine.core.movers[self._engine].read_cycles * TICKS))
+            with self._loops([(REQUEST, turn.requests)] * (REQUEST in turn.corners[2].variables)):
+                kind = Op.WRITE if is_store else Op.READ
+                self._window(kind, turn.matrix, turn.corners, page, home.stored.dtype, **dealing)
         if price.is_staged and not is_store:
             self._await("reads")
+
+    def _banks_of(self, level: str) -> dict[str, int]:
+        """Those that a tensor is dealt over. A staged memory's are counted by instance, and not as the home's."""
+        banks = {"first_bank": self.fabric.first_bank[level], "banks": self.machine.banks(level)}
+        is_staged = level in self.machine.staged[:-1]
+        return banks | ({"level": self.machine.depth(level), "banks_per_instance": banks["banks"]} if is_staged else {})
 
     def _issue(self, ticks: Expr) -> None:
         if ticks != expr(0):
             self._emit(Op.BUSY, Cause.ISSUE, self._value(ticks))
 
-    def _access(self, kind: Op, access: Access, span: flow.Span, dtype: DType) -> None:
+    def _access(self, kind: Op, access: Access, span: flow.Span, dtype: DType, **units: int) -> None:
         home = self.homes[access.tensor]
         found = windows(access, home, span, self._ranges, is_known=access.tables <= self.first_integer.keys())
         with self._loops(found.loops):
@@ -203,9 +219,8 @@ class Assembler:
                 dtype,
                 pages_down=-(-(1, 1, *home.shape)[-2] // home.page[0]),
                 pitch=home.pitch,
-                first_bank=self.fabric.first_bank[home.level],
-                banks=self.machine.banks(home.level),
-                **({"tile_rows": 1} if access.moves_by_rows else {}),
+                **self._banks_of(home.level),
+                **({"tile_rows": 1} if access.moves_by_rows else {}) | units,
             )
             self._issue(found.picked * TICKS)
 

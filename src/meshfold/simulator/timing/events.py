@@ -344,7 +344,7 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
         bank = first_bank + ((r[t.matrix] * t.pages_down + row) * t.pitch + column) % t.banks
         nbytes = min(remaining, packet_bytes)
         now += e.write_issue if is_write else e.read_issue
-        now += e.addressing if packet == 0 and t.banks > 1 else 0.0
+        now += e.addressing if packet == 0 and t.banks > 1 and not t.steps_on else 0.0
         if s.endpoints[bank, e.network].is_bank and not t.banks_per_instance:
             s.counters[BANK_BYTES] += nbytes
         if not is_write:

@@ -81,7 +81,9 @@ TRANSFER = _rows(
     "level x y columns rows x_step y_step semaphore nbytes "
     # Windows: registers for the matrix and the corners, then the tensor's pages and where they live.
     "matrix top bottom left right page_rows page_columns pages_down pitch tile_rows tile_columns "
-    "piece_rows piece_columns first_bank banks banks_per_instance",
+    "piece_rows piece_columns first_bank banks banks_per_instance "
+    # Whether each address is the last one plus a step, and so takes no working out.
+    "steps_on",
     "element_bytes",
 )
 

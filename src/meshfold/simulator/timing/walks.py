@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from meshfold.ir import flow
 from meshfold.ir.access import UNIT
-from meshfold.ir.expr import TRUE, Expr, ceil_div, expr, maximum, minimum, product, var
+from meshfold.ir.expr import FALSE, TRUE, Expr, ceil_div, expr, maximum, minimum, product, select, var
 from meshfold.ir.flow import Buffer, PlacedTensor
 from meshfold.ir.ranges import Extents, simplify
-from meshfold.ir.walks import LINE, RunWalk, TileWalk
+from meshfold.ir.walks import BAND, LINE, RunWalk, TileWalk, band_of
 from meshfold.simulator.timing.windows import scattered
-from meshfold.simulator.walking import WalkPrice
+from meshfold.simulator.walking import WalkPrice, requests_to_fill
+
+REQUEST = "walk.request"
 
 
 class Turn(NamedTuple):
@@ -21,6 +23,10 @@ class Turn(NamedTuple):
     """Top, bottom, left and right."""
     runs: Expr
     lanes: Expr
+    requests: Expr = TRUE
+    """How many times over it asks for the window, which the variable `REQUEST` moves."""
+    fills: Expr = FALSE
+    """The requests that fill what is not valid."""
 
 
 def by_tiles(
@@ -82,3 +88,27 @@ def by_runs(
     left = maximum((offset if is_known else scattered(offset, elements)) + minimum(reach, 0), 0)
     right = minimum(left + maximum(reach, -reach) + 1, elements)
     return Turn(loops, valid & (count > 0), expr(0), (expr(0), expr(1), left, right), runs, count)
+
+
+def by_bands(op: flow.TensorTransferOp, walk: RunWalk, slot: Buffer, ranges: Extents) -> Turn:
+    """Runs that follow each other at both ends go as one."""
+    assert walk.bands
+    spans = {axis: (origin, size) for axis, origin, size in op.span.data}
+    *outer, rows, columns = slot.layout
+    loops = [(f"{axis}.lane", spans[axis][1]) for axis in outer]
+    at = {axis: spans[axis][0] + var(f"{axis}.lane") for axis in outer}
+    first_band, bands = (simplify(each, ranges) for each in walk.bands.lines(*spans[rows]))
+    first_line, lines = (simplify(each, ranges) for each in walk.lines(*spans[columns]))
+    loops += [(BAND, bands), (LINE, lines)]
+
+    line, pitch = first_line + var(LINE), walk.bands.step
+    count = walk.run(line, *spans[columns]).length
+    band = band_of(walk, first_band + var(BAND), line, spans[rows], spans[columns])
+    taken, offset = band.taken.substitute(at), band.offset.substitute(at)
+    is_joined = count.equals(pitch) if pitch == slot.shape[-1] else FALSE
+    left = offset + var(REQUEST) * pitch
+    corners = expr(0), expr(1), left, left + select(is_joined, taken * count, count)
+    is_filled = isinstance(op, flow.ReadOp) and op.access.data.valid != TRUE
+    fills = (band.rows - taken) * requests_to_fill(min(walk.period, slot.shape[-1]), slot.dtype) * is_filled
+    valid = (spans[rows][1] > 0) & (count > 0)
+    return Turn(loops, valid, expr(0), corners, expr(1), taken * count, select(is_joined, 1, taken), fills)

@@ -31,16 +31,16 @@ class _Scratchpads:
     """All cores have a resident tensor's pages at the same addresses, so one map serves them all."""
 
     def __init__(self, memory: MemoryPlan, machine: Machine) -> None:
-        self.arena, self.leaf = memory.resident, machine.leaf
-        self.base = machine.memory(machine.leaf).reserved
+        self.arena, self.level = memory.resident, machine.holder
+        self.base = machine.memory(machine.holder or machine.leaf).reserved
         self.intact: set[str] = set()
         self.overwritten_by: dict[str, str] = {}
 
     def enter(self, number: int, launch: Launch, program: Program) -> None:
-        resident = {own: launch.bound[own] for own, home in program.homes.items() if home.level == self.leaf}
+        resident = {own: launch.bound[own] for own, home in program.homes.items() if home.level == self.level}
         resident = {own: name for own, name in resident.items() if name in self.arena.offsets}
         for buffer in program.buffers.values():
-            if buffer.level == self.leaf and not buffer.shard:
+            if buffer.level == self.level and not buffer.shard:
                 start = buffer.address - self.base
                 self._overwrite(start, start + buffer.nbytes, f"the buffer {buffer.name} of launch {number}")
         for own in set(launch.kernel.outputs).intersection(resident):

@@ -26,6 +26,8 @@ PRODUCT_ERRORS = {"LoFi": 2.0**-4 + 2.0**-6, "HiFi2": 2.0**-6 + 2.0**-9, "HiFi3"
 ROUNDING_ERRORS = {"f32": 2.0**-23, "bf16": 2.0**-8, "bfp8": 2.0**-6, "bfp4": 2.0**-2, "f16": 2.0**-11, "fp8": 2.0**-4}
 FUNCTION_ERRORS = {"accurate": 2.0**-7, "fast": 2.0**-4}
 """What the vector unit's functions are allowed: a unit in the last place of bf16, or 4 bits."""
+FAST_GELU_ERROR = 0.024
+"""Absolute. The first of its six straight pieces is this far from the curve at 0.25."""
 INTEGERS = {"i8": np.int8, "u8": np.uint8, "i32": np.int32, "i64": np.int64}
 MARGIN = 4
 JUMPED = 0.02
@@ -68,6 +70,9 @@ class Exact:
     def round(self, values: Any, relative: float) -> Any:
         return values
 
+    def shift(self, values: Any, absolute: float) -> Any:
+        return values
+
     def dot(self, left: Any, right: Any, over: tuple[int, ...], product: float, held: float) -> Any:
         shape = np.broadcast_shapes(left.shape, right.shape)
         sides = [[d for d in range(len(shape)) if side.shape[d] > 1] for side in (left, right)]
@@ -95,6 +100,10 @@ class Disturbed(Exact):
 
     def round(self, values: Any, relative: float) -> Any:
         return values * (1 + relative * self.random.uniform(-1, 1, np.shape(values)))
+
+    def shift(self, values: Any, absolute: float) -> Any:
+        """A table of straight pieces errs mostly one way."""
+        return values + absolute * self.random.choice(self.turns) * self.random.random(np.shape(values))
 
 
 def blocks(extent: int, size: int, dimension: int, rank: int) -> list[Any]:

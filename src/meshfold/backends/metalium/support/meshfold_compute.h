@@ -45,27 +45,27 @@ ALWI void take_registers_for_vector_unit() {
 
 ALWI void pack_after_vector_unit() { PACK(TTI_STALLWAIT(p_stall::STALL_PACK, p_stall::WAIT_SFPU)); }
 
-// Three tiles of bf16: zeros to broadcast on to; a reduction's scaler, with 1 in the first row of each face;
+// Three tiles of bf16: a reduction's scaler, with 1 in the first row of each face; zeros to broadcast on to;
 // and a ramp, which counts along its first row and down its first column.
-constexpr uint32_t ZEROS_TILE = 0, SCALER_TILE = 1, RAMP_TILE = 2;
+constexpr uint32_t SCALER_TILE = 0, ZEROS_TILE = 1, RAMP_TILE = 2;
 
-// Writes the first `COUNT` of them. The packer must be set for `cb`.
-template <uint32_t COUNT>
+// Writes the zeros, and the others if they are needed. The packer must be set for `cb`.
+template <bool SCALER, bool RAMP>
 ALWI void write_constants(uint32_t cb, uint32_t fence) {
     tile_regs_acquire();  // Fresh registers hold zeros.
     tile_regs_commit();
     tile_regs_wait();
-    for (uint32_t tile = 0; tile < COUNT; ++tile) pack_tile<true>(0, cb, tile);
+    for (uint32_t tile = 0; tile <= (RAMP ? RAMP_TILE : ZEROS_TILE); ++tile) pack_tile<true>(0, cb, tile);
     tile_regs_release();
     wait_for_packer(fence);
-    if constexpr (IS_UNPACKER && COUNT > SCALER_TILE) {
+    if constexpr (IS_UNPACKER && SCALER) {
         const auto scaler = reinterpret_cast<volatile uint32_t*>(unpacker_address(cb, SCALER_TILE));
         for (int32_t face = 0; face < 4; ++face) {
 #pragma GCC unroll 8
             for (int32_t pair = 0; pair < FACE / 2; ++pair) scaler[face * FACE * FACE / 2 + pair] = 0x3f803f80;
         }
     }
-    if constexpr (IS_UNPACKER && COUNT > RAMP_TILE) {
+    if constexpr (IS_UNPACKER && RAMP) {
         const auto ramp = reinterpret_cast<volatile uint16_t*>(unpacker_address(cb, RAMP_TILE));
 #pragma GCC unroll 32
         for (int32_t i = 1; i < EDGE; ++i) {
@@ -73,5 +73,5 @@ ALWI void write_constants(uint32_t cb, uint32_t fence) {
             ramp[row_in_tile(i)] = Bf16Type::encode(i);
         }
     }
-    if constexpr (IS_UNPACKER && COUNT > SCALER_TILE) settle(unpacker_address(cb, SCALER_TILE));
+    if constexpr (IS_UNPACKER && (SCALER || RAMP)) settle(unpacker_address(cb, SCALER_TILE));
 }

@@ -1,6 +1,7 @@
 // sin, cos and pow for any argument. Metalium's own hold only for moderate ones: its sin(1e10) is 8e19.
 #pragma once
 #include "api/compute/eltwise_binary_sfpu.h"
+#include "api/compute/eltwise_unary/rsqrt.h"
 #include "api/compute/eltwise_unary/trigonometry.h"
 
 #ifdef TRISC_MATH
@@ -100,4 +101,9 @@ ALWI void any_cos_tile(uint32_t tile) {
 ALWI void any_power_tile(uint32_t bases, uint32_t exponents, uint32_t results) {
     MATH((SFPU_BINARY_CALL_NO_TEMPLATE_ARGS(
         DST_SYNC_MODE, DST_ACCUM_MODE, any_power, bases, exponents, results, VectorMode::RC)));
+}
+
+// Metalium's rsqrt always takes a whole tile.
+ALWI void rsqrt_faces(uint32_t tile, VectorMode faces) {
+    MATH(SFPU_UNARY_CALL(DST_SYNC_MODE, DST_ACCUM_MODE, calculate_rsqrt, (APPROX, 8, DST_ACCUM_MODE, false), tile, faces));
 }

@@ -35,15 +35,23 @@ struct Staging {
 
     static uint32_t address_of(const volatile void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-    // Lanes that are masked off. Later reads overwrite some, so this waits.
-    __attribute__((noinline)) void fill(uint32_t address, uint32_t size, uint64_t word) {
-        if (pattern[0] != word) {
-            for (uint64_t& each : pattern) each = word;
-            settle(address_of(&pattern[PATTERN_BYTES / 8 - 1]) + 4);
-        }
+    __attribute__((noinline)) void set_pattern(uint64_t word) {
+        if (pattern[0] == word) return;
+        noc_async_read_barrier();  // The last one may still be in use.
+        for (uint64_t& each : pattern) each = word;
+        settle(address_of(&pattern[PATTERN_BYTES / 8 - 1]) + 4);
+    }
+
+    void start_filling(uint32_t address, uint32_t size) {
         for (uint32_t done = 0; done < size; done += PATTERN_BYTES) {
             noc_async_read(get_noc_addr(address_of(pattern)), address + done, least(size - done, PATTERN_BYTES));
         }
+    }
+
+    // Lanes that are masked off. Later reads overwrite some, so this waits.
+    __attribute__((noinline)) void fill(uint32_t address, uint32_t size, uint64_t word) {
+        set_pattern(word);
+        start_filling(address, size);
         noc_async_read_barrier();
     }
 
@@ -302,5 +310,47 @@ private:
 
 template <typename Lane, Format SLOT, typename Tensor>
 auto runs_of(const Tensor& tensor, Staging& staging) { return Runs<Tensor, Lane, SLOT>(tensor, staging); }
+
+// Aligned runs of `count` elements, in so many `rows` of a slot. They are PITCH apart in the tensor, and WIDTH there.
+template <typename Tensor, int32_t PITCH, int32_t WIDTH>
+struct Bands {
+    static constexpr int32_t BYTES = sizeof(typename Tensor::Element::Bits);
+    const Tensor& tensor;
+
+    __attribute__((noinline)) void read(uint32_t start, int32_t rows, int32_t count, int32_t offset) const {
+        each_piece(start, rows, count, offset, [](uint64_t far, uint32_t near, uint32_t size) { noc_async_read(far, near, size); });
+    }
+
+    __attribute__((noinline)) void write(uint32_t start, int32_t rows, int32_t count, int32_t offset) const {
+        each_piece(start, rows, count, offset, [](uint64_t far, uint32_t near, uint32_t size) { noc_async_write(near, far, size); });
+    }
+
+    void fill(uint32_t start, int32_t rows, int32_t count, Staging& staging) const {
+        for (; rows > 0; --rows, start += WIDTH * BYTES) staging.start_filling(start, count * BYTES);
+    }
+
+    template <typename Move>
+    FORCE_INLINE void each_piece(uint32_t near, int32_t rows, int32_t count, int32_t offset, Move move) const {
+        if (PITCH == WIDTH && count == WIDTH && rows > 0) count *= rows, rows = 1;
+        for (int32_t done = 0; rows > 0;) {
+            const auto place = tensor.locate(offset + done);
+            const int32_t room = tensor.room(place, 1);
+            uint64_t far = tensor.address_of(place);
+            if (done || room < count) {  // This run goes on in another page.
+                const int32_t lanes = least(room, count - done);
+                move(far, near + done * BYTES, lanes * BYTES);
+                if ((done += lanes) == count) done = 0, --rows, near += WIDTH * BYTES, offset += PITCH;
+                continue;
+            }
+            const int32_t in_page = least(rows, (room - count) / PITCH + 1);
+            for (int32_t row = 0; row < in_page; ++row, far += PITCH * BYTES, near += WIDTH * BYTES) move(far, near, count * BYTES);
+            rows -= in_page;
+            offset += in_page * PITCH;
+        }
+    }
+};
+
+template <int32_t PITCH, int32_t WIDTH, typename Tensor>
+auto bands_of(const Tensor& tensor) { return Bands<Tensor, PITCH, WIDTH>{tensor}; }
 
 }  // namespace meshfold

@@ -41,6 +41,8 @@ class Plan(NamedTuple):
     folder: str
     simulated_cycles: int
     grid: tuple[int, int]
+    addressed: tuple[int, int]
+    """The columns and rows of cores whose coordinates its kernels need."""
     kernels: list[Kernel]
     buffers: list[tuple[Any, int, int]]
     """For each circular buffer, its type, the bytes of a page, and its pages."""
@@ -56,11 +58,35 @@ class Plan(NamedTuple):
     """What its movers may report, by number."""
 
 
-class Resident(NamedTuple):
-    """A temporary that is interleaved in L1. ttnn would place it in the order of allocation, and leave gaps."""
+class Arena:
+    """The top of every core's L1, where temporaries lie. ttnn would place them in its own order, and leave gaps."""
 
-    arena: Any
-    offset: int
+    def __init__(self, cores: int, device: Any) -> None:
+        self.device, self.banks = device, ttnn.get_memory_view(device, ttnn.BufferType.L1).num_banks
+        if self.banks < cores:
+            raise ValueError(f"this keeps tensors in {cores} cores, and the device has {self.banks}. {_advice(device)}")
+        self.tensor: Any = None
+        self.top = 0
+
+    def resize(self, nbytes: int) -> None:
+        """Gives the rest to the next launch's buffers. ttnn allocates from the top, and leaves the contents alone."""
+        if self.tensor is not None:
+            ttnn.deallocate(self.tensor)
+        if not nbytes:
+            self.tensor, self.top = None, 0
+            return
+        shape, place = ttnn.Shape([self.banks, nbytes // 2]), ttnn.L1_MEMORY_CONFIG
+        self.tensor = ttnn.allocate_tensor_on_device(shape, ttnn.bfloat16, ttnn.ROW_MAJOR_LAYOUT, self.device, place)
+        top = self.tensor.buffer_address() + nbytes
+        if self.top not in (0, top):
+            raise ValueError("the tensors in L1 leave a gap above this one's temporaries. Move them to DRAM.")
+        self.top = top
+
+
+class Resident(NamedTuple):
+    arena: Arena
+    depth: int
+    """How far below the arena's top it starts."""
 
 
 TENSORS: dict[str, tuple[tuple[int, ...], Any]] = {}
@@ -352,15 +378,6 @@ def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
     return tensor
 
 
-def _arena(nbytes: int, cores: int, device: Any) -> Any:
-    """So many bytes at one address of every core's L1."""
-    banks = ttnn.get_memory_view(device, ttnn.BufferType.L1).num_banks
-    if banks < cores:
-        raise ValueError(f"this keeps tensors in {cores} cores, and the device has {banks}. {_advice(device)}")
-    shape = ttnn.Shape([banks, nbytes // 2])
-    return ttnn.allocate_tensor_on_device(shape, ttnn.bfloat16, ttnn.ROW_MAJOR_LAYOUT, device, ttnn.L1_MEMORY_CONFIG)
-
-
 def _advice(device: Any) -> str:
     grid = device.compute_with_storage_grid_size()
     target = "blackhole" if "BLACKHOLE" in str(device.arch()) else "wormhole"
@@ -406,15 +423,14 @@ def _config(processor: str, plan: Plan) -> Any:
 
 def _launch(number: int, given: Sequence[Any], *lengths: int) -> None:
     """A plan's descriptor is built at its first launch. Later ones give it only new addresses and lengths."""
-    tensors = [each.arena if isinstance(each, Resident) else each for each in given]
-    offsets = [each.offset if isinstance(each, Resident) else 0 for each in given]
+    tensors = [each.arena.tensor if isinstance(each, Resident) else each for each in given]
     plan, device = LAUNCHES[number][0], tensors[0].device()
     layouts = tuple(tuple(ttnn.TensorAccessorArgs(tensor).get_compile_time_args()) for tensor in tensors)
     if (key := (id(plan), device.id(), layouts)) not in _PROGRAMS:
         _expect_room([plan], device)
         _PROGRAMS[key] = _program(plan, layouts), _coordinates(plan, device)
     program, coordinates = _PROGRAMS[key]
-    addresses = [tensor.buffer_address() + offset for tensor, offset in zip(tensors, offsets, strict=True)]
+    addresses = [each.arena.top - each.depth if isinstance(each, Resident) else each.buffer_address() for each in given]
     reporting = [_record(device).buffer_address(), number] if plan.complaints else []
     for place in range(len(plan.kernels)):
         program.kernels[place].common_runtime_args = [*addresses, *coordinates, *lengths, *reporting]
@@ -428,8 +444,8 @@ def _launch(number: int, given: Sequence[Any], *lengths: int) -> None:
 
 def _coordinates(plan: Plan, device: Any) -> list[int]:
     """On the NoC: each column's, and then each row's."""
-    columns = [device.worker_core_from_logical_core(ttnn.CoreCoord(x, 0)).x for x in range(plan.grid[0])]
-    return columns + [device.worker_core_from_logical_core(ttnn.CoreCoord(0, y)).y for y in range(plan.grid[1])]
+    columns = [device.worker_core_from_logical_core(ttnn.CoreCoord(x, 0)).x for x in range(plan.addressed[0])]
+    return columns + [device.worker_core_from_logical_core(ttnn.CoreCoord(0, y)).y for y in range(plan.addressed[1])]
 
 
 def _program(plan: Plan, layouts: Sequence[Sequence[int]]) -> Any:

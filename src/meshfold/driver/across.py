@@ -1,0 +1,228 @@
+"""The decisions between a Module's launches, from a user's settings: replayed, pinned, cached or searched for.
+
+1. Which launches are merged (`search/merges.py`).
+2. How each variable lies, in tiles or in rows (`search/formats.py`).
+3. Which temporaries stay on chip, and in what shards (`search/residency.py`).
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+from meshfold.backends import Backend
+from meshfold.backends.coverage import turns
+from meshfold.driver.settings import Settings
+from meshfold.errors import Error, unknown
+from meshfold.ir.flow import Options
+from meshfold.ir.lengths import varies
+from meshfold.ir.module import Launch, Module, Role
+from meshfold.ir.storage import ROWS, TILES, Storage
+from meshfold.ir.text import text_of
+from meshfold.ir.tile import Kernel
+from meshfold.machine.machine import Machine
+from meshfold.plan.memory import storage_in
+from meshfold.plan.pins import Pins, for_launch, pinned_merges
+from meshfold.plan.plan import Placement, Plan
+from meshfold.plan.precision import check_patterns, last_match
+from meshfold.plan.problem import Problem
+from meshfold.search.cache import remembered
+from meshfold.search.estimates import Estimate
+from meshfold.search.formats import choose_storage
+from meshfold.search.merges import Merges, choose_merges, with_merges
+from meshfold.search.placements import EVERY_TENSOR
+from meshfold.search.residency import choose_residency
+
+_WORTH_MERGING = 0.05
+"""Of what its parts take beyond their lower bounds. The estimates cannot tell smaller gains from none."""
+
+
+class Planning(Protocol):
+    settings: Settings
+    machine: Machine
+    backend: Backend
+    options: Options
+    fidelities: dict[str, str]
+    layouts: Mapping[str, str]
+    replay: Sequence[Plan] | None
+
+    def problem_of(self, kernel: Kernel, storage: Mapping[str, Storage], fidelity: str) -> Problem: ...
+
+
+class Across(NamedTuple):
+    module: Module
+    merges: Sequence[Merges]
+    fidelities: Sequence[str]
+    """Each launch's, if a pattern gives it one."""
+    storage: Mapping[str, Storage]
+    placements: Mapping[str, Placement]
+    """Of the variables whose places are settled before any launch is planned."""
+
+
+def decide_across(module: Module, planner: Planning) -> Across:
+    return _Decider(module, planner).decide()
+
+
+def layouts_in(launch: Launch, layouts: Mapping[str, str]) -> dict[str, str]:
+    """A model's tensors are known by their variables' names, as its kernels' own are made up."""
+    if not launch.labels:
+        return dict(layouts)
+    named = {own: layouts[name] for own, name in launch.bound.items() if name in layouts}
+    return named | {key: layout for key, layout in layouts.items() if key == EVERY_TENSOR}
+
+
+class _Decider:
+    def __init__(self, module: Module, planner: Planning) -> None:
+        self.source, self.planner, self.machine = module, planner, planner.machine
+        self.pins = dict(planner.settings.pin or {})
+        self.layouts = {name: layout.strip().lower() for name, layout in planner.layouts.items()}
+        names = [_names_of(launch, module) for launch in module.launches]
+        check_patterns("fidelity", planner.fidelities, (name for each in names for name in each))
+        self.fidelities = [last_match(planner.fidelities, each) for each in names]
+        self._estimates: dict[object, Estimate] = {}
+
+    def decide(self) -> Across:
+        merges_of = cache(self._merges())
+        module, firsts = with_merges(self.source, merges_of)
+        self._check_steering(module)
+        fidelities = [self.fidelities[number] for number in firsts]
+        storage = choose_storage(module, self.machine, self.planner.options, self._fixed_formats(module))
+        placements = self._placements(module, storage, fidelities)
+        return Across(module, list(map(merges_of, range(len(firsts)))), fidelities, storage, placements)
+
+    @property
+    def _is_free(self) -> bool:
+        """Whether anything is left to search for."""
+        planner = self.planner
+        has_choices = len(self.source.launches) > 1 and not self.source.is_hosted and not self.machine.is_native
+        is_given = planner.replay is not None or planner.settings.baseline
+        return has_choices and not is_given and planner.backend.takes_resident_tensors
+
+    def _merges(self) -> Callable[[int], Merges]:
+        """Pins name launches by their numbers, so with any, only the merges that are pinned are made."""
+        if (replay := self.planner.replay) is not None:
+            return lambda number: replay[number].merges if number < len(replay) else ()
+        if self.pins or not self._is_free:
+            return lambda number: pinned_merges(for_launch(self.pins, number))
+        chosen = self._remembered("merges", self.source, self.fidelities, self._search_merges)
+        return lambda number: tuple(chosen[number])
+
+    def _search_merges(self) -> list[Merges]:
+        module, named = self.source, self.layouts.keys()
+        storage = choose_storage(module, self.machine, self.planner.options, self._fixed_formats(module))
+        temporaries = self._may_reside(module)
+
+        def cycles(launch: Launch, number: int) -> float:
+            estimate = self._estimate(launch, storage, self.fidelities[number])
+            own = [own for own, name in launch.bound.items() if name in temporaries]
+            return estimate.at_ease(own) + self.machine.header.gap_cycles
+
+        def gains(parts: Sequence[int], first: Launch, second: Launch, whole: Launch) -> bool:
+            vanishing = set(first.bound.values()).difference(whole.bound.values())
+            if self.fidelities[parts[0]] != self.fidelities[parts[-1]] or not vanishing.isdisjoint(named):
+                return False
+            if self._estimate(whole, storage, self.fidelities[parts[0]]).problem.pools_loads:
+                return False
+            apart = cycles(first, parts[0]) + cycles(second, parts[0])
+            least = self._estimate(whole, storage, self.fidelities[parts[0]]).bound.cycles
+            return apart - cycles(whole, parts[0]) > _WORTH_MERGING * max(apart - least, 0)
+
+        return choose_merges(module, gains)
+
+    def _may_reside(self, module: Module) -> list[str]:
+        if not self.machine.holder or self.layouts.get(EVERY_TENSOR, "free") != "free":
+            return []
+        local = self.machine.memory(self.machine.holder).name
+        cleared = {name for turn in turns(module) for name in turn.cleared}
+        temporaries = (name for name, tensor in module.having(Role.TEMPORARY).items() if not varies(tensor.sizes))
+        return [
+            x for x in temporaries if self.layouts.get(x, "free") in ("free", "l1", local, ROWS) and x not in cleared
+        ]
+
+    def _placements(
+        self, module: Module, storage: Mapping[str, Storage], fidelities: list[str]
+    ) -> dict[str, Placement]:
+        def estimate_of(number: int) -> Estimate:
+            return self._estimate(module.launches[number], storage, fidelities[number])
+
+        fixed = self._fixed_placements(module, estimate_of)
+        free = [name for name in self._may_reside(module) if name not in fixed]
+        if not free or not self._is_free:
+            return fixed
+        home = self.machine.memory(self.machine.home).name
+        forced = [name for name in free if self.layouts.get(name, "free") not in ("free", ROWS)]
+        on_chip = {name: at for name, at in fixed.items() if at.memory != home}
+
+        def search() -> dict[str, Any]:
+            estimates = list(map(estimate_of, range(len(module.launches))))
+            return {name: vars(at) for name, at in choose_residency(module, estimates, free, forced, on_chip).items()}
+
+        chosen = self._remembered("residency", module, fidelities, search)
+        return fixed | {name: Placement(**{**at, "page": tuple(at["page"])}) for name, at in chosen.items()}
+
+    def _fixed_placements(self, module: Module, estimate_of: Callable[[int], Estimate]) -> dict[str, Placement]:
+        """A temporary's pins in one launch hold for all. A plan to replay must agree with itself."""
+        fixed: dict[str, Placement] = {}
+        temporaries, replay = {} if module.is_hosted else module.having(Role.TEMPORARY), self.planner.replay
+        for number, launch in enumerate(module.launches):
+            given = {key: value for key, value in for_launch(self.pins, number).items() if key.startswith("tensors.")}
+            for own, name in launch.bound.items():
+                if name not in temporaries:
+                    continue
+                if replay and own in replay[number].tensors:
+                    placement = replay[number].tensors[own]
+                    if placement.format and fixed.get(name, placement) != placement:
+                        key = f"launches.{number}.tensors.{own}"
+                        raise Error(f"{key} is not where an earlier launch has {name}. Make them alike.")
+                    fixed[name] = placement
+                elif any(key.startswith(f"tensors.{own}.") and not key.endswith(".format") for key in given):
+                    problem = estimate_of(number).problem
+                    fixed[name] = Pins(problem, given).placed(own, fixed.get(name))
+        return fixed
+
+    def _estimate(self, launch: Launch, storage: Mapping[str, Storage], fidelity: str) -> Estimate:
+        seen = storage_in(launch, storage, self.machine)
+        if (key := (launch.kernel, tuple(seen.items()), fidelity)) not in self._estimates:
+            self._estimates[key] = Estimate(self.planner.problem_of(launch.kernel, seen, fidelity))
+        return self._estimates[key]
+
+    def _remembered(self, what: str, module: Module, fidelities: Sequence[str], search: Callable[[], Any]) -> Any:
+        if self.planner.settings.no_cache:
+            return search()
+        texts = {kernel: text_of(kernel) for kernel in {launch.kernel for launch in module.launches}}
+        launches = [(texts[x.kernel], dict(x.bound), x.views, x.when, x.entry, bool(x.labels)) for x in module.launches]
+        variables = [(name, each.tensor, each.role.name) for name, each in module.variables.items()]
+        settings = self.machine.fingerprint(), self.planner.options, fidelities, self.layouts, self.pins
+        return remembered((what, launches, variables, module.results, settings), search)
+
+    def _fixed_formats(self, module: Module) -> dict[str, str]:
+        """By variable: those that a layout, a pin or a plan to replay gives."""
+        fixed: dict[str, str] = {}
+        for number, launch in enumerate(module.launches):
+            layouts, pins, replay = layouts_in(launch, self.layouts), for_launch(self.pins, number), self.planner.replay
+            for own, name in launch.bound.items():
+                if replay and own in replay[number].tensors:
+                    fixed[name] = replay[number].tensors[own].format or TILES
+                for asked in (layouts.get(own, layouts.get(EVERY_TENSOR)), pins.get(f"tensors.{own}.format")):
+                    fixed |= {name: asked} if asked in (TILES, ROWS) else {}
+        return fixed
+
+    def _check_steering(self, module: Module) -> None:
+        """Refuses layouts, pins and plans that are for other launches than these."""
+        count, replay = len(module.launches), self.planner.replay
+        tensors = dict.fromkeys(
+            name for launch in module.launches for name in (launch.bound.values() if launch.labels else launch.bound)
+        )
+        for tensor in self.layouts.keys() - {EVERY_TENSOR, *tensors}:
+            raise unknown("tensor", tensor, tensors, "--layout")
+        for key, value in self.pins.items():
+            if not any(for_launch({key: value}, number) for number in range(count)):
+                raise Error(f"--pin {key}: there are {count} launches, counted from 0.")
+        if replay is not None and len(replay) != count:
+            raise Error(f"the plan file has {len(replay)} launches, and {module.name} makes {count}. Plan it again.")
+
+
+def _names_of(launch: Launch, module: Module) -> list[str]:
+    """What a pattern may know it by: its weights, its operators and its kernel."""
+    variables = map(module.variables.__getitem__, launch.bound.values())
+    owned = (variable.source_name for variable in variables if variable.role in (Role.WEIGHT, Role.STATE))
+    return [*owned, *launch.labels, launch.kernel.title.data]

@@ -1,0 +1,121 @@
+"""Which of a model's launches become one: each with the only reader of its result, or a like reader of its input.
+
+A merged launch stands where the first of its parts did. Its plan's `merges` counts the others from there.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from meshfold.errors import Error
+from meshfold.ir.merging import merged
+from meshfold.ir.module import Launch, Module, Role
+from meshfold.ir.tile import Kernel
+
+Merges = tuple[int, ...]
+
+Gain = Callable[[Sequence[int], Launch, Launch, Launch], bool]
+"""Whether a merged launch is quicker than its two parts. It is given the numbers of all that it carries out."""
+
+_MOST_PARTS = 4
+"""Each further one is seldom worth the time that it takes to judge."""
+
+
+def choose_merges(module: Module, gains: Gain) -> list[Merges]:
+    """For each launch that is left."""
+    merger, chosen = _Merger(module), []
+    for first in merger.remaining():
+        launch, parts = module.launches[first], [first]
+        while len(parts) < _MOST_PARTS:
+            candidates = ((x, merger.joined(launch, parts, x)) for x in merger.candidates(launch, parts))
+            better = (
+                (x, whole) for x, whole in candidates if whole and gains([*parts, x], launch, module.launches[x], whole)
+            )
+            if not (found := next(better, None)):
+                break
+            number, launch = found
+            parts.append(number)
+            merger.places[number] = first
+        chosen.append(tuple(number - first for number in parts[1:]))
+    return chosen
+
+
+def with_merges(module: Module, merges_of: Callable[[int], Merges]) -> tuple[Module, list[int]]:
+    """`merges_of` is asked for each launch that is left. With the Module, the number that each had before."""
+    merger, launches, firsts = _Merger(module), list[Launch](), []
+    for first in merger.remaining():
+        launch, parts = module.launches[first], [first]
+        for number in (first + offset for offset in merges_of(len(launches))):
+            whole = merger.joined(launch, parts, number) if number in merger.candidates(launch, parts) else None
+            if whole is None:
+                able = [x - first for x in merger.candidates(launch, parts) if merger.joined(launch, parts, x)]
+                remedy = f"Next it could merge {' or '.join(map(str, able))}." if able else "Leave that out."
+                raise Error(f"launches.{len(launches)}.merges has {number - first}, which it cannot merge. {remedy}")
+            launch, parts, merger.places[number] = whole, [*parts, number], first
+        launches.append(launch)
+        firsts.append(first)
+    if len(launches) == len(module.launches):
+        return module, firsts
+    unused = merger.uses.keys() - {name for launch in launches for name in launch.bound.values()}
+    variables = {name: variable for name, variable in module.variables.items() if name not in unused}
+    return replace(module, variables=variables, launches=launches), firsts
+
+
+class _Merger:
+    def __init__(self, module: Module) -> None:
+        self.module, self.launches = module, module.launches
+        self.places = list(range(len(module.launches)))
+        """Where each launch now stands."""
+        self.uses: defaultdict[str, list[int]] = defaultdict(list)
+        for number, launch in enumerate(module.launches):
+            for name in dict.fromkeys(launch.bound.values()):
+                self.uses[name].append(number)
+        self._known: dict[object, tuple[Kernel, dict[str, tuple[int, str]]] | None] = {}
+
+    def remaining(self) -> Iterator[int]:
+        return (number for number in range(len(self.launches)) if self.places[number] == number)
+
+    def candidates(self, launch: Launch, parts: Sequence[int]) -> list[int]:
+        """The later launches that touch one of its tensors, and that could run as early as it does."""
+        if not launch.labels:
+            return []
+        near = {number for name in launch.bound.values() for number in self.uses[name] if number > parts[-1]}
+        free = (x for x in sorted(near) if self.places[x] == x and self.launches[x].entry == launch.entry)
+        return [number for number in free if self._can_move(number, to=parts[0])]
+
+    def _can_move(self, number: int, to: int) -> bool:
+        writes = _written(self.launches[number])
+        for name in self.launches[number].bound.values():
+            between = (other for other in self.uses[name] if to < self.places[other] < number)
+            if any(name in writes or name in _written(self.launches[other]) for other in between):
+                return False
+        return True
+
+    def joined(self, launch: Launch, parts: Sequence[int], number: int) -> Launch | None:
+        later = self.launches[number]
+        passed = _written(launch).intersection(later.bound.values())
+        if len(passed) > 1 or not _written(later).isdisjoint(launch.bound.values()):
+            return None
+        if passed:
+            (name,) = passed
+            is_private = self.module.variables[name].role is Role.TEMPORARY and len(self.uses[name]) == 2
+            return self._merged(launch, later, name) if is_private else None
+        return self._merged(launch, later, "")
+
+    def _merged(self, first: Launch, second: Launch, passed: str) -> Launch | None:
+        """Like layers get the very same kernel."""
+        sources = {name: (side, own) for side, x in enumerate((first, second)) for own, name in x.bound.items()}
+        key = first.kernel, second.kernel, tuple(map(sources.get, [*first.bound.values(), passed]))
+        if key not in self._known:
+            whole = merged(first, second, passed)
+            self._known[key] = (whole.kernel, {own: sources[x] for own, x in whole.bound.items()}) if whole else None
+        if not (known := self._known[key]):
+            return None
+        bound = {own: (first, second)[side].bound[theirs] for own, (side, theirs) in known[1].items()}
+        return replace(
+            second, kernel=known[0], bound=bound, labels=tuple(dict.fromkeys([*first.labels, *second.labels]))
+        )
+
+
+def _written(launch: Launch) -> set[str]:
+    return {launch.bound[own] for own in launch.kernel.outputs}
