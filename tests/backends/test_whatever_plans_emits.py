@@ -77,7 +77,7 @@ def test_the_compute_kernel_has_exactly_the_programs_fences_settings_and_steps(t
         r"pack_reconfig_l1_acc": parts["accumulate"],
         r"\w+_init": parts["unit"],
         r"matmul_block|(?!pack_)\w+_tiles?(_bcast_\w+|_bitcast)?": len(steps),
-        r"keep_below": len(all_of(program, flow.FillOp)),
+        r"start_cutting": len(all_of(program, flow.FillOp)),
         r"pack_tile": len(all_of(program, flow.ComputeOp)),
     }
     assert all(counts.values())

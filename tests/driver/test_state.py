@@ -62,7 +62,8 @@ def test_a_cache_is_written_in_place(way, steering):
 
 def test_only_the_filled_part_of_a_cache_is_read():
     def traffic(length):
-        return mf.compile(Attending(2048), torch.zeros(3, 16), torch.tensor([length] * 3), **TWO_BY_TWO).timing
+        lengths, pin = torch.tensor([length] * 3), {"launches.3.blocks.n": 128}
+        return mf.compile(Attending(2048), torch.zeros(3, 16), lengths, pin=pin, **TWO_BY_TWO).timing
 
     assert traffic(100).dram_bytes < traffic(2000).dram_bytes / 2
 

@@ -598,6 +598,25 @@ class ComputeOp(Statement):
         return [unpacked_from(side) for side in self.contraction.operands[:2]] if self.contraction else []
 
 
+@irdl_op_definition
+class OverlapOp(Scope):
+    """Two groups that take turns, a round each. The second reads what the first wrote a row of subblocks before.
+
+    The packer's thread issues the first one's vector work, which thus runs under the second one's products.
+    """
+
+    name = "flow.overlap"
+    assembly_format = "$body attr-dict"
+
+    def __init__(self, leader: ComputeOp, follower: ComputeOp) -> None:
+        self._hold([leader, follower])
+
+    @property
+    def groups(self) -> tuple[ComputeOp, ComputeOp]:
+        leader, follower = (op for op in self.block.ops if isinstance(op, ComputeOp))
+        return leader, follower
+
+
 class FillOp(Statement):
     """Sets some of a slot's lanes to `fill`. On a core with a packer, `assign-registers` gives it a unit."""
 
@@ -760,7 +779,7 @@ Flow = Dialect(
         *(Program, TensorOp, BufferOp, SemaphoreOp, EngineOp, ForOp, IfOp),
         *(ReserveOp, PushOp, WaitOp, PopOp, AcquireOp, SignalOp, AwaitOp),
         *(ReadOp, WriteOp, CopyInOp, CopyOutOp, SendOp, CollectOp),
-        *(ComputeOp, UnpackOp, PackOp, StepOp, ConfigureOp, FenceOp, MaskOp, PadOp),
+        *(ComputeOp, OverlapOp, UnpackOp, PackOp, StepOp, ConfigureOp, FenceOp, MaskOp, PadOp),
         *(LoadOp, StoreOp, MergeOp, SpreadOp),
     ],
     [

@@ -99,7 +99,14 @@ class _Allocator:
         needs_units = isinstance(self.target.dtype, BlockFloat)
         if needs_units if _is_scalar(root) else needs_processor:
             root = self._spill(root, needs_processor)
-        self._leave_relu_to_packer(root)
+        if self.has_packer and (root.step.unit, root.step.instruction, root.operands) == (
+            VECTOR,
+            "fill",
+            [Immediate(0)],
+        ):
+            root.step = replace(root.step, unit="")  # Fresh registers hold zeros.
+        else:
+            self._leave_relu_to_packer(root)
         self._schedule(self.group, root)
 
     def _leave_relu_to_packer(self, last: Choice) -> None:

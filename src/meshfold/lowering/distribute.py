@@ -15,10 +15,11 @@ from meshfold.ir.attributes import ExprAttr, like
 from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Program
 from meshfold.lowering import symbols
-from meshfold.lowering.editing import Work, detach_all, guard
+from meshfold.lowering.editing import detach_all, guard, guarded_in
 from meshfold.lowering.subblocks import best_subblock, capacity, given_subblock, unit_of
 from meshfold.machine.machine import Machine
 from meshfold.plan.nest import Nest
+from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import Loop, ceil_div
 
 
@@ -33,10 +34,19 @@ def distribute(program: Program, nest: Nest) -> None:
         height, width = given_subblock(op, nest) or best_subblock(rows, columns, capacity(op, nest.problem))
         op.subblock = flow.CountsAttr((min(height, rows), min(width, columns)))
         _limit_rows_of_tiles(op, program, nest.machine)
+    for overlap in tile.find(program, flow.OverlapOp):
+        _match_heights(overlap, program, nest.problem)
     for loop in tile.find(program, flow.ForOp):
         _expand(loop, nest)
     waves = [(loop, nest.trips_in_call(loop)) for loop in nest.waves()]
     program.block.add_ops(_nested(waves, detach_all(program.statements)))
+
+
+def _match_heights(overlap: flow.OverlapOp, program: Program, problem: Problem) -> None:
+    leader, follower = overlap.groups
+    height = follower.subblock.data[0]
+    columns = program.buffers[leader.pack.slot.data.buffer].shape[-1] // problem.machine.tile[1]
+    leader.subblock = flow.CountsAttr((height, min(columns, capacity(leader, problem) // height)))
 
 
 def _limit_rows_of_tiles(group: flow.ComputeOp, program: Program, machine: Machine) -> None:
@@ -49,9 +59,10 @@ def _limit_rows_of_tiles(group: flow.ComputeOp, program: Program, machine: Machi
 
 
 def _bind_symbols(program: Program, nest: Nest) -> None:
-    values = {}
-    for axis in nest.problem.extents:
-        _, values[symbols.origin(axis)], values[symbols.size(axis)] = nest.extent(axis, nest.machine.leaf)
+    extents = {axis: nest.computed(axis) for axis in nest.problem.extents}
+    values: dict[str, Expr] = {}
+    for axis, origin, size in extents.values():
+        values |= {symbols.origin(axis): origin, symbols.size(axis): size}
     for axis in nest.problem.loop_axes:
         values[symbols.step(axis)] = sum(map(nest.counter, nest.steps((axis,))), expr(0))
     for op in tile.walk(program):
@@ -59,16 +70,15 @@ def _bind_symbols(program: Program, nest: Nest) -> None:
             if isinstance(held, ExprAttr) and not held.data.variables.isdisjoint(values):
                 op.properties[key] = ExprAttr(nest.simplify(held.data.substitute(values)))
             elif isinstance(held, flow.SpanAttr):
-                op.properties[key] = flow.SpanAttr(nest.span((e.axis for e in held.data), nest.machine.leaf))
+                op.properties[key] = flow.SpanAttr(tuple(extents[each.axis] for each in held.data))
 
 
 def _expand(loop: flow.ForOp, nest: Nest) -> None:
     axis, stop = loop.variable.data, loop.count.data
     levels = [(each, nest.count(each, stop)) for each in nest.steps((axis,))]
     has_work = nest.has_work(axis, stop)
-    for op in tile.walk(loop):
-        if isinstance(op, Work):
-            guard(op, has_work)
+    for op in guarded_in(loop):
+        guard(op, has_work)
     Rewriter.replace_op(loop, [like(loop, op) for op in _nested(levels, detach_all(loop.block.ops))])
 
 

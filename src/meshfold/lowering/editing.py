@@ -55,6 +55,12 @@ def packed_by(op: Operation) -> str:
     return (op.pack if isinstance(op, flow.ComputeOp) else op).slot.data.buffer
 
 
+def guarded_in(root: Operation) -> list[Operation]:
+    """The work within it that runs or not as a whole."""
+    found = (op for op in tile.walk(root) if isinstance(op, Work | flow.OverlapOp))
+    return [op for op in found if not isinstance(op.parent_op(), flow.OverlapOp)]
+
+
 def work_in(scope: flow.Scope) -> Iterator[Work]:
     for op in scope.block.ops:
         if isinstance(op, flow.Scope):

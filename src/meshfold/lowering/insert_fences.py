@@ -31,6 +31,11 @@ def _fence_block(block: Block, pending: set[str]) -> set[str]:
     for op in list(block.ops):
         if isinstance(op, flow.Scope) and runs_once(op):
             pending = _fence_block(op.block, pending)
+        elif isinstance(op, flow.OverlapOp):  # It has fences of its own between its groups.
+            leader, follower = op.groups
+            if not pending.isdisjoint([*leader.sources, follower.contracted[1]]):
+                Rewriter.insert_op(like(op, flow.FenceOp()), InsertPoint.before(op))
+            pending = {packed_by(follower)}
         elif isinstance(op, flow.Scope):
             if isinstance(op, flow.ForOp):  # The step before may have written any of these.
                 pending = pending | set(map(packed_by, work_in(op)))

@@ -19,7 +19,7 @@ from xdsl.rewriter import Rewriter
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import Expr, all_of, power_of_two, var
 from meshfold.ir.flow import Peers, Program, Semaphore, Slot, when
-from meshfold.lowering.editing import Work, guard, on
+from meshfold.lowering.editing import guard, guarded_in, on
 from meshfold.lowering.peers import one_member, own_rank, whole_group
 from meshfold.plan.legality import merging_mover
 from meshfold.plan.nest import Nest
@@ -32,7 +32,7 @@ def merge_partials(program: Program, nest: Nest) -> None:
         following = merge.next_op
         later = []
         while following and not isinstance(following, flow.SpreadOp):
-            later += [op for op in tile.walk(following) if isinstance(op, Work)]
+            later += guarded_in(following)
             following = following.next_op
         for op in later:
             guard(op, nest.is_root(nest.machine.leaf))

@@ -218,9 +218,17 @@ class _Scheduler:
         for _, slot in sides:
             layout = self.buffers[slot.buffer].layout
             for axis, edge in zip(layout[-2:], self.problem.machine.tile, strict=True):
-                if axis in op.over.data and (self._may_end_within(axis, edge) or self.problem.granules[axis] % edge):
+                is_ragged = axis in op.over.data and (
+                    self._may_end_within(axis, edge) or self.problem.granules[axis] % edge
+                )
+                if is_ragged and not self._is_padded(slot, axis, fill):
                     self._emit(flow.PadOp(slot, axis, fill, symbols.span(layout)))
         return sides
+
+    def _is_padded(self, slot: Slot, axis: str, fill: float) -> bool:
+        """Each value has a buffer of its own so far, which only its pads change."""
+        pads = (op for op in reversed(self.emitted) if isinstance(op, flow.PadOp) and op.slot.data == slot)
+        return next(((op.axis.data, op.fill.data) == (axis, fill) for op in pads), False)
 
     def _laid(self, value: SSAValue, layout: Layout) -> Slot:
         """A slot that holds `value` in `layout`. Without tiles, a unit reads any layout."""

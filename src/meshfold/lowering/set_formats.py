@@ -86,9 +86,8 @@ class _Configurer:
     def _opening(self) -> Setting:
         """Suits the first step that unpacks. If the constants are needed, they are the first to be packed."""
         sources = [sources_of(step, group, self.buffers) for group in self.groups for step in group.steps]
-        masks_by_lines = any(isinstance(op, flow.FillOp) for op in self.packing)
-        needs_constants = masks_by_lines or any(CONSTANTS in each for each in sources)
-        target = CONSTANTS if needs_constants else packed_by(self.groups[0])
+        needs_constants = any(CONSTANTS in each for each in sources)
+        target = CONSTANTS if needs_constants else packed_by((self.groups or self.packing)[0])
         earliest = next(filter(None, sources), (target,))
         formats = {"first": earliest[0], "second": earliest[-1], "packer": target}
         self.known = {part: self._format(name) for part, name in formats.items()}
@@ -98,6 +97,8 @@ class _Configurer:
         for op in list(block.ops):
             if isinstance(op, flow.Scope) and runs_once(op):
                 self._visit(op.block)
+            elif isinstance(op, flow.OverlapOp):
+                self._overlap(op)
             elif isinstance(op, flow.Scope):
                 if isinstance(op, flow.ForOp):
                     self._before_loop(op, [wants for work in work_in(op) for wants in self._wants_of(work)])
@@ -116,6 +117,16 @@ class _Configurer:
         with self._perhaps():
             for op, wants in zip(group.step_ops, stepping, strict=True):
                 self._set_before(op, wants)
+
+    def _overlap(self, overlap: flow.OverlapOp) -> None:
+        """A round of either group may follow a round of either, so each sets all on which they differ."""
+        self._before_loop(overlap, [wants for group in overlap.groups for wants in self._wants_of(group)])
+        for group in overlap.groups:
+            packing, *stepping = self._wants_of(group)
+            with self._perhaps():
+                self._set_before(group.step_ops[0], packing)
+                for op, wants in zip(group.step_ops, stepping, strict=True):
+                    self._set_before(op, wants)
 
     def _wants_of(self, op: Work) -> list[_Wants]:
         """The packer's, then those of each step."""

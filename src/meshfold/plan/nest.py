@@ -118,6 +118,16 @@ class Nest(Tiling):
                 box[axis] = (origin, origin + (self.block(axis, self.machine.leaf) if ranks else size) - 1)
         return greatest(stop, box)
 
+    def computed(self, axis: str) -> Extent:
+        """The part of a core's current block that it computes."""
+        whole: Extent = self.extent(axis, self.machine.leaf)
+        stop = self.own_stop(self.problem.stops[axis]) if axis in self.problem.clipped else None
+        if stop is None:
+            return whole
+        granule = self.problem.granules[axis]
+        needed = maximum(ceil_div(stop - whole.origin, granule), 0) * granule
+        return whole._replace(size=self.simplify(minimum(whole.size, needed)))
+
     def has_work(self, axis: str, stop: Expr) -> Expr:
         """Whether a core's current block of a loop is one that it must compute."""
         _, origin, size = self.extent(axis, self.machine.leaf)

@@ -1,6 +1,7 @@
 """A kernel on a machine: the names that a Plan's decisions are keyed by, and their fixed facts."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -220,6 +221,15 @@ class Problem:
         return {f.axis.data: f.stop.data for f in loops if f.stop.data != expr(self.extents[f.axis.data])}
 
     @cached_property
+    def clipped(self) -> set[str]:
+        """The axes of loops whose last block is computed only up to the tile in which the loop ends."""
+        loops = [loop for loop in tile.find(self.kernel, tile.ForOp) if self.transfers.are_walked]
+        counts = Counter(loop.axis.data for loop in loops)
+        alone = (loop for loop in loops if counts[loop.axis.data] == 1 and not any(tile.find(loop, tile.StoreOp)))
+        known = (loop.axis.data for loop in alone if not loop.stop.data.lookups)
+        return {axis for axis in known if axis in self.stops and not self.kernel.axes[axis].block}
+
+    @cached_property
     def splittable(self) -> dict[str, list[tile.ForOp]]:
         """The loops whose blocks may be spread over cores, by axis."""
         found = self.kernel.splittable_loops
@@ -306,7 +316,7 @@ def _check_functions(machine: Machine) -> None:
     for key, given, known in (
         ("vector.cycles", machine.vector.cycles, (*FUNCTIONS, "default", "exp_fast", "gelu_fast", "fill", "index")),
         ("vector.f32_cycles", machine.vector.f32_cycles, (*FUNCTIONS, "exp_fast")),
-        ("vector.from_packer", dict.fromkeys(machine.vector.from_packer), (*FUNCTIONS, "relu")),
+        ("vector.from_packer", dict.fromkeys(machine.vector.from_packer), (*FUNCTIONS, "relu", "scale")),
         ("vector.by_faces", dict.fromkeys(machine.vector.by_faces), FUNCTIONS),
         ("matrix.column_reductions", machine.matrix.column_reductions, COMBINES),
         ("vector.immediates", dict.fromkeys(machine.vector.immediates or ()), FUNCTIONS),

@@ -5,10 +5,11 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from meshfold.dtypes import BlockFloat, Tensor, f32
+from meshfold.ir import tile
 from meshfold.ir.flow import Options
 from meshfold.ir.lengths import Lengths
 from meshfold.ir.module import Launch, Module, Role
@@ -18,6 +19,7 @@ from meshfold.machine.machine import Machine
 from meshfold.plan.arena import Arena, Life, peak_of
 from meshfold.plan.memory import MemoryPlan
 from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import round_up
 from meshfold.search.bound import Bound, lower_bound
 from meshfold.search.result import PlannedLaunch
 
@@ -105,10 +107,17 @@ def _bound(kernel: Kernel, machine: Machine, options: Options) -> Bound:
 
 
 def most_starved_first(module: Module, machine: Machine, options: Options) -> list[int]:
-    """The launches' numbers, by the products that each has for a byte of its traffic."""
-    bounds = {kernel: _bound(kernel, machine, options) for kernel in {launch.kernel for launch in module.launches}}
-    intensities = [bounds[x.kernel].matrix_cycles / max(bounds[x.kernel].dram_cycles, 1) for x in module.launches]
-    return sorted(range(len(intensities)), key=intensities.__getitem__)
+    """The launches' numbers, by their products for each byte of traffic. Of like ones, the fuller tiles go first."""
+
+    @cache
+    def intensity(kernel: Kernel) -> tuple[int, float]:
+        bound, height = _bound(kernel, machine, options), machine.tile[0]
+        stores = (op.access.data for op in kernel.accesses if isinstance(op, tile.StoreOp))
+        rows = min(kernel.extents.get(access.layout[-2], 1) for access in stores)
+        padded = bound.matrix_cycles * round_up(rows, height) / rows
+        return round(math.log2(max(padded, 1) / max(bound.dram_cycles, 1))), -bound.products
+
+    return sorted(range(len(module.launches)), key=lambda number: intensity(module.launches[number].kernel))
 
 
 def streamed_weights(

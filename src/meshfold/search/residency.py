@@ -112,11 +112,11 @@ class _Residency:
         for each in sorted(classes, key=lambda each: -_size(each, _interleaved(each))):
             estimate, own = each.uses[0]
             groups[estimate.problem.tensors[own].shape[:-1]].append(each)
-        ways: dict[_Class, list[int]] = {}
+        ways: dict[_Class, tuple[int, ...]] = {}
         for group in groups.values():
             firsts = (each.uses[0] for each in group if _interleaved(each).format == "tiles" or each is group[0])
             liked = Counter(across for estimate, own in firsts for across in estimate.ways_to_shard(own))
-            ways |= dict.fromkeys(group, [across for across, _ in liked.most_common(_WAYS_FOR_A_GROUP)])
+            ways |= dict.fromkeys(group, tuple(across for across, _ in liked.most_common(_WAYS_FOR_A_GROUP)))
             resident = [each for each in group if places[each]]
             places = self._best(places, ({x: _sharded(x, across) for x in resident} for across in ways[group[0]]))
 

@@ -51,8 +51,8 @@ _KEPT_FOR_REFINING = 0.55
 """The share of the effort that the finalists leave, for the winner's neighbours."""
 _NEAR_ENOUGH = 1.02
 """So near the lower bound, nothing is left to find."""
-_WORTH_CLIMBING, _WORTH_TUNING = 0.01, 0.05
-"""The least that a kernel must stand to gain, as a part of its model's time."""
+_WORTH_SEARCHING = 0.005
+"""The least that a kernel must stand to gain, as a part of its model's time, to climb and to have rivals."""
 _WORTH_A_TRY = 1.15
 """How much slower than the model's favourite a plan may look and still be simulated."""
 
@@ -134,7 +134,7 @@ def search(
         ranked = ranking.best([*(each.family for each in ranked), *streamed])
     explored = _sorted(climb(ranking, each, space.large_steps) for each in ranked[: _part(_FOLDS_EXPLORED, worth)])
     climbers = _unlike(explored)[: _part(_CLIMBERS, worth)]
-    tune = tune and worth > _WORTH_TUNING
+    tune = tune and worth > _WORTH_SEARCHING
     climbed = _sorted(climb(ranking, each, space.neighbours) if each in climbers else each for each in explored)
     climbed = climbed or ranked[:_FOLDS_EXPLORED]
     advance(0.3)
@@ -164,7 +164,7 @@ def search(
 
 def _part(count: int, worth: float) -> int:
     """Most of a search's gain comes early, so its breadth falls slowly with what it is worth."""
-    return math.ceil(count * math.sqrt(worth)) if worth > _WORTH_CLIMBING else 0
+    return math.ceil(count * math.sqrt(worth)) if worth > _WORTH_SEARCHING else 0
 
 
 def _unlike(ranked: list[Candidate]) -> list[Candidate]:
@@ -213,7 +213,7 @@ class _Contest:
         self, problem: Problem, ranking: Ranking, advance: Callable[[float], None], can_emit: CanEmit, worth: float
     ) -> None:
         cores = problem.machine.instances(problem.machine.leaf)
-        self.effort = _EFFORT * max(worth, _WORTH_TUNING) * math.pow(max(1, cores / 64), 0.4)
+        self.effort = _EFFORT * max(worth, _WORTH_SEARCHING) * math.pow(max(1, cores / 64), 0.4)
         self.problem, self.ranking, self.advance, self.can_emit = problem, ranking, advance, can_emit
         self.has_passed_over = False
         """Whether some plan was left out because it could not be emitted."""

@@ -13,7 +13,7 @@ from typing import Any, get_args
 from meshfold.lowering.write_behind import is_written_behind
 from meshfold.plan.grid import Grid
 from meshfold.plan.pins import Pins, changed
-from meshfold.plan.plan import Combine, Deal, Fetcher, Fold, LevelPlan, MeshDimension, Mode, Move, Placement, Plan
+from meshfold.plan.plan import Combine, Deal, Fetcher, LevelPlan, MeshDimension, Mode, Move, Placement, Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Tiling, ceil_div, round_up
 from meshfold.search.bound import Bound
@@ -27,7 +27,6 @@ _SPREADS_OF_OUTER_LEVELS = 3
 _OTHER_LAYS = 3
 """Lays come best first, and those after the first few multicast less."""
 _READERS_OF_A_BANK = 4
-_SPLITS_OF_A_SLAB = 2, 4
 _ALL_WAVES = 1 << 20
 """As an outer level's block, more waves than any inner level has."""
 _FETCHERS: tuple[Fetcher, ...] = ("first", "diagonal", "antidiagonal", "turn", "last")
@@ -47,7 +46,7 @@ class Space:
     def beside_banks(self, tensor: str, slabs: Placement | None = None) -> Iterator[Plan]:
         """Families in which a few cores stand beside each bank, and each streams its own slab of a tensor from it.
 
-        A few may split a slab's loop. If the `slabs` are given, the cores follow them.
+        If the `slabs` are given, the cores follow them.
         """
         problem, machine, leaf = self.problem, self.machine, self.machine.leaf
         load, *others = (each for each in problem.accesses.values() if each.access.tensor == tensor)
@@ -56,15 +55,12 @@ class Space:
         if not is_streamed or not machine.has_packer or len(machine.names) > 2 or self.pins.get("levels", leaf, "fold"):
             return
         most = min(machine.instances(leaf), ceil_div(problem.extents[axis], problem.granules[axis]))
-        counts = [slabs.pitch] if slabs else list(range(banks, banks * _READERS_OF_A_BANK + 1, banks))
-        folds: list[Fold] = [(MeshDimension(axis, count),) for count in counts if count <= most]
-        if counts[0] == banks <= most and load.loops[0] in problem.splittable:
-            folds += [(MeshDimension(load.loops[0], ways), MeshDimension(axis, banks)) for ways in _SPLITS_OF_A_SLAB]
-        yield from filter(None, (self._beside_banks(load, fold) for fold in folds))
+        counts = [round_up(slabs.pitch, banks)] if slabs else range(banks, banks * _READERS_OF_A_BANK + 1, banks)
+        yield from filter(None, (self._beside_banks(load, count) for count in counts if count <= most))
 
-    def _beside_banks(self, load: NamedAccess, fold: Fold) -> Plan | None:
+    def _beside_banks(self, load: NamedAccess, count: int) -> Plan | None:
         problem, machine, leaf = self.problem, self.machine, self.machine.leaf
-        (columns, rows), count = machine.array(leaf).shape, math.prod(dimension.size for dimension in fold)
+        (columns, rows), fold = machine.array(leaf).shape, (MeshDimension(load.access.layout[-1], count),)
         width = max(side for side in range(1, columns + 1) if count % side == 0)
         if count // width > rows:
             return None
@@ -74,8 +70,8 @@ class Space:
             access = problem.accesses[key]
             if (access.access.layout, access.loops) == (load.access.layout, load.loops) and not access.is_store:
                 move = Move(reader, depth=3, ahead=True)
-            elif not access.is_store:  # A multicast reaches scattered cores only all together.
-                move = replace(move, mover=other, fetcher="first", share=("separate",) if fold[1:] else move.share)
+            elif not access.is_store:
+                move = replace(move, mover=other, fetcher="first")
             moves[key] = move
         places = beside_banks(machine, count, machine.network_index(leaf, reader))
         return Plan(

@@ -17,6 +17,9 @@ from meshfold.lowering.subblocks import best_subblock, capacity, given_subblock,
 from meshfold.plan.tiling import Count, Loop, Tiling, ceil_div
 from meshfold.simulator.pricing import TICKS, Price, Pricing
 
+_UNCLIPPED = 0.2
+"""The share of a step's work that does not shrink with its block, as that on a softmax's running figures."""
+
 _PRICES: WeakKeyDictionary[Operation, Price] = WeakKeyDictionary()
 
 
@@ -41,7 +44,7 @@ def passes(tiling: Tiling, loop: Loop, moves_with_it: bool) -> Count:
     return cut.share / cut.block if moves_with_it else cut.trips
 
 
-def visited_share(tiling: Tiling, axis: str) -> Count:
+def visited_share(tiling: Tiling, axis: str, is_clipped: bool = False) -> Count:
     """The part of a loop that may end early which the busiest core runs, or waits through."""
     problem, leaf = tiling.problem, tiling.problem.machine.leaf
     if axis not in problem.stops or problem.stops[axis].lookups:
@@ -62,8 +65,8 @@ def visited_share(tiling: Tiling, axis: str) -> Count:
             middle = (extent + lead) / 2
         ends[other] = np.minimum(middle + block / 2, extent).astype(np.int64) - 1
     # A last block runs to its own end, which lies past the stop unless the blocks line up.
-    step = tiling.block(axis, leaf)
-    return np.clip((stop.evaluate(ends) + (step - _common_step(tiling, axis)) / 2) / problem.extents[axis], 1e-6, 1)
+    overshoot = (tiling.block(axis, leaf) - _common_step(tiling, axis)) / 2 * (_UNCLIPPED if is_clipped else 1)
+    return np.clip((stop.evaluate(ends) + overshoot) / problem.extents[axis], 1e-6, 1)
 
 
 def _common_step(tiling: Tiling, axis: str) -> Count:
@@ -111,7 +114,7 @@ class _Estimator:
         for op in block.ops:
             if isinstance(op, flow.ForOp):
                 axis = op.variable.data
-                self._visit(op.block, (*loops, axis), share * visited_share(tiling, axis))
+                self._visit(op.block, (*loops, axis), share * visited_share(tiling, axis, axis in self.problem.clipped))
             elif isinstance(op, flow.IfOp):
                 masked = _masked_steps(tiling, "".join(loops[-1:]))
                 self._visit(op.block, loops, np.minimum(share, masked / tiling.trips(tiling.steps(loops[-1:]))))
@@ -119,8 +122,10 @@ class _Estimator:
                 self.merge += sum(self._price(each) for each in op.walk() if isinstance(each, flow.ComputeOp))
             elif isinstance(op, flow.PadOp):
                 self._pad(op, loops, share)
-            elif isinstance(op, flow.ComputeOp | flow.MaskOp):
-                axes, price = {extent.axis for extent in op.span.data}, self._price(op)
+            elif isinstance(op, flow.ComputeOp | flow.MaskOp | flow.OverlapOp):
+                price = self._overlap(op) if isinstance(op, flow.OverlapOp) else self._price(op)
+                op = op.groups[1] if isinstance(op, flow.OverlapOp) else op
+                axes = {extent.axis for extent in op.span.data}
                 around = (*tiling.waves(), *tiling.steps(loops))
                 self.cycles = self.cycles + price * share * math.prod(passes(tiling, x, x.axis in axes) for x in around)
                 self.last_step = self.last_step + price
@@ -137,18 +142,36 @@ class _Estimator:
     def _price(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp) -> Count:
         values = self.values | ({symbols.size(op.axis.data): 1} if isinstance(op, flow.PadOp) else {})
         if isinstance(op, flow.ComputeOp):
-            shape = self.tiling.shape(self.buffers[op.pack.slot.data.buffer].layout, self.leaf)
-            rows, columns = np.broadcast_arrays(*map(ceil_div, shape[-2:], unit_of(op, self.problem.machine)))
-            # Many candidates have the same shape. Both sides go in one integer, which NumPy sorts quickly.
-            distinct, which = np.unique(rows << 32 | columns, return_inverse=True)
-            room, given = capacity(op, self.problem), given_subblock(op, self.tiling)
-            best = np.array([given or best_subblock(*divmod(pair, 1 << 32), room) for pair in distinct.tolist()])[which]
-            values = values | {"height": best[..., 0], "width": best[..., 1]}
+            values = values | self._subblock(op)
         if op not in _PRICES:
             _PRICES[op] = self.pricing.price(op, (var("height"), var("width")), var("datapaths"))
         price = _PRICES[op]
         ticks, packing, tail = Expr.evaluate_all((price.ticks, price.packing, price.tail), values)
         return np.maximum(ticks, packing) / TICKS + self._pauses(op, tail / TICKS)
+
+    def _overlap(self, op: flow.OverlapOp) -> Count:
+        leader, follower = op.groups
+        subblock = self._subblock(follower)
+        columns = (
+            self.tiling.shape(self.buffers[packed_by(leader)].layout, self.leaf)[-1] // self.problem.machine.tile[1]
+        )
+        subblock["leading width"] = np.minimum(columns, capacity(leader, self.problem) // subblock["height"])
+        if op not in _PRICES:
+            prices = self.pricing.price_overlap(op, var("height"), (var("leading width"), var("width")))
+            _PRICES[op] = prices[1]._replace(ticks=prices[0].ticks + prices[1].ticks)
+        ticks, tail = Expr.evaluate_all((_PRICES[op].ticks, _PRICES[op].tail), self.values | subblock)
+        pauses = self._pauses(leader, 0.0)
+        self.packing = {packed_by(follower): tail / TICKS}
+        return ticks / TICKS + pauses
+
+    def _subblock(self, op: flow.ComputeOp) -> dict[str, Count]:
+        shape = self.tiling.shape(self.buffers[op.pack.slot.data.buffer].layout, self.leaf)
+        rows, columns = np.broadcast_arrays(*map(ceil_div, shape[-2:], unit_of(op, self.problem.machine)))
+        # Many candidates have the same shape. Both sides go in one integer, which NumPy sorts quickly.
+        distinct, which = np.unique(rows << 32 | columns, return_inverse=True)
+        room, given = capacity(op, self.problem), given_subblock(op, self.tiling)
+        best = np.array([given or best_subblock(*divmod(pair, 1 << 32), room) for pair in distinct.tolist()])[which]
+        return {"height": best[..., 0], "width": best[..., 1]}
 
     def _pauses(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp, tail: Count) -> Count:
         """For the settings and the fence that later passes will put before it, unless it is alone in its loop."""

@@ -7,7 +7,7 @@ the next group can start in the other half of the registers while those are pack
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import FALSE, Expr, ExprLike, ceil_div, expr, maximum, minimum, product, select
 from meshfold.ir.flow import Buffer
-from meshfold.ir.lines import line_of, tested
+from meshfold.ir.lines import excess_of, line_of, tested
 from meshfold.ir.steps import MATRIX, UNPACKER, VECTOR, Step
 from meshfold.lowering.subblocks import divided_dimension, edges_of, unit_of
 from meshfold.machine.machine import Machine
@@ -49,6 +49,15 @@ class _Stages(NamedTuple):
     unpacking: Expr = expr(0)
 
 
+class _Rounds(NamedTuple):
+    """A group's ticks, for all its rounds together."""
+
+    number: Expr
+    computing: Expr
+    packing: Expr
+    last_packing: Expr
+
+
 class Pricing:
     def __init__(
         self, machine: Machine, options: flow.Options, buffers: Mapping[str, Buffer], is_symbolic: bool = False
@@ -75,7 +84,8 @@ class Pricing:
         if op.is_scalar:
             ticks = self._on_processor(op, sizes)
         elif isinstance(op, flow.ComputeOp):
-            ticks, packing, tail = self._group(op, sizes, *map(expr, subblock))
+            _, computing, packing, tail = self._group(op, sizes, *map(expr, subblock))
+            ticks = maximum(computing, packing - tail)
         else:
             ticks = self._fill(op, sizes)
         if not self.machine.has_packer:
@@ -84,6 +94,31 @@ class Pricing:
         runs = minimum(*sizes.values()) > 0
         ticks, packing, tail = (select(runs, x, 0) for x in (ticks + _ticks(self.datapath.setup_cycles), packing, tail))
         return Price(ticks, is_dot, packing, tail)
+
+    def price_overlap(self, op: flow.OverlapOp, height: ExprLike, widths: Sequence[ExprLike]) -> tuple[Price, Price]:
+        """Of each group, for subblocks of one height and of two `widths`. The leader's is what it adds.
+
+        The registers have two halves. So a round is computed while the one before is packed, and no earlier.
+        """
+        sizes = {UNIT: expr(1)} | {extent.axis: extent.size for group in op.groups for extent in group.span.data}
+        leader, follower = (
+            self._group(x, sizes, expr(height), expr(w)) for x, w in zip(op.groups, widths, strict=True)
+        )
+        *stack, rows, _ = self.buffers[op.groups[0].pack.slot.data.buffer].layout
+        slices = product(sizes[axis] for axis in stack) * ceil_div(ceil_div(sizes[rows], self.machine.tile[0]), height)
+        pairs = minimum(leader.number, follower.number) // maximum(slices, 1) * (slices - 1)
+
+        def each(total: Expr, group: _Rounds) -> Expr:
+            return total // maximum(group.number, 1)
+
+        (leading, following), packs = ([each(x[part], x) for x in (leader, follower)] for part in (1, 2))
+        ticks = pairs * (maximum(packs[0], following) + maximum(packs[1], leading))
+        ticks += (leader.number - pairs) * maximum(packs[0], leading)
+        ticks += (follower.number - pairs) * maximum(packs[1], following)
+        ticks += slices * _ticks(self.datapath.fence_cycles) + _ticks(2 * self.datapath.setup_cycles) + leading
+        runs = minimum(*sizes.values()) > 0
+        added, products, tail = (select(runs, x, 0) for x in (ticks - follower.computing, follower.computing, packs[1]))
+        return Price(maximum(added, 0), on_matrix=False), Price(products, True, tail, tail)
 
     def _largest_share(
         self, op: flow.ComputeOp | flow.MaskOp, sizes: Mapping[str, Expr], datapaths: ExprLike
@@ -118,10 +153,7 @@ class Pricing:
             steps += (product(sizes.values()) if is_contraction else lanes) * max(count, 1)
         return steps * each
 
-    def _group(
-        self, op: flow.ComputeOp, sizes: Mapping[str, Expr], height: Expr, width: Expr
-    ) -> tuple[Expr, Expr, Expr]:
-        """Until the last round is computed; all the packing; and that round's."""
+    def _group(self, op: flow.ComputeOp, sizes: Mapping[str, Expr], height: Expr, width: Expr) -> _Rounds:
         target, unit = self.buffers[op.pack.slot.data.buffer], unit_of(op, self.machine)
         stack = product(sizes[axis] for axis in target.layout[:-2])
         down, across = (ceil_div(sizes[axis], edge) for axis, edge in zip(target.layout[-2:], unit, strict=True))
@@ -149,8 +181,7 @@ class Pricing:
         stall = self._pack(target, adding=True) * self.datapath.pack_stall
         stalls = tiles * select(adds, round(stall), 0)
         last_round = minimum(tiles, height * width * (math.prod(unit) // math.prod(self.machine.tile)))
-        computing = maximum(maximum(arithmetic, unpacking) + stalls, (tiles - last_round) * packing_one)
-        return computing, tiles * packing_one, last_round * packing_one
+        return _Rounds(rounds, maximum(arithmetic, unpacking) + stalls, tiles * packing_one, last_round * packing_one)
 
     def _reloading(self, target: Buffer, tiles: Expr, rounds: Expr) -> Expr:
         """Each round sets the unit to copy, fetches its sums back into the registers, and sets the unit again."""
@@ -163,6 +194,8 @@ class Pricing:
             return sum(map(self.pause, tile.find(op, flow.ConfigureOp)))
         modes = [(step.instruction, step.buffers) for step in op.steps if step.is_issued_by_arithmetic]
         changes = sum(mode != before for before, mode in pairwise([*modes[-1:], *modes]))
+        if isinstance(op.parent_op(), flow.OverlapOp):  # Each round sets the unit, both sources and the packer.
+            return _ticks(max(changes, 1) * self.datapath.setting_cycles + 3 * self.datapath.format_cycles)
         return max(changes, any(step.instruction == "reduce" for step in op.steps)) * _ticks(
             self.datapath.setting_cycles
         )
@@ -239,11 +272,30 @@ class Pricing:
         buffer = self.buffers[op.slot.data.buffer]
         work = _ticks(self.units.vector_cycles("index")) + _ticks(self.units.vector_cycles("select"))
         each = max(work, self._unpack(buffer), self._pack(buffer))
+        if isinstance(op, flow.MaskOp) and self.machine.has_packer:
+            # The tiles that the edge does not cross are kept as they are, or packed from one filled register.
+            filling = _ticks(self.units.vector_cycles("fill") + 2 * self.datapath.setting_cycles)
+            crossed = self._crossed(op, buffer, sizes)
+            return crossed * each + (self._tiles(buffer, sizes) - crossed) * self._pack(buffer) + filling
         if isinstance(op, flow.MaskOp):
             return self._tiles(buffer, sizes) * each
         edge = self.machine.tile[buffer.layout[-2:].index(op.axis.data)]
         is_whole = (sizes[op.axis.data] % edge).equals(0)
         return select(is_whole, 0, self._tiles(buffer, {**sizes, op.axis.data: expr(1)}) * each)
+
+    def _crossed(self, mask: flow.MaskOp, buffer: Buffer, sizes: Mapping[str, Expr]) -> Expr:
+        """At most how many tiles its edge passes through."""
+        plane, (height, width) = buffer.layout[-2:], self.machine.tile
+        excess = excess_of(mask.keep.data, plane)
+        assert excess is not None
+        line = line_of(excess, plane)
+        assert line
+        down, across = ceil_div(sizes[plane[0]], height), ceil_div(sizes[plane[1]], width)
+        crossed = down * bool(line.across) + across * bool(line.down)
+        is_diagonal = {*line} == {1, -1} and excess.variables <= set(plane) and not excess.lookups and not excess.dims
+        if is_diagonal and excess.const % width in (0, width - 1):
+            crossed = minimum(down, across)
+        return product(sizes[axis] for axis in buffer.layout[:-2]) * minimum(crossed, down * across)
 
     def _operand_ticks(self, lhs: Buffer, rhs: Buffer) -> tuple[int, int]:
         """To bring each operand of one product into the matrix unit."""

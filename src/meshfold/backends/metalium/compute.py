@@ -16,7 +16,7 @@ from meshfold.backends.names import plain
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import place_of
-from meshfold.ir.expr import Expr, all_of, expr, minimum
+from meshfold.ir.expr import Expr, all_of, ceil_div, expr, maximum, minimum, product
 from meshfold.ir.ranges import bounds
 from meshfold.ir.steps import CONSTANTS, PACKER, SCALAR
 from meshfold.ir.storage import ROWS
@@ -50,8 +50,7 @@ class ComputeWriter(UnpackingWriter):
             elif op in self.spellings:
                 self.next_step |= dict.fromkeys(waiting, self.spellings[op])
                 waiting.clear()
-        masks_by_lines = any(not mask.is_scalar for mask in tile.find(engine, flow.FillOp))
-        self.draws_lines = masks_by_lines or any(each.step.draws_line for each in self.spellings.values())
+        self.draws_lines = any(each.step.draws_line for each in self.spellings.values())
         self.includes.append("meshfold_lines.h" if self.draws_lines else "meshfold_compute.h")
 
     def statement(self, op: Operation) -> None:
@@ -59,6 +58,9 @@ class ComputeWriter(UnpackingWriter):
             case flow.ComputeOp():
                 self.code.line(plain(f"// {op.pack.slot.data.buffer}, from {PureWindowsPath(place_of(op)).name}"))
                 self._group(op)
+            case flow.OverlapOp():
+                with self.code.block(), ExitStack() as scopes:
+                    self._overlap(op, scopes)
             case flow.ConfigureOp():
                 self._configure(op)
             case flow.FenceOp():
@@ -132,13 +134,45 @@ class ComputeWriter(UnpackingWriter):
 
     def _rounds(self, group: flow.ComputeOp, loops: ExitStack) -> None:
         code, target = self.code, self.buffers[group.pack.slot.data.buffer]
-        plane, subblock = target.layout[-2:], group.subblock.data
         counts = self._tile_counts(group, loops)
-        strides = dict(zip(plane, subblock, strict=True))
+        strides = dict(zip(target.layout[-2:], group.subblock.data, strict=True))
         corner = {
             axis: loops.enter_context(code.loop(f"{axis}.at", counts[axis], strides.get(axis, 1)))
             for axis in target.axes
         }
+        self._round(group, corner, counts)
+
+    def _overlap(self, overlap: flow.OverlapOp, scopes: ExitStack) -> None:
+        """A slice is a row of subblocks. The follower's rounds are a slice behind the leader's."""
+        code, (leader, follower) = self.code, overlap.groups
+        counts = self._tile_counts(follower, scopes)
+        *stack, rows, depth = self.buffers[leader.pack.slot.data.buffer].layout
+        columns, (height, _) = self.buffers[follower.pack.slot.data.buffer].layout[-1], follower.subblock.data
+        sides = [*(counts[axis] for axis in stack), ceil_div(counts[rows], height)]
+        slices = code.let("slice.count", product(sides))
+        turns = [ceil_div(counts[x], group.subblock.data[1]) for x, group in ((depth, leader), (columns, follower))]
+        number = scopes.enter_context(code.loop("slice.at", slices + 1))
+        turn = scopes.enter_context(code.loop("turn.at", maximum(*turns)))
+
+        def take_turn(group: flow.ComputeOp, slice_number: Expr, across: str) -> None:
+            corner, rest = {across: turn * group.subblock.data[1]}, slice_number
+            for axis, side in reversed(list(zip((*stack, rows), sides, strict=True))):
+                corner[axis], rest = rest % side * (height if axis == rows else 1), rest // side
+            code.line(plain(f"// {group.pack.slot.data.buffer}, from {PureWindowsPath(place_of(group)).name}"))
+            self._round(group, {axis: code.let(f"{axis}.corner", at) for axis, at in corner.items()}, counts)
+
+        with code.when((number < slices) & (turn < turns[0])):
+            take_turn(leader, number, depth)
+            with code.when(turn.equals(turns[0] - 1)):
+                code.line(f"mark_packed({self.cb(FENCE)});")
+        with code.when((number > 0) & (turn < turns[1])):
+            with code.when(turn.equals(0)):
+                code.line(f"wait_for_mark({self.cb(FENCE)});")
+            take_turn(follower, number - 1, columns)
+
+    def _round(self, group: flow.ComputeOp, corner: dict[str, Expr], counts: dict[str, Expr]) -> None:
+        code, target = self.code, self.buffers[group.pack.slot.data.buffer]
+        plane, subblock = target.layout[-2:], group.subblock.data
         # A subblock that divides the buffer is computed whole, even past the span.
         height, width = (
             code.let(f"{axis}.now", minimum(size, counts[axis] - corner[axis])) if room % size else expr(size)

@@ -39,7 +39,12 @@ FROM_PACKER = {
 _RELU_FROM_PACKER = Call(
     "api/compute/eltwise_unary/relu.h", "relu_max_tile_pack", "relu_max_tile_init_pack", (float_bits(math.inf),)
 )
-ON_SOME_FACES = {"recip": _call("eltwise_unary/recip", "recip"), "rsqrt": Call(_OURS, "rsqrt_faces", "rsqrt_tile_init")}
+FROM_PACKER["mul"] = Call("meshfold_scale.h", "scale_tile_pack", "scale_tile_init_pack")
+ON_SOME_FACES = {
+    "exp": _call("eltwise_unary/exp", "exp"),
+    "recip": _call("eltwise_unary/recip", "recip"),
+    "rsqrt": Call(_OURS, "rsqrt_faces", "rsqrt_tile_init"),
+}
 _FACES = {"row": "VectorMode::R", "column": "VectorMode::C"}
 
 UNARY = {
@@ -106,7 +111,7 @@ def call_for(step: Step, accumulate: str) -> Call | None:
     immediates = [isinstance(operand, Immediate) for operand in step.operands]
     if step.instruction == "fill" or step.form == "uniform":
         return FILL
-    if step.instruction == "exp" and (step.from_packer or step.form):
+    if step.instruction == "exp" and (step.from_packer or step.form in ("fast", "narrow")):
         return _exponential(step)
     if step.from_packer:
         return _RELU_FROM_PACKER if step.is_relu else FROM_PACKER.get(step.instruction)

@@ -17,7 +17,7 @@ from meshfold.ir.lengths import capacity, varies
 from meshfold.ir.module import Role, View
 from meshfold.ir.storage import ROWS
 
-_LOCALS = ("ttnn", "arena", "device", "Arena", "Resident")
+_LOCALS = ("ttnn", "arena", "device", "given", "Arena", "Resident")
 _OWN_NAMES = ("ENTRY", "ENTRIES", "main", "PLANS")
 
 
@@ -123,14 +123,18 @@ def _entry(name: str, entry: str, request: Request, launches: Sequence[Sequence[
     yield f"def {name}({parameters(module, names)}):"
     yield '    """Takes and returns tensors on one device. `upload` makes them, and `download` reads them."""'
     yield from (f"    {line}" for line in lengths.reading(module, names))
+    if written := [key for key in tensors if key in module.written]:
+        yield f"    given = [{', '.join(names[key] for key in written)}]"
     for key, value in module.arguments.items():
         if key not in tensors:
             yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
         else:
             shape = f", {lengths.shape(value.sizes)}" if varies(value.sizes) else ""
-            yield f"    _expect_tensor({key!a}, {names[key]}{shape})"
+            yield f"    {names[key]} = _as_planned({key!a}, {names[key]}{shape})"
     yield f"    device = _device_of({', '.join(names[key] for key in tensors)})"
     yield from (f"    {line}" for line in _launches(entry, request, launches, names, lengths))
+    for place, key in enumerate(written):
+        yield f"    {names[key]} = _written_back({names[key]}, given[{place}])"
     if any(plan.resources.complaints for plans in launches for plan in plans):
         yield "    raise_complaints(device)"
 

@@ -1,7 +1,8 @@
 """Masks and padding on the vector unit. Each keeps the lanes on one side of a straight line, and works in place."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from meshfold.backends.metalium.functions import float_bits
 from meshfold.backends.metalium.resources import EDGE, first_lane, tile_count
@@ -11,7 +12,6 @@ from meshfold.backends.names import plain
 from meshfold.ir import flow
 from meshfold.ir.expr import Expr, var
 from meshfold.ir.lines import excess_of, line_of
-from meshfold.ir.steps import CONSTANTS
 
 
 def mask(op: flow.MaskOp, writer: UnpackingWriter) -> None:
@@ -19,18 +19,39 @@ def mask(op: flow.MaskOp, writer: UnpackingWriter) -> None:
     excess = excess_of(op.keep.data, writer.buffers[op.slot.data.buffer].layout[-2:])
     assert excess is not None
     with writer.code.block():
-        _keep_below(op, excess, {}, writer)
+        writer.code.line(f"start_filling({float_bits(op.fill.data)});")
+        with _each_tile(op, excess, {}, writer) as tile:
+            writer.code.line(f"if (keeps_none{tile.line}({tile.limit})) pack_tile<true>(0, {tile.cb}, {tile.packed});")
+        writer.code.line("tile_regs_release();")
+        _cut(op, excess, {}, writer)
 
 
 def pad(op: flow.PadOp, writer: UnpackingWriter) -> None:
     axis, origin, size = next(extent for extent in op.span.data if extent.axis == op.axis.data)
     writer.code.line(plain(f"// {op.slot.data.buffer} is {op.fill.data:g} past the end of {axis}"))
     with writer.code.when(~(size % EDGE).equals(0)):
-        _keep_below(op, var(axis) - origin - size, {axis: size // EDGE}, writer)
+        _cut(op, var(axis) - origin - size, {axis: size // EDGE}, writer)
 
 
-def _keep_below(op: flow.FillOp, excess: Expr, only: Mapping[str, Expr], writer: UnpackingWriter) -> None:
-    """Keeps the lanes where `excess` is negative. Along the axes of `only`, it visits just that tile."""
+def _cut(op: flow.FillOp, excess: Expr, only: Mapping[str, Expr], writer: UnpackingWriter) -> None:
+    """Of the tiles that the line crosses, keeps the lanes where `excess` is negative."""
+    writer.includes.append("meshfold_masks.h")
+    writer.code.line(f"start_cutting({writer.cb(op.slot.data.buffer)});")
+    with _each_tile(op, excess, only, writer) as tile:
+        writer.code.line(f"cut{tile.line}({', '.join(tile[1:])}, {float_bits(op.fill.data)});")
+
+
+class _Tile(NamedTuple):
+    line: str
+    cb: str
+    unpacked: str
+    packed: str
+    limit: str
+
+
+@contextmanager
+def _each_tile(op: flow.FillOp, excess: Expr, only: Mapping[str, Expr], writer: UnpackingWriter) -> Iterator[_Tile]:
+    """Along the axes of `only`, it visits just that tile."""
     code, slot, span = writer.code, op.slot.data, op.span.data
     buffer = writer.buffers[slot.buffer]
     with ExitStack() as loops:
@@ -38,7 +59,5 @@ def _keep_below(op: flow.FillOp, excess: Expr, only: Mapping[str, Expr], writer:
         for axis in (axis for axis in buffer.axes if axis not in only):
             at[axis] = loops.enter_context(code.loop(f"{axis}.at", tile_count(buffer, axis, span)))
         limit = -excess.substitute(first_lane(buffer, span, at))
-        numbers = ", ".join(map(code.text, (writer.unpack_index(slot, at), writer.pack_index(slot, at), limit)))
-        line = template_of(line_of(excess, buffer.layout[-2:]))
-        cbs = f"{writer.cb(slot.buffer)}, {writer.cb(CONSTANTS)}"
-        code.line(f"keep_below{line}({cbs}, {numbers}, {float_bits(op.fill.data)});")
+        numbers = map(code.text, (writer.unpack_index(slot, at), writer.pack_index(slot, at), limit))
+        yield _Tile(template_of(line_of(excess, buffer.layout[-2:])), writer.cb(slot.buffer), *numbers)

@@ -207,7 +207,7 @@ class _OnVector(Spelling):
         read = [operand.number for operand in step.operands if isinstance(operand, Register)]
         registers = [*read, step.result] if len(read) > 1 else [step.result]  # One operand is changed in place.
         numbers = [float_bits(operand.value) for operand in step.operands if isinstance(operand, Immediate)]
-        if step.from_packer:  # Its call for a maximum with zero has the zero built in.
+        if step.from_packer and step.is_relu:  # Its zero is built in.
             numbers.clear()
         if step.instruction == "index":
             numbers.append(_at_first_lane(self, step.position, at))

@@ -17,7 +17,7 @@ from meshfold.ir.ranges import bounds
 from meshfold.ir.storage import index_at
 from meshfold.ir.walks import TileWalk, Walk
 from meshfold.machine.machine import Machine
-from meshfold.simulator.pricing import TICKS, Pricing
+from meshfold.simulator.pricing import TICKS, Price, Pricing
 from meshfold.simulator.timing.fabric import Fabric
 from meshfold.simulator.timing.tables import TRANSFER, Cause, Kind, Op
 from meshfold.simulator.timing.walks import REQUEST, by_bands, by_runs, by_tiles
@@ -107,16 +107,22 @@ class Assembler:
                 self._staged_transfer(op)
             case flow.ComputeOp() | flow.MaskOp() | flow.PadOp():
                 height, width = op.subblock.data if isinstance(op, flow.ComputeOp) else (1, 1)
-                price = self.pricing.price(op, (height, width), self._datapaths)
-                self._emit(Op.BUSY, Cause.MATRIX if price.on_matrix else Cause.VECTOR, self._value(price.ticks))
-                if price.packing != expr(0):
-                    self._emit(Op.PACK, 0, self._value(price.packing), self._value(price.tail))
+                self._work(self.pricing.price(op, (height, width), self._datapaths))
+            case flow.OverlapOp():
+                (height, _), widths = zip(*(group.subblock.data for group in op.groups), strict=True)
+                for price in self.pricing.price_overlap(op, height, widths):
+                    self._work(price)
             case flow.ConfigureOp() if op.setting.data.part in ("packer", "accumulate", "relu"):
                 self._emit(Op.PACK, 0, self._value(self.pricing.pause(op)), self._value(0))
             case flow.FenceOp() | flow.ConfigureOp():
                 if isinstance(op, flow.FenceOp):
                     self._emit(Op.FENCE, 0)
                 self._emit(Op.BUSY, Cause.VECTOR, self._value(self.pricing.pause(op)))
+
+    def _work(self, price: Price) -> None:
+        self._emit(Op.BUSY, Cause.MATRIX if price.on_matrix else Cause.VECTOR, self._value(price.ticks))
+        if price.packing != expr(0):
+            self._emit(Op.PACK, 0, self._value(price.packing), self._value(price.tail))
 
     def _await(self, transfers: str) -> None:
         has_two_in_flight = self._reads != self._value(Kind.READS.value)

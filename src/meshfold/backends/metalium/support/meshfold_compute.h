@@ -27,6 +27,18 @@ __attribute__((noinline)) inline void wait_for_packer(uint32_t fence) {
     cb_pop_front(fence, 1);
 }
 
+// The two halves of that wait, for work that can go on between them.
+ALWI void mark_packed(uint32_t fence) {
+    cb_reserve_back(fence, 1);
+    cb_push_back(fence, 1);
+}
+
+ALWI void wait_for_mark(uint32_t fence) {
+    cb_wait_front(fence, 1);
+    UNPACK((invalidate_l1_cache()));
+    cb_pop_front(fence, 1);
+}
+
 // The packer goes on only when the unpacker has come this far.
 ALWI void release_packer(uint32_t fence) {
     cb_pop_front(fence, 1);

@@ -44,29 +44,3 @@ inline void line_equals(uint32_t constants, uint32_t result, uint32_t spare, uin
     unary_eq_tile_init();
     unary_eq_tile(result, number);
 }
-
-// Sets a tile's lanes to `fill`, but for those where DOWN * row + ACROSS * column < limit.
-// The unpacker and the packer each count tiles from their own pointer. The packer must be set for `cb`.
-template <int32_t DOWN, int32_t ACROSS>
-inline void keep_below(uint32_t cb, uint32_t constants, int32_t unpacked, int32_t packed, int32_t limit, uint32_t fill) {
-    if (31 * (most(DOWN, 0) + most(ACROSS, 0)) < limit) return;
-    tile_regs_acquire();
-    if (31 * (least(DOWN, 0) + least(ACROSS, 0)) < limit) {
-        reconfig_data_format(constants, constants);
-        line_below<DOWN, ACROSS>(constants, 0, 1, bits_of(limit));
-        reconfig_data_format_srca(cb);
-        copy_init(cb);
-        copy_tile(cb, unpacked, 1);
-        fill_tile_init();
-        fill_tile_bitcast(2, fill);
-        where_tile_init();
-        where_tile<DST_ACCUM_MODE ? DataFormat::Float32 : DataFormat::Float16_b>(0, 1, 2, 0);
-    } else {
-        fill_tile_init();
-        fill_tile_bitcast(0, fill);
-    }
-    tile_regs_commit();
-    tile_regs_wait();
-    pack_tile<true>(0, cb, packed);
-    tile_regs_release();
-}

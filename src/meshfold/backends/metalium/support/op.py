@@ -295,7 +295,8 @@ def _record(device: Any) -> Any:
     return _RECORDS[device.id()]
 
 
-def _expect_tensor(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) -> None:
+def _as_planned(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) -> Any:
+    """The tensor, or a copy of it in the shards that the kernels count on."""
     shape, dtype = shape_in_call or TENSORS[name][0], TENSORS[name][1]
     given = tuple(tensor.shape), tensor.dtype
     is_pages = name in PAGES and given == (_as_pages(name)[0], ttnn.uint32)
@@ -307,7 +308,7 @@ def _expect_tensor(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) 
         place = _as_pages(name)[1] if is_pages else memory_config(name)
         if tensor.layout != ttnn.ROW_MAJOR_LAYOUT or not _lies_as(tensor.memory_config(), place):
             raise ValueError(f"{name} must be in ttnn.ROW_MAJOR_LAYOUT, and lie as op.memory_config({name!r}) says.")
-        return
+        return tensor
     if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [32, 32]:
         raise ValueError(f"{name} must be on the device, in ttnn.TILE_LAYOUT with tiles of 32x32.")
     padded, least = tuple(tensor.padded_shape)[-2:], tuple(-(-side // 32) * 32 for side in (1, 1, *shape)[-2:])
@@ -315,10 +316,15 @@ def _expect_tensor(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) 
         raise ValueError(f"{name} is padded to {padded}, but this was planned for {least}.")
     where, planned = tensor.memory_config(), memory_config(name)
     if _lies_as(where, planned):
-        return
-    if planned.is_sharded():  # The kernels count on which tiles are neighbours.
-        raise ValueError(f"{name} must lie as op.memory_config({name!r}) says. Use ttnn.to_memory_config.")
+        return tensor
     warnings.warn(f"{name} does not lie as op.memory_config({name!r}) says, so the time will differ.", stacklevel=3)
+    return ttnn.to_memory_config(tensor, planned) if planned.is_sharded() else tensor
+
+
+def _written_back(written: Any, given: Any) -> Any:
+    if written is not given:
+        ttnn.copy(written, given)
+    return given
 
 
 def _lies_as(where: Any, planned: Any) -> bool:
