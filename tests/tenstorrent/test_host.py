@@ -62,6 +62,24 @@ def test_an_argument_that_crowds_l1_is_refused_with_a_remedy_that_works(tmp_path
     assert finished.status == 0, finished.output
 
 
+def test_arguments_that_lie_elsewhere_than_planned_are_moved_with_a_warning(tmp_path):
+    @mf.kernel
+    def add_to(x, total):
+        for m, n in mf.grid(m=64, n=64):
+            total[m, n] = total[m, n] + x[m, n]
+
+    a = bf16(64, 64)
+    mf.compile(add_to, a, a, layout={"x": "l1", "total": "l1"}, **TWO_BY_TWO).emit("metalium", tmp_path)
+    finished = run_beside(
+        tmp_path,
+        "x, total = (ttnn.Tensor(list(map(float, np.arange(4096) // 64 * factor)), [64, 64], ttnn.bfloat16, "
+        "ttnn.TILE_LAYOUT, device, ttnn.DRAM_MEMORY_CONFIG) for factor in (1, 2))\n"
+        "op.add_to(x, total)\n"
+        "print('right', (np.array(total.cpu().to_list()).T == 3 * np.arange(64)).all())\n",
+    )
+    assert "the time will differ" in finished.output and "right True" in finished.output, finished.output
+
+
 def test_a_card_with_fewer_cores_names_its_preset(tmp_path):
     a = bf16(13 * 32, 10 * 32)
     mf.compile(elementwise(mf.maximum), a, a, target="blackhole", pin={"fold": "n:10 m:13"}).emit("metalium", tmp_path)
