@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
 C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
-BENCHMARKS := planning ten_times search_quality favourites mesh_limit kernel_speed conformance models language_models onnx_nodes systems cpu spyre_gains metalium_cycles
+BENCHMARKS := versus_experts planning ten_times search_quality favourites mesh_limit kernel_speed conformance models language_models onnx_nodes systems cpu spyre_gains metalium_cycles
 TORCH := torch==2.13.0
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)

@@ -24,3 +24,11 @@ def test_the_two_units_then_run_at_once():
     changes = TWO_BY_TWO["set"] | {"core.vector.from_packer": []}
     in_turn = mf.compile(squashed_product, *tensors, target="wormhole", set=changes, plan=together.plan)
     assert in_turn.timing.cycles - together.timing.cycles == pytest.approx(32 * 17 * 32, rel=0.3)
+
+
+def test_attentions_exponential_runs_under_the_product_that_reads_it():
+    q, pin = bf16(1, 1, 256, 128), {"blocks.m": 256, "blocks.n": 256}
+    settings = {"pin": pin, "accumulate": "bf16", "exp": "fast"}
+    (overlap,) = all_of(after("assign-threads", "attention", q, q, q, **settings), flow.OverlapOp)
+    leader, follower = overlap.groups
+    assert "exp" in on_the_packer(overlap) and leader.pack.slot.data.buffer in follower.contracted
