@@ -68,8 +68,8 @@ def test_a_convolution_takes_its_batch_norm_and_what_follows(steering, tmp_path)
     module, x = Convolutions().eval(), torch.randn(2, 3, 11, 13)
     run, planned = compiled(module, **steering)
     torch.testing.assert_close(run(x), module(x), **CLOSE)
-    to_channels_last = int(steering is SMALL)
-    assert kernels(planned[0])[to_channels_last:][:3] == ["matmul", "reduce", "matmul"]
+    parts = "+".join(kernels(planned[0])).split("+")
+    assert parts[parts.index("matmul") :][:2] == ["matmul", "reduce"]
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_a_cache_is_written_in_place(way, steering):
     for step in range(4):
         torch.testing.assert_close(run(x := torch.randn(3, 16), lengths + step), reference(x, lengths + step), **CLOSE)
     (model,) = planned
-    assert [launch.plan.kernel for launch in model._launches] == ["matmul", "scatter", "scatter", "attention"]
+    assert "+".join(launch.plan.kernel for launch in model._launches) == "matmul+scatter+scatter+attention"
     with pytest.raises(mf.Error, match="outside"):
         run(x, lengths + 4)
 

@@ -72,7 +72,8 @@ def test_activations_are_rounded_alike_on_the_processor_and_the_simulator(storag
     module, x = Feed(), torch.randint(-8, 8, (5, 64)) / 4
     module.up.weight.copy_(torch.randint(-2, 3, (128, 64)) * (torch.rand(128, 64) < 0.1))  # Sums are exact in bf16.
     hidden = torch.from_numpy(as_dtype(storage).round(module.up(x).relu().numpy()))
-    compiled = mf.compile(module, x, storage={"activations": storage}, **steering)
+    apart = {"launches.0.merges": ""}  # What a merged launch passes on is not stored.
+    compiled = mf.compile(module, x, storage={"activations": storage}, pin=apart, **steering)
     torch.testing.assert_close(compiled(x), module.down(hidden), **CLOSE)
 
 
