@@ -82,7 +82,7 @@ def ragged(activation, function):
         shared("multicast", "forward"),
         {"activation": activation},
         NORMALISED if activation == "gelu" else PRODUCT,
-        spelled=("keep_below<0, 1>", "keep_below<1, 0>"),
+        spelled=("cut<0, 1>", "cut<1, 0>"),
     )
 
 
@@ -204,14 +204,14 @@ CASES = {
         {"x": "40x128:bf16"},
         lambda x: x - x.max(0) + x.sum(0),
         {"fold": "n:4"},
-        spelled=("REDUCE_COL", "keep_below<1, 0>"),
+        spelled=("REDUCE_COL", "cut<1, 0>"),
     ),
     "masks": Case(
         device_kernels.masked,
         {"x": "64x64:bf16"},
         masked,
         {"fold": "m:2 n:2"},
-        spelled=("keep_below<-1, 1>", "keep_below<1, -1>", "_lanes.store("),
+        spelled=("cut<-1, 1>", "cut<1, -1>", "_lanes.store("),
     ),
     "positions": Case(
         device_kernels.by_position,
@@ -275,7 +275,7 @@ CASES = {
         {"fold": "head:2 m:2", "blocks.n": 32},
         {"causal": True},
         ATTENDED,
-        spelled=("keep_below",),
+        spelled=("keeps_none", "cut<"),
     ),
     "decode": Case(
         "decode",
