@@ -26,6 +26,7 @@ from versus_ttnn import disturbances
 
 import meshfold as mf
 from meshfold.backends import backend_named
+from meshfold.backends.output import write_files
 from meshfold.calibration.replay import machine_with
 from meshfold.driver import emitting
 from meshfold.report.confidence import accuracy_of
@@ -33,7 +34,6 @@ from meshfold.search.bound import lower_bound
 from meshfold.search.module import PlannedModule
 from meshfold.search.result import total_timing
 from meshfold.simulator.timing.run import run_timing
-from meshfold.support.files import write_files
 
 FAST = {"accumulate": "bf16", "exp": "fast", "no_cache": True}
 LLAMAS = {
