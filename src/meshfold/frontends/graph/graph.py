@@ -213,9 +213,22 @@ class Graph:
     def _map(self, function: str, operands: list[Node], shape: Shape, dtype: DType) -> Node:
         spread = [self.broadcast(each, shape) for each in operands]
         if any(map(self._lies_channels_last, spread)):
-            turned = tuple(map(self.channels_last, spread))
-            return self.channels_first(self.add(Map(turned[0].shape, dtype, turned, function)))
-        return self.add(Map(shape, dtype, tuple(spread), function))
+            return self.channels_first(self._before_swap(function, list(map(self.channels_last, spread)), dtype))
+        return self._before_swap(function, spread, dtype)
+
+    def swapped(self, x: Node, shape: Sequence[Size]) -> Node:
+        """A stack of matrices, with the stack and the rows swapped. Element-wise work on it is done before the swap."""
+        view = self.reshape(self.transpose(x, (1, 0, 2)), shape)
+        self.remarks["swapped", view] = x.shape
+        return view
+
+    def _before_swap(self, function: str, operands: list[Node], dtype: DType) -> Node:
+        shapes = (self.remarks.get(("swapped", each)) for each in operands)
+        if not (shape := next(filter(None, shapes), None)):
+            return self.add(Map(operands[0].shape, dtype, tuple(operands), function))
+        stack, rows, columns = shape
+        before = tuple(self.transpose(self.reshape(each, (rows, stack, columns)), (1, 0, 2)) for each in operands)
+        return self.swapped(self.add(Map(shape, dtype, before, function)), operands[0].shape)
 
     def channels_last(self, x: Node) -> Node:
         return self.transpose(x, [0, *range(2, x.rank), 1])

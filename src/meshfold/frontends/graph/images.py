@@ -6,11 +6,13 @@ Results are still given channels first, as views that the next layer's own trans
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from meshfold.dtypes import f32
 from meshfold.errors import Error
+from meshfold.frontends.graph.fusion import stored
 from meshfold.frontends.graph.graph import Graph, own
 from meshfold.frontends.graph.layers import affine, product
 from meshfold.frontends.graph.nodes import Map, Node, Reindex
@@ -103,22 +105,48 @@ def _by_stretches(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Slidin
     right = _round_up(max(last_end - size, 0), TILE_EDGE)
     lines = _stored(g, g.pad(g.reshape(x, (-1, size)), (0, left), (0, right + -size % aligned)))
 
-    down = Sliding(*(sides[:-1] for sides in sliding))
-    down = Sliding(*((first, *rest) for first, rest in zip((channels, channels, 1, 0, 0, 1), down, strict=True)))
-    down, stretches = down.over_batch(batch), sliding.result[-1] // stretch
-    position, k = own(shape := (math.prod(down.result) * stretches, math.prod(down.window) * piece))
-    line, inside = down.pixel(position // stretches, k // piece)
-    column = position % stretches * stretch * stride + left - lead + k % piece
-    windows = _stored(g, g.reindex(lines, shape, [line, column], inside))
-
-    row, lane, pixel, filter = own(spread := (math.prod(down.window), piece, stretch, filters))
+    row, lane, pixel, filter = own(spread := (channels * math.prod(sliding.window[:-1]), piece, stretch, filters))
     reach = lane - pixel * stride - (lead - before)
     is_tap = (reach >= 0) & (reach < taps * dilation) & (reach % dilation).equals(0)
     shifted = g.reindex(g.reshape(w, (filters, -1, taps)), spread, [filter, row, reach // dilation], is_tap)
-    y = product(g, windows, g.reshape(shifted, (shape[1], stretch * filters)))
+
+    down = Sliding(*(sides[:-1] for sides in sliding))
+    down = Sliding(*((first, *rest) for first, rest in zip((channels, channels, 1, 0, 0, 1), down, strict=True)))
+    pieces = _Pieces(left - lead, stretch * stride, piece, sliding.result[-1] // stretch)
+    gather = _pieces_by_tiles if pieces.step % TILE_EDGE == piece % TILE_EDGE == 0 else _pieces_by_runs
+    y = product(g, gather(g, lines, down.over_batch(batch), pieces), g.reshape(shifted, (-1, stretch * filters)))
     if bias:
         y = g.map("add", y, g.map("copy", g.tile(bias, (stretch * filters,))))
-    return g.channels_first(g.reshape(y, (batch, *sliding.result, filters)))
+    in_order = g.swapped if gather is _pieces_by_tiles else g.reshape
+    return g.channels_first(in_order(y, (batch, *sliding.result, filters)))
+
+
+class _Pieces(NamedTuple):
+    """Of each line of an image."""
+
+    start: int
+    step: int
+    length: int
+    number: int
+
+
+def _pieces_by_runs(g: Graph, lines: Node, down: Sliding, pieces: _Pieces) -> Node:
+    """A row for each stretch of the result, which has its piece of each line that it needs."""
+    position, k = own(shape := (math.prod(down.result) * pieces.number, math.prod(down.window) * pieces.length))
+    line, inside = down.pixel(position // pieces.number, k // pieces.length)
+    column = pieces.start + position % pieces.number * pieces.step + k % pieces.length
+    return _stored(g, g.reindex(lines, shape, [line, column], inside))
+
+
+def _pieces_by_tiles(g: Graph, lines: Node, down: Sliding, pieces: _Pieces) -> Node:
+    """The same as a matrix for each place in a line. Whole lines are gathered, and the pieces are tiles of those."""
+    count, needed = math.prod(down.result), math.prod(down.window)
+    whole = (pieces.number - 1) * pieces.step + pieces.length
+    position, k = own(shape := (count, needed * whole))
+    line, inside = down.pixel(position, k // whole)
+    gathered = _stored(g, g.reindex(lines, shape, [line, pieces.start + k % whole], inside))
+    place, position, k = own(stack := (pieces.number, count, needed * pieces.length))
+    return g.reindex(gathered, stack, [position, k // pieces.length * whole + place * pieces.step + k % pieces.length])
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -132,8 +160,8 @@ def _pixels(g: Graph, x: Node, sliding: Sliding) -> Node:
     may want it in tiles. If none does, whatever computes the image writes this copy alone.
     """
     turned = g.channels_last(x)
-    if isinstance(turned, Reindex) and not turned.is_constant:
-        g.barriers.add(turned)
+    if isinstance(stored(turned), Reindex) and not turned.is_constant:
+        g.barriers.add(stored(turned))
     elif not sliding.is_pointwise:
         turned = _stored(g, turned)
     return g.reshape(turned, (-1, x.shape[1]))

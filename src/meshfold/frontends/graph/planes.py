@@ -11,6 +11,8 @@ from meshfold.ir.attributes import AccessAttr
 from meshfold.ir.walks import run_walk
 
 TILE_EDGE = 32
+_WIDEST_BLOCK = 1024
+"""No run is longer than a block is wide."""
 Site = tile.LoadOp | tile.StoreOp
 
 
@@ -20,7 +22,7 @@ def plane_for(access: Access, body: Body) -> tuple[str, ...]:
 
     def lanes_per_request(axis: str) -> tuple[float, int]:
         walk = run_walk(access.index[0], access.valid, axis, body.extents)
-        return max(1, walk.period / max(1, abs(walk.step))) * (walk.step != 0), body.extents[axis]
+        return max(1, min(walk.period, _WIDEST_BLOCK) / max(1, abs(walk.step))) * (walk.step != 0), body.extents[axis]
 
     def fitness_for_rows(axis: str) -> tuple[bool, int]:
         return multiplies or axis in body.grid, body.extents[axis]
