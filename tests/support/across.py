@@ -35,6 +35,17 @@ class Gated(nn.Module):
         return self.down(functional.silu(self.gate(x)) * self.up(x))
 
 
+class Branches(nn.Module):
+    """The second branch can start before the first one's norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.norm, self.narrow = nn.Linear(256, 192), nn.LayerNorm(192), nn.Linear(256, 64)
+
+    def forward(self, x):
+        return self.norm(self.wide(x)).T @ self.narrow(x).relu()
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -82,5 +93,6 @@ EXAMPLES = {
         FAST | {"storage": "bfp8"},
         ("bands.read", "bands.fill", "relu_max_tile_pack", "Shards<"),
     ),
+    "side-by-side": Example(Branches, (64, 256), {"pin": {"launches.2.beside": 2}}, ("_launch_together({0:",), "3x2"),
     "weights-laid-out": Example(lambda: nn.Linear(512, 768), (32, 512), {"storage": "bfp8"}, ("in_dram=True",), "4x3"),
 }

@@ -54,6 +54,11 @@ class Backend:
         return getattr(self._package, "TAKES_RESIDENT_TENSORS", True)
 
     @property
+    def starts_launches_together(self) -> bool:
+        """Any other makes them one after another, which gives the same values."""
+        return getattr(self._package, "STARTS_LAUNCHES_TOGETHER", False)
+
+    @property
     def takes_entries(self) -> bool:
         """Whether it writes a Module's several entries together. Otherwise each gets a folder of its own."""
         return getattr(self._package, "TAKES_ENTRIES", False)

@@ -25,10 +25,11 @@ class Turn(NamedTuple):
 
 def turns(module: Module) -> list[Turn]:
     lifetimes, made, temporaries = module.lifetimes, module.made, module.having(Role.TEMPORARY)
-    found = []
+    found, unused = [], set(made)
     for number, launch in enumerate(module.launches):
         tensors = [launch.bound[own] for own in launch.kernel.tensors]
-        fresh = [name for name in dict.fromkeys(tensors) if name in made and lifetimes[name].first == number]
+        fresh = [name for name in dict.fromkeys(tensors) if name in unused]
+        unused.difference_update(fresh)
         kept = {launch.bound[own] for own in launch.bound if not is_overwritten(launch.kernel, own)}
         # A view may be only a part of its tensor.
         kept |= {launch.bound[own] for own in launch.views}

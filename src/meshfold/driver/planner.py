@@ -32,6 +32,7 @@ from meshfold.search.module import PlannedModule, most_starved_first, plan_memor
 from meshfold.search.placements import EVERY_TENSOR, Boundary
 from meshfold.search.ranges import in_ranges
 from meshfold.search.result import PlannedLaunch
+from meshfold.search.side_by_side import side_by_side
 from meshfold.search.steering import Steering
 from meshfold.support.files import read_text
 
@@ -92,7 +93,8 @@ class Planner:
             bound = launch.bound.items()
             examples = {own: launch.seen(own, module.examples[name]) for own, name in bound if name in module.examples}
             launches[number] = with_integers(planned, examples)
-        return PlannedModule(module, self.machine, memory, tuple(map(launches.__getitem__, sorted(launches))))
+        in_order = tuple(map(launches.__getitem__, sorted(launches)))
+        return self._side_by_side(PlannedModule(module, self.machine, memory, in_order))
 
     def plan_launch(self, launch: Launch, number: int = 0, tensors: Mapping[str, Array] | None = None) -> PlannedLaunch:
         """A launch of no Module. The integers among `tensors` are what its lookups are timed on."""
@@ -105,6 +107,19 @@ class Planner:
         options = replace(self.options, fidelity=fidelity or self.options.fidelity)
         problem = Problem.of(kernel, self.machine, options, self.backend.instructions)
         return within_buffer_limit(replace(problem, foreign_bytes=foreign_bytes, given_storage=storage or {}))
+
+    def _side_by_side(self, planned: PlannedModule) -> PlannedModule:
+        may_choose = self._is_unsteered and self.settings.tune and self.backend.starts_launches_together
+        try:
+            return planned.with_launches(side_by_side(planned.module, planned.launches, may_choose))
+        except Infeasible:  # Results that are made earlier leave a launch too little room.
+            if not may_choose:
+                raise
+            return planned
+
+    @property
+    def _is_unsteered(self) -> bool:
+        return not (self.settings.baseline or self.replay is not None or self.settings.pin)
 
     def _resident_bytes(self, across: Across, seen: Sequence[Mapping[str, Storage]]) -> dict[str, int]:
         holder, sizes = self.machine.holder and self.machine.memory(self.machine.holder).name, dict[str, int]()
@@ -128,8 +143,7 @@ class Planner:
 
     def _free_weights(self, module: Module, seen: Sequence[Mapping[str, Storage]]) -> set[str]:
         """Those whose pages the search chooses, as the back end writes them out ahead of time."""
-        is_steered = self.settings.baseline or self.replay is not None or self.settings.pin
-        if is_steered or not self.backend.writes_weights or len(self.machine.names) > 2:
+        if not self._is_unsteered or not self.backend.writes_weights or len(self.machine.names) > 2:
             return set()
         streamed = streamed_weights(module, self.machine, self.options, seen)
         return {name for name in streamed if self.layouts.get(name, self.layouts.get(EVERY_TENSOR, "free")) == "free"}

@@ -57,6 +57,12 @@ class Launch:
     when: Expr = TRUE
     """The lengths for which it is made. Launches that follow each other share out the range of one."""
     entry: str = ""
+    beside: int = 0
+    """It starts with the launch so many before it."""
+
+    @property
+    def written(self) -> set[str]:
+        return {self.bound[own] for own in self.kernel.outputs}
 
     def is_made_at(self, lengths: Lengths) -> bool:
         """A length that is left out is at its maximum."""
@@ -208,16 +214,24 @@ class Module:
             )
 
     @property
+    def groups(self) -> dict[int, list[int]]:
+        """The numbers of the launches that start together, by the first of them."""
+        groups: dict[int, list[int]] = {}
+        for number, launch in enumerate(self.launches):
+            groups.setdefault(number - launch.beside, []).append(number)
+        return groups
+
+    @property
     def lifetimes(self) -> dict[str, Lifetime]:
         """Of the variables that some launch binds. Only a temporary is ever let go."""
         uses: dict[str, list[int]] = {}
         for number, launch in enumerate(self.launches):
             for name in launch.bound.values():
-                uses.setdefault(name, []).append(number)
+                uses.setdefault(name, []).extend([number - launch.beside, number])
         end, found = len(self.launches) - 1, {}
         for name, numbers in uses.items():
             role = self.variables[name].role
-            first = numbers[0] if role in (Role.TEMPORARY, Role.OUTPUT) else 0
+            first = min(numbers) if role in (Role.TEMPORARY, Role.OUTPUT) else 0
             found[name] = Lifetime(first, numbers[-1] if role is Role.TEMPORARY else end)
         return found
 

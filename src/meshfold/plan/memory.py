@@ -23,7 +23,7 @@ class MemoryPlan:
     def foreign_bytes(self, number: int, launch: Launch) -> int:
         """The part of the resident arena that is in use during a launch, and is not for its own tensors."""
         own = sum(self.resident.sizes.get(name, 0) for name in set(launch.bound.values()))
-        return self.resident.depths[number] - own
+        return max(self.resident.depths[number], self.resident.depths[number - launch.beside]) - own
 
 
 def storage_in(launch: Launch, storage: Mapping[str, Storage], machine: Machine) -> dict[str, Storage]:

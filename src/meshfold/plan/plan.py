@@ -141,6 +141,8 @@ class Plan:
     tensors: dict[str, Placement]
     merges: Annotated[tuple[Positive, ...], BeforeValidator(_numbers), _spaced] = ()
     """The later launches of a model that it carries out too, each counted from its own before any merging."""
+    beside: Natural = 0
+    """It starts with the launch so many before it, on other cores."""
 
     def as_table(self) -> Any:
         return documents.adapter(Plan).dump_python(self, mode="json")

@@ -33,8 +33,11 @@ def describe_layers(planned: PlannedModule) -> str:
     ]
     if not planned.module.launches[0].entry:
         summary += describe_choices(planned.choices)
-    if resident:
-        summary.append(("scratchpad", f"{amount(resident)} of each holds tensors between launches"))
+    if resident and machine.holder:
+        memory = machine.memory(machine.holder).name
+        summary.append(("scratchpad", f"{amount(resident)} of each {memory} holds tensors between launches"))
+    if guests := sum(bool(each.plan.beside) for each in launches):
+        summary.append(("together", f"{guests} launches start with earlier ones. The table has each one's time alone"))
     lines = [
         f"{name} on {machine.name}: {len(launches)} launches of {len({id(x) for x in launches})} kernels",
         *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),

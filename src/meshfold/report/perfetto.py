@@ -43,6 +43,7 @@ def trace_json(launches: Sequence[PlannedLaunch], labels: Sequence[str]) -> str:
                     events.append(_slice(CAUSES[cause].name, processes[place], threads[kind, number], first, last))
         start = end
     remark = "simulated" + ("" if is_complete else f"; each launch is cut off after {MOST_SPANS:,} slices")
+    remark += "; launches that start together are shown in turn" * any(launch.together for launch in launches)
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"method": remark}})
 
 

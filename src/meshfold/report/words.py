@@ -103,6 +103,8 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[Row]:
         )
     if level.at:
         yield "places", " ".join(f"{x}x{y}" for x, y in level.at)
+    if nest.plan.beside:
+        yield "beside", f"it starts with the launch {nest.plan.beside} before it"
     if level.registers:
         shape = "{} rows by {} vectors of sums" if nest.machine.is_native else "{} by {} tiles of sums"
         yield "registers", shape.format(*level.registers)

@@ -84,17 +84,17 @@ class _Merger:
         return [number for number in free if self._can_move(number, to=parts[0])]
 
     def _can_move(self, number: int, to: int) -> bool:
-        writes = _written(self.launches[number])
+        writes = self.launches[number].written
         for name in self.launches[number].bound.values():
             between = (other for other in self.uses[name] if to < self.places[other] < number)
-            if any(name in writes or name in _written(self.launches[other]) for other in between):
+            if any(name in writes or name in self.launches[other].written for other in between):
                 return False
         return True
 
     def joined(self, launch: Launch, parts: Sequence[int], number: int) -> Launch | None:
         later = self.launches[number]
-        passed = _written(launch).intersection(later.bound.values())
-        if len(passed) > 1 or not _written(later).isdisjoint(launch.bound.values()):
+        passed = launch.written.intersection(later.bound.values())
+        if len(passed) > 1 or not later.written.isdisjoint(launch.bound.values()):
             return None
         if passed:
             (name,) = passed
@@ -115,7 +115,3 @@ class _Merger:
         return replace(
             second, kernel=known[0], bound=bound, labels=tuple(dict.fromkeys([*first.labels, *second.labels]))
         )
-
-
-def _written(launch: Launch) -> set[str]:
-    return {launch.bound[own] for own in launch.kernel.outputs}

@@ -73,6 +73,19 @@ class PlannedModule:
     def _pairs(self) -> list[tuple[Launch, PlannedLaunch]]:
         return list(zip(self.module.launches, self.launches, strict=True))
 
+    def with_launches(self, launches: Sequence[PlannedLaunch]) -> "PlannedModule":
+        """If some now start earlier, their results live longer. Raises Infeasible if another then lacks room."""
+        if not any(planned.plan.beside for planned in launches):
+            return self
+        pairs = list(zip(self.module.launches, launches, strict=True))
+        module = replace(self.module, launches=[replace(x, beside=planned.plan.beside) for x, planned in pairs])
+        memory, foreign = plan_memory(module, self.memory.storage, self.memory.resident.sizes), Counter[int]()
+        for number, planned in enumerate(launches):
+            foreign[id(planned)] = max(foreign[id(planned)], memory.foreign_bytes(number, module.launches[number]))
+        distinct = {id(planned): planned for planned in launches}
+        moved = {key: planned.leaving_room(foreign[key]) for key, planned in distinct.items()}
+        return replace(self, module=module, memory=memory, launches=tuple(moved[id(x)] for x in launches))
+
     def home_bytes(self) -> int:
         """The most of the home memory that is in use at once, with the padding of tiles and of banks."""
         home = self.machine.memory(self.machine.home)

@@ -10,12 +10,16 @@ from meshfold.machine.schema import Position
 
 
 @lru_cache(maxsize=64)
-def beside_banks(machine: Machine, count: int, network_index: int) -> tuple[Position, ...]:
+def beside_banks(
+    machine: Machine, count: int, network_index: int, taken: frozenset[Position] = frozenset()
+) -> tuple[Position, ...]:
     """Instance i reads bank i, going round. Each takes the free core whose route is least loaded, then shortest."""
     leaf, network = machine.leaf, machine.network(machine.leaf, network_index)
     banks, routers = machine.bank_positions(machine.home, network_index), machine.routers(leaf)
     columns, rows = machine.array(leaf).positions
-    free = {(x, y): (column, row) for y, row in enumerate(rows) for x, column in enumerate(columns)}
+    free = {
+        (x, y): (column, row) for y, row in enumerate(rows) for x, column in enumerate(columns) if (x, y) not in taken
+    }
     routes = {(bank, at): links_between(network, routers, bank, free[at]) for bank in set(banks) for at in free}
     # What a bank sends to all its readers fits any link, so only other banks' loads crowd a route.
     loads, places = np.zeros((len(banks), 4 * routers[0] * routers[1])), []

@@ -56,11 +56,25 @@ class PlannedLaunch:
     lowered: Program | None = field(default=None, repr=False, compare=False)
     written: Kernel | None = field(default=None, repr=False, compare=False)
     """The kernel as its front end made it, before its arithmetic was rewritten for the machine."""
+    together: int = 0
+    """If others start with it, the cycles until all have ended. Each one's own timing is that of it alone."""
+
+    @property
+    def cycles_in_sequence(self) -> int:
+        return 0 if self.plan.beside else self.together or self.timing.cycles
 
     @cached_property
     def program(self) -> Program:
         """A processor runs without it, so there it is made only on demand."""
         return self.lowered or lower(self.problem, self.plan)
+
+    def leaving_room(self, foreign_bytes: int) -> "PlannedLaunch":
+        """With its buffers above at least so much of other launches' tensors. That does not change its time."""
+        if (more := foreign_bytes - self.problem.foreign_bytes) <= 0:
+            return self
+        problem = replace(self.problem, foreign_bytes=foreign_bytes)
+        timing = replace(self.timing, scratchpad_bytes=self.timing.scratchpad_bytes + more)
+        return replace(self, problem=problem, timing=timing, lowered=lower(problem, self.plan))
 
     def at(self, lengths: Lengths) -> "PlannedLaunch":
         """With numbers in place of its run-time lengths. It is not timed again."""
@@ -84,13 +98,14 @@ def total_timing(launches: Sequence[PlannedLaunch]) -> Timing:
     if len(parts) == 1:
         return parts[0]
     machine = launches[0].problem.machine
-    gaps = round((len(parts) - 1) * machine.header.gap_cycles)
-    cycles = sum(part.cycles for part in parts) + gaps
+    gaps = round(sum(not launch.plan.beside for launch in launches[1:]) * machine.header.gap_cycles)
+    cycles = sum(launch.cycles_in_sequence for launch in launches) + gaps
+    added = cycles - sum(part.cycles for part in parts)
     return Timing(
         cycles=cycles,
-        seconds=sum(part.seconds for part in parts) + machine.seconds(gaps),
+        seconds=sum(part.seconds for part in parts) + machine.seconds(added),
         bound_cycles=sum(part.bound_cycles for part in parts),
-        model_cycles=sum(part.model_cycles for part in parts) + gaps,
+        model_cycles=sum(part.model_cycles for part in parts) + added,
         utilization=sum(part.utilization * part.cycles for part in parts) / cycles,
         dram_bytes=sum(part.dram_bytes for part in parts),
         scratchpad_bytes=max(part.scratchpad_bytes for part in parts),

@@ -17,7 +17,7 @@ from meshfold.ir.flow import Program
 from meshfold.ir.text import to_text
 from meshfold.plan.problem import Problem
 
-LEGALIZES = TAKES_ENTRIES = TAKES_VIEWS = WRITES_WEIGHTS = True
+LEGALIZES = STARTS_LAUNCHES_TOGETHER = TAKES_ENTRIES = TAKES_VIEWS = WRITES_WEIGHTS = True
 
 __all__ = ["INSTRUCTIONS", "check", "check_program", "emit", "generator_source"]
 

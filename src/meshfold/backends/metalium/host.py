@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshfold.backends.coverage import turns
 from meshfold.backends.metalium.obstacles import offsets_in_arena
-from meshfold.backends.metalium.processors import Placement
+from meshfold.backends.metalium.processors import Placement, rectangles
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
 from meshfold.backends.metalium.weights import allocated_shape, page_counts, starts_as_zeros
 from meshfold.backends.names import identifiers, literal, names_in, plain
@@ -96,6 +96,7 @@ def _plan(plan: Emitted) -> Iterator[str]:
     yield f"    folder={plan.folder!r},"
     yield f"    simulated_cycles={round(plan.cycles)},"
     yield f"    grid=({resources.columns}, {resources.rows}),"
+    yield f"    cores={rectangles(resources.cores)},"
     yield f"    addressed={tuple(map(int, resources.addressed))},"
     yield "    kernels=["
     for file, tensors, placement in plan.kernels:
@@ -155,19 +156,24 @@ def _launches(
     if has_arena := not offsets.keys().isdisjoint(module.made):
         machine = launches[0][0].resources.machine
         yield f"arena = Arena({machine.instances(machine.leaf)}, device)"
-    numbers = [number for number, launch in enumerate(request.module.launches) if launch.entry == entry]
-    depth = 0
-    for number, launch, turn in zip(numbers, module.launches, turns(module), strict=True):
-        if has_arena and resident.depths[number] != depth:
-            yield f"arena.resize({(depth := resident.depths[number])})"
-        for key in turn.made:
+    first = next((number for number, launch in enumerate(request.module.launches) if launch.entry == entry), 0)
+    depth, groups, all_turns = 0, module.groups, turns(module)
+
+    def tensors_of(number: int) -> str:
+        return f"[{', '.join(names[key] for key in all_turns[number].tensors)}]"
+
+    for number, launch in enumerate(module.launches):
+        if has_arena and resident.depths[first + number] != depth:
+            yield f"arena.resize({(depth := resident.depths[first + number])})"
+        group = groups.get(number, [])
+        for key, turn in ((key, all_turns[member]) for member in group for key in all_turns[member].made):
             make = "_zeros" if key in turn.cleared else "_empty"
             made = f"{make}({key!a}, {lengths.shape(allocated_shape(request, key))}, {_type(request, key)}, device)"
             yield f"{names[key]} = {f'Resident(arena, {offsets[key]})' if key in offsets else made}"
-        passed = [
-            f"[{', '.join(names[key] for key in turn.tensors)}]",
-            *map(lengths.names.__getitem__, launch.kernel.dims),
-        ]
-        yield from lengths.launching(launch, f"_launch({number}, {', '.join(passed)})")
-        if turn.dropped:
-            yield f"del {', '.join(names[key] for key in turn.dropped)}"
+        if len(group) > 1:
+            yield f"_launch_together({{{', '.join(f'{first + each}: {tensors_of(each)}' for each in group)}}})"
+        elif group:
+            passed = [tensors_of(number), *map(lengths.names.__getitem__, launch.kernel.dims)]
+            yield from lengths.launching(launch, f"_launch({first + number}, {', '.join(passed)})")
+        if dropped := all_turns[number].dropped:
+            yield f"del {', '.join(names[key] for key in dropped)}"

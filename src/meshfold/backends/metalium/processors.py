@@ -1,7 +1,7 @@
 """Which of a core's processors runs each engine. That decides its NoC, and may differ from core to core."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from itertools import product
 
 from meshfold.backends.metalium.resources import Resources
@@ -18,7 +18,7 @@ def place_engines(resources: Resources) -> dict[flow.EngineOp, Placement]:
     placements: dict[flow.EngineOp, Placement] = {}
     for op in resources.program.engines:
         cores = defaultdict(list)
-        for core in _cores(resources):
+        for core in resources.cores:
             cores[_processor(op.engine.data, core, resources)].append(core)
         placements[op] = {processor: rectangles(each) for processor, each in cores.items()}
     return placements
@@ -28,15 +28,11 @@ def has_a_processor_each(resources: Resources) -> bool:
     """Whether, on every core, each engine can have a processor to itself."""
     engines = [op.engine.data for op in resources.program.engines]
     is_uniform = all(engine.network.is_const for engine in engines)
-    for core in [(0, 0)] if is_uniform else _cores(resources):
+    for core in [(0, 0)] if is_uniform else resources.cores:
         wanted = {_processor(engine, core, resources) for engine in engines}
         if len(wanted) < len(engines) or not wanted <= {"compute", "noc0", "noc1"}:
             return False
     return True
-
-
-def _cores(resources: Resources) -> Iterator[tuple[int, int]]:
-    return product(range(resources.columns), range(resources.rows))
 
 
 def _processor(engine: flow.Engine, core: tuple[int, int], resources: Resources) -> str:

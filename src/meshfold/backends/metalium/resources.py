@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -124,6 +125,13 @@ class Resources:
         has_shards = any(is_sharded(home, machine) for home in self.homes.values())
         self.addressed = (columns, rows) if has_shards else (self.columns, self.rows)
         """The columns and rows of cores whose coordinates its kernels are given."""
+
+    @property
+    def cores(self) -> list[tuple[int, int]]:
+        """Those that get its buffers and kernels. A multicast to scattered cores reaches all that lie between."""
+        if self.places and not self.flags:
+            return list(self.places.values())
+        return list(product(range(self.columns), range(self.rows)))
 
     @property
     def first_length(self) -> int:

@@ -43,15 +43,24 @@ class _Scope:
 class Assembler:
     """Jumps are relative, so that code can be hoisted in front of them."""
 
-    def __init__(self, program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        program: flow.Program,
+        machine: Machine,
+        fabric: Fabric,
+        integers: Mapping[str, Array],
+        first_integer: int,
+        transfers: list[np.void],
+    ) -> None:
+        """Its integers lie from `first_integer` on, and it appends to `transfers`."""
         self.machine, self.fabric, self.homes, self.buffers = machine, fabric, program.homes, program.buffers
-        starts = accumulate((table.size for table in integers.values()), initial=1)
+        starts = accumulate((table.size for table in integers.values()), initial=first_integer)
         self.first_integer = dict(zip(integers, starts, strict=False))
         self.semaphores = list(program.semaphores)
         self.pricing = Pricing(machine, program.options.data, self.buffers)
         self.registers: dict[object, int] = {}
         """By the variable's name, the constant's value, or a number of no meaning."""
-        self.transfers: list[np.void] = []
+        self.transfers = transfers
         self.cursors: list[tuple[str, str]] = []
         """The queue and end of each cursor of the engine that was assembled last."""
         self._scopes: list[_Scope] = []

@@ -1,6 +1,6 @@
 """Runs the event loop for a Program, and reads off where the time went."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing.energy import estimate_energy
 from meshfold.simulator.timing.fabric import fabric_of
 from meshfold.simulator.timing.loop import advance
-from meshfold.simulator.timing.state import initial_state
+from meshfold.simulator.timing.state import Run, initial_state
 from meshfold.simulator.timing.tables import BANK_BYTES, BURST, ISSUED, QUEUED, SPAN, SPANS, Cause, State
 
 MOST_SPANS = 400_000
@@ -65,15 +65,23 @@ class Recording(NamedTuple):
 
 def run_timing(program: flow.Program, machine: Machine, integers: Mapping[str, Array] | None = None) -> Trace:
     """Without `integers`, loops whose ends are looked up run in full, and such addresses are scattered."""
-    state, kinds = initial_state(program, machine, fabric_of(machine), integers or {})
+    state, kinds = initial_state([Run(program, integers or {})], machine, fabric_of(machine))
     return _trace(_run(state), kinds, machine)
+
+
+def time_together(runs: Sequence[Run], machine: Machine) -> float:
+    """The cycles until all have ended. Each must name its cores, and not multicast."""
+    finished = _run(initial_state(runs, machine, fabric_of(machine))[0]).engines["finished"]
+    if finished.min() < 0:
+        raise Fault(f"deadlock: one of {', '.join(run.program.title.data for run in runs)} is left waiting")
+    return float(finished.max())
 
 
 def record_timing(
     program: flow.Program, machine: Machine, integers: Mapping[str, Array], most_instances: int
 ) -> Recording:
     """Spans are kept for the engines of so many instances of each level, spread evenly."""
-    state, kinds = initial_state(program, machine, fabric_of(machine), integers)
+    state, kinds = initial_state([Run(program, integers)], machine, fabric_of(machine))
     for members in kinds.values():
         picks = np.linspace(members.start, members.stop - 1, min(most_instances, members.stop - members.start))
         state.engines["span"][picks.round().astype(int)] = 0

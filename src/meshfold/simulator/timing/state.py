@@ -1,7 +1,8 @@
-"""A Program on a machine, as the tables that the event loop starts from."""
+"""Programs on a machine, as the tables that the event loop starts from."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,79 +15,106 @@ from meshfold.simulator.timing.fabric import Fabric
 from meshfold.simulator.timing.tables import ACTOR, CURSOR, ENGINE, INSTRUCTION, ORDER, SPAN, TRANSFER, State
 
 
-def initial_state(
-    program: flow.Program, machine: Machine, fabric: Fabric, integers: Mapping[str, Array]
-) -> tuple[State, dict[str, slice]]:
-    instances, assembler = Instances(machine), Assembler(program, machine, fabric, integers)
-    endpoints = _endpoints(program, instances, fabric)
-    semaphores = np.zeros((len(endpoints), max(1, len(assembler.semaphores))), np.int64)
-    code: list[Instruction] = []
-    tables, cursors, kinds, count = [], _Cursors(), {}, 0
-    for op in program.engines:
-        engine, numbers = op.engine.data, instances.running(op.engine.data)
+class Run(NamedTuple):
+    program: flow.Program
+    integers: Mapping[str, Array]
+
+
+def initial_state(runs: Sequence[Run], machine: Machine, fabric: Fabric) -> tuple[State, dict[str, slice]]:
+    """Several Programs run at once, each on the cores that it names. The kinds of engine are the last one's."""
+    tables = _Tables(machine, fabric, max(1, *(len(run.program.semaphores) for run in runs)))
+    kinds = [tables.add(*run) for run in runs][-1]
+    return tables.state(), kinds
+
+
+class _Tables:
+    def __init__(self, machine: Machine, fabric: Fabric, semaphores: int) -> None:
+        self.machine, self.fabric, self.semaphores, self.instances = machine, fabric, semaphores, Instances(machine)
+        self.code: list[Instruction] = []
+        self.transfers: list[np.void] = []
+        self.engines: list[Array] = []
+        self.registers: list[Array] = []
+        self.integers, self.endpoints, self.cursors = [np.zeros(1, np.int64)], [fabric.endpoints], _Cursors()
+
+    def add(self, program: flow.Program, integers: Mapping[str, Array]) -> dict[str, slice]:
+        first_integer = sum(map(len, self.integers))
+        assembler = Assembler(program, self.machine, self.fabric, integers, first_integer, self.transfers)
+        self.integers += [table.ravel() for table in integers.values()]
+        first_endpoint, kinds = self._place(program.engines[0].engine.data), {}
+        for op in program.engines:
+            engine, first = op.engine.data, sum(map(len, self.engines))
+            self.engines.append(table := self._rows(engine, first_endpoint))
+            self.code += assembler.assemble(op)
+            buffers = [(assembler.buffers[name], end) for name, end in assembler.cursors]
+            uses = [(b, end, self.instances.within(b.level, engine.level)) for b, end in buffers]
+            table["cursors"] = self.cursors.add(first, table["instance"], uses, queues_of=first_endpoint)
+            kinds[f"{engine.level}.{engine.name}"] = slice(first, first + len(table))
+        self.registers += [self._registers(op.engine.data, assembler) for op in program.engines]
+        return kinds
+
+    def _place(self, engine: flow.Engine) -> int:
+        """Cores that stand elsewhere than their positions say have endpoints of their own. Returns the first."""
+        if not engine.places:
+            return 0
+        array, first = self.machine.array(engine.level), sum(map(len, self.endpoints))
+        numbers = np.arange(array.count)
+        numbers[self.instances.running(engine)] = [y * array.shape[0] + x for x, y in engine.places]
+        self.endpoints.append(self.fabric.endpoints[self.fabric.first_instance[engine.level] + numbers])
+        return first
+
+    def _rows(self, engine: flow.Engine, first_endpoint: int) -> Array:
+        numbers = self.instances.running(engine)
         table = np.zeros(len(numbers), ENGINE)
-        table["level"], table["instance"], table["pc"] = machine.depth(engine.level), numbers, len(code)
-        table["endpoint"] = (len(fabric.endpoints) if engine.places else fabric.first_instance[engine.level]) + numbers
-        table["network"] = engine.network.evaluate(instances.coordinates(engine.level, numbers))
-        table["semaphores"] = table["endpoint"] * semaphores.shape[1]
+        table["level"], table["instance"], table["pc"] = self.machine.depth(engine.level), numbers, len(self.code)
+        table["endpoint"] = (first_endpoint or self.fabric.first_instance[engine.level]) + numbers
+        table["network"] = engine.network.evaluate(self.instances.coordinates(engine.level, numbers))
+        table["semaphores"] = table["endpoint"] * self.semaphores
         table["waiting"] = table["finished"] = table["span"] = -1
-        if mover := machine.levels[engine.level].movers.get(engine.name):
+        if mover := self.machine.levels[engine.level].movers.get(engine.name):
             table["read_issue"], table["write_issue"] = mover.read_cycles, mover.write_cycles
             table["addressing"], table["sync"] = mover.address_cycles, mover.sync_cycles
-        code += assembler.assemble(op)
-        buffers = [(assembler.buffers[name], end) for name, end in assembler.cursors]
-        table["cursors"] = cursors.add(
-            count, numbers, [(b, end, instances.within(b.level, engine.level)) for b, end in buffers]
-        )
-        kinds[f"{engine.level}.{engine.name}"] = slice(count, count + len(numbers))
-        tables.append(table)
-        count += len(numbers)
-    engines = np.concatenate(tables)
-    registers = np.zeros((count, len(assembler.registers) + 1), np.int64)
-    for op, members in zip(program.engines, kinds.values(), strict=True):
-        known = instances.coordinates(op.engine.data.level, engines["instance"][members])
+        return table
+
+    def _registers(self, engine: flow.Engine, assembler: Assembler) -> Array:
+        numbers = self.instances.running(engine)
+        registers = np.zeros((len(numbers), len(assembler.registers) + 1), np.int64)
+        known = self.instances.coordinates(engine.level, numbers)
         for key, register in assembler.registers.items():
-            registers[members, register] = key if isinstance(key, int) else known.get(str(key), 0)
-    queued = np.zeros((4 * count + 1024, 8), np.int64)
-    queued[:count, ACTOR] = queued[:count, ORDER] = np.arange(count)
-    longest_path = 2 * int((fabric.levels["router_columns"] + fabric.levels["router_rows"]).sum()) + 2
-    state = State(
-        np.array(code, INSTRUCTION),
-        np.array(assembler.transfers, TRANSFER),
-        engines,
-        registers,
-        np.concatenate([[0], *(table.ravel() for table in integers.values())], dtype=np.int64),
-        *cursors.tables(),
-        semaphores,
-        np.full_like(semaphores, -1),
-        fabric.levels,
-        fabric.networks,
-        fabric.positions,
-        endpoints,
-        free_at=np.zeros(fabric.resources),
-        reserved_until=np.zeros(fabric.resources),
-        last_user=np.zeros(fabric.resources, np.int64),
-        last_walk=np.zeros(fabric.resources, np.int64),
-        busy=np.zeros(fabric.resources),
-        path=np.zeros(longest_path, np.int64),
-        path_rates=np.zeros(longest_path),
-        times=np.full(len(queued), float(machine.header.start_cycles)),
-        events=queued,
-        counters=np.array([count, count, 0, 1, 0], np.int64),
-        spans=np.zeros(1, SPAN),
-    )
-    return state, kinds
+            registers[:, register] = key if isinstance(key, int) else known.get(str(key), 0)
+        return registers
 
-
-def _endpoints(program: flow.Program, instances: Instances, fabric: Fabric) -> Array:
-    """Cores that stand elsewhere than their positions say have endpoints of their own, after the fabric's."""
-    engine = program.engines[0].engine.data
-    if not engine.places:
-        return fabric.endpoints
-    array = instances.machine.array(engine.level)
-    numbers = np.arange(array.count)
-    numbers[instances.running(engine)] = [y * array.shape[0] + x for x, y in engine.places]
-    return np.concatenate([fabric.endpoints, fabric.endpoints[fabric.first_instance[engine.level] + numbers]])
+    def state(self) -> State:
+        fabric, engines, endpoints = self.fabric, np.concatenate(self.engines), np.concatenate(self.endpoints)
+        count, widest = len(engines), max(each.shape[1] for each in self.registers)
+        semaphores = np.zeros((len(endpoints), self.semaphores), np.int64)
+        queued = np.zeros((4 * count + 1024, 8), np.int64)
+        queued[:count, ACTOR] = queued[:count, ORDER] = np.arange(count)
+        longest_path = 2 * int((fabric.levels["router_columns"] + fabric.levels["router_rows"]).sum()) + 2
+        return State(
+            np.array(self.code, INSTRUCTION),
+            np.array(self.transfers, TRANSFER),
+            engines,
+            np.concatenate([np.pad(each, ((0, 0), (0, widest - each.shape[1]))) for each in self.registers]),
+            np.concatenate(self.integers, dtype=np.int64),
+            *self.cursors.tables(),
+            semaphores,
+            np.full_like(semaphores, -1),
+            fabric.levels,
+            fabric.networks,
+            fabric.positions,
+            endpoints,
+            free_at=np.zeros(fabric.resources),
+            reserved_until=np.zeros(fabric.resources),
+            last_user=np.zeros(fabric.resources, np.int64),
+            last_walk=np.zeros(fabric.resources, np.int64),
+            busy=np.zeros(fabric.resources),
+            path=np.zeros(longest_path, np.int64),
+            path_rates=np.zeros(longest_path),
+            times=np.full(len(queued), float(self.machine.header.start_cycles)),
+            events=queued,
+            counters=np.array([count, count, 0, 1, 0], np.int64),
+            spans=np.zeros(1, SPAN),
+        )
 
 
 class _Cursors:
@@ -96,12 +124,13 @@ class _Cursors:
         self.rows: list[tuple[int, flow.Buffer, int, str]] = []
         self.members: defaultdict[tuple[str, int, str], list[int]] = defaultdict(list)
 
-    def add(self, first_engine: int, numbers: Array, uses: list[tuple[flow.Buffer, str, int]]) -> Array:
+    def add(self, first_engine: int, numbers: Array, uses: list[tuple[flow.Buffer, str, int]], queues_of: int) -> Array:
+        """`queues_of` tells one Program's owners of queues from another's."""
         starts = len(self.rows) + np.arange(len(numbers)) * len(uses)
         for engine, number in enumerate(numbers.tolist(), first_engine):
             for buffer, end, within in uses:
-                self.members[buffer.name, number // within, end].append(len(self.rows))
-                self.rows.append((engine, buffer, number // within, end))
+                self.members[buffer.name, queues_of + number // within, end].append(len(self.rows))
+                self.rows.append((engine, buffer, queues_of + number // within, end))
         return starts
 
     def tables(self) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Runs a Module's launches in order, and checks that what lies in the scratchpads between them is left alone."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 
 from meshfold.dtypes import Array
 from meshfold.errors import Fault
@@ -20,7 +21,8 @@ def run_module(
 ) -> None:
     """`arrays` has every variable. `programs` has each launch's, or none on a machine without scratchpads."""
     scratchpads = _Scratchpads(memory, machine)
-    for number, launch in enumerate(module.launches):
+    for number in chain.from_iterable(module.groups.values()):
+        launch = module.launches[number]
         if programs:
             scratchpads.enter(number, launch, programs[number])
         tensors = launch.kernel.tensors

@@ -10,6 +10,7 @@ import json
 import sys  # noqa: F401
 import warnings
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ class Plan(NamedTuple):
     folder: str
     simulated_cycles: int
     grid: tuple[int, int]
+    cores: list[tuple[int, int, int, int]]
+    """The rectangles within that which it takes."""
     addressed: tuple[int, int]
     """The columns and rows of cores whose coordinates its kernels need."""
     kernels: list[Kernel]
@@ -105,8 +108,8 @@ LAUNCHES: list[list[Plan]] = []
 """The plans of each launch. The first is the one in use."""
 SOURCES: dict[str, tuple[int, str]] = {}
 """For each plan's folder, when this file was written, and a digest of the kernels."""
-_PROGRAMS: dict[Any, tuple[Any, list[int]]] = {}
-"""The descriptor of each plan that has run, and where the device's cores are."""
+_PROGRAMS: dict[Any, tuple[Any, list[list[int]]]] = {}
+"""The descriptor of the plans that have run together, and for each where the device's cores are."""
 _RECORDS: dict[int, Any] = {}
 """For each device, the tensor in which its movers leave a complaint's number and their launch's."""
 _NAMES: dict[int, str] = {}
@@ -428,24 +431,33 @@ def _config(processor: str, plan: Plan) -> Any:
 
 
 def _launch(number: int, given: Sequence[Any], *lengths: int) -> None:
-    """A plan's descriptor is built at its first launch. Later ones give it only new addresses and lengths."""
-    tensors = [each.arena.tensor if isinstance(each, Resident) else each for each in given]
-    plan, device = LAUNCHES[number][0], tensors[0].device()
-    layouts = tuple(tuple(ttnn.TensorAccessorArgs(tensor).get_compile_time_args()) for tensor in tensors)
-    if (key := (id(plan), device.id(), layouts)) not in _PROGRAMS:
-        _expect_room([plan], device)
-        _PROGRAMS[key] = _program(plan, layouts), _coordinates(plan, device)
-    program, coordinates = _PROGRAMS[key]
-    addresses = [each.arena.top - each.depth if isinstance(each, Resident) else each.buffer_address() for each in given]
-    reporting = [_record(device).buffer_address(), number] if plan.complaints else []
-    for place in range(len(plan.kernels)):
-        program.kernels[place].common_runtime_args = [*addresses, *coordinates, *lengths, *reporting]
+    _launch_together({number: given}, *lengths)
+
+
+def _launch_together(launches: dict[int, Sequence[Any]], *lengths: int) -> None:
+    """Each on its own cores. The descriptor is built the first time, and then gets only new addresses and lengths."""
+    plans = [LAUNCHES[number][0] for number in launches]
+    tensors = [[x.arena.tensor if isinstance(x, Resident) else x for x in given] for given in launches.values()]
+    layouts = tuple(tuple(tuple(ttnn.TensorAccessorArgs(x).get_compile_time_args()) for x in own) for own in tensors)
+    device = tensors[0][0].device()
+    if (key := (*map(id, plans), device.id(), layouts)) not in _PROGRAMS:
+        _expect_room(plans, device)
+        _PROGRAMS[key] = _program(plans, layouts), [_coordinates(plan, device) for plan in plans]
+    (program, coordinates), place = _PROGRAMS[key], 0
+    for (number, given), plan, lines in zip(launches.items(), plans, coordinates, strict=True):
+        addresses = [x.arena.top - x.depth if isinstance(x, Resident) else x.buffer_address() for x in given]
+        reporting = [_record(device).buffer_address(), number] if plan.complaints else []
+        for _ in plan.kernels:
+            program.kernels[place].common_runtime_args = [*addresses, *lines, *lengths, *reporting]
+            place += 1
+    passed = [tensor for own in tensors for tensor in own]
     try:
-        ttnn.generic_op(tensors * (2 if len(tensors) == 1 else 1), program)  # It wants an input and an output.
+        ttnn.generic_op(passed * (2 if len(passed) == 1 else 1), program)  # It wants an input and an output.
     except RuntimeError as error:
         if "too large for kernel config buffer" not in str(error) and "overflows region" not in str(error):
             raise
-        raise ValueError(f"the code in {plan.folder} is more than a core holds. Split the kernel in two.") from error
+        folders = " or ".join(plan.folder for plan in plans)
+        raise ValueError(f"the code in {folders} is more than a core holds. Split the kernel in two.") from error
 
 
 def _coordinates(plan: Plan, device: Any) -> list[int]:
@@ -454,8 +466,13 @@ def _coordinates(plan: Plan, device: Any) -> list[int]:
     return columns + [device.worker_core_from_logical_core(ttnn.CoreCoord(0, y)).y for y in range(plan.addressed[1])]
 
 
-def _program(plan: Plan, layouts: Sequence[Sequence[int]]) -> Any:
-    cores = _cores([(0, 0, plan.grid[0] - 1, plan.grid[1] - 1)])
+def _program(plans: Sequence[Plan], layouts: Sequence[Sequence[Sequence[int]]]) -> Any:
+    kernels, semaphores, buffers = (list(chain(*each)) for each in zip(*map(_descriptors, plans, layouts), strict=True))
+    return ttnn.ProgramDescriptor(kernels=kernels, semaphores=semaphores, cbs=buffers)
+
+
+def _descriptors(plan: Plan, layouts: Sequence[Sequence[int]]) -> tuple[list[Any], list[Any], list[Any]]:
+    cores = _cores(plan.cores)
     kernels = [
         ttnn.KernelDescriptor(
             kernel_source=str(HERE / plan.folder / kernel.file),
@@ -479,4 +496,4 @@ def _program(plan: Plan, layouts: Sequence[Sequence[int]]) -> Any:
         ttnn.SemaphoreDescriptor(id=index, core_ranges=cores, initial_value=value)
         for index, value in enumerate(plan.semaphores)
     ]
-    return ttnn.ProgramDescriptor(kernels=kernels, semaphores=semaphores, cbs=buffers)
+    return kernels, semaphores, buffers
