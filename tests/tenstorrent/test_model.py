@@ -41,7 +41,8 @@ def test_a_transformer_block(chip, tmp_path):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
-    "name", ["ragged-sequences-in-shards", "gated-chain", "convolutions", "side-by-side", "weights-laid-out"]
+    "name",
+    ["ragged-sequences-in-shards", "gated-chain", "convolutions", "side-by-side", "in-parts", "weights-laid-out"],
 )
 def test_decisions_across_launches(name, chip, tmp_path):
     pytest.importorskip("torch")

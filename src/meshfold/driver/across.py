@@ -3,6 +3,7 @@
 1. Which launches are merged (`search/merges.py`).
 2. How each variable lies, in tiles or in rows (`search/formats.py`).
 3. Which temporaries stay on chip, and in what shards (`search/residency.py`).
+4. If much is left off chip, whether all that comes out better for the batch in parts (`ir/parts.py`).
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +17,14 @@ from meshfold.errors import Error, unknown
 from meshfold.ir.flow import Options
 from meshfold.ir.lengths import varies
 from meshfold.ir.module import Launch, Module, Role
+from meshfold.ir.parts import in_parts
 from meshfold.ir.storage import ROWS, TILES, Storage
 from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
+from meshfold.plan.arena import Life, peak_of
 from meshfold.plan.memory import storage_in
-from meshfold.plan.pins import Pins, for_launch, pinned_merges
+from meshfold.plan.pins import Pins, for_launch, pinned_across
 from meshfold.plan.plan import Placement, Plan
 from meshfold.plan.precision import check_patterns, last_match
 from meshfold.plan.problem import Problem
@@ -35,6 +38,12 @@ from meshfold.search.residency import choose_residency
 _WORTH_MERGING = 0.05
 """Of what its parts take beyond their lower bounds. The estimates cannot tell smaller gains from none."""
 
+_WORTH_PARTS = 0.1
+"""The least share of a model's time for which its temporaries must keep the home memory busy."""
+_ROOM_FOR_A_PART = 0.7
+"""Of the memory that holds tensors. Buffers need the rest."""
+_MOST_PARTS = 16
+
 
 class Planning(Protocol):
     settings: Settings
@@ -44,6 +53,7 @@ class Planning(Protocol):
     fidelities: dict[str, str]
     layouts: Mapping[str, str]
     replay: Sequence[Plan] | None
+    pins: Mapping[str, Any]
 
     def problem_of(self, kernel: Kernel, storage: Mapping[str, Storage], fidelity: str) -> Problem: ...
 
@@ -56,10 +66,27 @@ class Across(NamedTuple):
     storage: Mapping[str, Storage]
     placements: Mapping[str, Placement]
     """Of the variables whose places are settled before any launch is planned."""
+    parts: int = 1
 
 
 def decide_across(module: Module, planner: Planning) -> Across:
-    return _Decider(module, planner).decide()
+    pinned = for_launch(planner.settings.pin or {}, 0)
+    count = (planner.replay[0] if planner.replay else pinned_across(pinned)).parts
+    if count > 1:
+        if not (parted := in_parts(module, count)):
+            raise Error(
+                f"parts is {count}, and {module.name} cannot be cut into so many. That must divide its batch, which "
+                "must have a fixed size, come first in every tensor, and never be mixed. Use 1."
+            )
+        return _Decider(parted, planner).decide()._replace(parts=count)
+
+    whole = _Decider(module, planner)
+    across = whole.decide()
+    if "parts" not in pinned and (count := whole.parts_to_try(across)) > 1 and (parted := in_parts(module, count)):
+        rival = _Decider(parted, planner)
+        if rival.cycles(other := rival.decide()) < whole.cycles(across):
+            return other._replace(parts=count)
+    return across
 
 
 def layouts_in(launch: Launch, layouts: Mapping[str, str]) -> dict[str, str]:
@@ -73,7 +100,7 @@ def layouts_in(launch: Launch, layouts: Mapping[str, str]) -> dict[str, str]:
 class _Decider:
     def __init__(self, module: Module, planner: Planning) -> None:
         self.source, self.planner, self.machine = module, planner, planner.machine
-        self.pins = dict(planner.settings.pin or {})
+        self.pins = planner.pins
         self.layouts = {name: layout.strip().lower() for name, layout in planner.layouts.items()}
         names = [_names_of(launch, module) for launch in module.launches]
         check_patterns("fidelity", planner.fidelities, (name for each in names for name in each))
@@ -89,6 +116,36 @@ class _Decider:
         placements = self._placements(module, storage, fidelities)
         return Across(module, list(map(merges_of, range(len(firsts)))), fidelities, storage, placements)
 
+    def parts_to_try(self, across: Across) -> int:
+        """The fewest that should leave all temporaries on chip, if those that are not cost enough."""
+        module, machine = across.module, self.machine
+        if not self._is_free or self.pins or self.layouts or module.dims or module.entries:
+            return 1
+        sizes = {
+            name: module.tensors[name].dtype.nbytes(module.tensors[name].size) for name in self._may_reside(module)
+        }
+        moving = 2 * sum(size for name, size in sizes.items() if name not in across.placements) / machine.peak_bandwidth
+        if not machine.holder or not moving or moving < _WORTH_PARTS * self.cycles(across):
+            return 1
+        lifetimes = module.lifetimes
+        peak = peak_of({name: Life(size, *lifetimes[name]) for name, size in sizes.items()})
+        room = machine.memory(machine.holder).usable * machine.instances(machine.holder) * _ROOM_FOR_A_PART
+        batch = next((tensor.shape[0] for tensor in module.having(Role.INPUT).values() if tensor.shape), 1)
+        counts = [count for count in range(1, min(batch, _MOST_PARTS) + 1) if batch % count == 0]
+        return next((count for count in counts if peak <= room * count), counts[-1])
+
+    def cycles(self, across: Across) -> float:
+        def estimated() -> float:
+            total = 0.0
+            for launch, fidelity in zip(across.module.launches, across.fidelities, strict=True):
+                placed = {own: across.placements[x] for own, x in launch.bound.items() if x in across.placements}
+                total += (
+                    self._estimate(launch, across.storage, fidelity).cycles(placed) + self.machine.header.gap_cycles
+                )
+            return total
+
+        return float(self._remembered("cycles", across.module, across.fidelities, estimated))
+
     @property
     def _is_free(self) -> bool:
         """Whether anything is left to search for."""
@@ -102,7 +159,7 @@ class _Decider:
         if (replay := self.planner.replay) is not None:
             return lambda number: replay[number].merges if number < len(replay) else ()
         if self.pins or not self._is_free:
-            return lambda number: pinned_merges(for_launch(self.pins, number))
+            return lambda number: pinned_across(for_launch(self.pins, number)).merges
         chosen = self._remembered("merges", self.source, self.fidelities, self._search_merges)
         return lambda number: tuple(chosen[number])
 

@@ -58,6 +58,8 @@ class Planner:
         self.fidelities = {key: name for key, name in settings.choices("fidelity").items() if key != EVERYTHING}
         self.precision = Precision.of({} if settings.storage == "auto" else settings.choices("storage"))
         self.replay = _plans_in(settings)
+        self.pins: Mapping[str, Any] = {key: x for key, x in (settings.pin or {}).items() if key.strip() != "parts"}
+        """Those that concern launches. `parts` leaves them all free."""
         self.layouts: Mapping[str, str] = (
             {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}
         )
@@ -119,7 +121,7 @@ class Planner:
 
     @property
     def _is_unsteered(self) -> bool:
-        return not (self.settings.baseline or self.replay is not None or self.settings.pin)
+        return not (self.settings.baseline or self.replay is not None or self.pins)
 
     def _resident_bytes(self, across: Across, seen: Sequence[Mapping[str, Storage]]) -> dict[str, int]:
         holder, sizes = self.machine.holder and self.machine.memory(self.machine.holder).name, dict[str, int]()
@@ -152,7 +154,7 @@ class Planner:
         if self.replay is not None and number >= len(self.replay):
             raise Error(f"the plan file has {len(self.replay)} launches, and this source makes more. Plan it again.")
         return Steering(
-            pins=for_launch(self.settings.pin or {}, number),
+            pins=for_launch(self.pins, number),
             boundary=Boundary(self.layouts),
             replay=self.replay[number] if self.replay else None,
             baseline=self.settings.baseline or "",
@@ -170,11 +172,13 @@ class Planner:
         layouts = {own: variable.layout for own, variable in variables.items() if variable.layout and is_up_to_source}
         layouts |= {own: "free" for own, name in launch.bound.items() if name in free}
         given = {own: placements[name] for own, name in launch.bound.items() if name in placements}
+        decided: dict[str, Any] = {"merges": across.merges[number]} if across.merges[number] else {}
+        decided |= {"parts": across.parts} if across.parts > 1 else {}
         # Entries share their weights, and each would pack a copy of its own.
         constants = (own for own, variable in variables.items() if variable.role is Role.WEIGHT and not module.entries)
         return replace(
             steering,
-            pins={**steering.pins, **({"merges": across.merges[number]} if across.merges[number] else {})},
+            pins={**steering.pins, **decided},
             boundary=Boundary({**layouts, **layouts_in(launch, self.layouts)}, given),
             constants=tuple(constants),
         )

@@ -20,9 +20,10 @@ def for_launch(pins: Mapping[str, Any], number: int) -> dict[str, Any]:
     return {match[2]: value for match, value in matches if match and int(match[1] or number) == number}
 
 
-def pinned_merges(given: Mapping[str, Any]) -> tuple[int, ...]:
-    document = {"kernel": "", "levels": {}, "tensors": {}, "merges": given.get("merges", "")}
-    return documents.validate(Plan, document, "--pin").merges
+def pinned_across(given: Mapping[str, Any]) -> Plan:
+    """An empty plan, with the pins that decide which launches there are."""
+    decisions = {key: given[key] for key in ("merges", "parts") if key in given}
+    return documents.validate(Plan, {"kernel": "", "levels": {}, "tensors": {}, **decisions}, "--pin")
 
 
 class Pins:

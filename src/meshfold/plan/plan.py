@@ -141,6 +141,8 @@ class Plan:
     tensors: dict[str, Placement]
     merges: Annotated[tuple[Positive, ...], BeforeValidator(_numbers), _spaced] = ()
     """The later launches of a model that it carries out too, each counted from its own before any merging."""
+    parts: Positive = 1
+    """Of a model's batch, each of which goes through all the launches before the next."""
     beside: Natural = 0
     """It starts with the launch so many before it, on other cores."""
 

@@ -36,6 +36,8 @@ def describe_layers(planned: PlannedModule) -> str:
     if resident and machine.holder:
         memory = machine.memory(machine.holder).name
         summary.append(("scratchpad", f"{amount(resident)} of each {memory} holds tensors between launches"))
+    if (parts := launches[0].plan.parts) > 1:
+        summary.append(("batch", f"in {parts} parts, one after another"))
     if guests := sum(bool(each.plan.beside) for each in launches):
         summary.append(("together", f"{guests} launches start with earlier ones. The table has each one's time alone"))
     lines = [

@@ -1,0 +1,137 @@
+"""Runs a Module on one part of its batch after another, so that its temporaries are smaller.
+
+    t = f(x);  y = g(t)      =>      t0 = f(x[:4]);  y[:4] = g(t0);  t1 = f(x[4:]);  y[4:] = g(t1)
+
+Each launch is cut along an axis of its grid. That is sound if every part of the axis touches only its own part of each
+tensor that passes between launches, which is proved from the indices. Launches that need no input run once, first.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import cache
+
+from meshfold.dtypes import Tensor
+from meshfold.errors import verifying
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.attributes import AccessAttr, ExprAttr
+from meshfold.ir.expr import Expr, expr, var
+from meshfold.ir.module import Launch, Module, Role
+from meshfold.ir.ranges import simplify
+from meshfold.ir.storage import flat_offset
+from meshfold.ir.text import text_of
+from meshfold.ir.tile import Kernel, Parameter, SignatureAttr
+from meshfold.ir.verify import verify_kernel
+
+
+def in_parts(module: Module, count: int) -> Module | None:
+    """None if some launch mixes the parts, or the Module keeps anything from one call to the next."""
+    if module.is_hosted or module.dims or module.entries:
+        return None
+    once, repeated, passed = _by_need_of_inputs(module)
+    variables, smaller = dict(module.variables), passed & module.having(Role.TEMPORARY).keys()
+    tensors = {name: _part_of(variables[name].tensor, count) for name in variables if name in smaller}
+    is_apart = passed.isdisjoint(name for launch in once for name in launch.bound.values())
+    if not is_apart or not set(module.written) <= module.made.keys():
+        return None
+    if not all(tensors.values()) or not smaller.isdisjoint(module.examples):
+        return None
+
+    launches, cut = list(once), cache(_kernels_in_parts)
+    for part in range(count):
+        for launch in repeated:
+            own = (frozenset(key for key, name in launch.bound.items() if name in names) for names in (passed, smaller))
+            if launch.views or launch.variants or not (kernels := cut(launch.kernel, count, *own)):
+                return None
+            bound = {key: f"{name}_{part}" if name in smaller else name for key, name in launch.bound.items()}
+            launches.append(replace(launch, kernel=kernels[part], bound=bound))
+    for name, tensor in tensors.items():
+        assert tensor
+        whole = variables.pop(name)
+        variables |= {f"{name}_{part}": replace(whole, tensor=tensor) for part in range(count)}
+    has_new_names = len(variables) == len(module.variables) + (count - 1) * len(smaller)
+    return replace(module, variables=variables, launches=launches) if has_new_names else None
+
+
+def _by_need_of_inputs(module: Module) -> tuple[list[Launch], list[Launch], set[str]]:
+    """The launches that need none, those that do, and what those write."""
+    once, repeated, passed, inputs = [], [], set[str](), module.having(Role.INPUT).keys()
+    for launch in module.launches:
+        if (passed | inputs).isdisjoint(launch.bound.values()):
+            once.append(launch)
+        else:
+            repeated.append(launch)
+            passed |= launch.written
+    return once, repeated, passed
+
+
+def _part_of(tensor: Tensor, count: int) -> Tensor | None:
+    lead = next((d for d, size in enumerate(tensor.shape) if size > 1), None)
+    if lead is None or tensor.shape[lead] % count:
+        return None
+    return Tensor((*tensor.shape[:lead], tensor.shape[lead] // count, *tensor.shape[lead + 1 :]), tensor.dtype)
+
+
+def _kernels_in_parts(kernel: Kernel, count: int, passed: frozenset[str], smaller: frozenset[str]) -> list[Kernel]:
+    """One for each part, and the very same one for parts that do the same. Empty if no axis will do."""
+    tensors = {name: _part_of(tensor, count) if name in smaller else tensor for name, tensor in kernel.tensors.items()}
+    axis = next((axis for axis in kernel.grid if _keeps_parts_apart(kernel, axis, count, passed)), None)
+    if not axis or not all(tensors.values()) or not passed.isdisjoint(kernel.tables):
+        return []
+    signature, step = kernel.signature.data, kernel.extents[axis] // count
+    signature = replace(
+        signature,
+        tensors=tuple(Parameter.of(name, tensor) for name, tensor in tensors.items() if tensor),
+        axes=tuple(each._replace(extent=step) if each.name == axis else each for each in signature.axes),
+    )
+    kernels, known = [], dict[str, Kernel]()
+    for part in range(count):
+        shifted = kernel.clone()
+        shifted.signature = SignatureAttr(signature)
+        _rewrite(shifted, _shift(axis, part * step, shifted.extents), smaller)
+        with verifying("cutting the batch into parts"):
+            verify_kernel(shifted)
+        kernels.append(known.setdefault(text_of(shifted), shifted))
+    return kernels
+
+
+def _keeps_parts_apart(kernel: Kernel, axis: str, count: int, passed: Collection[str]) -> bool:
+    """Whether a step of one part along the axis is a step of one part in each of these tensors, and no more.
+
+    Accesses stay within their tensors, so the first part then touches only the first part of each.
+    """
+    step, rest = divmod(kernel.extents[axis], count)
+    if rest or step % (kernel.axes[axis].block or 1):
+        return False
+    extents = kernel.extents | {axis: step}
+    for access in (op.access.data for op in kernel.accesses if op.access.data.tensor in passed):
+        shape = kernel.tensors[access.tensor].shape
+        offset, valid = (simplify(each, extents) for each in (flat_offset(access.index, shape), access.valid))
+        for part in range(1, count):
+            moved = {axis: var(axis) + part * step}
+            distance = simplify(flat_offset(access.index, shape).substitute(moved), extents) - offset
+            is_same = simplify(access.valid.substitute(moved), extents) == valid
+            if not is_same or offset.lookups or distance * count != expr(part * math.prod(shape)):
+                return False
+    return True
+
+
+def _shift(axis: str, start: int, extents: Mapping[str, int]) -> Callable[[Expr], Expr]:
+    def shifted(value: Expr) -> Expr:
+        moved = value.substitute({axis: var(axis) + start})
+        return value if simplify(moved, extents) == simplify(value, extents) else moved
+
+    return shifted
+
+
+def _rewrite(kernel: Kernel, shifted: Callable[[Expr], Expr], smaller: Collection[str]) -> None:
+    def moved(access: Access) -> Access:
+        return replace(access, index=tuple(map(shifted, access.index)), valid=shifted(access.valid))
+
+    for op in tile.walk(kernel.body.block):
+        for key, held in op.properties.items():
+            if isinstance(held, AccessAttr) and held.data.tensor not in smaller:
+                op.properties[key] = AccessAttr(moved(held.data))
+            elif isinstance(held, ExprAttr):
+                op.properties[key] = ExprAttr(shifted(held.data))
