@@ -44,9 +44,22 @@ def test_it_replays(branches, pinned, tmp_path):
     assert (replayed.timing.plan, replayed.timing.cycles) == (pinned.timing.plan, pinned.timing.cycles)
 
 
-def test_a_launch_cannot_start_before_its_operand_is_made(branches):
-    with pytest.raises(mf.Error, match=r"launches\.1\.beside is 1, but it must wait for launch 0\. Set it to 0\."):
-        mf.compile(*branches, pin={"launches.1.beside": 1}, **TWO_BY_TWO)
+def test_a_launch_cannot_start_before_the_one_that_makes_its_operand(branches):
+    with pytest.raises(mf.Error, match=r"launches\.3\.beside is 3, but it must wait for launch 1 to end\. Set it to 0"):
+        mf.compile(*branches, pin={"launches.3.beside": 3}, **TWO_BY_TWO)
+
+
+def test_one_that_waits_to_be_woken_streams_its_weights_meanwhile():
+    """The norm, and then the products, must take their turns. Only the weights' time can hide."""
+    model, x = torch.nn.Sequential(torch.nn.LayerNorm(512), torch.nn.Linear(512, 128, False)), torch.zeros(32, 512)
+    settings = TWO_BY_TWO | {"set": TWO_BY_TWO["set"] | {"chip.memory.bytes_per_cycle": 1}}
+    compiled = mf.compile(model, x, pin={"launches.1.beside": 1, "launches.1.blocks.k": 128}, **settings)
+    norm, product = (launch.trace for launch in compiled._launches)
+    in_turn = norm.cycles + product.loads["matrix"] * product.cycles
+    memory_idle = (1 - norm.loads["dram"]) * norm.cycles
+    assert in_turn < compiled.timing.cycles < norm.cycles + product.cycles - memory_idle / 2
+    replayed = mf.compile(model, x, plan=compiled.plan, **settings)
+    assert replayed.timing == compiled.timing
 
 
 @pytest.mark.slow

@@ -94,6 +94,9 @@ EXAMPLES = {
         ("bands.read", "bands.fill", "relu_max_tile_pack", "Shards<"),
     ),
     "side-by-side": Example(Branches, (64, 256), {"pin": {"launches.2.beside": 2}}, ("_launch_together({0:",), "3x2"),
+    "woken-by-others": Example(
+        Branches, (64, 256), {"pin": {f"launches.{n}.beside": n for n in (1, 2, 3)}}, ("READERS", "woken_sem"), "4x2"
+    ),
     "in-parts": Example(Encoder, (4, 24, 64), {"pin": {"parts": 2}}, ("layer0_1",)),
     "weights-laid-out": Example(lambda: nn.Linear(512, 768), (32, 512), {"storage": "bfp8"}, ("in_dram=True",), "4x3"),
 }

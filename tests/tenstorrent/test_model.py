@@ -42,7 +42,15 @@ def test_a_transformer_block(chip, tmp_path):
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
     "name",
-    ["ragged-sequences-in-shards", "gated-chain", "convolutions", "side-by-side", "in-parts", "weights-laid-out"],
+    [
+        "ragged-sequences-in-shards",
+        "gated-chain",
+        "convolutions",
+        "side-by-side",
+        "woken-by-others",
+        "in-parts",
+        "weights-laid-out",
+    ],
 )
 def test_decisions_across_launches(name, chip, tmp_path):
     pytest.importorskip("torch")

@@ -169,6 +169,10 @@ class Engine:
     """How many datapaths divide each block that it computes."""
     places: tuple[tuple[int, int], ...] = ()
     """Where in the array each active instance stands, in row order, if not at the position that it goes by."""
+    awaits: int = 0
+    """Where Programs run side by side, how many engines of the others must wake it before it starts."""
+    wakes: tuple[tuple[int, int], ...] = ()
+    """The places of the cores that it wakes, once all that it writes has landed."""
 
 
 @irdl_attr_definition

@@ -117,6 +117,8 @@ class _Exchange:
     def _can_multicast(self) -> bool:
         """Only where all its movers may, as the plan's own multicasts have not counted on this one."""
         machine = self.nest.machine
+        if self.nest.problem.neighbours:
+            return False
         index = machine.network_index(self.level, merging_mover(self.nest))
         users = sum(machine.network_index(self.level, mover) == index for mover in machine.core.movers)
         network, grid = machine.network(self.level, index), self.nest.grids[self.level]

@@ -3,6 +3,8 @@
 for k: reader: read a; compute      =>      engine reader { for k: read a }  engine compute { for k: compute }
 """
 
+from dataclasses import replace
+
 from xdsl.ir import Block, Operation
 
 from meshfold.ir import flow
@@ -12,15 +14,17 @@ from meshfold.ir.flow import Engine, Program, when
 from meshfold.lowering.editing import detach_all, engine_of
 from meshfold.machine.machine import COMPUTE
 from meshfold.plan.nest import Nest
+from meshfold.plan.problem import Neighbours
 
 
 def split_engines(program: Program, nest: Nest) -> None:
     machine, nest_of_all = nest.machine, Block(detach_all(program.statements))
     once = {str(loop) for loop, cut in nest.cuts.items() if cut.trips == 1}
-    places = _places(nest)
+    places, (awaits, wakes) = _places(nest), nest.problem.neighbours or Neighbours({}, {})
     for level in machine.staged:
         for mover in machine.levels[level].movers:
             engine = Engine(level, mover, nest.is_active(level), _network(nest, level, mover), places=places)
+            engine = replace(engine, awaits=awaits.get(mover, 0), wakes=wakes.get(mover, ()))
             if body := _keep(nest_of_all, f"{level}.{mover}", once):
                 program.block.add_op(flow.EngineOp(engine, body))
     datapaths = nest.levels[machine.leaf].datapaths

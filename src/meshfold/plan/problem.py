@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, DType, Tensor, as_dtype, bf16, f16, f32, fp8
 from meshfold.errors import Error, unknown
@@ -52,6 +52,13 @@ class NamedAccess:
         return self.is_ordered or self.is_pooled
 
 
+class Neighbours(NamedTuple):
+    """What passes between one launch and those that run beside it, by its movers' names."""
+
+    awaits: Mapping[str, int]
+    wakes: Mapping[str, tuple[tuple[int, int], ...]]
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     kernel: Kernel
@@ -67,6 +74,8 @@ class Problem:
     """For the tensors of which the Module's memory plan says how they lie."""
     legalizes: bool = True
     """Whether a core with a packer is held to what its movers and units can do. Portable C has no such limits."""
+    neighbours: Neighbours | None = None
+    """If it shares the chip with other launches."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What is derived points into the kernel, and is derived again."""

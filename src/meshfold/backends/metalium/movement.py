@@ -5,7 +5,7 @@ import math
 from xdsl.ir import Operation
 
 from meshfold.backends.metalium.engine import EngineWriter
-from meshfold.backends.metalium.resources import ONE, Resources, is_multicast, slot_bytes
+from meshfold.backends.metalium.resources import ONE, WOKEN, Resources, is_multicast, slot_bytes
 from meshfold.backends.metalium.transfers import Tensors, Transfer
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, TRUE
@@ -33,8 +33,17 @@ class MoverWriter(EngineWriter):
         return super().table(name) if name in self.held_tables.values() else self.tensors.table(name)
 
     def body(self) -> None:
+        engine = self.engine.engine.data
+        if engine.awaits:
+            self.code.line("// Other launches, which started with this one, write what it reads.")
+            self.code.line(f"wait_for_total({self._semaphore(WOKEN)}, {engine.awaits});")
         super().body()
-        if any(tile.find(self.engine, flow.SignalOp)):
+        if engine.wakes:
+            table = ", ".join(f"{{{x}, {y}}}" for x, y in engine.wakes)
+            self.declarations["readers"] = f"static constexpr uint8_t READERS[][2] = {{{table}}};"
+            reader = f"{self.tensors.cores()}::one(at[0], at[1], {self._semaphore(WOKEN)})"
+            self.code.line("noc_async_write_barrier();", f"for (auto at : READERS) noc_semaphore_inc({reader}, 1);")
+        if engine.wakes or any(tile.find(self.engine, flow.SignalOp)):
             self.code.line("noc_async_write_barrier();", "noc_async_atomic_barrier();")
 
     def statement(self, op: Operation) -> None:

@@ -24,7 +24,7 @@ TTNN_TYPES = {
 }
 """ttnn has no f16 or fp8 that a kernel can take, so those tensors hold their bits."""
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
-FENCE, ONE = "pack fence", "always one"
+FENCE, ONE, WOKEN = "pack fence", "always one", "woken"
 """With `CONSTANTS`, what the headers in `support/` need beside the Program's own. The machine files keep room."""
 _FENCE_BYTES = 64
 
@@ -111,6 +111,9 @@ class Resources:
         self.flags = {op.subject.data for op in tile.find(program, flow.SignalOp) if is_multicast(op.peers.data)}
         """The semaphores that a multicast sets. The others count up for ever."""
         self.semaphores = [*program.semaphores, *([ONE] if self.flags else [])]
+        if any(op.engine.data.awaits or op.engine.data.wakes for op in program.engines):
+            # It is first in all that run together. None of those multicasts, so it has the room of `ONE`.
+            self.semaphores.insert(0, WOKEN)
         columns, rows = machine.array(machine.leaf).shape
         self.x, self.y = f"{machine.leaf}.x", f"{machine.leaf}.y"
         xs, ys = np.indices((columns, rows))
@@ -123,7 +126,7 @@ class Resources:
         self.columns, self.rows = (max(line) + 1 for line in zip(*(self.places.values() or positions), strict=True))
 
         has_shards = any(is_sharded(home, machine) for home in self.homes.values())
-        self.addressed = (columns, rows) if has_shards else (self.columns, self.rows)
+        self.addressed = (columns, rows) if has_shards or WOKEN in self.semaphores else (self.columns, self.rows)
         """The columns and rows of cores whose coordinates its kernels are given."""
 
     @property

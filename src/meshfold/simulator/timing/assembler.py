@@ -1,7 +1,7 @@
 """Compiles engines' programs to the event loop's instructions, keeping loops rolled."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -76,6 +76,19 @@ class Assembler:
         """The register that has the Kind of the latest read."""
         self._block(op.block)
         return [*self._scopes[0].code, (Op.END, 0, 0, 0)]
+
+    def assemble_beside(self, op: flow.EngineOp, semaphore: int, woken: Sequence[int]) -> list[Instruction]:
+        """As `assemble`, for an engine beside other Programs. Those that it wakes are so many endpoints on."""
+        *body, end = self.assemble(op)
+        self._scopes = [_Scope(set())]
+        if count := op.engine.data.awaits:
+            self._emit(Op.ACQUIRE, semaphore, self._value(count))
+        self._scopes[0].code += body
+        if woken:
+            self._await("writes")
+        for distance in woken:
+            self._to_peers(Op.SIGNAL, flow.Peers(self._level, expr(distance), expr(0)), semaphore=semaphore)
+        return [*self._scopes[0].code, end]
 
     def register(self, key: object) -> int:
         return self.registers.setdefault(key, len(self.registers))

@@ -14,7 +14,7 @@ from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing.energy import estimate_energy
 from meshfold.simulator.timing.fabric import fabric_of
 from meshfold.simulator.timing.loop import advance
-from meshfold.simulator.timing.state import Run, initial_state
+from meshfold.simulator.timing.state import Run, initial_state, state_of_all
 from meshfold.simulator.timing.tables import BANK_BYTES, BURST, ISSUED, QUEUED, SPAN, SPANS, Cause, State
 
 MOST_SPANS = 400_000
@@ -65,13 +65,13 @@ class Recording(NamedTuple):
 
 def run_timing(program: flow.Program, machine: Machine, integers: Mapping[str, Array] | None = None) -> Trace:
     """Without `integers`, loops whose ends are looked up run in full, and such addresses are scattered."""
-    state, kinds = initial_state([Run(program, integers or {})], machine, fabric_of(machine))
+    state, kinds = initial_state(Run(program, integers or {}), machine, fabric_of(machine))
     return _trace(_run(state), kinds, machine)
 
 
 def time_together(runs: Sequence[Run], machine: Machine) -> float:
     """The cycles until all have ended. Each must name its cores, and not multicast."""
-    finished = _run(initial_state(runs, machine, fabric_of(machine))[0]).engines["finished"]
+    finished = _run(state_of_all(runs, machine, fabric_of(machine))).engines["finished"]
     if finished.min() < 0:
         raise Fault(f"deadlock: one of {', '.join(run.program.title.data for run in runs)} is left waiting")
     return float(finished.max())
@@ -81,7 +81,7 @@ def record_timing(
     program: flow.Program, machine: Machine, integers: Mapping[str, Array], most_instances: int
 ) -> Recording:
     """Spans are kept for the engines of so many instances of each level, spread evenly."""
-    state, kinds = initial_state([Run(program, integers)], machine, fabric_of(machine))
+    state, kinds = initial_state(Run(program, integers), machine, fabric_of(machine))
     for members in kinds.values():
         picks = np.linspace(members.start, members.stop - 1, min(most_instances, members.stop - members.start))
         state.engines["span"][picks.round().astype(int)] = 0

@@ -20,11 +20,18 @@ class Run(NamedTuple):
     integers: Mapping[str, Array]
 
 
-def initial_state(runs: Sequence[Run], machine: Machine, fabric: Fabric) -> tuple[State, dict[str, slice]]:
-    """Several Programs run at once, each on the cores that it names. The kinds of engine are the last one's."""
-    tables = _Tables(machine, fabric, max(1, *(len(run.program.semaphores) for run in runs)))
-    kinds = [tables.add(*run) for run in runs][-1]
+def initial_state(run: Run, machine: Machine, fabric: Fabric) -> tuple[State, dict[str, slice]]:
+    tables = _Tables(machine, fabric, max(1, len(run.program.semaphores)))
+    kinds = tables.add(*run, tables.place(run.program))
     return tables.state(), kinds
+
+
+def state_of_all(runs: Sequence[Run], machine: Machine, fabric: Fabric) -> State:
+    """For Programs that run at once, each on the cores that it names. All have a last semaphore to be woken by."""
+    tables = _Tables(machine, fabric, 1 + max(len(run.program.semaphores) for run in runs))
+    for run, first_endpoint in [(run, tables.place(run.program)) for run in runs]:
+        tables.add(*run, first_endpoint, is_alone=False)
+    return tables.state()
 
 
 class _Tables:
@@ -35,16 +42,23 @@ class _Tables:
         self.engines: list[Array] = []
         self.registers: list[Array] = []
         self.integers, self.endpoints, self.cursors = [np.zeros(1, np.int64)], [fabric.endpoints], _Cursors()
+        self.endpoint_at: dict[tuple[int, int], int] = {}
 
-    def add(self, program: flow.Program, integers: Mapping[str, Array]) -> dict[str, slice]:
+    def add(
+        self, program: flow.Program, integers: Mapping[str, Array], first_endpoint: int, is_alone: bool = True
+    ) -> dict[str, slice]:
         first_integer = sum(map(len, self.integers))
         assembler = Assembler(program, self.machine, self.fabric, integers, first_integer, self.transfers)
         self.integers += [table.ravel() for table in integers.values()]
-        first_endpoint, kinds = self._place(program.engines[0].engine.data), {}
+        kinds = {}
         for op in program.engines:
             engine, first = op.engine.data, sum(map(len, self.engines))
             self.engines.append(table := self._rows(engine, first_endpoint))
-            self.code += assembler.assemble(op)
+            if is_alone:
+                self.code += assembler.assemble(op)
+            else:
+                woken = [self.endpoint_at[place] - first_endpoint for place in engine.wakes]
+                self.code += assembler.assemble_beside(op, self.semaphores - 1, woken)
             buffers = [(assembler.buffers[name], end) for name, end in assembler.cursors]
             uses = [(b, end, self.instances.within(b.level, engine.level)) for b, end in buffers]
             table["cursors"] = self.cursors.add(first, table["instance"], uses, queues_of=first_endpoint)
@@ -52,13 +66,15 @@ class _Tables:
         self.registers += [self._registers(op.engine.data, assembler) for op in program.engines]
         return kinds
 
-    def _place(self, engine: flow.Engine) -> int:
+    def place(self, program: flow.Program) -> int:
         """Cores that stand elsewhere than their positions say have endpoints of their own. Returns the first."""
+        engine = program.engines[0].engine.data
         if not engine.places:
             return 0
         array, first = self.machine.array(engine.level), sum(map(len, self.endpoints))
         numbers = np.arange(array.count)
         numbers[self.instances.running(engine)] = [y * array.shape[0] + x for x, y in engine.places]
+        self.endpoint_at |= dict(zip(engine.places, (first + self.instances.running(engine)).tolist(), strict=True))
         self.endpoints.append(self.fabric.endpoints[self.fabric.first_instance[engine.level] + numbers])
         return first
 
