@@ -29,11 +29,13 @@ from meshfold.backends import backend_named
 from meshfold.backends.output import write_files
 from meshfold.calibration.replay import machine_with
 from meshfold.driver import emitting
+from meshfold.machine.machine import Machine
 from meshfold.report.confidence import accuracy_of
 from meshfold.search.bound import lower_bound
 from meshfold.search.module import PlannedModule
-from meshfold.search.result import total_timing
-from meshfold.simulator.timing.run import run_timing
+from meshfold.search.result import PlannedLaunch, total_timing
+from meshfold.simulator.timing.run import run_timing, time_together
+from meshfold.simulator.timing.state import Run
 
 FAST = {"accumulate": "bf16", "exp": "fast", "no_cache": True}
 LLAMAS = {
@@ -133,14 +135,18 @@ WORKS = {
 
 
 def disturbed_seconds(planned: PlannedModule, chip: str) -> Iterator[float]:
-    """Each launch is scaled, as a table of lengths may have timed it."""
-    distinct = {id(launch.program): launch.at({}).program for launch in planned.launches}
-    usual = {key: run_timing(program, planned.machine).cycles for key, program in distinct.items()}
+    groups = [[planned.launches[number] for number in group] for group in planned.module.groups.values()]
+    distinct = {tuple(id(launch.program) for launch in group): group for group in groups}
     for constants in disturbances(chip):
         machine = machine_with(chip, constants)
-        factors = {key: run_timing(program, machine).cycles / usual[key] for key, program in distinct.items()}
-        cycles = sum(launch.timing.cycles * factors[id(launch.program)] for launch in planned.launches)
-        yield machine.seconds(cycles + machine.header.gap_cycles * (len(planned.launches) - 1))
+        cycles = {key: cycles_on(machine, group) for key, group in distinct.items()}
+        total = sum(cycles[tuple(id(launch.program) for launch in group)] for group in groups)
+        yield machine.seconds(total + machine.header.gap_cycles * (len(groups) - 1))
+
+
+def cycles_on(machine: Machine, group: list[PlannedLaunch]) -> float:
+    runs = [Run(launch.at({}).program, launch.problem.integers) for launch in group]
+    return time_together(runs, machine) if runs[1:] else run_timing(runs[0].program, machine, runs[0].integers).cycles
 
 
 def least_seconds(planned: PlannedModule) -> float:

@@ -67,14 +67,15 @@ class Estimate:
         return replace(self.problem.default_placement(tensor), memory=memory.name)
 
     def ways_to_shard(self, tensor: str) -> list[int]:
-        """The counts of shards across it that waste least."""
+        """The counts of shards across it that waste least, and 1, which keeps each row on one core."""
         problem, machine = self.problem, self.machine
         if machine.holder != machine.leaf or len(problem.levels) > 1 or problem.lengths:
             return []
         found = {shards(problem, tensor, across): across for across in reversed(list(ways_across(machine)))}
         sizes = {across: problem.bytes_per_bank(tensor, at) for at, across in found.items() if at}
         least = sorted(sorted(sizes), key=sizes.__getitem__)[:_WAYS_TO_SHARD]
-        return [across for across in least if sizes[across] <= sizes[least[0]] * _WASTE]
+        ways = dict.fromkeys([1, *least] if 1 in sizes else least)
+        return [across for across in ways if sizes[across] <= sizes[least[0]] * _WASTE]
 
     def _is_small(self, tensor: str) -> bool:
         if not self.machine.holder:

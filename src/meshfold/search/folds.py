@@ -161,6 +161,8 @@ def lays_on_shards(problem: Problem, named: NamedAccess, placement: Placement) -
         or stack * down * placement.pitch > machine.instances(machine.leaf)
     ):
         return
+    if stack == placement.pitch == 1 and down > line:  # Idle cores complete the rectangle that a multicast needs.
+        down = round_up(down, line)
     lacked = [axis for axis in grid if axis not in access.axes]
     for axis in [*lacked[-1:], *([columns] if columns in (*grid, *problem.splittable) else [])] or [columns] * (
         across == 1
