@@ -88,6 +88,16 @@ def test_a_temporary_that_is_pinned_in_one_launch_lies_there_for_its_reader():
 
 
 @pytest.mark.slow
+def test_a_block_of_several_matrices_does_not_lie_in_one_matrixs_shard():
+    class Scores(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze(-1).softmax(-1)
+
+    model, x = Scores(64, 1), torch.randn(4, 50, 64)
+    torch.testing.assert_close(mf.compile(model, x, **TWO_BY_TWO | {"tune": True})(x), model(x), **CLOSE)
+
+
+@pytest.mark.slow
 def test_a_shared_memory_holds_what_the_scratchpads_cannot(tmp_path):
     (target := tmp_path / "shared.toml").write_text(SHARED_SRAM)
     layers = torch.nn.Linear(32, 256, bias=False), torch.nn.ReLU(), torch.nn.Linear(256, 32, bias=False)

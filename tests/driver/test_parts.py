@@ -58,8 +58,13 @@ def test_a_model_that_mixes_its_batch_is_refused(mix):
         def forward(self, x):
             return mix(super().forward(x))
 
-    with pytest.raises(mf.Error, match="parts is 2, and Mixing cannot be cut"):
+    with pytest.raises(mf.Error, match=r"parts is 2, but \w+ (has no axis|passes a tensor)"):
         mf.compile(Mixing(32, 32), torch.zeros(64, 32), pin={"parts": 2}, **TWO_BY_TWO)
+
+
+def test_parts_are_pinned_for_the_whole_model():
+    with pytest.raises(mf.Error, match="Use --pin parts=2"):
+        mf.compile(torch.nn.Linear(32, 32), torch.zeros(64, 32), pin={"launches.1.parts": 2}, **TWO_BY_TWO)
 
 
 @pytest.mark.slow

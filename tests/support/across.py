@@ -97,6 +97,9 @@ EXAMPLES = {
     "woken-by-others": Example(
         Branches, (64, 256), {"pin": {f"launches.{n}.beside": n for n in (1, 2, 3)}}, ("READERS", "woken_sem"), "4x2"
     ),
+    "a-tile-to-a-core": Example(
+        lambda: nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 512)), (64, 32), {"tune": False}, ("lay_on_shard",), "4x2"
+    ),
     "in-parts": Example(Encoder, (4, 24, 64), {"pin": {"parts": 2}}, ("layer0_1",)),
     "weights-laid-out": Example(lambda: nn.Linear(512, 768), (32, 512), {"storage": "bfp8"}, ("in_dram=True",), "4x3"),
 }

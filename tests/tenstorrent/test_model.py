@@ -39,18 +39,12 @@ def test_a_transformer_block(chip, tmp_path):
     assert np.linalg.norm(saved["out0"] - saved["x"] - added) < ATTENDED * np.linalg.norm(added)
 
 
+ACROSS = "ragged-sequences-in-shards", "gated-chain", "convolutions", "side-by-side", "in-parts", "weights-laid-out"
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
-    "name",
-    [
-        "ragged-sequences-in-shards",
-        "gated-chain",
-        "convolutions",
-        "side-by-side",
-        "woken-by-others",
-        "in-parts",
-        "weights-laid-out",
-    ],
+    "name", [*ACROSS, "woken-by-others", pytest.param("a-tile-to-a-core", marks=pytest.mark.quick)]
 )
 def test_decisions_across_launches(name, chip, tmp_path):
     pytest.importorskip("torch")

@@ -70,23 +70,22 @@ class Across(NamedTuple):
 
 
 def decide_across(module: Module, planner: Planning) -> Across:
-    pinned = for_launch(planner.settings.pin or {}, 0)
-    count = (planner.replay[0] if planner.replay else pinned_across(pinned)).parts
-    if count > 1:
-        if not (parted := in_parts(module, count)):
-            raise Error(
-                f"parts is {count}, and {module.name} cannot be cut into so many. That must divide its batch, which "
-                "must have a fixed size, come first in every tensor, and never be mixed. Use 1."
-            )
-        return _Decider(parted, planner).decide()._replace(parts=count)
+    pins = planner.settings.pin or {}
+    for key in (key for key in pins if key.endswith(".parts")):
+        raise Error(f"--pin {key}: all launches have the same parts. Use --pin parts={pins[key]}.")
+    if (count := (planner.replay[0] if planner.replay else pinned_across(for_launch(pins, 0))).parts) > 1:
+        return _Decider(in_parts(module, count), planner).decide()._replace(parts=count)
 
     whole = _Decider(module, planner)
     across = whole.decide()
-    if "parts" not in pinned and (count := whole.parts_to_try(across)) > 1 and (parted := in_parts(module, count)):
-        rival = _Decider(parted, planner)
-        if rival.cycles(other := rival.decide()) < whole.cycles(across):
-            return other._replace(parts=count)
-    return across
+    if pins or (count := whole.parts_to_try(across)) == 1:
+        return across
+    try:
+        rival = _Decider(in_parts(module, count), planner)
+    except Error:
+        return across
+    parted = rival.decide()._replace(parts=count)
+    return parted if rival.cycles(parted) < whole.cycles(across) else across
 
 
 def layouts_in(launch: Launch, layouts: Mapping[str, str]) -> dict[str, str]:
@@ -119,7 +118,7 @@ class _Decider:
     def parts_to_try(self, across: Across) -> int:
         """The fewest that should leave all temporaries on chip, if those that are not cost enough."""
         module, machine = across.module, self.machine
-        if not self._is_free or self.pins or self.layouts or module.dims or module.entries:
+        if not self._is_free or self.layouts or module.dims or module.entries:
             return 1
         sizes = {
             name: module.tensors[name].dtype.nbytes(module.tensors[name].size) for name in self._may_reside(module)

@@ -10,9 +10,10 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 from meshfold.dtypes import Tensor
-from meshfold.errors import verifying
+from meshfold.errors import Error, verifying
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr, ExprAttr
@@ -25,33 +26,45 @@ from meshfold.ir.tile import Kernel, Parameter, SignatureAttr
 from meshfold.ir.verify import verify_kernel
 
 
-def in_parts(module: Module, count: int) -> Module | None:
-    """None if some launch mixes the parts, or the Module keeps anything from one call to the next."""
-    if module.is_hosted or module.dims or module.entries:
-        return None
+def in_parts(module: Module, count: int) -> Module:
+    """Raises Error if some launch mixes the parts, or the Module keeps anything from one call to the next."""
     once, repeated, passed = _by_need_of_inputs(module)
-    variables, smaller = dict(module.variables), passed & module.having(Role.TEMPORARY).keys()
-    tensors = {name: _part_of(variables[name].tensor, count) for name in variables if name in smaller}
-    is_apart = passed.isdisjoint(name for launch in once for name in launch.bound.values())
-    if not is_apart or not set(module.written) <= module.made.keys():
-        return None
-    if not all(tensors.values()) or not smaller.isdisjoint(module.examples):
-        return None
+    smaller = [name for name in module.having(Role.TEMPORARY) if name in passed]
+    if obstacle := _obstacle(module, once, passed, smaller, count):
+        raise Error(f"parts is {count}, but {module.name} {obstacle}. Use 1.")
 
     launches, cut = list(once), cache(_kernels_in_parts)
-    for part in range(count):
-        for launch in repeated:
-            own = (frozenset(key for key, name in launch.bound.items() if name in names) for names in (passed, smaller))
-            if launch.views or launch.variants or not (kernels := cut(launch.kernel, count, *own)):
-                return None
-            bound = {key: f"{name}_{part}" if name in smaller else name for key, name in launch.bound.items()}
-            launches.append(replace(launch, kernel=kernels[part], bound=bound))
-    for name, tensor in tensors.items():
-        assert tensor
-        whole = variables.pop(name)
-        variables |= {f"{name}_{part}": replace(whole, tensor=tensor) for part in range(count)}
-    has_new_names = len(variables) == len(module.variables) + (count - 1) * len(smaller)
-    return replace(module, variables=variables, launches=launches) if has_new_names else None
+    for part, launch in product(range(count), repeated):
+        own = (frozenset(key for key, name in launch.bound.items() if name in names) for names in (passed, smaller))
+        if launch.views or launch.variants or not (kernels := cut(launch.kernel, count, *own)):
+            axes = " ".join(f"{axis}={launch.kernel.extents[axis]}" for axis in launch.kernel.grid)
+            subject = launch.labels[0] if launch.labels else launch.kernel.title.data
+            raise Error(
+                f"parts is {count}, but {subject} has no axis ({axes}) that falls into {count} parts, each with its "
+                "own stretch of every tensor. Use 1, or a count that divides a batch that comes first and is not mixed."
+            )
+        bound = {key: f"{name}_{part}" if name in smaller else name for key, name in launch.bound.items()}
+        launches.append(replace(launch, kernel=kernels[part], bound=bound))
+
+    variables = {name: variable for name, variable in module.variables.items() if name not in smaller}
+    for name, part in product(smaller, range(count)):
+        whole = module.variables[name]
+        variables[f"{name}_{part}"] = replace(whole, tensor=_part_of(whole.tensor, count))
+    return replace(module, variables=variables, launches=launches)
+
+
+def _obstacle(module: Module, once: list[Launch], passed: set[str], smaller: list[str], count: int) -> str:
+    if module.is_hosted or module.dims or module.entries:
+        return "has host code, run-time lengths or several entry points"
+    if kept := [name for name in module.written if name not in module.made]:
+        return f"writes {module.variables[kept[0]].source_name or kept[0]}, which outlives a call"
+    for tensor in map(module.tensors.__getitem__, smaller):
+        if not tensor.shape or tensor.shape[_lead(tensor)] % count:
+            return f"passes a tensor of {tensor} between launches, whose first size that does not divide"
+    shared = passed.intersection([*module.examples, *(name for launch in once for name in launch.bound.values())])
+    if shared or any(f"{name}_{part}" in module.variables for name in smaller for part in range(count)):
+        return "needs some of its temporaries whole"
+    return ""
 
 
 def _by_need_of_inputs(module: Module) -> tuple[list[Launch], list[Launch], set[str]]:
@@ -66,23 +79,26 @@ def _by_need_of_inputs(module: Module) -> tuple[list[Launch], list[Launch], set[
     return once, repeated, passed
 
 
-def _part_of(tensor: Tensor, count: int) -> Tensor | None:
-    lead = next((d for d, size in enumerate(tensor.shape) if size > 1), None)
-    if lead is None or tensor.shape[lead] % count:
-        return None
+def _lead(tensor: Tensor) -> int:
+    return next((d for d, size in enumerate(tensor.shape) if size > 1), 0)
+
+
+def _part_of(tensor: Tensor, count: int) -> Tensor:
+    lead = _lead(tensor)
     return Tensor((*tensor.shape[:lead], tensor.shape[lead] // count, *tensor.shape[lead + 1 :]), tensor.dtype)
 
 
 def _kernels_in_parts(kernel: Kernel, count: int, passed: frozenset[str], smaller: frozenset[str]) -> list[Kernel]:
     """One for each part, and the very same one for parts that do the same. Empty if no axis will do."""
-    tensors = {name: _part_of(tensor, count) if name in smaller else tensor for name, tensor in kernel.tensors.items()}
     axis = next((axis for axis in kernel.grid if _keeps_parts_apart(kernel, axis, count, passed)), None)
-    if not axis or not all(tensors.values()) or not passed.isdisjoint(kernel.tables):
+    divides = all(x.shape and x.shape[_lead(x)] % count == 0 for x in map(kernel.tensors.__getitem__, smaller))
+    if not axis or not divides or not passed.isdisjoint(kernel.tables):
         return []
+    tensors = {name: _part_of(tensor, count) if name in smaller else tensor for name, tensor in kernel.tensors.items()}
     signature, step = kernel.signature.data, kernel.extents[axis] // count
     signature = replace(
         signature,
-        tensors=tuple(Parameter.of(name, tensor) for name, tensor in tensors.items() if tensor),
+        tensors=tuple(Parameter.of(name, tensor) for name, tensor in tensors.items()),
         axes=tuple(each._replace(extent=step) if each.name == axis else each for each in signature.axes),
     )
     kernels, known = [], dict[str, Kernel]()

@@ -69,8 +69,9 @@ def lies_in_place(tiling: Tiling, access: NamedAccess, placement: Placement | No
     strides = *(ceil_div(height, placement.page[0]) * placement.pitch for _ in outer), placement.pitch, 1
     if not _owns_its_page(tiling.grids[leaf], access.access.layout, strides, problem.machine.array(leaf).shape[0]):
         return False
-    rows, columns = tiling.shape(access.access.layout, leaf)[-2:]
+    *matrices, rows, columns = tiling.shape(access.access.layout, leaf)
     is_in_order = (columns == placement.page[1]) | (placement.page[0] == problem.machine.tile[0])
+    is_in_order &= math.prod(matrices) == 1  # Another access may make a block a whole tile long along the stack.
     if len(access.sites) > 1:  # Equal loads become one only where their loops take a single step.
         is_in_order &= tiling.trips(tiling.steps(access.loops)) == 1
     for axis, block, page, edge in zip(plane, (rows, columns), placement.page, problem.machine.tile, strict=True):

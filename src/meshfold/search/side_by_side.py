@@ -51,6 +51,11 @@ class _Schedule:
             self._join(number, best)
 
     def insist(self, number: int, host: int) -> None:
+        if host >= 0 and (start := self.starts[host]) != host:
+            raise Error(
+                f"launches.{number}.beside is {number - host}, but launch {host} itself starts with launch {start}. "
+                f"Set it to {number - start}."
+            )
         if obstacle := self._obstacle(number, host):
             raise Error(f"launches.{number}.beside is {number - host}, but {obstacle}. Set it to 0.")
         self._join(number, host)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from meshfold.backends.coverage import turns
 from meshfold.backends.metalium.obstacles import offsets_in_arena
 from meshfold.backends.metalium.processors import Placement, rectangles
-from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources
+from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources, is_dealt_in_order
 from meshfold.backends.metalium.weights import allocated_shape, page_counts, starts_as_zeros
 from meshfold.backends.names import identifiers, literal, names_in, plain
 from meshfold.backends.python import Lengths, entries_of, parameters, returning
@@ -77,7 +77,9 @@ def _tensors(request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterato
         machine = plan.resources.machine
         for home in (home for home in plan.resources.homes.values() if launch.bound[home.name] not in resident):
             page = (EDGE, EDGE) if home.stored.format == ROWS else home.page
-            if home.level == machine.leaf:
+            if home.level == machine.leaf and (home.stored.format == ROWS or not is_dealt_in_order(home, machine)):
+                shards[launch.bound[home.name]] = "INTERLEAVED_IN_L1"
+            elif home.level == machine.leaf:
                 shards[launch.bound[home.name]] = f"Shards({page}, {tuple(machine.array(machine.leaf).shape)})"
             elif page != (EDGE, EDGE):
                 shards[launch.bound[home.name]] = f"Shards({page}, ({machine.banks(machine.home)}, 1), in_dram=True)"

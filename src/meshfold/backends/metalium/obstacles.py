@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from meshfold.backends.coverage import turns
 from meshfold.backends.metalium import functions, scalars
 from meshfold.backends.metalium.processors import has_a_processor_each
-from meshfold.backends.metalium.resources import EDGE, FIDELITIES, Resources, is_sharded, slot_tiles
+from meshfold.backends.metalium.resources import EDGE, FIDELITIES, Resources, is_dealt_in_order, slot_tiles
 from meshfold.backends.metalium.steps import ON_MATRIX, POOLS
 from meshfold.backends.request import Request
 from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, Tensor
@@ -49,7 +49,7 @@ def check_program(problem: Problem, program: Program) -> Iterator[Error]:
     if any(_machine(problem)) or any(_kernel(problem)):
         return
     for home in program.homes.values():
-        if not is_sharded(home, problem.machine) and not _is_as_ttnn_has_it(home):
+        if not is_dealt_in_order(home, problem.machine) and not _is_as_ttnn_has_it(home):
             yield _strange_pages(program, home.name)
     for tensor in {named.access.tensor for named in problem.accesses.values() if named.access.combine}:
         writers = [op for op in program.engines if any(_combines_with(each, tensor) for each in op.walk())]
@@ -227,7 +227,7 @@ def _host(request: Request) -> Iterator[Error]:
     for launch, (problem, versions) in zip(module.launches, request.items, strict=True):
         for own, home in versions[0].program.homes.items():
             is_ttnns = launch.bound[own] not in resident
-            if is_ttnns and is_sharded(home, problem.machine) and not _is_as_ttnn_has_it(home):
+            if is_ttnns and is_dealt_in_order(home, problem.machine) and not _is_as_ttnn_has_it(home):
                 yield _strange_pages(versions[0].program, launch.bound[own])
     tensors = {name: value for name, value in module.arguments.items() if isinstance(value, Tensor)}
     if not tensors:

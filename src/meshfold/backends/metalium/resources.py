@@ -56,10 +56,18 @@ def page_bytes(home: PlacedTensor) -> int:
     return dtype.nbytes(math.prod(home.page)) if home.stored.format == ROWS else tile_bytes(dtype)
 
 
-def is_sharded(home: PlacedTensor, machine: Machine) -> bool:
-    """Over the cores. Its pages are dealt to them in order, and ttnn interleaves in an order of its own."""
-    is_interleaved = home.page[0] == 1 if home.stored.format == ROWS else home.page == (EDGE, EDGE)
-    return home.level == machine.leaf and not is_interleaved
+def is_dealt_in_order(home: PlacedTensor, machine: Machine) -> bool:
+    """Over the cores, so that each knows its own pages. ttnn interleaves rows and tiles in an order of its own.
+
+    Single tiles are dealt in order too if no core gets two, as a core may then compute on its own in place.
+    """
+    if home.level != machine.leaf:
+        return False
+    if home.stored.format == ROWS:
+        return home.page[0] != 1
+    stack, rows, _ = home.stored.matrices
+    is_one_each = not home.stored.lengths and stack * -(-rows // EDGE) * home.pitch <= machine.instances(machine.leaf)
+    return home.page != (EDGE, EDGE) or is_one_each
 
 
 def is_one_page(buffer: Buffer) -> bool:
@@ -125,7 +133,7 @@ class Resources:
         """Where each core stands, by its position in the plan's grid. It is empty if those are the same."""
         self.columns, self.rows = (max(line) + 1 for line in zip(*(self.places.values() or positions), strict=True))
 
-        has_shards = any(is_sharded(home, machine) for home in self.homes.values())
+        has_shards = any(is_dealt_in_order(home, machine) for home in self.homes.values())
         self.addressed = (columns, rows) if has_shards or WOKEN in self.semaphores else (self.columns, self.rows)
         """The columns and rows of cores whose coordinates its kernels are given."""
 

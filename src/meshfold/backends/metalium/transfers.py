@@ -12,7 +12,7 @@ from meshfold.backends.metalium.engine import EngineWriter
 from meshfold.backends.metalium.resources import (
     EDGE,
     first_lane,
-    is_sharded,
+    is_dealt_in_order,
     page_bytes,
     slot_bytes,
     tile_bytes,
@@ -48,7 +48,7 @@ class Tensors:
 
     def pages(self, name: str) -> str:
         identifier, layout = self.code.name(name, "tensor"), self.code.name(name, "layout")
-        if is_sharded(home := self.resources.homes[name], self.resources.machine):
+        if is_dealt_in_order(home := self.resources.homes[name], self.resources.machine):
             self.writer.includes.append("meshfold_shards.h")
             address = f"get_common_arg_val<uint32_t>({self.resources.tensors.index(name)})"
             self._declare(identifier, f"const {self._shards(home)} {identifier}{{{address}}}, {layout}{{}};")

@@ -38,6 +38,9 @@ class Shards(NamedTuple):
     in_dram: bool = False
 
 
+INTERLEAVED_IN_L1 = Shards((32, 32), (0, 0))
+
+
 class Plan(NamedTuple):
     folder: str
     simulated_cycles: int
@@ -146,7 +149,7 @@ def memory_config(name: str) -> Any:
     """Where the plans have a tensor. One that they have interleaved may lie elsewhere, if their buffers still fit."""
     if not (shards := SHARDS.get(name)):
         return ttnn.DRAM_MEMORY_CONFIG
-    if shards.shape == (32, 32):
+    if shards is INTERLEAVED_IN_L1:
         return ttnn.L1_MEMORY_CONFIG
     return _sharded(shards, shards.shape)
 
@@ -160,7 +163,7 @@ def _sharded(shards: Shards, shape: tuple[int, ...]) -> Any:
 def _as_pages(name: str) -> tuple[tuple[int, ...], Any]:
     """The shape and the place of a weight's words. If it is sharded, its tiles keep their rows and columns."""
     (pages, words), shards = PAGES[name], SHARDS.get(name)
-    if not shards or shards.shape == (32, 32):
+    if not shards or shards is INTERLEAVED_IN_L1:
         return (pages, words), memory_config(name)
     down, across = (-(-side // 32) for side in (1, 1, *TENSORS[name][0])[-2:])
     shape = pages // (down * across), down, across, words
