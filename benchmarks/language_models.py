@@ -1,11 +1,10 @@
 """Language models, and what they need.
 
-    python benchmarks/language_models.py [tokens] [first] [lengths] [large] [rows] [perplexity TEXT.txt]
+    python benchmarks/language_models.py [tokens] [first] [lengths] [rows] [perplexity TEXT.txt]
 
 tokens      agreement with PyTorch
 first       the time to a first token, measured
 lengths     what a run-time length costs, simulated
-large       planning Llama 3.1 8B, measured
 rows        rows as long as a vocabulary, simulated
 perplexity  of each storage type, measured
 """
@@ -22,7 +21,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as hf
-from planning import ROOT, measure
 
 import meshfold as mf
 
@@ -34,12 +32,6 @@ model = hf.AutoModelForCausalLM.from_pretrained("{SMOL}", dtype=torch.float32)
 model.forward = torch.compile(model.forward) if sys.argv[1:] else model.forward
 model.generate(**hf.AutoTokenizer.from_pretrained("{SMOL}")("{PROMPT}", return_tensors="pt"), max_new_tokens=1)
 """
-
-
-def llama_8b() -> hf.LlamaConfig:
-    """The sizes of Meta's Llama 3.1 8B."""
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
-    return hf.LlamaConfig(num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=131072, **sizes)
 
 
 def _greedy(model: torch.nn.Module, ids: list[int], count: int, **options: object) -> list[int]:
@@ -110,15 +102,6 @@ def lengths() -> None:
         print(f"| {kernel}, to {most:,} | " + " | ".join(f"{ratio:.2f}" for ratio in ratios) + " |", flush=True)
 
 
-def large() -> None:
-    yardstick, _ = measure([str(ROOT / "benchmarks" / "yardstick.py")], repeats=1)
-    with tempfile.TemporaryDirectory() as folder:
-        llama_8b().save_pretrained(folder)
-        sizes = ["-i", "batch=32", "-i", "prompt=128", "-i", "context=160", "--storage", "bfp8", "--no-cache"]
-        seconds, memory = measure(["-m", "meshfold", "plan", f"hf:{folder}", "-t", "wormhole", *sizes], repeats=1)
-    print(f"Llama 3.1 8B: {seconds:.0f} CPU seconds, {seconds / yardstick:.1f} times ZigZag's, and {memory:.0f} MB.")
-
-
 def rows() -> None:
     x, module = mf.Tensor((32, 128256), "bf16"), torch.nn.Module()
     for name, passes in (("amax", 1), ("argmax", 1), ("softmax", 2)):
@@ -146,6 +129,6 @@ def perplexity() -> None:
 
 
 if __name__ == "__main__":
-    usual = tokens, first, lengths, large, rows
+    usual = tokens, first, lengths, rows
     for part in [part for part in (*usual, perplexity) if part.__name__ in sys.argv] or usual:
         part()

@@ -33,6 +33,7 @@ class Positions(torch.nn.Module):
         return self.head(hidden), hidden
 
 
+@pytest.mark.slow
 def test_parts_that_are_no_whole_tiles_keep_the_values_and_replay():
     model, ids = Positions(), torch.randint(50, (6, 10))
     compiled = mf.compile(model, ids, pin={"parts": 3}, **TWO_BY_TWO)
@@ -63,8 +64,9 @@ def test_a_model_that_mixes_its_batch_is_refused(mix):
 
 
 def test_parts_are_pinned_for_the_whole_model():
-    with pytest.raises(mf.Error, match="Use --pin parts=2"):
-        mf.compile(torch.nn.Linear(32, 32), torch.zeros(64, 32), pin={"launches.1.parts": 2}, **TWO_BY_TWO)
+    with pytest.raises(mf.Error, match="parts is 1 for one launch and 2 for another"):
+        pin = {"launches.0.parts": 1, "launches.1.parts": 2}
+        mf.compile(torch.nn.Linear(32, 32), torch.zeros(64, 32), pin=pin, **TWO_BY_TWO)
 
 
 @pytest.mark.slow

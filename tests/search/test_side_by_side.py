@@ -44,6 +44,7 @@ def test_it_replays(branches, pinned, tmp_path):
     assert (replayed.timing.plan, replayed.timing.cycles) == (pinned.timing.plan, pinned.timing.cycles)
 
 
+@pytest.mark.slow
 def test_a_launch_cannot_start_before_the_one_that_makes_its_operand(branches):
     with pytest.raises(mf.Error, match=r"launches\.3\.beside is 3, but it must wait for launch 1 to end\. Set it to 0"):
         mf.compile(*branches, pin={"launches.3.beside": 3}, **TWO_BY_TWO)

@@ -24,7 +24,7 @@ from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
 from meshfold.plan.arena import Life, peak_of
 from meshfold.plan.memory import storage_in
-from meshfold.plan.pins import Pins, for_launch, pinned_across
+from meshfold.plan.pins import Pins, for_launch, pinned_across, pins_of_parts
 from meshfold.plan.plan import Placement, Plan
 from meshfold.plan.precision import check_patterns, last_match
 from meshfold.plan.problem import Problem
@@ -71,9 +71,10 @@ class Across(NamedTuple):
 
 def decide_across(module: Module, planner: Planning) -> Across:
     pins = planner.settings.pin or {}
-    for key in (key for key in pins if key.endswith(".parts")):
-        raise Error(f"--pin {key}: all launches have the same parts. Use --pin parts={pins[key]}.")
-    if (count := (planner.replay[0] if planner.replay else pinned_across(for_launch(pins, 0))).parts) > 1:
+    given = planner.replay or [pinned_across({"parts": value}) for value in pins_of_parts(pins).values()]
+    if len(counts := sorted({plan.parts for plan in given})) > 1:
+        raise Error(f"parts is {counts[0]} for one launch and {counts[1]} for another. Make them alike.")
+    if (count := max(counts, default=1)) > 1:
         return _Decider(in_parts(module, count), planner).decide()._replace(parts=count)
 
     whole = _Decider(module, planner)

@@ -22,7 +22,7 @@ from meshfold.lowering.pipeline import within_buffer_limit
 from meshfold.machine.load import load_machine
 from meshfold.plan import file
 from meshfold.plan.memory import MemoryPlan, storage_in
-from meshfold.plan.pins import for_launch
+from meshfold.plan.pins import for_launch, pins_of_parts
 from meshfold.plan.plan import Placement, Plan
 from meshfold.plan.precision import Precision, last_match
 from meshfold.plan.problem import Problem
@@ -58,7 +58,8 @@ class Planner:
         self.fidelities = {key: name for key, name in settings.choices("fidelity").items() if key != EVERYTHING}
         self.precision = Precision.of({} if settings.storage == "auto" else settings.choices("storage"))
         self.replay = _plans_in(settings)
-        self.pins: Mapping[str, Any] = {key: x for key, x in (settings.pin or {}).items() if key.strip() != "parts"}
+        pins = settings.pin or {}
+        self.pins: Mapping[str, Any] = {key: pins[key] for key in pins if key not in pins_of_parts(pins)}
         """Those that concern launches. `parts` leaves them all free."""
         self.layouts: Mapping[str, str] = (
             {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}

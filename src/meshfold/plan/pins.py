@@ -20,6 +20,11 @@ def for_launch(pins: Mapping[str, Any], number: int) -> dict[str, Any]:
     return {match[2]: value for match, value in matches if match and int(match[1] or number) == number}
 
 
+def pins_of_parts(pins: Mapping[str, Any]) -> dict[str, Any]:
+    """Whichever launch they name, they concern the whole model."""
+    return {key: value for key, value in pins.items() if re.fullmatch(r"(launches[.\[]\d+\]?\.)?parts", key.strip())}
+
+
 def pinned_across(given: Mapping[str, Any]) -> Plan:
     """An empty plan, with the pins that decide which launches there are."""
     decisions = {key: given[key] for key in ("merges", "parts") if key in given}
