@@ -46,7 +46,7 @@ def test_parts_that_are_no_whole_tiles_keep_the_values_and_replay():
 @pytest.mark.parametrize(("make", "shape"), [(Encoder, (4, 24, 64)), (Residual, (4, 3, 16, 64))])
 def test_attention_and_windows_stay_within_their_parts(make, shape):
     model, x = make(), torch.randn(shape)
-    torch.testing.assert_close(mf.compile(model, x, pin={"parts": 2}, **TWO_BY_TWO)(x), model(x), **CLOSE)
+    torch.testing.assert_close(mf.compile(model, x, pin={"parts": 2, "merges": ""}, **TWO_BY_TWO)(x), model(x), **CLOSE)
 
 
 @pytest.mark.parametrize(

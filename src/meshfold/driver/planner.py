@@ -85,7 +85,7 @@ class Planner:
         seen = [storage_in(launch, across.storage, self.machine) for launch in module.launches]
         memory = plan_memory(module, across.storage, self._resident_bytes(across, seen))
         arounds = self._surroundings(across, seen, memory)
-        stakes, launches = stakes_in(module, self.machine, self.options), dict[int, PlannedLaunch]()
+        stakes, launches = stakes_in(module, self.machine, self.options, self.settings.tune), dict[int, PlannedLaunch]()
 
         # A weight is laid out for the launch whose time it counts for most, and the others take it as it lies.
         free = self._free_weights(module, seen)

@@ -26,6 +26,9 @@ from meshfold.search.result import PlannedLaunch
 _MANY_LAUNCHES = 16
 """With fewer, each is searched in full."""
 
+_OVERHEADS_OF_A_LAUNCH = 8
+"""What even a small one takes, in units of its start and the gap before it."""
+
 _STREAMED_TILES = 32
 """In each bank. A smaller weight has landed before its order could matter."""
 
@@ -99,11 +102,16 @@ class PlannedModule:
         return peak_of({name: Life(nbytes, *lifetimes[name]) for name, nbytes in sizes.items()})
 
 
-def stakes_in(module: Module, machine: Machine, options: Options) -> list[float]:
-    """Each launch's `Steering.stake`. They are powers of two, so that like models find each other's cached plans."""
-    if machine.is_native or len(module.launches) < _MANY_LAUNCHES:
+def stakes_in(module: Module, machine: Machine, options: Options, tune: bool) -> list[float]:
+    """Each launch's `Steering.stake`. They are powers of two, so that like models find each other's cached plans.
+
+    A model that is not tuned is wanted soon. Its launches' filling and draining then count as part of its time.
+    """
+    is_hurried = not tune and any(launch.labels for launch in module.launches)
+    fixed = is_hurried * _OVERHEADS_OF_A_LAUNCH * (machine.header.start_cycles + machine.header.gap_cycles)
+    if machine.is_native or (len(module.launches) < _MANY_LAUNCHES and not fixed):
         return [0.0] * len(module.launches)
-    least = {kernel: _bound(kernel, machine, options).cycles for kernel in {x.kernel for x in module.launches}}
+    least = {kernel: _bound(kernel, machine, options).cycles + fixed for kernel in {x.kernel for x in module.launches}}
     totals: defaultdict[str, float] = defaultdict(float)
     for launch in module.launches:
         totals[launch.entry] += least[launch.kernel] * launch.is_made_at({})
