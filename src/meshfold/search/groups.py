@@ -71,7 +71,8 @@ def _level(launch: PlannedLaunch) -> LevelPlan:
 def _arrangements(members: Sequence[PlannedLaunch], handovers: Sequence[Handover]) -> Iterator[list[LevelPlan]]:
     """Plans that keep apart already, as those of a file do, stay as they are."""
     levels, machine = list(map(_level, members)), members[0].problem.machine
-    is_apart = len({place for level in levels for place in level.at}) == sum(level.used for level in levels)
+    taken = {place for level in levels for place in level.at}
+    is_apart = len(taken) == sum(level.used for level in levels)
     if is_apart and all(_without_multicast(level, "separate") == level for level in levels):
         yield levels
     elif levels := _narrowed(members):

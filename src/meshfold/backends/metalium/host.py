@@ -168,8 +168,9 @@ def _launches(
         if has_arena and resident.depths[first + number] != depth:
             yield f"arena.resize({(depth := resident.depths[first + number])})"
         group = groups.get(number, [])
-        for key, turn in ((key, all_turns[member]) for member in group for key in all_turns[member].made):
-            make = "_zeros" if key in turn.cleared else "_empty"
+        cleared = [key for member in group for key in all_turns[member].cleared]
+        for key in (key for member in group for key in all_turns[member].made):
+            make = "_zeros" if key in cleared else "_empty"
             made = f"{make}({key!a}, {lengths.shape(allocated_shape(request, key))}, {_type(request, key)}, device)"
             yield f"{names[key]} = {f'Resident(arena, {offsets[key]})' if key in offsets else made}"
         if len(group) > 1:
