@@ -18,6 +18,14 @@ def private_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def inference():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def call(monkeypatch, capsys):
     """Runs the command in this process. Gives its status, its output and its complaints."""
 

@@ -30,11 +30,7 @@ core.vector.lanes = 32
 """
 
 
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def kernels(compiled):

@@ -17,11 +17,7 @@ CLOSE = {"rtol": 2**-14, "atol": 2**-14}
 """A dozen chained sums of up to a hundred f32 terms of size 1, each addition off by 2**-24."""
 
 
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def compiled(module, **options):

@@ -19,11 +19,7 @@ CLOSE = {"rtol": 2**-14, "atol": 2**-14}
 """Two chained sums of up to 128 f32 terms of size 1."""
 
 
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 class Feed(nn.Module):

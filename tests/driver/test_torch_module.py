@@ -26,11 +26,7 @@ class Tagger(nn.Module):
         return {"logits": self.head(hidden if mask is None else hidden * mask[..., None]), "extra": (None, 3)}
 
 
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def test_it_takes_and_returns_what_its_module_does():

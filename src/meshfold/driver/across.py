@@ -121,9 +121,8 @@ class _Decider:
         module, machine = across.module, self.machine
         if not self._is_free or self.layouts or module.dims or module.entries:
             return 1
-        sizes = {
-            name: module.tensors[name].dtype.nbytes(module.tensors[name].size) for name in self._may_reside(module)
-        }
+        tensors = module.tensors
+        sizes = {name: tensors[name].dtype.nbytes(tensors[name].size) for name in self._may_reside(module)}
         moving = 2 * sum(size for name, size in sizes.items() if name not in across.placements) / machine.peak_bandwidth
         if not machine.holder or not moving or moving < _WORTH_PARTS * self.cycles(across):
             return 1

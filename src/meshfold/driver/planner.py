@@ -59,7 +59,8 @@ class Planner:
         self.precision = Precision.of({} if settings.storage == "auto" else settings.choices("storage"))
         self.replay = _plans_in(settings)
         pins = settings.pin or {}
-        self.pins: Mapping[str, Any] = {key: pins[key] for key in pins if key not in pins_of_parts(pins)}
+        of_parts = pins_of_parts(pins)
+        self.pins: Mapping[str, Any] = {key: value for key, value in pins.items() if key not in of_parts}
         """Those that concern launches. `parts` leaves them all free."""
         self.layouts: Mapping[str, str] = (
             {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}

@@ -155,6 +155,11 @@ class Peers:
     x_step: int = 1
     y_step: int = 1
 
+    @property
+    def are_many(self) -> bool:
+        """Whether what goes to them is a multicast."""
+        return self.columns * self.rows > 1
+
 
 @dataclass(frozen=True)
 class Engine:

@@ -59,7 +59,7 @@ def _obstacle(module: Module, once: list[Launch], passed: set[str], smaller: lis
     if kept := [name for name in module.written if name not in module.made]:
         return f"writes {module.variables[kept[0]].source_name or kept[0]}, which outlives a call"
     for tensor in map(module.tensors.__getitem__, smaller):
-        if not tensor.shape or tensor.shape[_lead(tensor)] % count:
+        if not _divides(tensor, count):
             return f"passes a tensor of {tensor} between launches, whose first size that does not divide"
     shared = passed.intersection([*module.examples, *(name for launch in once for name in launch.bound.values())])
     if shared or any(f"{name}_{part}" in module.variables for name in smaller for part in range(count)):
@@ -83,6 +83,10 @@ def _lead(tensor: Tensor) -> int:
     return next((d for d, size in enumerate(tensor.shape) if size > 1), 0)
 
 
+def _divides(tensor: Tensor, count: int) -> bool:
+    return bool(tensor.shape) and tensor.shape[_lead(tensor)] % count == 0
+
+
 def _part_of(tensor: Tensor, count: int) -> Tensor:
     lead = _lead(tensor)
     return Tensor((*tensor.shape[:lead], tensor.shape[lead] // count, *tensor.shape[lead + 1 :]), tensor.dtype)
@@ -91,7 +95,7 @@ def _part_of(tensor: Tensor, count: int) -> Tensor:
 def _kernels_in_parts(kernel: Kernel, count: int, passed: frozenset[str], smaller: frozenset[str]) -> list[Kernel]:
     """One for each part, and the very same one for parts that do the same. Empty if no axis will do."""
     axis = next((axis for axis in kernel.grid if _keeps_parts_apart(kernel, axis, count, passed)), None)
-    divides = all(x.shape and x.shape[_lead(x)] % count == 0 for x in map(kernel.tensors.__getitem__, smaller))
+    divides = all(_divides(kernel.tensors[name], count) for name in smaller)
     if not axis or not divides or not passed.isdisjoint(kernel.tables):
         return []
     tensors = {name: _part_of(tensor, count) if name in smaller else tensor for name, tensor in kernel.tensors.items()}

@@ -83,7 +83,7 @@ def _arrangements(members: Sequence[PlannedLaunch], handovers: Sequence[Handover
 
 
 def _narrowed(members: Sequence[PlannedLaunch]) -> list[LevelPlan]:
-    """The quickest gives up half of its cores, until all have room. None, if they never do."""
+    """The quickest gives up half of its cores, until all have room. Empty if they never do."""
     machine, levels = members[0].problem.machine, list(map(_level, members))
     cycles = [each.trace.cycles for each in members]
     while sum(level.used for level in levels) > machine.instances(machine.leaf):
@@ -179,4 +179,4 @@ def _can_share_the_chip(launch: PlannedLaunch) -> bool:
     """A core has one semaphore to be woken by, and only one mover can count on it."""
     peers = (op.peers.data for op in launch.program.walk() if isinstance(op, flow.SignalOp | flow.SendOp))
     waiting = sum(bool(op.engine.data.awaits) for op in launch.program.engines)
-    return waiting <= 1 and all(each.columns * each.rows == 1 for each in peers)
+    return waiting <= 1 and not any(each.are_many for each in peers)

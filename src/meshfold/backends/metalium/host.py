@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from meshfold.backends.coverage import turns
+from meshfold.backends.coverage import Turn, turns
 from meshfold.backends.metalium.obstacles import offsets_in_arena
 from meshfold.backends.metalium.processors import Placement, rectangles
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources, is_dealt_in_order
@@ -161,6 +161,12 @@ def _launches(
     first = next((number for number, launch in enumerate(request.module.launches) if launch.entry == entry), 0)
     depth, groups, all_turns = 0, module.groups, turns(module)
 
+    def making(turn: Turn) -> Iterator[str]:
+        for key in turn.made:
+            make = "_zeros" if key in turn.cleared else "_empty"
+            made = f"{make}({key!a}, {lengths.shape(allocated_shape(request, key))}, {_type(request, key)}, device)"
+            yield f"{names[key]} = {f'Resident(arena, {offsets[key]})' if key in offsets else made}"
+
     def tensors_of(number: int) -> str:
         return f"[{', '.join(names[key] for key in all_turns[number].tensors)}]"
 
@@ -168,11 +174,8 @@ def _launches(
         if has_arena and resident.depths[first + number] != depth:
             yield f"arena.resize({(depth := resident.depths[first + number])})"
         group = groups.get(number, [])
-        cleared = [key for member in group for key in all_turns[member].cleared]
-        for key in (key for member in group for key in all_turns[member].made):
-            make = "_zeros" if key in cleared else "_empty"
-            made = f"{make}({key!a}, {lengths.shape(allocated_shape(request, key))}, {_type(request, key)}, device)"
-            yield f"{names[key]} = {f'Resident(arena, {offsets[key]})' if key in offsets else made}"
+        for member in group:
+            yield from making(all_turns[member])
         if len(group) > 1:
             yield f"_launch_together({{{', '.join(f'{first + each}: {tensors_of(each)}' for each in group)}}})"
         elif group:

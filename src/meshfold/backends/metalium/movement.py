@@ -5,7 +5,7 @@ import math
 from xdsl.ir import Operation
 
 from meshfold.backends.metalium.engine import EngineWriter
-from meshfold.backends.metalium.resources import ONE, WOKEN, Resources, is_multicast, slot_bytes
+from meshfold.backends.metalium.resources import ONE, WOKEN, Resources, slot_bytes
 from meshfold.backends.metalium.transfers import Tensors, Transfer
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, TRUE
@@ -68,7 +68,7 @@ class MoverWriter(EngineWriter):
     def _send(self, op: flow.SendOp) -> None:
         peers, size = op.peers.data, slot_bytes(self.buffers[op.source.data.buffer])
         source, target = self._address(op.source.data), self._remote(peers, self._address(op.target.data))
-        if not is_multicast(peers):
+        if not peers.are_many:
             self.code.line(f"noc_async_write({source}, {target}, {size});")
             return
         # A linked multicast keeps its path for the next, so nothing may come between it and its signal.
@@ -83,7 +83,7 @@ class MoverWriter(EngineWriter):
     def _signal(self, op: flow.SignalOp) -> None:
         peers = op.peers.data
         target = self._remote(peers, self._semaphore(op.subject.data))
-        if is_multicast(peers):
+        if peers.are_many:
             others = math.prod(self._sides(peers)) - 1
             self.code.line(f"noc_semaphore_set_multicast({self._semaphore(ONE)}, {target}, {others});")
         else:
@@ -108,7 +108,7 @@ class MoverWriter(EngineWriter):
 
     def _remote(self, peers: Peers, address: str) -> str:
         cores, corner = self.tensors.cores(), self._corner(peers)
-        if is_multicast(peers):
+        if peers.are_many:
             return "{}::rectangle({}, {}, {}, {})".format(cores, corner, *self._sides(peers), address)
         return f"{cores}::one({corner}, {address})"
 
@@ -116,7 +116,7 @@ class MoverWriter(EngineWriter):
         places = self.resources.places
         if not places:
             return f"{self.code.text(peers.x)}, {self.code.text(peers.y)}"
-        if is_multicast(peers):
+        if peers.are_many:
             return "0, 0"
         width, height = self.resources.extents.values()
         in_order = [places.get((x, y), (0, 0)) for y in range(height) for x in range(width)]

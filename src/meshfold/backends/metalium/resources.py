@@ -116,7 +116,7 @@ class Resources:
             dtype = bf16 if buffer.dtype.is_integer else buffer.dtype  # No unit reads integers, so any format does.
             pages = 1 if buffer.shard else buffer.slots * slot_tiles(buffer)  # A kernel moves the ring to the shard.
             self._add(name, dtype, slot_bytes(buffer) // slot_tiles(buffer), pages)
-        self.flags = {op.subject.data for op in tile.find(program, flow.SignalOp) if is_multicast(op.peers.data)}
+        self.flags = {op.subject.data for op in tile.find(program, flow.SignalOp) if op.peers.data.are_many}
         """The semaphores that a multicast sets. The others count up for ever."""
         self.semaphores = [*program.semaphores, *([ONE] if self.flags else [])]
         if any(op.engine.data.awaits or op.engine.data.wakes for op in program.engines):
@@ -156,10 +156,6 @@ class Resources:
 
     def _add(self, name: str, dtype: DType, page_bytes: int, pages: int) -> None:
         self.circular[name] = CircularBuffer(len(self.circular), dtype, page_bytes, pages)
-
-
-def is_multicast(peers: flow.Peers) -> bool:
-    return peers.columns * peers.rows > 1
 
 
 def first_lane(buffer: Buffer, span: flow.Span, position: Mapping[str, Expr]) -> dict[str, Expr]:

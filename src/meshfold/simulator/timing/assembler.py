@@ -161,7 +161,7 @@ class Assembler:
         self._emit(Op.MULTIPLY, register, register, self._value(Kind.OTHER_READS.value))
 
     def _to_peers(self, kind: Op, peers: flow.Peers, **fields: int) -> None:
-        if self._places and kind is Op.SEND and peers.columns * peers.rows > 1:
+        if self._places and kind is Op.SEND and peers.are_many:
             # It goes to the rectangle around scattered cores. The array's own endpoints lie before theirs.
             columns, rows = (max(line) + 1 for line in zip(*self._places, strict=True))
             before = self.fabric.first_instance[peers.level] - len(self.fabric.endpoints)

@@ -9,7 +9,7 @@ from meshfold.simulator.timing.run import Trace
 def mechanisms_of(program: flow.Program, trace: Trace) -> dict[Mechanism, float]:
     """Each one's share of the time. They overlap, and `latency` has what the busiest leaves."""
     loads, sends = trace.loads, (send.peers.data for send in tile.find(program, flow.SendOp))
-    network: Mechanism = "multicast" if any(peers.columns * peers.rows > 1 for peers in sends) else "unicast"
+    network: Mechanism = "multicast" if any(peers.are_many for peers in sends) else "unicast"
     products: Mechanism = "f32-accumulation" if program.options.data.accumulate == "f32" else "matrix"
     is_by_lanes = any(op.is_scalar for op in tile.walk(program) if isinstance(op, flow.ComputeOp | flow.FillOp))
     movers = (causes for engine, causes in trace.spent.items() if not engine.endswith(COMPUTE))
