@@ -93,6 +93,9 @@ EXAMPLES = {
         FAST | {"storage": "bfp8"},
         ("bands.read", "bands.fill", "relu_max_tile_pack", "Shards<"),
     ),
+    "images-in-sets": Example(
+        Residual, (16, 3, 12, 64), FAST | {"storage": "bfp8"}, ("strips_of<", "bands.write", "bands.fill")
+    ),
     "side-by-side": Example(Branches, (64, 256), {"pin": {"launches.2.beside": 2}}, ("_launch_together({0:",), "3x2"),
     "woken-by-others": Example(
         Branches, (64, 256), {"pin": {f"launches.{n}.beside": n for n in (1, 2, 3)}}, ("READERS", "woken_sem"), "4x2"

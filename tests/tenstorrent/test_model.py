@@ -44,7 +44,7 @@ ACROSS = "ragged-sequences-in-shards", "gated-chain", "convolutions", "side-by-s
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
-    "name", [*ACROSS, "woken-by-others", pytest.param("a-tile-to-a-core", marks=pytest.mark.quick)]
+    "name", [*ACROSS, "images-in-sets", "woken-by-others", pytest.param("a-tile-to-a-core", marks=pytest.mark.quick)]
 )
 def test_decisions_across_launches(name, chip, tmp_path):
     pytest.importorskip("torch")

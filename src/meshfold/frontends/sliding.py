@@ -25,9 +25,16 @@ class Sliding(NamedTuple):
     def is_pointwise(self) -> bool:
         return {*self.window, *self.stride} == {1} and {*self.before, *self.after} == {0}
 
-    def over_batch(self, count: int) -> "Sliding":
-        """For so many images, one after another."""
-        return Sliding(*((first, *rest) for first, rest in zip((count, 1, 1, 0, 0, 1), self, strict=True)))
+    @property
+    def overlaps(self) -> bool:
+        sides = zip(self.window, self.dilation, self.stride, strict=True)
+        return any((size - 1) * gap >= step for size, gap, step in sides)
+
+    def over_batch(self, count: int, together: int = 1) -> "Sliding":
+        """For so many images, one after another. Or in sets, where each pixel is that of so many images in turn."""
+        sets, images = (count // together, 1, 1, 0, 0, 1), (together, 1, 1, 0, 0, 1)
+        sides = zip(sets, self, images, strict=True)
+        return Sliding(*((first, *rest, last) if together > 1 else (first, *rest) for first, rest, last in sides))
 
     def with_channels(self, count: int) -> "Sliding":
         """For an image whose last dimension has so many elements for each pixel. It must not be dilated."""

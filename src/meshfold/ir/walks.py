@@ -5,6 +5,7 @@ x[ids[m], n]                                  a run for each m
 x[m, n // 9 * 11 + n % 9] if 0 < n % 9        a run of 8 for each m, and for each line of 9 lanes
 x[m, ids[n]]                                  lines of one lane
 x[m // 7 * 9 + m % 7, n]                      a band of 7 evenly spaced runs, whose index is worked out once
+x[m + 16, n]                                  a band of strips, each of which is half a row of tiles
 """
 
 import math
@@ -14,9 +15,11 @@ from typing import NamedTuple
 
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import Atom, Call, Expr, all_of, apply, ceil_div, expr, maximum, minimum, select, var
+from meshfold.ir.periods import is_inside
 from meshfold.ir.ranges import Extents, rejoined, simplify
+from meshfold.ir.tile import Axis
 
-LINE, BAND, _LANE = "walk.line", "walk.band", "walk.lane"
+LINE, BAND, _STRIP, _LANE = "walk.line", "walk.band", "walk.strip", "walk.lane"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,15 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Strip:
+    """Rows of a tensor in tiles that move together, in pieces of one face or of two. Each piece is contiguous."""
+
+    rows: int
+    piece: int
+    """Its columns."""
+
+
+@dataclass(frozen=True)
 class RunWalk:
     """The axis along a block's columns is cut into lines of `period` lanes, which the variable `LINE` counts.
 
@@ -55,6 +67,16 @@ class RunWalk:
     counter: str = LINE
     bands: "RunWalk | None" = None
     """The same walk down a block's rows, if a mover can take them so. Its elements are the starts of lines."""
+    strip: Strip | None = None
+    """If there is one, the bands count these in place of rows."""
+
+    @property
+    def rows_together(self) -> int:
+        return self.strip.rows if self.strip else 1
+
+    def banded(self, origin: Expr, size: Expr) -> tuple[Expr, Expr]:
+        """A block's rows, as the bands count them."""
+        return origin // self.rows_together, size // self.rows_together
 
     def lines(self, origin: Expr, size: Expr) -> tuple[Expr, Expr]:
         """The first line that a block has lanes of, and how many it has lanes of."""
@@ -87,7 +109,7 @@ class Band(NamedTuple):
 
 
 def band_of(walk: RunWalk, band: Expr, line: Expr, rows: tuple[Expr, Expr], columns: tuple[Expr, Expr]) -> Band:
-    """`rows` and `columns` are the block's origin and size along each."""
+    """`rows` and `columns` are the block's origin and size along each, the rows as the bands count them."""
     assert walk.bands
     (origin, size), period = rows, walk.bands.period
     first, stop = maximum(band * period, origin), minimum((band + 1) * period, origin + size)
@@ -138,12 +160,46 @@ def run_walk(offset: Expr, valid: Expr, axis: str, extents: Extents, counter: st
 
 def in_bands(walk: RunWalk, plane: tuple[str, ...], extents: Extents) -> RunWalk:
     """With bands, if its lines are contiguous, valid or not as wholes, and evenly spaced from row to row."""
-    (rows, columns), is_whole = plane, (walk.first, walk.stop) == (expr(0), expr(walk.period))
-    if walk.step != 1 or not is_whole or walk.offset.lookups or walk.valid.lookups:
+    if not _has_whole_lines(walk):
         return walk
-    lines = {LINE: -(-extents[columns] // walk.period)}
-    bands = run_walk(walk.offset, walk.valid, rows, {**extents, **lines}, BAND)
+    rows, columns = plane
+    bands = run_walk(walk.offset, walk.valid, rows, _with_lines(extents, walk, columns), BAND)
     return replace(walk, bands=bands) if bands.period > 1 and bands.step > 0 else walk
+
+
+def in_strips(walk: RunWalk, plane: tuple[str, ...], extents: Extents, width: int, strip: Strip) -> RunWalk | None:
+    """For a matrix in tiles that is so wide, if each piece of a block's strips is a piece of one of the matrix's."""
+    rows, columns = plane
+    if not _has_whole_lines(walk) or extents[rows] % strip.rows:
+        return None
+    # What follows a row's last piece is padding.
+    takes_whole_rows = walk.period == extents[columns] == width
+    if not takes_whole_rows and (walk.period % strip.piece or extents[columns] % strip.piece or width % strip.piece):
+        return None
+
+    strips = _Lines(rows, strip.rows, _with_lines(extents, walk, columns), _STRIP)
+    offset, *tests = map(strips.split, [walk.offset, *walk.valid.conjuncts()])
+    starts = [test.start for test in tests if test and test.step == 0]
+    if not offset or offset.step != width or len(starts) < len(tests):
+        return None
+    start, valid = rejoined(offset.start), all_of(starts)
+
+    # It is taken from the nearest strip, as a line that is not valid may start before its own.
+    half = strip.rows * width // 2
+    column = (start + half).divided(2 * half)[1] - half
+    axes = tuple(Axis.of(name, extent) for name, extent in strips.extents.items())
+    if not is_multiple(column, strip.piece) or not is_inside(column, valid, width - walk.period + 1, axes):
+        return None
+    return replace(walk, bands=run_walk(start, valid, _STRIP, strips.extents, BAND), strip=strip)
+
+
+def _has_whole_lines(walk: RunWalk) -> bool:
+    is_whole = (walk.first, walk.stop) == (expr(0), expr(walk.period))
+    return is_whole and walk.step == 1 and not walk.offset.lookups and not walk.valid.lookups
+
+
+def _with_lines(extents: Extents, walk: RunWalk, columns: str) -> Extents:
+    return {**extents, LINE: -(-extents[columns] // walk.period)}
 
 
 def is_multiple(value: Expr, factor: int) -> bool:

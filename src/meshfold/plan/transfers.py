@@ -19,7 +19,18 @@ from meshfold.ir.periods import is_inside
 from meshfold.ir.ranges import rejoined, simplify
 from meshfold.ir.storage import ROWS, TILES, Storage, flat_offset, index_at
 from meshfold.ir.tile import Kernel
-from meshfold.ir.walks import RunWalk, TileWalk, Walk, in_bands, is_aligned, is_multiple, run_walk, tile_walk
+from meshfold.ir.walks import (
+    RunWalk,
+    Strip,
+    TileWalk,
+    Walk,
+    in_bands,
+    in_strips,
+    is_aligned,
+    is_multiple,
+    run_walk,
+    tile_walk,
+)
 from meshfold.machine.machine import Machine
 from meshfold.support.forking import cached_property
 
@@ -111,6 +122,8 @@ class Transfers:
         if by_tiles:
             return by_tiles
         by_runs = self._run_walk(access, self.extents)
+        if dtype is storage.dtype and (by_strips := self._in_strips(access, by_runs)):
+            return by_strips
         aligned = max(1, self.machine.memory(self.machine.leaf).alignment * 8 // storage.dtype.bits)
         is_copied_as_it_is = self.lanes(access, is_store) == Lanes(storage.dtype, ROWS) and not access.combine
         is_direct = is_copied_as_it_is and storage.matrices[2] % aligned == 0
@@ -126,15 +139,32 @@ class Transfers:
         sides = zip(access.layout[-2:], self.machine.tile, coordinates[1:], storage.matrices_in_call[1:], strict=True)
         for axis, edge, at, size in sides:
             extent = self.extents.get(axis, 1)
-            starts_on_tiles = axis == UNIT or self.granules[axis] % edge == 0 or self.granules[axis] >= extent
             # A read may take more than it needs. A write may overwrite only padding.
             is_padded = access.tensor in self.kernel.signature.data.padded
             length = expr(extent) if is_padded else self.kernel.lengths.get(axis, expr(extent))
             last = simplify(at.substitute({axis: length - 1}), self.extents)
             ends_on_tile = not is_store or is_multiple(length, edge) or last == expr(size - 1)
-            if not (starts_on_tiles and ends_on_tile):
+            if not (self._starts_on_multiples(axis, edge) and ends_on_tile):
                 return None
         return tile_walk(access, coordinates, self.extents, self.machine.tile)
+
+    def _in_strips(self, access: Access, walk: RunWalk) -> RunWalk | None:
+        storage, plane, (height, width) = self.storage[access.tensor], access.layout[-2:], self.machine.tile
+        count, rows, columns = storage.matrices
+        is_one_matrix = storage.format == TILES and not storage.lengths and (count == 1 or rows % height == 0)
+        is_fixed = UNIT not in plane and self.kernel.lengths.keys().isdisjoint(plane)
+        if not (is_one_matrix and is_fixed and storage.dtype.is_float) or access.combine:
+            return None
+        for strip in (Strip(height // 2, width), Strip(height // 2, width // 2)):
+            sides = zip(plane, (strip.rows, strip.piece), strict=True)
+            starts_on_pieces = all(self._starts_on_multiples(axis, edge) for axis, edge in sides)
+            if starts_on_pieces and (found := in_strips(walk, plane, self.extents, columns, strip)):
+                return found
+        return None
+
+    def _starts_on_multiples(self, axis: str, edge: int) -> bool:
+        """Whether every block does."""
+        return axis == UNIT or self.granules[axis] % edge == 0 or self.granules[axis] >= self.extents.get(axis, 1)
 
     def _run_walk(self, access: Access, extents: Mapping[str, int]) -> RunWalk:
         offset = flat_offset(access.index, self.tensors[access.tensor].sizes, self.storage[access.tensor].view)
@@ -156,7 +186,7 @@ class Transfers:
 
     def keeps_groups(self, access: Access, is_store: bool) -> bool:
         """Whether it moves whole the lanes that would share an exponent, or else ends with a row of the tensor."""
-        if isinstance(walk := self.walk(access, is_store), TileWalk):
+        if isinstance(walk := self.walk(access, is_store), TileWalk) or walk.strip:
             return True
         axis, columns = access.layout[-1], self.storage[access.tensor].matrices[2]
         extent = self.extents.get(axis, 1)

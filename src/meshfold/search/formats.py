@@ -143,6 +143,7 @@ class _Chooser:
             slot = Buffer(own, access.layout, lanes.dtype, format=lanes.format)
             price = price_walk(machine, mover, access, walk, seen, seen.shape[-1], slot, is_store)
             run = min(walk.period, _USUAL_RUN) if isinstance(walk, RunWalk) else price.lanes_per_request
+            run *= walk.rows_together if isinstance(walk, RunWalk) else 1
             asking = (costs.address_cycles + costs.read_cycles) / min(run, price.lanes_per_request)
             count = math.prod(transfers.extents[axis] for axis in access.axes)
             runs_together = min(walk.bands.period, _USUAL_RUN) if isinstance(walk, RunWalk) and walk.bands else 1

@@ -23,7 +23,7 @@ from meshfold.plan.tiling import Count, Loop, Residency, Tiling, ceil_div
 from meshfold.search.shards import fetching, is_in_slabs, is_sharded
 from meshfold.search.sharing import Sharing, estimate_sharing
 from meshfold.search.work import passes, visited_share
-from meshfold.simulator.walking import price_walk
+from meshfold.simulator.walking import joins_strips, price_walk, requests_for_piece
 from meshfold.support.forking import cached_property
 
 
@@ -179,6 +179,9 @@ def _walking(
     mover = tiling.levels[level].moves[access.name].mover
     page = math.prod(placement.page) if placement else 1
     price = price_walk(machine, mover, access.access, walk, storage, page, slot, access.is_store)
+    runs: Count
+    requests: Count
+    unaddressed: Count = 0  # The requests whose addresses take no working out.
     if isinstance(walk, TileWalk):
         elements = moved = math.prod(shape)
         requests = runs = elements // price.lanes_per_request
@@ -189,13 +192,20 @@ def _walking(
         requests = np.maximum(runs, elements / price.lanes_per_request)
         moved = elements * (max(1, abs(walk.step)) if price.lanes_per_request > 1 else 1)
         if walk.bands:
-            runs = runs / outer[-1] * (1 + (outer[-1] - np.gcd(outer[-1], walk.bands.period)) / walk.bands.period)
+            down = ceil_div(outer[-1], walk.rows_together)
+            runs = runs / outer[-1] * (1 + (down - np.gcd(down, walk.bands.period)) / walk.bands.period)
+        if walk.strip:
+            pieces = elements / price.lanes_per_request
+            # Half of all bands start on the same half of a tile at both ends.
+            tiles = pieces / 4 * joins_strips(walk, storage, machine.tile)
+            requests = tiles + (pieces - 2 * tiles) * requests_for_piece(storage.dtype)
+            unaddressed = requests - pieces + tiles
+        elif walk.bands:
             longest = min(price.contiguous, machine.network(level, 0).packet_bytes / storage.dtype.bytes_per_element)
             is_joined = (shape[-1] == walk.bands.step) & (walk.period >= walk.bands.step)
-            requests = np.where(is_joined, runs + elements / longest, requests)
+            requests = unaddressed = np.where(is_joined, runs + elements / longest, requests)
     cycles = runs * price.per_run + elements * price.per_lane + math.prod(shape) * price.per_filled_lane
-    if not isinstance(walk, TileWalk) and walk.bands:  # Its requests have no addresses to work out.
-        cycles = cycles - requests * machine.core.movers[mover].address_cycles
+    cycles = cycles - unaddressed * machine.core.movers[mover].address_cycles
     return requests, moved * storage.dtype.bytes_per_element, cycles
 
 

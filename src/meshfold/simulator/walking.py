@@ -6,12 +6,12 @@ store, as the emitted code takes them.
 
 from typing import NamedTuple
 
-from meshfold.dtypes import DType
+from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, DType
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE
 from meshfold.ir.flow import Buffer
 from meshfold.ir.storage import ROWS, Storage
-from meshfold.ir.walks import TileWalk, Walk, is_aligned
+from meshfold.ir.walks import RunWalk, TileWalk, Walk, is_aligned
 from meshfold.machine.machine import Machine
 
 _STEPS_PER_RUN = 12
@@ -20,6 +20,8 @@ _STEPS_PER_BAND = 16
 """The same for its first run, and to clip it to the block's rows."""
 _STEPS_PER_PIECE = 6
 """To find how far both ends are contiguous, and whether they are aligned."""
+_STEPS_PER_PIECE_OF_STRIP = 2
+"""To find its faces in both tiles, with its share of finding the strip."""
 _STEPS_PER_STAGED_PIECE = 8
 """To list it, and to come back to it once it has landed."""
 _STEPS_PER_LOOKUP = 8
@@ -27,7 +29,7 @@ _STEPS_PER_LOOKUP = 8
 _STEPS_TO_COPY, _STEPS_TO_CONVERT, _STEPS_TO_COMBINE = 1, 2, 8
 _FILL_BYTES = 512
 """A slot is filled by reading a pattern this long again and again."""
-_WRITE_ALIGNMENT = 16
+_WRITE_ALIGNMENT, _WORD_BYTES = 16, 4
 _SPARSEST_BYTES = 64
 """Elements that lie further apart are asked for one by one."""
 
@@ -50,6 +52,17 @@ def requests_to_fill(lanes: int, dtype: DType) -> int:
     return -(-dtype.nbytes(lanes) // _FILL_BYTES)
 
 
+def requests_for_piece(dtype: DType) -> int:
+    """Of a strip. A block float's exponents lie apart from its magnitudes."""
+    return 2 if isinstance(dtype, BlockFloat) else 1
+
+
+def joins_strips(walk: RunWalk, storage: Storage, tile: tuple[int, int]) -> bool:
+    """Whether two strips that make whole tiles in the slot may do so in the tensor too. Those then move whole."""
+    assert walk.bands and walk.strip
+    return walk.strip.piece == tile[1] and walk.bands.step == walk.strip.rows * storage.matrices[2]
+
+
 def price_walk(
     machine: Machine, mover: str, access: Access, walk: Walk, storage: Storage, page: int, slot: Buffer, is_store: bool
 ) -> WalkPrice:
@@ -69,6 +82,13 @@ def price_walk(
     if bands := walk.bands:
         parts = bands.offset, bands.first, bands.stop, bands.valid
         per_band = (_STEPS_PER_BAND + sum(part.operations for part in parts) / 2) * step_cycles
+        if strip := walk.strip:
+            lanes, steps = strip.rows * strip.piece, _STEPS_PER_PIECE_OF_STRIP
+            exponent_bytes = lanes // EXPONENT_GROUP
+            is_unaligned = exponent_bytes % machine.memory(machine.leaf).alignment != 0
+            is_staged = is_unaligned and isinstance(storage.dtype, BlockFloat) and not is_store
+            steps += is_staged * (_STEPS_PER_STAGED_PIECE + exponent_bytes // _WORD_BYTES * _STEPS_TO_COPY)
+            return WalkPrice(per_band, steps * step_cycles / lanes, 0, lanes, lanes, is_staged)
         per_page = _STEPS_PER_PIECE * step_cycles + costs.address_cycles
         per_lane = per_page * min(1 / walk.period, max(1, bands.step / walk.period) / contiguous)
         return WalkPrice(per_band + per_page, per_lane, 0, contiguous, min(walk.period, contiguous), is_staged=False)

@@ -217,22 +217,32 @@ class Transfer:
     def _by_bands(self, walk: RunWalk) -> None:
         assert walk.bands
         code, buffer, (*outer, rows, columns) = self.code, self.buffer, self.buffer.layout
-        pitches = f"{walk.bands.step}, {buffer.shape[-1]}"
-        code.line(f"const auto bands = bands_of<{pitches}>({self.tensors.elements(self.home.name)});")
+        staging, tensor = self.tensors.staging(), self.tensors.elements(self.home.name)
+        if walk.strip:
+            self.tensors.writer.includes.append("meshfold_strips.h")
+            sizes = (
+                self.home.stored.matrices[2],
+                walk.bands.step,
+                ceil_div(expr(buffer.shape[-1]), EDGE),
+                walk.strip.piece,
+            )
+            code.line(f"auto bands = strips_of<{', '.join(map(str, sizes))}>({tensor}, {staging});")
+        else:
+            code.line(f"const auto bands = bands_of<{walk.bands.step}, {buffer.shape[-1]}>({tensor});")
         is_filled = self.is_read and self.access.valid != TRUE
-        staging = self.tensors.staging()
         if is_filled:
             code.line(f"{staging}.set_pattern({_pattern(buffer, self.access.fill):#x});")
         spans = {x: (code.let(f"{x}.first", at), code.let(f"{x}.count", size)) for x, at, size in self.op.span.data}
+        down, across = walk.banded(*spans[rows]), spans[columns]
         with ExitStack() as loops:
             within = {axis: loops.enter_context(code.loop(f"{axis}.at", spans[axis][1])) for axis in outer}
             at = {axis: spans[axis][0] + within[axis] for axis in outer}
             counters = []
-            for each, axis in ((walk.bands, rows), (walk, columns)):
-                first, count = (simplify(part, code.extents) for part in each.lines(*spans[axis]))
+            for each, side in ((walk.bands, down), (walk, across)):
+                first, count = (simplify(part, code.extents) for part in each.lines(*side))
                 counters.append(first + loops.enter_context(code.loop(each.counter, count)))
             number, line = counters
-            run, band = walk.run(line, *spans[columns]), band_of(walk, number, line, spans[rows], spans[columns])
+            run, band = walk.run(line, *across), band_of(walk, number, line, down, across)
             count = code.let("run.count", simplify(run.length, code.extents))
             loops.enter_context(code.when((spans[rows][1] > 0) & (count > 0)))
             row, height, skipped, taken, offset = (
@@ -241,20 +251,24 @@ class Transfer:
             )
 
             def place(first: Expr, many: Expr) -> str:
-                """The address of the run in one of the band's rows, the rows from there on, and the run's lanes."""
-                index = [*within.values(), row + first, run.lane - spans[columns][0]]
-                near = self._near(flat_offset(index, buffer.shape) * buffer.dtype.nbytes(1))
+                """Where the run is in one of the band's rows, the rows from there on, and the run's lanes."""
+                lane = run.lane - across[0]
+                if walk.strip:
+                    near = self._in_slot({**within, rows: (row + first) * walk.strip.rows}, lane)
+                else:
+                    index = [*within.values(), row + first, lane]
+                    near = self._near(flat_offset(index, buffer.shape) * buffer.dtype.nbytes(1))
                 return f"{near}, {code.text(many)}, {code.text(count)}"
 
             ends = (offset, offset + (taken - 1) * walk.bands.step + count - 1)
-            is_proved, elements = (
-                not self.problem.transfers.unproved_bounds(self.access),
-                math.prod(self.home.stored.sizes),
-            )
+            is_proved = not self.problem.transfers.unproved_bounds(self.access)
+            elements = math.prod(self.home.stored.sizes)
             with code.when(taken > 0), self._checked([] if is_proved else [(end, elements) for end in ends]):
                 code.line(f"bands.{'read' if self.is_read else 'write'}({place(skipped, taken)}, {code.text(offset)});")
             for first, many in ((FALSE, skipped), (skipped + taken, height - skipped - taken)) if is_filled else ():
                 code.line(f"bands.fill({place(first, many)}, {staging});")
+        if walk.strip and self.is_read:
+            code.line("bands.pieces.land();")
 
     def _verb(self) -> str:
         if self.access.combine:

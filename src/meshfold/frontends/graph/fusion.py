@@ -32,7 +32,8 @@ from meshfold.frontends.graph.nodes import (
 )
 from meshfold.frontends.graph.positions import Position
 from meshfold.ir.costs import function_cycles
-from meshfold.ir.expr import Expr, var
+from meshfold.ir.expr import TRUE, Expr, var
+from meshfold.ir.walks import run_walk
 from meshfold.machine.machine import Machine
 
 LONGEST_WHOLE = 256
@@ -164,8 +165,18 @@ class _Fusion:
             offset = stored_at(views, Position(anchor.shape, tuple(own(anchor.shape))), extents).offset(extents)
             if offset.operations > self.graph.limits.operations:
                 return
-            if isinstance(node, Reindex) and offset.is_affine and offset.coefficient(f"d{anchor.rank - 1}") == 1:
+            if isinstance(node, Reindex) and self._can_store_as(node, offset, extents):
                 group.root, group.views = node, views
+
+    def _can_store_as(self, view: Node, offset: Expr, extents: dict[str, int]) -> bool:
+        """In whole rows. If the view would otherwise be copied, and movers write runs, then in runs of a tile's."""
+        columns = f"d{len(extents) - 1}"
+        if offset.is_affine:
+            return offset.coefficient(columns) == 1
+        if not self.graph.moves_by_runs or view not in self.graph.barriers:
+            return False
+        walk = run_walk(offset, TRUE, columns, extents)
+        return walk.step == 1 and walk.period % (_TILE_EDGE // 2) == 0
 
     def _take_scores(self, group: Group, scores: Node) -> None:
         """The chain from a product of heads to the scores is computed a block at a time, and never stored."""

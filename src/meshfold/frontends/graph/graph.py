@@ -43,6 +43,7 @@ from meshfold.ir.ranges import simplify
 Operand = Node | Length | float
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
+_SWAP = 0, 2, 1, 3
 _SMALL = 64
 _WORTH_KEEPING_NARROW = 1024
 """Elements of a weight."""
@@ -212,35 +213,50 @@ class Graph:
 
     def _map(self, function: str, operands: list[Node], shape: Shape, dtype: DType) -> Node:
         spread = [self.broadcast(each, shape) for each in operands]
-        if any(map(self._lies_channels_last, spread)):
-            return self.channels_first(self._before_swap(function, list(map(self.channels_last, spread)), dtype))
+        if together := next(filter(None, map(self.images_together, spread)), 0):
+            turned = [self.channels_last(each, together) for each in spread]
+            return self.channels_first(self._before_swap(function, turned, dtype), together)
         return self._before_swap(function, spread, dtype)
 
-    def swapped(self, x: Node, shape: Sequence[Size]) -> Node:
-        """A stack of matrices, with the stack and the rows swapped. Element-wise work on it is done before the swap."""
-        view = self.reshape(self.transpose(x, (1, 0, 2)), shape)
-        self.remarks["swapped", view] = x.shape
+    def swapped(self, x: Node, parts: Shape, shape: Sequence[Size]) -> Node:
+        """`x` in four `parts`, with the middle two swapped. Element-wise work on it is done before the swap."""
+        view = self.reshape(self.transpose(self.reshape(x, parts), _SWAP), shape)
+        self.remarks["swapped", view] = x.shape, parts
         return view
 
     def _before_swap(self, function: str, operands: list[Node], dtype: DType) -> Node:
-        shapes = (self.remarks.get(("swapped", each)) for each in operands)
-        if not (shape := next(filter(None, shapes), None)):
+        remarks = (self.remarks.get(("swapped", each)) for each in operands)
+        if not (remark := next(filter(None, remarks), None)):
             return self.add(Map(operands[0].shape, dtype, tuple(operands), function))
-        stack, rows, columns = shape
-        before = tuple(self.transpose(self.reshape(each, (rows, stack, columns)), (1, 0, 2)) for each in operands)
-        return self.swapped(self.add(Map(shape, dtype, before, function)), operands[0].shape)
+        shape, parts = remark
+        turned = (self.transpose(self.reshape(each, [parts[d] for d in _SWAP]), _SWAP) for each in operands)
+        before = tuple(self.reshape(each, shape) for each in turned)
+        return self.swapped(self.add(Map(shape, dtype, before, function)), parts, operands[0].shape)
 
-    def channels_last(self, x: Node) -> Node:
-        return self.transpose(x, [0, *range(2, x.rank), 1])
+    def channels_last(self, x: Node, together: int = 1) -> Node:
+        """With `together`, the images go in sets of so many, and the last side has each pixel of a set in turn."""
+        if together == 1:
+            return self.transpose(x, [0, *range(2, x.rank), 1])
+        batch, channels, *sides, last = x.shape
+        sets = self.reshape(x, (batch // together, together, *x.shape[1:]))
+        turned = self.transpose(sets, [0, *range(3, sets.rank), 1, 2])
+        return self.reshape(turned, (batch // together, *sides, last * together, channels))
 
-    def channels_first(self, x: Node) -> Node:
-        """What is computed from this, element by element, is computed with the channels last too."""
-        view = self.transpose(x, [0, -1, *range(1, x.rank - 1)])
-        self.remarks["channels last", view] = x
+    def channels_first(self, x: Node, together: int = 1) -> Node:
+        """The inverse. What is computed from this, element by element, is computed with the channels last too."""
+        if together == 1:
+            view = self.transpose(x, [0, -1, *range(1, x.rank - 1)])
+        else:
+            count, *sides, last, channels = x.shape
+            sets = self.reshape(x, (count, *sides, last // together, together, channels))
+            turned = self.transpose(sets, [0, -2, -1, *range(1, x.rank - 1)])
+            view = self.reshape(turned, (count * together, *turned.shape[2:]))
+        self.remarks["channels last", view] = together
         return view
 
-    def _lies_channels_last(self, x: Node) -> bool:
-        return ("channels last", x) in self.remarks and not x.is_constant
+    def images_together(self, x: Node) -> int:
+        """How many share each pixel, if it lies with its channels last. Otherwise 0."""
+        return 0 if x.is_constant else int(self.remarks.get(("channels last", x), 0))
 
     def cast(self, x: Node, dtype: DType) -> Node:
         if x.dtype is dtype:
@@ -347,10 +363,12 @@ class Graph:
         axis = axis_of(parts[0], axis)
         if len({with_size(part.shape, axis, 0) for part in parts}) > 1:
             raise Error(f"tensors of shapes {[part.shape for part in parts]} cannot be joined along dimension {axis}")
-        if any(map(self._lies_channels_last, parts)):
-            turned = [self.channels_last(part) for part in parts]
-            if not any(map(self._lies_channels_last, turned)):
-                return self.channels_first(self.concatenate(turned, (0, -1, *range(1, parts[0].rank))[axis]))
+        together = next(filter(None, map(self.images_together, parts)), 0)
+        if together and all(part.shape[0] % together == 0 for part in parts):
+            turned = [self.channels_last(part, together) for part in parts]
+            if not any(map(self.images_together, turned)):
+                joined_last = self.concatenate(turned, (0, -1, *range(1, parts[0].rank))[axis])
+                return self.channels_first(joined_last, together)
         most = self.limits.loads
         if len(parts) > most:
             # Each part is padded to the whole, so many are joined a few at a time.

@@ -2,6 +2,9 @@
 
 Where movers fetch runs of elements, the channels come last: a pixel is then one run, and a row of a window often is.
 Results are still given channels first, as views that the next layer's own transpose undoes.
+
+If the batch allows, images lie in sets of half a tile's rows, with each pixel of the whole set together. A window
+then slides by half tiles, so no tensor need leave its tiles, or its narrow type.
 """
 
 import math
@@ -15,13 +18,14 @@ from meshfold.errors import Error
 from meshfold.frontends.graph.fusion import stored
 from meshfold.frontends.graph.graph import Graph, own
 from meshfold.frontends.graph.layers import affine, product
-from meshfold.frontends.graph.nodes import Map, Node, Reindex
+from meshfold.frontends.graph.nodes import Map, Node, Reindex, Shape
 from meshfold.frontends.graph.planes import TILE_EDGE
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.expr import all_of
 from meshfold.ir.functions import identity
-from meshfold.ir.lengths import varies
+from meshfold.ir.lengths import Size, varies
 
+_SET = TILE_EDGE // 2
 _FEW_CHANNELS = 8
 """A pixel of no more is too short a run to be worth a request, or to be aligned."""
 
@@ -51,12 +55,13 @@ def _by_planes(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, 
 
 def _by_pixels(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
     (batch, channels, *_), (filters, depth, *_), taps = x.shape, w.shape, math.prod(sliding.window)
-    pixels, sliding = _pixels(g, x, sliding), sliding.over_batch(batch)
+    together, sides = _images_together(g, x, sliding), sliding.result
+    pixels, sliding = _pixels(g, x, sliding, together), sliding.over_batch(batch, together)
     count = math.prod(sliding.result)
     by_tap = g.transpose(g.reshape(w, (groups, filters // groups, depth, taps)), (0, 3, 2, 1))
     by_tap = g.reshape(by_tap, (groups, taps * depth, -1))
     if groups == 1:
-        y = product(g, _whole_windows(g, pixels, sliding), g.reshape(by_tap, (taps * depth, filters)))
+        y = product(g, _whole_windows(g, pixels, sliding, together), g.reshape(by_tap, (taps * depth, filters)))
     elif depth == 1:  # A product would fill one column of each tile.
         terms = g.map(
             "mul", _taps(g, pixels, sliding, 0.0, filters // channels), g.reshape(w, (filters, taps)), dtype=f32
@@ -70,7 +75,24 @@ def _by_pixels(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, 
         )
     y = g.reshape(y, (count, filters))
     y = g.map("add", y, bias) if bias else y
-    return g.channels_first(g.reshape(y, (*sliding.result, filters)))
+    return _as_images(g, y, batch, sides, together)
+
+
+def _images_together(g: Graph, x: Node, sliding: Sliding) -> int:
+    """Images stay as they lie. If they must be copied anyway, they go in sets for windows that overlap."""
+    if lying := g.images_together(x):
+        return lying
+    is_copied = isinstance(stored(g.channels_last(x)), Reindex) or x.shape[1] == 1
+    is_fixed = not varies(x.shape) and not x.is_constant
+    return _SET if is_copied and is_fixed and x.shape[0] % _SET == 0 and sliding.overlaps else 1
+
+
+def _last_shape(batch: Size, sides: tuple[int, ...], together: int) -> Shape:
+    return batch // together, *sides[:-1], sides[-1] * together, -1
+
+
+def _as_images(g: Graph, pixels: Node, batch: Size, sides: tuple[int, ...], together: int) -> Node:
+    return g.channels_first(g.reshape(pixels, _last_shape(batch, sides, together)), together)
 
 
 def _stretch_of(g: Graph, x: Node, w: Node, sliding: Sliding) -> int:
@@ -113,12 +135,20 @@ def _by_stretches(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Slidin
     down = Sliding(*(sides[:-1] for sides in sliding))
     down = Sliding(*((first, *rest) for first, rest in zip((channels, channels, 1, 0, 0, 1), down, strict=True)))
     pieces = _Pieces(left - lead, stretch * stride, piece, sliding.result[-1] // stretch)
-    gather = _pieces_by_tiles if pieces.step % TILE_EDGE == piece % TILE_EDGE == 0 else _pieces_by_runs
-    y = product(g, gather(g, lines, down.over_batch(batch), pieces), g.reshape(shifted, (-1, stretch * filters)))
+    together, shifted = _images_together(g, x, sliding), g.reshape(shifted, (-1, stretch * filters))
+    if together > 1:
+        windows = _pieces_by_strips(g, lines, down, pieces)
+        parts: Shape = windows.shape[0] // together, together, stretch, filters
+    elif pieces.step % TILE_EDGE == piece % TILE_EDGE == 0:
+        windows = _pieces_by_tiles(g, lines, down.over_batch(batch), pieces)
+        parts = 1, *windows.shape[:2], stretch * filters
+    else:
+        windows = _pieces_by_runs(g, lines, down.over_batch(batch), pieces)
+        parts = 1, 1, windows.shape[0], stretch * filters
+    y = product(g, windows, shifted)
     if bias:
         y = g.map("add", y, g.map("copy", g.tile(bias, (stretch * filters,))))
-    in_order = g.swapped if gather is _pieces_by_tiles else g.reshape
-    return g.channels_first(in_order(y, (batch, *sliding.result, filters)))
+    return g.channels_first(g.swapped(y, parts, _last_shape(batch, sliding.result, together)), together)
 
 
 class _Pieces(NamedTuple):
@@ -149,18 +179,33 @@ def _pieces_by_tiles(g: Graph, lines: Node, down: Sliding, pieces: _Pieces) -> N
     return g.reindex(gathered, stack, [position, k // pieces.length * whole + place * pieces.step + k % pieces.length])
 
 
+def _pieces_by_strips(g: Graph, lines: Node, down: Sliding, pieces: _Pieces) -> Node:
+    """The same for images in sets. The lines are put in that order, and each piece of a set is a strip of those."""
+    per_image = math.prod(down.image)
+    whole = (pieces.number - 1) * pieces.step + pieces.length
+    sets = g.reshape(g.stride(lines, 1, pieces.start, whole), (-1, _SET, per_image, whole))
+    in_sets = _stored(g, g.reshape(g.transpose(sets, (0, 2, 1, 3)), (-1, whole)))
+
+    down = down.over_batch(lines.shape[0] // per_image // _SET)
+    position, k = own(shape := (math.prod(down.result) * pieces.number * _SET, math.prod(down.window) * pieces.length))
+    stretch = position // _SET
+    line, inside = down.pixel(stretch // pieces.number, k // pieces.length)
+    column = stretch % pieces.number * pieces.step + k % pieces.length
+    return g.reindex(in_sets, shape, [line * _SET + position % _SET, column], inside)
+
+
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _pixels(g: Graph, x: Node, sliding: Sliding) -> Node:
+def _pixels(g: Graph, x: Node, sliding: Sliding, together: int) -> Node:
     """A row of channels for each pixel.
 
     An image that does not lie so is copied, as windows read it many times. So is one that others read too, which
-    may want it in tiles. If none does, whatever computes the image writes this copy alone.
+    may want it in tiles where windows want rows. If none does, whatever computes the image writes this copy alone.
     """
-    turned = g.channels_last(x)
-    if isinstance(stored(turned), Reindex) and not turned.is_constant:
+    turned = g.channels_last(x, together)
+    if (isinstance(stored(turned), Reindex) and not turned.is_constant) or (not sliding.is_pointwise and together > 1):
         g.barriers.add(stored(turned))
     elif not sliding.is_pointwise:
         turned = _stored(g, turned)
@@ -174,19 +219,20 @@ def _stored(g: Graph, x: Node) -> Node:
     return copy
 
 
-def _whole_windows(g: Graph, pixels: Node, sliding: Sliding) -> Node:
+def _whole_windows(g: Graph, pixels: Node, sliding: Sliding, together: int) -> Node:
     """A row for each pixel of the result, which has all the channels of each tap in turn.
 
-    They are stored, so that each is gathered and tilised by one core. The search merges that with the product where
-    no other core needs them.
+    Unless they are strips of tiles, they are stored, so that each is gathered and tilised by one core. The search
+    merges that with the product where no other core needs them.
     """
     if sliding.is_pointwise:
         return pixels
     channels = pixels.shape[1]
     position, k = own(shape := (math.prod(sliding.result), math.prod(sliding.window) * channels))
-    if sliding.dilation[-1] > 1 or channels % TILE_EDGE == 0:
+    if together > 1 or sliding.dilation[-1] > 1 or channels % TILE_EDGE == 0:
         pixel, inside = sliding.pixel(position, k // channels)
-        return _stored(g, g.reindex(pixels, shape, [pixel, k % channels], inside))
+        windows = g.reindex(pixels, shape, [pixel, k % channels], inside)
+        return windows if together > 1 and channels % _SET == 0 else _stored(g, windows)
     element, inside = sliding.with_channels(channels).pixel(position, k)
     return _stored(g, g.reindex(g.reshape(pixels, (-1,)), shape, [element], inside))
 
@@ -252,9 +298,10 @@ def pool(g: Graph, x: Node, combine: str, sliding: Sliding, ceil: bool = False, 
     shape, wide = (*x.shape[: -len(sliding.image)], *sliding.result), f32 if combine == "add" else x.dtype
     if g.moves_by_runs:
         images = g.reshape(x, (-1, *(1, *x.shape)[-len(sliding.image) - 1 :]))
-        over = sliding.over_batch(images.shape[0])
-        taps = g.cast(_taps(g, _pixels(g, images, sliding), over, identity(combine, x.dtype)), wide)
-        result = g.channels_first(g.reshape(g.reduce(combine, taps, [-1]), (*over.result, -1)))
+        batch, together = images.shape[0], _images_together(g, images, sliding)
+        pixels, over = _pixels(g, images, sliding, together), sliding.over_batch(batch, together)
+        taps = g.cast(_taps(g, pixels, over, identity(combine, x.dtype)), wide)
+        result = _as_images(g, g.reduce(combine, taps, [-1]), batch, sliding.result, together)
     else:
         result = _pooled_planes(g, combine, g.reshape(g.cast(x, wide), (-1, math.prod(sliding.image))), sliding)
     if combine == "add":

@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from meshfold.dtypes import BlockFloat, DType, f32
 from meshfold.frontends.graph.body import Body
 from meshfold.frontends.graph.folding import number_of
-from meshfold.frontends.graph.fusion import LONGEST_WHOLE, Group, stored_at
+from meshfold.frontends.graph.fusion import LONGEST_WHOLE, Group, stored, stored_at
 from meshfold.frontends.graph.nodes import (
     Attention,
     Index,
@@ -42,7 +42,9 @@ Op = TypeVar("Op", bound=Operation)
 _TITLES = {Product: "matmul", Attention: "attention", Reduce: "reduce", Scatter: "scatter"}
 
 
-def write_body(group: Group, lowest: float, dense: Mapping[Node, Shape], sequences: Mapping[int, int]) -> Body:
+def write_body(
+    group: Group, lowest: float, dense: Mapping[Node, Shape], sequences: Mapping[int, int], moves_by_runs: bool
+) -> Body:
     """`lowest` is where a running maximum starts. `dense` has the nodes that are not padded, with their shapes.
 
     `sequences` has the counts of rows that are several sequences, each with the length of one.
@@ -53,7 +55,9 @@ def write_body(group: Group, lowest: float, dense: Mapping[Node, Shape], sequenc
     elif group.anchor:
         spaces = [group.anchor.space]
         if isinstance(group.anchor, Reduce):
-            spaces.append(_shape_of_rows(group.anchor))
+            # Across windows or matrices, it combines whole tiles, if its rows keep their shape.
+            is_across = moves_by_runs and isinstance(stored(group.anchor.operands[0]), Reindex)
+            spaces.insert(0 if is_across else 1, _shape_of_rows(group.anchor))
     elif group.matrix:
         *rows, row = group.matrix.space
         lead = next((shape[:d] for d in range(len(shape)) if runs(shape[d:]) == (row,)), ())

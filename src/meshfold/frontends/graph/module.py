@@ -86,7 +86,7 @@ def _labelled_body(
     group: Group,
     dense: Mapping[Node, Shape],
 ) -> Body:
-    body = write_body(group, lowest, dense, sequences)
+    body = write_body(group, lowest, dense, sequences, graph.moves_by_runs)
     members = [group.anchor or group.root, *sorted(group.members & order.keys(), key=order.__getitem__)]
     body.labels = list(dict.fromkeys(graph.labels.get(node, "copy") for node in members))
     return body

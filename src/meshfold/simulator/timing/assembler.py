@@ -20,7 +20,7 @@ from meshfold.machine.machine import Machine
 from meshfold.simulator.pricing import TICKS, Price, Pricing
 from meshfold.simulator.timing.fabric import Fabric
 from meshfold.simulator.timing.tables import TRANSFER, Cause, Kind, Op
-from meshfold.simulator.timing.walks import REQUEST, by_bands, by_runs, by_tiles
+from meshfold.simulator.timing.walks import REQUEST, Window, by_bands, by_runs, by_strips, by_tiles
 from meshfold.simulator.timing.windows import windows
 from meshfold.simulator.walking import price_walk
 
@@ -196,34 +196,31 @@ class Assembler:
         access, slot, is_store = op.access.data, self.buffers[op.slot.data.buffer], isinstance(op, flow.WriteOp)
         home, is_known = self.homes[access.tensor], access.tables <= self.first_integer.keys()
         price = price_walk(self.machine, self._engine, access, walk, home.stored, math.prod(home.page), slot, is_store)
-        dealing = self._banks_of(home.level)
         if isinstance(walk, TileWalk):
-            turn, page = by_tiles(op, walk, slot, home, self.machine.tile, is_known), home.page
-            dealing |= {"pages_down": -(-home.stored.matrices[1] // page[0]), "pitch": home.pitch}
-            rows, columns = (count * edge for count, edge in zip(walk.together, self.machine.tile, strict=True))
-            dealing |= {"piece_rows": rows, "piece_columns": columns}
+            turn = by_tiles(op, walk, slot, home, self.machine.tile, is_known)
+        elif walk.strip:
+            turn = by_strips(op, walk, slot, home, self.machine.tile, self._ranges)
+        elif walk.bands:
+            turn = by_bands(op, walk, slot, price, self._ranges)
         else:
-            if walk.bands:
-                turn = by_bands(op, walk, slot, self._ranges)
-                dealing["steps_on"] = 1
-            else:
-                turn = by_runs(op, walk, slot, home, price, self._ranges, is_known)
-            page = 1, price.contiguous
-            dealing |= {"tile_rows": 1, "tile_columns": 1}
+            turn = by_runs(op, walk, slot, home, price, self._ranges, is_known)
 
         self._issue(expr(math.ceil(math.prod(slot.shape) * price.per_filled_lane * TICKS)))
         with self._loops(turn.loops), self._only_if(self._at_worst(turn.valid)):
             if access.combine:
                 self._await("writes")
-                self._window(Op.READ, turn.matrix, turn.corners, page, home.stored.dtype, **dealing)
+                self._windows(Op.READ, turn.windows, home)
                 self._await("reads")
             self._issue(turn.runs * round(price.per_run * TICKS) + turn.lanes * round(price.per_lane * TICKS))
             self._issue(turn.fills * round(self.machine.core.movers[self._engine].read_cycles * TICKS))
-            with self._loops([(REQUEST, turn.requests)] * (REQUEST in turn.corners[2].variables)):
-                kind = Op.WRITE if is_store else Op.READ
-                self._window(kind, turn.matrix, turn.corners, page, home.stored.dtype, **dealing)
+            self._windows(Op.WRITE if is_store else Op.READ, turn.windows, home)
         if price.is_staged and not is_store:
             self._await("reads")
+
+    def _windows(self, kind: Op, asked: list[Window], home: flow.PlacedTensor) -> None:
+        for matrix, corners, page, fields, times in asked:
+            with self._loops([] if times is None else [(REQUEST, times)]):
+                self._window(kind, matrix, corners, page, home.stored.dtype, **self._banks_of(home.level), **fields)
 
     def _banks_of(self, level: str) -> dict[str, int]:
         """Those that a tensor is dealt over. A staged memory's are counted by instance, and not as the home's."""
@@ -279,16 +276,18 @@ class Assembler:
         corners: tuple[Expr, ...],
         page: tuple[int, ...],
         dtype: DType,
-        **fields: int,
+        **fields: float,
     ) -> None:
-        sides = *page, *self.machine.tile
+        sides = zip(
+            ("piece_rows", "piece_columns", "tile_rows", "tile_columns"), (*page, *self.machine.tile), strict=True
+        )
+        usual = {**dict(sides), "element_bytes": dtype.bytes_per_element}
         self._transfer(
             kind,
             matrix=self._value(matrix),
             **dict(zip(("top", "bottom", "left", "right"), map(self._value, corners), strict=True)),
             **dict(zip(("page_rows", "page_columns"), page, strict=True)),
-            **dict(zip(("piece_rows", "piece_columns", "tile_rows", "tile_columns"), sides, strict=True)) | fields,
-            element_bytes=dtype.bytes_per_element,
+            **usual | fields,
         )
 
     def _transfer(self, kind: Op, **fields: float) -> None:
