@@ -153,7 +153,8 @@ def by_strips(
         windows.append(window(single, TRUE, pieces | {"element_bytes": 1 / EXPONENT_GROUP, "steps_on": 1}, singles))
     per_piece = max(requests_for_piece(dtype), requests_to_fill(strip.rows * strip.piece, dtype))
     fills = missing * ceil_div(count, strip.piece) * per_piece
-    return Turn(loops, valid, windows, expr(1), band.taken * count * strip.rows, fills)
+    # Two strips that go as tiles take the steps of one.
+    return Turn(loops, valid, windows, expr(1), (band.taken + singles) // 2 * count * strip.rows, fills)
 
 
 class _Bands(NamedTuple):
