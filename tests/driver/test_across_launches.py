@@ -106,7 +106,7 @@ def test_a_shared_memory_holds_what_the_scratchpads_cannot(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ragged-sequences-in-shards", "gated-chain", "convolutions", "weights-laid-out"])
+@pytest.mark.parametrize("name", ["ragged-sequences-in-shards", "gated-chain", "images-in-sets", "weights-laid-out"])
 def test_each_kind_of_winner_has_pytorchs_values(name):
     """Each of up to ten roundings in a row is off by 2**-9 of a bf16, or 2**-7 of a block float's largest."""
     example = EXAMPLES[name]
@@ -117,13 +117,20 @@ def test_each_kind_of_winner_has_pytorchs_values(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
-def test_any_pair_of_convolutions(seed):
-    """Windows are read in bands, from tensors in rows and in shards."""
+@pytest.mark.parametrize(("seed", "batch"), [(0, 1), (1, 3), (2, 16), (3, 3), (4, 32)])
+def test_any_pair_of_convolutions(seed, batch):
+    """Windows are read in bands, from tensors in rows and in shards, and in strips if the batch is of sixteens."""
     draw = np.random.default_rng(seed).choice
     channels = [int(draw([1, 3, 4, 16])), int(draw([8, 32, 40])), int(draw([5, 32]))]
     sizes = [(int(draw([1, 2, 3, 5])), int(draw([1, 2])), int(draw([0, 1]))) for _ in range(2)]
     layers = [torch.nn.Conv2d(*channels[n : n + 2], *sizes[n]) for n in range(2)]
     model = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1])
-    x = torch.randn(int(draw([1, 3])), channels[0], int(draw([13, 16])), int(draw([13, 32, 35])))
+    sides = (int(draw([13, 16])), int(draw([13, 32, 35]))) if batch < 16 else (11, 12)
+    x = torch.randn(batch, channels[0], *sides)
     torch.testing.assert_close(mf.compile(model, x, **TWO_BY_TWO)(x), model(x), **CLOSE)
+
+
+@pytest.mark.slow
+def test_images_leave_their_sets_by_whole_tiles():
+    compiled = mf.compile(torch.nn.Conv2d(32, 32, 3, 1, 1), mf.Tensor((16, 32, 8, 8), "f32"), **TWO_BY_TWO)
+    assert "lane by lane" not in str(compiled)

@@ -39,6 +39,7 @@ def align_planes(body: Body) -> None:
     elif not any(tile.find(body.block, tile.DotOp)):
         _share_rows(body)
         _follow_widest(body)
+        _transpose_by_tiles(body)
     _follow_result(body)
 
 
@@ -83,6 +84,15 @@ def _follow_widest(body: Body) -> None:
         access = op.access.data
         if access.axes < widest.axes and not set(access.layout[-2:]).isdisjoint(widest.layout[:-2]):
             _lay(op, *widest.plane)
+
+
+def _transpose_by_tiles(body: Body) -> None:
+    """An operand whose columns are the result's rows takes the result's columns as its rows, however far apart."""
+    *operands, result = _sites(body)
+    rows, columns = result.access.data.layout[-2:]
+    for op in operands:
+        if op.access.data.layout[-1] == rows != UNIT and columns in op.access.data.axes:
+            _lay(op, columns, rows)
 
 
 def _follow_result(body: Body) -> None:
