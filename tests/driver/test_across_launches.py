@@ -131,6 +131,9 @@ def test_any_pair_of_convolutions(seed, batch):
 
 
 @pytest.mark.slow
-def test_images_leave_their_sets_by_whole_tiles():
-    compiled = mf.compile(torch.nn.Conv2d(32, 32, 3, 1, 1), mf.Tensor((16, 32, 8, 8), "f32"), **TWO_BY_TWO)
+def test_images_enter_and_leave_their_sets_by_whole_tiles():
+    layer, x = torch.nn.Conv2d(32, 32, 3, 1, 1).bfloat16(), mf.Tensor((16, 32, 6, 6), "bf16")
+    compiled = mf.compile(layer, x, storage="bfp8", **TWO_BY_TWO)
     assert "lane by lane" not in str(compiled)
+    assert compiled._planned.module.variables["layer0"].tensor.shape == (16 * 6 * 6, 32)
+    assert mf.compile(layer, x, pin={"parts": 2}, **TWO_BY_TWO).plan[0].parts == 2

@@ -64,6 +64,11 @@ class Backend:
         return getattr(self._package, "TAKES_ENTRIES", False)
 
     @property
+    def has_collectives(self) -> bool:
+        """Any other is given a plan whose tensors are interleaved over all the chips."""
+        return getattr(self._package, "HAS_COLLECTIVES", False)
+
+    @property
     def takes_views(self) -> bool:
         """Whether a kernel's tensor may be a slice or a transpose of a variable."""
         return getattr(self._package, "TAKES_VIEWS", False)

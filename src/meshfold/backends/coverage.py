@@ -25,7 +25,7 @@ class Turn(NamedTuple):
 
 def turns(module: Module) -> list[Turn]:
     lifetimes, made, temporaries = module.lifetimes, module.made, module.having(Role.TEMPORARY)
-    found, unused = [], set(made)
+    found, unused = [], made.keys() - {each.result for each in module.collectives}
     for number, launch in enumerate(module.launches):
         tensors = [launch.bound[own] for own in launch.kernel.tensors]
         fresh = [name for name in dict.fromkeys(tensors) if name in unused]

@@ -9,6 +9,7 @@ from meshfold.errors import Error
 from meshfold.ir.flow import Program
 from meshfold.ir.module import Module
 from meshfold.ir.tile import Kernel, refuse
+from meshfold.machine.mesh import Mesh
 from meshfold.plan.memory import MemoryPlan
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
@@ -38,6 +39,8 @@ class Request:
     memory: MemoryPlan
     items: Sequence[Item]
     """One for each of the Module's launches."""
+    mesh: Mesh | None = None
+    """If the Module is what each of its chips runs."""
 
     @property
     def name(self) -> str:

@@ -51,6 +51,12 @@ def _candidates(machine: Machine) -> Iterator[tuple[Any, ...]]:
         yield f"{name}.networks.*.acknowledge_cycles", 1
         if all(network.multicast_setup_cycles for network in level.networks.values()):  # With 0, no path is reserved.
             yield f"{name}.networks.*.multicast_setup_cycles", 40, 0.1
+        yield f"{name}.chips.start_cycles", 500
+        yield f"{name}.chips.step_cycles", 500
+        yield f"{name}.chips.fill_bytes", 4096
+        yield f"{name}.chips.send_bytes_per_cycle", 1, 0.01
+        for pattern in ("line_gather", "ring_gather", "line_sum", "ring_sum"):
+            yield f"{name}.chips.{pattern}_efficiency", 0.01, 0.01, 1
         for cost in ("read", "write", "address", "sync"):
             yield f"{name}.movers.*.{cost}_cycles", 10, 1
     yield f"{leaf}.matrix.overhead_cycles", 3

@@ -53,6 +53,8 @@ def score(measurement: Measurement, constants: Mapping[str, float]) -> Score:
     replay = measurement.replay
     assert isinstance(replay, Replay)
     cycles, traces = replay.simulate(measurement.target, constants)
+    if not traces:
+        return Score(measurement, cycles, "collectives", 0)
     run, trace = max(zip(replay.runs, traces, strict=True), key=lambda pair: pair[1].cycles)
     shares = mechanisms_of(run.program, trace)
     return Score(measurement, cycles, max(shares, key=shares.__getitem__), sum(each.events for each in traces))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from meshfold.calibration import launches, operators, products, transfers
+from meshfold.calibration import collectives, launches, operators, products, transfers
 from meshfold.calibration.replay import Replay, machine_with
 from meshfold.calibration.rows import Row, Unrebuildable, read_rows
 from meshfold.errors import Error, Infeasible
@@ -57,6 +57,13 @@ KINDS = (
         noise=0.03,
     ),
     Kind(("program", "m", "k", "n"), "time_us", ("m", "k", "n"), products.with_config, lambda row: row["program"]),
+    Kind(
+        ("op", "chips", "whole_tensor_bytes"),
+        "time_us",
+        ("whole_tensor_bytes",),
+        collectives.replay,
+        collectives.label,
+    ),
     Kind(("pattern", "bytes", "count"), "cycles", ("bytes", "count"), transfers.replay, _transfer_label, noise=0.15),
     Kind(
         ("operator", "shape", "dtype"),

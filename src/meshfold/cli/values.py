@@ -57,12 +57,13 @@ def check_values(compiled: Compiled, inputs: Mapping[str, Any], seed: int, save:
         results = [
             value for value in (returned if isinstance(returned, tuple | list) else [returned]) if is_tensor(value)
         ]
-        given = [
-            arguments[name]
-            for name in compiled._planned.module.parameters
-            if isinstance(arguments.get(name), np.ndarray)
+        module = compiled._interface
+        given = {name: arguments[name] for name in module.parameters if isinstance(arguments.get(name), np.ndarray)}
+        changed = [
+            array
+            for name, array in given.items()
+            if name in module.written or any(np.may_share_memory(array, each) for each in written)
         ]
-        changed = [array for array in given if any(np.may_share_memory(array, each) for each in written)]
         saved |= {f"out{number}": _widened(value) for number, value in enumerate(results or changed or written)}
         _save(save, saved)
     return overall(verdicts)

@@ -55,6 +55,8 @@ class Planning(Protocol):
     replay: Sequence[Plan] | None
     pins: Mapping[str, Any]
 
+    def options_with(self, fidelity: str) -> Options: ...
+
     def problem_of(self, kernel: Kernel, storage: Mapping[str, Storage], fidelity: str) -> Problem: ...
 
 
@@ -69,17 +71,23 @@ class Across(NamedTuple):
     parts: int = 1
 
 
-def decide_across(module: Module, planner: Planning) -> Across:
+def given_parts(planner: Planning) -> int:
+    """By a pin or a stored plan, or else 1."""
     pins = planner.settings.pin or {}
     given = planner.replay or [pinned_across({"parts": value}) for value in pins_of_parts(pins).values()]
     if len(counts := sorted({plan.parts for plan in given})) > 1:
         raise Error(f"parts is {counts[0]} for one launch and {counts[1]} for another. Make them alike.")
-    if (count := max(counts, default=1)) > 1:
+    return max(counts, default=1)
+
+
+def decide_across(module: Module, planner: Planning) -> Across:
+    if (count := given_parts(planner)) > 1:
         return _Decider(in_parts(module, count), planner).decide()._replace(parts=count)
 
     whole = _Decider(module, planner)
     across = whole.decide()
-    if pins or (count := whole.parts_to_try(across)) == 1:
+    is_pinned = planner.pins or pins_of_parts(planner.settings.pin or {})
+    if is_pinned or (count := whole.parts_to_try(across)) == 1:
         return across
     try:
         rival = _Decider(in_parts(module, count), planner)
@@ -102,7 +110,7 @@ class _Decider:
         self.source, self.planner, self.machine = module, planner, planner.machine
         self.pins = planner.pins
         self.layouts = {name: layout.strip().lower() for name, layout in planner.layouts.items()}
-        names = [_names_of(launch, module) for launch in module.launches]
+        names = list(map(module.names_of, module.launches))
         check_patterns("fidelity", planner.fidelities, (name for each in names for name in each))
         self.fidelities = [last_match(planner.fidelities, each) for each in names]
         self._estimates: dict[object, Estimate] = {}
@@ -119,7 +127,7 @@ class _Decider:
     def parts_to_try(self, across: Across) -> int:
         """The fewest that should leave all temporaries on chip, if those that are not cost enough."""
         module, machine = across.module, self.machine
-        if not self._is_free or self.layouts or module.dims or module.entries:
+        if not self._is_free or self.layouts or module.dims or module.entries or module.collectives:
             return 1
         tensors = module.tensors
         sizes = {name: tensors[name].dtype.nbytes(tensors[name].size) for name in self._may_reside(module)}
@@ -188,10 +196,10 @@ class _Decider:
         if not self.machine.holder or self.layouts.get(EVERY_TENSOR, "free") != "free":
             return []
         local = self.machine.memory(self.machine.holder).name
-        cleared = {name for turn in turns(module) for name in turn.cleared}
+        in_home = {*module.exchanged, *(name for turn in turns(module) for name in turn.cleared)}
         temporaries = (name for name, tensor in module.having(Role.TEMPORARY).items() if not varies(tensor.sizes))
         return [
-            x for x in temporaries if self.layouts.get(x, "free") in ("free", "l1", local, ROWS) and x not in cleared
+            x for x in temporaries if self.layouts.get(x, "free") in ("free", "l1", local, ROWS) and x not in in_home
         ]
 
     def _placements(
@@ -222,7 +230,10 @@ class _Decider:
         for number, launch in enumerate(module.launches):
             given = {key: value for key, value in for_launch(self.pins, number).items() if key.startswith("tensors.")}
             for own, name in launch.bound.items():
-                if name not in temporaries:
+                if name in module.exchanged:
+                    self._refuse_pins_of(own, number, given)
+                    fixed[name] = estimate_of(number).problem.default_placement(own)
+                if name not in temporaries or name in module.exchanged:
                     continue
                 if replay and own in replay[number].tensors:
                     placement = replay[number].tensors[own]
@@ -234,6 +245,13 @@ class _Decider:
                     problem = estimate_of(number).problem
                     fixed[name] = Pins(problem, given).placed(own, fixed.get(name))
         return fixed
+
+    def _refuse_pins_of(self, own: str, number: int, given: Mapping[str, Any]) -> None:
+        for key in (key for key in given if key.startswith(f"tensors.{own}.")):
+            raise Error(
+                f"--pin {key}: a collective moves {own} of launch {number}, so that lies interleaved in the home "
+                "memory. Pin it for other launches only."
+            )
 
     def _estimate(self, launch: Launch, storage: Mapping[str, Storage], fidelity: str) -> Estimate:
         seen = storage_in(launch, storage, self.machine)
@@ -248,7 +266,7 @@ class _Decider:
         launches = [(texts[x.kernel], dict(x.bound), x.views, x.when, x.entry, bool(x.labels)) for x in module.launches]
         variables = [(name, each.tensor, each.role.name) for name, each in module.variables.items()]
         settings = self.machine.fingerprint(), self.planner.options, fidelities, self.layouts, self.pins
-        return remembered((what, launches, variables, module.results, settings), search)
+        return remembered((what, launches, variables, module.results, module.collectives, settings), search)
 
     def _fixed_formats(self, module: Module) -> dict[str, str]:
         """By variable: those that a layout, a pin or a plan to replay gives."""
@@ -260,7 +278,7 @@ class _Decider:
                     fixed[name] = replay[number].tensors[own].format or TILES
                 for asked in (layouts.get(own, layouts.get(EVERY_TENSOR)), pins.get(f"tensors.{own}.format")):
                     fixed |= {name: asked} if asked in (TILES, ROWS) else {}
-        return fixed
+        return fixed | dict.fromkeys(module.exchanged, TILES)
 
     def _check_steering(self, module: Module) -> None:
         """Refuses layouts, pins and plans that are for other launches than these."""
@@ -275,10 +293,3 @@ class _Decider:
                 raise Error(f"--pin {key}: there are {count} launches, counted from 0.")
         if replay is not None and len(replay) != count:
             raise Error(f"the plan file has {len(replay)} launches, and {module.name} makes {count}. Plan it again.")
-
-
-def _names_of(launch: Launch, module: Module) -> list[str]:
-    """What a pattern may know it by: its weights, its operators and its kernel."""
-    variables = map(module.variables.__getitem__, launch.bound.values())
-    owned = (variable.source_name for variable in variables if variable.role in (Role.WEIGHT, Role.STATE))
-    return [*owned, *launch.labels, launch.kernel.title.data]

@@ -4,6 +4,7 @@ import html
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from meshfold.report import words
 from meshfold.report.confidence import accuracy_of
 from meshfold.search.kernel import timed_again
 from meshfold.search.module import PlannedModule
-from meshfold.search.result import PlannedLaunch, Timing, total_timing
+from meshfold.search.result import PlannedLaunch, Timing
 from meshfold.support.files import write_atomically
 from meshfold.support.forking import cached_property
 
@@ -40,28 +41,29 @@ class Compiled(ABC):
     @property
     def plan(self) -> Plan | tuple[Plan, ...]:
         """The Plan, or one for each launch if there are several. `compile` replays it."""
-        plans = tuple(launch.plan for launch in self._planned.launches)
+        plans = tuple(self._planned.plans)
         return plans[0] if len(plans) == 1 else plans
 
     @property
     def timing(self) -> Timing:
         """Run-time lengths are at their maxima."""
-        return total_timing(self._launches)
+        return self._longest.timing
 
     def timing_at(self, **lengths: int) -> Timing:
         """With these values for some of the `mf.Dim`s, by their names."""
-        self._planned.module.check_lengths(lengths)
-        launches = self._planned.at(lengths).launches
+        self._interface.check_lengths(lengths)
+        planned = self._planned.at(lengths)
+        launches = planned.launches
         distinct = {id(launch): launch for launch in launches}
         timed = {key: x if key in map(id, self._launches) else timed_again(x) for key, x in distinct.items()}
-        return total_timing([timed[id(launch)] for launch in launches])
+        return replace(planned, launches=tuple(timed[id(launch)] for launch in launches)).timing
 
     def __str__(self) -> str:
         rows = words.emission_rows(self._backend.name, self._obstacles, emitting.warnings(self._planned))
         return "\n".join([self._describe(), *words.aligned(rows)])
 
     def save_plan(self, path: PathLike) -> None:
-        write_atomically(Path(path), file.to_json([launch.plan for launch in self._planned.launches]))
+        write_atomically(Path(path), file.to_json(self._planned.plans))
 
     def report(self, path: PathLike) -> None:
         """Writes a page that shows the plan, the chip and where the time goes. It needs no network."""
@@ -71,7 +73,7 @@ class Compiled(ABC):
         """Writes each engine's timeline as JSON, for Perfetto."""
         from meshfold.report.perfetto import trace_json
 
-        write_atomically(Path(path), trace_json(self._launches, self._labels))
+        write_atomically(Path(path), trace_json(self._longest, self._labels))
 
     def emit(self, to: str, folder: PathLike, top: int | None = None) -> list[Path]:
         """Writes each launch's best `top` plans (by default 1; 3 in Triton) in a back end's language."""
@@ -85,7 +87,7 @@ class Compiled(ABC):
         """What `--json` has beside the timing."""
         accuracy = {
             name: errors and dict(zip(("median", "p90"), errors, strict=True))
-            for name, errors in accuracy_of(self._launches).items()
+            for name, errors in accuracy_of(self._launches, self.timing.collective_cycles).items()
         }
         choices = [choice._asdict() for choice in self._planned.choices]
         return {"accuracy": accuracy, **({"storage": choices} if choices else {})}
@@ -104,6 +106,10 @@ class Compiled(ABC):
     def _standalone(self) -> Module:
         """The Module, with no host code beside it. Raises Error if the source does more than launch kernels."""
         return self._planned.module
+
+    @property
+    def _interface(self) -> Module:
+        return self._planned.module.interface
 
     @property
     def _launches(self) -> tuple[PlannedLaunch, ...]:
@@ -130,7 +136,7 @@ class Compiled(ABC):
     def _page(self) -> str:
         from meshfold.report.page import render
 
-        return render(self._planned.module.name, self._launches, self._labels)
+        return render(self._longest, self._labels)
 
 
 def lengths_in(module: Module, arguments: Mapping[str, Any]) -> Lengths:

@@ -44,6 +44,8 @@ def emit(
     if top is not None and top < 1:
         raise Error(f"top is {top}, which would emit nothing. Use 1 or more.")
     planned.module.require_values("emitted")
+    if planned.on_mesh and not backend.has_collectives:
+        return emit(backend, planned.on_mesh.interleaved(), None, top)
     if planned.module.entries and not backend.takes_entries:
         entries = {name: planned.entry(name) for name in planned.module.entries}
         files = {name: emit(backend, each, None, top) for name, each in entries.items()}
@@ -58,6 +60,8 @@ def _prepare(
     backend: Backend, planned: PlannedModule, standalone: Callable[[], Module] | None, top: int
 ) -> tuple[Request, list[str]]:
     found, module = warnings(planned), planned.module
+    if planned.on_mesh and not backend.has_collectives:
+        return _prepare(backend, planned.on_mesh.interleaved(), None, top)
     if standalone and backend.writes_host_code and not found:
         try:
             module = standalone()
@@ -65,7 +69,8 @@ def _prepare(
             found.append(str(obstacle))
     items = {id(launch): launch for launch in planned.launches}  # Equal layers share one.
     prepared = {key: _item(backend, launch, top) for key, launch in items.items()}
-    request = Request(module, planned.memory, [prepared[id(launch)] for launch in planned.launches])
+    mesh = planned.on_mesh and planned.on_mesh.mesh
+    request = Request(module, planned.memory, [prepared[id(launch)] for launch in planned.launches], mesh)
     return request, [*found, *backend.check(request)]
 
 

@@ -16,6 +16,7 @@ from meshfold.ir.module import Module, Role
 from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
 from meshfold.report import words
+from meshfold.report.mesh import mesh_rows
 from meshfold.search.module import PlannedModule
 from meshfold.support.forking import cached_property
 
@@ -54,6 +55,8 @@ class CompiledFunction(Compiled):
     def _describe(self) -> str:
         pairs = zip(self._planned.module.launches, self._planned.launches, strict=True)
         parts = [words.describe_range(launch.when) + words.describe_launch(planned) for launch, planned in pairs]
+        if self._planned.on_mesh:
+            parts.append("\n".join(words.aligned(list(mesh_rows(self._longest)))))
         if len(self._launches) > 1:
             parts.append(
                 f"{len(self._launches)} launches: {self.timing.cycles:,} cycles, {words.duration(self.timing.seconds)}"
@@ -62,7 +65,7 @@ class CompiledFunction(Compiled):
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute | None) -> Any:
         arguments, lengths = self._checked(args, kwargs)
-        if lengths:
+        if lengths or self._planned.on_mesh:
             return self._run_module(arguments, lengths, execute)
         kernels = (launch.kernel for launch in self._planned.module.launches)
         by_text = dict(zip(map(text_of, kernels), self._launches, strict=True))
@@ -82,8 +85,8 @@ class CompiledFunction(Compiled):
         return Runner(self._planned)
 
     def _run_module(self, arguments: Mapping[str, Any], lengths: Lengths, execute: Execute | None) -> Any:
-        """Tracing the function again would give other kernels for each length, so its Module stands for it."""
-        module = self._standalone()
+        """Tracing the function again would not give the kernels of this length or chip, so its Module stands for it."""
+        module = self._standalone().interface
         arrays = {name: as_array(arguments[name]) for name in module.having(Role.INPUT)}
         for name in arrays.keys() & module.written:
             check_written(name, arrays, module.name)
@@ -101,7 +104,7 @@ class CompiledFunction(Compiled):
         positional = list(parameters)[: len(args)]
         scalars = {name: x for name, x in self._declared.items() if not is_tensor(x) and name not in positional}
         arguments = self._source.bind(args, scalars | dict(kwargs))
-        lengths = lengths_in(self._planned.module, arguments)
+        lengths = lengths_in(self._interface, arguments)
         for name in dict.fromkeys([*self._declared, *arguments]):
             default = parameters[name].default
             check_argument(name, arguments.get(name, default), self._declared.get(name, default), lengths)

@@ -29,7 +29,6 @@ from meshfold.report.layers import describe_choices, describe_layers
 from meshfold.report.words import aligned, amount, duration
 from meshfold.search.cache import source_digest
 from meshfold.search.module import PlannedModule
-from meshfold.search.result import total_timing
 from meshfold.support.files import cache_folder, read_sealed, write_sealed
 from meshfold.support.forking import cached_property
 
@@ -90,15 +89,16 @@ class HuggingFaceModel(ModelSource):
 
     def planned(self, arguments: Mapping[str, Any], planner: Planner) -> PlannedModule:
         """Tracing takes far longer than loading the weights, so the whole is kept in the cache. It holds no weights."""
-        settings, checkpoint = planner.settings, self.checkpoint
+        settings, checkpoint, machine = planner.settings, self.checkpoint, planner.machine
         versions = source_digest(), torch.__version__, transformers.__version__
         model = checkpoint.location, checkpoint.has_weights, checkpoint.config.to_json_string()
-        key = repr((versions, model, sorted(arguments.items()), settings, planner.machine.fingerprint()))
+        key = repr((versions, model, sorted(arguments.items()), settings, machine.fingerprint()))
         entry = cache_folder() / "models" / hashlib.sha256(key.encode()).hexdigest()
         uses_cache = not settings.no_cache and settings.plan is None
         if uses_cache and (stored := read_sealed(entry)):
             return _unpickled(stored, checkpoint)
         # A prompt's time is mostly that of reading the weights, so one plan serves all its lengths.
+        planner = planner.by_chip()
         planned = planner.plan_module(self.to_module(arguments, planner), splits_ranges=False)
         if uses_cache:
             with suppress(Error):
@@ -234,7 +234,7 @@ class LanguageModel(Compiled):
         return chosen, logits, steps.sample(logits, 1.0, 0, 0)
 
     def _seconds(self, entry: str) -> float:
-        return total_timing(self._planned.entry(entry).launches).seconds
+        return self._planned.entry(entry).timing.seconds
 
     def _figures(self) -> dict[str, Any]:
         times = {f"{entry}_seconds": self._seconds(entry) for entry in ("prefill", "decode", "sample")}
@@ -246,6 +246,7 @@ class LanguageModel(Compiled):
         weights, cache = (
             sum(x.dtype.nbytes(x.size) for x in module.having(role).values()) for role in (Role.WEIGHT, Role.STATE)
         )
+        most = f"{amount(self._planned.home_bytes())} at most" + " on each chip" * bool(module.whole)
         rows = [
             ("prefill", f"{duration(self._seconds('prefill'))} for {self._prompt:,} tokens of one sequence"),
             (
@@ -254,10 +255,7 @@ class LanguageModel(Compiled):
             ),
             ("tokens/s", f"{1 / decode:,.1f} for each sequence, and {self._batch / decode:,.1f} in all"),
             ("sampling", f"{duration(self._seconds('sample'))} more for each token, unless it is greedy"),
-            (
-                "memory",
-                f"{amount(self._planned.home_bytes())} at most: weights {amount(weights)}, cache {amount(cache)}",
-            ),
+            ("memory", f"{most}: weights {amount(weights)}, cache {amount(cache)}"),
             *describe_choices(self._planned.choices),
         ]
         return "\n\n".join(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from meshfold.driver.across import given_parts
 from meshfold.driver.compiled import Compiled, check_argument, lengths_in
 from meshfold.driver.planner import Planner
 from meshfold.driver.running import Execute, Runner
@@ -30,9 +31,10 @@ class Model(Compiled):
     def __init__(self, planned: PlannedModule) -> None:
         super().__init__(planned)
         self._runner = Runner(planned)
-        variables = planned.module.variables
-        given = planned.module.having(Role.INPUT, Role.STATE)
-        self._given = {name: variables[name].source_name or name for name in given}
+        module = self._interface
+        self._given = {
+            name: module.variables[name].source_name or name for name in module.having(Role.INPUT, Role.STATE)
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._planned,)
@@ -48,7 +50,7 @@ class Model(Compiled):
         return describe_layers(self._longest)
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute | None) -> Any:
-        module = self._planned.module
+        module = self._interface
         given = dict(zip(module.parameters, args, strict=False))
         given |= {name: value for name, value in kwargs.items() if name in module.parameters}
         if len(args) > len(module.parameters) or given.keys() != module.parameters.keys():
@@ -58,7 +60,7 @@ class Model(Compiled):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _results_for(self, given: Mapping[str, Any], execute: Execute | None) -> list[Any]:
-        module = self._planned.module
+        module = self._interface
         module.require_values("run")
         lengths = lengths_in(module, given)
         arrays = {name: self._checked(name, value, lengths) for name, value in given.items()}
@@ -68,7 +70,7 @@ class Model(Compiled):
         return list(map(as_torch, results)) if any(map(is_torch, given.values())) else results
 
     def _checked(self, name: str, value: Any, lengths: Lengths) -> Array:
-        module = self._planned.module
+        module = self._interface
         declared = module.parameters[name]
         tensor = value if is_tensor(value) else np.asarray(value, declared.dtype.numpy)
         check_argument(name, tensor, declared, lengths)
@@ -87,6 +89,7 @@ def new_graph(name: str, planner: Planner) -> Graph:
         return Graph(name, fuses, UNLIMITED)
     machine = planner.machine
     graph = Graph(name, fuses, run_alignment=machine.memory(machine.leaf).alignment * walks_transfers(machine))
+    graph.batch_parts = given_parts(planner) * (planner.mesh.count if planner.mesh else 1)
     graph.integer_bits = planner.precision.integer_bits
     return graph
 
@@ -120,6 +123,7 @@ class ModelSource(ABC):
     def takes(self, keyword: str) -> bool: ...
 
     def planned(self, arguments: Mapping[str, Any], planner: Planner) -> PlannedModule:
+        planner = planner.by_chip()
         return planner.plan_module(self.to_module(arguments, planner))
 
     def compiled(self, planned: PlannedModule, arguments: Mapping[str, Any]) -> Compiled:
@@ -127,7 +131,7 @@ class ModelSource(ABC):
 
     def sample(self, planned: PlannedModule, weights: dict[str, Array], arguments: Mapping[str, Any]) -> list[Array]:
         """The results by which storage types are judged, with these values in place of some weights'."""
-        module = planned.module
+        module = planned.module.interface
         for name in (
             name
             for name in module.parameters

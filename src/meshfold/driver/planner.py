@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshfold.backends import usual_backend
 from meshfold.driver.across import Across, decide_across, layouts_in
+from meshfold.driver.mesh import asks_for_interleaving, pins_of_mesh, shared_out
 from meshfold.driver.settings import EVERYTHING, PathLike, Settings
 from meshfold.dtypes import Array
 from meshfold.errors import Error, Infeasible, NoRule
@@ -20,6 +22,7 @@ from meshfold.ir.text import likeness_of, text_of
 from meshfold.ir.tile import Kernel
 from meshfold.lowering.pipeline import within_buffer_limit
 from meshfold.machine.load import load_machine
+from meshfold.machine.mesh import Mesh
 from meshfold.plan import file
 from meshfold.plan.memory import MemoryPlan, storage_in
 from meshfold.plan.pins import for_launch, pins_of_parts
@@ -28,7 +31,7 @@ from meshfold.plan.precision import Precision, last_match
 from meshfold.plan.problem import Problem
 from meshfold.report import progress
 from meshfold.search.kernel import plan_kernel, with_integers
-from meshfold.search.module import PlannedModule, most_starved_first, plan_memory, stakes_in, streamed_weights
+from meshfold.search.module import OnMesh, PlannedModule, most_starved_first, plan_memory, stakes_in, streamed_weights
 from meshfold.search.placements import EVERY_TENSOR, Boundary
 from meshfold.search.ranges import in_ranges
 from meshfold.search.result import PlannedLaunch
@@ -48,9 +51,12 @@ class _Surroundings(NamedTuple):
 class Planner:
     """Plans the launches of one compilation. Equal kernels are planned once, and like ones searched once."""
 
-    def __init__(self, target: PathLike, settings: Settings, show: progress.Progress = progress.silent) -> None:
-        self.target, self.settings, self.show = target, settings, show
-        self.machine = load_machine(target, settings.set)
+    def __init__(
+        self, target: PathLike, settings: Settings, show: progress.Progress = progress.silent, mesh: Mesh | None = None
+    ) -> None:
+        """With a `mesh`, it places tensors by chip, and plans for one of those."""
+        self.target, self.settings, self.show, self.mesh = target, settings, show, mesh
+        self.machine = mesh.chip if mesh else load_machine(target, settings.set)
         self.backend = usual_backend(self.machine)
         self.options = Options(
             settings.choices("fidelity").get(EVERYTHING, ""), settings.accumulate, settings.exp.lower()
@@ -59,9 +65,9 @@ class Planner:
         self.precision = Precision.of({} if settings.storage == "auto" else settings.choices("storage"))
         self.replay = _plans_in(settings)
         pins = settings.pin or {}
-        of_parts = pins_of_parts(pins)
-        self.pins: Mapping[str, Any] = {key: value for key, value in pins.items() if key not in of_parts}
-        """Those that concern launches. `parts` leaves them all free."""
+        of_module = pins_of_parts(pins) | pins_of_mesh(pins)
+        self.pins: Mapping[str, Any] = {key: value for key, value in pins.items() if key not in of_module}
+        """Those that concern launches. `parts` and `mesh` leave them all free."""
         self.layouts: Mapping[str, str] = (
             {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}
         )
@@ -75,11 +81,39 @@ class Planner:
 
     def steered(self, **changes: Any) -> "Planner":
         """With other settings. Kernels that it has planned in the same way are not planned again."""
-        other = Planner(self.target, replace(self.settings, **changes), self.show)
+        other = Planner(self.target, replace(self.settings, **changes), self.show, self.mesh)
         other._by_text, other._by_likeness = self._by_text, self._by_likeness
         return other
 
+    def by_chip(self) -> "Planner":
+        """One that places tensors by chip, if the machine has several and nothing says to interleave them."""
+        mesh = None if self.mesh or self.settings.baseline else Mesh.of(self.machine)
+        if not mesh or asks_for_interleaving(self.machine, self.pins, self.replay):
+            return self
+        return Planner(self.target, self.settings, self.show, mesh)
+
+    @property
+    def is_given_a_mesh_plan(self) -> bool:
+        return bool(pins_of_mesh(self.settings.pin or {}) or (self.replay and self.replay[0].mesh))
+
     def plan_module(self, module: Module, splits_ranges: bool = True) -> PlannedModule:
+        if not self.mesh or not self.mesh.sizes:
+            self._refuse_mesh_plan()
+            return self._plan_for_machine(module, splits_ranges)
+        shared = shared_out(module, self.mesh, self)
+        unsteered = replace(self.settings, pin=None, plan=None)
+        interleaved = partial(_interleaved, self.target, unsteered, module, splits_ranges)
+        planned = self._plan_for_machine(shared.module, splits_ranges)
+        return replace(planned, on_mesh=OnMesh(self.mesh, shared.plan, interleaved))
+
+    def _refuse_mesh_plan(self) -> None:
+        if self.is_given_a_mesh_plan:
+            raise Error(
+                f"the pins or the plan split the work between chips, which on {self.machine.name} is not done here. "
+                "That needs a machine of several chips, no baseline, no pin for the level of chips, and no host code."
+            )
+
+    def _plan_for_machine(self, module: Module, splits_ranges: bool) -> PlannedModule:
         module = in_ranges(module, self.machine) if splits_ranges and module.dims else module
         across = decide_across(module, self)
         module, placements = across.module, dict(across.placements)
@@ -102,14 +136,17 @@ class Planner:
 
     def plan_launch(self, launch: Launch, number: int = 0, tensors: Mapping[str, Array] | None = None) -> PlannedLaunch:
         """A launch of no Module. The integers among `tensors` are what its lookups are timed on."""
+        self._refuse_mesh_plan()
         around = _Surroundings({}, last_match(self.fidelities, [launch.kernel.title.data]))
         return with_integers(self._plan_once(launch, self._steering(number), around), tensors or {})
+
+    def options_with(self, fidelity: str) -> Options:
+        return replace(self.options, fidelity=fidelity or self.options.fidelity)
 
     def problem_of(
         self, kernel: Kernel, storage: Mapping[str, Storage] | None = None, fidelity: str = "", foreign_bytes: int = 0
     ) -> Problem:
-        options = replace(self.options, fidelity=fidelity or self.options.fidelity)
-        problem = Problem.of(kernel, self.machine, options, self.backend.instructions)
+        problem = Problem.of(kernel, self.machine, self.options_with(fidelity), self.backend.instructions)
         return within_buffer_limit(replace(problem, foreign_bytes=foreign_bytes, given_storage=storage or {}))
 
     def _side_by_side(self, planned: PlannedModule) -> PlannedModule:
@@ -158,7 +195,7 @@ class Planner:
         return Steering(
             pins=for_launch(self.pins, number),
             boundary=Boundary(self.layouts),
-            replay=self.replay[number] if self.replay else None,
+            replay=replace(self.replay[number], mesh=None) if self.replay else None,
             baseline=self.settings.baseline or "",
             tune=self.settings.tune,
             use_cache=not self.settings.no_cache,
@@ -231,6 +268,10 @@ class Planner:
                 return replace(replayed, runners_up=like.runners_up)
         self._by_likeness[key] = plan_kernel(problem, steering, advance, self.backend.can_emit)
         return self._by_likeness[key]
+
+
+def _interleaved(target: PathLike, settings: Settings, module: Module, splits_ranges: bool) -> PlannedModule:
+    return Planner(target, settings).plan_module(module, splits_ranges)
 
 
 def _replay_released(problem: Problem, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from meshfold.ir.lengths import Lengths, sizes_at, varies
 from meshfold.ir.module import Role, Variable
 from meshfold.search.module import PlannedModule
 from meshfold.search.result import PlannedLaunch
+from meshfold.simulator.values.mesh import collect, dealt_out
 from meshfold.simulator.values.module import run_module
 from meshfold.simulator.values.run import run_values
 from meshfold.support.forking import ForkSafeLock, cached_property
@@ -45,7 +47,9 @@ class Runner:
 
     def __init__(self, planned: PlannedModule, weights: dict[str, Array] | None = None) -> None:
         """The runners of a Module's entries share their `weights`, which each adds to."""
-        self.planned, self.module = planned, planned.module
+        self.planned, self.module = planned, planned.module.interface
+        self.seed = 0
+        """Of the order in which chips run."""
         self._weights = {} if weights is None else weights
         self._fresh = {
             name: variable
@@ -95,15 +99,21 @@ class Runner:
 
     def _run_in_turn(self, own: Mapping[str, Array], each_launch: Execute, lengths: Lengths) -> None:
         planned, arrays = self.planned.at(lengths), self._lasting | dict(own)
-        for name, tensor in self.module.having(Role.TEMPORARY).items():
-            if varies(tensor.sizes):
-                arrays[name] = arrays[name].reshape(-1)[: math.prod(sizes_at(tensor.sizes, lengths))]
+        programs = [] if planned.machine.is_native else [each.program for each in planned.launches]
+        run_on = partial(run_module, planned.module, planned.memory, planned.machine, programs)
 
         def launch(number: int, tensors: Mapping[str, Array]) -> None:
             each_launch(planned.launches[number], tensors)
 
-        programs = [] if planned.machine.is_native else [each.program for each in planned.launches]
-        run_module(planned.module, planned.memory, planned.machine, programs, arrays, launch)
+        if planned.on_mesh:
+            sizes = planned.on_mesh.mesh.sizes
+            run_on(chips := dealt_out(planned.module, sizes, arrays, lengths), launch, sizes, self.seed)
+            collect(planned.module, sizes, chips, arrays)
+            return
+        for name, tensor in self.module.having(Role.TEMPORARY).items():
+            if varies(tensor.sizes):
+                arrays[name] = arrays[name].reshape(-1)[: math.prod(sizes_at(tensor.sizes, lengths))]
+        run_on({(): arrays}, launch)
 
     def _run_natively(self, own: Mapping[str, Array], lengths: Lengths) -> None:
         key = tuple(when.with_dims(lengths).const for when in self._ranges)
@@ -127,7 +137,7 @@ class Runner:
         memory = aligned_bytes(max(arena.nbytes, 1))
         for name, variable in self.module.variables.items():
             tensor = variable.tensor
-            if variable.role is Role.TEMPORARY and name not in self._fresh:
+            if variable.role is Role.TEMPORARY and name not in self._fresh and not self.planned.on_mesh:
                 arrays[name] = np.ndarray(tensor.shape, tensor.dtype.numpy, memory, arena.offsets[name])
             elif variable.role is Role.WEIGHT and variable.value:
                 if name not in self._weights:

@@ -142,7 +142,7 @@ def _as_stored(values: Array, storage: str) -> Array:
 
 
 def _seconds(planned: PlannedModule) -> float:
-    return sum(launch.timing.seconds for launch in planned.serving({}).launches)
+    return planned.serving({}).timing.seconds
 
 
 def _seconds_by_group(planned: PlannedModule, groups: Mapping[str, object]) -> Mapping[str, float]:

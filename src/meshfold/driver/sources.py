@@ -7,7 +7,7 @@ import sys
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ import numpy as np
 
 from meshfold.driver.generalising import generalised
 from meshfold.driver.host import Observer, Recorder
+from meshfold.driver.mesh import are_all_free
 from meshfold.driver.planner import Planner
 from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error, Fault, install_hint, unknown
@@ -89,7 +90,13 @@ class Source(ABC):
         return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def planned(self, arguments: Mapping[str, Any], planner: Planner) -> PlannedModule:
-        return planner.plan_module(self.to_module(arguments, planner))
+        """Tensors are placed by chip only if the user leaves them all free, or says how."""
+        module = self.to_module(arguments, planner)
+        is_asked = planner.is_given_a_mesh_plan or are_all_free(module, planner.layouts)
+        if is_asked and (by_chip := planner.by_chip()).mesh:
+            with suppress(Error):  # Host code between launches would need whole tensors.
+                module, planner = self.standalone(module, described(arguments)), by_chip
+        return planner.plan_module(module)
 
     def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
         """Inputs that the source describes, so that they need not be given. With each, the size of what it indexes."""

@@ -62,7 +62,7 @@ def backend(
     untraceable: set[object] = set()
 
     def compile_for(arguments: Sequence[Any], varying: Varying) -> "_Program":
-        planner = Planner(target, settings)
+        planner = Planner(target, settings).by_chip()
         try:
             return _Program(module, arguments, owned, frozen, freezing, planner, varying, history.sizes(arguments))
         except (Error, Untraceable):

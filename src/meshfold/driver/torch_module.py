@@ -112,7 +112,7 @@ class TorchModel(Model):
         return TorchModel, (self._planned, self._arguments, self._results, self._taken, self._returned)
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute | None) -> Any:
-        module = self._planned.module
+        module = self._interface
         if not args and kwargs.keys() == module.parameters.keys():
             given = dict(kwargs)
         else:

@@ -23,7 +23,6 @@ from meshfold.machine.load import load_machine, machine_text, presets
 from meshfold.machine.schema import Table
 from meshfold.plan import file as plan_file
 from meshfold.search.cache import source_digest
-from meshfold.search.result import total_timing
 from meshfold.support import documents
 from meshfold.support.files import read_text
 
@@ -160,14 +159,15 @@ def plan_point(point: Point) -> Row:
         settings = Settings(set=point.fixed | point.fields, plan=replayed, no_cache=True, tune=point.tune, **steering)
         planner = Planner(point.machine, settings)
         source = _opened(point.workload.source, point.version)
-        planned = planner.plan_module(source.to_module(source.bind((), _inputs(point.workload)), planner))
+        planned = source.planned(source.bind((), _inputs(point.workload)), planner)
     except Error as error:
         return Row(point.name, point.fields, str(error))
     if overflows := warnings(planned):
         return Row(point.name, point.fields, " ".join(overflows))
-    timing = total_timing(planned.launches)
+    timing = planned.serving({}).timing
     kept = ("cycles", "seconds", "bound_cycles", "utilization", "dram_bytes", "scratchpad_bytes", "bottleneck")
-    joules = sum(launch.trace.joules for launch in planned.launches)
+    chips = planned.on_mesh.mesh.count if planned.on_mesh else 1
+    joules = chips * sum(launch.trace.joules for launch in planned.serving({}).launches)
     figures = {name: getattr(timing, name) for name in kept}
-    plan = plan_file.to_json([launch.plan for launch in planned.launches])
+    plan = plan_file.to_json(planned.plans)
     return Row(point.name, point.fields, estimated_joules=joules, plan=plan, **figures)

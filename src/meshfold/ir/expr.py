@@ -228,7 +228,7 @@ class Expr:
             args = [arg.with_lookups(replacement) for arg in call.args]
             return replacement(call.table, *args) if call.table else apply(call.op, *args)
 
-        return self._with_calls(rebuilt)
+        return self.with_calls(rebuilt)
 
     @cached_property
     def dims(self) -> Mapping[str, int]:
@@ -248,9 +248,9 @@ class Expr:
                 return expr(values[call.dim])
             return apply(call.op, *(arg.with_dims(values) for arg in call.args))
 
-        return self._with_calls(rebuilt)
+        return self.with_calls(rebuilt)
 
-    def _with_calls(self, rebuilt: Callable[[Call], Expr]) -> Expr:
+    def with_calls(self, rebuilt: Callable[[Call], Expr]) -> Expr:
         terms = ((var(atom) if isinstance(atom, str) else rebuilt(atom)) * k for atom, k in self.terms)
         return sum(terms, expr(self.const))
 

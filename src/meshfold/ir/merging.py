@@ -19,7 +19,7 @@ from meshfold.dtypes import BlockFloat, bf16
 from meshfold.errors import verifying
 from meshfold.ir import tile
 from meshfold.ir.access import Access
-from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr, like
+from meshfold.ir.attributes import NamesAttr, like
 from meshfold.ir.expr import TRUE, Expr, expr, lookup, var
 from meshfold.ir.module import Launch
 from meshfold.ir.simplify import infer_combines, retype, simplify_block
@@ -71,7 +71,8 @@ def _is_plain(launch: Launch) -> bool:
         for op in kernel.accesses
     )
     is_free = not any(axis.block for axis in kernel.axes.values()) and not launch.variants and not launch.views
-    return runs_to_ends and only_writes and is_free and launch.when == TRUE
+    binds_each_once = len(set(launch.bound.values())) == len(launch.bound)
+    return runs_to_ends and only_writes and is_free and binds_each_once and launch.when == TRUE
 
 
 def _tensor_names(first: Launch, second: Launch, passed: str) -> Names | None:
@@ -140,12 +141,7 @@ def _renamed(value: Expr, axes: Names, tensors: Names) -> Expr:
 
 def _renamed_access(access: Access, axes: Names, tensors: Names) -> Access:
     return replace(
-        access,
-        tensor=tensors[access.tensor],
-        index=tuple(_renamed(index, axes, tensors) for index in access.index),
-        valid=_renamed(access.valid, axes, tensors),
-        repeats=_mapped(access.repeats, axes),
-        plane=_mapped(access.plane, axes),
+        access, tensor=tensors[access.tensor], repeats=_mapped(access.repeats, axes), plane=_mapped(access.plane, axes)
     )
 
 
@@ -154,13 +150,10 @@ def _mapped(names: Iterable[str], axes: Names) -> tuple[str, ...]:
 
 
 def _rename(kernel: Kernel, axes: Names, tensors: Names) -> None:
+    tile.rewrite(kernel, lambda x: _renamed(x, axes, tensors), lambda x: _renamed_access(x, axes, tensors))
     for op in tile.walk(kernel.body.block):
         for key, held in op.properties.items():
-            if isinstance(held, AccessAttr):
-                op.properties[key] = AccessAttr(_renamed_access(held.data, axes, tensors))
-            elif isinstance(held, ExprAttr):
-                op.properties[key] = ExprAttr(_renamed(held.data, axes, tensors))
-            elif isinstance(held, NamesAttr):
+            if isinstance(held, NamesAttr):
                 op.properties[key] = NamesAttr(tuple(sorted(_mapped(held.data, axes))))
         if isinstance(op, tile.CarryingOp):
             op.axis = StringAttr(axes[op.axis.data])

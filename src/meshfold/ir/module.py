@@ -16,6 +16,7 @@ from meshfold.errors import Error, unknown
 from meshfold.ir.expr import TRUE, Expr, dim, expr
 from meshfold.ir.lengths import Lengths, Size, dims_of, in_words
 from meshfold.ir.ranges import simplify
+from meshfold.ir.sharding import Collective, Share
 from meshfold.ir.storage import Strides
 from meshfold.ir.tile import Kernel
 from meshfold.support.forking import cached_property
@@ -125,10 +126,22 @@ class Module:
     """What its source took for granted of the run-time lengths."""
     entries: Mapping[str, Entry] = field(default_factory=dict)
     """If there are several. The parameters, the launches and the results are then those of all."""
+    whole: "Module | None" = None
+    """If this is what every chip of a mesh runs, on shards of its own: the Module that they run together."""
+    shares: Mapping[str, Share] = field(default_factory=dict)
+    """For the variables that are shards of the whole's."""
+    collectives: Sequence[Collective] = ()
+
+    @property
+    def interface(self) -> "Module":
+        """The Module as its caller knows it."""
+        return self.whole or self
 
     def entry(self, name: str) -> "Module":
         own, launches = self.entries[name], [launch for launch in self.launches if launch.entry == name]
         used = {*own.parameters, *(view.name for view in own.returned)}.union(*(x.bound.values() for x in launches))
+        collectives = [each for each in self.collectives if each.entry == name]
+        used.update(end for each in collectives for end in (each.source, each.result))
         entered = replace(
             self,
             name=name,
@@ -138,6 +151,8 @@ class Module:
             returned=own.returned,
             conditions=(),
             entries={},
+            whole=self.whole and self.whole.entry(name),
+            collectives=collectives,
         )
         return replace(entered, conditions=tuple(x for x in self.conditions if x.dims.keys() <= entered.dims.keys()))
 
@@ -202,9 +217,23 @@ class Module:
     def results(self) -> list[View]:
         return [self.returned] if isinstance(self.returned, View) else self.returned or []
 
+    def with_results(self, changed: Callable[[View], View]) -> "Module":
+        returned = self.returned
+        return replace(
+            self,
+            returned=changed(returned) if isinstance(returned, View) else returned and list(map(changed, returned)),
+            entries={key: Entry(x.parameters, list(map(changed, x.returned))) for key, x in self.entries.items()},
+        )
+
     @property
     def written(self) -> list[str]:
         return list(dict.fromkeys(launch.bound[name] for launch in self.launches for name in launch.kernel.outputs))
+
+    def names_of(self, launch: Launch) -> list[str]:
+        """What a pattern may know it by: its weights, its operators and its kernel."""
+        variables = map(self.variables.__getitem__, launch.bound.values())
+        owned = (variable.source_name for variable in variables if variable.role in (Role.WEIGHT, Role.STATE))
+        return [*owned, *launch.labels, launch.kernel.title.data]
 
     def require_values(self, verb: str) -> None:
         if not all(self.variables[name].value for name in self.having(Role.WEIGHT, Role.STATE)):
@@ -221,18 +250,46 @@ class Module:
             groups.setdefault(number - launch.beside, []).append(number)
         return groups
 
+    @cached_property
+    def collectives_after(self) -> dict[int, list[Collective]]:
+        """By the last launch that writes what they move. An input's come before the first launch of their entry."""
+        ready = {name: number for number, launch in enumerate(self.launches) for name in launch.written}
+        starts = {launch.entry: number - 1 for number, launch in reversed(list(enumerate(self.launches)))}
+        found: dict[int, list[Collective]] = {}
+        for each in self.collectives:
+            ready[each.result] = ready.get(each.source, starts.get(each.entry, -1))
+            found.setdefault(ready[each.result], []).append(each)
+        return found
+
+    @cached_property
+    def exchanged(self) -> dict[str, int]:
+        """The variables that collectives read or write, each with the launch that those follow."""
+        after = self.collectives_after
+        return {end: number for number in after for each in after[number] for end in (each.source, each.result)}
+
+    def awaited_by(self, launch: Launch) -> list[int]:
+        """The launches that must have ended, and then their collectives, before this one starts."""
+        received = (name for name in launch.bound.values() if name in self._received)
+        return [self.exchanged[name] for name in received]
+
+    @cached_property
+    def _received(self) -> set[str]:
+        return {each.result for each in self.collectives}
+
     @property
     def lifetimes(self) -> dict[str, Lifetime]:
-        """Of the variables that some launch binds. Only a temporary is ever let go."""
+        """Of the variables that some launch or collective uses. Only a temporary is ever let go."""
         uses: dict[str, list[int]] = {}
         for number, launch in enumerate(self.launches):
             for name in launch.bound.values():
                 uses.setdefault(name, []).extend([number - launch.beside, number])
+        for name, number in self.exchanged.items():
+            uses.setdefault(name, []).append(max(number, 0))
         end, found = len(self.launches) - 1, {}
         for name, numbers in uses.items():
             role = self.variables[name].role
             first = min(numbers) if role in (Role.TEMPORARY, Role.OUTPUT) else 0
-            found[name] = Lifetime(first, numbers[-1] if role is Role.TEMPORARY else end)
+            found[name] = Lifetime(first, max(numbers) if role is Role.TEMPORARY else end)
         return found
 
 

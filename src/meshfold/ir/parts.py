@@ -28,7 +28,7 @@ from meshfold.ir.verify import verify_kernel
 
 def in_parts(module: Module, count: int) -> Module:
     """Raises Error if some launch mixes the parts, or the Module keeps anything from one call to the next."""
-    once, repeated, passed = _by_need_of_inputs(module)
+    once, repeated, passed = by_need_of_inputs(module)
     smaller = [name for name in module.having(Role.TEMPORARY) if name in passed]
     if obstacle := _obstacle(module, once, passed, smaller, count):
         raise Error(f"parts is {count}, but {module.name} {obstacle}. Use 1.")
@@ -56,6 +56,8 @@ def in_parts(module: Module, count: int) -> Module:
 def _obstacle(module: Module, once: list[Launch], passed: set[str], smaller: list[str], count: int) -> str:
     if module.is_hosted or module.dims or module.entries:
         return "has host code, run-time lengths or several entry points"
+    if module.collectives:
+        return "has collectives between its launches"
     if kept := [name for name in module.written if name not in module.made]:
         return f"writes {module.variables[kept[0]].source_name or kept[0]}, which outlives a call"
     for tensor in map(module.tensors.__getitem__, smaller):
@@ -67,7 +69,7 @@ def _obstacle(module: Module, once: list[Launch], passed: set[str], smaller: lis
     return ""
 
 
-def _by_need_of_inputs(module: Module) -> tuple[list[Launch], list[Launch], set[str]]:
+def by_need_of_inputs(module: Module) -> tuple[list[Launch], list[Launch], set[str]]:
     """The launches that need none, those that do, and what those write."""
     once, repeated, passed, inputs = [], [], set[str](), module.having(Role.INPUT).keys()
     for launch in module.launches:

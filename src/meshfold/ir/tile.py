@@ -6,8 +6,8 @@ is no broadcast or transpose to write. A block's size is the Plan's to choose, u
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from xdsl.dialects.builtin import StringAttr
@@ -413,6 +413,17 @@ def expressions_in(root: Operation | Block) -> Iterator[Expr]:
             yield held.data
         elif isinstance(held, AccessAttr):
             yield from (*held.data.index, held.data.valid)
+
+
+def rewrite(root: Operation | Block, value: Callable[[Expr], Expr], access: Callable[[Access], Access]) -> None:
+    """In place: every expression, those of accesses too, and then every access."""
+    for op in walk(root):
+        for key, held in op.properties.items():
+            if isinstance(held, ExprAttr):
+                op.properties[key] = ExprAttr(value(held.data))
+            elif isinstance(held, AccessAttr):
+                index, valid = tuple(map(value, held.data.index)), value(held.data.valid)
+                op.properties[key] = AccessAttr(access(replace(held.data, index=index, valid=valid)))
 
 
 def tables_in(root: Operation | Block) -> frozenset[str]:

@@ -43,7 +43,7 @@ def load_machine(target: str | os.PathLike[str], changes: Mapping[str, Any] | No
     """A preset or a machine file, with `changes` made to its dotted keys."""
     path = machine_file(target)
     file = f"meshfold targets {path}" if _is_device(path) else path.name if path.parent == _PRESETS else str(path)
-    return parse_machine(machine_text(target), file, changes)
+    return parse_machine(machine_text(target), file, changes, is_preset=path.parent == _PRESETS)
 
 
 def _is_device(path: Path) -> bool:
@@ -51,11 +51,11 @@ def _is_device(path: Path) -> bool:
     return path.suffix.lower() == ".mlir"
 
 
-def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None) -> Machine:
+def parse_machine(text: str, file: str, changes: Mapping[str, Any] | None = None, is_preset: bool = False) -> Machine:
     document = documents.parse_toml(text, file)
     documents.check_format(document, FORMAT, file)
     document.setdefault("name", Path(file).stem)
-    document = _on_base(document, file, text)
+    document = _on_base(document, file, text, is_preset)
     for key, value in (changes or {}).items():
         _check_names_a_part(document, key)
         documents.assign(document, key, value)
@@ -83,14 +83,15 @@ def _is_level(document: dict[str, Any], key: str) -> bool:
     return isinstance(document[key], dict) and (key != "errors" or (isinstance(levels, list) and key in levels))
 
 
-def _on_base(document: dict[str, Any], file: str, text: str) -> dict[str, Any]:
-    """A file may give only its differences from a preset."""
+def _on_base(document: dict[str, Any], file: str, text: str, is_preset: bool) -> dict[str, Any]:
+    """A file may give only its differences from a preset. Only our own are known to leave its calibration valid."""
     if "base" not in document:
         return document
     if (name := str(document.pop("base")).lower()) not in presets():
         raise unknown("preset", name, presets(), documents.locate(file, text, ["base"]))
     base = documents.parse_toml(machine_text(name), name)
-    merged = _on_base(base, name, "") | {"description": "", "calibrated": [], "errors": {}}
+    merged = _on_base(base, name, "", is_preset=True) | {"description": ""}
+    merged |= {} if is_preset else {"calibrated": [], "errors": {}}
     for key, value in documents.flatten(document):
         documents.assign(merged, key, value)
     return merged

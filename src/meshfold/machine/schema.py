@@ -47,8 +47,10 @@ Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 Shape = Annotated[tuple[Side, Side], BeforeValidator(parse_sides)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Mechanism = Literal[
-    "dram", "unicast", "multicast", "reduction", "matrix", "f32-accumulation", "vector", "issue", "lanes", "latency"
-]
+    "dram", "unicast", "multicast", "reduction", "matrix", "f32-accumulation", "vector", "issue", "lanes", "latency",
+    "collectives",
+]  # fmt: skip
+Efficiency = Annotated[float, Field(gt=0, le=1)]
 ByPasses = Rate | Annotated[tuple[Rate, ...], Field(min_length=1)]
 """One figure, or one for each count of the matrix unit's passes."""
 ByType = Annotated[dict[str, Entry], AfterValidator(_keyed_by_type)]
@@ -67,7 +69,7 @@ class Memory(Table):
     size: Bytes
     reserved: Bytes = 0
     bytes_per_cycle: Rate
-    efficiency: Annotated[float, Field(gt=0, le=1)] = 1.0
+    efficiency: Efficiency = 1.0
     latency_cycles: Cycles = 0
     access_cycles: Cycles = 0
     request_cycles: Cycles = 0
@@ -157,6 +159,30 @@ class Network(Table):
     def _reaches_everywhere(self) -> Self:
         if self.topology == "mesh" and self.direction != "both":
             raise ValueError("a one-way mesh cannot reach every router; set topology = 'torus'")
+        return self
+
+
+class Chips(Table):
+    """Says that a level's instances are chips, each of which runs by itself between collectives."""
+
+    memory: Annotated[Bytes, Field(gt=0)]
+    reserved: Bytes = 0
+    links: Count = 1
+    links_used: Count = 1
+    packet_bytes: Count = 4096
+    start_cycles: Cycles = 0
+    step_cycles: Cycles = 0
+    fill_bytes: Annotated[float, Field(ge=0, le=1e9)] = 0
+    line_gather_efficiency: Efficiency = 1.0
+    ring_gather_efficiency: Efficiency = 1.0
+    line_sum_efficiency: Efficiency = 1.0
+    ring_sum_efficiency: Efficiency = 1.0
+    send_bytes_per_cycle: Rate | None = None
+
+    @model_validator(mode="after")
+    def _has_links(self) -> Self:
+        if self.links_used > self.links:
+            raise ValueError(f"links_used ({self.links_used}) must be no more than links ({self.links})")
         return self
 
 
@@ -256,6 +282,7 @@ class Level(Table):
     memory: Memory | None = None
     array: Array | None = None
     networks: dict[Name, Network] = {}
+    chips: Chips | None = None
     movers: dict[Name, Mover] = {}
     datapath: Datapath = Datapath()
     matrix: Matrix | None = None

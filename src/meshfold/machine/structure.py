@@ -33,10 +33,21 @@ def structural_problems(machine: Machine) -> Iterator[tuple[str, str]]:
         yield f"{machine.leaf}.processor", "needs a machine of two levels, without tiles"
     if machine.is_native and machine.vector.lanes not in (4, 8, 16):
         yield f"{machine.leaf}.vector.lanes", "must be 4, 8 or 16 for a processor"
+    yield from _mesh_problems(machine)
     for name in machine.staged:
         yield from _mover_problems(machine, name)
     for name in machine.names[1:]:
         yield from _position_problems(machine, name)
+
+
+def _mesh_problems(machine: Machine) -> Iterator[tuple[str, str]]:
+    for name, level in machine.levels.items():
+        if not level.chips:
+            continue
+        if machine.names[:-2] != (name,) or not machine.levels[machine.names[1]].memory:
+            yield f"{name}.chips", "belongs in the outermost of three levels, whose instances have memories"
+        if level.chips.reserved >= (usable := machine.memory(machine.leaf).usable):
+            yield f"{name}.chips.reserved", f"must be less than the {usable:,} bytes that a core has free"
 
 
 def _mover_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:

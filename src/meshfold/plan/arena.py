@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
 from meshfold.support.forking import cached_property
@@ -64,6 +65,8 @@ class Arena:
 
 def peak_of(lives: Mapping[str, Life]) -> int:
     """The most bytes that are alive at once, which no arena can be smaller than."""
-    starts = {life.first for life in lives.values()}
-    alive = (sum(life.nbytes for life in lives.values() if life.first <= start <= life.last) for start in starts)
-    return max(alive, default=0)
+    changes = Counter[int]()
+    for life in lives.values():
+        changes[life.first] += life.nbytes
+        changes[life.last + 1] -= life.nbytes
+    return max(accumulate(changes[number] for number in sorted(changes)), default=0)

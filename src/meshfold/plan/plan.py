@@ -135,6 +135,20 @@ class Placement:
 
 @_strict
 @dataclass(frozen=True)
+class MeshPlan:
+    """How a Module is shared between chips. Whatever is left out is whole on every chip."""
+
+    splits: dict[str, str] = field(default_factory=dict)
+    """By a launch's number before any merging: the axis that each dimension of the mesh splits."""
+    tensors: dict[str, str] = field(default_factory=dict)
+    """For inputs and outputs, the dimension that each cuts."""
+    stages: Positive = 1
+    """Of a pipeline along one dimension of the mesh. The launches are then counted as it has them."""
+    microbatches: Positive = 1
+
+
+@_strict
+@dataclass(frozen=True)
 class Plan:
     kernel: str
     levels: dict[str, LevelPlan]
@@ -145,9 +159,11 @@ class Plan:
     """Of a model's batch, each of which goes through all the launches before the next."""
     beside: Natural = 0
     """It starts with the launch so many before it, on other cores."""
+    mesh: MeshPlan | None = None
+    """Where tensors are placed by chip, the first launch's plan has this for them all."""
 
     def as_table(self) -> Any:
-        return documents.adapter(Plan).dump_python(self, mode="json")
+        return documents.adapter(Plan).dump_python(self, mode="json", exclude=None if self.mesh else {"mesh"})
 
     def dotted_keys(self) -> dict[str, Any]:
         return dict(documents.flatten(self.as_table()))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import place_of
 from meshfold.ir.walks import RunWalk
+from meshfold.machine.mesh import Mesh
 from meshfold.machine.schema import Mechanism
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.search.result import PlannedLaunch
@@ -15,15 +16,16 @@ _NOTICEABLE = 1 / 3
 """Of the busiest mechanism's time. What takes less is mostly hidden."""
 
 
-def caveats(launches: Sequence[PlannedLaunch]) -> Iterator[tuple[str, str]]:
+def caveats(launches: Sequence[PlannedLaunch], collective_cycles: int = 0) -> Iterator[tuple[str, str]]:
     """Labels and texts, for launches on one machine."""
     machine = launches[0].problem.machine
     if not machine.is_native:
         yield from dict.fromkeys(("note", note) for launch in launches for note in _notes(launch))
-        accuracy = accuracy_of(launches)
+        accuracy = accuracy_of(launches, collective_cycles)
         if known := [f"{name} {errors[0]:.0%} ({errors[1]:.0%})" for name, errors in accuracy.items() if errors]:
             yield "error", f"against silicon, median (90th percentile): {', '.join(known)}"
-        if unchecked := [name for name in accuracy if name not in (*machine.header.calibrated, *machine.header.errors)]:
+        unchecked = [str(name) for name in accuracy if name not in (*machine.header.calibrated, *machine.header.errors)]
+        if unchecked := unchecked + ["tensors that are interleaved over chips"] * bool(Mesh.of(machine)):
             yield "caution", f"not calibrated against silicon: {', '.join(unchecked)}"
     if machine.header.assumed:
         yield "assumed", f"{', '.join(machine.header.assumed)} (see meshfold targets; --set changes them)"
@@ -61,7 +63,9 @@ def _slowness(named: NamedAccess, problem: Problem) -> str:
     return ""
 
 
-def accuracy_of(launches: Sequence[PlannedLaunch]) -> dict[Mechanism, tuple[float, float] | None]:
+def accuracy_of(
+    launches: Sequence[PlannedLaunch], collective_cycles: int = 0
+) -> dict[Mechanism, tuple[float, float] | None]:
     """The mechanisms that the time leans on, most first, with their median and 90th-percentile errors if known."""
     if not launches or launches[0].problem.machine.is_native:
         return {}
@@ -70,6 +74,8 @@ def accuracy_of(launches: Sequence[PlannedLaunch]) -> dict[Mechanism, tuple[floa
     for launch in {id(launch): launch for launch in launches}.values():
         for name, share in mechanisms_of(launch.program, launch.trace).items():
             cycles[name] += share * launch.timing.cycles * counts[id(launch)]
+    if collective_cycles:
+        cycles["collectives"] = collective_cycles
     leaned_on = [name for name in cycles if cycles[name] >= _NOTICEABLE * max(cycles.values())]
     errors = launches[0].problem.machine.header.errors
     return {name: errors.get(name) for name in sorted(leaned_on, key=cycles.__getitem__, reverse=True)}

@@ -1,14 +1,14 @@
 """A model's launches as a table, in which equal layers stand once."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from meshfold.ir.module import Launch
 from meshfold.ir.text import text_of
 from meshfold.report.confidence import caveats
+from meshfold.report.mesh import mesh_rows, unnumbered
 from meshfold.report.words import Row, aligned, amount, duration, timing_rows
 from meshfold.search.module import Choice, PlannedModule
-from meshfold.search.result import PlannedLaunch, total_timing
+from meshfold.search.result import PlannedLaunch
 
 _WIDEST_NAME = 44
 
@@ -17,10 +17,10 @@ def describe_layers(planned: PlannedModule) -> str:
     name, machine, launches = planned.module.name, planned.machine, planned.launches
     if not launches:
         return f"{name} computes nothing: its results are its inputs, or constants."
-    total, arena, resident = total_timing(launches), planned.memory.arena, planned.memory.resident.nbytes
+    total, arena, resident = planned.timing, planned.memory.arena, planned.memory.resident.nbytes
     alike: dict[object, list[tuple[Launch, PlannedLaunch]]] = {}
     for launch, each in zip(planned.module.launches, launches, strict=True):
-        key = _unnumbered(launch.labels[0]), text_of(launch.kernel), each.timing.cycles
+        key = unnumbered(launch.labels[0]), text_of(launch.kernel), each.timing.cycles
         alike.setdefault(key, []).append((launch, each))
     rows: list[tuple[str, ...]] = [
         ("layer", "count", "operators", "kernel", "axes", "time", "share", "of bound", "bottleneck", "traffic")
@@ -44,7 +44,7 @@ def describe_layers(planned: PlannedModule) -> str:
         f"{name} on {machine.name}: {len(launches)} launches of {len({id(x) for x in launches})} kernels",
         *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
         "",
-        *aligned([*summary, *caveats(launches)]),
+        *aligned([*summary, *mesh_rows(planned), *caveats(launches, total.collective_cycles)]),
     ]
     return "\n".join(lines)
 
@@ -57,13 +57,9 @@ def describe_choices(choices: Sequence[Choice]) -> Iterator[Row]:
         yield "" if number else "storage", f"{subject}: error {error:.2g} (measured), saves {duration(saved)}"
 
 
-def _unnumbered(label: str) -> str:
-    return re.sub(r"\d+", "*", label)
-
-
 def _row(labels: Sequence[str], launch: PlannedLaunch, count: int, all_seconds: float) -> tuple[str, ...]:
     """Its time and its traffic are one launch's, and its share is that of all `count`."""
-    timing, first = launch.timing, _unnumbered(labels[0]) if count > 1 else labels[0]
+    timing, first = launch.timing, unnumbered(labels[0]) if count > 1 else labels[0]
     return (
         first if len(first) <= _WIDEST_NAME else f"...{first[3 - _WIDEST_NAME :]}",
         str(count),

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 from meshfold.errors import Error
 from meshfold.ir import tile
+from meshfold.machine.mesh import Mesh
 from meshfold.report import charts, chip, words
 from meshfold.report.causes import CAUSES
 from meshfold.report.confidence import caveats
 from meshfold.report.html import fill
+from meshfold.report.mesh import exchanges, placed_tensors
 from meshfold.search.baselines import BASELINES
 from meshfold.search.bound import lower_bound
+from meshfold.search.module import PlannedModule
 from meshfold.search.placements import Boundary
-from meshfold.search.result import PlannedLaunch, total_timing
+from meshfold.search.result import PlannedLaunch
 from meshfold.search.search import time_plan
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing.run import Recording, record_timing
@@ -31,9 +34,9 @@ class Point(NamedTuple):
     rate: float
 
 
-def render(name: str, launches: Sequence[PlannedLaunch], labels: Sequence[str]) -> str:
+def render(planned: PlannedModule, labels: Sequence[str]) -> str:
     """The kernels that take the most time are shown in detail, and like launches only once."""
-    kinds: dict[int, list[int]] = {}
+    launches, kinds = planned.launches, dict[int, list[int]]()
     for number, launch in enumerate(launches):
         kinds.setdefault(id(launch.program), []).append(number)
     heaviest = sorted(kinds.values(), key=lambda numbers: -len(numbers) * launches[numbers[0]].timing.cycles)
@@ -41,9 +44,12 @@ def render(name: str, launches: Sequence[PlannedLaunch], labels: Sequence[str]) 
     views = {number: place for place, numbers in enumerate(shown) for number in numbers}
     return fill(
         "plan.html",
-        name=name,
+        name=planned.module.name,
+        mesh=planned.on_mesh and planned.on_mesh.mesh,
+        placed=placed_tensors(planned) if planned.on_mesh else [],
+        exchanges=exchanges(planned) if planned.on_mesh else [],
         machine=launches[0].problem.machine if launches else None,
-        total=total_timing(launches),
+        total=planned.timing,
         layers=[(label, launch, views.get(n)) for n, (label, launch) in enumerate(zip(labels, launches, strict=True))],
         views=[_view(launches[numbers[0]], labels[numbers[0]], len(numbers), len(kinds) == 1) for numbers in shown],
         causes={cause.name.lower(): CAUSES[cause] for cause in Cause},
@@ -100,7 +106,8 @@ def _roofline(launch: PlannedLaunch, with_baseline: bool) -> dict[str, Any] | No
         point("bound", bound.dram_bytes, bound.cycles),
         point("this plan", launch.timing.dram_bytes, launch.timing.cycles),
     ]
-    for baseline in ("ttnn", "naive") if with_baseline else ():
+    # A baseline may take many times the plan's own events, and on several chips that is minutes.
+    for baseline in ("ttnn", "naive") if with_baseline and not Mesh.of(machine) else ():
         with suppress(Error):
             trace = time_plan(problem, BASELINES[baseline](problem, Boundary())).trace
             points.append(point(f"{baseline} baseline", trace.dram_bytes, trace.cycles))

@@ -6,20 +6,28 @@ from typing import Any
 
 from meshfold.errors import Error
 from meshfold.report.causes import CAUSES
-from meshfold.search.result import PlannedLaunch
+from meshfold.search.module import PlannedModule
 from meshfold.simulator.instances import Instances
 from meshfold.simulator.timing.run import MOST_SPANS, record_timing
 
 _MOST_INSTANCES = 64
 
 
-def trace_json(launches: Sequence[PlannedLaunch], labels: Sequence[str]) -> str:
+def trace_json(planned: PlannedModule, labels: Sequence[str]) -> str:
     """Launches follow each other. The more there are, the fewer instances are shown."""
     events: list[dict[str, Any]] = [_name("process_name", 1, 0, "launches")]
     processes: dict[str, int] = {"launches": 1}
     threads: dict[tuple[str, int], int] = {}
-    start, is_complete = 0, True
-    for launch, label in zip(launches, labels, strict=True):
+    launches, is_complete = planned.launches, True
+
+    def after_collectives(number: int, start: int) -> int:
+        for each in planned.module.collectives_after.get(number, ()):
+            end = start + round(planned.cycles_of(each) / planned.machine.header.clock_ghz)
+            events.append(_slice(each.kind, 1, 1, start, start := end))
+        return start
+
+    start = after_collectives(-1, 0)
+    for place_in_order, (launch, label) in enumerate(zip(launches, labels, strict=True)):
         machine = launch.problem.machine
         if machine.is_native:
             raise Error(f"{machine.name} is timed as a whole, so it has no timeline. Use a profiler, or --report.")
@@ -41,7 +49,7 @@ def trace_json(launches: Sequence[PlannedLaunch], labels: Sequence[str]) -> str:
                 first, last = (start + round(each * scale) for each in ends)
                 if last > first:
                     events.append(_slice(CAUSES[cause].name, processes[place], threads[kind, number], first, last))
-        start = end
+        start = after_collectives(place_in_order, end)
     remark = "simulated" + ("" if is_complete else f"; each launch is cut off after {MOST_SPANS:,} slices")
     remark += "; launches that start together are shown in turn" * any(launch.together for launch in launches)
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"method": remark}})

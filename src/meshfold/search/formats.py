@@ -70,7 +70,7 @@ def choose_storage(module: Module, machine: Machine, options: Options, fixed: Ma
         if fixed.get(name) == ROWS and variable.role is Role.OUTPUT:
             tensor = Tensor(returned[name], tensor.dtype)
         candidates = [chooser.storage(tensor, format, is_own, uses[name]) for format in formats]
-        if is_own and name not in returned and formats[0] == TILES:
+        if is_own and name not in returned and formats[0] == TILES and name not in module.exchanged:
             candidates[1:1] = chooser.stacked(candidates[0], uses[name])
         chosen[name] = chooser.quickest(candidates, uses[name])
     return chosen

@@ -84,6 +84,8 @@ class _Merger:
         return [number for number in free if self._can_move(number, to=parts[0])]
 
     def _can_move(self, number: int, to: int) -> bool:
+        if any(self.places[writer] >= to for writer in self.module.awaited_by(self.launches[number]) if writer >= 0):
+            return False
         writes = self.launches[number].written
         for name in self.launches[number].bound.values():
             between = (other for other in self.uses[name] if to < self.places[other] < number)
@@ -99,7 +101,7 @@ class _Merger:
         if passed:
             (name,) = passed
             is_private = self.module.variables[name].role is Role.TEMPORARY and len(self.uses[name]) == 2
-            return self._merged(launch, later, name) if is_private else None
+            return self._merged(launch, later, name) if is_private and name not in self.module.exchanged else None
         return self._merged(launch, later, "")
 
     def _merged(self, first: Launch, second: Launch, passed: str) -> Launch | None:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -13,15 +13,20 @@ from meshfold.ir import tile
 from meshfold.ir.flow import Options
 from meshfold.ir.lengths import Lengths
 from meshfold.ir.module import Launch, Module, Role
+from meshfold.ir.sharding import Collective
 from meshfold.ir.storage import Storage
 from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
+from meshfold.machine.mesh import Mesh
+from meshfold.plan import file
 from meshfold.plan.arena import Arena, Life, peak_of
 from meshfold.plan.memory import MemoryPlan
+from meshfold.plan.plan import MeshPlan, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import round_up
 from meshfold.search.bound import Bound, lower_bound
-from meshfold.search.result import PlannedLaunch
+from meshfold.search.result import PlannedLaunch, Timing, total_timing
+from meshfold.simulator.timing.collectives import cycles_of, tiled_bytes
 
 _MANY_LAUNCHES = 16
 """With fewer, each is searched in full."""
@@ -42,6 +47,13 @@ class Choice(NamedTuple):
     seconds_saved: float
 
 
+class OnMesh(NamedTuple):
+    mesh: Mesh
+    plan: MeshPlan
+    interleaved: Callable[[], "PlannedModule"]
+    """Plans the whole again with its tensors dealt over all the chips, for a back end that has no collectives."""
+
+
 @dataclass(frozen=True)
 class PlannedModule:
     module: Module
@@ -50,6 +62,35 @@ class PlannedModule:
     launches: tuple[PlannedLaunch, ...]
     choices: tuple[Choice, ...] = ()
     """Of storage types, if they were selected."""
+    on_mesh: OnMesh | None = None
+    """If tensors are placed by chip. The Module and the machine are then one chip's."""
+
+    @property
+    def plans(self) -> list[Plan]:
+        plans = [launch.plan for launch in self.launches]
+        return [replace(plans[0], mesh=self.on_mesh.plan), *plans[1:]] if self.on_mesh and plans else plans
+
+    @property
+    def timing(self) -> Timing:
+        timing = total_timing(self.launches)
+        if not self.on_mesh or not self.launches:
+            return timing
+        exchanging = math.ceil(sum(map(self.cycles_of, self.module.collectives)))
+        added = exchanging + round(len(self.module.collectives) * self.machine.header.gap_cycles)
+        return replace(
+            timing,
+            cycles=timing.cycles + added,
+            seconds=timing.seconds + self.machine.seconds(added),
+            model_cycles=timing.model_cycles + added,
+            utilization=timing.utilization * timing.cycles / (timing.cycles + added),
+            bottleneck="collectives" if added > timing.cycles else timing.bottleneck,
+            plan=file.to_document(self.plans),
+            collective_cycles=exchanging,
+        )
+
+    def cycles_of(self, collective: Collective) -> float:
+        assert self.on_mesh
+        return cycles_of(collective, self.module.variables[collective.source].tensor.dtype, self.on_mesh.mesh)
 
     def entry(self, name: str) -> "PlannedModule":
         own = (planned for launch, planned in self._pairs if launch.entry == name)
@@ -98,6 +139,9 @@ class PlannedModule:
                 if placement.memory == home.name:
                     nbytes = planned.problem.bytes_per_bank(own, placement) * self.machine.banks(self.machine.home)
                     sizes[launch.bound[own]] = max(nbytes, sizes.get(launch.bound[own], 0))
+        for name in self.module.exchanged.keys() - sizes.keys():
+            tensor = self.module.variables[name].tensor
+            sizes[name] = tiled_bytes(tensor.shape, tensor.dtype, self.machine)
         lifetimes = self.module.lifetimes
         return peak_of({name: Life(nbytes, *lifetimes[name]) for name, nbytes in sizes.items()})
 

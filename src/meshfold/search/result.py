@@ -36,6 +36,8 @@ class Timing:
     kernels: tuple["Timing", ...] = field(default=(), repr=False)
     method: str = "simulated"
     """On a processor, `measured`, or `estimated` by the model alone."""
+    collective_cycles: int = 0
+    """Those of `cycles` that pass in collectives. With tensors placed by chip, the other figures are one chip's."""
 
     def as_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in asdict(self).items() if name != "kernels"}

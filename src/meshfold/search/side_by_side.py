@@ -88,6 +88,8 @@ class _Schedule:
         is_conditional = any(launch.when != TRUE for launch in launches[host : number + 1])
         if is_conditional or launches[host].kernel.dims or launches[number].kernel.dims:
             return "they depend on run-time lengths"
+        if (last := max(self.module.awaited_by(launches[number]), default=-1)) >= host:
+            return f"it must wait for the collective after launch {last}"
         for other in (other for other in range(host, number) if self.starts[other] >= host):
             if not _can_overlap(launches[other], launches[number], can_wait=self.starts[other] == host):
                 return f"it must wait for launch {other} to end"

@@ -9,16 +9,14 @@ from pathlib import Path
 import progress
 
 
-def report_opening(ttnn):
-    open_device = ttnn.open_device
-
+def reporting(open_device):
     def open_and_report(*args, **options):
         progress.report(progress.OPENING)
         device = open_device(*args, **options)
         progress.report(progress.OPEN)
         return device
 
-    ttnn.open_device = open_and_report
+    return open_and_report
 
 
 def status_of(script):
@@ -38,7 +36,7 @@ def status_of(script):
 def main():
     import ttnn
 
-    report_opening(ttnn)
+    ttnn.open_device, ttnn.open_mesh_device = reporting(ttnn.open_device), reporting(ttnn.open_mesh_device)
     del sys.argv[0]
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     # Closing a simulated device takes seconds, and the simulator ends with this process anyway.

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,9 @@ class Card(NamedTuple):
 CARD_OF = {
     "wormhole": Card("wormhole", "wormhole_N150.yaml"),
     "wormhole-n300": Card("wormhole", "wormhole_N300.yaml"),
+    "wormhole-t3k": Card("wormhole", "t3k_cluster_desc.yaml"),
+    "wormhole-galaxy": Card("wormhole", "6u_cluster_desc.yaml"),
+    "blackhole-quietbox": Card("blackhole", "blackhole_4xP150.yaml"),
     "blackhole": Card("blackhole", "blackhole_P150.yaml"),
     "blackhole-120": Card("blackhole", "blackhole_P150.yaml"),
 }
@@ -51,6 +55,21 @@ def run_on_stack(chip, script, *arguments, mock=False, seconds=600, variables=No
         status = run(chip, [script, *arguments], mock, simulator, seconds, variables, **options)
         log.seek(0)
         return Finished(status, log.read())
+
+
+def run_on_each_chip(chip, count, script, *arguments, seconds=600):
+    """As `run_on_stack`, for a line of chips whose collectives pass through the host. It gives each chip's ending."""
+    install()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(count) as pool:
+
+        def one(place):
+            cache = {"TT_METAL_CACHE": f"{_common()['TT_METAL_CACHE']}-chip{place}"}
+            words = HERE / "one_of_mesh.py", folder, place, count, script, *arguments
+            finished = run_on_stack(chip, *words, seconds=seconds, variables=cache)
+            (Path(folder) / "ended").touch()
+            return finished
+
+        return list(pool.map(one, range(count)))
 
 
 def run(chip, command, mock=False, simulator=None, seconds=math.inf, variables=None, **process_options):

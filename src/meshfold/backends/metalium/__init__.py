@@ -17,7 +17,7 @@ from meshfold.ir.flow import Program
 from meshfold.ir.text import to_text
 from meshfold.plan.problem import Problem
 
-LEGALIZES = STARTS_LAUNCHES_TOGETHER = TAKES_ENTRIES = TAKES_VIEWS = WRITES_WEIGHTS = True
+HAS_COLLECTIVES = LEGALIZES = STARTS_LAUNCHES_TOGETHER = TAKES_ENTRIES = TAKES_VIEWS = WRITES_WEIGHTS = True
 
 __all__ = ["INSTRUCTIONS", "check", "check_program", "emit", "generator_source"]
 
@@ -34,10 +34,15 @@ def emit(request: Request) -> dict[str, str | bytes]:
     return {
         **kernels.texts,
         **{f"shared/{name}": (_SUPPORT / name).read_text() for name in shared},
-        "op.py": op_source(request, launches, (_SUPPORT / "op.py").read_text()),
+        "op.py": op_source(request, launches, _fixed_part_of_op(request)),
         "check.py": check_source(request, (_SUPPORT / "check.py").read_text()),
         **tensor_files(request),
     }
+
+
+def _fixed_part_of_op(request: Request) -> str:
+    for_mesh = (_SUPPORT / "mesh.py").read_text().partition("####\n")[2] if request.mesh else ""
+    return (_SUPPORT / "op.py").read_text() + for_mesh
 
 
 class _Kernels:

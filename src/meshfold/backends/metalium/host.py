@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from meshfold.backends.coverage import Turn, turns
+from meshfold.backends.metalium.mesh import declaration, dimensions_of
 from meshfold.backends.metalium.obstacles import offsets_in_arena
 from meshfold.backends.metalium.processors import Placement, rectangles
 from meshfold.backends.metalium.resources import EDGE, ONE, TTNN_TYPES, Resources, is_dealt_in_order
@@ -17,7 +18,7 @@ from meshfold.ir.lengths import capacity, varies
 from meshfold.ir.module import Role, View
 from meshfold.ir.storage import ROWS
 
-_LOCALS = ("ttnn", "arena", "device", "given", "Arena", "Resident")
+_LOCALS = ("ttnn", "arena", "device", "given", "Arena", "Resident", "CHIPS")
 _OWN_NAMES = ("ENTRY", "ENTRIES", "main", "PLANS")
 
 
@@ -39,7 +40,7 @@ def op_source(request: Request, launches: Sequence[Sequence[Emitted]], fixed: st
     entries = entries_of(request.module)
     names = identifiers([each.name for each in entries.values()], {*names_in(fixed), *dir(builtins), *_OWN_NAMES})
     numbers = {id(plan): plan for plans in launches for plan in plans}
-    lines = ["", *_tensors(request, launches), "PLANS = ["]
+    lines = ["", *declaration(request), *_tensors(request, launches), "PLANS = ["]
     lines += [f"    {line}" for plan in numbers.values() for line in _plan(plan)]
     lines += ["]", "LAUNCHES += ["]
     places = {key: place for place, key in enumerate(numbers)}
@@ -160,6 +161,7 @@ def _launches(
         yield f"arena = Arena({machine.instances(machine.leaf)}, device)"
     first = next((number for number, launch in enumerate(request.module.launches) if launch.entry == entry), 0)
     depth, groups, all_turns = 0, module.groups, turns(module)
+    only_passed_on = module.having(Role.TEMPORARY).keys() - {key for turn in all_turns for key in turn.tensors}
 
     def making(turn: Turn) -> Iterator[str]:
         for key in turn.made:
@@ -170,6 +172,17 @@ def _launches(
     def tensors_of(number: int) -> str:
         return f"[{', '.join(names[key] for key in all_turns[number].tensors)}]"
 
+    def exchanging(number: int) -> Iterator[str]:
+        """The collectives that follow a launch, and then the end of what none needs any more."""
+        collectives = module.collectives_after.get(number, [])
+        for each in collectives:
+            call = f"CHIPS.exchange({each.kind!r}, {names[each.source]}, {each.shape}, {dimensions_of(each)})"
+            yield f"{names[each.result]} = _received({each.result!a}, {allocated_shape(request, each.result)}, {call})"
+        ending = [each.source for each in collectives if each.source in only_passed_on]
+        if dropped := dict.fromkeys([*(all_turns[number].dropped if number >= 0 else ()), *ending]):
+            yield f"del {', '.join(names[key] for key in dropped)}"
+
+    yield from exchanging(-1)
     for number, launch in enumerate(module.launches):
         if has_arena and resident.depths[first + number] != depth:
             yield f"arena.resize({(depth := resident.depths[first + number])})"
@@ -181,5 +194,4 @@ def _launches(
         elif group:
             passed = [tensors_of(number), *map(lengths.names.__getitem__, launch.kernel.dims)]
             yield from lengths.launching(launch, f"_launch({first + number}, {', '.join(passed)})")
-        if dropped := all_turns[number].dropped:
-            yield f"del {', '.join(names[key] for key in dropped)}"
+        yield from exchanging(number)

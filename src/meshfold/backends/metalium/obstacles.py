@@ -21,6 +21,7 @@ from meshfold.ir.storage import ROWS
 from meshfold.ir.tile import refuse
 from meshfold.ir.walks import RunWalk
 from meshfold.machine.machine import Machine
+from meshfold.machine.mesh import Mesh
 from meshfold.plan.problem import Problem
 
 _DST_BYTES = 16384
@@ -101,8 +102,16 @@ def _machine(problem: Problem) -> Iterator[Error]:
     machine = problem.machine
     if machine.tile != (EDGE, EDGE) or problem.options.fidelity not in FIDELITIES or not machine.has_packer:
         yield Error(f"{machine.name} is not a chip of Tensix cores, which Metalium needs. Use wormhole or blackhole.")
+    elif Mesh.of(machine):
+        yield Error(
+            f"this plan deals each tensor over all of {machine.name}'s chips, and on Metalium a chip reaches only its "
+            f"own DRAM. Use --layout free, with no baseline and no pin for the level of chips. {_for_one_chip(machine)}"
+        )
     elif len(machine.names) != 2:
-        yield Error(f"{machine.name} has several chips, and Metalium is emitted for one. {_for_one_chip(machine)}")
+        yield Error(
+            f"{machine.name} has several chips, and no table {machine.names[0]}.chips as wormhole-n300 has. "
+            + _for_one_chip(machine)
+        )
     elif machine.core.datapath.registers > _DST_BYTES:
         yield Error(f"{machine.name} has more registers than DST's {_DST_BYTES:,} bytes. Leave that setting out.")
     if machine.header.signals == "ordered":

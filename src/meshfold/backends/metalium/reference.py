@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
 from meshfold.backends.indices import index_limits
+from meshfold.backends.metalium.mesh import dimensions_of
 from meshfold.backends.names import identifiers, literal
 from meshfold.backends.python import entries_of
 from meshfold.backends.request import Item, Request
@@ -16,8 +17,9 @@ from meshfold.ir import tile
 from meshfold.ir.binding import with_lengths
 from meshfold.ir.expr import TRUE, Atom, Expr
 from meshfold.ir.functions import COMBINES, FUNCTIONS, GELUS, OPERANDS
-from meshfold.ir.lengths import Lengths, sizes_at
+from meshfold.ir.lengths import Lengths, Size, sizes_at
 from meshfold.ir.module import Launch, Module
+from meshfold.ir.sharding import Sizes
 
 _LARGEST_BLOCK = 1 << 22
 _EXACT = ("max", "min", "fmax", "fmin", "select", "neg", "abs")
@@ -36,17 +38,17 @@ def check_source(request: Request, fixed: str) -> str:
     for place, (name, entry) in enumerate(entries_of(request.module).items()):
         items = [x for launch, x in zip(request.module.launches, request.items, strict=True) if launch.entry == name]
         for lengths in _lengths_to_check(entry):
-            made = [
-                (launch, item) for launch, item in zip(entry.launches, items, strict=True) if launch.is_made_at(lengths)
-            ]
-            distinct = {id(item): item for _, item in made}
+            made = {number: x for number, x in enumerate(items) if entry.launches[number].is_made_at(lengths)}
+            distinct = {id(item): item for item in made.values()}
             texts = {key: "\n".join(_Reference(item, lengths).function()) for key, item in distinct.items()}
-            calls = [(launch, functions.setdefault(texts[id(x)], f"kernel{len(functions)}")) for launch, x in made]
+            calls = {
+                number: functions.setdefault(texts[id(x)], f"kernel{len(functions)}") for number, x in made.items()
+            }
             label = ", ".join([entry.name, *(f"{name} {length}" for name, length in lengths.items())])
             cases += [
                 "",
                 "",
-                *_whole(entry, calls, lengths),
+                *_whole(entry, calls, lengths, request.mesh.sizes if request.mesh else ()),
                 "",
                 "",
                 "arguments = {}",
@@ -70,11 +72,12 @@ def _lengths_to_check(module: Module) -> list[Lengths]:
 
 
 def _arguments(request: Request, module: Module, lengths: Lengths) -> Iterator[str]:
-    limits = index_limits(module)
+    limits = index_limits(module.interface)
     for key, value in module.arguments.items():
         given = literal(value)
         if isinstance(value, Tensor) and key in module.parameters:
-            given = f"Input({sizes_at(value.sizes, lengths)}, {value.dtype.name!r}, limit={limits.get(key, 0)})"
+            shape = sizes_at(module.interface.parameters[key].sizes, lengths)
+            given = f"Input({shape}, {value.dtype.name!r}, limit={limits.get(key, 0)})"
         elif isinstance(value, Tensor):
             given = f"Input({request.memory.storage[key].shape}, {value.dtype.name!r}, is_owned=True)"
         yield f"arguments[{key!a}] = {given}"
@@ -86,27 +89,42 @@ def _jumps(op: tile.MapOp) -> bool:
     return (FUNCTIONS[op.function.data].jumps or truncates) and any(tile.dtype_of(x).is_float for x in op.operands)
 
 
-def _whole(module: Module, calls: Sequence[tuple[Launch, str]], lengths: Lengths) -> Iterator[str]:
+def _whole(module: Module, calls: Mapping[int, str], lengths: Lengths, chips: Sizes) -> Iterator[str]:
+    """`calls` has the kernel of each launch that is made. On a mesh, every tensor's first dimensions are its chips."""
     inputs = [key for key, value in module.arguments.items() if isinstance(value, Tensor)]
     names = {key: f"{name}_tensor" for key, name in identifiers([*inputs, *module.made]).items()}
-    yield f"def reference(device, {', '.join(names[key] for key in inputs)}):"
-    yield '    """What the entry point returns, and the arguments that it writes, each with its name."""'
-    for key, tensor in module.made.items():
-        kind = "float" if tensor.dtype.is_float else "np.int64"
-        yield f"    {names[key]} = np.zeros({sizes_at(tensor.sizes, lengths)}, {kind})"
-    for launch, call in calls:
+
+    def on_all(shape: Sequence[Size]) -> tuple[Size, ...]:
+        return *chips, *sizes_at(shape, lengths)
+
+    def exchanging(number: int) -> Iterator[str]:
+        for each in module.collectives_after.get(number, ()):
+            source = f"{names[each.source]}.reshape({on_all(each.shape)})"
+            dtype = module.variables[each.source].tensor.dtype.name
+            arguments = f"device, {each.kind!r}, {source}, {dimensions_of(each)}, dtype={dtype!r}"
+            yield f"{names[each.result]} = exchange({arguments})"
+
+    def launching(launch: Launch, call: str) -> Iterator[str]:
         views = []
         for own, tensor in launch.kernel.tensors.items():
-            name, view = names[launch.bound[own]], launch.views.get(own)
+            name, view = names[launch.bound[own]] + "[chip]" * bool(chips), launch.views.get(own)
             views.append(
                 f"view({name}, {tensor.shape}, {view.start}, {view.steps})"
                 if view
                 else f"{name}.reshape({sizes_at(tensor.sizes, lengths)})"
             )
-        yield f"    {call}(device, {', '.join(views)})"
-    results = ", ".join(
-        f"({view.name!a}, {names[view.name]}.reshape({sizes_at(view.shape, lengths)}))" for view in module.results
-    )
+        statement = f"{call}(device, {', '.join(views)})"
+        yield from [f"for chip in np.ndindex{chips}:", f"    {statement}"] if chips else [statement]
+
+    yield f"def reference(device, {', '.join(names[key] for key in inputs)}):"
+    yield '    """What the entry point returns, and the arguments that it writes, each with its name."""'
+    for key, tensor in module.made.items():
+        yield f"    {names[key]} = np.zeros({on_all(tensor.sizes)}, {'float' if tensor.dtype.is_float else 'np.int64'})"
+    for number in range(-1, len(module.launches)):
+        if number in calls:
+            yield from (f"    {line}" for line in launching(module.launches[number], calls[number]))
+        yield from (f"    {line}" for line in exchanging(number))
+    results = ", ".join(f"({view.name!a}, {names[view.name]}.reshape({on_all(view.shape)}))" for view in module.results)
     written = ", ".join(f"({key!a}, {names[key]})" for key in module.written if key in inputs)
     yield f"    return [{results}], [{written}]"
 

@@ -9,6 +9,7 @@ from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, fp8, i64
 from meshfold.errors import Error
 from meshfold.ir.lengths import Size
 from meshfold.ir.module import Role, Variable
+from meshfold.ir.sharding import positions, shard_of
 from meshfold.ir.storage import ROWS, Storage
 
 _FACE = EDGE // 2
@@ -25,10 +26,10 @@ def tensor_files(request: Request) -> dict[str, bytes]:
                 raise Error(
                     f"{name} holds integers of more than 32 bits, which no ttnn tensor does. Make them smaller."
                 )
-            weights[name] = as_pages(values, request.memory.storage[name], allocated_shape(request, name))
+            weights[name] = _pages_on_chips(request, name, values)
     examples = {
         name: np.ascontiguousarray(values)
-        for name, values in request.module.examples.items()
+        for name, values in request.module.interface.examples.items()
         if values.dtype.kind in "iub" and name in request.module.parameters
     }
     return {
@@ -36,6 +37,17 @@ def tensor_files(request: Request) -> dict[str, bytes]:
         for name, arrays in (("weights.safetensors", weights), ("examples.safetensors", examples))
         if arrays
     }
+
+
+def _pages_on_chips(request: Request, name: str, values: Array) -> Array:
+    """On a mesh, its dimensions come first. Along one whose chips all have the same, there is only one shard."""
+    storage, allocated = request.memory.storage[name], allocated_shape(request, name)
+    if not request.mesh:
+        return as_pages(values, storage, allocated)
+    share, sizes = request.module.shares[name], request.mesh.sizes
+    distinct = tuple(size if run else 1 for size, run in zip(sizes, share.runs, strict=True))
+    pages = [as_pages(shard_of(values, share, sizes, each), storage, allocated) for each in positions(distinct)]
+    return np.reshape(pages, (*distinct, *pages[0].shape))
 
 
 def starts_as_zeros(variable: Variable) -> bool:

@@ -65,6 +65,10 @@ class Graph:
         self.name, self.fuses, self.limits = name, fuses, limits or Limits()
         self.run_alignment = run_alignment
         """In bytes, if the machine's movers fetch what is not whole tiles in runs, which should then be long."""
+        self.batch_parts = 1
+        """Into how many a batch may be cut: one for each chip, and those that the user asks for."""
+        self.widths: dict[Node, int] = {}
+        """For stored nodes whose readers need rows of just that length."""
         self.inputs: list[Node] = []
         self.outputs: list[Node] = []
         self.updates: dict[Node, Node] = {}
@@ -300,7 +304,9 @@ class Graph:
         if broadcast_shape(x.shape, tuple(shape)) != tuple(shape):
             raise Error(f"a tensor of shape {x.shape} cannot be broadcast to {tuple(shape)}")
         lanes = own(shape)[len(shape) - x.rank :]
-        return self.reindex(x, shape, [at * (size != 1) for at, size in zip(lanes, x.shape, strict=True)])
+        view = self.reindex(x, shape, [at * (size != 1) for at, size in zip(lanes, x.shape, strict=True)])
+        self.remarks["broadcast", view] = x
+        return view
 
     def transpose(self, x: Node, order: Sequence[int]) -> Node:
         order = [axis_of(x, axis) for axis in order]

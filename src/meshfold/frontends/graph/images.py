@@ -84,7 +84,7 @@ def _images_together(g: Graph, x: Node, sliding: Sliding) -> int:
         return lying
     is_copied = isinstance(stored(g.channels_last(x)), Reindex) or x.shape[1] == 1
     is_fixed = not varies(x.shape) and not x.is_constant
-    return _SET if is_copied and is_fixed and x.shape[0] % _SET == 0 and sliding.overlaps else 1
+    return _SET if is_copied and is_fixed and x.shape[0] % (_SET * g.batch_parts) == 0 and sliding.overlaps else 1
 
 
 def _last_shape(batch: Size, sides: tuple[int, ...], together: int) -> Shape:
@@ -207,6 +207,8 @@ def _pixels(g: Graph, x: Node, sliding: Sliding, together: int) -> Node:
     turned = g.channels_last(x, together)
     if (isinstance(stored(turned), Reindex) and not turned.is_constant) or (not sliding.is_pointwise and together > 1):
         g.barriers.add(stored(turned))
+        if together > 1 and x.shape[1] % _SET == 0:
+            g.widths[stored(turned)] = x.shape[1]
     elif not sliding.is_pointwise:
         turned = _stored(g, turned)
     return g.reshape(turned, (-1, x.shape[1]))

@@ -31,6 +31,9 @@ def matmul(g: Graph, a: Node, b: Node) -> Node:
     if scores and scores.shape[-2:] == (rows, depth) and scores.size == math.prod(batch) * rows * depth:
         values = g.reshape(g.broadcast(right, (*batch, depth, columns)), (*scores.shape[:-2], depth, columns))
         return g.reshape(g.add(Attention((*scores.shape[:-1], columns), a.dtype, (scores, values), safe=safe)), shape)
+    repeated = right if g.is_as_released else g.remarks.get(("broadcast", right), right)
+    if repeated.shape[-2:] == (depth, columns) and left.shape[:-2] == batch:  # As PyTorch has a strided input's weight.
+        right = repeated
     if math.prod(right.shape[:-2]) == 1:
         return g.reshape(product(g, g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns))), shape)
     return g.reshape(product(g, left, right), shape)

@@ -29,7 +29,7 @@ def to_module(graph: Graph, machine: Machine, accumulator: DType) -> Module:
     entries = {entry.name: write_entry(graph, entry, machine, write) for entry in graph.all_entries}
     complete = with_copies if is_tiled and not graph.moves_by_runs else list
     bodies = {body: name for name, entry in entries.items() for body in complete(entry.bodies)}
-    shapes = choose_shapes(list(bodies), is_tiled, graph.moves_by_runs)
+    shapes = choose_shapes(list(bodies), is_tiled, graph.moves_by_runs, graph.widths)
     known: dict[object, Kernel] = {}
     kernels = [finished(body, shapes, known) for body in bodies]
     bindings = [

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
@@ -101,12 +101,14 @@ def with_copies(bodies: Sequence[Body]) -> list[Body]:
     return [each for body in bodies for each in (*before[body], body, *after[body])]
 
 
-def choose_shapes(bodies: Sequence[Body], is_tiled: bool, moves_by_runs: bool) -> dict[Node, Shape]:
+def choose_shapes(
+    bodies: Sequence[Body], is_tiled: bool, moves_by_runs: bool, widths: Mapping[Node, int]
+) -> dict[Node, Shape]:
     shapes: dict[Node, Shape] = {node: (1, node.size) for body in bodies for node in body.tensors}
     for node, sites in _sites(bodies).items():
         if moves_by_runs:
             sites = _without_irregular(node, sites)
-        width = _width(node, sites, is_tiled, moves_by_runs)
+        width = widths.get(node) or _width(node, sites, is_tiled, moves_by_runs)
         shapes[node] = node.size // width, width
         for site in sites:
             site.op.access = AccessAttr(site.seen(width))

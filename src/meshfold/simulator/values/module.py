@@ -1,5 +1,6 @@
 """Runs a Module's launches in order, and checks that what lies in the scratchpads between them is left alone."""
 
+import random
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 
@@ -7,8 +8,10 @@ from meshfold.dtypes import Array
 from meshfold.errors import Fault
 from meshfold.ir.flow import Program
 from meshfold.ir.module import Launch, Module
+from meshfold.ir.sharding import Sizes
 from meshfold.machine.machine import Machine
 from meshfold.plan.memory import MemoryPlan
+from meshfold.simulator.values.mesh import Chips, exchange
 
 
 def run_module(
@@ -16,17 +19,30 @@ def run_module(
     memory: MemoryPlan,
     machine: Machine,
     programs: Sequence[Program],
-    arrays: Mapping[str, Array],
+    chips: Chips,
     run_launch: Callable[[int, Mapping[str, Array]], None],
+    sizes: Sizes = (),
+    seed: int = 0,
 ) -> None:
-    """`arrays` has every variable. `programs` has each launch's, or none on a machine without scratchpads."""
-    scratchpads = _Scratchpads(memory, machine)
+    """Each of the `chips` has every variable. `programs` has each launch's, or none on a machine without scratchpads.
+
+    `seed` chooses the order in which the chips run, and add up their sums.
+    """
+    scratchpads, order = _Scratchpads(memory, machine), random.Random(seed)
+
+    def run_collectives(after: int) -> None:
+        for each in module.collectives_after.get(after, ()):
+            exchange(each, module.variables[each.source].tensor.dtype, sizes, chips, order)
+
+    run_collectives(-1)
     for number in chain.from_iterable(module.groups.values()):
         launch = module.launches[number]
         if programs:
             scratchpads.enter(number, launch, programs[number])
         tensors = launch.kernel.tensors
-        run_launch(number, {own: arrays[name].reshape(tensors[own].shape) for own, name in launch.bound.items()})
+        for arrays in order.sample(list(chips.values()), len(chips)):
+            run_launch(number, {own: arrays[name].reshape(tensors[own].shape) for own, name in launch.bound.items()})
+        run_collectives(number)
 
 
 class _Scratchpads:

@@ -11,6 +11,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -150,6 +151,23 @@ def view(tensor: Any, shape: tuple[int, ...], start: int, steps: Sequence[int]) 
     return np.lib.stride_tricks.as_strided(tensor.reshape(-1)[start:], shape, [step * 8 for step in steps])
 
 
+def exchange(
+    device: Any, kind: str, shards: Any, dimension: int, scattered: int | None, gathered: int | None, dtype: str
+) -> Any:
+    """A collective. The first dimensions of `shards` are the mesh's, and its last four each chip's."""
+    line = np.moveaxis(shards, dimension, 0)
+    chips = len(line)
+    pieces = [[each] * chips if scattered is None else np.split(each, chips, scattered - 4) for each in line]
+    if kind == "slice":
+        results = [pieces[chip][chip] for chip in range(chips)]
+    elif gathered is not None:
+        results = [np.concatenate(received, gathered - 4) for received in zip(*pieces, strict=True)]
+    else:
+        error = CUT_ERROR if dtype != "f32" else SOURCE_ERROR
+        results = [reduce(lambda a, b: device.cut(a + b, error), received) for received in zip(*pieces, strict=True)]
+    return np.stack(results, dimension)
+
+
 def erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[float])(x)
 
@@ -225,7 +243,12 @@ def _block_floats(pages: Any, bits: int) -> Any:
 
 
 def _from_pages(op: Any, name: str, wanted: Input, words: Any) -> Any:
-    """The values of a weight, or of state."""
+    """The values of a weight, or of state, on every chip."""
+    shards = [_shard_from_pages(op, name, wanted, each) for each in op._on_each_chip(words)]
+    return np.reshape(shards, (*op.CHIPS.sizes, *wanted.shape))
+
+
+def _shard_from_pages(op: Any, name: str, wanted: Input, words: Any) -> Any:
     held = op.TENSORS[name][1]
     if held in (ttnn.bfloat8_b, ttnn.bfloat4_b):
         pages = _block_floats(words.view(np.uint8), 8 if held == ttnn.bfloat8_b else 4)
@@ -242,10 +265,12 @@ def _from_pages(op: Any, name: str, wanted: Input, words: Any) -> Any:
     return _computable(pages[..., :columns].reshape(wanted.shape))
 
 
-def holds_values(device: Any) -> bool:
+def holds_values(op: Any, device: Any) -> bool:
     """A mock card gives zeros for everything, and zeros pass the check of many kernels."""
-    ones = ttnn.Tensor([1.0] * 1024, [32, 32], ttnn.bfloat16, ttnn.TILE_LAYOUT, device)
-    return bool((np.array(ones.cpu().to_list()) == 1).all())
+    ones = ttnn.Tensor([1.0] * 1024, [32, 32], ttnn.bfloat16, ttnn.TILE_LAYOUT)
+    return bool(
+        (op.download_shards(op.CHIPS.on_host([ones for _ in np.ndindex(op.CHIPS.sizes)]).to(device)) == 1).all()
+    )
 
 
 def check(op: Any, case: Case, device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
@@ -254,8 +279,9 @@ def check(op: Any, case: Case, device: Any, seed: int) -> tuple[float, dict[str,
 
     def values_of(name: str, tensor: Any) -> Any:
         if name in pages:
-            return _from_pages(op, name, case.arguments[name], op.download(tensor).astype(np.uint32))
-        return _computable(op.download(tensor, name))
+            words = op.download_shards(tensor).astype(np.uint32).reshape(*op.CHIPS.sizes, *op.PAGES[name])
+            return _from_pages(op, name, case.arguments[name], words)
+        return _computable(op.download_shards(tensor, name))
 
     inputs = {
         name: _from_pages(op, name, value, pages[name]) if value.is_owned else values_of(name, arguments[name])
@@ -278,8 +304,10 @@ def check(op: Any, case: Case, device: Any, seed: int) -> tuple[float, dict[str,
             wanted.worst(array.reshape(wanted.values.shape), excused)
             for wanted, array in zip(expected, computed, strict=True)
         )
-    given = {name: values for name, values in inputs.items() if name not in pages}
-    return worst, given | {f"out{number}": array for number, array in enumerate(computed)}, seconds
+    given = {name: op.CHIPS.joined(name, values) for name, values in inputs.items() if name not in pages}
+    for number, (name, values) in enumerate(zip(names, computed, strict=True)):
+        given[f"out{number}"] = values if name in pages else op.CHIPS.joined(name, values)
+    return worst, given, seconds
 
 
 def _time(op: Any, case: Case, device: Any, repeats: int) -> float:
@@ -341,9 +369,9 @@ def main(op: Any, arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--record", type=Path, metavar="TABLE.csv", help="add the launches' times, to calibrate on")
     options = parser.parse_args(arguments)
     room = {"trace_region_size": TRACE_BYTES} if options.record else {}
-    device, failed = ttnn.open_device(device_id=options.device, **room), False
+    device, failed = op.open_device(options.device, **room), False
     try:
-        if not holds_values(device):
+        if not holds_values(op, device):
             for case in CASES:
                 _time(op, case, device, repeats=1)
             print(f"{op.ENTRY.__name__}: launched, but NOT CHECKED, as the device does not keep what is written to it")

@@ -121,7 +121,7 @@ def _answers(options: argparse.Namespace, device: Any) -> None:
 
 def main() -> int:
     options = _options()
-    device = ttnn.open_device(device_id=options.device)
+    device = op.open_device(options.device)
     try:
         _answers(options, device)
     except ValueError as error:

@@ -95,8 +95,36 @@ class Resident(NamedTuple):
     """How far below the arena's top it starts."""
 
 
+class OneChip:
+    """In place of a mesh, which a file that was planned for several chips has further down."""
+
+    sizes: tuple[int, ...] = ()
+
+    def open(self, number: int, **options: Any) -> Any:
+        return ttnn.open_device(device_id=number, **options)
+
+    def expect(self, device: Any) -> None:
+        pass
+
+    def on_host(self, shards: Sequence[Any]) -> Any:
+        return shards[0]
+
+    def apart(self, tensor: Any) -> list[Any]:
+        return [tensor.cpu()]
+
+    def shard_shape(self, name: str, whole: Sequence[int]) -> tuple[int, ...]:
+        return tuple(whole)
+
+    def cut(self, name: str, values: Any) -> list[Any]:
+        return [values]
+
+    def joined(self, name: str, shards: Any) -> Any:
+        return shards
+
+
+CHIPS: Any = OneChip()
 TENSORS: dict[str, tuple[tuple[int, ...], Any]] = {}
-"""The shape, or the largest, and the type of each tensor argument."""
+"""The shape, or the largest, and the type of each tensor argument. On a mesh, that is one chip's shard."""
 IN_ROWS: set[str] = set()
 """The tensors in `ttnn.ROW_MAJOR_LAYOUT`. All others are in tiles."""
 SHARDS: dict[str, Shards] = {}
@@ -145,6 +173,11 @@ def fingerprint() -> list[str]:
     return sorted(f"{plan.folder} {plan.simulated_cycles}" for plans in LAUNCHES for plan in plans)
 
 
+def open_device(number: int = 0, **options: Any) -> Any:
+    """The chip, or the mesh of chips, that this was planned for. The options are ttnn's."""
+    return CHIPS.open(number, **options)
+
+
 def memory_config(name: str) -> Any:
     """Where the plans have a tensor. One that they have interleaved may lie elsewhere, if their buffers still fit."""
     if not (shards := SHARDS.get(name)):
@@ -185,6 +218,10 @@ def write(name: str, values: Any, tensor: Any) -> None:
 
 
 def _on_host(name: str, values: Any, padding: float) -> Any:
+    return CHIPS.on_host([_shard_on_host(name, shard, padding) for shard in CHIPS.cut(name, values)])
+
+
+def _shard_on_host(name: str, values: Any, padding: float) -> Any:
     dtype, values = TENSORS[name][1], np.asarray(values)
     integers = {ttnn.int32: "int32", ttnn.int8: "int8", ttnn.uint8: "uint8", ttnn.uint16: "uint16"}
     if name in AS_BITS:
@@ -200,9 +237,14 @@ def _on_host(name: str, values: Any, padding: float) -> Any:
 
 
 def download(tensor: Any, name: str = "") -> Any:
-    """A tensor as a NumPy array. `name` is needed only for one of `AS_BITS` that came from elsewhere."""
-    values = np.array(tensor.cpu().to_list()).reshape(tuple(tensor.shape))
+    """A whole tensor as a NumPy array. `name` is needed only for one that came from elsewhere."""
     name = name or (_NAMES.get(tensor.buffer_address(), "") if tensor.device() else "")
+    return CHIPS.joined(name, download_shards(tensor, name))
+
+
+def download_shards(tensor: Any, name: str = "") -> Any:
+    """What each chip has. The array's first dimensions are the mesh's, if there is one."""
+    values = np.array([shard.to_list() for shard in CHIPS.apart(tensor)]).reshape((*CHIPS.sizes, *tensor.shape))
     if name in AS_BITS and tensor.dtype in (ttnn.uint8, ttnn.uint16):
         return values.astype(f"uint{8 * _float_type(name).itemsize}").view(_float_type(name))
     return values
@@ -233,11 +275,20 @@ def read_tensors(path: Path) -> dict[str, Any]:
 
 
 def first_pages() -> dict[str, Any]:
-    """The words of each weight, and of the state as it starts."""
+    """The words of each weight, and of the state as it starts. On a mesh, those of every chip."""
     pages = read_tensors(WEIGHTS) | {name: np.zeros(PAGES[name], "uint32") for name in ZEROS}
     if missing := [name for name in PAGES if name not in pages]:
         raise FileNotFoundError(f"{WEIGHTS} is missing, or lacks {missing[0]}. Emit the model again.")
     return {name: np.asarray(pages[name]).view("uint32") for name in PAGES}
+
+
+def _on_each_chip(words: Any) -> list[Any]:
+    """The file has a shard only once, however many chips hold it."""
+    held = words.shape[:-2]
+    return [
+        words[tuple(np.minimum(position, np.subtract(held, 1))) if held else ...]
+        for position in np.ndindex(CHIPS.sizes)
+    ]
 
 
 def load_weights(device: Any) -> dict[str, Any]:
@@ -245,7 +296,8 @@ def load_weights(device: Any) -> dict[str, Any]:
     weights = {}
     for name, words in first_pages().items():
         shape, place = _as_pages(name)
-        weights[name] = ttnn.Tensor(words.reshape(shape), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT).to(device, place)
+        shards = [ttnn.Tensor(x.reshape(shape), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT) for x in _on_each_chip(words)]
+        weights[name] = CHIPS.on_host(shards).to(device, place)
     return weights
 
 
@@ -285,14 +337,15 @@ def raise_complaints(device: Any) -> None:
     """Waits for the device, and raises if a mover has skipped an access since this was last called."""
     if device.id() not in _RECORDS or ttnn.is_trace_capture_active(device):
         return
-    complaint, launch = download(_RECORDS[device.id()])[:2]
+    complaint, launch = max(download_shards(_RECORDS[device.id()]).reshape(-1, 16)[:, :2].tolist())
     if complaint:
         ttnn.copy_host_to_device_tensor(_blank_record(), _RECORDS[device.id()])
         raise IndexError(f"launch {launch}, {LAUNCHES[launch][0].complaints[complaint - 1]}.")
 
 
 def _blank_record() -> Any:
-    return ttnn.Tensor(np.zeros(16, "uint32"), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT)
+    blank = ttnn.Tensor(np.zeros(16, "uint32"), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT)
+    return CHIPS.on_host([blank for _ in np.ndindex(CHIPS.sizes)])
 
 
 def _record(device: Any) -> Any:
@@ -349,6 +402,7 @@ def _device_of(*tensors: Any) -> Any:
     device = tensors[0].device()
     if any(tensor.device().id() != device.id() for tensor in tensors):
         raise ValueError("the tensors are on different devices. Put them all on one.")
+    CHIPS.expect(device)
     if SOURCES["shared"][0] != _written():
         raise RuntimeError(f"{HERE} was emitted again after it was imported. Use importlib.reload.")
     if IN_ROWS and ttnn.get_dram_alignment() != LAUNCHES[0][0].alignment:  # That is how far apart rows are.
@@ -373,6 +427,10 @@ def _empty(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
     return _named(name, tensor)
 
 
+def _received(name: str, shape: tuple[int, ...], tensor: Any) -> Any:
+    return _named(name, ttnn.reshape(tensor, shape))
+
+
 def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
     """The device clears it. `ttnn.zeros` writes from the host, which a trace cannot hold."""
     tensor, (columns, rows) = _empty(name, shape, dtype, device), max(plans[0].grid for plans in LAUNCHES)
@@ -393,6 +451,8 @@ def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
 def _advice(device: Any) -> str:
     grid = device.compute_with_storage_grid_size()
     target = "blackhole" if "BLACKHOLE" in str(device.arch()) else "wormhole"
+    if CHIPS.sizes:
+        return f"Plan again with --set chip.array.shape={grid.x}x{grid.y}."
     if (target, grid.x, grid.y) == ("blackhole", 11, 10):
         return "Plan again with -t blackhole-120."
     return f"Plan again with -t {target} --set chip.array.shape={grid.x}x{grid.y}."

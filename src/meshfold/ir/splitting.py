@@ -1,0 +1,204 @@
+"""Splits a Kernel along one axis, so that every chip of a line runs the same smaller Kernel on shards of its own.
+
+    for n below 64: y[m, n] = x[m] * w[n]      =>      for n below 16: the same, with y and w cut in four
+
+That is sound if a chip's step along the axis is either no step in a tensor, or a step to the next chip's run. It is
+proved from the indices. A chip is never told its position, so nothing else may depend on the axis.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+from meshfold.dtypes import Tensor
+from meshfold.errors import verifying
+from meshfold.ir import tile
+from meshfold.ir.access import Access
+from meshfold.ir.attributes import AccessAttr, ExprAttr
+from meshfold.ir.expr import OUTSIDE, TRUE, Call, Expr, expr, linear, lookup, var
+from meshfold.ir.lengths import Size, capacity, varies
+from meshfold.ir.ranges import Extents, bounds, bounds_where, simplify
+from meshfold.ir.sharding import WHOLE, shard_shape
+from meshfold.ir.tile import Kernel, Parameter, SignatureAttr
+from meshfold.ir.verify import verify_kernel
+
+
+class Split(NamedTuple):
+    kernel: Kernel
+    runs: Mapping[str, int]
+    """For each of its tensors."""
+
+
+class _Entangled(Exception):
+    """A chip's part of the work would depend on its position, or on another chip's elements."""
+
+
+def split(kernel: Kernel, axis: str, chips: int, sections: int = 1) -> Split | None:
+    """An axis of the grid, or one that is summed over: each chip then stores its own part of the sum.
+
+    With `sections`, the axis is so many stretches end to end, and every chip has a part of each.
+    """
+    declared = kernel.axes[axis]
+    step, rest = divmod(declared.extent, chips * sections)
+    if rest or step % (declared.block or 1) or axis in kernel.lengths:
+        return None
+    shard = kernel.clone()
+    try:
+        runs = _Splitter(shard, axis, chips, step).runs() if sections == 1 else _runs_by_section(kernel, axis, step)
+    except _Entangled:
+        return None
+    if axis in kernel.grid and not all(runs[name] for name in kernel.outputs):
+        return None
+    shapes = {name: shard_shape(tensor.sizes, (runs[name],), (chips,)) for name, tensor in kernel.tensors.items()}
+    if None in shapes.values():
+        return None
+    resize(shard, {axis: step * sections}, {name: shape for name, shape in shapes.items() if shape})
+    return Split(shard, runs)
+
+
+def with_loads_apart(kernel: Kernel) -> tuple[Kernel, dict[str, str]]:
+    """A tensor that is read along different axes gets a name for each, so that each can lie as it needs to.
+
+    With the kernel comes each new name's old one.
+    """
+    apart, aliases, names = kernel.clone(), dict[str, str](), dict[tuple[str, frozenset[str]], str]()
+    for load in tile.find(apart, tile.LoadOp):
+        access = load.access.data
+        if (key := (access.tensor, access.axes)) not in names:
+            is_first = access.tensor not in names.values() or access.tensor in (*kernel.outputs, *kernel.tables)
+            taken = *kernel.tensors, *aliases
+            fresh = next(name for number in count(2) if (name := f"{access.tensor}_{number}") not in taken)
+            names[key] = access.tensor if is_first else fresh
+            aliases |= {} if is_first else {fresh: access.tensor}
+        load.access = AccessAttr(replace(access, tensor=names[key]))
+    added = (Parameter.of(name, kernel.tensors[old]) for name, old in aliases.items())
+    signature = kernel.signature.data
+    apart.signature = SignatureAttr(replace(signature, tensors=(*signature.tensors, *added)))
+    return apart, aliases
+
+
+def resize(kernel: Kernel, extents: Mapping[str, int], shapes: Mapping[str, tuple[Size, ...]]) -> None:
+    """In place. A loop that ran to the end of an axis still does."""
+    for loop in tile.find(kernel, tile.ForOp):
+        axis = loop.axis.data
+        if axis in extents and loop.stop.data == expr(kernel.extents[axis]):
+            loop.stop = ExprAttr(expr(extents[axis]))
+    signature = kernel.signature.data
+    tensors = (Parameter.of(name, Tensor(shapes.get(name, x.sizes), x.dtype)) for name, x in kernel.tensors.items())
+    axes = (each._replace(extent=extents.get(each.name, each.extent)) for each in signature.axes)
+    kernel.signature = SignatureAttr(replace(signature, tensors=tuple(tensors), axes=tuple(axes)))
+    with verifying("splitting over chips"):
+        verify_kernel(kernel)
+
+
+def plain_dimensions(kernel: Kernel, axis: str) -> dict[str, int] | None:
+    """Where an axis does nothing but index whole dimensions, each tensor's. Its positions are then all alike."""
+    found: dict[str, set[int | None]] = {}
+    for op in tile.walk(kernel):
+        if any(isinstance(held, ExprAttr) and axis in held.data.variables for held in op.properties.values()):
+            return None
+    for access in (op.access.data for op in kernel.accesses):
+        moving = [d for d, index in enumerate(access.index) if axis in index.variables]
+        sizes = kernel.tensors[access.tensor].sizes
+        is_plain = all(access.index[d] == var(axis) and sizes[d] == kernel.extents[axis] for d in moving)
+        if not is_plain or len(moving) > 1 or axis in (*access.valid.variables, *access.repeats):
+            return None
+        found.setdefault(access.tensor, set()).add(next(iter(moving), None))
+    if any(len(each) > 1 for each in found.values()):
+        return None
+    dimensions = {name: d for name, each in found.items() for d in each if d is not None}
+    return dimensions if kernel.tables.isdisjoint(dimensions) else None
+
+
+def _runs_by_section(kernel: Kernel, axis: str, step: int) -> dict[str, int]:
+    if (dimensions := plain_dimensions(kernel, axis)) is None:
+        raise _Entangled
+    shapes = {name: tensor.shape for name, tensor in kernel.tensors.items()}
+    return dict.fromkeys(shapes, WHOLE) | {x: step * math.prod(shapes[x][d + 1 :]) for x, d in dimensions.items()}
+
+
+class _Splitter:
+    """Rewrites a kernel's indices to those within the first chip's shards."""
+
+    def __init__(self, kernel: Kernel, axis: str, chips: int, step: int) -> None:
+        self.kernel, self.axis, self.chips, self.step = kernel, axis, chips, step
+        self.extents = kernel.extents | {axis: step}
+        self.has_tables = bool(kernel.tables)
+        self.found: dict[str, int] = {}
+
+    def runs(self) -> dict[str, int]:
+        for op in tile.walk(self.kernel.body.block):
+            for key, held in op.properties.items():
+                if isinstance(held, AccessAttr):
+                    op.properties[key] = AccessAttr(self._access(held.data))
+                elif isinstance(held, ExprAttr):
+                    op.properties[key] = ExprAttr(self._same_on_all(held.data))
+        return dict.fromkeys(self.kernel.tensors, WHOLE) | self.found
+
+    def _access(self, access: Access) -> Access:
+        sizes = self.kernel.tensors[access.tensor].sizes
+        index = self._index(access.tensor, access.index, sizes, access.valid)
+        return replace(access, index=index, valid=self._same_on_all(access.valid))
+
+    def _same_on_all(self, value: Expr) -> Expr:
+        if self._distance(value):
+            raise _Entangled
+        return self._with_own_tables(value)
+
+    def _with_own_tables(self, value: Expr) -> Expr:
+        def own(table: str, offset: Expr) -> Expr:
+            tensor = self.kernel.tensors[table]
+            return lookup(table, *self._index(table, (offset,), (math.prod(tensor.sizes),), TRUE, is_rewritten=True))
+
+        return value.with_lookups(own)
+
+    def _index(
+        self, tensor: str, index: tuple[Expr, ...], sizes: tuple[Size, ...], valid: Expr, is_rewritten: bool = False
+    ) -> tuple[Expr, ...]:
+        moving = {d: distance for d, each in enumerate(index) if (distance := self._distance(each))}
+        own, run = [each if is_rewritten else self._with_own_tables(each) for each in index], WHOLE
+        for dimension, distance in moving.items():
+            if len(moving) > 1 or distance < 0 or varies(sizes[dimension + 1 :]):
+                raise _Entangled
+            run = distance * math.prod(map(capacity, sizes[dimension + 1 :]))
+            # The last chip's accesses are within the tensor, which keeps the first one's within its run.
+            if self.has_tables or sizes[dimension] != distance * self.chips:
+                own[dimension] = self._within_runs(own[dimension], distance, valid)
+        if self.found.setdefault(tensor, run) != run:
+            raise _Entangled
+        return tuple(own)
+
+    def _within_runs(self, index: Expr, run: int, valid: Expr) -> Expr:
+        period = run * self.chips
+        rounds, rest = index.divided(period)
+        low, high = _bounds_in_use(rest, valid, self.extents)
+        if high - low // period * period >= run:
+            raise _Entangled
+        return (rounds + low // period) * run + rest - low // period * period
+
+    def _distance(self, value: Expr) -> int:
+        """By how much it grows from each chip to the next. What is looked up is in each chip's own shard."""
+        if self.axis not in value.variables:
+            return 0
+        names: dict[object, Expr] = {}
+        value = value.with_lookups(lambda *site: names.setdefault(site, var(f"lookup.{len(names)}")))
+        first = simplify(value, self.extents)
+        on_chips = (value.substitute({self.axis: var(self.axis) + chip * self.step}) for chip in range(1, self.chips))
+        distances = [simplify(each, self.extents) - first for each in on_chips]
+        if any(each != expr(distances[0].const * chip) for chip, each in enumerate(distances, 1)):
+            raise _Entangled
+        return distances[0].const
+
+
+def _bounds_in_use(value: Expr, valid: Expr, extents: Extents) -> tuple[int, int]:
+    """Over the valid lanes. An index that is sent outside on purpose is outside any shard too."""
+    ranges = {axis: bounds_where(var(axis), valid, extents) for axis in value.variables & extents.keys()}
+    from_first = value.with_calls(_when_inside).substitute({x: var(x) + low for x, (low, _) in ranges.items()})
+    return bounds(from_first, {axis: max(high - low + 1, 1) for axis, (low, high) in ranges.items()})
+
+
+def _when_inside(call: Call) -> Expr:
+    is_guard = call.op == "select" and call.args[2] == expr(OUTSIDE)
+    return call.args[1] if is_guard else linear([(call, 1)])

@@ -1,0 +1,220 @@
+"""A way for every launch, and a shard map for every tensor, that together take the least time.
+
+Launches and tensors are the nodes of one graph. A launch costs its own time, and a link the collectives between the map
+in which a tensor is held and the one that the launch needs. Weights never travel: they are stored as they are needed,
+at a price for each byte.
+
+Entries are solved in turn, the one that does least with its weights first. It settles the state for the others.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshfold.dtypes import Array, Tensor
+from meshfold.ir import tile
+from meshfold.ir.lengths import varies
+from meshfold.ir.module import Launch, Module, Role
+from meshfold.ir.sharding import WHOLE, ShardMap, shard_shape
+from meshfold.ir.tile import Kernel
+from meshfold.search.mesh.elimination import Table, cheapest
+from meshfold.search.mesh.pins import MeshPins
+from meshfold.search.mesh.routes import NEVER, Router
+from meshfold.search.mesh.ways import Way, Ways
+
+_READS_FOR_A_COPY = 4
+"""A weight is stored a second time only to save the time in which it could be read so often."""
+_TIE = 1e-3
+"""Of the time to read a tensor. Where nothing else differs, the smaller shard wins."""
+
+
+class Choice(NamedTuple):
+    ways: Sequence[Way]
+    homes: Mapping[str, ShardMap]
+    cycles: float
+    """Roughly, and without the price of memory. It is NEVER or more if the pins cannot all be met."""
+
+
+class _Use(NamedTuple):
+    """All that decides what passes between a launch and one of its tensors."""
+
+    needs: tuple[tuple[ShardMap, ...], ...]
+    """For each way, the maps that its pieces need."""
+    tensor: Tensor
+    is_written: bool
+    can_travel: bool
+
+
+class Chooser:
+    def __init__(
+        self, module: Module, ways: Ways, router: Router, pins: MeshPins, cycles_of: Callable[[int, Kernel], float]
+    ) -> None:
+        """`cycles_of` times a kernel that a launch, by its number, comes to."""
+        self.module, self.router, self.cycles_of = module, router, cycles_of
+        self.whole: ShardMap = (WHOLE,) * len(router.sizes)
+        self.last_writers = {name: number for number, x in enumerate(module.launches) for name in x.written}
+        self.writes = Counter(name for launch in module.launches for name in launch.written)
+        self._link = cache(self._costs_of_use)
+        self._known: dict[object, Any] = {}
+
+        possible = [[ways.unsplit(x.kernel)] if x.views else ways.of(x.kernel) for x in module.launches]
+        self.ways = [pins.allowed_ways(number, each) for number, each in enumerate(possible)]
+        self.maps = {name: pins.allowed_maps(name, each) for name, each in self._maps_of_use(possible, pins).items()}
+
+    def choose(self, entries: Sequence[str], scarcity: float) -> Choice:
+        """With a `scarcity` of 1, to keep a byte on a chip costs as much as to read it once."""
+        price = (scarcity + _TIE) / self.router.chip.peak_bandwidth
+        ways: dict[int, Way] = {}
+        homes: dict[str, ShardMap] = {}
+        stored: defaultdict[str, set[ShardMap]] = defaultdict(set)
+        cycles = 0.0
+        for entry in entries:
+            numbers = [number for number, launch in enumerate(self.module.launches) if launch.entry == entry]
+            chosen, held, more = self._solve(numbers, price, homes, stored)
+            ways, homes, cycles = ways | chosen, homes | held, cycles + more
+            for number, way in chosen.items():
+                for own, runs in way.uses():
+                    stored[self.module.launches[number].bound[own]].add(runs)
+        unused = {name: maps[0] for name, maps in self.maps.items() if name not in homes}
+        return Choice([ways[number] for number in sorted(ways)], homes | unused, cycles)
+
+    def conflict_in(self, choice: Choice) -> str:
+        """For one that never ends."""
+        for number, (launch, way) in enumerate(zip(self.module.launches, choice.ways, strict=True)):
+            place = self.ways[number].index(way)
+            for own, name in launch.bound.items():
+                if self._is_weight(name):
+                    is_met = set(self._needs(self.ways[number], own)[place]) <= set(self.maps[name])
+                else:
+                    is_met = self._link(self._use(number, own), (choice.homes[name],))[place, 0] < NEVER
+                if not is_met:
+                    called = self.module.variables[name].source_name or name
+                    return f"launch {number}, split as '{way}', cannot have {called} as it must lie"
+        return "a sum cannot be scattered so"
+
+    def _solve(
+        self, numbers: list[int], price: float, homes: Mapping[str, ShardMap], stored: Mapping[str, set[ShardMap]]
+    ) -> tuple[dict[int, Way], dict[str, ShardMap], float]:
+        launches, variables = self.module.launches, self.module.variables
+        uses = [(x, own, name) for x in numbers for own, name in launches[x].bound.items() if not self._is_weight(name)]
+        maps = {name: (homes[name],) if name in homes else self.maps[name] for _, _, name in uses}
+        nodes = {key: node for node, key in enumerate([*numbers, *maps])}
+
+        # Like launches that read one tensor share the collective that brings it to them.
+        alike = Counter((launches[number].kernel, own, name) for number, own, name in uses)
+        links = [
+            Table(
+                (nodes[number], nodes[name]),
+                _shared(self._link(self._use(number, own), maps[name]), alike[launches[number].kernel, own, name]),
+            )
+            for number, own, name in uses
+        ]
+        times = [self._times(number) for number in numbers]
+        costs = [time + self._weights_cost(number, price, stored) for number, time in zip(numbers, times, strict=True)]
+        for name, own_maps in maps.items():
+            nbytes = np.array([self.router.shard_bytes(variables[name].tensor, runs) for runs in own_maps])
+            costs.append(nbytes * price * (variables[name].role is not Role.TEMPORARY))
+
+        chosen = cheapest(costs, links)
+        cycles = sum(time[way] for time, way in zip(times, chosen, strict=False))
+        cycles += sum(link.costs[tuple(chosen[node] for node in link.nodes)] for link in links)
+        ways = {number: self.ways[number][chosen[nodes[number]]] for number in numbers}
+        return ways, {name: each[chosen[nodes[name]]] for name, each in maps.items()}, float(cycles)
+
+    def _is_weight(self, name: str) -> bool:
+        return self.module.variables[name].role is Role.WEIGHT
+
+    def _maps_of_use(self, possible: Sequence[Sequence[Way]], pins: MeshPins) -> dict[str, tuple[ShardMap, ...]]:
+        """For each variable, those that some launch could need, and that all could take which it cannot travel to."""
+        wanted = {name: dict.fromkeys([self.whole, pins.map_of(name) or self.whole]) for name in self.module.variables}
+        required: dict[str, set[ShardMap]] = {}
+        for number, (launch, ways) in enumerate(zip(self.module.launches, possible, strict=True)):
+            for own, name in launch.bound.items():
+                maps = dict.fromkeys(chain.from_iterable(self._needs(ways, own)))
+                wanted[name] |= maps
+                if not self._is_weight(name) and not self._can_travel(number, own):
+                    required[name] = required.get(name, set(maps)) & maps.keys()
+        # What one entry returns may be passed to another.
+        passed = self.module.having(Role.INPUT, Role.OUTPUT) if self.module.entries else ()
+        required |= {name: {self.whole} for name in passed}
+        for name, shape in self.module.results:
+            if varies(shape):  # Its whole shape can be known only from that of a shard.
+                wanted[name] = {runs: None for runs in wanted[name] if shard_shape(shape, runs, self.router.sizes)}
+        return {
+            name: tuple(
+                runs
+                for runs in maps
+                if runs in required.get(name, maps) and self.router.shard(self.module.variables[name].tensor, runs)
+            )
+            for name, maps in wanted.items()
+        }
+
+    def _needs(self, ways: Sequence[Way], own: str) -> tuple[tuple[ShardMap, ...], ...]:
+        """Like launches have the very same list of ways."""
+        if (key := (id(ways), own)) not in self._known:
+            self._known[key] = ways, tuple(tuple(runs for name, runs in way.uses() if name == own) for way in ways)
+        needs: tuple[tuple[ShardMap, ...], ...] = self._known[key][1]
+        return needs
+
+    def _can_travel(self, number: int, own: str) -> bool:
+        """Only a tensor's final values do. All that write it by turns, or read it meanwhile, need it as it lies."""
+        launch = self.module.launches[number]
+        name = launch.bound[own]
+        if name not in self.writes:
+            return self.module.variables[name].role is Role.INPUT
+        if self.module.variables[name].role not in (Role.TEMPORARY, Role.OUTPUT):
+            return False
+        return number > self.last_writers[name] or (self.writes[name] == 1 and _only_writes(launch, name))
+
+    def _use(self, number: int, own: str) -> _Use:
+        launch = self.module.launches[number]
+        name = launch.bound[own]
+        tensor = self.module.variables[name].tensor
+        return _Use(self._needs(self.ways[number], own), tensor, name in launch.written, self._can_travel(number, own))
+
+    def _costs_of_use(self, use: _Use, maps: tuple[ShardMap, ...]) -> Array:
+        """By way, and by the map in which the tensor is held."""
+
+        def cycles(needed: ShardMap, held: ShardMap) -> float:
+            if not use.can_travel:
+                return NEVER * (needed != held)
+            return self.router.route(use.tensor, *((needed, held) if use.is_written else (held, needed))).cycles
+
+        return np.array([[sum(cycles(needed, held) for needed in needs) for held in maps] for needs in use.needs])
+
+    def _times(self, number: int) -> Array:
+        """Of each way, with its own collectives. One that needs a weight as it may not lie never ends."""
+        launch, ways = self.module.launches[number], self.ways[number]
+        if (key := (id(ways), self.cycles_of(number, launch.kernel))) not in self._known:
+            pieces = (way.pieces[: 1 if way.sum and way.sum.is_result else None] for way in ways)
+            working = [sum(self.cycles_of(number, piece.kernel) for piece in each) for each in pieces]
+            self._known[key] = np.add(working, [self.router.summing(way).cycles for way in ways])
+        times: Array = self._known[key]
+        for own, name in launch.bound.items():
+            if self._is_weight(name):
+                times = times + [NEVER * (not set(each) <= set(self.maps[name])) for each in self._needs(ways, own)]
+        return times
+
+    def _weights_cost(self, number: int, price: float, stored: Mapping[str, set[ShardMap]]) -> Array:
+        costs = np.zeros(len(self.ways[number]))
+        for own, name in self.module.launches[number].bound.items():
+            if self._is_weight(name):
+                tensor, copies = self.module.variables[name].tensor, stored.get(name, ())
+                each = price + bool(copies) * _READS_FOR_A_COPY / self.router.chip.peak_bandwidth
+                for way, needs in enumerate(self._needs(self.ways[number], own)):
+                    lacking = (runs for runs in needs if runs not in copies and runs in self.maps[name])
+                    costs[way] += each * sum(self.router.shard_bytes(tensor, runs) for runs in lacking)
+        return costs
+
+
+def _shared(cycles: Array, launches: int) -> Array:
+    return np.where(cycles < NEVER, cycles / launches, NEVER)
+
+
+def _only_writes(launch: Launch, name: str) -> bool:
+    reads = (op for op in launch.kernel.accesses if isinstance(op, tile.LoadOp))
+    return name in launch.written and all(launch.bound[op.access.data.tensor] != name for op in reads)
