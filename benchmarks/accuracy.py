@@ -16,6 +16,7 @@ from meshfold.calibration.tables import Measurement, read_measurements
 
 TABLES = Path(__file__).parent / "silicon"
 COLOURS = {"wormhole": "#d95f02", "blackhole": "#1b6ca8"}
+MESHES = {"wormhole": "wormhole-t3k", "blackhole": "blackhole-quietbox"}
 PANELS = {"gemm": "Matmul", "matmul": "Matmul", "transfers": "Transfers"}
 WORK = ("board", "grid", "m", "k", "n", "dtype", "a_dtype", "b_dtype", "fidelity", "time_measured_by")
 """Rows of one table that agree in these columns did the same work."""
@@ -41,7 +42,9 @@ def points_of(chip: str) -> list[Point]:
     fitted, left_out = split(usable(read_measurements([TABLES / f"{name}.csv" for name in names], chip), chip))
     if chip == "wormhole":  # No fit has these, as they do not give their chunks.
         left_out += read_measurements([TABLES / "attention.csv"], chip)[::3]
-    points = []
+    mesh = MESHES[chip]
+    more_fitted, more_left_out = split(usable(read_measurements([TABLES / "collectives.csv"], mesh), mesh))
+    fitted, left_out, points = fitted + more_fitted, left_out + more_left_out, []
     for each in (*fitted, *left_out):
         work = tuple(each.row[column] for column in WORK)
         times = each.cycles, score(each, {}).simulated

@@ -51,19 +51,17 @@ def sweep() -> None:
 
 def chips() -> None:
     a, first = mf.Tensor((16384, 16384), "bf16"), None
-    print("| Chips | ms | Speed over one | Fold over chips | Limit |\n|---|---|---|---|---|")
-    for shape in (None, (2, 1), (2, 2), (4, 2), (4, 4), (8, 4)):
-        machine = (
-            {"target": "wormhole-galaxy", "set": {"system.array.shape": shape}} if shape else {"target": "wormhole"}
-        )
-        compiled = mf.compile("matmul", a, a, accumulate="bf16", **machine)
-        timing, trace = compiled.timing, compiled._launches[0].trace
-        first = first or timing.seconds
-        fold = " ".join(map(str, compiled.plan.levels["chip"].fold)) if shape else ""
-        loads = f"matrix units {trace.loads['matrix']:.0%} busy, {trace.busiest_link} {trace.loads['noc']:.0%}"
-        count = shape[0] * shape[1] if shape else 1
-        print(f"| {count} | {timing.seconds * 1e3:.2f} | {first / timing.seconds:.2f} | {fold} | {loads} |", flush=True)
-        print(*[compiled] * ("--plans" in sys.argv), end="")
+    print("| Chips | Free, ms | Speed over one | Split | Interleaved, ms | Speed over one |\n" + "|---" * 6 + "|")
+    for shape in ((1, 1), (2, 1), (3, 1), (2, 2), (3, 2), (4, 2), (4, 3), (4, 4), (6, 4), (8, 4)):
+        count, machine = shape[0] * shape[1], {"target": "wormhole-galaxy", "set": {"system.array.shape": shape}}
+        free = mf.compile("matmul", a, a, accumulate="bf16", layout="free", **machine)
+        first = first or free.timing.seconds
+        cells = [count, f"{free.timing.seconds * 1e3:.2f}", f"{first / free.timing.seconds:.2f}"]
+        cells.append(free.plan.mesh.splits["0"] if free.plan.mesh else "")
+        if count > 1 and count.bit_count() == 1:
+            seconds = mf.compile("matmul", a, a, accumulate="bf16", **machine).timing.seconds
+            cells += [f"{seconds * 1e3:.2f}", f"{first / seconds:.2f}"]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -30,16 +31,19 @@ from meshfold.backends.output import write_files
 from meshfold.calibration.replay import machine_with
 from meshfold.driver import emitting
 from meshfold.machine.machine import Machine
+from meshfold.machine.mesh import Mesh
 from meshfold.report.confidence import accuracy_of
 from meshfold.search.bound import lower_bound
 from meshfold.search.module import PlannedModule
-from meshfold.search.result import PlannedLaunch, total_timing
+from meshfold.search.result import PlannedLaunch
+from meshfold.simulator.timing.collectives import cycles_of
 from meshfold.simulator.timing.run import run_timing, time_together
 from meshfold.simulator.timing.state import Run
 
 FAST = {"accumulate": "bf16", "exp": "fast", "no_cache": True}
 LLAMAS = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
 }
 
@@ -71,7 +75,7 @@ def llama(size: str, **settings: object) -> mf.Compiled:
     common = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
     narrow = "*gate_proj*", "*up_proj*"
     with tempfile.TemporaryDirectory() as folder:
-        hf.LlamaConfig(max_position_embeddings=131072, **common, **LLAMAS[size]).save_pretrained(folder)
+        hf.LlamaConfig(max_position_embeddings=131072, **common | LLAMAS[size]).save_pretrained(folder)
         storage = {"weights": "bfp8", "state": "bfp8", **dict.fromkeys(narrow, "bfp4")}
         settings |= {"storage": storage, "fidelity": dict.fromkeys(narrow, "LoFi")}
         return mf.compile(f"hf:{folder}", batch=32, prompt=128, context=160, **FAST, **settings)
@@ -118,6 +122,9 @@ WORKS = {
     "llama-8b": Work("wormhole", partial(llama, "8B"), tokens("8B", 26.0, 104)),
     "llama-8b-blackhole": Work("blackhole-120", partial(llama, "8B"), tokens("8B", 42.1)),
     "llama-1b": Work("wormhole", partial(llama, "1B"), tokens("1B", 80.5, 23)),
+    "llama-8b-n300": Work("wormhole-n300", partial(llama, "8B"), tokens("8B", 43.3)),
+    "llama-70b-t3k": Work("wormhole-t3k", partial(llama, "70B"), tokens("70B", 15.9, 159)),
+    "llama-70b-galaxy": Work("wormhole-galaxy", partial(llama, "70B"), tokens("70B", 72.5, 53)),
     "resnet": Work("wormhole", partial(encoder, "resnet", images(16)), [Figure("ResNet-50, a second", 4700, 16)]),
     "vit": Work("wormhole", partial(encoder, "vit", images(8)), [Figure("ViT-base, a second", 1370, 8)]),
     "bert": Work(
@@ -138,10 +145,12 @@ def disturbed_seconds(planned: PlannedModule, chip: str) -> Iterator[float]:
     groups = [[planned.launches[number] for number in group] for group in planned.module.groups.values()]
     distinct = {tuple(id(launch.program) for launch in group): group for group in groups}
     for constants in disturbances(chip):
-        machine = machine_with(chip, constants)
+        mesh = Mesh.of(machine := machine_with(chip, constants))
+        machine, collectives = mesh.chip if mesh else machine, planned.module.collectives
         cycles = {key: cycles_on(machine, group) for key, group in distinct.items()}
         total = sum(cycles[tuple(id(launch.program) for launch in group)] for group in groups)
-        yield machine.seconds(total + machine.header.gap_cycles * (len(groups) - 1))
+        total += sum(cycles_of(each, planned.module.variables[each.source].tensor.dtype, mesh) for each in collectives)
+        yield machine.seconds(total + machine.header.gap_cycles * (len(groups) + len(collectives) - 1))
 
 
 def cycles_on(machine: Machine, group: list[PlannedLaunch]) -> float:
@@ -150,7 +159,7 @@ def cycles_on(machine: Machine, group: list[PlannedLaunch]) -> float:
 
 
 def least_seconds(planned: PlannedModule) -> float:
-    """All the products at the peak rate, or all that must come from DRAM at its peak, whichever takes longer."""
+    """A chip's products at the peak rate, or all that it must have from DRAM at its peak, whichever takes longer."""
     bounds = [lower_bound(launch.problem, launch.plan.tensors) for launch in planned.launches]
     return planned.machine.seconds(max(sum(x.matrix_cycles for x in bounds), sum(x.dram_cycles for x in bounds)))
 
@@ -162,6 +171,8 @@ def launches_on_a_mock_card(planned: PlannedModule, chip: str) -> bool:
 
     backend = backend_named("metalium")
     request, obstacles = emitting._prepare(backend, planned, None, top=1)
+    if chip == "wormhole-galaxy":  # Its mock has no links that close the rings.
+        request = replace(request, mesh=Mesh.of(machine_with(chip, {"system.networks.ethernet.topology": "mesh"})))
     with tempfile.TemporaryDirectory() as folder:
         if not obstacles:
             write_files(Path(folder), backend.emit(request))
@@ -180,8 +191,9 @@ def report(work: Work, yardstick: float) -> None:
     )
     for figure in work.figures:
         planned = whole.entry(figure.entry) if figure.entry else whole
-        seconds, moved = total_timing(planned.launches).seconds, disturbed_seconds(planned, work.chip)
-        leads, known = sorted(map(figure.lead, moved)), filter(None, accuracy_of(planned.launches).values())
+        exchanging = planned.timing.collective_cycles
+        seconds, moved = planned.timing.seconds, disturbed_seconds(planned, work.chip)
+        leads, known = sorted(map(figure.lead, moved)), filter(None, accuracy_of(planned.launches, exchanging).values())
         print(
             f"| {figure.title} | {work.chip} | {figure.on_a_card:,} | {figure.of(seconds):,.1f} "
             f"| {figure.lead(seconds):.2f} | {max((median for median, _ in known), default=float('nan')):.0%} "

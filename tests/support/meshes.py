@@ -78,6 +78,15 @@ class Deep(nn.Module):
         return x
 
 
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return self.model(ids, use_cache=False).logits
+
+
 def tiny_llama(folder):
     """Two chips can share its heads in whole tiles."""
     import transformers as hf
@@ -92,5 +101,4 @@ def tiny_llama(folder):
 TENSOR_PARALLEL = {
     **{f"mesh.splits.*{name}_proj*": "n" for name in ("q", "k", "v", "gate", "up")},
     **{f"mesh.splits.*{name}_proj*": "k>n" for name in ("o", "down")},
-    "mesh.tensors.cache.*": "0:32",
 }

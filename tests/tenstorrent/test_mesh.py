@@ -12,7 +12,7 @@ import meshfold as mf
 
 torch = pytest.importorskip("torch")
 
-from support.meshes import TENSOR_PARALLEL, on_chips, tiny_llama  # noqa: E402
+from support.meshes import TENSOR_PARALLEL, Logits, on_chips, tiny_llama  # noqa: E402
 
 ALL_KINDS = {"mesh.tensors.input": "-", "mesh.splits.0": "m", "mesh.splits.1": "k>m", "mesh.splits.2": "n"}
 
@@ -25,8 +25,21 @@ def three_layers(width):
 @pytest.mark.quick
 def test_a_tensor_parallel_llama_on_two_chips(tmp_path):
     pytest.importorskip("transformers")
+    model, ids = Logits(tiny_llama(tmp_path / "llama").bfloat16()), torch.randint(256, (1, 32))
+    compiled = mf.compile(model, ids, pin=TENSOR_PARALLEL, **on_chips("2x1", "blackhole-quietbox"))
+    assert {each.kind for each in compiled._planned.module.collectives} >= {"reduce-scatter", "all-gather"}
+    compiled.emit("metalium", tmp_path / "out")
+    flags = "--repeats", 0, "--save", tmp_path / "run.npz"
+    for finished in run_on_each_chip("blackhole", 2, tmp_path / "out/op.py", *flags):
+        assert finished.status == 0, finished.output
+    computed, expected = np.load(tmp_path / "run.npz")["out0"], model.double()(ids).detach().numpy()
+    assert np.linalg.norm(computed - expected) < 2 * ATTENDED * np.linalg.norm(expected)
+
+
+def test_two_chips_generate_text(tmp_path):
+    pytest.importorskip("transformers")
     model, ids = tiny_llama(tmp_path / "llama"), [7, 250, 3, 19]
-    sizes = {"batch": 1, "prompt": 16, "context": 32, "pin": TENSOR_PARALLEL}
+    sizes = {"batch": 1, "prompt": 16, "context": 32, "pin": TENSOR_PARALLEL | {"mesh.tensors.cache.*": "0"}}
     compiled = mf.compile(f"hf:{tmp_path / 'llama'}", **sizes, **on_chips("2x1", "blackhole-quietbox"))
     compiled.emit("metalium", tmp_path / "out")
     flags = "--ids", ",".join(map(str, ids)), "--tokens", 3, "--json"
@@ -56,9 +69,12 @@ def test_every_collective_passes_the_emitted_check(tmp_path):
     [pytest.param("wormhole-n300", marks=pytest.mark.quick), "wormhole-t3k", "wormhole-galaxy", "blackhole-quietbox"],
 )
 def test_every_collective_launches_on_a_mock_mesh(target, tmp_path):
-    pin = {key: f"{value} -" if target == "wormhole-galaxy" else value for key, value in ALL_KINDS.items()}
-    compiled = mf.compile(three_layers(256), mf.Tensor((256, 256), "bf16"), target=target, pin=pin, tune=False)
+    settings = {"pin": ALL_KINDS, "tune": False}
+    if target == "wormhole-galaxy":  # The only descriptor of one has no links that close its rings.
+        settings["pin"] = {key: f"{value} -" for key, value in ALL_KINDS.items()}
+        settings["set"] = {"system.networks.ethernet.topology": "mesh"}
+    compiled = mf.compile(three_layers(256), mf.Tensor((256, 256), "bf16"), target=target, **settings)
     assert len({each.kind for each in compiled._planned.module.collectives}) == 4
     compiled.emit("metalium", tmp_path)
-    finished = run_on_stack(target, HERE / "launch.py", tmp_path, mock=True)
+    finished = run_on_stack(target, HERE / "launch.py", tmp_path, mock=True, seconds=1800)
     assert finished.status == 0, finished.output

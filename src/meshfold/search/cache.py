@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from meshfold.errors import Error
 from meshfold.plan import file
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
+from meshfold.simulator.timing.run import Trace
 from meshfold.support.files import cache_folder, read_sealed, write_sealed
 
 
@@ -43,20 +45,29 @@ def _entry(parts: object, kind: str) -> Path:
     return cache_folder() / "plans" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.{kind}"
 
 
-def load(entry: Path) -> list[Ranked] | None:
+class Found(NamedTuple):
+    ranked: Sequence[Ranked]
+    trace: Trace | None = None
+    """The winner's, if it was simulated. To do that again may take as long as the search."""
+
+
+def load(entry: Path) -> Found | None:
     try:
         document = json.loads(read_sealed(entry) or b"")
         plans = file.from_document(document["plans"], str(entry))
-        return [
-            Ranked(plan, float(cycles), str(why))
-            for plan, (cycles, why) in zip(plans, document["results"], strict=True)
-        ]
+        results = zip(plans, document["results"], strict=True)
+        ranked = [Ranked(plan, float(cycles), str(why)) for plan, (cycles, why) in results]
+        return Found(ranked, document["trace"] and Trace(**document["trace"]))
     except (Error, KeyError, TypeError, ValueError):
         return None
 
 
-def save(entry: Path, ranked: Sequence[Ranked]) -> None:
-    document = {"plans": file.to_document([each.plan for each in ranked]), "results": [each[1:] for each in ranked]}
+def save(entry: Path, found: Found) -> None:
+    document = {
+        "plans": file.to_document([each.plan for each in found.ranked]),
+        "results": [each[1:] for each in found.ranked],
+        "trace": found.trace and asdict(found.trace),
+    }
     with suppress(Error):
         write_sealed(entry, json.dumps(document).encode())
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from meshfold.dtypes import Array
 from meshfold.errors import Infeasible, unknown
+from meshfold.lowering.pipeline import lower
 from meshfold.plan import file
 from meshfold.plan.pins import Pins
 from meshfold.plan.plan import Plan
@@ -32,13 +33,14 @@ def plan_kernel(
     if given := steering.replay or _baseline(problem, steering):
         return _launch(problem, time_plan(problem, pins.impose(given)), [])
     entry = cache.entry_for(problem, steering)
-    if steering.use_cache and (known := cache.load(entry)):
+    if steering.use_cache and (known := cache.load(entry)) and known.trace:
         with suppress(Infeasible):  # The search replaces an entry that is not sound.
-            return _launch(problem, time_plan(problem, known[0].plan), known[1:])
+            (winner, _, _), *others = known.ranked
+            return _launch(problem, Trial(winner, lower(problem, winner), known.trace), others)
     trials = search(problem, pins, steering.boundary, advance, steering.tune, can_emit, steering.stake)
     ranked = [Ranked(trial.plan, trial.trace.cycles, trial.trace.bottleneck) for trial in trials]
     if steering.use_cache:
-        cache.save(entry, ranked)
+        cache.save(entry, cache.Found(ranked, trials[0].trace))
     return _launch(problem, trials[0], ranked[1:])
 
 

@@ -21,13 +21,15 @@ class Card(NamedTuple):
     architecture: str
     descriptor: str
     """Of the real card, which gives a mock its grid."""
+    graph: str = ""
+    """Of its chips, where ttnn does not find that by itself."""
 
 
 CARD_OF = {
     "wormhole": Card("wormhole", "wormhole_N150.yaml"),
     "wormhole-n300": Card("wormhole", "wormhole_N300.yaml"),
     "wormhole-t3k": Card("wormhole", "t3k_cluster_desc.yaml"),
-    "wormhole-galaxy": Card("wormhole", "6u_cluster_desc.yaml"),
+    "wormhole-galaxy": Card("wormhole", "6u_cluster_desc.yaml", "single_galaxy_mesh_graph_descriptor.textproto"),
     "blackhole-quietbox": Card("blackhole", "blackhole_4xP150.yaml"),
     "blackhole": Card("blackhole", "blackhole_P150.yaml"),
     "blackhole-120": Card("blackhole", "blackhole_P150.yaml"),
@@ -88,7 +90,9 @@ def run(chip, command, mock=False, simulator=None, seconds=math.inf, variables=N
             chosen = _common() | _of_device(CARD_OF[chip], mock, simulator, Path(folder)) | (variables or {})
             chosen[progress.VARIABLE] = record
             environment = _inherited() | {name: str(value) for name, value in chosen.items()}
-            status = _watch(subprocess.Popen(words, env=environment, **process_options), record, seconds)
+            # A mock does not hang as it opens, and a mesh's first builds the routers of every chip.
+            process = subprocess.Popen(words, env=environment, **process_options)
+            status = _watch(process, record, seconds, seconds if mock else OPENING_SECONDS)
             stages = progress.stages_in(record)
         if progress.OPEN in stages or progress.OPENING not in stages:
             break
@@ -114,7 +118,10 @@ def _common():
 
 def _of_device(card, mock, simulator, folder):
     if mock:
-        return {"TT_METAL_MOCK_CLUSTER_DESC_PATH": CARDS / card.descriptor}
+        graph = PACKAGES / "ttnn/tt_metal/fabric/mesh_graph_descriptors" / card.graph
+        return {"TT_METAL_MOCK_CLUSTER_DESC_PATH": CARDS / card.descriptor} | (
+            {"TT_MESH_GRAPH_DESC_PATH": graph} if card.graph else {}
+        )
     # No simulator has this instruction.
     simulated = {"TT_METAL_DISABLE_SFPLOADMACRO": 1}
     if simulator:
@@ -136,7 +143,7 @@ def _of_device(card, mock, simulator, folder):
     }
 
 
-def _watch(process, record, seconds):
+def _watch(process, record, seconds, opening_seconds):
     """Each stage has its own time limit."""
     stages, deadline = [], time.monotonic() + seconds
     try:
@@ -144,7 +151,7 @@ def _watch(process, record, seconds):
             time.sleep(0.1)
             if stages != (latest := progress.stages_in(record)):
                 stages = latest
-                deadline = time.monotonic() + (OPENING_SECONDS if stages[-1] == progress.OPENING else seconds)
+                deadline = time.monotonic() + (opening_seconds if stages[-1] == progress.OPENING else seconds)
         return process.poll()
     finally:
         process.kill()

@@ -96,9 +96,14 @@ class _Fusion:
                 self.users[operand].append(node)
         self.forced = {stored(node) for node in results} | graph.barriers
         """The nodes that are stored whatever it costs."""
-        depths = dict[Node, int]()
+        depths, in_epilogues = dict[Node, int](), set[Node]()
         for node in self.order:
-            inline_depths = [depths.get(each, 0) for each in node.operands if each not in self.forced]
+            # An epilogue ends in a store, so a stream of residuals does not deepen from layer to layer.
+            led_by = [each for each in node.operands if each in in_epilogues and len(self.users[each]) == 1]
+            if not graph.is_as_released and (isinstance(node, Product) or (led_by and isinstance(node, Map | Reshape))):
+                in_epilogues.add(node)
+            operands = led_by if node in in_epilogues else node.operands
+            inline_depths = [depths.get(each, 0) for each in operands if each not in self.forced]
             depths[node] = 0 if isinstance(node, Product | Attention) else 1 + max(inline_depths, default=0)
             if depths[node] > _DEEPEST and isinstance(node, Map):
                 self.forced.add(node)

@@ -38,9 +38,9 @@ def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Cal
     can_run = not lacking(machine.processor.triple, machine.processor.features)
     tune = steering.tune and can_run and is_small_enough_to_time(problem)
     entry = cache.entry_for(problem, replace(steering, tune=tune))
-    if steering.use_cache and (known := cache.load(entry)):
+    if steering.use_cache and (found := cache.load(entry)):
         with contextlib.suppress(Infeasible):  # The search replaces an entry that is not sound.
-            return _launch(problem, known, _executable(problem, known[0].plan, True), tune)
+            return _launch(problem, found.ranked, _executable(problem, found.ranked[0].plan, True), tune)
     plans = [pins.impose(steering.replay)] if steering.replay else finalists(problem, pins, steering.constants, tune)
     executables = []
     for plan in plans if tune else plans[:1]:
@@ -51,7 +51,7 @@ def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Cal
     order.sort(key=lambda n: cycles[n] * (_CLEAR_LEAD if n else 1) if tune else n)
     ranked = [Ranked(plans[n], cycles[n], "") for n in order]
     if steering.use_cache:
-        cache.save(entry, ranked)
+        cache.save(entry, cache.Found(ranked))
     return _launch(problem, ranked, executables[order[0]], tune)
 
 
