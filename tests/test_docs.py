@@ -40,7 +40,7 @@ def test_a_new_mesh_takes_under_40_lines(tmp_path):
     assert mf.compile("matmul", a, a, target=path).plan.levels["core"].used == 16
 
 
-@pytest.mark.parametrize("page", ["../README.md", "plans.md", "triton.md", "exploring.md"])
+@pytest.mark.parametrize("page", ["../README.md", "plans.md", "triton.md", "exploring.md", "meshes.md"])
 @pytest.mark.slow
 def test_commands(page, tmp_path):
     if page == "triton.md":

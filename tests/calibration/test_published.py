@@ -64,3 +64,14 @@ def test_the_script_for_math_cycles_prints_one_integer_a_row(tmp_path):
     command = [sys.executable, BENCHMARKS / "silicon_gemm.py", table, "--predict"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert list(map(int, printed.split())) == pytest.approx([int(line.split(",")[-2]) for line in lines[1:]], rel=0.15)
+
+
+@pytest.mark.parametrize("machine", ["wormhole-t3k", "blackhole-quietbox", "wormhole"])
+def test_collectives_are_predicted(machine, call):
+    table = BENCHMARKS / "silicon/collectives.csv"
+    status, out, _ = call("calibrate", machine, table, "--predict")
+    pairs = list(zip(csv.DictReader(table.read_text().splitlines()), map(float, out.split()), strict=True))
+    own = [(row, time) for row, time in pairs if row["chip"].startswith(machine.partition("-")[0])]
+    errors = [abs(time / float(row["time_us"]) - 1) for row, time in own]
+    assert status == 0 and out.split().count("nan") == len(pairs) - len(own) == 72
+    assert statistics.median(errors) <= 0.12 and statistics.quantiles(errors, n=10)[-1] <= 0.3

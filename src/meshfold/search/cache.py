@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
@@ -46,7 +46,7 @@ def _entry(parts: object, kind: str) -> Path:
 
 
 class Found(NamedTuple):
-    ranked: Sequence[Ranked]
+    ranked: list[Ranked]
     trace: Trace | None = None
     """The winner's, if it was simulated. To do that again may take as long as the search."""
 
