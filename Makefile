@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-slow tenstorrent-stack test-tenstorrent c-tools test-c test-gpu test-mlir test-pages test-cluster lint bench
+.PHONY: demo test test-slow tenstorrent-stack test-tenstorrent c-tools test-c test-gpu languages test-languages test-mlir test-pages test-cluster lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -45,6 +45,12 @@ test-c: $(READY) c-tools
 # It needs no GPU.
 test-gpu: $(READY)
 	$(BIN)/pytest -q -n 2 tests/gpu
+
+languages: $(READY)
+	$(BIN)/pip install --quiet --editable '.[helion,tilelang,jax]' $(TORCH)
+
+test-languages: languages
+	$(BIN)/pytest -q -n 2 tests/languages
 
 build/mlir/bin/mlir-opt:
 	micromamba create --quiet --yes --prefix $(abspath build/mlir) --channel conda-forge mlir=21.1.8

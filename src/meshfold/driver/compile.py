@@ -22,6 +22,7 @@ from meshfold.frontends.launching import Variants, no_variants
 from meshfold.ir.module import Launch
 from meshfold.ir.tile import Kernel
 from meshfold.search.result import PlannedLaunch
+from meshfold.support.files import read_text
 
 
 def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLike, **keywords: Any) -> Compiled:
@@ -48,8 +49,18 @@ def open_source(source: Any) -> Source | ModelSource:
         with missing_extra("torch", "reading PyTorch's models"):
             from meshfold.driver.torch_module import TorchModule
         return TorchModule(source)
+    if _is_jitted(source) or (suffix == ".mlir" and "stablehlo." in read_text(Path(source))):
+        with missing_extra("jax", "reading StableHLO"):
+            from meshfold.driver.stablehlo import JaxFunction, StableHloFile
+        return StableHloFile(source) if suffix else JaxFunction(source)
     opened = open_function(source)
-    return open_source(opened.function) if _is_torch_module(opened.function) else opened
+    is_model = _is_torch_module(opened.function) or _is_jitted(opened.function)
+    return open_source(opened.function) if is_model else opened
+
+
+def _is_jitted(source: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(source, jax.stages.Wrapped)
 
 
 def _is_torch_module(source: object) -> bool:

@@ -7,7 +7,8 @@ import sys
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -35,20 +36,36 @@ if TYPE_CHECKING:
     from meshfold.frontends.ktir.function import KtirFunction
 
 MAX_RANK = 8
+_LANGUAGES = {"triton": "triton.intercept", "helion": "triton.helion", "tilelang": "tilelang.intercept"}
+"""For each package whose kernels are taken over, the module that does so."""
+_CALLED_DIRECTLY = {"helion": "helion", "tilelang": "tilelang", "tvm": "tilelang"}
+"""The language of a kernel that needs no host function, by the package of its type."""
+_EXTRAS = (*_LANGUAGES, "torch", "onnx", "jax")
 _PACKAGE = str(Path(__file__).parents[1])
 
 
 @contextmanager
 def intercepting(launcher: Launcher) -> Iterator[None]:
     """Hands every kernel that is launched within to `launcher`."""
-    with launching(launcher), after_import("triton", _intercept_triton):
+    with launching(launcher), _taking_over():
         yield
 
 
-def _intercept_triton() -> None:
-    from meshfold.frontends.triton.intercept import intercept
+@contextmanager
+def _taking_over() -> Iterator[None]:
+    """Each language's launches, from when it is imported."""
+    with ExitStack() as stack:
+        for language in _LANGUAGES:
+            stack.enter_context(after_import(language, partial(_intercept, language)))
+        yield
 
-    intercept()
+
+def _intercept(language: str) -> None:
+    _front_end(language).intercept()
+
+
+def _front_end(language: str) -> ModuleType:
+    return importlib.import_module(f"meshfold.frontends.{_LANGUAGES[language]}")
 
 
 class Source(ABC):
@@ -114,7 +131,7 @@ class Source(ABC):
         """`declared` has the arguments as they were compiled, which may be of types that NumPy lacks."""
         given = {name: self._as_host_likes(value) for name, value in arguments.items()}
         bound = inspect.BoundArguments(self.signature, given)  # type: ignore[arg-type, unused-ignore]
-        with _users_code(), intercepting(launcher):
+        with users_code(), intercepting(launcher):
             return self.function(*bound.args, **bound.kwargs)
 
     def _parameters(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,7 +165,7 @@ class DslSource(Source):
     _traced: tuple[Mapping[str, Any], Traced] | None = None
 
     def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
-        with _users_code():
+        with users_code():
             traced = self.function.trace(arguments)
         kernel, parameters = traced.kernel, self._parameters(arguments)
         views = [View(value.name, value.tensor.sizes) for value in traced.results if isinstance(value, TensorRef)]
@@ -170,7 +187,7 @@ class DslSource(Source):
         return module
 
     def call(self, arguments: Mapping[str, Any], declared: Mapping[str, Any], launcher: Launcher) -> Any:
-        with _users_code():
+        with users_code():
             if not (known := self._traced) or known[0] is not declared:
                 self._traced = known = declared, self.function.trace(declared)
             return known[1].call(arguments, launcher)
@@ -231,6 +248,9 @@ def open_function(source: str | os.PathLike[str] | Callable[..., Any]) -> Source
         from meshfold.frontends.triton.intercept import refuse_bare_kernel
 
         raise refuse_bare_kernel(function)
+    kind = type(function).__module__.removeprefix("meshfold.frontends.").partition(".")[0]
+    if language := _CALLED_DIRECTLY.get(kind):
+        function = _front_end(language).as_host_function(function)
     return DslSource(function, origin) if isinstance(function, KernelFunction) else HostSource(function, origin)
 
 
@@ -258,7 +278,7 @@ def _placeholder(name: str, value: Any) -> Any:
 
 
 @contextmanager
-def _users_code() -> Iterator[None]:
+def users_code() -> Iterator[None]:
     """An exception that the user's own code raises is refused input, not a fault of ours."""
     try:
         yield
@@ -273,7 +293,7 @@ def _users_code() -> Iterator[None]:
         if not theirs:
             raise
         reason = f"{type(error).__name__}: {error}" if str(error) else f"{type(error).__name__} at `{theirs[-1].line}`"
-        if isinstance(error, ModuleNotFoundError) and error.name in ("triton", "torch", "onnx"):
+        if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
             reason += f". {install_hint(error.name)}"
         raise Error(f"{theirs[-1].filename}:{theirs[-1].lineno}: {reason}") from error
 
@@ -308,7 +328,8 @@ def _is_triton_kernel(value: object) -> bool:
 
 
 def _is_function(value: object) -> bool:
-    return _is_triton_kernel(value) or (callable(value) and not isinstance(value, type))
+    is_prim_func = type(value).__name__ == "PrimFunc"
+    return _is_triton_kernel(value) or is_prim_func or (callable(value) and not isinstance(value, type))
 
 
 def _import(path: Path) -> ModuleType:
@@ -318,6 +339,6 @@ def _import(path: Path) -> ModuleType:
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)
-    with _users_code():
+    with users_code(), _taking_over():  # It may compile a kernel as it is imported.
         spec.loader.exec_module(module)
     return module

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from meshfold.dtypes import boolean, f32
+from meshfold.dtypes import DType, boolean, f32
 from meshfold.errors import Error
 from meshfold.frontends.graph import quantised
 from meshfold.frontends.graph.folding import number_of
@@ -16,9 +16,10 @@ from meshfold.ir.lengths import capacity, varies
 from meshfold.ir.lines import line_of
 
 _BLOCK_OF_SUMS = 16
+_AS_GOOD_AS_MASKED = -1e9
 
 
-def matmul(g: Graph, a: Node, b: Node) -> Node:
+def matmul(g: Graph, a: Node, b: Node, dtype: DType | None = None) -> Node:
     """As `numpy.matmul`. The product with a softmax becomes one node, which never holds the weights."""
     left, right = g.reshape(a, (1, -1)) if a.rank == 1 else a, g.reshape(b, (-1, 1)) if b.rank == 1 else b
     if min(a.rank, b.rank) < 1 or left.shape[-1] != right.shape[-2]:
@@ -26,25 +27,37 @@ def matmul(g: Graph, a: Node, b: Node) -> Node:
     batch, (rows, depth), columns = broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
     shape = (*batch, *(rows,) * (a.rank > 1), *(columns,) * (b.rank > 1))
     if depth == 0:
-        return g.broadcast(g.constant(0, a.dtype), shape)
+        return g.broadcast(g.constant(0, dtype or a.dtype), shape)
     scores, safe = _scores_of(g, left) if g.fuses else (None, False)
     if scores and scores.shape[-2:] == (rows, depth) and scores.size == math.prod(batch) * rows * depth:
         values = g.reshape(g.broadcast(right, (*batch, depth, columns)), (*scores.shape[:-2], depth, columns))
-        return g.reshape(g.add(Attention((*scores.shape[:-1], columns), a.dtype, (scores, values), safe=safe)), shape)
+        scores, causal = _without_causal_mask(g, scores)
+        mixed = Attention((*scores.shape[:-1], columns), dtype or a.dtype, (scores, values), causal, safe=safe)
+        return g.reshape(g.add(mixed), shape)
     repeated = right if g.is_as_released else g.remarks.get(("broadcast", right), right)
     if repeated.shape[-2:] == (depth, columns) and left.shape[:-2] == batch:  # As PyTorch has a strided input's weight.
         right = repeated
     if math.prod(right.shape[:-2]) == 1:
-        return g.reshape(product(g, g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns))), shape)
-    return g.reshape(product(g, left, right), shape)
+        return g.reshape(product(g, g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns)), dtype), shape)
+    return g.reshape(product(g, left, right, dtype), shape)
 
 
-def product(g: Graph, a: Node, b: Node) -> Node:
+def product(g: Graph, a: Node, b: Node, dtype: DType | None = None) -> Node:
     b, scale = quantised.scaled_by_column(g, quantised.as_stored(g, b))
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     operands = g.broadcast(a, (*batch, *a.shape[-2:])), g.broadcast(b, (*batch, *b.shape[-2:]))
-    result = g.add(Product((*batch, a.shape[-2], b.shape[-1]), a.dtype, operands))
+    result = g.add(Product((*batch, a.shape[-2], b.shape[-1]), dtype or a.dtype, operands))
     return g.map("mul", result, scale) if scale else result
+
+
+def _without_causal_mask(g: Graph, scores: Node) -> tuple[Node, bool]:
+    """And whether they had one. Each row keeps a score, beside which those that are masked weigh nothing."""
+    match scores:
+        case Map(function="select", operands=(mask, kept, dropped)) if not g.is_as_released:
+            row, column = own(scores.shape)[-2:]
+            if (number_of(dropped) or 0) <= _AS_GOOD_AS_MASKED and _edges(g, mask) == (column <= row, [], True):
+                return kept, True
+    return scores, False
 
 
 def _scores_of(g: Graph, weights: Node) -> tuple[Node | None, bool]:

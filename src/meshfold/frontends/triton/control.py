@@ -1,57 +1,27 @@
 """TTIR's program ids, branches and loops."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-
-import numpy as np
-from xdsl.ir import Block, Operation
+from xdsl.ir import Operation
 
 from meshfold.dtypes import i32
+from meshfold.frontends.lanes.loops import branches, counted, while_holding
+from meshfold.frontends.lanes.values import Data, Known, Symbolic
 from meshfold.frontends.triton.elementwise import select_pointer
-from meshfold.frontends.triton.lifter import Handler, Lifter, name_of, setting
-from meshfold.frontends.triton.memory import split_condition
-from meshfold.frontends.triton.values import Data, Known, Symbolic
+from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setting
 from meshfold.ir import tile
-from meshfold.ir.expr import FALSE, TRUE, Call, Expr, as_tables, ceil_div, expr, maximum, minimum, var
-from meshfold.ir.ranges import bounds, is_bounded
-from meshfold.ir.simplify import constant_of
-from meshfold.ir.verify import MAX_EXTENT
-
-Step = Callable[[list[Known]], list[Known]]
-"""A loop's body: the carried values in, and their next values out."""
-
-NumberedStep = Callable[[Expr, list[Known]], list[Known]]
-"""The same, given the number of the step too."""
-
-_MOST_UNROLLED = 64
-_STEPS_ON_TRIAL = 256
-"""Enough that an index which moves on only every few steps is not simplified away."""
-_FAR = 720720 << 12
-"""A step so late that an index's remainders no longer show. Every usual divisor divides it."""
+from meshfold.ir.expr import Expr, ceil_div, expr, maximum, var
 
 
-def _program_id(lifter: Lifter, op: Operation) -> Known:
+def _program_id(lifter: TtirLifter, op: Operation) -> Known:
     return lifter.symbolic(var(lifter.ids[setting(op, "axis")]), op.results[0])
 
 
-def _programs(lifter: Lifter, op: Operation) -> Known:
+def _programs(lifter: TtirLifter, op: Operation) -> Known:
     return lifter.constant(lifter.draft.extents[lifter.ids[setting(op, "axis")]], i32)
 
 
-def _branches(lifter: Lifter, condition: Known, sides: Sequence[Callable[[], list[Known]]]) -> list[list[Known] | None]:
-    """Both sides run, with the condition as a mask on their loads and stores. One never reached gives None."""
-    reached, guards, results = lifter.reached, lifter.guards, list[list[Known] | None]()
-    for test, side in zip((condition, lifter.apply("xor", condition, 1)), sides, strict=True):
-        known, data = split_condition(lifter, test)
-        lifter.reached, lifter.guards = reached & known, guards + data
-        results.append(None if lifter.reached == FALSE else side())
-    lifter.reached, lifter.guards = reached, guards
-    return results
-
-
-def _if(lifter: Lifter, op: Operation, condition: Known) -> list[Known]:
+def _if(lifter: TtirLifter, op: Operation, condition: Known) -> list[Known]:
     sides = [lambda region=region: lifter.run(region.block) if region.blocks else [] for region in op.regions]
-    taken, other = _branches(lifter, condition, sides)
+    taken, other = branches(lifter, condition, sides)
     if taken is None or other is None:
         return taken or other or []
     return [
@@ -62,20 +32,20 @@ def _if(lifter: Lifter, op: Operation, condition: Known) -> list[Known]:
     ]
 
 
-def _jump_if(lifter: Lifter, op: Operation, condition: Known, *passed: Known) -> list[Known]:
+def _jump_if(lifter: TtirLifter, op: Operation, condition: Known, *passed: Known) -> list[Known]:
     """An early return. What follows it runs once for each way of getting there."""
     split = len(op.successors[0].args)
     sides = zip(op.successors, (passed[:split], passed[split:]), strict=True)
-    _branches(lifter, condition, [lambda side=side: lifter.run(side[0], *side[1]) for side in sides])
+    branches(lifter, condition, [lambda side=side: lifter.run(side[0], *side[1]) for side in sides])
     return []
 
 
-def _jump(lifter: Lifter, op: Operation, *passed: Known) -> list[Known]:
+def _jump(lifter: TtirLifter, op: Operation, *passed: Known) -> list[Known]:
     lifter.run(op.successors[0], *passed)
     return []
 
 
-def _for(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
+def _for(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     start, end, stride = (lifter.index(bound, "a loop's bound") for bound in operands[:3])
     if not stride.is_const or stride.const < 1:
         raise lifter.refuse("a loop's step must be the same positive number in every program.")
@@ -89,10 +59,10 @@ def _for(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
     repeats = not (trips.is_const and trips.const <= 1)
     if program and repeats and _strides_over_grid(lifter, op, program, end, stride):
         return step(lifter.draft.extend_grid(program, hint, end.const), initial)
-    return _counted(lifter, op, hint, trips, initial, lambda number, state: step(start + number * stride, state))
+    return _named(op, counted(lifter, hint, trips, initial, lambda number, state: step(start + number * stride, state)))
 
 
-def _strides_over_grid(lifter: Lifter, op: Operation, program: str, end: Expr, stride: Expr) -> bool:
+def _strides_over_grid(lifter: TtirLifter, op: Operation, program: str, end: Expr, stride: Expr) -> bool:
     """Whether a persistent kernel's loop only stands in for more programs."""
     writes = ("tt.store", "tt.atomic_rmw")
     stores = [sum(name_of(each) in writes for each in root.walk()) for root in (op, lifter.function)]
@@ -107,189 +77,20 @@ def _strides_over_grid(lifter: Lifter, op: Operation, program: str, end: Expr, s
     return all(access.combine or counter.variables <= access.index[0].variables for access in accesses)
 
 
-def _while(lifter: Lifter, op: Operation, *operands: Known) -> list[Known]:
-    """Becomes a counted loop if its test compares counters with bounds. Else it is unrolled, if it can be."""
+def _while(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     before, after = (region.block for region in op.regions)
     if any(name_of(each) in ("tt.store", "tt.atomic_rmw") for each in before.walk()):
         raise lifter.refuse("the test of a `while` loop may not store.")
-
-    def step(state: list[Known]) -> list[Known]:
-        return lifter.run(after, *lifter.run(before, *state)[1:])
-
-    state, number = list(operands), var("while.step")
-    advances = _advances(lifter, state, step, set())
-    with lifter.on_trial():
-        marked = [
-            _advanced(each, advances[n] * number) if n in advances else _marked(each, n) for n, each in enumerate(state)
-        ]
-        test = lifter.try_index(lifter.run(before, *marked)[0])
-    if test is not None and (trips := _trips_until(test, str(number))) is not None and _is_unmarked(trips):
-        state = _counted(lifter, op, "i", lifter.simple(trips), state, lambda _, carried: step(carried))
-        return lifter.run(before, *state)[1:]
-    for _ in range(_MOST_UNROLLED):
-        condition, *passed = lifter.run(before, *state)
-        if lifter.number(condition) is None:
-            break
-        if not lifter.number(condition):
-            return passed
-        state = lifter.run(after, *passed)
-    lifter.source = op
-    raise lifter.refuse(
-        "the number of this `while` loop's steps cannot be told before it runs. Compare a counter, which "
-        "advances by a fixed amount, with a bound."
+    return _named(
+        op, while_holding(lifter, operands, lambda x: lifter.run(before, *x), lambda x: lifter.run(after, *x))
     )
 
 
-def _is_unmarked(value: Expr) -> bool:
-    return not any(name.startswith("carried.") for name in value.variables)
-
-
-def _trips_until(test: Expr, number: str) -> Expr | None:
-    """The first step at which `test` fails, if its terms are comparisons that can only come to fail."""
-    ends, gate = [], TRUE
-    for part in test.conjuncts():
-        margin = part.call.args[0] if part.call and part.call.op == "neg" else FALSE
-        rate = margin.coefficient(number)
-        if number not in part.variables:
-            gate &= part
-        elif rate > 0 and number not in (first := margin - var(number) * rate).variables:
-            ends.append(maximum(ceil_div(-first, rate), 0))
-        else:
-            return None
-    return minimum(*ends) * gate if ends else None
-
-
-def _marked(first: Known, number: int, scope: int = 0) -> Known:
-    """A stand-in for a carried value in some unknown step."""
-    if isinstance(first, Symbolic):
-        return replace(first, expr=var(f"carried.c{scope}_{number}"))
-    return replace(first, value=Block(arg_types=[first.value.type]).args[0])
-
-
-def _advanced(first: Known, by: Expr) -> Known:
-    assert isinstance(first, Symbolic)
-    return replace(first, expr=first.expr + by)
-
-
-def _advances(lifter: Lifter, initial: list[Known], step: Step, counters: set[str]) -> dict[int, Expr]:
-    """Runs the body on trial, to find the integers and pointers that advance by a fixed amount."""
-    for n, first in enumerate(initial):
-        if isinstance(first, Data) and (index := lifter.try_index(first)) is not None:
-            initial[n] = Symbolic(index, first.shape, first.dtype)
-    marked = [_marked(first, n, id(step)) for n, first in enumerate(initial)]
-    marks = {n: each for n, each in enumerate(marked) if isinstance(each, Symbolic)}
-    if not marks:
-        return {}
-    varying, advances = counters.union(*(mark.expr.variables for mark in marks.values())), {}
-    with lifter.on_trial():
-        results = step(marked)
-        following = {n: lifter.try_index(results[n]) for n in marks}
-    for n, mark in marks.items():
-        value, tensor = following[n], getattr(results[n], "tensor", "")
-        if value is not None and tensor == mark.tensor and varying.isdisjoint((value - mark.expr).variables):
-            advances[n] = value - mark.expr
-        elif mark.tensor:
-            raise lifter.refuse("a pointer that is carried round a loop must advance by the same amount each time.")
-    return advances
-
-
-def _counted(
-    lifter: Lifter,
-    op: Operation,
-    hint: str,
-    trips: Expr,
-    initial: list[Known],
-    step: NumberedStep,
-) -> list[Known]:
-    if trips.is_const and trips.const <= 1:
-        return step(expr(0), initial) if trips.const else initial
-    trips = trips * lifter.reached if trips.lookups else trips
-    axis = lifter.draft.new_axis(hint, max(1, _most(lifter, trips, initial, step)))
-    advances = _advances(lifter, initial, lambda state: step(var(axis), state), {axis})
-    others = [n for n in range(len(initial)) if n not in advances]
-
-    def state_at(number: Expr, carried: list[Known]) -> list[Known]:
-        held = dict(zip(others, carried, strict=True))
-        return [held[n] if n in held else _advanced(first, advances[n] * number) for n, first in enumerate(initial)]
-
-    def following(carried: list[Known]) -> list[Known]:
-        results = step(var(axis), state_at(var(axis), carried))
-        lifter.source = op
-        return [results[n] for n in others]
-
-    finals = state_at(trips, carry(lifter, axis, trips, [initial[n] for n in others], following))
-    for final, result in zip(finals, op.results, strict=False):
+def _named(op: Operation, finals: list[Known]) -> list[Known]:
+    for final, result in zip(finals, op.results, strict=True):
         if isinstance(final, Data):
             final.value.name_hint = result.name_hint
     return finals
-
-
-def _most(lifter: Lifter, trips: Expr, initial: list[Known], step: NumberedStep) -> int:
-    """A loop's greatest count. One that is loaded gets room to walk to the end of every dimension that it walks.
-
-    It also gets room for the longest dimension, and for the count that the data gives now.
-    """
-    if is_bounded(trips, lifter.draft.extents):
-        return bounds(trips, lifter.draft.extents)[1]
-    longest: int = max(size for array in lifter.arrays.values() for size in array.shape or (1,))
-    divisors = [atom.args[1].const for atom in _calls(trips) if atom.op == "//" and atom.args[1].const > 0]
-    room = max([-(-longest // max(divisors, default=1)), *_steps_to_ends(lifter, initial, step)])
-    value = lifter.draft.resolved(trips)
-    if not _is_unmarked(value):
-        return room
-    axes = sorted(value.variables)
-    lanes = dict(zip(axes, np.ix_(*(np.arange(lifter.draft.extents[axis]) for axis in axes)), strict=True))
-    counts = np.asarray(value.evaluate(lanes | as_tables({name: lifter.arrays[name] for name in value.tables})))
-    return int(counts.max(initial=room, where=counts <= MAX_EXTENT))
-
-
-def _steps_to_ends(lifter: Lifter, initial: list[Known], step: NumberedStep) -> Iterator[int]:
-    """For each access in a loop that keeps moving on, the steps after which it has left its dimension."""
-    axis, state = lifter.draft.new_axis("", _STEPS_ON_TRIAL), list(initial)
-    advances = _advances(lifter, state, lambda carried: step(var(axis), carried), {axis})
-    with lifter.on_trial() as block:
-        step(var(axis), [_advanced(x, advances[n] * var(axis)) if n in advances else x for n, x in enumerate(state)])
-    for access in (op.access.data for op in block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)):
-        offset, array = access.index[0].with_lookups(lambda *_: expr(0)), lifter.arrays[access.tensor]
-        origin = dict.fromkeys(offset.variables, 0)
-        distance = abs(offset.at(origin | {axis: _FAR}) - offset.at(origin)) * array.itemsize
-        pace = max(distance // _FAR, array.itemsize)
-        walked = [stride * size for stride, size in zip(array.strides, array.shape, strict=True) if stride <= pace]
-        if distance >= _FAR // _STEPS_ON_TRIAL:
-            yield -(-max(walked, default=0) * _FAR // distance)
-
-
-def _calls(value: Expr) -> list[Call]:
-    calls = [atom for atom, _ in value.terms if isinstance(atom, Call)]
-    return calls + [inner for call in calls for arg in call.args for inner in _calls(arg)]
-
-
-def carry(lifter: Lifter, axis: str, trips: Expr, initial: Sequence[Known], step: Step) -> list[Known]:
-    """Records a loop that carries values as data, and returns them as it leaves them."""
-    firsts = [_along_every_lane(lifter, first) for first in initial]
-    body = Block(
-        arg_types=[
-            tile.tile_type(tile.axes_of(first.value).union(filter(None, first.dims)), first.dtype) for first in firsts
-        ]
-    )
-    with lifter.within(body):
-        results = step([replace(first, value=argument) for first, argument in zip(firsts, body.args, strict=True)])
-        lined = [
-            lifter.line_up([result], first.shape, first.dims)[0][0]
-            for first, result in zip(firsts, results, strict=True)
-        ]
-        lifter.emit(tile.YieldOp([data.value for data in lined]))
-    loop = lifter.emit(tile.ForOp(axis, trips, [first.value for first in firsts], body))
-    return [replace(first, value=final) for first, final in zip(firsts, loop.final, strict=True)]
-
-
-def _along_every_lane(lifter: Lifter, first: Known) -> Data:
-    data = lifter.data(first)
-    sized = zip(data.dims, data.shape, strict=True)
-    dims = tuple(dim or (lifter.draft.new_axis("lane", size) if size > 1 else "") for dim, size in sized)
-    if (number := constant_of(data.value)) is None:
-        return replace(data, dims=dims)
-    return Data(lifter.emit(tile.ConstantOp(number, data.dtype, filter(None, dims))).result, data.shape, dims)
 
 
 HANDLERS: dict[str, Handler] = {

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from xdsl.ir import Operation
 
-from meshfold.dtypes import boolean, f32, i64, u8
-from meshfold.frontends.triton.lifter import Handler, Lifter, name_of, setting
-from meshfold.frontends.triton.values import Data, Known, Symbolic, parse_number, shape_of
-from meshfold.ir import functions, tile
-from meshfold.ir.expr import expr
+from meshfold.dtypes import boolean, f32
+from meshfold.frontends.lanes.integers import shifted_left, shifted_right, unsigned
+from meshfold.frontends.lanes.values import Data, Known, Symbolic
+from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, parse_number, setting, shape_of
+from meshfold.ir import functions
 
 _ARITH = {
     **{f"{name}{kind}": name for name in ("add", "sub", "mul") for kind in "if"},
@@ -63,12 +63,12 @@ def function_name(op: Operation) -> str:
     return name if name in FUNCTIONS else name.removesuffix("f").replace("fdivide", "divide")
 
 
-def function(lifter: Lifter, op: Operation, *operands: Known) -> Known:
+def function(lifter: TtirLifter, op: Operation, *operands: Known) -> Known:
     name, dtype = function_name(op), lifter.dtype(op.results[0]) if op.results else f32
     if name in functions.FUNCTIONS and functions.FUNCTIONS[name].gives_truth:  # libdevice gives it as an integer.
         return lifter.apply("copy", lifter.apply(name, *operands, dtype=boolean), dtype=dtype)
     if on_unsigned := _ON_UNSIGNED.get(name.removeprefix("arith.")):
-        widened = [_unsigned(lifter, operand) for operand in operands]
+        widened = [unsigned(lifter, operand) for operand in operands]
         return lifter.apply("copy", lifter.apply(on_unsigned, *widened), dtype=dtype)
     if name not in FUNCTIONS or ("rounding" in op.properties and setting(op, "rounding") != 1):
         raise lifter.refuse(f"Triton's {name} is not supported here. See docs/triton.md for what is.")
@@ -77,7 +77,7 @@ def function(lifter: Lifter, op: Operation, *operands: Known) -> Known:
     return lifter.apply(FUNCTIONS[name], *operands, dtype=dtype)
 
 
-def select_pointer(lifter: Lifter, condition: Known, *pointers: Known) -> Known:
+def select_pointer(lifter: TtirLifter, condition: Known, *pointers: Known) -> Known:
     one, other = (pointer for pointer in pointers if isinstance(pointer, Symbolic))
     if one.tensor != other.tensor:
         raise lifter.refuse(
@@ -87,63 +87,45 @@ def select_pointer(lifter: Lifter, condition: Known, *pointers: Known) -> Known:
     return replace(one, expr=other.expr + chosen * (one.expr - other.expr))
 
 
-def _unsigned(lifter: Lifter, value: Known) -> Known:
-    if value.dtype is boolean:
-        return value
-    if isinstance(value, Data) and isinstance(op := value.value.owner, tile.MapOp) and op.function.data == "copy":
-        (source,) = op.arguments
-        if tile.dtype_of(source) is u8 and value.dtype.is_integer:
-            return replace(value, value=source)
-    if value.dtype is i64:
-        raise lifter.refuse("unsigned arithmetic on 64 bits is not supported. Use int64.")
-    wide = lifter.apply("copy", value, dtype=i64)
-    return lifter.apply("and", wide, (1 << value.dtype.bits) - 1)
-
-
 def order_of(op: Operation) -> tuple[str, int] | None:
     """A comparison's function, and -1 if that takes the operands the other way round."""
     return _ORDERS.get(_PREDICATES[name_of(op)].get(setting(op, "predicate"), ""))
 
 
-def _compare(lifter: Lifter, op: Operation, *operands: Known) -> Known:
+def _compare(lifter: TtirLifter, op: Operation, *operands: Known) -> Known:
     if not (order := order_of(op)):
         raise lifter.refuse("this kind of comparison is not supported. Use <, <=, ==, !=, >= or >.")
     if name_of(op) == "arith.cmpi" and setting(op, "predicate") >= 6:
-        operands = tuple(_unsigned(lifter, operand) for operand in operands)
+        operands = tuple(unsigned(lifter, operand) for operand in operands)
     return lifter.apply(order[0], *operands[:: order[1]])
 
 
-def _shift(lifter: Lifter, op: Operation, value: Known, places: Known) -> Known:
+def _shift(lifter: TtirLifter, op: Operation, value: Known, places: Known) -> Known:
     f, dtype, count = lifter.apply, lifter.dtype(op.results[0]), lifter.number(places)
     if isinstance(value, Data) and value.as_bits and name_of(op) == "arith.shrui" and count == dtype.bits - 1:
         return f("copy", f("signbit", replace(value, as_bits=False), dtype=boolean), dtype=dtype)
-    if count is not None:
-        factor: Known = Symbolic(expr(1 << min(max(int(count), 0), 62)), (), i64)
-    else:
-        factor = f("pow", 2, f("max", f("copy", places, dtype=i64), 0))
-    wide = _unsigned(lifter, value) if name_of(op) == "arith.shrui" else f("copy", value, dtype=i64)
     if name_of(op) == "arith.shli":
-        return f("copy", f("mul", wide, factor), dtype=dtype)
-    return f("copy", f("quotient", f("sub", wide, f("and", wide, f("sub", factor, 1))), factor), dtype=dtype)
+        return shifted_left(lifter, value, places, dtype)
+    return shifted_right(lifter, unsigned(lifter, value) if name_of(op) == "arith.shrui" else value, places, dtype)
 
 
-def _constant(lifter: Lifter, op: Operation) -> Known:
+def _constant(lifter: TtirLifter, op: Operation) -> Known:
     text, result = setting(op, "value"), op.results[0]
     if "[" in text:
         raise lifter.refuse("a constant with differing elements is not supported.")
     return lifter.constant(parse_number(text, lifter.dtype(result)), lifter.dtype(result), shape_of(result))
 
 
-def _undefined(lifter: Lifter, op: Operation) -> Known:
+def _undefined(lifter: TtirLifter, op: Operation) -> Known:
     return lifter.constant(0, lifter.dtype(op.results[0]), shape_of(op.results[0]))
 
 
-def _clamp(lifter: Lifter, op: Operation, x: Known, low: Known, high: Known) -> Known:
+def _clamp(lifter: TtirLifter, op: Operation, x: Known, low: Known, high: Known) -> Known:
     prefix = "" if setting(op, "propagateNan") else "f"
     return lifter.apply(f"{prefix}min", lifter.apply(f"{prefix}max", x, low), high)
 
 
-def _bitcast(lifter: Lifter, op: Operation, value: Known) -> Known:
+def _bitcast(lifter: TtirLifter, op: Operation, value: Known) -> Known:
     """Triton reads and writes booleans as bytes, and takes the atomic maximum of floats on their bits."""
     dtype = lifter.dtype(op.results[0])
     if isinstance(value, Symbolic) and value.tensor:

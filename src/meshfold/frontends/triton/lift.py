@@ -7,9 +7,9 @@ from xdsl.ir import Operation
 
 from meshfold.dtypes import Array
 from meshfold.frontends.draft import Draft
+from meshfold.frontends.lanes.values import Symbolic
 from meshfold.frontends.triton import control, elementwise, memory, reductions, shapes
-from meshfold.frontends.triton.lifter import Handler, Lifter
-from meshfold.frontends.triton.values import Symbolic
+from meshfold.frontends.triton.lifter import Handler, TtirLifter
 from meshfold.ir.expr import expr
 
 _IGNORED = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return", "tt.print")
@@ -26,7 +26,7 @@ _HANDLERS: dict[str, Handler] = {
 
 def lift(function: Operation, arguments: Sequence[Any], arrays: Mapping[str, Array], grid: Sequence[int]) -> Draft:
     """Each of `arguments` is a number, or the name of one of the `arrays`."""
-    lifter = Lifter(function, (*grid, 1, 1)[:3], arrays, lambda name: _HANDLERS.get(name, elementwise.function))
+    lifter = TtirLifter(function, (*grid, 1, 1)[:3], arrays, lambda name: _HANDLERS.get(name, elementwise.function))
     body = function.regions[0].blocks[0]
     known = [
         Symbolic(expr(0), (), lifter.dtype(value), given)

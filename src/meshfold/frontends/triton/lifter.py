@@ -1,35 +1,20 @@
-"""The state of a symbolic run of TTIR, and the steps that all its operations are made of.
+"""The run of a TTIR function: what is known of each of its values, and how its operations and types are read."""
 
-Integers and pointers stay expressions. Each load gives its dimensions fresh axes, and an operation that
-lines two dimensions up makes their axes one. Tensors are still flat, and blocks are still the GPU's.
-"""
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from __future__ import annotations
-
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, TypeVar
-
+import numpy as np
 from xdsl.dialects.builtin import DenseArrayBase, FileLineColLoc, IntegerAttr, StringAttr, UnregisteredOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import Array, DType, as_dtype, boolean
-from meshfold.errors import Error
-from meshfold.frontends.draft import Draft
-from meshfold.frontends.indices import as_data, as_index, on_indices, overflows
-from meshfold.frontends.recompute import recomputation, recompute
-from meshfold.frontends.triton.values import Data, Known, Shape, Symbolic, element_name, element_of, lane, shape_of
-from meshfold.ir import tile
-from meshfold.ir.attributes import like
-from meshfold.ir.expr import TRUE, Expr, expr, var
-from meshfold.ir.ranges import simplify
-from meshfold.ir.simplify import constant_of
+from meshfold.dtypes import DTYPES, Array, DType, boolean, fp8
+from meshfold.frontends.lanes.lifter import Lifter
+from meshfold.frontends.lanes.values import Known, Shape, Symbolic
+from meshfold.ir.expr import Expr
 
-Op = TypeVar("Op", bound=Operation)
 Handler = Callable[..., Known | list[Known]]
-_COMPARISONS = ("lt", "le", "eq", "ne")
+_ELEMENTS = DTYPES | {"i1": boolean, "f8E4M3FN": fp8}
 
 
 def name_of(op: Operation) -> str:
@@ -43,11 +28,30 @@ def setting(op: Operation, key: str) -> Any:
     return held.value.data if isinstance(held, IntegerAttr) else held.data if isinstance(held, StringAttr) else held
 
 
-def _in_place(dims: Sequence[str]) -> dict[int, Expr]:
-    return {d: var(dim) for d, dim in enumerate(dims) if dim}
+def shape_of(value: SSAValue) -> Shape:
+    sizes = re.match(r"tensor<((?:\d+x)*)", str(value.type))
+    return tuple(map(int, re.findall(r"\d+", sizes[1]))) if sizes else ()
 
 
-class Lifter:
+def element_name(value: SSAValue) -> str:
+    return re.sub(r"^tensor<(\d+x)*|!tt\.ptr<|>+$", "", str(value.type))
+
+
+def element_of(value: SSAValue) -> DType | None:
+    return _ELEMENTS.get(element_name(value))
+
+
+def parse_number(text: str, dtype: DType) -> float:
+    if text in ("true", "false"):
+        return int(text == "true")
+    if not dtype.is_float:
+        return int(text, 0)
+    if text.startswith("0x"):
+        return float(np.array(int(text, 16), f"uint{dtype.bits}").view(dtype.numpy))
+    return float(text)
+
+
+class TtirLifter(Lifter):
     def __init__(
         self,
         function: Operation,
@@ -55,21 +59,9 @@ class Lifter:
         arrays: Mapping[str, Array],
         handler_of: Callable[[str], Handler],
     ) -> None:
-        self.function = self.source = function
-        self.arrays, self.handler_of = arrays, handler_of
-        self.block = Block()
-        self.draft = Draft(setting(function, "sym_name"), self.block, function.location)
-        self.ids = [self.draft.new_axis(f"program{axis}", count) for axis, count in enumerate(grid)]
-        self.draft.grid += self.ids
+        super().__init__(setting(function, "sym_name"), function, grid, arrays)
+        self.function, self.handler_of = function, handler_of
         self.known: dict[SSAValue, Known] = {}
-        self.reached = TRUE
-        """The condition under which the current operation runs."""
-        self.guards: tuple[Data, ...] = ()
-        """The part of that condition which is data."""
-        self.stores: list[str] = []
-        """The tensor of each store so far."""
-        self.stores_before: dict[Operation, int] = {}
-        """For each load, how many of those came before it."""
 
     def run(self, block: Block, *arguments: Known) -> list[Known]:
         """Returns the operands of the block's last operation."""
@@ -85,40 +77,6 @@ class Lifter:
         assert block.last_op
         return [self.known[operand] for operand in block.last_op.operands]
 
-    @contextmanager
-    def within(self, block: Block) -> Iterator[None]:
-        outer, self.block = self.block, block
-        yield
-        self.block = outer
-
-    @contextmanager
-    def on_trial(self) -> Iterator[Block]:
-        """Records into a block that is thrown away, and forgets what is learnt there."""
-        stores = len(self.stores)
-        with self.within(block := Block()), self.draft.on_trial():
-            yield block
-        del self.stores[stores:]
-
-    def emit(self, op: Op) -> Op:
-        self.block.add_op(like(self.source, op))
-        # The axes of one operation must never become one, even where a reduction hides some from what follows.
-        for inner in op.walk():
-            if isinstance(inner, tile.ValueOp):
-                self._keep_apart(tile.axes_of(*inner.operands, inner.result))
-        if isinstance(op, tile.LoadOp):
-            self.stores_before[op] = len(self.stores)
-        elif isinstance(op, tile.StoreOp):
-            self.stores.append(op.access.data.tensor)
-        return op
-
-    def _keep_apart(self, axes: Iterable[str]) -> None:
-        roots = tuple(sorted({self.root(axis) for axis in axes if axis}))
-        if len(roots) > 1 and all(roots != known for known, _ in self.draft.distinct):
-            self.draft.distinct.append((roots, self.source))
-
-    def refuse(self, message: str) -> Error:
-        return tile.refuse(self.source, message)
-
     def dtype(self, value: SSAValue) -> DType:
         if dtype := element_of(value):
             return dtype
@@ -126,177 +84,5 @@ class Lifter:
             f"the type {element_name(value)} is not supported. Use f32, f16, bf16, fp8, i8, u8, i32 or i64."
         )
 
-    def constant(self, number: float, dtype: DType, shape: Shape = ()) -> Known:
-        if not dtype.is_float:
-            return Symbolic(expr(int(number)), shape, dtype)
-        return Data(self.emit(tile.ConstantOp(float(number), dtype)).result, shape, ("",) * len(shape))
-
     def symbolic(self, value: Expr, like_value: SSAValue) -> Symbolic:
         return Symbolic(self.simple(value, shape_of(like_value)), shape_of(like_value), self.dtype(like_value))
-
-    def extents(self, shape: Shape) -> dict[str, int]:
-        return self.draft.extents | {lane(d): size for d, size in enumerate(shape)}
-
-    def simple(self, value: Expr, shape: Shape = ()) -> Expr:
-        return simplify(value, self.extents(shape))
-
-    def apply(self, function: str, *operands: Known | float, dtype: DType | None = None) -> Known:
-        """An element-wise function. Numbers take the type of the other operands, and scalars their shape."""
-        given = [each for each in operands if not isinstance(each, int | float)]
-        shape, common = max((each.shape for each in given), key=len), given[-1].dtype
-        known = [self.constant(each, dtype or common) if isinstance(each, int | float) else each for each in operands]
-        dtype = dtype or (boolean if function in _COMPARISONS else common)
-        symbolic = [each for each in known if isinstance(each, Symbolic)]
-        if any(each.tensor for each in symbolic):
-            raise self.refuse("pointers can only be offset, loaded from and stored to.")
-        if len(symbolic) == len(known):
-            # Expressions do not wrap round, so what overflows its type is computed as data.
-            found = on_indices(function, [each.expr for each in symbolic], dtype, self.extents(shape))
-            if found is not None and not overflows(found, dtype, self.extents(shape)):
-                return Symbolic(found, shape, dtype)
-        condition, fill = known[0], self.number(known[-1])
-        if function == "select" and isinstance(condition, Symbolic) and fill is not None and not condition.expr.lookups:
-            (keep,), dims = self.on_axes([condition.expr], shape)
-            (kept,), dims = self.line_up([known[1]], shape, dims)
-            return Data(self.emit(tile.MaskOp(kept.value, keep, fill)).result, shape, dims)
-        data, dims = self.line_up(known, shape)
-        return Data(self.emit(tile.MapOp(function, [each.value for each in data], dtype)).result, shape, dims)
-
-    def data(self, known: Known) -> Data:
-        if isinstance(known, Data):
-            if known.as_bits:
-                raise self.refuse("reinterpreting a float's bits is not supported.")
-            return known
-        (index,), dims = self.on_axes([known.expr], known.shape)
-        tables = {name: as_dtype(self.arrays[name].dtype) for name in index.tables}
-        value = as_data(index, known.dtype, tables, self.emit)
-        self.draft.origins[value] = index
-        return Data(value, known.shape, dims)
-
-    def try_index(self, known: Known) -> Expr | None:
-        """Integers that were loaded become lookups."""
-        if isinstance(known, Symbolic):
-            return known.expr
-        found = None if known.as_bits else as_index(known.value, {}, self.draft.extents, self.draft.origins)
-        lanes = {self.root(dim): var(lane(d)) for d, dim in enumerate(known.dims) if dim}
-        return None if found is None else self.draft.resolved(found).substitute(lanes)
-
-    def index(self, known: Known, role: str) -> Expr:
-        if (found := self.try_index(known)) is None:
-            raise self.refuse(
-                f"{role} here comes from floats, from a reduction or from a value carried round a loop, which is not "
-                "supported. Store it as integers in one kernel, and load it in the next."
-            )
-        return found
-
-    def number(self, known: Known) -> float | None:
-        if isinstance(known, Data):
-            return constant_of(known.value)
-        return known.expr.const if known.expr.is_const else None
-
-    def on_axes(self, exprs: Sequence[Expr], shape: Shape) -> tuple[list[Expr], tuple[str, ...]]:
-        used = frozenset().union(*(each.variables for each in exprs))
-        dims = tuple(self.draft.new_axis("lane", size) if lane(d) in used else "" for d, size in enumerate(shape))
-        return [each.substitute({lane(d): var(dim) for d, dim in enumerate(dims) if dim}) for each in exprs], dims
-
-    def varying(self, known: Known, *dimensions: int) -> Data:
-        """As data with an axis along each of these dimensions, whose lanes are about to be counted."""
-        data = self.data(known)
-        added = {d: self.draft.new_axis("lane", data.shape[d]) for d in dimensions if not data.dims[d]}
-        if not added:
-            return data
-        everywhere = self.emit(tile.ConstantOp(1, boolean, added.values())).result
-        same = self.emit(tile.MapOp("select", [everywhere, data.value, data.value], data.dtype))
-        return Data(same.result, data.shape, tuple(added.get(d, dim) for d, dim in enumerate(data.dims)))
-
-    def root(self, axis: str) -> str:
-        return str(self.draft.resolved(var(axis)))
-
-    def moved(self, known: Known, positions: Sequence[Expr], shape: Shape) -> Known:
-        """A value of `shape` whose lanes are those of `known` at `positions`, which are given in its lanes."""
-        if isinstance(known, Symbolic):
-            moved = known.expr.substitute({lane(d): at for d, at in enumerate(positions)})
-            return replace(known, expr=self.simple(moved, shape), shape=shape)
-        wanted = {d: self.simple(at, shape) for d, at in enumerate(positions) if known.dims[d]}
-        lanes = {var(lane(d)): d for d, size in enumerate(shape)}
-        places = {
-            lanes[at]: known.dims[d] for d, at in wanted.items() if at in lanes and shape[lanes[at]] == known.shape[d]
-        }
-        if len(places) == len(wanted):
-            return replace(known, shape=shape, dims=tuple(places.get(d, "") for d in range(len(shape))))
-        targets, dims = self.on_axes(list(wanted.values()), shape)
-        return Data(self.recomputed(known, dict(zip(wanted, targets, strict=True))), shape, dims)
-
-    def recomputed(self, data: Data, positions: Mapping[int, Expr]) -> SSAValue:
-        if not self._can_recompute(data, positions):
-            raise self.refuse(
-                "this moves data between lanes, which works only for a value that can be computed again from "
-                "its loads: not one that is carried round a loop, or whose tensor has been stored to since."
-            )
-        return recompute(data.value, self._by_axis(data, positions), self.emit)
-
-    def afresh(self, data: Data) -> Data:
-        """The same values along axes of their own."""
-        dims = tuple(dim and self.draft.new_axis("lane", size) for dim, size in zip(data.dims, data.shape, strict=True))
-        return Data(self.recomputed(data, _in_place(dims)), data.shape, dims)
-
-    def _by_axis(self, data: Data, positions: Mapping[int, Expr]) -> dict[str, Expr]:
-        by_root = {self.root(data.dims[d]): at for d, at in positions.items()}
-        return {axis: by_root[root] for axis in self.draft.extents if (root := self.root(axis)) in by_root}
-
-    def _can_recompute(self, data: Data, positions: Mapping[int, Expr]) -> bool:
-        ops = recomputation(data.value, self._by_axis(data, positions))
-        loads = (load for op in ops or () for load in tile.find(op, tile.LoadOp))
-        stale = (load.access.data.tensor in self.stores[self.stores_before.get(load, 0) :] for load in loads)
-        return ops is not None and not any(stale)
-
-    def line_up(
-        self,
-        operands: Sequence[Known],
-        shape: Shape,
-        fixed: tuple[str, ...] = (),
-        places: Sequence[Sequence[int]] | None = None,
-    ) -> tuple[list[Data], tuple[str, ...]]:
-        """The operands, and the axes that they share along the dimensions of `shape`, with those of `fixed`.
-
-        `places` says which of those each operand's dimensions are. An operand whose axis would have to be two
-        different ones, as in `x[:, None] - x[None, :]`, is computed again along new axes.
-        """
-        data = [self.data(each) for each in operands]
-        places = places or [range(len(each.dims)) for each in data]
-
-        def columns(fresh: Sequence[int]) -> tuple[list[Data], list[list[str]]]:
-            lined = [self.afresh(each) if number in fresh else each for number, each in enumerate(data)]
-            found = [[dim] if dim else [] for dim in fixed or ("",) * len(shape)]
-            for each, place in zip(lined, places, strict=True):
-                for dim, d in zip(each.dims, place, strict=True):
-                    found[d] += [dim] if dim else []
-            return lined, found
-
-        def will_do(fresh: Sequence[int]) -> bool:
-            if not fresh:
-                return not self._clashes(columns(())[1])
-            if not all(self._can_recompute(data[n], _in_place(data[n].dims)) for n in fresh):
-                return False
-            with self.on_trial():
-                return not self._clashes(columns(fresh)[1])
-
-        numbers = range(len(data))[::-1]
-        for fresh in (each for count in range(len(data) + 1) for each in itertools.combinations(numbers, count)):
-            if will_do(fresh):
-                lined, found = columns(fresh)
-                self._keep_apart(dims := tuple(map(self.draft.unite, found)))
-                return lined, dims
-        raise self.refuse(
-            "one dimension of a value is used along two dimensions of another. Load it twice, if it is loaded."
-        )
-
-    def _clashes(self, columns: list[list[str]]) -> bool:
-        """Whether making each column one axis would join two dimensions of some value."""
-        roots = [{self.root(axis) for axis in column} for column in columns]
-        joined = {root: str(number) for number, column in enumerate(roots) for root in column}
-        if len(joined) < sum(map(len, roots)):
-            return True
-        known = {dims for dims, _ in self.draft.distinct} if any(len(column) > 1 for column in roots) else ()
-        after = ([joined.get(root, root) for root in map(self.root, filter(None, dims))] for dims in known)
-        return any(len(set(axes)) < len(axes) for axes in after)

@@ -1,112 +1,45 @@
 """TTIR's pointers, loads, stores and atomics."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
-from meshfold.dtypes import as_dtype, boolean, i8, u8
-from meshfold.frontends.triton.lifter import Handler, Lifter, setting
-from meshfold.frontends.triton.values import Data, Known, Symbolic
-from meshfold.ir import tile
-from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE, Expr
-from meshfold.ir.functions import identity
+from meshfold.frontends.lanes import memory
+from meshfold.frontends.lanes.values import Data, Known, Symbolic
+from meshfold.frontends.triton.lifter import Handler, TtirLifter, setting
 
 _ATOMICS = {4: "add", 5: "add", 6: "max", 7: "min"}
 _ATOMICS_ON_BITS = {6: "max", 9: "max", 7: "min", 8: "min"}
 """By Triton's numbers. It takes a float's maximum as two atomics on its bits, masked by its sign."""
 
 
-class _Site(NamedTuple):
-    access: Access
-    dims: tuple[str, ...]
-    guard: Known | None
-    """The part of the mask that is data. The access then only keeps within its tensor."""
-
-
-def split_condition(lifter: Lifter, condition: Known) -> tuple[Expr, tuple[Data, ...]]:
-    """The terms of a conjunction that are expressions, and those that are data."""
-    if (whole := lifter.try_index(condition)) is not None:
-        return whole, ()
-    assert isinstance(condition, Data)
-    op = condition.value.owner
-    if not isinstance(op, tile.MapOp) or op.function.data != "and":
-        return TRUE, (condition,)
-    (one, first), (other, second) = (split_condition(lifter, _part(lifter, condition, each)) for each in op.arguments)
-    return one & other, first + second
-
-
-def _part(lifter: Lifter, whole: Data, value: SSAValue) -> Data:
-    axes = set(map(lifter.root, tile.axes_of(value)))
-    return Data(value, whole.shape, tuple(dim if dim and lifter.root(dim) in axes else "" for dim in whole.dims))
-
-
-def _site(lifter: Lifter, pointer: Symbolic, mask: Known | None, on_bits: bool = False) -> _Site:
-    array = lifter.arrays[pointer.tensor]
-    held = as_dtype(array.dtype)
-    is_byte = pointer.dtype is i8 and held in (boolean, u8)  # Triton's integers have no sign of their own.
-    if held is not pointer.dtype and not is_byte and not on_bits:
-        raise lifter.refuse(f"{pointer.tensor} holds {held}, and is used as {pointer.dtype}. Pass a view of that type.")
-    valid, guards = split_condition(lifter, mask) if mask else (TRUE, ())
-    guard: Known | None = None
-    for term in (*guards, *lifter.guards):
-        guard = lifter.apply("and", guard, term) if guard else term
-    if guard:
-        reach = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
-        valid &= lifter.simple((pointer.expr >= 0) & (pointer.expr <= reach // array.itemsize), pointer.shape)
-    (offset, valid), dims = lifter.on_axes([pointer.expr, lifter.reached & valid], pointer.shape)
-    return _Site(Access(pointer.tensor, (offset,), valid), dims, guard)
-
-
-def _offset(lifter: Lifter, op: Operation, pointer: Symbolic, offset: Known) -> Known:
+def _offset(lifter: TtirLifter, op: Operation, pointer: Symbolic, offset: Known) -> Known:
     return replace(pointer, expr=pointer.expr + lifter.index(offset, "an address"))
 
 
-def _read(lifter: Lifter, pointer: Symbolic, site: _Site, fill: float = 0.0) -> Known:
-    load = lifter.emit(tile.LoadOp(replace(site.access, fill=fill), as_dtype(lifter.arrays[pointer.tensor].dtype)))
-    loaded = Data(load.result, pointer.shape, site.dims)
-    return loaded if loaded.dtype is pointer.dtype else lifter.apply("copy", loaded, dtype=pointer.dtype)
+def _load(lifter: TtirLifter, op: Operation, pointer: Symbolic, *masking: Known) -> Known:
+    return memory.load(lifter, pointer, *masking)
 
 
-def _load(
-    lifter: Lifter, op: Operation, pointer: Symbolic, mask: Known | None = None, other: Known | None = None
-) -> Known:
-    site, fill = _site(lifter, pointer, mask), 0.0 if other is None else lifter.number(other)
-    loaded = _read(lifter, pointer, site, fill or 0.0)
-    if mask and (site.guard or fill is None):
-        return lifter.apply("select", mask, loaded, other or 0)
-    return loaded
-
-
-def _store(lifter: Lifter, op: Operation, pointer: Symbolic, value: Known, mask: Known | None = None) -> list[Known]:
-    site = _site(lifter, pointer, mask)
-    if site.guard:
-        if site.access.tables:
-            raise lifter.refuse("a store whose address is loaded cannot also be masked by floats or by a reduction.")
-        # The lanes that are masked off write back what they find.
-        value, lifter.draft.in_order = lifter.apply("select", site.guard, value, _read(lifter, pointer, site)), True
-    (data,), _ = lifter.line_up([value], pointer.shape, site.dims)
-    lifter.emit(tile.StoreOp(data.value, site.access))
+def _store(
+    lifter: TtirLifter, op: Operation, pointer: Symbolic, value: Known, mask: Known | None = None
+) -> list[Known]:
+    memory.store(lifter, pointer, value, mask)
     return []
 
 
-def _atomic(lifter: Lifter, op: Operation, pointer: Symbolic, value: Known, mask: Known | None = None) -> Known:
-    on_bits = isinstance(value, Data) and value.as_bits
-    site = _site(lifter, pointer, mask, on_bits)
-    combine = (_ATOMICS_ON_BITS if on_bits else _ATOMICS).get(setting(op, "atomic_rmw_op"))
-    if not combine or (on_bits and not site.guard):
+def _atomic(lifter: TtirLifter, op: Operation, pointer: Symbolic, value: Known, mask: Known | None = None) -> Known:
+    combine = _ATOMICS.get(setting(op, "atomic_rmw_op"))
+    if isinstance(value, Data) and value.as_bits:
+        is_by_sign = mask and memory.split_condition(lifter, mask)[1]
+        combine = _ATOMICS_ON_BITS.get(setting(op, "atomic_rmw_op")) if is_by_sign else None
+        pointer, value = replace(pointer, dtype=value.dtype), replace(value, as_bits=False)
+    if not combine:
         raise lifter.refuse("of the atomics, only add, max and min are supported.")
     if op.results[0].first_use:
         raise lifter.refuse("the value that an atomic returns depends on the order of programs, so it cannot be used.")
-    if isinstance(value, Data):
-        value = replace(value, as_bits=False)
-    if site.guard:
-        value = lifter.apply("select", site.guard, value, identity(combine, value.dtype))
-    repeated = [d for d, size in enumerate(pointer.shape) if size > 1 and not site.dims[d]]
-    (data,), _ = lifter.line_up([lifter.varying(value, *repeated)], pointer.shape, site.dims)
-    lifter.emit(tile.StoreOp(data.value, replace(site.access, combine=combine)))
-    return data
+    memory.combine_into(lifter, pointer, combine, value, mask)
+    return value
 
 
 HANDLERS: dict[str, Handler] = {"tt.addptr": _offset, "tt.load": _load, "tt.store": _store, "tt.atomic_rmw": _atomic}

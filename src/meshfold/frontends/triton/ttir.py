@@ -28,6 +28,9 @@ from meshfold.frontends.launching import is_tensor
 _TRITON = str(Path(triton.__file__).parent)
 _POINTEES = {"f32": "fp32", "f16": "fp16", "fp8": "fp8e4nv", "bool": "u1"}
 
+stands_for: dict[tuple[str, int], tuple[str, int]] = {}
+"""For a file and line of generated Triton, those that the user wrote."""
+
 
 def trace(function: Any, signature: dict[str, Any], arguments: Mapping[str, Any]) -> Operation:
     """The `tt.func` of a launch. Its arguments are those of `runtime_arguments`."""
@@ -136,7 +139,9 @@ def _plain(text: str) -> str:
 
     @cache
     def users_line(location: str) -> str:
-        if direct := re.fullmatch(r'"(.*)":\d+:\d+', location):
+        if direct := re.fullmatch(r'"(.*)":(\d+):\d+', location):
+            if origin := stands_for.get((direct[1], int(direct[2]))):
+                return f'"{origin[0]}":{origin[1]}:0'
             return "" if direct[1].startswith(_TRITON) else location
         return next(filter(None, (users_line(aliases[inner]) for inner in re.findall(r"#loc\d*", location))), "")
 

@@ -1,0 +1,49 @@
+"""Arithmetic on integers that `tile.map` has no function for."""
+
+from dataclasses import replace
+
+from meshfold.dtypes import DType, boolean, i64, u8
+from meshfold.frontends.lanes.lifter import Lifter
+from meshfold.frontends.lanes.values import Data, Known, Symbolic
+from meshfold.ir import tile
+from meshfold.ir.expr import expr
+
+
+def unsigned(lifter: Lifter, value: Known) -> Known:
+    if value.dtype is boolean:
+        return value
+    if isinstance(value, Data) and isinstance(op := value.value.owner, tile.MapOp) and op.function.data == "copy":
+        (source,) = op.arguments
+        if tile.dtype_of(source) is u8 and value.dtype.is_integer:
+            return replace(value, value=source)
+    if value.dtype is i64:
+        raise lifter.refuse("unsigned arithmetic on 64 bits is not supported. Use int64.")
+    wide = lifter.apply("copy", value, dtype=i64)
+    return lifter.apply("and", wide, (1 << value.dtype.bits) - 1)
+
+
+def _power_of_two(lifter: Lifter, places: Known) -> Known:
+    if (count := lifter.number(places)) is not None:
+        return Symbolic(expr(1 << min(max(int(count), 0), 62)), (), i64)
+    return lifter.apply("pow", 2, lifter.apply("max", lifter.apply("copy", places, dtype=i64), 0))
+
+
+def shifted_left(lifter: Lifter, value: Known, places: Known, dtype: DType) -> Known:
+    f = lifter.apply
+    return f("copy", f("mul", f("copy", value, dtype=i64), _power_of_two(lifter, places)), dtype=dtype)
+
+
+def shifted_right(lifter: Lifter, value: Known, places: Known, dtype: DType) -> Known:
+    f, factor = lifter.apply, _power_of_two(lifter, places)
+    wide = f("copy", value, dtype=i64)
+    return f("copy", f("quotient", f("sub", wide, f("and", wide, f("sub", factor, 1))), factor), dtype=dtype)
+
+
+def floor_divided(lifter: Lifter, a: Known, b: Known) -> tuple[Known, Known]:
+    """As Python's `divmod`."""
+    f, shape = lifter.apply, max(a.shape, b.shape, key=len)
+    if isinstance(a, Symbolic) and isinstance(b, Symbolic):
+        quotient, rest = (lifter.simple(each, shape) for each in (a.expr // b.expr, a.expr % b.expr))
+        return Symbolic(quotient, shape, a.dtype), Symbolic(rest, shape, a.dtype)
+    remainder = f("remainder", f("add", f("remainder", a, b), b), b)
+    return f("quotient", f("sub", a, remainder), b), remainder

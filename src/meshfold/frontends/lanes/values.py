@@ -1,0 +1,48 @@
+"""What the lifter knows of a value: an expression of where it stands, or data."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from meshfold.dtypes import DType
+from meshfold.ir import tile
+from meshfold.ir.expr import Expr, var
+
+Shape = tuple[int, ...]
+
+
+def lane(dimension: int) -> str:
+    """The variable for a position along one dimension of a block."""
+    return f"lane.d{dimension}"
+
+
+def lanes(shape: Shape) -> list[Expr]:
+    return [var(lane(d)) for d in range(len(shape))]
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """Integers, conditions, or pointers into `tensor`, in terms of program ids, counters, lanes and lookups."""
+
+    expr: Expr
+    shape: Shape
+    dtype: DType
+    tensor: str = ""
+
+
+@dataclass(frozen=True)
+class Data:
+    """A value of the Kernel, with the axis along each dimension, or '' where it does not vary."""
+
+    value: SSAValue
+    shape: Shape
+    dims: tuple[str, ...]
+    as_bits: bool = False
+    """Whether the source sees these floats as integers. Only their sign can then be asked for."""
+
+    @property
+    def dtype(self) -> DType:
+        return tile.dtype_of(self.value)
+
+
+Known = Symbolic | Data
