@@ -6,46 +6,17 @@ Needs the `conformance` extra. Exits 1 if any kernel gives wrong values; a refus
 The last column says whether every launch of a case can be written as Metalium.
 """
 
-import importlib
 import runpy
 import sys
 import tempfile
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton  # noqa: F401  (mf.on takes over its launches only once it is imported)
-
-import meshfold as mf
-from meshfold.driver.model import Model
-from meshfold.ir.module import Launch, Module, variables_for
-from meshfold.search.module import PlannedModule, plan_memory
-from meshfold.search.result import PlannedLaunch
-
-TOLERANCE = 2**-13
-"""Of the largest expected value: a few chained sums of some hundred f32 terms, each addition off by 2**-24."""
-
-
-class Case(NamedTuple):
-    name: str
-    theirs: Callable
-    reference: Callable
-    inputs: tuple
-    backward: bool = False
-
-
-def normal(*shape: int) -> torch.Tensor:
-    return torch.randn(*shape)
-
-
-def imported(path: str) -> Callable:
-    module, _, name = path.partition(":")
-    return getattr(importlib.import_module(module), name)
+from kernel_cases import Case, imported, normal, outcomes, print_table, selected
 
 
 def liger(module: str, function: str, reference: Callable, *inputs: object, backward: bool = True) -> Case:
@@ -145,85 +116,12 @@ def helion_cases() -> Iterator[Case]:
         yield Case(f"helion {name}", partial(generated, name), reference, tuple(inputs))
 
 
-def prepared(case: Case, dtype: torch.dtype) -> list:
-    return [
-        each.to(dtype, copy=True).requires_grad_(case.backward)
-        if torch.is_tensor(each) and each.is_floating_point()
-        else each
-        for each in case.inputs
-    ]
-
-
-def as_tuple(results: object) -> tuple:
-    return results if isinstance(results, tuple) else (results,)
-
-
-def verdict(got: list, expected: list) -> str:
-    pairs = [(one, other) for one, other in zip(got, expected, strict=False) if one is not None]
-    close = (
-        (one.double().reshape(other.shape) - other).abs().max() <= TOLERANCE * other.abs().max() for one, other in pairs
-    )
-    return "right" if pairs and all(close) else "WRONG"
-
-
-def emission(launches: Sequence[PlannedLaunch]) -> str:
-    """Each is emitted alone, as these packages' host functions compute between launches."""
-    for planned in launches:
-        kernel = planned.problem.kernel
-        variables = variables_for(kernel.tensors, {}, [])
-        module = Module(kernel.title.data, kernel.tensors, variables, [Launch.by_name(kernel)])
-        memory = plan_memory(module, planned.problem.transfers.storage, {})
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                Model(PlannedModule(module, planned.problem.machine, memory, (planned,))).emit("metalium", folder)
-        except mf.Error as error:
-            return f"not emitted: {str(error).splitlines()[0].rpartition('site-packages/')[2]}"
-    return "emitted" if launches else "not emitted"
-
-
-def outcomes(case: Case) -> Iterator[tuple[str, list[str], str, str]]:
-    """For each direction: the kernels that ran, how it went, and whether they emit."""
-    ours, exact = prepared(case, torch.float32), prepared(case, torch.float64)
-    expected = as_tuple(case.reference(*exact))
-    seeds = [torch.randn(each.shape) for each in expected]
-    results: list = []
-
-    def forward() -> str:
-        results.extend(as_tuple(case.theirs(*(x * 1 if getattr(x, "requires_grad", 0) else x for x in ours))))
-        return verdict(results, list(expected))
-
-    def backward() -> str:
-        torch.autograd.backward(results[: len(seeds)], [seed.clone() for seed in seeds])
-        torch.autograd.backward(expected, [seed.double() for seed in seeds])
-        return verdict(*([getattr(each, "grad", None) for each in side] for side in (ours, exact)))
-
-    for direction in (forward, backward)[: 1 + case.backward]:
-        with mf.on("wormhole", set={"chip.array.shape": [2, 2]}) as launches:
-            try:
-                outcome = direction() if results or direction is forward else "refused: it needs the forward pass"
-            except mf.Error as error:
-                outcome = f"refused: {str(error).rpartition('site-packages/')[2]}"
-        yield (
-            direction.__name__,
-            list(dict.fromkeys(launch.plan.kernel for launch in launches)),
-            outcome,
-            emission(launches),
-        )
-
-
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.autograd.set_multithreading_enabled(False)
-    counts, names = Counter(), sys.argv[1:]
-    print("| Case | Pass | Kernels | Result | Metalium |\n|---|---|---|---|---|")
-    for case in (*liger_cases(), *fla_cases(), *helion_cases()):
-        for direction, kernels, outcome, emitted in (
-            outcomes(case) if not names or set(case.name.split()) & set(names) else ()
-        ):
-            print(f"| {case.name} | {direction} | {', '.join(kernels)} | {outcome} | {emitted} |", flush=True)
-            counts.update(each.partition(":")[0] for each in (outcome, emitted))
-    print("\n" + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    cases = (*liger_cases(), *fla_cases(), *helion_cases())
+    counts = print_table(selected(cases, sys.argv[1:]), outcomes)
     sys.exit(bool(counts["WRONG"]))
 
 
