@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import triton
 from kernel_cases import Case, normal
+from triton.runtime.interpreter import InterpretedFunction
 
 from production.loader import load
 from production.philox import philox, uniform
@@ -30,6 +31,8 @@ GIVEN = {
 
 def operators(file: str) -> ModuleType:
     os.environ["GEMS_VENDOR"] = "nvidia"  # whose block sizes to use
+    if triton.knobs.runtime.interpret:  # whose functions the generator of pointwise kernels would turn away
+        load("flag_gems.utils.pointwise_dynamic", NEEDED, GIVEN).JITFunction = InterpretedFunction
     return load(f"flag_gems.ops.{file}", NEEDED, GIVEN)
 
 
@@ -64,7 +67,7 @@ def cases() -> Iterator[Case]:
     x, y, weight, bias = normal(13, 100), normal(13, 100), normal(100), normal(100)
     yield gems("add", torch.add, normal(3, 13, 100), normal(13, 1))
     yield gems("gelu", F.gelu, x)
-    yield gems("where_self", torch.where, x > 0, x, y, file="where")
+    yield gems("where_inner", torch.where, x > 0, x, y, file="where")  # its host function insists on a GPU
 
     yield gems("sum", torch.sum, normal(37, 333))
     yield gems("sum_dim", torch.sum, normal(3, 37, 21), [1], file="sum")

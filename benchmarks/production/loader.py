@@ -28,7 +28,7 @@ class Absent:
     def __getattr__(self, name: str) -> "Absent":
         if name.startswith("__"):
             raise AttributeError(name)
-        return Absent()
+        return No() if name.startswith(("is_", "has_", "supports_")) else Absent()
 
     def __call__(self, *args: object, **keywords: object) -> object:
         is_decorating = len(args) == 1 and (inspect.isfunction(args[0]) or inspect.isclass(args[0]))
@@ -44,6 +44,13 @@ class Absent:
         return self
 
     __or__ = __ror__ = __getitem__ = _in_annotation
+
+
+class No(Absent):
+    """A question whose answer may be passed to a kernel, and so must be a true bool."""
+
+    def __call__(self, *args: object, **keywords: object) -> bool:
+        return False
 
 
 @dataclass

@@ -25,6 +25,7 @@ NEEDED = (
     "vllm.v1.worker.gpu.spec_decode.draft_logits",
 )
 GIVEN = {
+    "vllm.config.cache": {"get_kv_cache_dtype_handler": lambda dtype: None},
     "vllm.triton_utils": {
         "triton": triton,
         "tl": tl,
@@ -33,7 +34,7 @@ GIVEN = {
         "use_tensor_descriptor": lambda *_: False,
     },
     # A platform that is no vendor's gets the portable Triton path of each host function.
-    "vllm.platforms": {"current_platform": Absent(fp8_dtype=lambda: FP8, is_arch_support_pdl=lambda: False)},
+    "vllm.platforms": {"current_platform": Absent(fp8_dtype=lambda: FP8)},
     "vllm.model_executor.layers.fused_moe.utils": {"resolve_moe_use_td": lambda: False},
     "vllm.model_executor.layers.quantization.utils.quant_utils": {"get_fp8_min_max": lambda: (-FP8_MAX, FP8_MAX)},
     "vllm.utils.platform_utils": {
