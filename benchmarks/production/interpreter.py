@@ -12,7 +12,13 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.interpreter import ASTTransformer, InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import (
+    ASTTransformer,
+    GridExecutor,
+    InterpretedFunction,
+    InterpreterBuilder,
+    TensorHandle,
+)
 from triton.runtime.jit import JITFunction
 
 from production.serving import FP8
@@ -93,6 +99,12 @@ def supply_compiler_attributes() -> None:
     tl.dtype.value = property(lambda dtype: dtype)
 
 
+def leave_arguments_in_place() -> None:
+    """They are on the CPU already, and the interpreter cannot copy the views that FlagGems passes for tensors."""
+    GridExecutor._init_args_hst = lambda executor, args, keywords: (args, keywords)
+    GridExecutor._restore_args_dev = lambda *args: None
+
+
 @contextmanager
 def interpreted() -> Iterator[list]:
     """Needs TRITON_INTERPRET=1 from before Triton's import. Gives no launches, as meshfold plans none."""
@@ -101,6 +113,7 @@ def interpreted() -> Iterator[list]:
     keep_masks_boolean()
     round_fp8_to_nearest()
     supply_compiler_attributes()
+    leave_arguments_in_place()
     # Timing needs a GPU. When all configurations tie, the first wins.
     Autotuner._bench = lambda *args, **keywords: [0.0, 0.0, 0.0]
     yield []
