@@ -31,6 +31,8 @@ GIVEN = {
 
 def operators(file: str) -> ModuleType:
     os.environ["GEMS_VENDOR"] = "nvidia"  # whose block sizes to use
+    # The generator of pointwise kernels can do without block pointers, which Triton 3.9 no longer has.
+    load("flag_gems.utils.codegen_config_utils", NEEDED, GIVEN).get_codegen_config().prefer_block_pointer = False
     if triton.knobs.runtime.interpret:  # whose functions the generator of pointwise kernels would turn away
         load("flag_gems.utils.pointwise_dynamic", NEEDED, GIVEN).JITFunction = InterpretedFunction
     return load(f"flag_gems.ops.{file}", NEEDED, GIVEN)
