@@ -105,6 +105,17 @@ def leave_arguments_in_place() -> None:
     GridExecutor._restore_args_dev = lambda *args: None
 
 
+def show_language_to_helpers() -> None:
+    """The interpreter insists on finding it among a helper's globals, even if the helper only adds."""
+    call = InterpretedFunction.__call__
+
+    def called(function, *args, **keywords):
+        function.fn.__globals__.setdefault("tl", tl)
+        return call(function, *args, **keywords)
+
+    InterpretedFunction.__call__ = called
+
+
 @contextmanager
 def interpreted() -> Iterator[list]:
     """Needs TRITON_INTERPRET=1 from before Triton's import. Gives no launches, as meshfold plans none."""
@@ -114,6 +125,7 @@ def interpreted() -> Iterator[list]:
     round_fp8_to_nearest()
     supply_compiler_attributes()
     leave_arguments_in_place()
+    show_language_to_helpers()
     # Timing needs a GPU. When all configurations tie, the first wins.
     Autotuner._bench = lambda *args, **keywords: [0.0, 0.0, 0.0]
     yield []
