@@ -188,3 +188,21 @@ def test_elimination_finds_what_trying_everything_does(seed):
         return own + sum(link.costs[choice[link.nodes[0]], choice[link.nodes[1]]] for link in links)
 
     assert total(cheapest(costs, links)) == min(map(total, np.ndindex((3,) * count)))
+
+
+def test_a_kernel_with_a_table_of_indices_has_a_free_layout():
+    ids, table = np.arange(32, dtype=np.int32)[::-1].copy(), B[:64]
+    compiled = mf.compile("embedding", ids, table, layout="free", **on_chips("2x1"))
+    np.testing.assert_array_equal(compiled(ids, table), table[ids])
+
+
+def test_only_an_axis_that_is_split_is_padded():
+    a, b = mf.Tensor((256, 4096), "bf16"), mf.Tensor((4096, 256), "bf16")
+    module = mf.compile("matmul", a, b, pin={"mesh.splits.0": "m"}, **on_chips("3x1"))._planned.module
+    assert module.tensors["c"].shape == (86, 256)
+
+
+def test_a_refusal_does_not_count_on_gathering_what_it_cuts():
+    a, b = mf.Tensor((131072, 65536), "bf16"), mf.Tensor((65536, 65536), "bf16")
+    with pytest.raises(mf.Error, match=r"which is 2[04](\.0)? GiB on each .* 8 chips would hold it"):
+        mf.compile("matmul", a, b, target="wormhole-n300", layout="free", tune=False)

@@ -32,6 +32,8 @@ from meshfold.search.result import PlannedLaunch
 
 _MOST_FILES_NAMED = 24
 
+_ANOTHER_PLAN = "Its files have another plan than this, with the tensors interleaved over the chips and no pins."
+
 
 @dataclass(frozen=True)
 class Flags:
@@ -82,6 +84,8 @@ def carry_out(command: str, flags: Flags) -> int:
         result = timing.as_json() | compiled._figures() | _emission(compiled) if flags.as_json else {}
         for warning in warnings(compiled._planned):
             print(f"warning: {warning}", file=sys.stderr)
+        if command == "emit" and compiled._planned.on_mesh and not backend_named(flags.to, "--to").has_collectives:
+            print(f"warning: --to {flags.to} has no collectives. {_ANOTHER_PLAN}", file=sys.stderr)
         if flags.save_plan:
             compiled.save_plan(flags.save_plan)
         if flags.report:

@@ -107,11 +107,15 @@ class Planner:
         return replace(planned, on_mesh=OnMesh(self.mesh, shared.plan, interleaved))
 
     def _refuse_mesh_plan(self) -> None:
-        if self.is_given_a_mesh_plan:
-            raise Error(
-                f"the pins or the plan split the work between chips, which on {self.machine.name} is not done here. "
-                "That needs a machine of several chips, no baseline, no pin for the level of chips, and no host code."
-            )
+        if not self.is_given_a_mesh_plan:
+            return
+        if not (mesh := Mesh.of(self.machine)) or not mesh.sizes:
+            reason = f"{self.machine.name} is no mesh of several chips. Use one, such as wormhole-n300"
+        elif self.settings.baseline or asks_for_interleaving(self.machine, self.pins, self.replay):
+            reason = "a baseline, or a pin for the level of chips, interleaves the tensors. Leave that out"
+        else:
+            reason = "host code between launches needs whole tensors. Compile a kernel or a model that has none"
+        raise Error(f"the pins or the plan split the work between chips, but {reason}.")
 
     def _plan_for_machine(self, module: Module, splits_ranges: bool) -> PlannedModule:
         module = in_ranges(module, self.machine) if splits_ranges and module.dims else module

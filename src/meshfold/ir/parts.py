@@ -26,12 +26,21 @@ from meshfold.ir.tile import Kernel, Parameter, SignatureAttr
 from meshfold.ir.verify import verify_kernel
 
 
+class Indivisible(Error):
+    def __init__(self, count: int, reason: str, remedy: str = "Use 1.") -> None:
+        super().__init__(f"parts is {count}, but {reason}. {remedy}")
+        self.count, self.reason, self.remedy = count, reason, remedy
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Indivisible, (self.count, self.reason, self.remedy)
+
+
 def in_parts(module: Module, count: int) -> Module:
     """Raises Error if some launch mixes the parts, or the Module keeps anything from one call to the next."""
     once, repeated, passed = by_need_of_inputs(module)
     smaller = [name for name in module.having(Role.TEMPORARY) if name in passed]
     if obstacle := _obstacle(module, once, passed, smaller, count):
-        raise Error(f"parts is {count}, but {module.name} {obstacle}. Use 1.")
+        raise Indivisible(count, f"{module.name} {obstacle}")
 
     launches, cut = list(once), cache(_kernels_in_parts)
     for part, launch in product(range(count), repeated):
@@ -39,9 +48,11 @@ def in_parts(module: Module, count: int) -> Module:
         if launch.views or launch.variants or not (kernels := cut(launch.kernel, count, *own)):
             axes = " ".join(f"{axis}={launch.kernel.extents[axis]}" for axis in launch.kernel.grid)
             subject = launch.labels[0] if launch.labels else launch.kernel.title.data
-            raise Error(
-                f"parts is {count}, but {subject} has no axis ({axes}) that falls into {count} parts, each with its "
-                "own stretch of every tensor. Use 1, or a count that divides a batch that comes first and is not mixed."
+            raise Indivisible(
+                count,
+                f"{subject} has no axis ({axes}) that falls into {count} parts, each with its "
+                "own stretch of every tensor",
+                "Use 1, or a count that divides a batch that comes first and is not mixed.",
             )
         bound = {key: f"{name}_{part}" if name in smaller else name for key, name in launch.bound.items()}
         launches.append(replace(launch, kernel=kernels[part], bound=bound))
@@ -62,7 +73,7 @@ def _obstacle(module: Module, once: list[Launch], passed: set[str], smaller: lis
         return f"writes {module.variables[kept[0]].source_name or kept[0]}, which outlives a call"
     for tensor in map(module.tensors.__getitem__, smaller):
         if not _divides(tensor, count):
-            return f"passes a tensor of {tensor} between launches, whose first size that does not divide"
+            return f"passes a tensor of {tensor} between launches, whose first size {count} does not divide"
     shared = passed.intersection([*module.examples, *(name for launch in once for name in launch.bound.values())])
     if shared or any(f"{name}_{part}" in module.variables for name in smaller for part in range(count)):
         return "needs some of its temporaries whole"

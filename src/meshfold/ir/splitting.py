@@ -7,7 +7,7 @@ proved from the indices. A chip is never told its position, so nothing else may 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
@@ -139,7 +139,7 @@ class _Splitter:
 
     def _access(self, access: Access) -> Access:
         sizes = self.kernel.tensors[access.tensor].sizes
-        index = self._index(access.tensor, access.index, sizes, access.valid)
+        index = self._index(access.tensor, access.index, map(self._with_own_tables, access.index), sizes, access.valid)
         return replace(access, index=index, valid=self._same_on_all(access.valid))
 
     def _same_on_all(self, value: Expr) -> Expr:
@@ -150,15 +150,15 @@ class _Splitter:
     def _with_own_tables(self, value: Expr) -> Expr:
         def own(table: str, offset: Expr) -> Expr:
             tensor = self.kernel.tensors[table]
-            return lookup(table, *self._index(table, (offset,), (math.prod(tensor.sizes),), TRUE, is_rewritten=True))
+            return lookup(table, *self._index(table, (offset,), (offset,), (math.prod(tensor.sizes),), TRUE))
 
         return value.with_lookups(own)
 
     def _index(
-        self, tensor: str, index: tuple[Expr, ...], sizes: tuple[Size, ...], valid: Expr, is_rewritten: bool = False
+        self, tensor: str, index: tuple[Expr, ...], in_own_tables: Iterable[Expr], sizes: tuple[Size, ...], valid: Expr
     ) -> tuple[Expr, ...]:
         moving = {d: distance for d, each in enumerate(index) if (distance := self._distance(each))}
-        own, run = [each if is_rewritten else self._with_own_tables(each) for each in index], WHOLE
+        own, run = list(in_own_tables), WHOLE
         for dimension, distance in moving.items():
             if len(moving) > 1 or distance < 0 or varies(sizes[dimension + 1 :]):
                 raise _Entangled
@@ -171,12 +171,14 @@ class _Splitter:
         return tuple(own)
 
     def _within_runs(self, index: Expr, run: int, valid: Expr) -> Expr:
+        """The chips are dealt a run each in every round. The first chip's index must stay in the first of a round."""
         period = run * self.chips
         rounds, rest = index.divided(period)
         low, high = _bounds_in_use(rest, valid, self.extents)
-        if high - low // period * period >= run:
+        further = low // period  # Whole rounds that are hidden in the rest.
+        if high - further * period >= run:
             raise _Entangled
-        return (rounds + low // period) * run + rest - low // period * period
+        return (rounds + further) * run + rest - further * period
 
     def _distance(self, value: Expr) -> int:
         """By how much it grows from each chip to the next. What is looked up is in each chip's own shard."""

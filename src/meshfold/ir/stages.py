@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from meshfold.dtypes import Array, Tensor
-from meshfold.errors import Error, verifying
+from meshfold.errors import verifying
 from meshfold.ir import tile
 from meshfold.ir.copying import EACH, copy_kernel
 from meshfold.ir.expr import Expr, expr, lookup, var
 from meshfold.ir.module import Launch, Module, Role, Variable
-from meshfold.ir.parts import by_need_of_inputs, in_parts
+from meshfold.ir.parts import Indivisible, by_need_of_inputs, in_parts
 from meshfold.ir.simplify import widen_types
 from meshfold.ir.tile import Axis, Kernel, SignatureAttr
 from meshfold.ir.verify import verify_kernel
@@ -43,13 +43,15 @@ class _Layers(NamedTuple):
 
 
 def pipelined(module: Module, stages: int, microbatches: int) -> Module:
-    """Raises Error if the batch cannot be cut so, or the Module has no like layers."""
+    """Raises Indivisible if the batch cannot be cut so, or the Module has no like layers."""
     parted, (once, repeated, _) = in_parts(module, microbatches), by_need_of_inputs(module)
     runs = [parted.launches[len(once) + part * len(repeated) :][: len(repeated)] for part in range(microbatches)]
     layers = next(_like_layers(parted, runs, stages), None)
     if not layers or any(not launch.labels for launch in repeated):
-        raise Error(
-            f"{module.name} has no {stages} like stretches of layers in a row, each of which feeds only the next."
+        raise Indivisible(
+            microbatches,
+            f"apart from those that read an input or write a result, {module.name} has no {stages} like stretches "
+            "of layers in a row, each of which feeds only the next",
         )
     return _Pipeline(parted, runs, layers, stages).write(once)
 
@@ -80,10 +82,12 @@ def _wired_alike(
             per_batch.update([name] * (runs[-1][number].bound[own] != name))
     written = {name for launch in launches[start : start + length] for name in launch.written}
     # What no stage changes, such as a mask, goes along with its microbatch.
-    givers = {names[name][:-1]: name for name in written} | {
-        names[x][1:]: x for x in per_batch if len(set(names[x])) == 1
-    }
+    unchanged = {name for name in per_batch if len(set(names[name])) == 1}
+    # Each stage but the first is given what the stage before it has under the giver's name.
+    givers = {names[name][:-1]: name for name in (*sorted(written), *sorted(unchanged))}
     handed_on = {name: givers.get(names[name][1:], "") for name in sorted(per_batch - written)}
+    if not all(handed_on.values()) or not written <= per_batch:
+        return None
 
     lasting = [names[name] for name in names.keys() - per_batch if len(set(names[name])) > 1]
     are_weights = all(module.variables[name].role is Role.WEIGHT for each in lasting for name in each)
@@ -91,16 +95,8 @@ def _wired_alike(
     earlier = {name for each in written for name in names[each][:-1]}
     is_skipped = any(name in earlier for launch in launches[end:] for name in launch.bound.values())
     is_shared = any(name in written for launch in launches[:start] for name in launch.bound.values())
-    if (
-        all(handed_on.values())
-        and written <= per_batch
-        and are_weights
-        and are_alike
-        and not is_skipped
-        and not is_shared
-    ):
-        return _Layers(start, length, names, handed_on)
-    return None
+    is_pipeline = are_weights and are_alike and not is_skipped and not is_shared
+    return _Layers(start, length, names, handed_on) if is_pipeline else None
 
 
 class _Pipeline:

@@ -49,9 +49,12 @@ class Space:
         If the `slabs` are given, the cores follow them.
         """
         problem, machine, leaf = self.problem, self.machine, self.machine.leaf
-        load, *others = (each for each in problem.accesses.values() if each.access.tensor == tensor)
-        axis, banks = load.access.layout[-1], machine.banks(machine.home)
-        is_streamed = not others and not load.is_store and bool(load.loops) and axis in problem.kernel.grid
+        accesses = [each for each in problem.accesses.values() if each.access.tensor == tensor]
+        if len(accesses) != 1:  # A table of indices has none.
+            return
+        (load,), banks = accesses, machine.banks(machine.home)
+        axis = load.access.layout[-1]
+        is_streamed = not load.is_store and bool(load.loops) and axis in problem.kernel.grid
         if not is_streamed or not machine.has_packer or len(machine.names) > 2 or self.pins.get("levels", leaf, "fold"):
             return
         most = min(machine.instances(leaf), ceil_div(problem.extents[axis], problem.granules[axis]))

@@ -109,7 +109,7 @@ def _machine(problem: Problem) -> Iterator[Error]:
         )
     elif len(machine.names) != 2:
         yield Error(
-            f"{machine.name} has several chips, and no table {machine.names[0]}.chips as wormhole-n300 has. "
+            f"{machine.name} has several chips, and its file has no table {machine.names[0]}.chips. "
             + _for_one_chip(machine)
         )
     elif machine.core.datapath.registers > _DST_BYTES:

@@ -147,7 +147,8 @@ class _Builder:
             if variable.role is Role.TEMPORARY and name not in (*self.settled, *self.placed):
                 self.variables[name] = replace(variable, tensor=tensor)
             else:
-                self._copy(name, name := self._temporary(name, tensor))
+                source, name = name, self._temporary(name, tensor)
+                self._copy(source, name)
         self.settled.add(name)
         return name
 
@@ -159,7 +160,7 @@ class _Builder:
 
     def _copy(self, source: str, target: str) -> None:
         """Its rows are those of whichever has the shorter ones."""
-        tensor = min((self.variables[name].tensor for name in (source, target)), key=lambda x: (1, 1, *x.shape)[:-3:-1])
+        tensor = min((self.variables[name].tensor for name in (source, target)), key=_columns_and_rows)
         labels = ("copy",) * bool(self.now.labels)
         self.launches.append(
             Launch(copy_kernel(tensor), {"x": source, "y": target}, labels=labels, entry=self.now.entry)
@@ -183,6 +184,11 @@ class _Builder:
     def _unused(self, stem: str) -> str:
         names = (f"{stem}_{number}" for number in count(1))
         return next(name for name in names if name not in self.variables and name not in self.whole.variables)
+
+
+def _columns_and_rows(tensor: Tensor) -> tuple[int, int]:
+    *_, rows, columns = 1, 1, *tensor.shape
+    return columns, rows
 
 
 def _lean(shape: Sequence[int]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,10 @@ _TIE = 1e-3
 """Of the time to read a tensor. Where nothing else differs, the smaller shard wins."""
 
 
+Needs = tuple[tuple[ShardMap, ...], ...]
+"""For each of a launch's ways, the maps in which its pieces need a tensor."""
+
+
 class Choice(NamedTuple):
     ways: Sequence[Way]
     homes: Mapping[str, ShardMap]
@@ -42,8 +46,7 @@ class Choice(NamedTuple):
 class _Use(NamedTuple):
     """All that decides what passes between a launch and one of its tensors."""
 
-    needs: tuple[tuple[ShardMap, ...], ...]
-    """For each way, the maps that its pieces need."""
+    needs: Needs
     tensor: Tensor
     is_written: bool
     can_travel: bool
@@ -59,7 +62,10 @@ class Chooser:
         self.last_writers = {name: number for number, x in enumerate(module.launches) for name in x.written}
         self.writes = Counter(name for launch in module.launches for name in launch.written)
         self._link = cache(self._costs_of_use)
-        self._known: dict[object, Any] = {}
+        self._copies = cache(self._bytes_copied)
+        # Like launches have the very same list of ways, so those two go by its identity, and keep it alive.
+        self._known_needs: dict[tuple[int, str], tuple[Sequence[Way], Needs]] = {}
+        self._known_times: dict[tuple[int, float], Array] = {}
 
         possible = [[ways.unsplit(x.kernel)] if x.views else ways.of(x.kernel) for x in module.launches]
         self.ways = [pins.allowed_ways(number, each) for number, each in enumerate(possible)]
@@ -67,14 +73,13 @@ class Chooser:
 
     def choose(self, entries: Sequence[str], scarcity: float) -> Choice:
         """With a `scarcity` of 1, to keep a byte on a chip costs as much as to read it once."""
-        price = (scarcity + _TIE) / self.router.chip.peak_bandwidth
         ways: dict[int, Way] = {}
         homes: dict[str, ShardMap] = {}
         stored: defaultdict[str, set[ShardMap]] = defaultdict(set)
         cycles = 0.0
         for entry in entries:
             numbers = [number for number, launch in enumerate(self.module.launches) if launch.entry == entry]
-            chosen, held, more = self._solve(numbers, price, homes, stored)
+            chosen, held, more = self._solve(numbers, scarcity, homes, stored)
             ways, homes, cycles = ways | chosen, homes | held, cycles + more
             for number, way in chosen.items():
                 for own, runs in way.uses():
@@ -97,9 +102,11 @@ class Chooser:
         return "a sum cannot be scattered so"
 
     def _solve(
-        self, numbers: list[int], price: float, homes: Mapping[str, ShardMap], stored: Mapping[str, set[ShardMap]]
+        self, numbers: list[int], scarcity: float, homes: Mapping[str, ShardMap], stored: Mapping[str, set[ShardMap]]
     ) -> tuple[dict[int, Way], dict[str, ShardMap], float]:
         launches, variables = self.module.launches, self.module.variables
+        price = (scarcity + _TIE) / self.router.chip.peak_bandwidth
+        passing_price = scarcity / self.router.chip.peak_bandwidth / len(numbers)  # For what lasts about one launch.
         uses = [(x, own, name) for x in numbers for own, name in launches[x].bound.items() if not self._is_weight(name)]
         maps = {name: (homes[name],) if name in homes else self.maps[name] for _, _, name in uses}
         nodes = {key: node for node, key in enumerate([*numbers, *maps])}
@@ -114,12 +121,19 @@ class Chooser:
             for number, own, name in uses
         ]
         times = [self._times(number) for number in numbers]
-        costs = [time + self._weights_cost(number, price, stored) for number, time in zip(numbers, times, strict=True)]
+        costs = [
+            time + self._weights_cost(number, price, stored) + self._bytes_of_sums(number) * passing_price
+            for number, time in zip(numbers, times, strict=True)
+        ]
         for name, own_maps in maps.items():
             nbytes = np.array([self.router.shard_bytes(variables[name].tensor, runs) for runs in own_maps])
-            costs.append(nbytes * price * (variables[name].role is not Role.TEMPORARY))
+            costs.append(nbytes * (passing_price if variables[name].role is Role.TEMPORARY else price))
+        with_memory = [
+            Table(link.nodes, link.costs + self._copies(self._use(number, own), maps[name]) * passing_price)
+            for link, (number, own, name) in zip(links, uses if passing_price else (), strict=False)
+        ]
 
-        chosen = cheapest(costs, links)
+        chosen = cheapest(costs, with_memory or links)
         cycles = sum(time[way] for time, way in zip(times, chosen, strict=False))
         cycles += sum(link.costs[tuple(chosen[node] for node in link.nodes)] for link in links)
         ways = {number: self.ways[number][chosen[nodes[number]]] for number in numbers}
@@ -129,7 +143,10 @@ class Chooser:
         return self.module.variables[name].role is Role.WEIGHT
 
     def _maps_of_use(self, possible: Sequence[Sequence[Way]], pins: MeshPins) -> dict[str, tuple[ShardMap, ...]]:
-        """For each variable, those that some launch could need, and that all could take which it cannot travel to."""
+        """The maps in which each variable may be held.
+
+        Some launch must have a use for one. A launch that the variable cannot travel to must be able to take it.
+        """
         wanted = {name: dict.fromkeys([self.whole, pins.map_of(name) or self.whole]) for name in self.module.variables}
         required: dict[str, set[ShardMap]] = {}
         for number, (launch, ways) in enumerate(zip(self.module.launches, possible, strict=True)):
@@ -153,12 +170,11 @@ class Chooser:
             for name, maps in wanted.items()
         }
 
-    def _needs(self, ways: Sequence[Way], own: str) -> tuple[tuple[ShardMap, ...], ...]:
-        """Like launches have the very same list of ways."""
-        if (key := (id(ways), own)) not in self._known:
-            self._known[key] = ways, tuple(tuple(runs for name, runs in way.uses() if name == own) for way in ways)
-        needs: tuple[tuple[ShardMap, ...], ...] = self._known[key][1]
-        return needs
+    def _needs(self, ways: Sequence[Way], own: str) -> Needs:
+        if (key := (id(ways), own)) not in self._known_needs:
+            needs = tuple(tuple(runs for name, runs in way.uses() if name == own) for way in ways)
+            self._known_needs[key] = ways, needs
+        return self._known_needs[key][1]
 
     def _can_travel(self, number: int, own: str) -> bool:
         """Only a tensor's final values do. All that write it by turns, or read it meanwhile, need it as it lies."""
@@ -186,18 +202,28 @@ class Chooser:
 
         return np.array([[sum(cycles(needed, held) for needed in needs) for held in maps] for needs in use.needs])
 
+    def _bytes_copied(self, use: _Use, maps: tuple[ShardMap, ...]) -> Array:
+        """The same for the memory of the copies that travel brings."""
+        sizes = {runs: self.router.shard_bytes(use.tensor, runs) for needs in use.needs for runs in needs}
+        return np.array([[sum(sizes[runs] for runs in needs if runs != held) for held in maps] for needs in use.needs])
+
     def _times(self, number: int) -> Array:
         """Of each way, with its own collectives. One that needs a weight as it may not lie never ends."""
         launch, ways = self.module.launches[number], self.ways[number]
-        if (key := (id(ways), self.cycles_of(number, launch.kernel))) not in self._known:
+        if (key := (id(ways), self.cycles_of(number, launch.kernel))) not in self._known_times:
             pieces = (way.pieces[: 1 if way.sum and way.sum.is_result else None] for way in ways)
             working = [sum(self.cycles_of(number, piece.kernel) for piece in each) for each in pieces]
-            self._known[key] = np.add(working, [self.router.summing(way).cycles for way in ways])
-        times: Array = self._known[key]
+            self._known_times[key] = np.add(working, [self.router.summing(way).cycles for way in ways])
+        times = self._known_times[key]
         for own, name in launch.bound.items():
             if self._is_weight(name):
                 times = times + [NEVER * (not set(each) <= set(self.maps[name])) for each in self._needs(ways, own)]
         return times
+
+    def _bytes_of_sums(self, number: int) -> Array:
+        """Of the partial sums that each way leaves on a chip."""
+        sums = (way.pieces[0].kernel.tensors[way.sum.tensor] if way.sum else None for way in self.ways[number])
+        return np.array([each.dtype.nbytes(each.size) if each else 0 for each in sums])
 
     def _weights_cost(self, number: int, price: float, stored: Mapping[str, set[ShardMap]]) -> Array:
         costs = np.zeros(len(self.ways[number]))

@@ -27,7 +27,10 @@ def pinned_plan(pins: Mapping[str, Any]) -> MeshPlan:
         else:
             known = "splits.LAUNCH", "tensors.NAME", "stages", "microbatches"
             raise unknown("key", key, (PREFIX + each for each in known), "--pin")
-    return documents.validate(MeshPlan, document, "--pin", within=["mesh"])
+    plan = documents.validate(MeshPlan, document, "--pin", within=["mesh"])
+    if plan.stages > 1 and plan.microbatches == 1 and "microbatches" in document:
+        raise Error("mesh.microbatches is 1, with which only one stage would work at a time. Use 2 or more.")
+    return plan
 
 
 class MeshPins:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from meshfold.dtypes import DType
 from meshfold.errors import Error
 from meshfold.ir.module import Launch, Module, Role
+from meshfold.ir.parts import Indivisible
 from meshfold.ir.sharding import Sizes, spelled
 from meshfold.ir.stages import pipelined
 from meshfold.ir.tile import Kernel
@@ -19,7 +20,7 @@ from meshfold.plan.plan import MeshPlan
 from meshfold.plan.problem import Problem
 from meshfold.search.mesh.building import chips_module
 from meshfold.search.mesh.choice import Choice, Chooser
-from meshfold.search.mesh.padding import divisible
+from meshfold.search.mesh.padding import paddings
 from meshfold.search.mesh.pins import MeshPins
 from meshfold.search.mesh.routes import NEVER, Router
 from meshfold.search.mesh.ways import Ways, rough_cycles
@@ -62,15 +63,24 @@ class MeshSearch:
         stages, microbatches = self.given.stages, self.given.microbatches
         if (stages, microbatches) != (1, 1):
             return self._pinned_pipeline(module, stages, microbatches)
-        padded = divisible(module, self.mesh.sizes, self.mesh.chip.tile[0])
-        shared, is_short_of_memory = self._first_that_fits(padded)
-        if padded is not module:
-            return shared._replace(module=_cropped(shared.module, module))
-        # With room for the weights on every chip, to split the batch would beat any pipeline.
-        rivals = (
-            self._pipelines(module) if is_short_of_memory and self.given == MeshPlan() and not self.is_replay else ()
-        )
-        return min([shared, *rivals], key=lambda each: (max(each.nbytes, self.room), each.cycles))
+        rivals = list(self._padded(module))
+        try:
+            shared, is_short_of_memory = self._first_that_fits(module)
+        except Error:
+            if not rivals:
+                raise
+        else:
+            rivals.insert(0, shared)
+            # With room for the weights on every chip, to split the batch would beat any pipeline.
+            if is_short_of_memory and self.given == MeshPlan() and not self.is_replay:
+                rivals += self._pipelines(module)
+        return min(rivals, key=lambda each: (max(each.nbytes, self.room), each.cycles))
+
+    def _padded(self, module: Module) -> Iterator[Shared]:
+        for padded in paddings(module, self.mesh.sizes, self.mesh.chip.tile[0]):
+            with suppress(Error):  # The splits that are given need another padding.
+                shared, _ = self._first_that_fits(padded)
+                yield shared._replace(module=_cropped(shared.module, module))
 
     def _first_that_fits(self, module: Module) -> tuple[Shared, bool]:
         """And whether the quickest of all does not."""
@@ -93,10 +103,9 @@ class MeshSearch:
     def _pipeline(self, module: Module, stages: int, microbatches: int) -> Shared:
         try:
             staged = pipelined(module, stages, microbatches)
-        except Error as obstacle:
-            reason = str(obstacle).removeprefix(f"parts is {microbatches}, but ").partition(". Use 1")[0].rstrip(".")
+        except Indivisible as obstacle:
             raise Error(
-                f"there is no pipeline of {stages} stages for {microbatches} microbatches: {reason}. "
+                f"there is no pipeline of {stages} stages for {microbatches} microbatches: {obstacle.reason}. "
                 "Leave out mesh.stages and mesh.microbatches."
             ) from None
         shared, _ = self._first_that_fits(staged)
