@@ -5,29 +5,30 @@ free if no result depends on their size. An axis is then cut short where the lan
 """
 
 import math
+from functools import partial
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.rescaling import find_rescaling
+from meshfold.frontends.softmax.matching import Softmax, find_softmax
+from meshfold.frontends.softmax.rewriting import rewrite
 from meshfold.ir import tile
 from meshfold.ir.attributes import ExprAttr, like
-from meshfold.ir.expr import Expr, expr, var
+from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, minimum, select, var
 from meshfold.ir.functions import FUNCTIONS, identity
-from meshfold.ir.ranges import simplify
-from meshfold.ir.simplify import accumulation, constant_of
+from meshfold.ir.implication import implies, is_never_negative, margin_of
+from meshfold.ir.ranges import greatest, simplify
+from meshfold.ir.simplify import accumulation, remove_dead
 from meshfold.ir.tile import axes_of
-
-_LOWEST = -1e38
-_MOST_POSITIONS = 1 << 22
 
 
 def merge_blocks(draft: Draft) -> None:
     for loop in _loops(draft):
         _merge_loop(draft, loop)
     for axis in list(draft.grid):
+        _without_block_tests(draft, axis)
         if axis not in draft.fixed and (lane := _partner(draft, axis)) and not draft.reductions(lane):
             draft.fixed |= {axis: draft.extents[lane]} if draft.in_order else {}
             _merge(draft, axis, lane)
@@ -38,6 +39,10 @@ def merge_blocks(draft: Draft) -> None:
         for lane in ([] if draft.in_order else draft.lanes())
         if not draft.reductions(lane) and all(lane in s.index[0].variables for s in stores)
     ]
+    for stop in (loop.stop.data for loop in _loops(draft)):
+        for axis in stop.variables:
+            if greatest(stop, {axis: (var(axis), var(axis))}) is None:
+                draft.fixed[axis] = 1
     for axis in draft.used_axes():
         _trim(draft, axis)
 
@@ -53,48 +58,78 @@ def _merge_loop(draft: Draft, loop: tile.ForOp) -> None:
     )
     loop.stop = ExprAttr(expr(0))
     if is_alone and (lane := _partner(draft, axis)) and _stays_within(draft, lane, loop):
-        block, rescaling = draft.extents[lane], None if draft.in_order else find_rescaling(loop)
-        if rescaling and rescaling.reductions != set(draft.reductions(lane)):
-            rescaling = None
-        is_free = rescaling or (not draft.in_order and _only_accumulates(draft, loop, lane))
-        end = None if trips.is_const or not rescaling else _end_of_scores(draft, rescaling.scores, axis, lane, trips)
-        if trips.is_const or end is not None:
-            if rescaling:
-                _start_finite(loop, rescaling.top)
+        softmax = None if draft.in_order else find_softmax(loop, draft.extents)
+        if softmax and softmax.reductions == set(draft.reductions(lane)):
+            _merge_softmax(draft, softmax, lane, trips)
+            return
+        if trips.is_const:
+            is_free = not draft.in_order and _only_accumulates(draft, loop, lane)
+            draft.fixed[axis] = 0 if is_free else draft.extents[lane]
             _merge(draft, axis, lane)
-            loop.stop = ExprAttr(expr(draft.extents[axis]) if end is None else end)
-            draft.fixed[axis] = 0 if is_free else block
+            loop.stop = ExprAttr(expr(draft.extents[axis]))
             return
     loop.stop = ExprAttr(trips)
     draft.fixed |= dict.fromkeys((axis, *trips.variables), 1)
     _carry_single_lanes(draft, loop)
 
 
-def _end_of_scores(draft: Draft, scores: SSAValue, axis: str, lane: str, trips: Expr) -> Expr | None:
-    """Where a mask makes each lane's scores -inf for good, if the loop is sure to get that far."""
-    position, op = var(axis) * draft.extents[lane] + var(lane), scores.owner
-    if not isinstance(op, tile.MaskOp) or op.fill.data != -math.inf:
+def _merge_softmax(draft: Draft, softmax: Softmax, lane: str, trips: Expr) -> None:
+    loop, axis, block = softmax.loop, softmax.loop.axis.data, draft.extents[lane]
+    position = var(axis) * block + var(lane)
+    end = None if trips.is_const else _end_of_scores(draft, softmax.scores.keep, position, trips, block)
+    counts = TRUE if trips.is_const or end is not None else position < trips * block
+    rewrite(softmax, counts, simplify(trips > 0, draft.extents))
+    remove_dead(draft.body)
+    _merge(draft, axis, lane)
+    loop.stop = ExprAttr(trips * block if end is None else end)
+    draft.fixed[axis] = 0
+
+
+def _end_of_scores(draft: Draft, keep: Expr, position: Expr, trips: Expr, block: int) -> Expr | None:
+    """Where masks put an end to each row's scores, if the loop is sure to get that far."""
+    margins = (margin for margin in map(margin_of, keep.conjuncts()) if margin is not None)
+    ends = [end for margin in margins if (end := margin + position + 1).variables.isdisjoint(position.variables)]
+    runs, steps = _gated(trips)
+    if not ends or not is_never_negative(steps * block - minimum(*ends), draft.extents):
         return None
-    tests = [part.call.args[0] for part in op.keep.data.conjuncts() if part.call and part.call.op == "neg"]
-    ends = [end for test in tests if (end := position - test).is_affine and end.variables.isdisjoint((axis, lane))]
-    last = min([draft.extents[axis] * draft.extents[lane], *(end.const for end in ends if end.is_const)])
-    for end in ends:
-        axes = sorted(end.variables | trips.variables)
-        if not trips.lookups and math.prod(draft.extents[each] for each in axes) <= _MOST_POSITIONS:
-            lanes = dict(zip(axes, np.ix_(*(np.arange(draft.extents[each]) for each in axes)), strict=True))
-            if np.all(np.minimum(end.evaluate(lanes), last) <= trips.evaluate(lanes) * draft.extents[lane]):
-                return end
-    return None
+    # A row that is not stored needs no step.
+    stored = all_of(part for part in _needed_to_store(draft) if part.lookups and _is_of_rows(draft, part))
+    runs = all_of(part for part in runs.conjuncts() if not implies(stored, part, draft.extents))
+    # The masks know nothing of a program that takes no step.
+    return None if runs != TRUE else select(stored, simplify(minimum(*ends), draft.extents), 0)
 
 
-def _start_finite(loop: tile.ForOp, top: int) -> None:
-    """A smaller block than the source's may hold nothing but -inf, and -inf less -inf is NaN."""
-    first = loop.initial[top]
-    if constant_of(first) == -math.inf and (dtype := tile.dtype_of(first)).range[1] > -_LOWEST:
-        Rewriter.insert_op(
-            start := like(loop, tile.ConstantOp(_LOWEST, dtype, axes_of(first))), InsertPoint.before(loop)
-        )
-        loop.operands[top] = start.result
+def _gated(trips: Expr) -> tuple[Expr, Expr]:
+    """The condition under which a loop takes any steps, and how many it then takes."""
+    call = trips.call
+    return (call.args[0], call.args[1]) if call and call.op == "select" and call.args[2] == FALSE else (TRUE, trips)
+
+
+def _needed_to_store(draft: Draft) -> set[Expr]:
+    return set.intersection(*(set(op.access.data.valid.conjuncts()) for op in tile.find(draft.body, tile.StoreOp)))
+
+
+def _is_of_rows(draft: Draft, condition: Expr) -> bool:
+    """Whether it is a comparison along axes whose positions never meet."""
+    steps = {loop.axis.data for loop in _loops(draft)}
+    return margin_of(condition) is not None and not any(x in steps or draft.reductions(x) for x in condition.variables)
+
+
+def _without_block_tests(draft: Draft, axis: str) -> None:
+    """`if id * B >= length: return` says nothing that the stores' own masks do not.
+
+    Where anything is stored the test holds, and so does the same test for the first program, which takes its place.
+    """
+    stored = _needed_to_store(draft)
+    for test in sorted((part for part in stored if axis in part.variables and part.call), key=str):
+        weaker, finer = test.substitute({axis: 0}), all_of(part for part in stored if test.variables < part.variables)
+        if not implies(finer, test, draft.extents) or not implies(test, weaker, draft.extents):
+            continue
+        loads = (op.access.data for op in tile.find(draft.body, tile.LoadOp))
+        moving = (x for x in loads if any(axis in index.replaced(test, weaker).variables for index in x.index))
+        masks = (all_of(part for part in load.valid.conjuncts() if part != test) for load in moving)
+        if all(implies(mask, test, draft.extents) for mask in masks):  # Else it also keeps a load within its tensor.
+            draft.rewrite(partial(Expr.replaced, part=test, by=weaker))
 
 
 def _partner(draft: Draft, outer: str) -> str | None:

@@ -1,23 +1,28 @@
 """From a front end's draft to a Kernel: axes are told apart, blocks merged, and offsets made indices."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
+from typing import NamedTuple
 
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.errors import Error
+from meshfold.frontends.accumulators import reduce_within_loops
 from meshfold.frontends.coordinates import recover_coordinates
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.merge import merge_blocks
 from meshfold.frontends.races import check_races
+from meshfold.frontends.softmax.fusing import fuse_softmaxes
 from meshfold.frontends.strided import Strided, delinearised, divided
 from meshfold.frontends.subdivide import subdivide
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr, like
 from meshfold.ir.expr import TRUE, Expr, expr, var
-from meshfold.ir.ranges import simplify
+from meshfold.ir.implication import implies
+from meshfold.ir.ranges import greatest, simplify
 from meshfold.ir.simplify import infer_combines, simplify_block, widen_types
 from meshfold.ir.tile import Axis, Kernel, Parameter, Signature
 from meshfold.ir.verify import Unordered, check_bounds, verify_kernel
@@ -31,6 +36,10 @@ def recover(draft: Draft, arrays: Mapping[str, Strided]) -> Kernel:
         if len(set(axes)) < len(axes):
             raise tile.refuse(op, "one loaded dimension is used along two dimensions of a value. Load it twice.")
     draft.substitute({axis: draft.resolved(var(axis)) for axis in draft.same})
+    _tidy(draft)
+    fuse_softmaxes(draft)
+    _inline_single_steps(draft)
+    reduce_within_loops(draft)
     _tidy(draft)
     recover_coordinates(draft)
     if not draft.in_order:
@@ -73,6 +82,15 @@ def _kernel(draft: Draft, arrays: dict[str, Strided]) -> Kernel:
     return kernel
 
 
+def _inline_single_steps(draft: Draft) -> None:
+    for loop in [loop for loop in tile.find(draft.body, tile.ForOp) if loop.stop.data == expr(1)]:
+        end, draft.extents[loop.axis.data] = loop.block.last_op, 1
+        assert end
+        Rewriter.inline_block(loop.block, InsertPoint.before(loop), loop.initial)
+        Rewriter.replace_op(loop, [], list(end.operands))
+        Rewriter.erase_op(end)
+
+
 def _mark_repeated_stores(draft: Draft) -> None:
     for op in tile.find(draft.body, tile.StoreOp):
         access, steps = op.access.data, {loop.axis.data for loop in tile.loops_around(op)}
@@ -92,8 +110,13 @@ def _mask_steps_past_stops(draft: Draft) -> None:
         for op in (op for op in loop.walk() if isinstance(op, tile.LoadOp | tile.StoreOp) and not stop.is_const):
             access = op.access.data
             is_own = isinstance(op, tile.StoreOp) or stop.lookups or not stop.variables.isdisjoint(access.axes)
+            # A load is for all the lanes of an axis that it lacks, so it goes as far as any of them does.
+            lacked = (axis for axis in stop.variables - access.axes if draft.fixed.get(axis) != 1)
+            furthest = greatest(stop, {axis: (expr(0), expr(draft.extents[axis] - 1)) for axis in lacked})
             if is_own and loop.axis.data in access.axes:
-                op.access = AccessAttr(replace(access, valid=access.valid & (var(loop.axis.data) < stop)))
+                counts = var(loop.axis.data) < (stop if furthest is None or isinstance(op, tile.StoreOp) else furthest)
+                if not implies(access.valid, counts, draft.extents):
+                    op.access = AccessAttr(replace(access, valid=access.valid & counts))
     widen_types(draft.body)
 
 
@@ -144,11 +167,26 @@ def _split_flat_axes(draft: Draft, arrays: dict[str, Strided]) -> None:
                     arrays[name] = arrays[name].with_shape((extent // width, width))
 
 
+class _Awkwardness(NamedTuple):
+    """Of a view of a tensor, the worst first."""
+
+    gathers: int
+    stacks_in_tiles: int
+    """Tiles that span the axis of a stack of products, such as heads. A block would have a tile's worth of those."""
+    thinness: float
+
+
 def _index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
     """Gives a tensor's accesses an index for each dimension: windows where they can be, else gathers."""
     ops = _accesses(draft, name)
-    tried = ((view, [delinearised(op.access.data, view, draft.extents) for op in ops]) for view in array.views())
-    view, indices = min(tried, key=lambda pair: (pair[1].count(None), sum(_thinness(draft, x) for x in pair[1] if x)))
+
+    def best_of(views: Iterable[Strided]) -> tuple[_Awkwardness, Strided, list[tuple[Expr, ...] | None]]:
+        tried = ((view, [delinearised(op.access.data, view, draft.extents) for op in ops]) for view in views)
+        return min(((_awkwardness(draft, found), view, found) for view, found in tried), key=itemgetter(0))
+
+    usual, view, indices = best_of(array.views())
+    if usual.stacks_in_tiles and array.is_dense and (thin := best_of(array.thin_views()))[0][:2] < usual[:2]:
+        _, view, indices = thin
     for op, index in zip(ops, indices, strict=True):
         if index is None:
             if not array.is_dense:
@@ -159,6 +197,17 @@ def _index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
             index = divided(op.access.data.index[0], view)
         op.access = AccessAttr(replace(op.access.data, index=index))
     return Parameter(name, view.shape, array.dtype)
+
+
+def _awkwardness(draft: Draft, indices: Sequence[tuple[Expr, ...] | None]) -> _Awkwardness:
+    windows = [index for index in indices if index is not None]
+    dots = tile.find(draft.body, tile.DotOp)
+    stacked = {
+        axis for dot in dots for axis in tile.axes_of(dot.lhs) & tile.axes_of(dot.rhs) & tile.axes_of(dot.result)
+    }
+    spanned = (axis for index in windows for axis in Access("", index).layout[-2:])
+    spoilt = sum(axis in stacked and not draft.fixed.get(axis) for axis in spanned)
+    return _Awkwardness(len(indices) - len(windows), spoilt, sum(_thinness(draft, index) for index in windows if index))
 
 
 def _thinness(draft: Draft, index: tuple[Expr, ...]) -> float:

@@ -47,6 +47,11 @@ class Strided:
             shapes += [(*shape[:-2], math.prod(shape[-2:])) for shape in shapes if len(shape) > 2]
             yield from map(self.with_shape, shapes[1:])
 
+    def thin_views(self) -> Iterator["Strided"]:
+        """Those whose matrices are single rows, columns or elements."""
+        for shape in (view.shape for view in self.views() if self.is_dense and view.shape):
+            yield from map(self.with_shape, ((*shape[:-1], 1, shape[-1]), (*shape, 1), (*shape, 1, 1)))
+
     def view(self, array: Array, shape: tuple[int, ...]) -> Array:
         strides = [stride * array.itemsize for stride in self.with_shape(shape).strides]
         raw = np.lib.stride_tricks.as_strided(

@@ -254,6 +254,14 @@ class Expr:
         terms = ((var(atom) if isinstance(atom, str) else rebuilt(atom)) * k for atom, k in self.terms)
         return sum(terms, expr(self.const))
 
+    def replaced(self, part: Expr, by: Expr) -> Expr:
+        """`part` is a single call."""
+
+        def rebuilt(call: Call) -> Expr:
+            return by if call == part.call else apply(call.op, *(arg.replaced(part, by) for arg in call.args))
+
+        return self.with_calls(rebuilt) if part.variables <= self.variables else self
+
     def coefficient(self, name: str) -> int:
         return next((k for atom, k in self.terms if atom == name), 0)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from meshfold.ir.expr import FALSE, Atom, Call, Expr, all_of, apply, expr, linear, var
+from meshfold.ir.expr import FALSE, OUTSIDE, Atom, Call, Expr, all_of, apply, expr, linear, maximum, select, var
 
 Extents: TypeAlias = Mapping[str, int]
 """Each variable runs from 0 up to, and not including, its extent."""
@@ -141,12 +141,28 @@ def greatest(value: Expr, box: Box) -> Expr | None:
     return total
 
 
+def at_worst(value: Expr, extents: Extents) -> Expr:
+    """An upper bound that holds whatever is looked up. It still depends on the variables, where it can."""
+    if not value.lookups:
+        return value
+    names = {call: f"lookup.{number}" for number, call in enumerate(value.lookups)}
+    box = dict.fromkeys(names.values(), (expr(-OUTSIDE), expr(OUTSIDE)))
+
+    def named(part: Expr) -> Expr:
+        return part.with_calls(lambda call: var(names[call]) if call.table else apply(call.op, *map(named, call.args)))
+
+    most = greatest(named(value), box)
+    return expr(bounds(value, extents)[1]) if most is None else simplify(most, extents)
+
+
 def _extreme(atom: Atom, box: Box, upper: bool) -> Expr | None:
     whole = linear([(atom, 1)])
     if whole.variables.isdisjoint(box):
         return whole
     if isinstance(atom, str):
         return box[atom][upper]
+    if atom.op in ("neg", "and", "select"):
+        return _greatest_choice(atom, box) if upper else None
     divides = atom.op == "//" and atom.args[1].is_const and atom.args[1].const > 0
     if not divides and atom.op not in ("min", "max"):
         return None
@@ -154,6 +170,17 @@ def _extreme(atom: Atom, box: Box, upper: bool) -> Expr | None:
     ends = [greatest(arg * sign, box) for arg in atom.args]
     known = [end * sign for end in ends if end is not None]
     return apply(atom.op, *known) if len(known) == len(ends) else None
+
+
+def _greatest_choice(call: Call, box: Box) -> Expr | None:
+    """A condition is greatest if it may hold anywhere."""
+    ends = [greatest(-arg if call.op == "neg" else arg, box) for arg in call.args]
+    known = [end for end in ends if end is not None]
+    if len(known) < len(ends):
+        return None
+    if call.op == "select":
+        return select(known[0], maximum(*known[1:]), known[2])
+    return -known[0] < 0 if call.op == "neg" else all_of(known)
 
 
 def holds_throughout(condition: Expr, box: Box) -> Expr:

@@ -16,6 +16,7 @@ from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Options
 from meshfold.ir.functions import COMBINES, FUNCTIONS, GELUS
 from meshfold.ir.layout import Layouts
+from meshfold.ir.ranges import at_worst
 from meshfold.ir.storage import ROWS, Storage
 from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
@@ -228,6 +229,12 @@ class Problem:
         """For the axes of loops that may end early, where the first such loop does."""
         loops = reversed(list(tile.find(self.kernel, tile.ForOp)))
         return {f.axis.data: f.stop.data for f in loops if f.stop.data != expr(self.extents[f.axis.data])}
+
+    @cached_property
+    def worst_stops(self) -> dict[str, Expr]:
+        """Those that end early whatever their tables hold."""
+        worst = {axis: at_worst(stop, self.extents) for axis, stop in self.stops.items()}
+        return {axis: stop for axis, stop in worst.items() if stop.variables or not self.stops[axis].lookups}
 
     @cached_property
     def clipped(self) -> set[str]:

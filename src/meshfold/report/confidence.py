@@ -3,12 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from meshfold.ir import flow, tile
+from meshfold.ir import tile
 from meshfold.ir.attributes import place_of
-from meshfold.ir.walks import RunWalk
 from meshfold.machine.mesh import Mesh
 from meshfold.machine.schema import Mechanism
-from meshfold.plan.problem import NamedAccess, Problem
+from meshfold.report.slowness import causes_of_slowness
 from meshfold.search.result import PlannedLaunch
 from meshfold.simulator.timing.mechanisms import mechanisms_of
 
@@ -33,12 +32,7 @@ def caveats(launches: Sequence[PlannedLaunch], collective_cycles: int = 0) -> It
 
 def _notes(launch: PlannedLaunch) -> Iterator[str]:
     problem = launch.problem
-    for named in problem.accesses.values():
-        if slowness := _slowness(named, problem):
-            yield f"{place_of(named.sites[0])} {slowness}, which is slow"
-    for op in tile.walk(launch.program):
-        if isinstance(op, flow.ComputeOp | flow.FillOp) and op.is_scalar:
-            yield f"{place_of(op)} is computed lane by lane, as no unit can do it, which is slow"
+    yield from causes_of_slowness(launch)
     for op in tile.find(problem.kernel, tile.MapOp) if problem.machine.has_packer else ():
         if op.function.data in ("sin", "cos"):
             yield f"{place_of(op)}: an angle is read to 11 bits, so its {op.function.data} may be off by angle/1000"
@@ -46,21 +40,6 @@ def _notes(launch: PlannedLaunch) -> Iterator[str]:
         yield "the run is very long, so its figures are extrapolated from its first waves and steps"
     if unknown := problem.kernel.tables - problem.integers.keys():
         yield f"timed for the worst case of the integers in {', '.join(sorted(unknown))}"
-
-
-def _slowness(named: NamedAccess, problem: Problem) -> str:
-    access, transfers = named.access, problem.transfers
-    by_elements = access.is_gather
-    if transfers.are_walked:
-        walk = transfers.walk(access, named.is_store)
-        is_wide = problem.extents.get(access.layout[-1], 1) > 1
-        by_elements = isinstance(walk, RunWalk) and is_wide and (walk.period == 1 or walk.step != 1)
-    if by_elements:
-        return f"{'scatters' if named.is_store else 'gathers'} {access.tensor} element by element"
-    dtype = problem.tensors[access.tensor].dtype
-    if dtype is not transfers.lanes(access, named.is_store).dtype:
-        return f"has a mover convert each element of {access.tensor}, as no unit takes {dtype}"
-    return ""
 
 
 def accuracy_of(

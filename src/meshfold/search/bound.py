@@ -1,4 +1,4 @@
-"""A time that no plan can beat: the larger of required work at peak rate and compulsory traffic."""
+"""A time that no plan can beat: the largest of each unit's needed work at its peak rate, and compulsory traffic."""
 
 import math
 from collections.abc import Mapping
@@ -6,15 +6,18 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, as_tables
+from meshfold.ir.functions import GELUS
 from meshfold.plan.plan import Placement
 from meshfold.plan.problem import Problem
 
 _MOST_COUNTED = 1 << 24
 """The positions of an irregular index that are tried one by one."""
+_TRANSCENDENTAL = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid", "erf", "sqrt", "rsqrt", *GELUS)
 
 
 class Bound(NamedTuple):
@@ -25,19 +28,19 @@ class Bound(NamedTuple):
     """Each element that is read or written, once."""
     products: float
     """The multiply-adds that the result needs."""
+    vector_cycles: float
+    """The functions that no other unit has, and that no rewrite can spare."""
 
     @property
     def cycles(self) -> float:
-        return max(self.matrix_cycles, self.dram_cycles)
+        return max(self.matrix_cycles, self.vector_cycles, self.dram_cycles)
 
 
 def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
     machine = problem.machine
     matrix_cycles = products = 0.0
-    for dot in tile.find(problem.kernel, tile.DotOp):
-        axes = tile.axes_of(dot.lhs, dot.rhs)
-        needed = math.prod(_visited_share(problem, loop) for loop in tile.loops_around(dot) if loop.axis.data in axes)
-        steps = math.prod(problem.extents[axis] for axis in axes) * needed / math.prod(machine.matrix.shape)
+    for dot in filter(_is_needed, tile.find(problem.kernel, tile.DotOp)):
+        steps = needed_lanes(problem, dot) / math.prod(machine.matrix.shape)
         products += steps * math.prod(machine.matrix.shape)
         matrix_cycles += steps * problem.units.product_cycles(tile.dtype_of(dot.lhs), tile.dtype_of(dot.rhs))
     touched: dict[tuple[str, bool], int] = {}
@@ -48,7 +51,39 @@ def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
             touched[tensor, named.is_store] = max(touched.get((tensor, named.is_store), 0), nbytes)
     nbytes = sum(touched.values())
     units = machine.instances(machine.leaf) * machine.core.datapath.count
-    return Bound(matrix_cycles / units, nbytes / machine.peak_bandwidth, nbytes, products)
+    return Bound(matrix_cycles / units, nbytes / machine.peak_bandwidth, nbytes, products, _vector(problem) / units)
+
+
+def needed_lanes(problem: Problem, op: tile.ValueOp) -> float:
+    axes = tile.axes_of(*op.operands[:2]) if isinstance(op, tile.DotOp) else tile.axes_of(op.result)
+    visited = math.prod(_visited_share(problem, loop) for loop in tile.loops_around(op) if loop.axis.data in axes)
+    return math.prod(problem.extents[axis] for axis in axes) * visited
+
+
+def _is_needed(dot: tile.DotOp) -> bool:
+    """One with a matrix that is made of positions alone only moves or sums lanes, as a scan's triangle of ones does."""
+    return all(map(_comes_from_data, (dot.lhs, dot.rhs)))
+
+
+def _comes_from_data(value: SSAValue) -> bool:
+    seen, pending = set[SSAValue](), [value]
+    while pending:
+        seen.add(each := pending.pop())
+        if not isinstance(each.owner, tile.MapOp | tile.MaskOp | tile.IndexOp | tile.ConstantOp):
+            return True
+        pending += set(each.owner.operands) - seen
+    return False
+
+
+def _vector(problem: Problem) -> float:
+    """For one core. A processor's own functions are measured, and have no table."""
+    machine, forms = problem.machine, ("", "narrow", *["fast"] * (problem.options.exp == "fast"))
+    cycles = 0.0
+    for op in tile.find(problem.kernel, tile.MapOp) if not machine.is_native else ():
+        if op.function.data in _TRANSCENDENTAL and tile.axes_of(op.result):
+            each = min(problem.units.vector_cycles(op.function.data, form) for form in forms)
+            cycles += needed_lanes(problem, op) / math.prod(machine.tile) * each
+    return cycles
 
 
 def _stops(problem: Problem, loop: tile.ForOp) -> np.ndarray:

@@ -36,6 +36,8 @@ class Work:
     """To merge in one other core's partial results."""
     in_place: frozenset[str]
     """The stores whose slot is filled throughout a loop, not just at its end."""
+    by_operation: dict[flow.ComputeOp | flow.MaskOp, Count]
+    """Each one's part of `cycles`."""
 
 
 def passes(tiling: Tiling, loop: Loop, moves_with_it: bool) -> Count:
@@ -47,9 +49,9 @@ def passes(tiling: Tiling, loop: Loop, moves_with_it: bool) -> Count:
 def visited_share(tiling: Tiling, axis: str, is_clipped: bool = False) -> Count:
     """The part of a loop that may end early which the busiest core runs, or waits through."""
     problem, leaf = tiling.problem, tiling.problem.machine.leaf
-    if axis not in problem.stops or problem.stops[axis].lookups:
+    if axis not in problem.worst_stops:
         return 1.0
-    stop, ends = problem.stops[axis], {}
+    stop, ends = problem.worst_stops[axis], {}
     for other in stop.variables:
         extent, block = problem.extents[other], tiling.block(other, leaf)
         if Loop(other, leaf) not in tiling.cuts:
@@ -71,12 +73,14 @@ def visited_share(tiling: Tiling, axis: str, is_clipped: bool = False) -> Count:
 
 def _common_step(tiling: Tiling, axis: str) -> Count:
     leaf = tiling.problem.machine.leaf
-    return reduce(np.gcd, (tiling.block(each, leaf) for each in (axis, *sorted(tiling.problem.stops[axis].variables))))
+    return reduce(
+        np.gcd, (tiling.block(each, leaf) for each in (axis, *sorted(tiling.problem.worst_stops[axis].variables)))
+    )
 
 
 def _masked_steps(tiling: Tiling, axis: str) -> Count:
     """How many blocks of a loop the edge of a mask crosses, for each block of the axes outside it."""
-    stop, leaf = tiling.problem.stops.get(axis), tiling.problem.machine.leaf
+    stop, leaf = tiling.problem.worst_stops.get(axis), tiling.problem.machine.leaf
     if stop is None or not stop.is_affine:
         return 1.5  # One block, or two if the edge falls between them.
     rise = sum(abs(stop.coefficient(other)) * tiling.block(other, leaf) for other in sorted(stop.variables))
@@ -101,13 +105,14 @@ class _Estimator:
         self.last_step: Count = 0.0
         self.merge: Count = 0.0
         self.in_place: set[str] = set()
+        self.spent: dict[flow.ComputeOp | flow.MaskOp, Count] = {}
         self.packing: dict[str, Count] = {}
         """The buffers that the packer may still be writing, and for how long."""
 
     def work(self) -> Work:
         self._visit(self.program.block, (), 1.0)
         own = [buffer for name, buffer in self.buffers.items() if name not in self.problem.accesses]
-        return Work(self.program, own, self.cycles, self.last_step, self.merge, frozenset(self.in_place))
+        return Work(self.program, own, self.cycles, self.last_step, self.merge, frozenset(self.in_place), self.spent)
 
     def _visit(self, block: Block, loops: tuple[str, ...], share: Count) -> None:
         tiling = self.tiling
@@ -127,7 +132,8 @@ class _Estimator:
                 op = op.groups[1] if isinstance(op, flow.OverlapOp) else op
                 axes = {extent.axis for extent in op.span.data}
                 around = (*tiling.waves(), *tiling.steps(loops))
-                self.cycles = self.cycles + price * share * math.prod(passes(tiling, x, x.axis in axes) for x in around)
+                self.spent[op] = price * share * math.prod(passes(tiling, x, x.axis in axes) for x in around)
+                self.cycles = self.cycles + self.spent[op]
                 self.last_step = self.last_step + price
                 written = op.pack.slot.data if isinstance(op, flow.ComputeOp) else op.slot.data
                 store = self.problem.accesses.get(written.buffer)

@@ -11,7 +11,7 @@ from meshfold.frontends.lanes.lifter import Lifter
 from meshfold.frontends.lanes.memory import split_condition
 from meshfold.frontends.lanes.values import Data, Known, Symbolic
 from meshfold.ir import tile
-from meshfold.ir.expr import FALSE, TRUE, Call, Expr, as_tables, ceil_div, expr, maximum, minimum, var
+from meshfold.ir.expr import FALSE, TRUE, Call, Expr, as_tables, ceil_div, expr, maximum, minimum, select, var
 from meshfold.ir.ranges import bounds, is_bounded
 from meshfold.ir.simplify import constant_of
 from meshfold.ir.verify import MAX_EXTENT
@@ -131,10 +131,12 @@ def advances_of(lifter: Lifter, initial: list[Known], step: Step, counters: set[
 def counted(lifter: Lifter, hint: str, trips: Expr, initial: list[Known], step: NumberedStep) -> list[Known]:
     """Integers and pointers that advance by a fixed amount stay expressions. All else is carried as data."""
     source = lifter.source
-    if trips.is_const and trips.const <= 1:
+    # A single step that goes on from another loop may be that loop's last. Its counter must then be a variable.
+    goes_on = any(isinstance(first, Data) and isinstance(first.value.owner, tile.ForOp) for first in initial)
+    if trips.is_const and trips.const <= int(not goes_on):
         return step(expr(0), initial) if trips.const else initial
-    trips = trips * lifter.reached if trips.lookups else trips
-    axis = lifter.draft.new_axis(hint, max(1, _most(lifter, trips, initial, step)))
+    trips = select(lifter.reached, trips, 0) if trips.lookups else trips
+    axis = lifter.draft.new_axis(hint, max(1 + goes_on, _most(lifter, trips, initial, step)))
     advances = advances_of(lifter, initial, lambda state: step(var(axis), state), {axis})
     others = [n for n in range(len(initial)) if n not in advances]
 

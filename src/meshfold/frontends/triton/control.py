@@ -3,7 +3,7 @@
 from xdsl.ir import Operation
 
 from meshfold.dtypes import i32
-from meshfold.frontends.lanes.loops import branches, counted, while_holding
+from meshfold.frontends.lanes.loops import advanced, advances_of, branches, counted, while_holding
 from meshfold.frontends.lanes.values import Data, Known, Symbolic
 from meshfold.frontends.triton.elementwise import select_pointer
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setting
@@ -57,24 +57,35 @@ def _for(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     hint, program = body.args[0].name_hint or "i", next((i for i in lifter.ids if start == var(i)), None)
     trips = lifter.simple(maximum(ceil_div(end - start, stride), 0))
     repeats = not (trips.is_const and trips.const <= 1)
-    if program and repeats and _strides_over_grid(lifter, op, program, end, stride):
-        return step(lifter.draft.extend_grid(program, hint, end.const), initial)
+    if program and repeats and (advances := _as_more_programs(lifter, op, program, end, stride, initial)) is not None:
+        counter = lifter.draft.extend_grid(program, hint, end.const)
+        return step(counter, [advanced(first, advances[n] * (counter // stride)) for n, first in enumerate(initial)])
     return _named(op, counted(lifter, hint, trips, initial, lambda number, state: step(start + number * stride, state)))
 
 
-def _strides_over_grid(lifter: TtirLifter, op: Operation, program: str, end: Expr, stride: Expr) -> bool:
-    """Whether a persistent kernel's loop only stands in for more programs."""
+def _as_more_programs(
+    lifter: TtirLifter, op: Operation, program: str, end: Expr, stride: Expr, initial: list[Known]
+) -> dict[int, Expr] | None:
+    """If a persistent kernel's loop only stands in for more programs: by how much each further counter advances."""
     writes = ("tt.store", "tt.atomic_rmw")
     stores = [sum(name_of(each) in writes for each in root.walk()) for root in (op, lifter.function)]
-    is_whole_kernel = op.parent_op() is lifter.function and not op.results and stores[0] == stores[1]
+    is_last = not any(result.first_use for result in op.results)
+    is_whole_kernel = op.parent_op() is lifter.function and is_last and stores[0] == stores[1]
     if not (is_whole_kernel and end.is_const and end.const > 0 and stride == expr(lifter.draft.extents[program])):
-        return False
-    # What a program stores in a place of its own, it stores again in each step, so their order matters.
+        return None
     body, counter = op.regions[0].block, var(lifter.draft.new_axis("", end.const))
+
+    def step(state: list[Known]) -> list[Known]:
+        return lifter.run(body, Symbolic(counter, (), lifter.dtype(body.args[0])), *state)
+
+    advances = advances_of(lifter, initial, step, set(counter.variables))
+    if len(advances) < len(initial):
+        return None
+    # What a program stores in a place of its own, it stores again in each step, so their order matters.
     with lifter.on_trial() as block:
-        lifter.run(body, Symbolic(counter, (), lifter.dtype(body.args[0])))
+        step([advanced(first, advances[n] * (counter // stride)) for n, first in enumerate(initial)])
     accesses = (store.access.data for store in tile.find(block, tile.StoreOp))
-    return all(access.combine or counter.variables <= access.index[0].variables for access in accesses)
+    return advances if all(x.combine or counter.variables <= x.index[0].variables for x in accesses) else None
 
 
 def _while(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:

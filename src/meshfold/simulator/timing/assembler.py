@@ -13,7 +13,7 @@ from meshfold.dtypes import Array, DType
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.expr import TRUE, Call, Expr, ExprLike, ceil_div, expr, linear, maximum, minimum, product, var
-from meshfold.ir.ranges import bounds
+from meshfold.ir.ranges import at_worst, bounds
 from meshfold.ir.storage import index_at
 from meshfold.ir.walks import TileWalk, Walk
 from meshfold.machine.machine import Machine
@@ -105,7 +105,7 @@ class Assembler:
                 self._statement(op)
 
     def _at_worst(self, value: Expr) -> Expr:
-        return value if value.tables <= self.first_integer.keys() else expr(bounds(value, self._ranges)[1])
+        return value if value.tables <= self.first_integer.keys() else at_worst(value, self._ranges)
 
     def _statement(self, op: Operation) -> None:
         match op:

@@ -1,0 +1,206 @@
+"""Finds a loop that carries one running maximum and sums of exponentials, and does nothing else."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import permutations
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from meshfold.frontends.indices import as_index
+from meshfold.frontends.softmax.algebra import Product, Reader, Sum, added, arguments, guard_of, is_close, scaled
+from meshfold.ir import tile
+from meshfold.ir.attributes import like
+from meshfold.ir.expr import TRUE, Expr
+from meshfold.ir.ranges import Extents, simplify
+from meshfold.ir.simplify import constant_of
+
+LOWEST = -1e38
+"""Where a maximum starts, as -inf less -inf is NaN."""
+VANISHING = -1e6
+"""A mask of no more than this counts as one of -inf, in a row that it leaves a score in."""
+
+
+class Scores(NamedTuple):
+    """The source takes the maximum of `value * factor` where `keep` holds, and of `fill * factor` elsewhere."""
+
+    value: SSAValue
+    factor: float
+    keep: Expr = TRUE
+    fill: float = -math.inf
+
+
+class Total(NamedTuple):
+    position: int
+    gathering: tile.DotOp | tile.ReduceOp
+    weighed: int
+    """Which operand of that has the exponentials."""
+    factors: tuple[SSAValue, ...]
+    """What else they are multiplied by."""
+    divisor: int | None
+    """The position of another total, if the source keeps this one divided by it."""
+
+
+class Softmax(NamedTuple):
+    loop: tile.ForOp
+    top: int
+    """Which carried value is the running maximum."""
+    peak: tile.ReduceOp
+    """A step's own maximum."""
+    scores: Scores
+    unit: float
+    """The source's maximum over that of `scores.value`."""
+    rate: float
+    """The weights are `exp(rate * (scores.value - their maximum))`."""
+    totals: tuple[Total, ...]
+    top_of_nothing: float | None
+    """If the source guards against rows with no score: the maximum that it leaves in one."""
+
+    @property
+    def reductions(self) -> set[Operation]:
+        return {self.peak, *(total.gathering for total in self.totals)}
+
+
+def find_softmax(loop: tile.ForOp, extents: Extents) -> Softmax | None:
+    if any(tile.find(loop, tile.StoreOp)):
+        return None
+    _separate_masks(loop)
+    return next(filter(None, (_with_top(loop, position, extents) for position in range(len(loop.initial)))), None)
+
+
+def _separate_masks(loop: tile.ForOp) -> None:
+    """One that a product starts from is added to it instead."""
+    for dot in tile.find(loop, tile.DotOp):
+        if dot.addend and isinstance(mask := dot.addend.owner, tile.MaskOp) and constant_of(mask.value) == 0:
+            product = tile.DotOp(dot.lhs, dot.rhs, dot.over.data, dtype := tile.dtype_of(dot.result))
+            masked = tile.MapOp("add", [product.result, dot.addend], dtype)
+            Rewriter.replace_op(dot, [like(dot, product), like(dot, masked)])
+
+
+def _with_top(loop: tile.ForOp, position: int, extents: Extents) -> Softmax | None:
+    top, following = loop.block.args[position], tile.yielded(loop.block)[position]
+    new_top = guard.value if (guard := guard_of(following)) and guard.tested is guard.value else following
+    pair = arguments(new_top, "max", "fmax")
+    if top not in pair or tile.dtype_of(top).range[1] < -LOWEST:
+        return None
+    peaks = [op for op in tile.find(loop, tile.ReduceOp) if op.combine.data.endswith("max")]
+    reader = Reader({top, new_top, *(op.result for op in peaks)})
+    candidate = reader.sum_of(pair[1 - pair.index(top)])
+    peak = next((op for op in peaks if candidate.keys() == {op.result}), None)
+    if not peak or candidate[peak.result] <= 0 or _is_carried(peak.value, loop):
+        return None
+    on_top = [guard.stand_in] if following is not new_top and guard else [each.stand_in for each in reader.guards]
+
+    # The source's own units: those of its maximum.
+    fading = added({top: 1}, {new_top: -1})
+    weighing = added({new_top: -1}, reader.sum_of(peak.value), candidate[peak.result])
+    others = [n for n in range(len(loop.initial)) if n != position]
+    found = [next(_totals(loop, n, reader, fading, weighing), None) for n in others]
+    totals = [each for each in found if each]
+    if not totals or len(totals) < len(others) or not all(is_close(rate, totals[0][1]) for _, rate in totals):
+        return None
+    plain = {total.position for total, _ in totals if total.divisor is None}
+    if any(total.divisor not in (None, *plain) for total, _ in totals):
+        return None
+    first_lane = dict.fromkeys((loop.axis.data, *peak.over.data), 0)
+    scores = _scores(peak.value, extents, first_lane)
+    unit, top_of_nothing = candidate[peak.result] * scores.factor, (*on_top, -math.inf)[0]
+    guarded = top_of_nothing if reader.guards or on_top else None
+    return Softmax(loop, position, peak, scores, unit, totals[0][1] * unit, tuple(t for t, _ in totals), guarded)
+
+
+def _totals(
+    loop: tile.ForOp, position: int, reader: Reader, fading: Sum, weighing: Sum
+) -> Iterator[tuple[Total, float]]:
+    """Each way to read a carried value as a sum of weights, with the rate of their exponentials."""
+    total, followings = loop.block.args[position], tile.yielded(loop.block)
+    for kept, term in _updates(followings[position]):
+        faded = reader.product_of(kept).times(Product({}, {total: 1}), -1)
+        outer = reader.product_of(term)
+        gatherings = [op for value, power in outer.powers.items() if power == 1 and (op := _gathering(value, kept))]
+        if not (rate := _rate(faded.exponent, fading)) or len(gatherings) != 1:
+            continue
+        (gathering,) = gatherings
+        divisor = next(
+            (n for n, old in enumerate(loop.block.args) if faded.powers == {old: 1, followings[n]: -1}), None
+        )
+        if (divisor is None and faded.powers) or (divisor is not None and constant_of(loop.initial[position]) != 0):
+            continue
+        undone = {gathering.result: 1} | ({} if divisor is None else {followings[divisor]: -1})
+        sides = gathering.operands[:2]
+        for weighed, side in enumerate(sides):
+            weights = reader.product_of(side).times(outer).times(Product({}, undone), -1)
+            rest = *weights.powers, *sides[:weighed], *sides[weighed + 1 :]
+            is_plain = set(weights.powers.values()) <= {1} and not any(_is_carried(each, loop) for each in rest)
+            if is_plain and is_close(_rate(weights.exponent, weighing), rate):
+                yield Total(position, gathering, weighed, tuple(weights.powers), divisor), rate
+
+
+def _updates(following: SSAValue) -> Sequence[tuple[SSAValue, SSAValue]]:
+    """What may be kept of a total, and what is added to that."""
+    if isinstance(dot := following.owner, tile.DotOp):
+        return [(dot.addend, following)] if dot.addend else []
+    return list(permutations(arguments(following, "add"), 2))
+
+
+def _gathering(value: SSAValue, kept: SSAValue) -> tile.DotOp | tile.ReduceOp | None:
+    match op := value.owner:
+        case tile.DotOp() if op.addend in (None, kept):
+            return op
+        case tile.ReduceOp() if op.combine.data == "add":
+            return op
+    return None
+
+
+def _rate(exponent: Sum, wanted: Sum) -> float:
+    """The positive multiple that one is of the other, or 0."""
+    first = next(iter(wanted))
+    rate = exponent.get(first, 0) / wanted[first]
+    return rate if rate > 0 and not added(exponent, wanted, -rate) else 0
+
+
+def _is_carried(value: SSAValue, loop: tile.ForOp) -> bool:
+    seen, pending = set[SSAValue](), [value]
+    while pending:
+        seen.add(each := pending.pop())
+        if isinstance(each.owner, Operation) and loop.is_ancestor(each.owner):
+            pending += {operand for op in each.owner.walk() for operand in op.operands} - seen
+    return not seen.isdisjoint(loop.block.args)
+
+
+def _scores(value: SSAValue, extents: Extents, first_lane: Mapping[str, int]) -> Scores:
+    """Without their scales and masks, in whatever order those come."""
+    if (multiple := scaled(value)) and multiple[1] > 0:
+        inner = _scores(multiple[0], extents, first_lane)
+        return inner._replace(factor=inner.factor * multiple[1])
+    for kept, mask, is_added in _maskings(value, extents):
+        keep, fill = mask
+        has_first = simplify(keep.substitute(first_lane), extents) == TRUE
+        if fill == -math.inf or (fill <= VANISHING and (has_first or not is_added)):
+            inner = _scores(kept, extents, first_lane)
+            fill = -math.inf if has_first else fill / inner.factor
+            if inner.keep != TRUE and inner.fill != fill:
+                inner, fill = Scores(kept, 1.0), fill * inner.factor
+            return inner._replace(keep=inner.keep & keep, fill=fill)
+    return Scores(value, 1.0)
+
+
+def _maskings(value: SSAValue, extents: Extents) -> Iterator[tuple[SSAValue, tuple[Expr, float], bool]]:
+    """What is masked, where it is kept and what stands elsewhere, and whether that is added to it."""
+    if masked := _masked(value, extents):
+        yield masked[0], masked[1:], False
+    for kept, bias in permutations(arguments(value, "add"), 2):
+        if (masked := _masked(bias, extents)) and constant_of(masked[0]) == 0:
+            yield kept, masked[1:], True
+
+
+def _masked(value: SSAValue, extents: Extents) -> tuple[SSAValue, Expr, float] | None:
+    if isinstance(op := value.owner, tile.MaskOp):
+        return op.value, op.keep.data, op.fill.data
+    if not (parts := arguments(value, "select")) or (condition := as_index(parts[0], {}, extents)) is None:
+        return None
+    for kept, other, keep in ((parts[1], parts[2], condition), (parts[2], parts[1], ~condition)):
+        if (fill := constant_of(other)) is not None and fill < 0:
+            return kept, keep, fill
+    return None

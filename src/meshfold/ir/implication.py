@@ -1,0 +1,49 @@
+"""Proofs about expressions, whose lookups may be anything. False means only that none was found."""
+
+from meshfold.ir.expr import Call, Expr, linear
+from meshfold.ir.ranges import Extents, bounds
+
+_MOST_STEPS = 8
+
+
+def implies(known: Expr, wanted: Expr, extents: Extents) -> bool:
+    """Whether each part of `wanted` follows from some part of `known`."""
+
+    def follows(part: Expr) -> bool:
+        if part in known.conjuncts() or (margin := margin_of(part)) is None:
+            return part in known.conjuncts()
+        given = [each for each in map(margin_of, known.conjuncts()) if each is not None]
+        return any(is_never_negative(value, extents) for value in (margin, *(margin - each for each in given)))
+
+    return all(map(follows, wanted.conjuncts()))
+
+
+def margin_of(condition: Expr) -> Expr | None:
+    """For a comparison: what is 0 or more just where it holds."""
+    return -condition.call.args[0] - 1 if condition.call and condition.call.op == "neg" else None
+
+
+def is_never_negative(value: Expr, extents: Extents, steps: int = _MOST_STEPS) -> bool:
+    """It takes extremes and quotients apart, until what has no bounds cancels."""
+    if bounds(value, extents)[0] >= 0:
+        return True
+    calls = [(atom, factor) for atom, factor in value.terms if isinstance(atom, Call) and _comes_apart(atom)]
+    if not calls or not steps:
+        return False
+    # A choice is made as late as it can be. The longest may have any other within it, which then cancels.
+    call, factor = max(calls, key=lambda term: (not _is_choice(*term), len(term[0].text)))
+    rest, (first, last) = value - linear([(call, factor)]), call.args
+    if call.op == "//":
+        least = first - (last - 1) * (factor > 0)
+        return is_never_negative(rest * last + least * factor + last - 1, extents, steps - 1)
+    needs = any if _is_choice(call, factor) else all
+    return needs(is_never_negative(rest + each * factor, extents, steps - 1) for each in call.args)
+
+
+def _is_choice(call: Call, factor: int) -> bool:
+    """Whether the term is at least each of its arguments, so that either will do."""
+    return call.op == ("max" if factor > 0 else "min")
+
+
+def _comes_apart(call: Call) -> bool:
+    return call.op in ("min", "max") or (call.op == "//" and call.args[1].is_const and call.args[1].const > 0)
