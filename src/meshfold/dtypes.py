@@ -155,11 +155,12 @@ bfp8 = BlockFloat("bfp8", 8, "float32", 7)
 bfp4 = BlockFloat("bfp4", 4, "float32", 3)
 i8 = DType("i8", 8, "int8")
 u8 = DType("u8", 8, "uint8")
+i16 = DType("i16", 16, "int16")
 i32 = DType("i32", 32, "int32")
 i64 = DType("i64", 64, "int64")
 boolean = DType("bool", 8, "bool")
 
-DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, fp8, bfp8, bfp4, i8, u8, i32, i64, boolean)}
+DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, fp8, bfp8, bfp4, i8, u8, i16, i32, i64, boolean)}
 _ALIASES = {d.numpy_name: d for d in DTYPES.values() if not isinstance(d, BlockFloat)} | {
     "fp32": f32,
     "fp16": f16,

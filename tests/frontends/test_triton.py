@@ -119,7 +119,7 @@ def test_an_early_return_a_branch_and_interleaved_stores():
 
 
 def test_an_unsupported_operation_is_refused_at_its_line():
-    with pytest.raises(mf.Error, match="only add, max and min") as refusal:
+    with pytest.raises(mf.Error, match="order of its lanes") as refusal:
         run(kernels.exchange, normal((64,), "f32"))
     file, line = re.match(r"(.*?):(\d+):", str(refusal.value)).groups()
     assert "tl.atomic_xchg" in linecache.getline(file, int(line))

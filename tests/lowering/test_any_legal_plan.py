@@ -1,13 +1,15 @@
 """Any legal plan, of any kernel on any machine, gives NumPy's values and takes no less than the bound."""
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import strategies as st
 from support import machines
-from support.cases import case, verdict
+from support.cases import case, numpy_attention, verdict
 from support.plans import draw_plan
 from support.runs import examples
 
+import meshfold as mf
 from meshfold.errors import Fault, Infeasible
 from meshfold.ir import flow, tile
 from meshfold.lowering import pipeline
@@ -87,3 +89,10 @@ def test_a_pass_that_is_broken_in_a_rare_case_is_caught(damage, monkeypatch):
     monkeypatch.setitem(pipeline._PLAN_PASSES, "merge-partials", broken)
     with pytest.raises((Fault, AssertionError)):
         check()
+
+
+def test_a_pad_of_a_held_block_keeps_the_keys_that_a_later_wave_needs():
+    q, k, v = (np.random.default_rng(seed).standard_normal((1, 1, 150, 32), np.float32) for seed in range(3))
+    steering = {"target": "wormhole", "set": {"chip.array.shape": "1x1"}, "pin": {"blocks.m": 64, "blocks.n": 160}}
+    compiled = mf.compile("attention", q, k, v, causal=True, tune=False, **steering)
+    np.testing.assert_allclose(compiled(q, k, v, causal=True), numpy_attention(q, k, v, True), atol=2**-16)

@@ -14,7 +14,7 @@ import numpy as np
 from meshfold.backends.coverage import is_overwritten
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
-from meshfold.frontends.launching import Variants, as_array, is_tensor, is_torch, no_variants
+from meshfold.frontends.launching import Variants, allocation_of, as_array, is_tensor, no_variants
 from meshfold.ir.module import Launch, Module, View, variables_for
 from meshfold.ir.storage import Strides
 from meshfold.ir.text import text_of
@@ -66,7 +66,7 @@ class Recorder:
     def _make(self, name: str, tensor: Tensor, array: Array) -> str:
         while name in self.parameters or name in self.made:
             name += "_"
-        whole = _allocation_of(array)
+        whole = allocation_of(array)
         if not _is_whole(whole, array):
             tensor, array = Tensor(whole.shape, tensor.dtype), whole
         self.made[name], self.arrays[name] = tensor, array
@@ -132,20 +132,6 @@ class Observer(Recorder):
 
     def _noise(self, tensor: Tensor) -> Array:
         return np.asarray(self.random.standard_normal(tensor.shape, np.float32) * 4).astype(tensor.dtype.numpy)
-
-
-def _allocation_of(array: Array) -> Array:
-    """All the memory that an array is a view of, as it was first shaped if that is known."""
-    owner: Any = array
-    while not is_torch(owner) and getattr(owner, "base", None) is not None:
-        owner = owner.base
-    if is_torch(owner):
-        elements = owner.untyped_storage().nbytes() // owner.element_size()
-        # Its rows are as far apart as the view's are.
-        width = next((step for step in sorted(owner.stride()) if step > 1 and elements % step == 0), elements)
-        owner = owner.as_strided((elements // width, width), (width, 1), 0).numpy()
-    is_plain = isinstance(owner, np.ndarray) and owner.flags.c_contiguous and owner.itemsize == array.itemsize
-    return owner.view(array.dtype) if is_plain else array
 
 
 def _strides_in(whole: Array, array: Array) -> Strides | None:

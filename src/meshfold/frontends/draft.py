@@ -56,8 +56,11 @@ class Draft:
         holder = Region(self.body)
         body = holder.clone().detach_block(0)
         holder.detach_block(0)
-        lists = {"extents": dict(self.extents), "hints": dict(self.hints), "fixed": dict(self.fixed)}
-        return replace(self, body=body, grid=list(self.grid), **lists)  # type: ignore[arg-type]
+        return self.with_body(body)
+
+    def with_body(self, body: Block) -> "Draft":
+        extents, hints, fixed, grid = dict(self.extents), dict(self.hints), dict(self.fixed), list(self.grid)
+        return replace(self, body=body, extents=extents, hints=hints, fixed=fixed, grid=grid)
 
     def new_axis(self, hint: str, extent: int) -> str:
         name = f"axis{len(self.hints)}"

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cache
 
 from xdsl.ir import SSAValue
@@ -82,8 +82,10 @@ def _bitwise(function: str, operands: list[Expr], extents: Extents) -> Expr | No
 
 
 def overflows(value: Expr, dtype: DType, extents: Extents) -> bool:
+    """What is looked up is taken not to."""
     low, high = bounds(value, extents)
-    return dtype is not boolean and is_bounded(value, extents) and max(high, -low - 1) >= 2 ** (dtype.bits - 1)
+    is_known = is_bounded(value, extents) or (not value.lookups and value.variables <= extents.keys())
+    return dtype is not boolean and is_known and max(high, -low - 1) >= 2 ** (dtype.bits - 1)
 
 
 def _wrapped(value: Expr, dtype: DType) -> Expr:
@@ -96,6 +98,8 @@ def as_index(
     shapes: Mapping[str, tuple[Size, ...]],
     extents: Extents,
     origins: Mapping[SSAValue, Expr] | None = None,
+    written: Container[str] = (),
+    otherwise: Callable[[SSAValue], Expr | None] = lambda _: None,
 ) -> Expr | None:
     """Integer data as an expression, in which loads are lookups. None if it comes of floats or of reductions.
 
@@ -103,6 +107,7 @@ def as_index(
     overflowed is refused for lying outside its tensor.
 
     `origins` has the expressions that `as_data` made values of. Working one out again would give a far longer one.
+    The `written` tensors are no tables. `otherwise` is asked for the first integers that are no expression.
     """
 
     @cache
@@ -112,12 +117,16 @@ def as_index(
             return None
         if origins and value in origins:
             return origins[value]
+        found = by_operation(op, dtype)
+        return otherwise(value) if found is None else found
+
+    def by_operation(op: object, dtype: DType) -> Expr | None:
         match op:
             case tile.ConstantOp():
                 return expr(int(op.value.data))
             case tile.IndexOp():
                 return op.index.data
-            case tile.LoadOp():
+            case tile.LoadOp() if op.access.data.tensor not in written:
                 return _looked_up(op.access.data, shapes.get(op.access.data.tensor, (1,)))
             case tile.MaskOp() if (kept := convert(op.value)) is not None:
                 return select(op.keep.data, kept, int(op.fill.data))

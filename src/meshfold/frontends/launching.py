@@ -73,6 +73,20 @@ def as_array(value: Any) -> Array:
     return array
 
 
+def allocation_of(array: Array) -> Array:
+    """All the memory that an array is a view of, as it was first shaped if that is known."""
+    owner: Any = array
+    while not is_torch(owner) and getattr(owner, "base", None) is not None:
+        owner = owner.base
+    if is_torch(owner):
+        elements = owner.untyped_storage().nbytes() // owner.element_size()
+        # Its rows are as far apart as the view's are.
+        width = next((step for step in sorted(owner.stride()) if step > 1 and elements % step == 0), elements)
+        owner = owner.as_strided((elements // width, width), (width, 1), 0).numpy()
+    is_plain = isinstance(owner, np.ndarray) and owner.flags.c_contiguous and owner.itemsize == array.itemsize
+    return owner.view(array.dtype) if is_plain else array
+
+
 def check_written(name: str, arrays: Mapping[str, Array], place: str) -> None:
     array = arrays[name]
     if not array.flags.writeable:

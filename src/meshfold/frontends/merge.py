@@ -19,7 +19,7 @@ from meshfold.ir.attributes import ExprAttr, like
 from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, minimum, select, var
 from meshfold.ir.functions import FUNCTIONS, identity
 from meshfold.ir.implication import implies, is_never_negative, margin_of
-from meshfold.ir.ranges import greatest, simplify
+from meshfold.ir.ranges import bounds, greatest, simplify
 from meshfold.ir.simplify import accumulation, remove_dead
 from meshfold.ir.tile import axes_of
 
@@ -90,7 +90,8 @@ def _end_of_scores(draft: Draft, keep: Expr, position: Expr, trips: Expr, block:
     margins = (margin for margin in map(margin_of, keep.conjuncts()) if margin is not None)
     ends = [end for margin in margins if (end := margin + position + 1).variables.isdisjoint(position.variables)]
     runs, steps = _gated(trips)
-    if not ends or not is_never_negative(steps * block - minimum(*ends), draft.extents):
+    room = bounds(position, draft.extents)[1] + 1
+    if not ends or not is_never_negative(steps * block - minimum(*ends, room), draft.extents):
         return None
     # A row that is not stored needs no step.
     stored = all_of(part for part in _needed_to_store(draft) if part.lookups and _is_of_rows(draft, part))

@@ -1,9 +1,15 @@
 """Proofs about expressions, whose lookups may be anything. False means only that none was found."""
 
+import math
+
+import numpy as np
+
 from meshfold.ir.expr import Call, Expr, linear
 from meshfold.ir.ranges import Extents, bounds
 
 _MOST_STEPS = 8
+_MOST_TRIED = 1 << 16
+"""Positions, one by one."""
 
 
 def implies(known: Expr, wanted: Expr, extents: Extents) -> bool:
@@ -27,6 +33,11 @@ def is_never_negative(value: Expr, extents: Extents, steps: int = _MOST_STEPS) -
     """It takes extremes and quotients apart, until what has no bounds cancels."""
     if bounds(value, extents)[0] >= 0:
         return True
+    if not value.lookups and value.variables <= extents.keys():
+        axes = sorted(value.variables)
+        if math.prod(extents[axis] for axis in axes) <= _MOST_TRIED:
+            positions = np.ix_(*(np.arange(extents[axis]) for axis in axes))
+            return bool(np.all(value.evaluate(dict(zip(axes, positions, strict=True))) >= 0))
     calls = [(atom, factor) for atom, factor in value.terms if isinstance(atom, Call) and _comes_apart(atom)]
     if not calls or not steps:
         return False

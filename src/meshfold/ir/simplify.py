@@ -1,6 +1,7 @@
 """Rewrites of a Kernel that change no value: types, identities, common and dead operations."""
 
 import math
+from itertools import permutations
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
@@ -52,6 +53,21 @@ def simplify_block(body: Block) -> None:
 
 def constant_of(value: SSAValue) -> float | None:
     return value.owner.value.data if isinstance(value.owner, tile.ConstantOp) else None
+
+
+def chosen_extreme(condition: SSAValue, chosen: SSAValue, other: SSAValue) -> str:
+    """The function, max or min, if that is what a selection comes to. Between floats, it must then choose a NaN."""
+
+    def is_call(value: SSAValue, functions: tuple[str, ...], *operands: SSAValue) -> bool:
+        op = value.owner
+        return isinstance(op, tile.MapOp) and op.function.data in functions and tuple(op.arguments) == operands
+
+    tests, op = [condition], condition.owner
+    if dtype_of(chosen).is_float:
+        either = op.arguments if isinstance(op, tile.MapOp) and op.function.data == "or" else ()
+        tests = [test for test, nan in permutations(either, 2) if is_call(nan, ("ne",), chosen, chosen)]
+    orders = {"max": (other, chosen), "min": (chosen, other)}
+    return next((name for name, pair in orders.items() for test in tests if is_call(test, ("lt", "le"), *pair)), "")
 
 
 def _simpler(op: tile.ValueOp) -> SSAValue | None:

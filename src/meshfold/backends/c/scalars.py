@@ -8,12 +8,12 @@ import numpy as np
 from xdsl.ir import Operation
 
 from meshfold.backends.code import enclosed
-from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i32, i64, u8
+from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i16, i32, i64, u8
 from meshfold.ir import tile
 
 ELEMENTS = {
     **{f32: "float", f16: "mf_f16", bf16: "mf_bf16", fp8: "mf_fp8"},
-    **{i8: "int8_t", u8: "uint8_t", i32: "int32_t", i64: "int64_t", boolean: "uint8_t"},
+    **{i8: "int8_t", u8: "uint8_t", i16: "int16_t", i32: "int32_t", i64: "int64_t", boolean: "uint8_t"},
 }
 """The C type in which each type is stored."""
 

@@ -18,9 +18,9 @@ from meshfold.backends.cpu.code import (
     shaped,
     vector,
 )
-from meshfold.dtypes import DType, bf16, boolean, f16, f32, i8, i32, i64, u8
+from meshfold.dtypes import DType, bf16, boolean, f16, f32, i8, i16, i32, i64, u8
 
-STORED = {f32: FLOAT, f16: HALF, bf16: I16, i8: I8, u8: I8, i32: I32, i64: I64, boolean: I8}
+STORED = {f32: FLOAT, f16: HALF, bf16: I16, i8: I8, u8: I8, i16: I16, i32: I32, i64: I64, boolean: I8}
 
 
 def held(dtype: DType) -> Type:

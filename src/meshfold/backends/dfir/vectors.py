@@ -12,7 +12,7 @@ from xdsl.irdl import IRDLOperation
 from meshfold.backends.dfir import dialects
 from meshfold.backends.dfir.builder import Builder
 from meshfold.backends.dfir.dialects import BinaryOperator, BinaryOperatorAttr, Comparison, ComparisonAttr, identity_map
-from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i32, i64
+from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i16, i32, i64
 from meshfold.ir.expr import Expr, linear
 from meshfold.ir.functions import identity
 
@@ -25,6 +25,7 @@ ELEMENTS: dict[DType, Attribute] = {
     bf16: builtin.bf16,
     fp8: builtin.Float8E4M3FNType(),
     i8: builtin.i8,
+    i16: builtin.i16,
     i32: builtin.i32,
     i64: builtin.i64,
     boolean: builtin.i1,

@@ -9,12 +9,12 @@ from xdsl.ir import Operation
 
 from meshfold.backends.code import enclosed
 from meshfold.backends.gpu.writer import Dimensions, spread_to
-from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i32, i64, u8
+from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i16, i32, i64, u8
 from meshfold.ir import tile
 
 TYPES = {
     **{f32: "tl.float32", f16: "tl.float16", bf16: "tl.bfloat16", fp8: "tl.float8e4nv"},
-    **{i8: "tl.int8", u8: "tl.uint8", i32: "tl.int32", i64: "tl.int64", boolean: "tl.int1"},
+    **{i8: "tl.int8", u8: "tl.uint8", i16: "tl.int16", i32: "tl.int32", i64: "tl.int64", boolean: "tl.int1"},
 }
 
 _COMPARISONS = {"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"}

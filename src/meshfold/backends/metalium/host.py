@@ -13,7 +13,7 @@ from meshfold.backends.metalium.weights import allocated_shape, page_counts, sta
 from meshfold.backends.names import identifiers, literal, names_in, plain
 from meshfold.backends.python import Lengths, entries_of, parameters, returning
 from meshfold.backends.request import Request
-from meshfold.dtypes import Tensor, f16, fp8
+from meshfold.dtypes import Tensor, f16, fp8, i16
 from meshfold.ir.lengths import capacity, varies
 from meshfold.ir.module import Role, View
 from meshfold.ir.storage import ROWS
@@ -67,7 +67,7 @@ def _tensors(request: Request, launches: Sequence[Sequence[Emitted]]) -> Iterato
             yield f"TENSORS[{key!a}] = {tuple(map(capacity, allocated_shape(request, key)))}, {_type(request, key)}"
     if in_rows := [key for key in storage if storage[key].format == ROWS]:
         yield f"IN_ROWS |= {{{', '.join(map(ascii, in_rows))}}}"
-    for key in (key for key in storage if storage[key].dtype in (f16, fp8)):
+    for key in (key for key in storage if storage[key].dtype in (i16, f16, fp8)):
         yield f"AS_BITS[{key!a}] = {storage[key].dtype.numpy_name!r}"
     for key in module.having(Role.WEIGHT, Role.STATE):
         yield f"PAGES[{key!a}] = {page_counts(storage[key], allocated_shape(request, key))}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshfold.dtypes import DType, bf16, bfp4, bfp8, boolean, f16, f32, fp8, i8, i32, u8
+from meshfold.dtypes import DType, bf16, bfp4, bfp8, boolean, f16, f32, fp8, i8, i16, i32, u8
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import Expr, ceil_div, expr
@@ -20,9 +20,9 @@ EDGE = 32
 """Of a tile."""
 TTNN_TYPES = {
     **{bf16: "bfloat16", f32: "float32", bfp8: "bfloat8_b", bfp4: "bfloat4_b", boolean: "bfloat4_b"},
-    **{i8: "int8", u8: "uint8", i32: "int32", f16: "uint16", fp8: "uint8"},
+    **{i8: "int8", u8: "uint8", i32: "int32", i16: "uint16", f16: "uint16", fp8: "uint8"},
 }
-"""ttnn has no f16 or fp8 that a kernel can take, so those tensors hold their bits."""
+"""ttnn has no i16, f16 or fp8 that a kernel can take, so those tensors hold their bits."""
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 FENCE, ONE, WOKEN = "pack fence", "always one", "woken"
 """With `CONSTANTS`, what the headers in `support/` need beside the Program's own. The machine files keep room."""

@@ -7,9 +7,11 @@ from meshfold.frontends.lanes.lifter import Lifter
 from meshfold.frontends.lanes.values import Data, Known, Symbolic
 from meshfold.ir import tile
 from meshfold.ir.expr import expr
+from meshfold.ir.ranges import bounds
 
 
 def unsigned(lifter: Lifter, value: Known) -> Known:
+    value = lifter.data(value) if isinstance(value, Data) else value
     if value.dtype is boolean:
         return value
     if isinstance(value, Data) and isinstance(op := value.value.owner, tile.MapOp) and op.function.data == "copy":
@@ -17,9 +19,37 @@ def unsigned(lifter: Lifter, value: Known) -> Known:
         if tile.dtype_of(source) is u8 and value.dtype.is_integer:
             return replace(value, value=source)
     if value.dtype is i64:
-        raise lifter.refuse("unsigned arithmetic on 64 bits is not supported. Use int64.")
+        if not _is_never_negative(lifter, value):
+            raise lifter.refuse("this needs all 64 bits of an unsigned integer, which is not supported. Use int64.")
+        return value
     wide = lifter.apply("copy", value, dtype=i64)
     return lifter.apply("and", wide, (1 << value.dtype.bits) - 1)
+
+
+def _is_never_negative(lifter: Lifter, value: Known) -> bool:
+    index = lifter.try_index(value)
+    return index is not None and bounds(index, lifter.extents(value.shape))[0] >= 0
+
+
+def in_unsigned_order(lifter: Lifter, value: Known) -> Known:
+    """Signed integers that compare as these do without their sign."""
+    if value.dtype is i64:
+        return lifter.apply("xor", lifter.data(value), lifter.data(lifter.constant(-(1 << 63), i64)))
+    return unsigned(lifter, value)
+
+
+def high_product(lifter: Lifter, a: Known, b: Known) -> Known:
+    """The upper half of the unsigned product."""
+    product = lifter.apply("mul", *(lifter.data(unsigned(lifter, each)) for each in (a, b)))
+    return shifted_right(lifter, product, lifter.constant(a.dtype.bits, i64), a.dtype)
+
+
+def shifted_right_with_zeros(lifter: Lifter, value: Known, places: Known, dtype: DType) -> Known:
+    if dtype is not i64:
+        return shifted_right(lifter, unsigned(lifter, value), places, dtype)
+    f = lifter.apply
+    halved = f("and", shifted_right(lifter, value, lifter.constant(1, i64), i64), (1 << 63) - 1)
+    return f("select", f("eq", places, 0), value, shifted_right(lifter, halved, f("sub", places, 1), i64))
 
 
 def _power_of_two(lifter: Lifter, places: Known) -> Known:

@@ -8,9 +8,12 @@ import numpy as np
 from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
+from meshfold.frontends.lanes.tables import Tensors
+from meshfold.frontends.lanes.views import widen_views
 from meshfold.frontends.launching import as_array, check_written, current_launcher, is_tensor
 from meshfold.frontends.recover import recover
 from meshfold.frontends.strided import Strided
+from meshfold.ir import tile
 from meshfold.ir.tile import Kernel
 
 MAX_PROGRAMS = 1 << 24
@@ -28,18 +31,42 @@ _recent: dict[object, _Lifted] = {}
 """Tracing a launch takes far longer than running it natively, so each is traced once."""
 
 
-def launch_lifted(source: Hashable, lift: Callable[[], Draft], arrays: Mapping[str, Array], place: str) -> None:
+def launch_lifted(source: Hashable, lift: Callable[[Tensors], Draft], arrays: Mapping[str, Array], place: str) -> None:
     """`source` is all that decides the draft, beside how the arrays lie."""
     key = source, *((array.shape, array.strides, array.dtype) for array in arrays.values())
     if not (known := _recent.get(key)):
-        strided = {name: Strided.of(array, as_dtype(array.dtype)) for name, array in arrays.items()}
-        kernel = recover(lift(), strided)
-        known = _Lifted(kernel, strided, kernel.tensors, kernel.outputs)
+        draft, arrays = _drafted(lift, arrays, place)
+        arrays = widen_views(draft, arrays)
+        known = _recovered(draft, arrays)
         if len(_recent) >= _LAUNCHES_KEPT:
             _recent.clear()
-        if all(each.dtype.is_float for each in strided.values()):  # A loop's extent may come from the integers.
+        if all(each.dtype.is_float for each in known.strided.values()):  # A loop's extent may come from the integers.
             _recent[key] = known
-    kernel, strided, tensors, outputs = known
+    _launch(known, arrays, place)
+
+
+def _drafted(
+    lift: Callable[[Tensors], Draft], arrays: Mapping[str, Array], place: str
+) -> tuple[Draft, Mapping[str, Array]]:
+    """With the arrays come the tables that it needs. A first try tells if it does, and which integers it stores to."""
+    tried = Tensors(dict(arrays), launch=lambda _: None)
+    draft = lift(tried)
+    written = tile.tables_in(draft.body) & {op.access.data.tensor for op in tile.find(draft.body, tile.StoreOp)}
+    if not written and len(tried.arrays) == len(arrays):
+        return draft, arrays
+    with_tables = dict(arrays)
+    tensors = Tensors(with_tables, lambda each: _launch(_recovered(each, with_tables), with_tables, place), written)
+    return lift(tensors), with_tables
+
+
+def _recovered(draft: Draft, arrays: Mapping[str, Array]) -> _Lifted:
+    strided = {name: Strided.of(array, as_dtype(array.dtype)) for name, array in arrays.items()}
+    kernel = recover(draft, strided)
+    return _Lifted(kernel, strided, kernel.tensors, kernel.outputs)
+
+
+def _launch(lifted: _Lifted, arrays: Mapping[str, Array], place: str) -> None:
+    kernel, strided, tensors, outputs = lifted
     views = {name: _view(arrays[name], strided[name], tensor) for name, tensor in tensors.items()}
     for name in outputs:
         check_written(name, views, place)

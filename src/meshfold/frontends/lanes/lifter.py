@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -16,20 +16,25 @@ from typing import TypeVar
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import Array, DType, as_dtype, boolean
+from meshfold.dtypes import DType, as_dtype, boolean
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.indices import as_data, as_index, on_indices, overflows
+from meshfold.frontends.lanes.bits import bits_of
+from meshfold.frontends.lanes.tables import Tensors, sources_of, tabulated
 from meshfold.frontends.lanes.values import Data, Known, Shape, Symbolic, lane, lanes
 from meshfold.frontends.recompute import recomputation, recompute
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import TRUE, Expr, expr, var
+from meshfold.ir.functions import identity
 from meshfold.ir.ranges import simplify
-from meshfold.ir.simplify import constant_of
+from meshfold.ir.simplify import chosen_extreme, constant_of, retype
 
 Op = TypeVar("Op", bound=Operation)
 _COMPARISONS = ("lt", "le", "eq", "ne")
+_MOST_RECOMPUTED = 200
+"""Operations. A sorting network would double them at each stage."""
 
 
 def _in_place(dims: Sequence[str]) -> dict[int, Expr]:
@@ -37,10 +42,10 @@ def _in_place(dims: Sequence[str]) -> dict[int, Expr]:
 
 
 class Lifter:
-    def __init__(self, title: str, source: Operation, grid: Sequence[int], arrays: Mapping[str, Array]) -> None:
+    def __init__(self, title: str, source: Operation, grid: Sequence[int], tensors: Tensors) -> None:
         self.source = source
         """Its location is the line that is being lifted."""
-        self.arrays, self.block = arrays, Block()
+        self.tensors, self.arrays, self.block = tensors, tensors.arrays, Block()
         self.draft = Draft(title, self.block, source.location)
         self.ids = [self.draft.new_axis(f"program{axis}", count) for axis, count in enumerate(grid)]
         self.draft.grid += self.ids
@@ -73,7 +78,11 @@ class Lifter:
         for inner in op.walk():
             if isinstance(inner, tile.ValueOp):
                 self._keep_apart(tile.axes_of(*inner.operands, inner.result))
-        if isinstance(op, tile.LoadOp):
+        if isinstance(op, tile.DotOp | tile.ReduceOp):  # An axis may go by several names, and all of them are gone.
+            gone = set(map(self.root, op.over.data))
+            kept = frozenset(axis for axis in tile.axes_of(op.result) if self.root(axis) not in gone)
+            retype(op.result, kept, tile.dtype_of(op.result))
+        elif isinstance(op, tile.LoadOp):
             self.stores_before[op] = len(self.stores)
         elif isinstance(op, tile.StoreOp):
             self.stores.append(op.access.data.tensor)
@@ -100,6 +109,7 @@ class Lifter:
 
     def apply(self, function: str, *operands: Known | float, dtype: DType | None = None) -> Known:
         """An element-wise function. Numbers take the type of the other operands, and scalars their shape."""
+        operands = tuple(self.data(each) if isinstance(each, Data) else each for each in operands)
         given = [each for each in operands if not isinstance(each, int | float)]
         shape, common = max((each.shape for each in given), key=len), given[-1].dtype
         known = [self.constant(each, dtype or common) if isinstance(each, int | float) else each for each in operands]
@@ -121,12 +131,15 @@ class Lifter:
             (kept,), dims = self.line_up([known[1]], shape, dims)
             return Data(self.emit(tile.MaskOp(kept.value, keep, fill)).result, shape, dims)
         data, dims = self.line_up(known, shape)
-        return Data(self.emit(tile.MapOp(function, [each.value for each in data], dtype)).result, shape, dims)
+        values = [each.value for each in data]
+        if function == "select" and (extreme := chosen_extreme(*values)):
+            function, values = extreme, values[1:]
+        return Data(self.emit(tile.MapOp(function, values, dtype)).result, shape, dims)
 
     def data(self, known: Known) -> Data:
         if isinstance(known, Data):
             if known.as_bits:
-                raise self.refuse("reinterpreting a float's bits is not supported.")
+                return self.data(bits_of(self.apply, replace(known, as_bits=False), as_dtype(f"i{known.dtype.bits}")))
             return known
         (index,), dims = self.on_axes([known.expr], known.shape)
         tables = {name: as_dtype(self.arrays[name].dtype) for name in index.tables}
@@ -134,25 +147,34 @@ class Lifter:
         self.draft.origins[value] = index
         return Data(value, known.shape, dims)
 
-    def try_index(self, known: Known) -> Expr | None:
+    def try_index(self, known: Known, otherwise: Callable[[SSAValue], Expr | None] = lambda _: None) -> Expr | None:
         """Integers that were loaded become lookups."""
         if isinstance(known, Symbolic):
             return known.expr
-        found = None if known.as_bits else as_index(known.value, {}, self.draft.extents, self.draft.origins)
+        draft, written = self.draft, self.tensors.written
+        found = None if known.as_bits else as_index(known.value, {}, draft.extents, draft.origins, written, otherwise)
         by_lanes = {self.root(dim): var(lane(d)) for d, dim in enumerate(known.dims) if dim}
-        return None if found is None else self.draft.resolved(found).substitute(by_lanes)
+        return None if found is None else draft.resolved(found).substitute(by_lanes)
 
     def index(self, known: Known, role: str) -> Expr:
-        if (found := self.try_index(known)) is None:
+        known = self.data(known) if isinstance(known, Data) else known
+        if (found := self.try_index(known, self.tabulated)) is None:
             raise self.refuse(
-                f"{role} here comes from floats, from a reduction or from a value carried round a loop, which is not "
-                "supported. Store it as integers in one kernel, and load it in the next."
+                f"{role} here is computed within a loop, or from what the kernel has stored, which is not supported. "
+                "Store it as integers in one kernel, and load it in the next."
             )
+        return found
+
+    def tabulated(self, value: SSAValue) -> Expr | None:
+        loaded = {op.access.data.tensor for op in sources_of(value) if isinstance(op, tile.LoadOp)}
+        if not loaded.isdisjoint(self.stores) or (found := tabulated(self.draft, self.tensors, value)) is None:
+            return None
+        self.draft.origins[value] = found
         return found
 
     def number(self, known: Known) -> float | None:
         if isinstance(known, Data):
-            return constant_of(known.value)
+            return None if known.as_bits else constant_of(known.value)
         return known.expr.const if known.expr.is_const else None
 
     def on_axes(self, exprs: Sequence[Expr], shape: Shape) -> tuple[list[Expr], tuple[str, ...]]:
@@ -193,12 +215,14 @@ class Lifter:
         )
 
     def recomputed(self, data: Data, positions: Mapping[int, Expr]) -> SSAValue:
-        if not self._can_recompute(data, positions):
-            raise self.refuse(
-                "this moves data between lanes, which works only for a value that can be computed again from "
-                "its loads: not one that is carried round a loop, or whose tensor has been stored to since."
-            )
-        return recompute(data.value, self._by_axis(data, positions), self.emit)
+        if self._can_recompute(data, positions):
+            return recompute(data.value, self._by_axis(data, positions), self.emit)
+        # Each lane picks its own from all the lanes along a dimension, which is exact for infinities and NaN too.
+        value = data.value
+        for d, position in positions.items():
+            picked = tile.MaskOp(value, var(data.dims[d]).equals(position), identity("max", data.dtype))
+            value = self.emit(tile.ReduceOp("max", self.emit(picked).result, [data.dims[d]], data.dtype)).result
+        return value
 
     def afresh(self, data: Data) -> Data:
         """The same values along axes of their own."""
@@ -211,9 +235,12 @@ class Lifter:
 
     def _can_recompute(self, data: Data, positions: Mapping[int, Expr]) -> bool:
         ops = recomputation(data.value, self._by_axis(data, positions))
-        loads = (load for op in ops or () for load in tile.find(op, tile.LoadOp))
-        stale = (load.access.data.tensor in self.stores[self.stores_before.get(load, 0) :] for load in loads)
-        return ops is not None and not any(stale)
+        return ops is not None and len(ops) <= _MOST_RECOMPUTED and not self._is_stale(ops)
+
+    def _is_stale(self, ops: Iterable[Operation]) -> bool:
+        """Whether the kernel has stored to a tensor that they load."""
+        loads = (load for op in ops for load in tile.find(op, tile.LoadOp))
+        return any(load.access.data.tensor in self.stores[self.stores_before.get(load, 0) :] for load in loads)
 
     def line_up(
         self,
@@ -238,23 +265,20 @@ class Lifter:
                     found[d] += [dim] if dim else []
             return lined, found
 
+        def is_dear(fresh: Sequence[int]) -> bool:
+            return not all(self._can_recompute(data[n], _in_place(data[n].dims)) for n in fresh)
+
         def will_do(fresh: Sequence[int]) -> bool:
             if not fresh:
                 return not self._clashes(columns(())[1])
-            if not all(self._can_recompute(data[n], _in_place(data[n].dims)) for n in fresh):
-                return False
             with self.on_trial():
                 return not self._clashes(columns(fresh)[1])
 
         numbers = range(len(data))[::-1]
-        for fresh in (each for count in range(len(data) + 1) for each in itertools.combinations(numbers, count)):
-            if will_do(fresh):
-                lined, found = columns(fresh)
-                self._keep_apart(dims := tuple(map(self.draft.unite, found)))
-                return lined, dims
-        raise self.refuse(
-            "one dimension of a value is used along two dimensions of another. Load it twice, if it is loaded."
-        )
+        choices = [each for count in range(len(data) + 1) for each in itertools.combinations(numbers, count)]
+        lined, found = columns(() if will_do(()) else next(filter(will_do, sorted(choices, key=is_dear)), choices[-1]))
+        self._keep_apart(dims := tuple(map(self.draft.unite, found)))
+        return lined, dims
 
     def _clashes(self, columns: list[list[str]]) -> bool:
         """Whether making each column one axis would join two dimensions of some value."""

@@ -9,15 +9,13 @@ from xdsl.ir import Block
 
 from meshfold.frontends.lanes.lifter import Lifter
 from meshfold.frontends.lanes.memory import split_condition
-from meshfold.frontends.lanes.values import Data, Known, Symbolic
+from meshfold.frontends.lanes.searches import searched
+from meshfold.frontends.lanes.values import Data, Known, Step, Symbolic
 from meshfold.ir import tile
 from meshfold.ir.expr import FALSE, TRUE, Call, Expr, as_tables, ceil_div, expr, maximum, minimum, select, var
 from meshfold.ir.ranges import bounds, is_bounded
 from meshfold.ir.simplify import constant_of
 from meshfold.ir.verify import MAX_EXTENT
-
-Step = Callable[[list[Known]], list[Known]]
-"""A loop's body: the carried values in, and their next values out."""
 
 NumberedStep = Callable[[Expr, list[Known]], list[Known]]
 """The same, given the number of the step too."""
@@ -42,10 +40,26 @@ def branches(lifter: Lifter, condition: Known, sides: Sequence[Callable[[], Resu
     return results
 
 
+def one_after_another(lifter: Lifter, program: Callable[[], None]) -> None:
+    """The programs become the steps of loops, which one core takes."""
+
+    def within(axes: Sequence[str]) -> list[Known]:
+        if not axes:
+            program()
+        elif (count := lifter.draft.extents[axes[-1]]) == 1:
+            within(axes[:-1])
+        else:
+            carry(lifter, axes[-1], expr(count), [], lambda _: within(axes[:-1]))
+        return []
+
+    lifter.draft.grid, lifter.draft.in_order = [lifter.draft.new_axis("program", 1)], True
+    within(lifter.ids)
+
+
 def while_holding(lifter: Lifter, initial: Sequence[Known], test: Step, body: Step) -> list[Known]:
     """`test` gives the condition and then what `body` takes, which is also what the loop leaves.
 
-    It becomes a counted loop if the test compares counters with bounds. Else it is unrolled, if it can be.
+    It becomes a counted loop if the test compares counters with bounds. Else it is unrolled, or taken for a search.
     """
     source, state, number = lifter.source, list(initial), var("while.step")
 
@@ -68,6 +82,8 @@ def while_holding(lifter: Lifter, initial: Sequence[Known], test: Step, body: St
         if not lifter.number(condition):
             return passed
         state = body(passed)
+    if (found := searched(lifter, state, test, body)) is not None:
+        return found
     lifter.source = source
     raise lifter.refuse(
         "the number of this `while` loop's steps cannot be told before it runs. Compare a counter, which "

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from meshfold.dtypes import boolean, f32
 from meshfold.frontends.lanes.lifter import Lifter
-from meshfold.frontends.lanes.loops import Step, carry
-from meshfold.frontends.lanes.values import Data, Known, Shape, Symbolic, lanes
+from meshfold.frontends.lanes.loops import carry
+from meshfold.frontends.lanes.values import Data, Known, Shape, Step, Symbolic, lanes
 from meshfold.ir import tile
 from meshfold.ir.expr import Expr, expr, var
 from meshfold.ir.functions import identity

@@ -1,5 +1,6 @@
 """What the lifter knows of a value: an expression of where it stands, or data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
@@ -38,7 +39,7 @@ class Data:
     shape: Shape
     dims: tuple[str, ...]
     as_bits: bool = False
-    """Whether the source sees these floats as integers. Only their sign can then be asked for."""
+    """Whether the source sees these floats as integers. Those are worked out only if they are computed with."""
 
     @property
     def dtype(self) -> DType:
@@ -46,3 +47,7 @@ class Data:
 
 
 Known = Symbolic | Data
+Apply = Callable[..., Known]
+"""As `Lifter.apply`."""
+Step = Callable[[list[Known]], list[Known]]
+"""A loop's body: the carried values in, and their next values out."""

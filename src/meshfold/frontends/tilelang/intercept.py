@@ -15,6 +15,7 @@ from meshfold.dtypes import Array, Tensor, as_dtype
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.lanes.launch import MAX_PROGRAMS, check_types, launch_lifted, named_tensors
+from meshfold.frontends.lanes.tables import Tensors
 from meshfold.frontends.launching import as_torch, current_launcher, describe, is_tensor, is_torch
 from meshfold.frontends.tilelang.program import Program, size_of, type_name
 from meshfold.frontends.tilelang.statements import kernels_in, run, run_program
@@ -130,7 +131,7 @@ def launch(function: Any, outputs: Sequence[int], args: Sequence[Any]) -> Any:
         if math.prod(grid) > MAX_PROGRAMS:
             raise Error(f"{place}: the grid is {grid}; it takes at most {MAX_PROGRAMS:,} programs.")
         if 0 not in grid:
-            program = partial(Program, title, function.span, grid, arrays, numbers)
+            program = partial(Program, title, function.span, grid, numbers=numbers)
             lift = partial(_lift, program, tensors, numbers | scalars, leading, loops, body)
             launch_lifted((function, number, *held, repr(list(scalars.values()))), lift, arrays, place)
     results = [arguments[names[number]] for number in outputs]
@@ -138,15 +139,16 @@ def launch(function: Any, outputs: Sequence[int], args: Sequence[Any]) -> Any:
 
 
 def _lift(
-    start: Callable[[], Program],
-    tensors: Mapping[Any, str],
+    start: Callable[[Tensors], Program],
+    names: Mapping[Any, str],
     scalars: Mapping[Any, float],
     leading: Sequence[Any],
     loops: Sequence[Any],
     body: Any,
+    tensors: Tensors,
 ) -> Draft:
-    program = start()
-    program.tensors |= tensors
+    program = start(tensors)
+    program.names |= names
     program.variables |= {key: program.constant(x, program.dtype_named(key.dtype)) for key, x in scalars.items()}
     for statement in leading:
         run(program, statement)

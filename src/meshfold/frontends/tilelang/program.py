@@ -12,10 +12,11 @@ from typing import Any
 from tilelang import tvm
 from tvm import tirx
 
-from meshfold.dtypes import Array, DType, as_dtype, boolean
+from meshfold.dtypes import DType, as_dtype, boolean
 from meshfold.errors import Error
 from meshfold.frontends.lanes import memory
 from meshfold.frontends.lanes.lifter import Lifter
+from meshfold.frontends.lanes.tables import Tensors
 from meshfold.frontends.lanes.values import Known, Shape, Symbolic, lane, lanes
 from meshfold.ir import tile
 from meshfold.ir.attributes import location
@@ -47,14 +48,14 @@ def line_of(span: Any) -> tile.YieldOp:
 
 class Program(Lifter):
     def __init__(
-        self, title: str, span: Any, grid: Sequence[int], arrays: Mapping[str, Array], numbers: Mapping[Any, int]
+        self, title: str, span: Any, grid: Sequence[int], tensors: Tensors, numbers: Mapping[Any, int]
     ) -> None:
-        super().__init__(title, line_of(span), grid, arrays)
+        super().__init__(title, line_of(span), grid, tensors)
         self.numbers = numbers
         self.variables: dict[Any, Known] = {}
-        self.tensors: dict[Any, str] = {}
+        self.names: dict[Any, str] = {}
         self.contents: dict[Any, Known] = {}
-        """Those two are by a buffer's memory, which its views share."""
+        """A tensor's name, and what any other buffer holds. Both are by its memory, which its views share."""
         self.shape: Shape = ()
         self.mask: Known | None = None
         """The lanes in which the current statement runs, if they are not all."""
@@ -64,7 +65,7 @@ class Program(Lifter):
             return as_dtype(type_name(name))
         except Error:
             raise self.refuse(
-                f"the type {name} is not supported. Use f32, f16, bf16, fp8, i8, u8, i32 or i64."
+                f"the type {name} is not supported. Use f32, f16, bf16, fp8, i8, u8, i16, i32 or i64."
             ) from None
 
     @contextmanager
@@ -86,7 +87,7 @@ class Program(Lifter):
 
     def read(self, buffer: Any, index: Sequence[Expr]) -> Known:
         """Outside a tensor, that gives zero."""
-        if buffer.data in self.tensors:
+        if buffer.data in self.names:
             return memory.load(self, *self._pointer(buffer, index))
         if buffer.data not in self.contents:
             raise self.refuse(f"{buffer.name} is read before it is sure to be written. Clear it first.")
@@ -96,7 +97,7 @@ class Program(Lifter):
 
     def write(self, buffer: Any, index: Sequence[Expr], value: Known, combine: str = "") -> None:
         value = self.spread(self.apply("copy", value, dtype=self.dtype_named(buffer.dtype)))
-        if buffer.data not in self.tensors:
+        if buffer.data not in self.names:
             self._write_locally(
                 buffer, index, self.apply(combine, self.read(buffer, index), value) if combine else value
             )
@@ -112,7 +113,7 @@ class Program(Lifter):
         strides = self.sizes(buffer.strides) or tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
         offset = sum((at * stride for at, stride in zip(index, strides, strict=True)), expr(0))
         inside = Symbolic(self.simple(_inside(index, shape), self.shape), self.shape, boolean)
-        pointer = Symbolic(offset, self.shape, self.dtype_named(buffer.dtype), self.tensors[buffer.data])
+        pointer = Symbolic(offset, self.shape, self.dtype_named(buffer.dtype), self.names[buffer.data])
         return pointer, self.apply("and", inside, self.spread(self.mask)) if self.mask else inside
 
     def whole(self, buffer: Any) -> Known:

@@ -5,10 +5,13 @@ from xdsl.ir import Operation
 from meshfold.dtypes import i32
 from meshfold.frontends.lanes.loops import advanced, advances_of, branches, counted, while_holding
 from meshfold.frontends.lanes.values import Data, Known, Symbolic
+from meshfold.frontends.triton.atomics import takes_lock
 from meshfold.frontends.triton.elementwise import select_pointer
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setting
 from meshfold.ir import tile
 from meshfold.ir.expr import Expr, ceil_div, expr, maximum, var
+
+_WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas")
 
 
 def _program_id(lifter: TtirLifter, op: Operation) -> Known:
@@ -54,7 +57,10 @@ def _for(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     def step(counter: Expr, state: list[Known]) -> list[Known]:
         return lifter.run(body, Symbolic(counter, (), operands[0].dtype), *state)
 
-    hint, program = body.args[0].name_hint or "i", next((i for i in lifter.ids if start == var(i)), None)
+    hint, program = (
+        body.args[0].name_hint or "i",
+        next((i for i in lifter.draft.grid if i in lifter.ids and start == var(i)), None),
+    )
     trips = lifter.simple(maximum(ceil_div(end - start, stride), 0))
     repeats = not (trips.is_const and trips.const <= 1)
     if program and repeats and (advances := _as_more_programs(lifter, op, program, end, stride, initial)) is not None:
@@ -67,8 +73,7 @@ def _as_more_programs(
     lifter: TtirLifter, op: Operation, program: str, end: Expr, stride: Expr, initial: list[Known]
 ) -> dict[int, Expr] | None:
     """If a persistent kernel's loop only stands in for more programs: by how much each further counter advances."""
-    writes = ("tt.store", "tt.atomic_rmw")
-    stores = [sum(name_of(each) in writes for each in root.walk()) for root in (op, lifter.function)]
+    stores = [sum(name_of(each) in _WRITES for each in root.walk()) for root in (op, lifter.function)]
     is_last = not any(result.first_use for result in op.results)
     is_whole_kernel = op.parent_op() is lifter.function and is_last and stores[0] == stores[1]
     if not (is_whole_kernel and end.is_const and end.const > 0 and stride == expr(lifter.draft.extents[program])):
@@ -90,8 +95,13 @@ def _as_more_programs(
 
 def _while(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     before, after = (region.block for region in op.regions)
-    if any(name_of(each) in ("tt.store", "tt.atomic_rmw") for each in before.walk()):
-        raise lifter.refuse("the test of a `while` loop may not store.")
+    if any(name_of(each) in _WRITES for each in before.walk()):
+        if takes_lock(lifter, before, after):
+            return []
+        raise lifter.refuse(
+            "the test of a `while` loop may store only to take a lock that starts free, as in "
+            "`while tl.atomic_cas(lock, 0, 1) == 1: pass`."
+        )
     return _named(
         op, while_holding(lifter, operands, lambda x: lifter.run(before, *x), lambda x: lifter.run(after, *x))
     )

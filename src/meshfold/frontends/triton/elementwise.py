@@ -4,8 +4,16 @@ from dataclasses import replace
 
 from xdsl.ir import Operation
 
-from meshfold.dtypes import boolean, f32
-from meshfold.frontends.lanes.integers import shifted_left, shifted_right, unsigned
+from meshfold.dtypes import boolean, f32, i64
+from meshfold.frontends.lanes.bits import from_bits
+from meshfold.frontends.lanes.integers import (
+    high_product,
+    in_unsigned_order,
+    shifted_left,
+    shifted_right,
+    shifted_right_with_zeros,
+    unsigned,
+)
 from meshfold.frontends.lanes.values import Data, Known, Symbolic
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, parse_number, setting, shape_of
 from meshfold.ir import functions
@@ -96,7 +104,7 @@ def _compare(lifter: TtirLifter, op: Operation, *operands: Known) -> Known:
     if not (order := order_of(op)):
         raise lifter.refuse("this kind of comparison is not supported. Use <, <=, ==, !=, >= or >.")
     if name_of(op) == "arith.cmpi" and setting(op, "predicate") >= 6:
-        operands = tuple(unsigned(lifter, operand) for operand in operands)
+        operands = tuple(in_unsigned_order(lifter, operand) for operand in operands)
     return lifter.apply(order[0], *operands[:: order[1]])
 
 
@@ -106,7 +114,7 @@ def _shift(lifter: TtirLifter, op: Operation, value: Known, places: Known) -> Kn
         return f("copy", f("signbit", replace(value, as_bits=False), dtype=boolean), dtype=dtype)
     if name_of(op) == "arith.shli":
         return shifted_left(lifter, value, places, dtype)
-    return shifted_right(lifter, unsigned(lifter, value) if name_of(op) == "arith.shrui" else value, places, dtype)
+    return (shifted_right_with_zeros if name_of(op) == "arith.shrui" else shifted_right)(lifter, value, places, dtype)
 
 
 def _constant(lifter: TtirLifter, op: Operation) -> Known:
@@ -134,7 +142,14 @@ def _bitcast(lifter: TtirLifter, op: Operation, value: Known) -> Known:
         return replace(value, as_bits=False) if isinstance(value, Data) else value
     if isinstance(value, Data) and value.dtype.is_float and not dtype.is_float:
         return replace(value, as_bits=True)
-    raise lifter.refuse("reinterpreting bits as a float is not supported.")
+    bits = replace(value, as_bits=True) if isinstance(value, Data) and value.dtype.is_float else value
+    return from_bits(lifter.apply, lifter.data(bits), dtype)
+
+
+def _high_product(lifter: TtirLifter, op: Operation, a: Known, b: Known) -> Known:
+    if lifter.dtype(op.results[0]) is i64:
+        raise lifter.refuse("the upper half of a product of 64 bits is not supported. Multiply halves of 32 bits.")
+    return high_product(lifter, a, b)
 
 
 HANDLERS: dict[str, Handler] = {
@@ -142,6 +157,7 @@ HANDLERS: dict[str, Handler] = {
     "ub.poison": _undefined,
     "tt.clampf": _clamp,
     "tt.bitcast": _bitcast,
+    "tt.mulhiui": _high_product,
     **dict.fromkeys(_PREDICATES, _compare),
     **dict.fromkeys(("arith.shli", "arith.shrsi", "arith.shrui"), _shift),
 }

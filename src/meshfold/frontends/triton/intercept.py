@@ -9,11 +9,12 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from meshfold.errors import Error
-from meshfold.frontends.lanes.launch import MAX_PROGRAMS, check_types, launch_lifted, named_tensors
+from meshfold.frontends.lanes.launch import MAX_PROGRAMS, launch_lifted, named_tensors
 from meshfold.frontends.launching import (
     current_launcher,
 )
-from meshfold.frontends.triton.lift import lift
+from meshfold.frontends.triton.lift import Address, lift
+from meshfold.frontends.triton.pointers import Pointer
 from meshfold.frontends.triton.ttir import runtime_arguments, signature_of, specialisation, trace
 from meshfold.frontends.triton.variants import with_variants
 
@@ -67,11 +68,15 @@ def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs
         raise Error(f"{place}: the grid is {counts}; it takes 1 to 3 counts, and at most {MAX_PROGRAMS:,} programs.")
     if 0 in counts:
         return
-    check_types(arguments, place)
     signature = signature_of(function, arguments)
-    values, arrays = named_tensors(runtime_arguments(signature, arguments), place)
+    passed = runtime_arguments(signature, arguments)
+    names, arrays = named_tensors([(name, x.array if isinstance(x, Pointer) else x) for name, x in passed], place)
+    values = [
+        Address(name, x.offset) if isinstance(x, Pointer) else x for name, (_, x) in zip(names, passed, strict=True)
+    ]
+    traced = cache(partial(trace, function, signature, arguments))
     key = specialisation(function, signature, arguments), repr(values), counts
-    launch_lifted(key, lambda: lift(trace(function, signature, arguments), values, arrays, counts), arrays, place)
+    launch_lifted(key, lambda tensors: lift(traced(), values, tensors, counts), arrays, place)
 
 
 def _bound(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: str) -> dict[str, Any]:

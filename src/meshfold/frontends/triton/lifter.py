@@ -8,8 +8,9 @@ import numpy as np
 from xdsl.dialects.builtin import DenseArrayBase, FileLineColLoc, IntegerAttr, StringAttr, UnregisteredOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import DTYPES, Array, DType, boolean, fp8
+from meshfold.dtypes import DTYPES, DType, boolean, fp8
 from meshfold.frontends.lanes.lifter import Lifter
+from meshfold.frontends.lanes.tables import Tensors
 from meshfold.frontends.lanes.values import Known, Shape, Symbolic
 from meshfold.ir.expr import Expr
 
@@ -56,12 +57,14 @@ class TtirLifter(Lifter):
         self,
         function: Operation,
         grid: Sequence[int],
-        arrays: Mapping[str, Array],
+        tensors: Tensors,
         handler_of: Callable[[str], Handler],
     ) -> None:
-        super().__init__(setting(function, "sym_name"), function, grid, arrays)
+        super().__init__(setting(function, "sym_name"), function, grid, tensors)
         self.function, self.handler_of = function, handler_of
         self.known: dict[SSAValue, Known] = {}
+        self.pointees: Mapping[str, Sequence[str]] = {}
+        """For each table of pointers, the tensors that it points into."""
 
     def run(self, block: Block, *arguments: Known) -> list[Known]:
         """Returns the operands of the block's last operation."""
@@ -81,7 +84,7 @@ class TtirLifter(Lifter):
         if dtype := element_of(value):
             return dtype
         raise self.refuse(
-            f"the type {element_name(value)} is not supported. Use f32, f16, bf16, fp8, i8, u8, i32 or i64."
+            f"the type {element_name(value)} is not supported. Use f32, f16, bf16, fp8 (e4m3) or an integer."
         )
 
     def symbolic(self, value: Expr, like_value: SSAValue) -> Symbolic:

@@ -7,19 +7,25 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from meshfold.dtypes import Array, boolean
 from meshfold.frontends.lanes.reductions import dot, lane_by_lane, reduced, scanned, without
-from meshfold.frontends.lanes.values import Known, lanes
+from meshfold.frontends.lanes.values import Data, Known, lanes
 from meshfold.frontends.triton import elementwise
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setting
+from meshfold.ir import tile
 from meshfold.ir.functions import COMBINES, FUNCTIONS, identity
 
 
-def _plain_combine(body: Block, value: Known) -> str:
+def _plain_combine(lifter: TtirLifter, body: Block, value: Known) -> str:
     """The function that is all of a combine's body, if it is one that `tile.reduce` has."""
-    step, *rest = body.ops
-    function = elementwise.FUNCTIONS.get(elementwise.function_name(step), "")
+    if len(body.args) != 2:
+        return ""
+    pair, source = Block(arg_types=[tile.tile_type((), lifter.dtype(body.args[0]))] * 2).args, lifter.source
+    with lifter.on_trial():
+        (result,) = lifter.run(body, *(Data(each, (), ()) for each in pair))
+    lifter.source, op = source, result.value.owner if isinstance(result, Data) else None
+    function = op.function.data if isinstance(op, tile.MapOp) and set(op.arguments) == set(pair) else ""
     if value.dtype is boolean:
-        function = {"or": "max", "and": "min"}.get(function, "")
-    return function if function in COMBINES and len(rest) == 1 and set(step.operands) == set(body.args) else ""
+        function = {"or": "max", "and": "min"}.get(function, function * (function in ("max", "min")))
+    return function if function in COMBINES else ""
 
 
 def _chosen_extreme(body: Block) -> tuple[str, str] | None:
@@ -54,7 +60,7 @@ def _chosen_extreme(body: Block) -> tuple[str, str] | None:
 
 def _reduce(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     body, axis, shape = op.regions[0].block, setting(op, "axis"), operands[0].shape
-    if combine := _plain_combine(body, operands[0]):
+    if combine := _plain_combine(lifter, body, operands[0]):
         return [reduced(lifter, combine, operands[0], axis)]
     if not (ways := _chosen_extreme(body)):
         return lane_by_lane(lifter, lambda pairs: lifter.run(body, *pairs), operands, axis, without(shape, axis), None)
@@ -67,7 +73,7 @@ def _reduce(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
 def _scan(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     body, axis, shape = op.regions[0].block, setting(op, "axis"), operands[0].shape
     backward = bool(setting(op, "reverse"))
-    if not (combine := _plain_combine(body, operands[0])):
+    if not (combine := _plain_combine(lifter, body, operands[0])):
         return lane_by_lane(lifter, lambda pairs: lifter.run(body, *pairs), operands, axis, shape, backward)
     return [scanned(lifter, combine, operands[0], axis, backward)]
 

@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import decompose_descriptor
 from triton.compiler import ASTSource, CompilationError, make_backend
+from triton.compiler.code_generator import CodeGenerator
 from triton.language import dtype
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -21,12 +23,12 @@ from xdsl.dialects.builtin import Builtin
 from xdsl.ir import Operation
 from xdsl.parser import Parser
 
-from meshfold.dtypes import as_dtype
 from meshfold.errors import Error
-from meshfold.frontends.launching import is_tensor
+from meshfold.frontends.triton import stand_ins
+from meshfold.frontends.triton.pointers import as_pointer, is_pointer
 
-_TRITON = str(Path(triton.__file__).parent)
-_POINTEES = {"f32": "fp32", "f16": "fp16", "fp8": "fp8e4nv", "bool": "u1"}
+_LIBRARIES = str(Path(triton.__file__).parent), stand_ins.__file__
+"""An operation of theirs has the line that called them."""
 
 stands_for: dict[tuple[str, int], tuple[str, int]] = {}
 """For a file and line of generated Triton, those that the user wrote."""
@@ -36,7 +38,7 @@ def trace(function: Any, signature: dict[str, Any], arguments: Mapping[str, Any]
     """The `tt.func` of a launch. Its arguments are those of `runtime_arguments`."""
     constants = _constants(signature, arguments)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _with_stand_ins():
             text = _compile(function, signature, constants)
     except CompilationError as error:
         raise _refusal(function, error) from None
@@ -47,13 +49,30 @@ def trace(function: Any, signature: dict[str, Any], arguments: Mapping[str, Any]
     return traced
 
 
+@contextmanager
+def _with_stand_ins() -> Iterator[None]:
+    theirs = CodeGenerator.call_JitFunction
+
+    def call(generator: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return theirs(generator, stand_ins.STAND_INS.get(function.fn, function), *args, **kwargs)
+
+    CodeGenerator.call_JitFunction = call
+    try:
+        yield
+    finally:
+        CodeGenerator.call_JitFunction = theirs
+
+
 def signature_of(function: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Each parameter's type, as Triton spells it."""
     return {p.name: _type_of(function, p, arguments[p.name]) for p in function.params}
 
 
 def runtime_arguments(signature: Mapping[str, Any], arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    return [(name, part) for name, kind in signature.items() if kind != "constexpr" for part in _parts(arguments[name])]
+    parts = (
+        (name, part) for name, kind in signature.items() if kind != "constexpr" for part in _parts(arguments[name])
+    )
+    return [(name, as_pointer(part) if is_pointer(part) else part) for name, part in parts]
 
 
 def specialisation(function: Any, signature: Mapping[str, Any], arguments: Mapping[str, Any]) -> tuple[object, ...]:
@@ -80,7 +99,9 @@ def _type_of(function: Any, parameter: Any, value: Any) -> Any:
     if isinstance(value, (bool, np.bool_)):
         return "u1"
     if isinstance(value, (int, np.integer)):
-        return str(parameter.annotation_type or ("i32" if -(2**31) <= value < 2**31 else "i64"))
+        return str(
+            parameter.annotation_type or ("i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64")
+        )
     if isinstance(value, float | np.floating):
         return "fp32"
     if value is None or isinstance(value, str | dtype | JITFunction):
@@ -89,9 +110,12 @@ def _type_of(function: Any, parameter: Any, value: Any) -> Any:
         return tuple(_type_of(function, parameter, item) for item in value)
     if isinstance(value, TensorDescriptor):
         return f"tensordesc<{_type_of(function, parameter, value.base)[1:]}{list(value.block_shape)}>"
-    if is_tensor(value):
-        name = as_dtype(value.dtype).name
-        return "*" + _POINTEES.get(name, name)
+    if is_pointer(value):
+        try:
+            return "*" + as_pointer(value).element
+        except Error as error:
+            code = function.fn.__code__
+            raise Error(f"{code.co_filename}:{code.co_firstlineno}: {parameter.name}: {error}") from None
     raise Error(f"{function.__name__}: {parameter.name} is a {type(value).__name__}. Pass a tensor or a number.")
 
 
@@ -142,7 +166,7 @@ def _plain(text: str) -> str:
         if direct := re.fullmatch(r'"(.*)":(\d+):\d+', location):
             if origin := stands_for.get((direct[1], int(direct[2]))):
                 return f'"{origin[0]}":{origin[1]}:0'
-            return "" if direct[1].startswith(_TRITON) else location
+            return "" if direct[1].startswith(_LIBRARIES) else location
         return next(filter(None, (users_line(aliases[inner]) for inner in re.findall(r"#loc\d*", location))), "")
 
     text = re.sub(r"^#loc.*\n", "", text, flags=re.MULTILINE)

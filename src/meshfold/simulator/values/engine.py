@@ -149,7 +149,9 @@ class Engine:
         values = self.world.units.run(op, buffer, window, read)
         if isinstance(op, flow.ComputeOp) and op.pack.accumulate.data.at(self.values):
             values = values + read(slot)[1][tuple(map(slice, values.shape))]
-        memory.store(buffer, index, values if buffer.dtype.is_float else buffer.dtype.round(values))
+        # A pad may be for a part of a block that is held, of which a later wave needs more.
+        corner = (0,) * values.ndim if isinstance(op, flow.PadOp) else None
+        memory.store(buffer, index, values if buffer.dtype.is_float else buffer.dtype.round(values), corner)
 
     def _transfer(self, op: flow.TensorTransferOp | flow.StagedTransferOp, window: Window) -> None:
         memory, buffer, index = place = self._place(op.slot.data)

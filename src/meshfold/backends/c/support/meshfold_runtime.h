@@ -10,7 +10,7 @@
 
 enum { MF_MOST_LEVELS = 6 };
 
-typedef enum { MF_F32, MF_F16, MF_BF16, MF_FP8, MF_I8, MF_I32, MF_I64, MF_BOOL, MF_U8 } mf_type;
+typedef enum { MF_F32, MF_F16, MF_BF16, MF_FP8, MF_I8, MF_I32, MF_I64, MF_BOOL, MF_U8, MF_I16 } mf_type;
 
 // The array in which a level's instances stand, within one instance of the level before. Level 0 is 1 by 1.
 typedef struct { int columns, rows; } mf_level;
@@ -137,7 +137,8 @@ void mf_acquire(mf_engine *self, int semaphore, int64_t count);
 // ---- Nothing below is a runtime's to implement ----
 
 static inline size_t mf_size_of(mf_type type) {
-    return type == MF_I64 ? 8 : type == MF_F32 || type == MF_I32 ? 4 : type == MF_F16 || type == MF_BF16 ? 2 : 1;
+    if (type == MF_F16 || type == MF_BF16 || type == MF_I16) return 2;
+    return type == MF_I64 ? 8 : type == MF_F32 || type == MF_I32 ? 4 : 1;
 }
 
 static inline size_t mf_bytes_of(mf_tensor tensor) {

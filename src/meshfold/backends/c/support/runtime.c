@@ -253,6 +253,7 @@ static void combine(void *target, const void *source, size_t bytes, mf_function 
     case MF_BF16: EACH(mf_bf16, mf_to_bf16(on_floats(function, mf_from_bf16(a), mf_from_bf16(b))));
     case MF_FP8: EACH(mf_fp8, mf_to_fp8(on_floats(function, mf_from_fp8(a), mf_from_fp8(b))));
     case MF_I8: EACH(int8_t, on_integers(function, a, b));
+    case MF_I16: EACH(int16_t, on_integers(function, a, b));
     case MF_I32: EACH(int32_t, on_integers(function, a, b));
     case MF_I64: EACH(int64_t, on_integers(function, a, b));
     case MF_U8: EACH(uint8_t, on_integers(function, a, b));
@@ -286,6 +287,7 @@ int64_t mf_lookup(mf_engine *self, int tensor, int64_t offset) {
     const mf_tensor table = self->run->tensors[tensor];
     if (offset < 0 || offset >= (int64_t)(mf_bytes_of(table) / mf_size_of(table.type))) return MF_OUTSIDE;
     if (table.type == MF_I64) return ((const int64_t *)table.data)[offset];
+    if (table.type == MF_I16) return ((const int16_t *)table.data)[offset];
     if (table.type == MF_U8) return ((const uint8_t *)table.data)[offset];
     return table.type == MF_I32 ? ((const int32_t *)table.data)[offset] : ((const int8_t *)table.data)[offset];
 }

@@ -29,7 +29,7 @@ FUNCTION_ERRORS = {"accurate": 2.0**-7, "fast": 2.0**-4}
 """What the vector unit's functions are allowed: a unit in the last place of bf16, or 4 bits."""
 FAST_GELU_ERROR = 0.024
 """Absolute. The first of its six straight pieces is this far from the curve at 0.25."""
-INTEGERS = {"i8": np.int8, "u8": np.uint8, "i32": np.int32, "i64": np.int64}
+INTEGERS = {"i8": np.int8, "u8": np.uint8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
 MARGIN = 4
 JUMPED = 0.02
 """Of the results of a kernel that compares or rounds, this part may fall on the other side of a jump."""

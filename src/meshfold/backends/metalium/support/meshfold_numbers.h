@@ -32,6 +32,7 @@ struct Plain {
 };
 using I8Type = Plain<int8_t>;
 using U8Type = Plain<uint8_t>;
+using I16Type = Plain<int16_t>;
 using I32Type = Plain<int32_t>;
 using I64Type = Plain<int64_t>;
 using ByteTruth = Plain<uint8_t, bool>;

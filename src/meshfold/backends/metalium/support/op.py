@@ -146,7 +146,7 @@ _RECORDS: dict[int, Any] = {}
 _NAMES: dict[int, str] = {}
 """For each address, the tensor that this file last put there."""
 _STORED_TYPES = {"BF16": "uint16", "F16": "float16", "F32": "float32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
-_STORED_TYPES |= {"I32": "int32", "I64": "int64"}
+_STORED_TYPES |= {"I16": "int16", "I32": "int32", "I64": "int64"}
 
 
 def note_sources() -> None:

@@ -1,0 +1,242 @@
+"""Bits, unsigned and 16-bit integers, random numbers, searches, locks and pointers, against NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.cases import normal
+from support.stages import TWO_BY_TWO
+
+import meshfold as mf
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+
+RANDOM = np.random.default_rng(0)
+
+
+def launch(kernel, grid, *args, where=TWO_BY_TWO):
+    with mf.on(**where) as launches:
+        kernel[grid](*args)
+    return launches
+
+
+@triton.jit
+def reinterpreted(x, y, N: tl.constexpr):
+    i = tl.arange(0, N)
+    value = tl.load(x + i).to(y.dtype.element_ty, bitcast=True)
+    tl.store(y + i, value)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_floats_and_their_bits(kind):
+    limits, integer = ml_dtypes.finfo(kind), np.dtype(f"int{np.dtype(kind).itemsize * 8}")
+    edges = [0.0, -0.0, 1.0, limits.max, -limits.smallest_normal, limits.smallest_subnormal, np.inf, -np.inf]
+    floats = RANDOM.integers(np.iinfo(integer).min, np.iinfo(integer).max, 256).astype(integer).view(kind)
+    floats[:8] = np.array(edges, np.float32).astype(kind)
+    floats[np.isnan(floats.astype(np.float32))] = 3
+    bits, back = np.zeros(256, integer), np.zeros(256, kind)
+    launch(reinterpreted, (1,), floats, bits, 256)
+    launch(reinterpreted, (1,), floats.view(integer), back, 256)
+    np.testing.assert_array_equal(bits, floats.view(integer))
+    np.testing.assert_array_equal(back.astype(np.float32), floats.astype(np.float32))
+
+
+@pytest.mark.parametrize("kind", [np.int16, np.uint16, np.uint32])
+@pytest.mark.parametrize("where", [TWO_BY_TWO, {"target": "cpu", "tune": False}], ids=["wormhole", "cpu"])
+def test_integers_wrap_and_divide_as_their_type_does(kind, where):
+    @triton.jit
+    def mixed(a, b, y):
+        i = tl.arange(0, 64)
+        x, other = tl.load(a + i), tl.load(b + i)
+        tl.store(y + i, tl.where(x < other, x * other + (x >> 3), tl.maximum(x, other) ^ other))
+
+    a, b = RANDOM.integers(np.iinfo(kind).min, np.iinfo(kind).max, (2, 64), kind)
+    launch(mixed, (1,), a, b, y := np.zeros(64, kind), where=where)
+    np.testing.assert_array_equal(y, np.where(a < b, a * b + (a >> 3), np.maximum(a, b) ^ b))
+
+
+def test_a_hash_of_positions_wraps():
+    @triton.jit
+    def hashed(y):
+        i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        tl.store(y + i, (i * 2_000_000_011) >> 7)
+
+    launch(hashed, (16,), y := np.zeros(16384, np.int32), where={"target": "cpu", "tune": False})
+    np.testing.assert_array_equal(y, (np.arange(16384, dtype=np.int32) * np.int32(2_000_000_011)) >> 7)
+
+
+def philox(seed, counters):
+    """The first word of Philox 4x32-10 (Salmon and others, 2011)."""
+    words, key = [counters.astype(np.uint64), *np.zeros((3, len(counters)), np.uint64)], [seed % 2**32, seed >> 32]
+    for _ in range(10):
+        first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
+        words = [(second >> 32) ^ words[1] ^ key[0], second % 2**32, (first >> 32) ^ words[3] ^ key[1], first % 2**32]
+        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+    return words[0].astype(np.uint32).view(np.int32)
+
+
+def test_random_numbers_are_those_of_a_gpu():
+    @triton.jit
+    def drawn(y, seed):
+        i = tl.program_id(0) * 64 + tl.arange(0, 64)
+        tl.store(y + i, tl.rand(seed, i))
+
+    launch(drawn, (2,), y := np.zeros(128, np.float32), 2**40 + 7)
+    words = philox(2**40 + 7, np.arange(128))
+    np.testing.assert_allclose(y, np.where(words < 0, ~words, words) / 2**31, rtol=2**-22)
+
+
+@pytest.mark.parametrize("way", ["sort", "topk", "flip"])
+def test_sort_topk_and_flip(way):
+    @triton.jit
+    def ordered(x, y, WAY: tl.constexpr):
+        rows = tl.arange(0, 4)[:, None]
+        value = tl.load(x + rows * 16 + tl.arange(0, 16)[None, :])
+        result = tl.sort(value) if WAY == "sort" else tl.topk(value, 2) if WAY == "topk" else value.flip(0)
+        tl.store(y + rows * result.shape[1] + tl.arange(0, result.shape[1])[None, :], result)
+
+    x = np.round(normal((4, 16), "f32") * 2)
+    x[0, :2] = np.inf, -np.inf
+    expected = {"sort": np.sort(x), "topk": np.sort(x)[:, :-3:-1], "flip": x[::-1]}[way]
+    launch(ordered, (1,), x, y := np.zeros(expected.shape, np.float32), way)
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("count", [2, 19])
+def test_a_binary_search_gives_an_address(count):
+    @triton.jit
+    def found(starts, x, y, n):
+        low, high = 0, n
+        while low < high:
+            middle = (low + high) // 2
+            if tl.load(starts + middle) <= tl.program_id(0):
+                low = middle + 1
+            else:
+                high = middle
+        tl.store(y + tl.program_id(0), tl.load(x + low - 1))
+
+    starts, x = np.sort([0, *RANDOM.integers(0, 40, count - 1)]).astype(np.int32), normal((count,), "f32")
+    launch(found, (40,), starts, x, y := np.zeros(40, np.float32), count)
+    np.testing.assert_array_equal(y, x[np.searchsorted(starts, np.arange(40), "right") - 1])
+
+
+def test_an_address_that_a_reduction_gives_is_stored_by_an_earlier_launch():
+    @triton.jit
+    def by_largest(scores, x, y):
+        row, i = tl.program_id(0), tl.arange(0, 32)
+        tl.store(y + row * 32 + i, tl.load(x + tl.argmax(tl.load(scores + row * 32 + i), 0) * 32 + i))
+
+    scores, x = normal((5, 32), "f32"), normal((32, 32), "f32", seed=1)
+    launches = launch(by_largest, (5,), scores, x, y := np.zeros((5, 32), np.float32))
+    assert len(launches) == 2
+    np.testing.assert_array_equal(y, x[scores.argmax(1)])
+
+
+def test_a_lock_makes_the_programs_take_turns():
+    @triton.jit
+    def summed(x, y, lock):
+        i = tl.arange(0, 32)
+        part = tl.load(x + tl.program_id(0) * 32 + i)
+        while tl.atomic_cas(lock, 0, 1) == 1:
+            pass
+        if tl.load(lock + 1) == 0:
+            tl.atomic_xchg(lock + 1, 1)
+        else:
+            part += tl.load(y + i)
+        tl.store(y + i, part)
+        tl.atomic_xchg(lock, 0)
+
+    x, y, lock = np.round(normal((6, 32), "f32") * 8), np.full(32, 9, np.float32), np.zeros(2, np.int32)
+    launch(summed, (6,), x, y, lock)
+    np.testing.assert_array_equal(y, x.sum(0))
+    assert lock.tolist() == [0, 1]
+    with pytest.raises(mf.Error, match="a lock that starts free"):
+        launch(summed, (6,), x, y, np.ones(2, np.int32))
+
+
+def test_a_triangle_is_inverted_row_by_row():
+    @triton.jit
+    def inverted(lower, y):
+        i = tl.arange(0, 16)
+        at = i[:, None] * 16 + i[None, :]
+        inverse = -tl.load(lower + at)
+        for r in range(2, 16):
+            row = tl.sum(tl.where((i == r)[:, None], inverse, 0.0), 0)
+            inverse = tl.where((i == r)[:, None], row + tl.sum(row[:, None] * inverse, 0), inverse)
+        tl.store(y + at, inverse + (i[:, None] == i[None, :]))
+
+    lower = np.tril(normal((16, 16), "f32"), -1) / 4
+    launch(inverted, (1,), lower, y := np.zeros_like(lower))
+    np.testing.assert_allclose(y, np.linalg.inv(np.eye(16) + lower), atol=2**-16)  # 16 sums of 16 terms under 1.
+
+
+def test_pointers_that_are_objects_or_entries_of_a_table():
+    torch = pytest.importorskip("torch")
+
+    class Within:
+        def __init__(self, tensor, offset):
+            self.whole, self.dtype, self.data_ptr = tensor, tensor.dtype, tensor[offset:].data_ptr
+
+    @triton.jit
+    def added(sources, targets, last):
+        i = tl.arange(0, 32)
+        kind: tl.constexpr = tl.pointer_type(tl.float32)
+        source, target = tl.load(sources + tl.program_id(0)).to(kind), tl.load(targets + tl.program_id(0)).to(kind)
+        tl.store(target + i, tl.load(source + i) + tl.load(last - i))
+
+    a, b, c, y, z = (torch.arange(64.0) * n for n in (1, 2, 3, 0, 0))
+    tables = (torch.tensor([each.data_ptr() for each in row]) for row in ((a, b[32:], b), (y, y[32:], z)))
+    launch(added, (3,), *tables, Within(c, 63))
+    assert torch.equal(torch.cat([y, z[:32]]), torch.cat([a[:32], b[32:], b[:32]]) + c.flip(0)[:32].repeat(3))
+
+
+@pytest.mark.parametrize("programs", [3, 8])
+def test_a_persistent_loop_with_a_second_counter_becomes_a_grid(programs):
+    @triton.jit
+    def doubled(x, y, P: tl.constexpr):
+        i, written = tl.arange(0, 32), tl.program_id(0) - P
+        for tile in range(tl.program_id(0), 20, P):
+            value = tl.load(x + (tile % 5 * 32 + i[:, None]) * 128 + tile // 5 * 32 + i[None, :])
+            written += P
+            tl.store(y + (written % 5 * 32 + i[:, None]) * 128 + written // 5 * 32 + i[None, :], value * 2)
+
+    x = normal((160, 128), "f32")
+    (planned,) = launch(doubled, (programs,), x, y := np.zeros_like(x), programs)
+    np.testing.assert_array_equal(y, x * 2)
+    assert sorted((axis.extent, axis.block) for axis in planned.problem.kernel.axes.values()) == [(128, 0), (160, 0)]
+
+
+def test_accumulating_by_lane_is_an_ordinary_reduction():
+    @triton.jit
+    def largest(x, y):
+        rows, top = tl.arange(0, 8)[:, None], tl.full((8, 64), -float("inf"), tl.float32)
+        for start in range(0, 300, 64):
+            columns = start + tl.arange(0, 64)[None, :]
+            value = tl.load(x + rows * 300 + columns, columns < 300, 0.0)
+            top = tl.where(columns < 300, tl.where((top > value) | (top != top), top, value), top)
+        tl.store(y + rows, tl.reduce(top, 1, larger)[:, None])
+
+    x = normal((8, 300), "f32") - 9
+    x[1, 7] = np.nan
+    (planned,) = launch(largest, (1,), x, y := np.zeros(8, np.float32))
+    np.testing.assert_array_equal(y, x.max(1))
+    assert planned.problem.kernel.splittable_loops and not any(x.block for x in planned.problem.kernel.axes.values())
+
+
+@triton.jit
+def larger(a, b):
+    return tl.where((a > b) | (a != a), a, b)
+
+
+def test_a_lookup_may_reach_past_the_view_that_was_passed():
+    @triton.jit
+    def chosen(first, ids, bias, y):
+        i = tl.arange(0, 32)
+        value = tl.load(first + tl.load(ids + tl.program_id(0)) * 32 + i)
+        if bias:
+            value += tl.load(bias + i)
+        tl.store(y + tl.program_id(0) * 32 + i, value)
+
+    rows, ids = normal((5, 32), "f32"), np.array([2, 0], np.int32)
+    launch(chosen, (2,), rows[1], ids, rows[0].copy(), y := np.zeros((2, 32), np.float32))
+    np.testing.assert_array_equal(y, rows[[3, 1]] + rows[0])
