@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from xdsl.ir import Block
 
-from meshfold.dtypes import boolean, i64
+from meshfold.dtypes import boolean
 from meshfold.frontends.ktir.elementwise import checked, mapped
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.syntax import Op
@@ -48,12 +48,13 @@ def _for(lifter: Lifter, op: Op) -> list[Tensor]:
         raise op.error(f"this loop's step is {step}, and must be positive.")
     trips, region = lifter.simplify(maximum(ceil_div(end - start, step), 0)), op.regions[0]
     counter = region.arguments[0][0].name
+    counts_in = lifter.get(op.operands[0], Tensor).dtype
     if trips == FALSE:
         return initial
     if trips.is_const and (
         trips.const == 1 or (not initial and counter not in op.mentions and _repeats_itself(lifter, op))
     ):
-        return _results(op, lifter.run(region, [lifter.scalar(start, i64), *initial], op))
+        return _results(op, lifter.run(region, [lifter.scalar(start, counts_in), *initial], op))
     extents = lifter.trace.draft.extents
     if not is_bounded(trips, extents) or bounds(trips, extents)[1] > MAX_EXTENT:
         raise op.error(f"this loop's trips must have a bound below {MAX_EXTENT:,}. Clamp its end with arith.minsi.")
@@ -67,7 +68,7 @@ def _for(lifter: Lifter, op: Op) -> list[Tensor]:
     stores = len(lifter.trace.stores)
     with lifter.changed(site=inside, body=loop.body, latest={}, reached=reached):
         now = [_carried(loop, number, inside, is_final=False) for number in range(len(initial))]
-        loop.yielded = _results(op, lifter.run(region, [lifter.scalar(position, i64), *now], op))
+        loop.yielded = _results(op, lifter.run(region, [lifter.scalar(position, counts_in), *now], op))
         loop.end = Site(op, inside.loops)
         loop.body.append(loop.end)
     for store in lifter.trace.stores[stores:]:
@@ -80,7 +81,8 @@ def _repeats_itself(lifter: Lifter, op: Op) -> bool:
     """Whether a loop that ignores its counter reads nothing that an earlier step stored, so that one step is enough."""
     if op not in (trace := lifter.trace).repeating:
         trial = replace(trace, stores=[], loads=[], order={}, draft=trace.drafting().draft)
-        replace(lifter, trace=trial, body=[], latest={}).run(op.regions[0], [lifter.scalar(FALSE, i64)], op)
+        first = lifter.get(op.operands[0], Tensor)
+        replace(lifter, trace=trial, body=[], latest={}).run(op.regions[0], [first], op)
         trace.repeating[op] = {name for name, _ in trial.loads}.isdisjoint(each.access.tensor for each in trial.stores)
     return trace.repeating[op]
 

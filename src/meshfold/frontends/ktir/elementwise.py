@@ -44,6 +44,8 @@ _PREDICATES = {
     "arith.cmpi": {"eq": "eq", "ne": "ne"} | {sign + name: name for sign in "su" for name in ("lt", "le", "gt", "ge")},
     "arith.cmpf": {"une": "ne"} | {f"o{name}": name for name in ("eq", "lt", "le", "gt", "ge")},
 }
+_OPPOSITES = {"ult": "oge", "ule": "ogt", "ugt": "ole", "uge": "olt", "ueq": "one", "uno": "ord"}
+"""Each of these predicates of `arith.cmpf` holds for NaN, and so is the negation of one that does not."""
 _ON_FLOATS = {"div", "pow", "recip", "fmax", "fmin", *_MATHS}
 _NOT_ON_TRUTHS = {"add", "sub", "neg", "lt", "le", "max", "min"}
 """An i1 wraps, and as a signed number true is -1."""
@@ -121,12 +123,24 @@ def _function(lifter: Lifter, op: Op) -> list[Tensor]:
 
 
 def _compare(lifter: Lifter, op: Op) -> list[Tensor]:
-    predicate, known = op.settings["predicate"], _PREDICATES[op.name]
+    predicate, plain = op.settings["predicate"], _PREDICATES[op.name]
+    known = [*plain, "one", "ord", *_OPPOSITES] if op.name == "arith.cmpf" else list(plain)
     if predicate not in known:
         raise op.error(f"{op.name}'s predicate {predicate} is not supported. Use {', '.join(known)}.")
-    function, direction = _ORDERS[known[predicate]]
-    is_unsigned = op.name == "arith.cmpi" and predicate[0] == "u"
-    return [mapped(lifter, op, function, lifter.operands(op)[::direction], boolean, is_unsigned)]
+    operands = lifter.operands(op)
+
+    def holds(predicate: str) -> Tensor:
+        if predicate in plain:
+            function, direction = _ORDERS[plain[predicate]]
+            is_unsigned = op.name == "arith.cmpi" and predicate[0] == "u"
+            return mapped(lifter, op, function, operands[::direction], boolean, is_unsigned)
+        if predicate in _OPPOSITES:
+            opposite = holds(_OPPOSITES[predicate])
+            true = constant(lifter, 1, boolean).rearranged(opposite.shape, lambda index: ())
+            return mapped(lifter, op, "xor", [opposite, true], boolean)
+        return mapped(lifter, op, "or", [holds("olt"), holds("ogt" if predicate == "one" else "oge")], boolean)
+
+    return [holds(predicate)]
 
 
 def _of_indices(lifter: Lifter, op: Op, dtype: DType, function: Callable[..., Expr]) -> Tensor:
@@ -167,10 +181,15 @@ def _constant(lifter: Lifter, op: Op) -> list[Tensor]:
     shape, dtype = shape_of(value.type, op), dtype_of(value.type, op)
     if not isinstance(value.value, tuple):
         return [constant(lifter, value.value, dtype).rearranged(shape, lambda index: ())]
-    listed = np.array(value.value, object)
-    if listed.shape != shape or listed.size > MAX_LISTED or any(isinstance(each, tuple) for each in listed.flat):
+    numbers = np.array(value.value, object)
+    if numbers.shape != shape or numbers.size > MAX_LISTED or any(isinstance(each, tuple) for each in numbers.flat):
         raise op.error(f"a constant must list all of {value.type}, and at most {MAX_LISTED} elements.")
-    choices = [(at, constant(lifter, number, dtype)) for at, number in np.ndenumerate(listed)]
+    return [listed(lifter, [constant(lifter, number, dtype) for number in numbers.flat], shape, dtype)]
+
+
+def listed(lifter: Lifter, scalars: Sequence[Tensor], shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """The tensor that has these elements, in row-major order."""
+    choices = list(zip(np.ndindex(shape), scalars, strict=True))
 
     def recipe(index: Index, ask: Asking) -> Element:
         found = ask.element(choices[0][1], ())
@@ -181,7 +200,7 @@ def _constant(lifter: Lifter, op: Op) -> list[Tensor]:
             found = apply(ask, "select", [(is_there, boolean), (ask.element(choice, ()), dtype), (found, dtype)], dtype)
         return found
 
-    return [lifter.tensor(shape, dtype, recipe)]
+    return lifter.tensor(shape, dtype, recipe)
 
 
 def _bitcast(lifter: Lifter, op: Op) -> list[Tensor]:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from meshfold.dtypes import Array, i64
+from meshfold.frontends.ktir.combiners import combining
 from meshfold.frontends.ktir.elementwise import checked
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.shapes import reshaped
-from meshfold.frontends.ktir.structured import combining, reduced
+from meshfold.frontends.ktir.structured import reduced
 from meshfold.frontends.ktir.syntax import Op
 from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor, shape_of
 from meshfold.frontends.ktir.views import membership
@@ -104,7 +105,7 @@ def _reduce(lifter: Lifter, op: Op) -> list[Tensor]:
     strides, extents = lifter.strides, lifter.trace.draft.extents
 
     def result(number: int) -> Tensor:
-        partial, (function, rest) = future.partials[number], combining(op, region, number, number)
+        partial, (combiner, rest) = future.partials[number], combining(op, region, number, number)
         if rest.yielded[0].name != region.arguments[count + number][0].name:
             raise op.error("ktdp.inter_tile_reduce must combine its two arguments, and nothing else.")
 
@@ -113,7 +114,7 @@ def _reduce(lifter: Lifter, op: Op) -> list[Tensor]:
             member = ask.own(group) * apart + rank * step + first
             ids = tuple((axis, ask.simplify(member // stride % extents[axis])) for axis, stride in strides.items())
             term = replace(ask, program=ids).data(partial, index)
-            return reduced(ask, function, term, sorted(rank.variables), partial.dtype)
+            return reduced(ask, combiner.function, term, sorted(rank.variables), partial.dtype)
 
         kind = op.types[number]
         return checked(op, reshaped(op, lifter.tensor(partial.shape, partial.dtype, recipe), shape_of(kind, op)), kind)

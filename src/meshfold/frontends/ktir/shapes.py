@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from meshfold.dtypes import boolean, i64
-from meshfold.frontends.ktir.elementwise import apply, checked, constant
+from meshfold.frontends.ktir.elementwise import apply, checked, constant, listed
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.syntax import Op
 from meshfold.frontends.ktir.values import Asking, Element, Index, Site, Tensor, dtype_of, shape_of
-from meshfold.ir.expr import FALSE, Expr, all_of, maximum, minimum
+from meshfold.ir.expr import FALSE, Expr, all_of, expr, maximum, minimum
 from meshfold.ir.ranges import bounds
 
 
@@ -60,6 +60,26 @@ def _fill(lifter: Lifter, op: Op) -> list[Tensor]:
 
 def _reshape(lifter: Lifter, op: Op) -> list[Tensor]:
     return [checked(op, reshaped(op, lifter.operands(op, 1)[0], shape_of(op.types[0], op)))]
+
+
+def _reshape_to_sizes(lifter: Lifter, op: Op) -> list[Tensor]:
+    """`tensor.reshape` has the sizes as an operand too, which must agree with its type."""
+    source, sizes = lifter.operands(op, 2)
+    shape = shape_of(op.types[0], op)
+    if sizes.shape != (len(shape),):
+        raise op.error(f"{op.types[0]} has {len(shape)} sizes, but {op.operands[1].name} is {sizes}.")
+    ask = lifter.trace.asking(lifter.site)
+    given = [ask.element(sizes, [expr(d)]) for d in range(len(shape))]
+    for d, (size, declared) in enumerate(zip(given, shape, strict=True)):
+        if isinstance(size, Expr) and size.is_const and size.const != declared:
+            raise op.error(f"size {d} of {op.types[0]} is {declared}, but {op.operands[1].name} makes it {size}.")
+    return [checked(op, reshaped(op, source, shape))]
+
+
+def _from_elements(lifter: Lifter, op: Op) -> list[Tensor]:
+    shape, dtype = shape_of(op.types[0], op), dtype_of(op.types[0], op)
+    scalars = [checked(op, each, op.types[0].element) for each in lifter.operands(op, math.prod(shape))]
+    return [checked(op, listed(lifter, scalars, shape, dtype))]
 
 
 def _transpose(lifter: Lifter, op: Op) -> list[Tensor]:
@@ -175,6 +195,8 @@ def _generate(lifter: Lifter, op: Op) -> list[Tensor]:
 HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast"), _reshape),
     **dict.fromkeys(("tensor.extract", "tensor.extract_slice"), _extract),
+    "tensor.reshape": _reshape_to_sizes,
+    "tensor.from_elements": _from_elements,
     "tensor.empty": _empty,
     "tensor.splat": _splat,
     "tensor.generate": _generate,

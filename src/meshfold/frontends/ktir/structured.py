@@ -1,18 +1,22 @@
 """The operations of `linalg` that compute. Like `linalg.generic`, each is a nest of parallel and reduced loops."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from meshfold.dtypes import DType, boolean, f32
+from meshfold.frontends.ktir.combiners import Combiner, combining
 from meshfold.frontends.ktir.elementwise import NAMED, ON_UNSIGNED, apply, checked, mapped
 from meshfold.frontends.ktir.lifter import Handler, Lifter
+from meshfold.frontends.ktir.orders import box_point, images, invert
 from meshfold.frontends.ktir.shapes import element_of_region, inputs_and_output, position
-from meshfold.frontends.ktir.syntax import Op, Region
+from meshfold.frontends.ktir.syntax import Op
 from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor
 from meshfold.ir import tile
-from meshfold.ir.expr import Expr, expr, var
+from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, var
 from meshfold.ir.functions import COMBINES, identity
 from meshfold.ir.ranges import bounds
 from meshfold.ir.simplify import constant_of
@@ -57,17 +61,17 @@ def _before_widening(value: SSAValue) -> SSAValue:
     return value
 
 
-def combining(op: Op, region: Region, accumulator: int, result: int) -> tuple[str, Region]:
-    """The function by which a region folds a term into one of its arguments, and the region that yields that term."""
-    if accumulator < len(region.arguments) and result < len(region.yielded):
-        running, following = region.arguments[accumulator][0].name, region.yielded[result].name
-        users = [each for each in region.ops if each.mentions & {running, following}]
-        if len(users) == 1 and (last := users[0]).results == [following] and last.name not in ON_UNSIGNED:
-            terms = [use for use in last.operands[:2] if use.name != running]
-            if NAMED.get(last.name) in COMBINES and len(terms) == 1:
-                rest = [each for each in region.ops if each is not last]
-                return NAMED[last.name], replace(region, ops=rest, yielded=terms)
-    raise op.error(f"{op.name} must end in a sum, a product, a maximum or a minimum of its running value and a term.")
+def _after_start(ask: Asking, combiner: Combiner, start: SSAValue, total: SSAValue, dtype: DType) -> Element:
+    """A reduction's first running value, combined with the total of its terms."""
+    function, number = combiner.function, constant_of(start)
+    if number == identity(function, dtype) and function[0] != "f":
+        return total
+    combined = apply(ask, function, [(start, dtype), (total, dtype)], dtype)
+    if combiner.nan_start is None or (number is not None and not math.isnan(number)):
+        return combined
+    is_number = apply(ask, "eq", [(start, dtype), (start, dtype)], boolean)
+    otherwise = start if combiner.nan_start == "kept" else total
+    return apply(ask, "select", [(is_number, boolean), (combined, dtype), (otherwise, dtype)], dtype)
 
 
 @dataclass
@@ -102,19 +106,54 @@ class _Nest:
             raise op.error(f"the sizes of {op.name}'s operands disagree: {', '.join(map(str, self.operands))}.")
 
     def kept(self, output: int) -> list[int]:
-        own = self.maps[output]
-        if len(set(own.results).intersection(own.dims)) < len(own.results):
-            raise self.op.error(f"each index of {self.op.name}'s result must be a dimension of its own.")
-        return [own.dims.index(str(result)) for result in own.results]
+        """The dimensions of the nest that an operand's indices depend on."""
+        used = frozenset().union(*(expr(index).variables for index in self.maps[output](*map(var, self.extents))))
+        return [d for d, name in enumerate(self.extents) if name in used]
 
-    def result(self, output: int, function: str, term: Term) -> Tensor:
-        """With a `function`, terms are folded into the operand `output`. Without, each is an element."""
+    def writers(self, output: int) -> Callable[[Index], tuple[list[Expr], Expr]]:
+        """For an element of a result: the `kept` coordinates of the point that writes it, and whether any does."""
+        own, kept = self.maps[output], self.kept(output)
+        if sorted(map(str, own.results)) == sorted(own.dims[d] for d in kept):
+            return lambda index: ([index[own.results.index(own.dims[d])] for d in kept], TRUE)
+
+        def written_by(point: Sequence[Expr]) -> list[Expr]:
+            at = dict(zip(kept, point, strict=True))
+            return list(map(expr, own(*(at.get(d, FALSE) for d in range(len(own.dims))))))
+
+        what = f"the map of {self.op.name}'s result"
+        sides = [self.extents[f"d{d}"] for d in kept] or [1]
+        keys = images(self.op, what, written_by(box_point(len(kept))), sides)
+        places = [np.unique(row).tolist() for row in keys]
+        steps = [set(np.diff(each).tolist()) or {1} for each in places]
+        if any(len(each) > 1 for each in steps):
+            raise self.op.error(f"{what} must write evenly spaced elements. Use tensor.generate for another pattern.")
+        inverse = invert(self.op, what, keys, sides, list(map(len, places)))
+        writes_all = math.prod(sides) == math.prod(self.operands[output].shape)
+
+        def writer(index: Index) -> tuple[list[Expr], Expr]:
+            lane = [(at - each[0]) // step for at, each, (step,) in zip(index, places, steps, strict=True)]
+            point = inverse.point_at(lane)[: len(kept)]
+            return point, TRUE if writes_all else all_of(map(Expr.equals, written_by(point), index))
+
+        return writer
+
+    def result(self, output: int, combiner: Combiner | None, term: Term) -> Tensor:
+        """With a `combiner`, terms are folded into the operand `output`. Without, each is an element."""
         out, kept, extents = self.operands[output], self.kept(output), list(self.extents.values())
         others = [d for d in range(len(extents)) if d not in kept]
+        writer = self.writers(output)
 
         def recipe(index: Index, ask: Asking) -> Element:
+            coordinates, is_written = writer(index)
+            found = written(index, list(map(ask.simplify, coordinates)), ask)
+            if is_written == TRUE:
+                return found
+            choices = [(found, out.dtype), (ask.element(out, index), out.dtype)]
+            return apply(ask, "select", [(ask.simplify(is_written), boolean), *choices], out.dtype)
+
+        def written(index: Index, coordinates: Sequence[Expr], ask: Asking) -> Element:
             lanes = ask.drafting.lanes([extents[d] for d in others], ask.site, ask.variables(index))
-            at = dict(zip([*kept, *others], (*index, *lanes), strict=True))
+            at = dict(zip([*kept, *others], (*coordinates, *lanes), strict=True))
             point = tuple(at[d] for d in range(len(extents)))
             scalars = [
                 _element(x, [expr(i) for i in each(*point)], ask)
@@ -122,23 +161,20 @@ class _Nest:
             ]
             if (found := term(scalars, point, ask)).dtype is not out.dtype:
                 raise self.op.error(f"{self.op.name} gives {found.dtype} here, but its outs is {out}.")
-            if not function:
+            if combiner is None:
                 return ask.element(found, ())
             over = [str(lane) for lane in lanes if lane.variables]
-            total = reduced(ask, function, ask.data(found, ()), over, out.dtype)
-            start = None if out.is_undefined else ask.data(out, index)
-            if start is None or (constant_of(start) == identity(function, out.dtype) and function[0] != "f"):
-                return total
-            return apply(ask, function, [(start, out.dtype), (total, out.dtype)], out.dtype)
+            total = reduced(ask, combiner.function, ask.data(found, ()), over, out.dtype)
+            return total if out.is_undefined else _after_start(ask, combiner, ask.data(out, index), total, out.dtype)
 
         return self.lifter.tensor(out.shape, out.dtype, recipe)
 
     def through_region(self, inputs: int) -> list[Tensor]:
         op, inner, results = self.op, self.lifter.for_elements(), []
         for number, output in enumerate(range(inputs, len(self.operands))):
-            function, owner, result = "", op, number
+            combiner, owner, result = None, op, number
             if len(self.kept(output)) < len(self.extents):
-                function, region = combining(op, op.regions[0], output, number)
+                combiner, region = combining(op, op.regions[0], output, number)
                 owner, result = replace(op, regions=[region]), 0
 
             def term(
@@ -147,7 +183,7 @@ class _Nest:
                 with inner.changed(position=point):
                     return element_of_region(inner, owner, scalars[: len(owner.regions[0].arguments)], result, ask)
 
-            results.append(self.result(output, function, term))
+            results.append(self.result(output, combiner, term))
         return results
 
 
@@ -195,7 +231,7 @@ def _reduce(lifter: Lifter, op: Op) -> list[Tensor]:
         return nest.through_region(1)
     if (function := _payload(op)) not in COMBINES:
         raise op.error(f"linalg.reduce combines by a sum, a product, a maximum or a minimum, not {function}.")
-    return [nest.result(1, function, lambda scalars, point, ask: scalars[0])]
+    return [nest.result(1, Combiner(function), lambda scalars, point, ask: scalars[0])]
 
 
 def _named(lifter: Lifter, op: Op) -> list[Tensor]:
@@ -218,7 +254,7 @@ def _named(lifter: Lifter, op: Op) -> list[Tensor]:
 
     if len(nest.kept(len(ins))) < len(nest.extents):
         raise op.error(f"{op.name}'s result must have all of its dimensions.")
-    return [nest.result(len(ins), "", term)]
+    return [nest.result(len(ins), None, term)]
 
 
 def _product(lifter: Lifter, op: Op) -> list[Tensor]:
@@ -239,7 +275,7 @@ def _product(lifter: Lifter, op: Op) -> list[Tensor]:
 
         return Tensor((), out.dtype, ask.site, recipe)
 
-    return [_Nest(lifter, op, [*ins, out], maps).result(2, "add", term)]
+    return [_Nest(lifter, op, [*ins, out], maps).result(2, Combiner("add"), term)]
 
 
 def _index(lifter: Lifter, op: Op) -> list[Tensor]:

@@ -334,6 +334,14 @@ class _KtirReader(Reader):
             op.settings["lists"] = [self._mixed() for _ in range(3) if self.at("[")]
         self._finish(op, "to", "into")
 
+    def _tensor_reshape(self, op: Op) -> None:
+        op.operands = [self._use(), *self.bracketed("(", self._use)]
+        op.settings |= self.optional_dictionary()
+        self.expect(":")
+        self.bracketed("(", self.type)
+        self.expect("->")
+        op.types = [self.type()]
+
     def _tensor_generate(self, op: Op) -> None:
         op.regions = [self._region()]
         self._finish(op)

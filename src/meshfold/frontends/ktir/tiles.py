@@ -7,6 +7,7 @@ import numpy as np
 
 from meshfold.dtypes import DType
 from meshfold.frontends.ktir.lifter import Handler, Lifter
+from meshfold.frontends.ktir.orders import box_point, images, invert
 from meshfold.frontends.ktir.syntax import Op, Subscript
 from meshfold.frontends.ktir.values import MAX_EXTENT, refuse_missing, shape_of
 from meshfold.frontends.ktir.views import MemoryView, at, lane, lanes_of, least, membership, without_missing
@@ -30,15 +31,35 @@ def _points(lifter: Lifter, op: Op, prefix: str) -> tuple[tuple[int, ...], list[
     shape, points = shape_of(op.types[0], op), op.setting(f"{prefix}_set", AffineSet)
     names = tuple(f"point.d{d}" for d in range(len(shape)))
     order = op.setting(f"{prefix}_order", AffineMap, AffineMap(names, (), names))
-    if order.symbols or len(order.dims) != len(shape) or sorted(map(str, order.results)) != sorted(order.dims):
-        raise op.error(f"{prefix}_order must be a permutation of the {len(shape)} dimensions of {op.types[0]}.")
+    if order.symbols or not len(order.dims) == len(order.results) == len(shape):
+        raise op.error(f"{prefix}_order must have the {len(shape)} dimensions of {op.types[0]}, and as many results.")
     inside = membership(op, points, list(map(var, names)), [lifter.index(use) for use in op.operands[1:]])
-    point = []
-    for name, dimension in zip(names, order.dims, strict=True):
-        side = order.results.index(dimension)
-        first, step = _progression(op, inside, name, shape[side])
-        point.append(var(lane(side)) * step + first)
+    if sorted(map(str, order.results)) == sorted(order.dims):
+        point = []
+        for name, dimension in zip(names, order.dims, strict=True):
+            side = order.results.index(dimension)
+            first, step = _progression(op, inside, name, shape[side])
+            point.append(var(lane(side)) * step + first)
+    else:
+        point = [lifter.simplify(each, lanes_of(shape)) for each in _sorted_points(op, prefix, inside, names, shape)]
     return shape, point, inside.substitute(dict(zip(names, point, strict=True)))
+
+
+def _sorted_points(op: Op, prefix: str, inside: Expr, names: Sequence[str], shape: tuple[int, ...]) -> list[Expr]:
+    """The point at each lane, if the lanes take the points in the lexicographic order of their images."""
+    ranges = []
+    for name in names:
+        last = -least(inside.substitute({name: -var(name)}), name)
+        first, step = _progression(op, inside, name, max(1, last - least(inside, name) + 1))
+        ranges.append(range(first, max(first, min(last, first + MAX_EXTENT)) + 1, step))
+
+    def in_set(point: Sequence[Expr]) -> list[Expr]:
+        return [count * each.step + each.start for count, each in zip(point, ranges, strict=True)]
+
+    what, sides = f"{prefix}_order", list(map(len, ranges))
+    order = op.setting(what, AffineMap)
+    keys = images(op, what, list(map(expr, order(*in_set(box_point(len(names)))))), sides)
+    return in_set(invert(op, what, keys, sides, shape).point_at(list(map(var, lanes_of(shape)))))
 
 
 def _progression(op: Op, inside: Expr, name: str, count: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import DTYPES, DType, boolean, fp8, i64
+from meshfold.dtypes import DTYPES, DType, boolean, fp8, i8, i32, i64
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.indices import as_data, as_index
@@ -26,7 +26,7 @@ MAX_EXTENT = 1 << 31
 ARGUMENT = "argument."
 """Begins the name of the variable for an integer argument that was given no value."""
 _ELEMENTS = {name: DTYPES[name] for name in ("f32", "f16", "bf16", "i8", "i32", "i64")}
-_ELEMENTS |= {"index": i64, "i1": boolean, "f8E4M3FN": fp8}
+_ELEMENTS |= {"index": i64, "si8": i8, "si32": i32, "si64": i64, "i1": boolean, "f8E4M3FN": fp8}
 
 Index: TypeAlias = tuple[Expr, ...]
 Element: TypeAlias = Expr | SSAValue
