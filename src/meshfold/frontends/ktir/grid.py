@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from meshfold.frontends.strided import Strided
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import NamesAttr
-from meshfold.ir.expr import Expr, all_of, expr, var
+from meshfold.ir.expr import Call, Expr, all_of, expr, var
 from meshfold.ir.ranges import simplify
 from meshfold.ir.verify import Unordered
 
@@ -36,6 +36,34 @@ def drop_idle_programs(draft: Draft) -> None:
         if 0 < len(busy) < len(programs) and len(steps := np.unique(np.diff(busy))) <= 1:
             draft.extents[axis] = len(busy)
             _replace(draft, axis, var(axis) * int(steps.sum()) + int(busy[0]))
+
+
+def split_lanes(draft: Draft) -> None:
+    """Makes two lanes of one that an address divides, as after a reshape, so that rows stay rows.
+
+    x[l // 64, l % 64], l < 128   =>   x[h, l], h < 2, l < 64
+    """
+    while found := next(_divided_lanes(draft), None):
+        lane, size = found
+        outer = draft.new_axis("lane", draft.extents[lane] // size)
+        draft.extents[lane] = size
+        _replace(draft, lane, var(outer) * size + var(lane))
+
+
+def _divided_lanes(draft: Draft) -> Iterator[tuple[str, int]]:
+    """Each with the number of its positions that share a quotient."""
+    constants = tile.axes_of(*(op.result for op in tile.find(draft.body, tile.ConstantOp)))
+    free = [lane for lane in draft.lanes() if lane not in constants and not draft.reductions(lane)]
+    calls = (atom for access in _accesses(draft) for atom, _ in access.index[0].terms if isinstance(atom, Call))
+    for call in calls:
+        if call.op not in ("//", "%") or not call.args[1].is_const:
+            continue
+        dividend, divisor = call.args[0], call.args[1].const
+        for lane in free:
+            step = dividend.coefficient(lane)
+            size = divisor // step if step > 0 and divisor % step == 0 else 1
+            if 1 < size < draft.extents[lane] and draft.extents[lane] % size == 0:
+                yield lane, size
 
 
 def widen_grid(draft: Draft, arrays: Mapping[str, Strided]) -> None:

@@ -14,7 +14,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from meshfold.dtypes import boolean
 from meshfold.frontends.coordinates import recover_coordinates
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.ktir.grid import drop_idle_programs, widen_grid
+from meshfold.frontends.ktir.grid import drop_idle_programs, split_lanes, widen_grid
 from meshfold.frontends.ktir.lifter import Store, Trace
 from meshfold.frontends.ktir.values import Drafting, Loop, Site
 from meshfold.frontends.ktir.views import at
@@ -64,6 +64,7 @@ def _kernel(trace: Trace, stores: list[Store], before: list[list[Store]], arrays
     earlier = [store for group in before for store in group]
     try:
         draft = _draft(trace, stores, earlier, parallel)
+        split_lanes(draft)
         recover_coordinates(draft)
         widen_grid(draft, arrays)
         return recover(draft, arrays)
