@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.cases import normal, softmax
 from support.dfir import execute
-from support.ktir import Text, all_reduce
+from support.ktir import Text, all_reduce, interpreted
 from support.ktir_kernels import KERNELS
 from support.mutations import mutants
 from support.runs import examples
@@ -215,6 +215,21 @@ def test_refusals(old, new, message, saved):
 def test_wrong_arguments(given, message):
     with pytest.raises(mf.Error, match=re.escape(message)):
         kernels_of(SOFTMAX, **given)
+
+
+def test_a_loop_counts_in_the_type_of_its_bounds(tmp_path):
+    text = Text("x y").view("x", (8,)).view("y", (8,))
+    text.add("""
+        %one = arith.constant 1 : i32
+        %two = arith.constant 2 : i32
+        %four = arith.constant 4 : i32
+        scf.for %once = %one to %two step %one : i32 {
+          %first = arith.muli %once, %one : i32
+          scf.for %i = %first to %four step %one : i32 {
+            %twice = arith.muli %i, %two : i32
+            %at = arith.index_cast %twice : i32 to index""")
+    text.load("t", "x", "%at", (2,)).store("t", "y", "%at - 2", (2,)).add("}\n}")
+    assert interpreted(text, tmp_path, x=np.arange(8, dtype=np.float32))["y"].tolist() == [2, 3, 4, 5, 6, 7, 0, 0]
 
 
 def test_an_i1_is_0_or_1_and_has_no_signed_order(saved):

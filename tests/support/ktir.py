@@ -1,6 +1,11 @@
-"""Short ways to write KTIR."""
+"""Short ways to write KTIR, and to run it without a plan."""
 
 import math
+
+import numpy as np
+
+from meshfold.frontends.ktir.function import read_ktir
+from meshfold.ir.interpreter import interpret
 
 
 def sizes(shape, element):
@@ -73,3 +78,23 @@ def all_reduce(result, partial, shape, members, groups, combine="arith.addf"):
         %both = {combine} %a, %b : T<{shape}>
         ktdp.yield_reduced %both : T<{shape}>
     }}"""
+
+
+def _function_in(text, folder):
+    (path := folder / "kernel.mlir").write_text(str(text))
+    return read_ktir(path)
+
+
+def kernels_in(text, folder):
+    return _function_in(text, folder).kernels({})
+
+
+def interpreted(text, folder, **given):
+    """All its tensors after the reference interpreter has run it. One that is not given starts as zeros."""
+    function = _function_in(text, folder)
+    arrays = {name: np.zeros(tensor.shape, tensor.dtype.numpy) for name, tensor in function.tensors_for({}).items()}
+    arrays |= given
+    for kernel in function.kernels({}):
+        own = {name: arrays[name].reshape(tensor.shape) for name, tensor in kernel.tensors.items()}
+        arrays |= {name: result.values.reshape(arrays[name].shape) for name, result in interpret(kernel, own).items()}
+    return arrays

@@ -17,7 +17,9 @@ import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.frontends.ktir.syntax import Op
+from meshfold.frontends.ktir.values import MAX_EXTENT
 from meshfold.ir.expr import Expr, expr, var
+from meshfold.ir.ranges import bounds
 
 MAX_POINTS = 1 << 22
 
@@ -58,8 +60,12 @@ def images(op: Op, what: str, results: Sequence[Expr], sides: Sequence[int]) -> 
     count = math.prod(sides)
     if count > MAX_POINTS:
         raise op.error(f"{what} moves {count:,} elements, and at most {MAX_POINTS:,} work. Use smaller tiles.")
+    extents = dict(zip(map(str, box_point(len(sides))), sides, strict=True))
+    reach = max(abs(end) for result in results for end in bounds(result, extents))
+    if reach > MAX_EXTENT:
+        raise op.error(f"{what} reaches {reach:,}, and at most {MAX_EXTENT:,} works. Use smaller factors.")
     coordinates = np.indices(sides).reshape(len(sides), count)
-    points = dict(zip(map(str, box_point(len(sides))), coordinates, strict=True))
+    points = dict(zip(extents, coordinates, strict=True))
     return np.array([np.broadcast_to(result.evaluate(points), count) for result in results])
 
 
