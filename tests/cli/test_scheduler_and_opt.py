@@ -38,6 +38,12 @@ def shifted_copy(tmp_path):
     return path
 
 
+def test_the_driver_takes_one_function_of_a_file(shifted_copy):
+    shifted_copy.write_text(Path(SOFTMAX).read_text() + shifted_copy.read_text())
+    meshfold("dataflow-scheduler", "-kEmitDFIR", f"--device={DEVICE}", f"{shifted_copy}:kernel")
+    assert "func.func @kernel(%row" in (shifted_copy.parent / "global.mlir").read_text()
+
+
 def test_tensors_that_are_left_out_are_drawn_and_saved(tmp_path):
     meshfold("run", SOFTMAX, "-t", DEVICE, "-i", "rows=128", "--save", tmp_path / "out.npz")
     saved = np.load(tmp_path / "out.npz")

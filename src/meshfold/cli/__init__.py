@@ -220,7 +220,7 @@ def _llvm_option(name: str, help: str, metavar: str | None = None) -> Any:
 @app.command("dataflow-scheduler")
 @_steered("pin", "layout")
 def dataflow_scheduler(
-    source: Annotated[Path, typer.Argument(help="A KTIR file.")],
+    source: Annotated[Path, typer.Argument(help="A KTIR file, or FILE:FUNCTION.")],
     emit: Annotated[bool, _llvm_option("kEmitDFIR", "Lower KTIR to Dataflow IR.")] = False,
     device: Annotated[str | None, _llvm_option("device", "By default, the one that the input names.", "FILE")] = None,
     folder: Annotated[Path | None, _llvm_option("split-dfir-output-dir", "By default, the input's.", "DIR")] = None,

@@ -56,18 +56,21 @@ class Flags:
 def schedule(flags: Flags) -> None:
     if not flags.emit:
         raise Error("no pipeline was named. Add -kEmitDFIR.")
-    if not is_ktir(flags.source.name):
+    file = flags.source
+    if not is_ktir(file.name):
+        file = file.parent / file.name.rpartition(":")[0]
+    if not is_ktir(file.name):
         raise Error(f"{flags.source}: a KTIR file's name ends in .mlir or .ktir.")
     traced = [name.strip() for names in flags.debug_only or () for name in names.split(",")]
     for name in traced:
         if name not in _PASSES:
             raise unknown("pass", name, _PASSES, "--debug-only")
-    source, text = open_function(flags.source), read_text(flags.source)
+    source, text = open_function(flags.source), read_text(file)
     if not flags.device and "ktdf_arch.device" not in text:
-        raise Error(f"{flags.source} names no device. Add --device=FILE, or --device=spyre.")
+        raise Error(f"{file} names no device. Add --device=FILE, or --device=spyre.")
     assert isinstance(source, KtirSource)
     source.function.may_shift = True
-    planner = Planner(flags.device or flags.source, settings_of(flags.steering))
+    planner = Planner(flags.device or file, settings_of(flags.steering))
     given = {name: parse_input(name, value) for name, value in pairs("-i", flags.inputs).items()}
     compiled = compile_source(source, source.bind((), described(given)), planner)
 
@@ -76,7 +79,7 @@ def schedule(flags: Flags) -> None:
         for launch in compiled._launches:
             dumps.lowering(launch, text)
     dumps.before(_EMIT, "".join(to_text(launch.program) for launch in compiled._launches))
-    final = "// -----\n".join(map(read_text, compiled.emit("dfir", flags.folder or flags.source.parent)))
+    final = "// -----\n".join(map(read_text, compiled.emit("dfir", flags.folder or file.parent)))
     dumps.after(_EMIT, "", final)
     if flags.output == "-":
         print(final, end="")
