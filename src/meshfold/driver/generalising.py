@@ -42,13 +42,15 @@ class _Unlike(Exception):
 
 
 def generalised(arguments: Mapping[str, Any], module_for: Callable[[Mapping[str, Any]], Module], place: str) -> Module:
-    dims = dims_of(size for value in arguments.values() if isinstance(value, Tensor) for size in value.sizes)
+    sizes = (size for value in arguments.values() if isinstance(value, Tensor) for size in value.sizes)
+    dims = dims_of([*sizes, *(value for value in arguments.values() if varies([value]))])
 
     def module_at(lengths: Lengths) -> Module:
         fixed = {
             name: Tensor(sizes_at(x.sizes, lengths), x.dtype) for name, x in arguments.items() if isinstance(x, Tensor)
         }
-        return module_for({**arguments, **fixed})
+        scalars = {name: sizes_at([x], lengths)[0] for name, x in arguments.items() if varies([x])}
+        return module_for({**arguments, **fixed, **scalars})
 
     def fitted(scale: int) -> Module:
         trials = [_trial(dims, number, scale) for number in range(len(_PLACES))]
@@ -224,7 +226,12 @@ def _compare(module: Module, lengths: Lengths, module_at: Callable[[Lengths], Mo
         for name, x in own.parameters.items()
         if isinstance(x, Tensor)
     }
-    for ours, theirs in zip(_computed(fitted, inputs, lengths), _computed(own, inputs, lengths), strict=True):
+    expected = _computed(own, inputs, lengths)
+    try:
+        found = _computed(fitted, inputs, lengths)
+    except Error:
+        raise _Unlike(f"at {at} the accesses differ from those at longer lengths") from None
+    for ours, theirs in zip(found, expected, strict=True):
         tolerance = ours.tolerance.reshape(-1) + theirs.tolerance.reshape(-1)
         if not judge(ours.values.reshape(-1), theirs.values.reshape(-1), tolerance, i64).ok:
             raise _Unlike(f"at {at} the host computes something else")

@@ -8,6 +8,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -71,6 +72,9 @@ def _front_end(language: str) -> ModuleType:
 class Source(ABC):
     """A function, with the names of its parameters."""
 
+    takes_lengths = False
+    """Whether a scalar argument may be a run-time length."""
+
     def __init__(self, function: Callable[..., Any], origin: str | None = None) -> None:
         """`origin` is the text by which it was found, if it was not given."""
         self.function, self.origin = function, origin
@@ -94,7 +98,7 @@ class Source(ABC):
             remedy = " Give it, as in -i NAME=64x64:bf16." * str(error).startswith("missing")
             raise Error(f"{self.name}({', '.join(parameters)}): {error}.{remedy}") from None
         for name, value in bound.items():
-            if isinstance(value, Length):
+            if isinstance(value, Length) and not self.takes_lengths:
                 raise Error(
                     f"{name} is the length {value}, which can stand only in a tensor's shape. Read it from there."
                 )
@@ -195,14 +199,25 @@ class DslSource(Source):
 
 class KtirSource(Source):
     function: "KtirFunction"
+    takes_lengths = True
 
     def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
-        return self.function.inputs(arguments)
+        return {} if varies(arguments.values()) else self.function.inputs(arguments)
 
     def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
         given = {name: value for name, value in self._parameters(arguments).items() if value is not None}
+        if varies(given.values()):
+            return replace(generalised(given, self._with_all_inputs, str(self.function.op.place)), parameters=given)
         for name in (name for name, value in given.items() if isinstance(value, Tensor) and varies(value.sizes)):
-            raise Error(f"{name} is {given[name]}, and KTIR's shapes are fixed by its text. Give its sizes as numbers.")
+            raise Error(
+                f"{name} is {given[name]}, and KTIR's shapes are fixed by its text and its scalars. "
+                "Give its sizes as numbers, or give the length to the argument that sizes its view."
+            )
+        return self.function.to_module(given)
+
+    def _with_all_inputs(self, given: Mapping[str, Any]) -> Module:
+        for name in self.function.inputs(given):
+            raise Error(f"{self.name} has a run-time length, so {name} cannot be left out. Give its shape and type.")
         return self.function.to_module(given)
 
 
