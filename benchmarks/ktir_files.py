@@ -2,9 +2,10 @@
 
     python benchmarks/ktir_files.py FOLDER [--only NAME ...] [--targets spyre wormhole] [--mlir-opt PATH]
 
-FOLDER holds, at any depth, the examples of torch-spyre/ktir-cpu and the inputs in the tests of
-torch-spyre/dataflow-scheduler. Results are compared with `ktir_expected`, at the tolerance that the reference
-interpreter derives. Cycles are simulated.
+FOLDER holds, at any depth, the examples of torch-spyre/ktir-cpu, the inputs in the tests of
+torch-spyre/dataflow-scheduler, or torch-spyre/spyre-kernels. Results are compared with `ktir_expected` and
+`ktir_spyre_kernels`, at the tolerance that the reference interpreter derives. Cycles are simulated. A `.ktir` file that
+has no reference is listed as such. `--only` takes a file's stem, or the name of a folder that holds it.
 """
 
 import argparse
@@ -13,8 +14,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import ktir_expected
+import ktir_spyre_kernels
 import numpy as np
-from ktir_expected import CASES
 
 import meshfold as mf
 from meshfold.backends.dfir.text import from_text, to_text
@@ -31,14 +33,22 @@ SCALE = {"ffn_swiglu_4core": 1 / 8}
 LOOSE = 0.02
 
 
+def case_of(path):
+    """A file's arguments and its reference, or None."""
+    by_path = (case for pattern, case in ktir_spyre_kernels.CASES.items() if path.absolute().match(pattern))
+    return next(by_path, ktir_expected.CASES.get(path.stem))
+
+
 def inputs_of(path, scalars):
-    """Every tensor is filled, so that a store too many shows."""
+    """Every tensor that the case does not give is filled, so that a store too many shows."""
     function, random = open_function(path).function, np.random.default_rng(0)
     given = {name: mf.Tensor(value, "f16") if isinstance(value, tuple) else value for name, value in scalars.items()}
     tensors, arrays = function.tensors_for(given), {}
     rows = min((value[0] for value in scalars.values() if isinstance(value, tuple)), default=1 << 30)
     for name, tensor in tensors.items():
-        if tensor.dtype.is_float:
+        if isinstance(scalars.get(name), np.ndarray):
+            values = scalars[name]
+        elif tensor.dtype.is_float:
             values = random.standard_normal(tensor.shape, np.float32) * SCALE.get(path.stem, 1)
         else:
             values = random.integers(0, min(function.inputs(given)[name][1], rows), tensor.shape)
@@ -64,7 +74,9 @@ def verdict(arrays, expected, tolerances):
 
 
 def check(path, target, options):
-    scalars, reference = CASES[path.stem]
+    if (case := case_of(path)) is None:
+        return "no reference"
+    scalars, reference = case
     scalars, arrays = inputs_of(path, scalars)
     expected = {name: array.astype(np.float64) if array.dtype.kind == "f" else array for name, array in arrays.items()}
     with np.errstate(all="ignore"):
@@ -85,7 +97,7 @@ def check(path, target, options):
         try:
             files = compiled.emit("dfir", folder)
         except mf.Error as error:
-            return f"{line}; DFIR refused: {str(error).split(': ', 1)[1]}"
+            return f"{line}; DFIR refused: {str(error).splitlines()[0].split(': ', 1)[1]}"
         for file in files if options.mlir_opt else ():
             generic = to_text(from_text(file.read_text()), generic=True)
             command = [options.mlir_opt, "--allow-unregistered-dialect"]
@@ -96,22 +108,33 @@ def check(path, target, options):
         return f"{line}; DFIR {verdict(arrays, expected, tolerances)}"
 
 
+def files_in(folder, only):
+    found = (path for path in folder.rglob("*.*") if path.suffix == ".ktir" or path.stem in ktir_expected.CASES)
+    return sorted(path for path in found if not only or {path.stem, *path.parts}.intersection(only))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", default=CASES, metavar="NAME")
+    parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--targets", nargs="+", default=["spyre", "wormhole"])
     parser.add_argument("--mlir-opt", help="also give each emitted file's generic form to this program")
     parser.add_argument("--largest", type=int, default=10**7, help="elements of a tensor, to execute DFIR on")
-    options, lines = parser.parse_args(), []
-    for path in sorted(path for path in options.folder.rglob("*.*") if path.stem in options.only):
-        for target in options.targets:
+    options = parser.parse_args()
+    names = {path: str(path.relative_to(options.folder)) for path in files_in(options.folder, options.only)}
+    width = max(map(len, names.values()), default=0)
+    results = {target: [] for target in options.targets}
+    for path, name in names.items():
+        for target, lines in results.items():
             try:
                 lines.append(check(path, target, options))
             except mf.Error as error:
                 lines.append(f"refused: {error}")
-            print(f"{path.stem:<50} {Path(target).stem:<9} {lines[-1]}", flush=True)
-    sys.exit(not lines or any("WRONG" in line for line in lines))
+            print(f"{name:<{width}} {Path(target).stem:<9} {lines[-1]}", flush=True)
+    for target, lines in results.items():
+        right = sum(line.startswith("ok") and "WRONG" not in line for line in lines)
+        print(f"{target}: {right} of {len(lines)} files are right")
+    sys.exit(not names or any("WRONG" in line for lines in results.values() for line in lines))
 
 
 if __name__ == "__main__":
