@@ -240,3 +240,23 @@ def test_a_lookup_may_reach_past_the_view_that_was_passed():
     rows, ids = normal((5, 32), "f32"), np.array([2, 0], np.int32)
     launch(chosen, (2,), rows[1], ids, rows[0].copy(), y := np.zeros((2, 32), np.float32))
     np.testing.assert_array_equal(y, rows[[3, 1]] + rows[0])
+
+
+def test_a_branch_that_stores_zeros_leaves_the_blocks_of_the_other_free():
+    @triton.jit
+    def by_expert(x, w, experts, y):
+        rows, i = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 32)
+        expert = tl.load(experts + tl.program_id(0))
+        if expert == -1:
+            tl.store(y + rows * 32 + i[None, :], 0.0)
+            return
+        total = tl.zeros((32, 32), tl.float32)
+        for k in range(0, 96, 32):
+            weights = tl.load(w + (expert * 96 + k + i[:, None]) * 32 + i[None, :])
+            total += tl.dot(tl.load(x + rows * 96 + k + i[None, :]), weights)
+        tl.store(y + rows * 32 + i[None, :], total)
+
+    x, w = np.round(normal((96, 96), "f32")), np.round(normal((2, 96, 32), "f32", seed=1))
+    (planned,) = launch(by_expert, (3,), x, w, np.array([1, -1, 0], np.int32), y := np.ones((96, 32), np.float32))
+    np.testing.assert_array_equal(y, np.concatenate([x[:32] @ w[1], np.zeros((32, 32)), x[64:] @ w[0]]))
+    assert [axis.block for axis in planned.problem.kernel.axes.values() if axis.extent == 96] == [0]

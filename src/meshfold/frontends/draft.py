@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from xdsl.dialects.builtin import LocationAttr, StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
+from meshfold.frontends.indices import as_index
 from meshfold.ir import tile
 from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr
 from meshfold.ir.expr import Expr, var
@@ -41,6 +42,8 @@ class Draft:
     """The scalar integers that the source computes, with their names."""
     origins: dict[SSAValue, Expr] = field(default_factory=dict)
     """The expressions that have been made into data."""
+    magnitudes: dict[str, int] = field(default_factory=dict)
+    """The tensors that may be looked up, and how large their entries are taken to be."""
     distinct: list[tuple[tuple[str, ...], Operation]] = field(default_factory=list)
     """Axes that are different dimensions of one value."""
     same: dict[str, Expr] = field(default_factory=dict)
@@ -60,7 +63,7 @@ class Draft:
 
     def with_body(self, body: Block) -> "Draft":
         extents, hints, fixed, grid = dict(self.extents), dict(self.hints), dict(self.fixed), list(self.grid)
-        return replace(self, body=body, extents=extents, hints=hints, fixed=fixed, grid=grid)
+        return replace(self, body=body, extents=extents, hints=hints, fixed=fixed, grid=grid, origins={})
 
     def new_axis(self, hint: str, extent: int) -> str:
         name = f"axis{len(self.hints)}"
@@ -76,6 +79,9 @@ class Draft:
         while not value.variables.isdisjoint(self.same):
             value = value.substitute(self.same)
         return value
+
+    def as_index(self, value: SSAValue, otherwise: Callable[[SSAValue], Expr | None] = lambda _: None) -> Expr | None:
+        return as_index(value, {}, self.extents, self.origins, self.magnitudes, otherwise)
 
     def extend_grid(self, axis: str, hint: str, extent: int) -> Expr:
         """Replaces a grid axis by a longer one, round which it wraps."""

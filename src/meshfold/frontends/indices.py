@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 
 from xdsl.ir import SSAValue
@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from meshfold.dtypes import DType, boolean, i64
 from meshfold.ir import tile
 from meshfold.ir.access import Access
-from meshfold.ir.expr import Call, Expr, expr, linear, lookup, maximum, minimum, select
+from meshfold.ir.expr import FALSE, TRUE, Call, Expr, expr, linear, lookup, maximum, minimum, select, var
 from meshfold.ir.lengths import Size
 from meshfold.ir.ranges import Extents, bounds, is_bounded, simplify
 
@@ -28,6 +28,11 @@ def _remainder(a: Expr, b: Expr) -> Expr:
     return select(a < 0, -magnitude, magnitude)
 
 
+def _differs(a: Expr, b: Expr) -> Expr:
+    is_condition = a.call and a.call.op in ("neg", "zero", "and", "or")
+    return a if is_condition and b == FALSE else ~a.equals(b)
+
+
 _ON_INTEGERS: dict[str, Callable[..., Expr]] = {
     "copy": lambda a: a,
     "neg": operator.neg,
@@ -42,8 +47,8 @@ _ON_INTEGERS: dict[str, Callable[..., Expr]] = {
     "lt": operator.lt,
     "le": operator.le,
     "eq": Expr.equals,
-    "ne": lambda a, b: ~a.equals(b),
-    "select": select,
+    "ne": _differs,
+    "select": lambda condition, a, b: condition if (a, b) == (TRUE, FALSE) else select(condition, a, b),
 }
 _ON_CONDITIONS: dict[str, Callable[..., Expr]] = {
     "and": operator.and_,
@@ -98,7 +103,7 @@ def as_index(
     shapes: Mapping[str, tuple[Size, ...]],
     extents: Extents,
     origins: Mapping[SSAValue, Expr] | None = None,
-    written: Container[str] = (),
+    magnitudes: Mapping[str, int] | None = None,
     otherwise: Callable[[SSAValue], Expr | None] = lambda _: None,
 ) -> Expr | None:
     """Integer data as an expression, in which loads are lookups. None if it comes of floats or of reductions.
@@ -107,7 +112,8 @@ def as_index(
     overflowed is refused for lying outside its tensor.
 
     `origins` has the expressions that `as_data` made values of. Working one out again would give a far longer one.
-    The `written` tensors are no tables. `otherwise` is asked for the first integers that are no expression.
+    If `magnitudes` are given, only those tensors are tables. What fits its type with such entries is not wrapped.
+    `otherwise` is asked for the first integers that are no expression.
     """
 
     @cache
@@ -126,7 +132,7 @@ def as_index(
                 return expr(int(op.value.data))
             case tile.IndexOp():
                 return op.index.data
-            case tile.LoadOp() if op.access.data.tensor not in written:
+            case tile.LoadOp() if magnitudes is None or op.access.data.tensor in magnitudes:
                 return _looked_up(op.access.data, shapes.get(op.access.data.tensor, (1,)))
             case tile.MaskOp() if (kept := convert(op.value)) is not None:
                 return select(op.keep.data, kept, int(op.fill.data))
@@ -145,12 +151,26 @@ def as_index(
 
     def settled(value: SSAValue) -> Expr | None:
         found = convert(value)
-        if found is None or is_bounded(found, extents):
+        if found is None or is_bounded(found, extents) or _fits(found, tile.dtype_of(value), extents, magnitudes):
             return found
         scaled = (atom for atom, k in found.terms if isinstance(atom, Call) and (abs(k) > 1 or atom.op == "*"))
         return _wrapped(found, tile.dtype_of(value)) if any(linear([(atom, 1)]).lookups for atom in scaled) else found
 
     return convert(root)
+
+
+def _fits(value: Expr, dtype: DType, extents: Extents, magnitudes: Mapping[str, int] | None) -> bool:
+    if magnitudes is None:
+        return False
+    ranges: dict[str, int] = {}
+
+    def any_entry(table: str, _: Expr) -> Expr:
+        ranges[name := f"entry.{len(ranges)}"] = 2 * magnitudes[table] + 1
+        return var(name) - magnitudes[table]
+
+    anywhere = value.with_lookups(any_entry)
+    low, high = bounds(anywhere, {**extents, **ranges})
+    return bool(max(high, -low) < 2 ** (dtype.bits - 1))
 
 
 def _looked_up(access: Access, shape: tuple[Size, ...]) -> Expr:

@@ -5,6 +5,7 @@ free if no result depends on their size. An axis is then cut short where the lan
 """
 
 import math
+from collections.abc import Set
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft
+from meshfold.frontends.masks import looked_up_by
 from meshfold.frontends.softmax.matching import Softmax, find_softmax
 from meshfold.frontends.softmax.rewriting import rewrite
 from meshfold.ir import tile
@@ -58,7 +60,7 @@ def _merge_loop(draft: Draft, loop: tile.ForOp) -> None:
     )
     loop.stop = ExprAttr(expr(0))
     if is_alone and (lane := _partner(draft, axis)) and _stays_within(draft, lane, loop):
-        softmax = None if draft.in_order else find_softmax(loop, draft.extents)
+        softmax = None if draft.in_order else find_softmax(draft, loop, looked_up_by(trips))
         if softmax and softmax.reductions == set(draft.reductions(lane)):
             _merge_softmax(draft, softmax, lane, trips)
             return
@@ -77,12 +79,16 @@ def _merge_softmax(draft: Draft, softmax: Softmax, lane: str, trips: Expr) -> No
     loop, axis, block = softmax.loop, softmax.loop.axis.data, draft.extents[lane]
     position = var(axis) * block + var(lane)
     end = None if trips.is_const else _end_of_scores(draft, softmax.scores.keep, position, trips, block)
+    # What a row that is never stored comes to does not matter.
+    unstored = {part for part in _needed_to_store(draft) if _is_of_rows(draft, part, looked_up_by(trips))}
+    keep = all_of(part for part in softmax.scores.keep.conjuncts() if part not in unstored)
+    softmax = softmax._replace(scores=softmax.scores._replace(keep=keep))
     counts = TRUE if trips.is_const or end is not None else position < trips * block
     rewrite(softmax, counts, simplify(trips > 0, draft.extents))
     remove_dead(draft.body)
     _merge(draft, axis, lane)
     loop.stop = ExprAttr(trips * block if end is None else end)
-    draft.fixed[axis] = 0
+    draft.fixed |= dict.fromkeys(looked_up_by(trips), 1) | {axis: 0}
 
 
 def _end_of_scores(draft: Draft, keep: Expr, position: Expr, trips: Expr, block: int) -> Expr | None:
@@ -94,7 +100,7 @@ def _end_of_scores(draft: Draft, keep: Expr, position: Expr, trips: Expr, block:
     if not ends or not is_never_negative(steps * block - minimum(*ends, room), draft.extents):
         return None
     # A row that is not stored needs no step.
-    stored = all_of(part for part in _needed_to_store(draft) if part.lookups and _is_of_rows(draft, part))
+    stored = all_of(part for part in _needed_to_store(draft) if _is_of_rows(draft, part, looked_up_by(trips)))
     runs = all_of(part for part in runs.conjuncts() if not implies(stored, part, draft.extents))
     # The masks know nothing of a program that takes no step.
     return None if runs != TRUE else select(stored, simplify(minimum(*ends), draft.extents), 0)
@@ -110,8 +116,10 @@ def _needed_to_store(draft: Draft) -> set[Expr]:
     return set.intersection(*(set(op.access.data.valid.conjuncts()) for op in tile.find(draft.body, tile.StoreOp)))
 
 
-def _is_of_rows(draft: Draft, condition: Expr) -> bool:
-    """Whether it is a comparison along axes whose positions never meet."""
+def _is_of_rows(draft: Draft, condition: Expr, single: Set[str]) -> bool:
+    """Whether it compares positions that never meet with what is looked up by the `single` axes."""
+    if not condition.lookups or not looked_up_by(condition) <= single:
+        return False
     steps = {loop.axis.data for loop in _loops(draft)}
     return margin_of(condition) is not None and not any(x in steps or draft.reductions(x) for x in condition.variables)
 

@@ -13,13 +13,19 @@ from meshfold.simulator.timing.mechanisms import mechanisms_of
 
 _NOTICEABLE = 1 / 3
 """Of the busiest mechanism's time. What takes less is mostly hidden."""
+_WORTH_EXPLAINING = 1 / 4
+"""Of the time of all the launches."""
 
 
 def caveats(launches: Sequence[PlannedLaunch], collective_cycles: int = 0) -> Iterator[tuple[str, str]]:
     """Labels and texts, for launches on one machine."""
-    machine = launches[0].problem.machine
+    machine, notes = launches[0].problem.machine, dict[str, None]()
     if not machine.is_native:
-        yield from dict.fromkeys(("note", note) for launch in launches for note in _notes(launch))
+        total, counts = sum(launch.timing.cycles for launch in launches), Counter(map(id, launches))
+        for launch in {id(launch): launch for launch in launches}.values():
+            matters = launch.timing.cycles * counts[id(launch)] >= total * _WORTH_EXPLAINING
+            notes |= dict.fromkeys(_notes(launch, matters))
+        yield from (("note", note) for note in notes)
         accuracy = accuracy_of(launches, collective_cycles)
         if known := [f"{name} {errors[0]:.0%} ({errors[1]:.0%})" for name, errors in accuracy.items() if errors]:
             yield "error", f"against silicon, median (90th percentile): {', '.join(known)}"
@@ -30,9 +36,9 @@ def caveats(launches: Sequence[PlannedLaunch], collective_cycles: int = 0) -> It
         yield "assumed", f"{', '.join(machine.header.assumed)} (see meshfold targets; --set changes them)"
 
 
-def _notes(launch: PlannedLaunch) -> Iterator[str]:
+def _notes(launch: PlannedLaunch, matters: bool) -> Iterator[str]:
     problem = launch.problem
-    yield from causes_of_slowness(launch)
+    yield from causes_of_slowness(launch, matters)
     for op in tile.find(problem.kernel, tile.MapOp) if problem.machine.has_packer else ():
         if op.function.data in ("sin", "cos"):
             yield f"{place_of(op)}: an angle is read to 11 bits, so its {op.function.data} may be off by angle/1000"

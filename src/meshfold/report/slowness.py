@@ -23,14 +23,15 @@ _WASTEFUL = 0.5
 """The share of a product's tiles that its own lanes fill."""
 
 
-def causes_of_slowness(launch: PlannedLaunch) -> Iterator[str]:
+def causes_of_slowness(launch: PlannedLaunch, matters: bool) -> Iterator[str]:
+    """Of a launch that `matters` little to the whole, only what is done element by element."""
     problem = launch.problem
     tiling = Tiling(problem, launch.plan.levels)
     for named in problem.accesses.values():
         if slowness := _slow_transfer(named, problem):
             elements = math.prod(problem.extents[axis] for axis in named.access.axes)
             yield f"{place_of(named.sites[0])} {slowness}, which is slow: it has up to {elements:,} of them"
-    is_slow = launch.timing.cycles > launch.timing.bound_cycles * _SLOW
+    is_slow = matters and launch.timing.cycles > launch.timing.bound_cycles * _SLOW
     yield from _dear_lines(launch, tiling, is_slow)
     if is_slow:
         yield from _wasted_tiles(problem, tiling)
@@ -58,11 +59,11 @@ def _dear_lines(launch: PlannedLaunch, tiling: Tiling, is_slow: bool) -> Iterato
     by_lane = dict.fromkeys(map(place_of, scalar))
     shares = _shares_of_time(launch, tiling) if by_lane or is_slow else Counter()
     for place in by_lane:
-        cost = f": about {shares[place]:.0%} of the time" * (shares[place] >= _NOTICEABLE)
+        cost = f": about {shares[place]:.0%} of its launch's time" * (shares[place] >= _NOTICEABLE)
         yield f"{place} is computed lane by lane, as no unit can do it, which is slow{cost}"
     for place, share in shares.most_common(_MOST_LINES) if is_slow else ():
         if share >= _NOTICEABLE and place not in by_lane:
-            yield f"{place} takes about {share:.0%} of the time, apart from any product"
+            yield f"{place} takes about {share:.0%} of its launch's time, apart from any product"
 
 
 def _shares_of_time(launch: PlannedLaunch, tiling: Tiling) -> Counter[str]:

@@ -19,7 +19,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from meshfold.dtypes import DType, as_dtype, boolean
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.indices import as_data, as_index, on_indices, overflows
+from meshfold.frontends.indices import as_data, on_indices, overflows
 from meshfold.frontends.lanes.bits import bits_of
 from meshfold.frontends.lanes.tables import Tensors, sources_of, tabulated
 from meshfold.frontends.lanes.values import Data, Known, Shape, Symbolic, lane, lanes
@@ -46,7 +46,7 @@ class Lifter:
         self.source = source
         """Its location is the line that is being lifted."""
         self.tensors, self.arrays, self.block = tensors, tensors.arrays, Block()
-        self.draft = Draft(title, self.block, source.location)
+        self.draft = Draft(title, self.block, source.location, magnitudes=tensors.magnitudes())
         self.ids = [self.draft.new_axis(f"program{axis}", count) for axis, count in enumerate(grid)]
         self.draft.grid += self.ids
         self.reached = TRUE
@@ -142,19 +142,21 @@ class Lifter:
                 return self.data(bits_of(self.apply, replace(known, as_bits=False), as_dtype(f"i{known.dtype.bits}")))
             return known
         (index,), dims = self.on_axes([known.expr], known.shape)
+        return Data(self._as_data(index, known.dtype), known.shape, dims)
+
+    def _as_data(self, index: Expr, dtype: DType) -> SSAValue:
         tables = {name: as_dtype(self.arrays[name].dtype) for name in index.tables}
-        value = as_data(index, known.dtype, tables, self.emit)
+        value = as_data(index, dtype, tables, self.emit)
         self.draft.origins[value] = index
-        return Data(value, known.shape, dims)
+        return value
 
     def try_index(self, known: Known, otherwise: Callable[[SSAValue], Expr | None] = lambda _: None) -> Expr | None:
         """Integers that were loaded become lookups."""
         if isinstance(known, Symbolic):
             return known.expr
-        draft, written = self.draft, self.tensors.written
-        found = None if known.as_bits else as_index(known.value, {}, draft.extents, draft.origins, written, otherwise)
+        found = None if known.as_bits else self.draft.as_index(known.value, otherwise)
         by_lanes = {self.root(dim): var(lane(d)) for d, dim in enumerate(known.dims) if dim}
-        return None if found is None else draft.resolved(found).substitute(by_lanes)
+        return None if found is None else self.draft.resolved(found).substitute(by_lanes)
 
     def index(self, known: Known, role: str) -> Expr:
         known = self.data(known) if isinstance(known, Data) else known
@@ -169,7 +171,7 @@ class Lifter:
         loaded = {op.access.data.tensor for op in sources_of(value) if isinstance(op, tile.LoadOp)}
         if not loaded.isdisjoint(self.stores) or (found := tabulated(self.draft, self.tensors, value)) is None:
             return None
-        self.draft.origins[value] = found
+        self.draft.origins[value], self.draft.magnitudes = found, self.tensors.magnitudes()
         return found
 
     def number(self, known: Known) -> float | None:
@@ -220,7 +222,11 @@ class Lifter:
         # Each lane picks its own from all the lanes along a dimension, which is exact for infinities and NaN too.
         value = data.value
         for d, position in positions.items():
-            picked = tile.MaskOp(value, var(data.dims[d]).equals(position), identity("max", data.dtype))
+            is_own, nothing = var(data.dims[d]).equals(position), identity("max", data.dtype)
+            picked: tile.ValueOp = tile.MaskOp(value, is_own, nothing)
+            if is_own.lookups:
+                other = self.emit(tile.ConstantOp(nothing, data.dtype)).result
+                picked = tile.MapOp("select", [self._as_data(is_own, boolean), value, other], data.dtype)
             value = self.emit(tile.ReduceOp("max", self.emit(picked).result, [data.dims[d]], data.dtype)).result
         return value
 

@@ -15,6 +15,7 @@ from meshfold.ir.attributes import like
 from meshfold.ir.expr import Expr, expr, lookup, var
 
 _LARGEST_TABLE = 1 << 24
+_USUAL_MAGNITUDE = 1 << 22
 
 
 @dataclass
@@ -26,6 +27,11 @@ class Tensors:
     """Runs a draft on them."""
     written: frozenset[str] = frozenset()
     """Those of integers that the kernel stores to, and which therefore cannot be looked up."""
+
+    def magnitudes(self) -> dict[str, int]:
+        """For those that can: their largest entry now, and room for others in later calls."""
+        tables = {name: x for name, x in self.arrays.items() if x.dtype.kind in "iub" and name not in self.written}
+        return {name: max(_USUAL_MAGNITUDE, int(x.max()), -int(x.min())) for name, x in tables.items()}
 
 
 def sources_of(value: SSAValue) -> set[Operation]:

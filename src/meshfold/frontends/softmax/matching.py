@@ -1,19 +1,20 @@
 """Finds a loop that carries one running maximum and sums of exponentials, and does nothing else."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import permutations
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from meshfold.frontends.indices import as_index
+from meshfold.frontends.draft import Draft
+from meshfold.frontends.masks import Mask, as_mask
 from meshfold.frontends.softmax.algebra import Product, Reader, Sum, added, arguments, guard_of, is_close, scaled
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import TRUE, Expr
-from meshfold.ir.ranges import Extents, simplify
+from meshfold.ir.ranges import simplify
 from meshfold.ir.simplify import constant_of
 
 LOWEST = -1e38
@@ -62,11 +63,12 @@ class Softmax(NamedTuple):
         return {self.peak, *(total.gathering for total in self.totals)}
 
 
-def find_softmax(loop: tile.ForOp, extents: Extents) -> Softmax | None:
+def find_softmax(draft: Draft, loop: tile.ForOp, single: Set[str]) -> Softmax | None:
+    """Its masks may look up by the `single` axes."""
     if any(tile.find(loop, tile.StoreOp)):
         return None
     _separate_masks(loop)
-    return next(filter(None, (_with_top(loop, position, extents) for position in range(len(loop.initial)))), None)
+    return next(filter(None, (_with_top(draft, loop, position, single) for position in range(len(loop.initial)))), None)
 
 
 def _separate_masks(loop: tile.ForOp) -> None:
@@ -78,7 +80,7 @@ def _separate_masks(loop: tile.ForOp) -> None:
             Rewriter.replace_op(dot, [like(dot, product), like(dot, masked)])
 
 
-def _with_top(loop: tile.ForOp, position: int, extents: Extents) -> Softmax | None:
+def _with_top(draft: Draft, loop: tile.ForOp, position: int, single: Set[str]) -> Softmax | None:
     top, following = loop.block.args[position], tile.yielded(loop.block)[position]
     new_top = guard.value if (guard := guard_of(following)) and guard.tested is guard.value else following
     pair = arguments(new_top, "max", "fmax")
@@ -104,7 +106,7 @@ def _with_top(loop: tile.ForOp, position: int, extents: Extents) -> Softmax | No
     if any(total.divisor not in (None, *plain) for total, _ in totals):
         return None
     first_lane = dict.fromkeys((loop.axis.data, *peak.over.data), 0)
-    scores = _scores(peak.value, extents, first_lane)
+    scores = _Unmasking(draft, single, first_lane).scores(peak.value)
     unit, top_of_nothing = candidate[peak.result] * scores.factor, (*on_top, -math.inf)[0]
     guarded = top_of_nothing if reader.guards or on_top else None
     return Softmax(loop, position, peak, scores, unit, totals[0][1] * unit, tuple(t for t, _ in totals), guarded)
@@ -169,38 +171,30 @@ def _is_carried(value: SSAValue, loop: tile.ForOp) -> bool:
     return not seen.isdisjoint(loop.block.args)
 
 
-def _scores(value: SSAValue, extents: Extents, first_lane: Mapping[str, int]) -> Scores:
-    """Without their scales and masks, in whatever order those come."""
-    if (multiple := scaled(value)) and multiple[1] > 0:
-        inner = _scores(multiple[0], extents, first_lane)
-        return inner._replace(factor=inner.factor * multiple[1])
-    for kept, mask, is_added in _maskings(value, extents):
-        keep, fill = mask
-        has_first = simplify(keep.substitute(first_lane), extents) == TRUE
-        if fill == -math.inf or (fill <= VANISHING and (has_first or not is_added)):
-            inner = _scores(kept, extents, first_lane)
-            fill = -math.inf if has_first else fill / inner.factor
-            if inner.keep != TRUE and inner.fill != fill:
-                inner, fill = Scores(kept, 1.0), fill * inner.factor
-            return inner._replace(keep=inner.keep & keep, fill=fill)
-    return Scores(value, 1.0)
+class _Unmasking(NamedTuple):
+    draft: Draft
+    single: Set[str]
+    first_lane: Mapping[str, int]
 
+    def scores(self, value: SSAValue) -> Scores:
+        """Without their scales and masks, in whatever order those come."""
+        if (multiple := scaled(value)) and multiple[1] > 0:
+            inner = self.scores(multiple[0])
+            return inner._replace(factor=inner.factor * multiple[1])
+        for (kept, keep, fill), is_added in self._masks(value):
+            has_first = simplify(keep.substitute(self.first_lane), self.draft.extents) == TRUE
+            if fill == -math.inf or (fill <= VANISHING and (has_first or not is_added)):
+                inner = self.scores(kept)
+                fill = -math.inf if has_first else fill / inner.factor
+                if inner.keep != TRUE and inner.fill != fill:
+                    inner, fill = Scores(kept, 1.0), fill * inner.factor
+                return inner._replace(keep=inner.keep & keep, fill=fill)
+        return Scores(value, 1.0)
 
-def _maskings(value: SSAValue, extents: Extents) -> Iterator[tuple[SSAValue, tuple[Expr, float], bool]]:
-    """What is masked, where it is kept and what stands elsewhere, and whether that is added to it."""
-    if masked := _masked(value, extents):
-        yield masked[0], masked[1:], False
-    for kept, bias in permutations(arguments(value, "add"), 2):
-        if (masked := _masked(bias, extents)) and constant_of(masked[0]) == 0:
-            yield kept, masked[1:], True
-
-
-def _masked(value: SSAValue, extents: Extents) -> tuple[SSAValue, Expr, float] | None:
-    if isinstance(op := value.owner, tile.MaskOp):
-        return op.value, op.keep.data, op.fill.data
-    if not (parts := arguments(value, "select")) or (condition := as_index(parts[0], {}, extents)) is None:
-        return None
-    for kept, other, keep in ((parts[1], parts[2], condition), (parts[2], parts[1], ~condition)):
-        if (fill := constant_of(other)) is not None and fill < 0:
-            return kept, keep, fill
-    return None
+    def _masks(self, value: SSAValue) -> Iterator[tuple[Mask, bool]]:
+        """With whether the fill is added to the score, and does not take its place."""
+        if mask := as_mask(self.draft, value, self.single):
+            yield mask, False
+        for kept, bias in permutations(arguments(value, "add"), 2):
+            if (mask := as_mask(self.draft, bias, self.single)) and constant_of(mask.value) == 0:
+                yield mask._replace(value=kept), True

@@ -1,8 +1,10 @@
 """TIR's statements. Hints about threads, stages and layouts are passed over."""
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import tilelang
 from tilelang.ir import get_stmt_span
 from tvm import tirx
 
@@ -15,6 +17,7 @@ from meshfold.frontends.tilelang.program import THREAD_LEVEL, Program, line_of
 from meshfold.ir.expr import Expr, ceil_div, maximum, var
 
 _HINTS = ("tvm_storage_sync", "assume", "device_assert", "device_assert_with_msg", "ptx_commit_group", "ptx_wait_group")
+_TILELANG = str(Path(tilelang.__file__).parent)
 _READS = 1
 """What a region says of itself if it is not written."""
 
@@ -44,7 +47,8 @@ def run_program(program: Program, loops: Sequence[Any], body: Any) -> None:
 
 
 def run(program: Program, node: Any) -> None:
-    if span := get_stmt_span(node):
+    span = get_stmt_span(node)
+    if span and not span.source_name.name.startswith(_TILELANG):  # One of its own macros has the line that used it.
         program.source = line_of(span)
     match type(node).__name__:
         case "SeqStmt":

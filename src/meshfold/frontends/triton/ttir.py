@@ -27,8 +27,8 @@ from meshfold.errors import Error
 from meshfold.frontends.triton import stand_ins
 from meshfold.frontends.triton.pointers import as_pointer, is_pointer
 
-_LIBRARIES = str(Path(triton.__file__).parent), stand_ins.__file__
-"""An operation of theirs has the line that called them."""
+_LIBRARIES = str(Path(triton.__file__).parent), stand_ins.__file__, "/helion/runtime/", "/torch/_inductor/runtime/"
+"""An operation in such a file has the line that called it."""
 
 stands_for: dict[tuple[str, int], tuple[str, int]] = {}
 """For a file and line of generated Triton, those that the user wrote."""
@@ -166,7 +166,7 @@ def _plain(text: str) -> str:
         if direct := re.fullmatch(r'"(.*)":(\d+):\d+', location):
             if origin := stands_for.get((direct[1], int(direct[2]))):
                 return f'"{origin[0]}":{origin[1]}:0'
-            return "" if direct[1].startswith(_LIBRARIES) else location
+            return "" if any(part in direct[1] for part in _LIBRARIES) else location
         return next(filter(None, (users_line(aliases[inner]) for inner in re.findall(r"#loc\d*", location))), "")
 
     text = re.sub(r"^#loc.*\n", "", text, flags=re.MULTILINE)
