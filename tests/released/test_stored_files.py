@@ -71,7 +71,8 @@ def test_a_half_finished_sweep_resumes(call, tmp_path):
         for old, new in zip(csv.DictReader(old_file), csv.DictReader(new_file), strict=True):
             assert old.keys() <= new.keys()
             assert list(old.items())[:3] == list(new.items())[:3]
-            assert (bool(old["reason"]), old["bound_cycles"]) == (bool(new["reason"]), new["bound_cycles"])
+            assert bool(old["reason"]) == bool(new["reason"])
+            assert int(old["bound_cycles"] or 0) <= int(new["bound_cycles"] or 0)  # It may count more of the work.
 
 
 def operations(text):

@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
+from support import triton_attention
 from support.cases import normal, numpy_attention
 from support.stages import TWO_BY_TWO
 
 import meshfold as mf
 from meshfold.ir import tile
-
-pytest.importorskip("triton")
-from support import triton_attention
 
 CLOSE = {"rtol": 2**-14, "atol": 2**-14}
 """A few chained sums of up to some hundred f32 terms of size 1."""

@@ -3,13 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
+import triton
+import triton.language as tl
 from support.cases import normal
 from support.stages import TWO_BY_TWO
 
 import meshfold as mf
-
-triton = pytest.importorskip("triton")
-tl = pytest.importorskip("triton.language")
 
 RANDOM = np.random.default_rng(0)
 
@@ -171,8 +171,6 @@ def test_a_triangle_is_inverted_row_by_row():
 
 
 def test_pointers_that_are_objects_or_entries_of_a_table():
-    torch = pytest.importorskip("torch")
-
     class Within:
         def __init__(self, tensor, offset):
             self.whole, self.dtype, self.data_ptr = tensor, tensor.dtype, tensor[offset:].data_ptr
