@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
 C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
-BENCHMARKS := versus_experts planning ten_times search_quality favourites mesh_limit kernel_speed conformance models language_models onnx_nodes systems cpu spyre_gains metalium_cycles
+BENCHMARKS := versus_experts planning ten_times search_quality favourites mesh_limit kernel_speed conformance production_kernels production_speed models language_models onnx_nodes systems cpu spyre_gains metalium_cycles
 TORCH := torch==2.13.0
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -25,8 +25,9 @@ test: $(READY)
 	$(BIN)/meshfold plan softmax -t wormhole -i x=32x32:bf16 --no-cache >/dev/null # compiles the simulator once
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
+# BUT="and not thorough" runs the subset that CI does.
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m "slow $(BUT)"
 
 tenstorrent-stack: $(READY)
 	$(BIN)/python tests/tenstorrent/stack/install.py
@@ -46,8 +47,10 @@ test-c: $(READY) c-tools
 test-gpu: $(READY)
 	$(BIN)/pytest -q -n 2 tests/gpu
 
-languages: $(READY)
+languages: .venv/.languages
+.venv/.languages: $(READY)
 	$(BIN)/pip install --quiet --editable '.[helion,tilelang,jax]' $(TORCH)
+	touch $@
 
 test-languages: languages
 	$(BIN)/pytest -q -n 2 tests/languages
@@ -75,7 +78,8 @@ lint: $(READY)
 
 # Run it on a computer that does nothing else. It leaves out what needs a GPU or IBM's files.
 bench: $(READY) tenstorrent-stack
-	$(BIN)/pip install --quiet --editable '.[bench,conformance]'
+	$(BIN)/pip install --quiet --editable '.[bench,conformance,tilelang,jax]'
+	$(BIN)/pip install --quiet --no-deps vllm==0.36.0 sglang==1.0.1 flag_gems==5.0.2
 	$(BIN)/python benchmarks/accuracy.py docs/accuracy.svg
 	$(BIN)/python benchmarks/versus_ttnn.py --disturb
 	$(BIN)/python benchmarks/versus_ttnn.py --expert

@@ -107,6 +107,7 @@ def test_a_shared_memory_holds_what_the_scratchpads_cannot(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ragged-sequences-in-shards", "gated-chain", "images-in-sets", "weights-laid-out"])
+@pytest.mark.thorough
 def test_each_kind_of_winner_has_pytorchs_values(name):
     """Each of up to ten roundings in a row is off by 2**-9 of a bf16, or 2**-7 of a block float's largest."""
     example = EXAMPLES[name]

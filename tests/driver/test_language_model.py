@@ -32,6 +32,7 @@ def test_greedy_tokens_are_those_of_transformers(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_on_the_simulator_with_a_batch(tmp_path):
     model = saved_decoder("mixtral", tmp_path)
     compiled = mf.compile(f"hf:{tmp_path}", batch=2, prompt=8, context=40, dtype="f32", **TWO_BY_TWO)
@@ -61,6 +62,7 @@ def test_generate(llama, call):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_configuration_alone_plans(call, tmp_path):
     DECODERS["llama"]().save_pretrained(tmp_path)
     sizes = ["-i", "batch=2", "-i", "prompt=16", "-i", "context=64", "--no-tune", "--storage", "bfp8"]
@@ -115,6 +117,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "cache"), [("llama", "dynamic"), ("gpt2", "static")])
+@pytest.mark.thorough
 def test_transformers_own_generate_under_torch_compile(name, cache, tmp_path):
     torch.compiler.reset()
     model, planned = saved_decoder(name, tmp_path), []

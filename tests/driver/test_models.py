@@ -232,6 +232,7 @@ def test_changed_weights_and_shapes_are_seen_and_gradients_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sample_of_onnx_s_own_node_tests(tmp_path):
     import onnx_nodes
 

@@ -38,6 +38,7 @@ def test_kernels(name, steering):
 @pytest.mark.parametrize("machine", machines.NAMES)
 @settings(max_examples=examples(8), deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
+@pytest.mark.thorough
 def test_any_legal_plan_serves_every_length(machine, data):
     from meshfold.driver.sources import open_function
     from meshfold.ir.binding import with_lengths

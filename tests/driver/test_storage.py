@@ -103,6 +103,7 @@ def test_a_source_keeps_its_own_parameter_named_storage():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_auto_spends_its_budget_and_keeps_within_it():
     module, x, times = Feed(512), torch.randn(8, 512), []
     for budget in (1e-4, 0.02, 0.3):

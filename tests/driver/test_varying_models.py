@@ -56,6 +56,7 @@ def test_operators(name, steering):
 
 @pytest.mark.parametrize(("source", "steering"), [("module", TWO_BY_TWO), ("onnx", CPU)], ids=["wormhole", "cpu"])
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_transformer(source, steering, tmp_path):
     from support.modules import Block
 

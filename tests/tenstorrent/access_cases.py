@@ -150,6 +150,8 @@ ACCESS_CASES = {
     "to-fp8": conversion("bf16", "fp8", 0.125, lambda x: x.astype(ml_dtypes.float8_e4m3fn)),
     "from-i8": conversion("i8", "bf16", 0.5, np.float32),
     "to-i8": conversion("bf16", "i8", 16.0, np.trunc),
+    "from-i16": conversion("i16", "bf16", 0.5, np.float32),
+    "to-i16": conversion("bf16", "i16", 1024.0, np.trunc),
     "views": Case(
         awkward.on_views,
         {"x": "6x50:bf16", "y": "6x20:bf16"},

@@ -47,6 +47,10 @@ class Case:
         return compile(pin=self.pin | {"fold": self.pin["fold"].format(*axes)})
 
 
+def tilelang(name, tensors, expected, error, **options):
+    return Case(f"{EXAMPLES}/tilelang_kernels.py:{name}", tensors, expected, {}, options, error, needs="tilelang")
+
+
 def softmax(x):
     powers = np.exp(x - x.max(-1, keepdims=True))
     return powers / powers.sum(-1, keepdims=True)
@@ -124,6 +128,19 @@ HEADS = {"q": "1x2x64x32:bf16", "k": "1x2x64x32:bf16", "v": "1x2x64x32:bf16"}
 
 CASES = {
     "triton": matmul(64, 64, 64, {"fold": "{0}:2 {1}:2"}, source=f"{EXAMPLES}/triton_matmul.py:matmul", needs="triton"),
+    "tilelang-matmul": tilelang("matmul", {"a": "70x100:bf16", "b": "100x40:bf16"}, lambda a, b: a @ b, PRODUCT),
+    "tilelang-dequantising": tilelang(
+        "dequantising_matmul",
+        {"a": "32x64:bf16", "codes": "32x32:u8", "scales": "32x1:bf16"},
+        lambda a, codes, scales: a @ ((np.stack([codes % 16, codes // 16], -1).reshape(32, 64) - 8) * scales).T,
+        2 * PRODUCT,
+    ),
+    "tilelang-attention": tilelang(
+        "attention", dict.fromkeys("qkv", "1x2x70x32:bf16"), partial(attend, causal=True), ATTENDED, causal=True
+    ),
+    "tilelang-rms-norm": tilelang(
+        "rms_norm", {"x": "50x96:bf16", "gain": "96:bf16"}, lambda x, gain: rms_norm(x, gain), NORMALISED
+    ),
     "triton-attention": Case(
         f"{EXAMPLES}/triton_attention.py:attention",
         dict.fromkeys("qkv", "1x2x50x32:bf16"),

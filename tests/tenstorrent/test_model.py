@@ -39,6 +39,17 @@ def test_a_transformer_block(chip, tmp_path):
     assert np.linalg.norm(saved["out0"] - saved["x"] - added) < ATTENDED * np.linalg.norm(added)
 
 
+def test_a_transformer_block_from_jax(tmp_path):
+    jax = pytest.importorskip("jax")
+    from support.jax_block import block_for
+
+    block = jax.jit(block_for(64, 2, 2))
+    mf.compile(block, mf.Tensor((1, 32, 64), "f32"), target="wormhole", **SMALL).emit("metalium", tmp_path)
+    x, result = (array for array in executed("wormhole", tmp_path).values() if array.shape == (1, 32, 64))
+    added = np.asarray(block(x.astype(np.float32))) - x
+    assert np.linalg.norm(result - x - added) < ATTENDED * np.linalg.norm(added)
+
+
 ACROSS = "ragged-sequences-in-shards", "gated-chain", "convolutions", "side-by-side", "in-parts", "weights-laid-out"
 
 
