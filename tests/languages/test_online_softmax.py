@@ -53,3 +53,10 @@ def test_rows_without_a_score_keep_what_the_source_leaves_in_them():
     np.testing.assert_array_equal(tops, np.float32([-np.inf, -1e20, counted.max()]))
     np.testing.assert_allclose(totals, [1, 0, np.exp(counted - counted.max()).sum()], **CLOSE)
     assert fixed_axes(problem) == [(3, 1)]
+
+
+def test_a_guard_that_shows_in_a_stored_maximum_is_kept():
+    x = normal((1, 256), "f32") - 9
+    (tops, totals), _ = run(triton_attention.statistics, x, np.array([130], np.int32), 0.0)
+    assert tops == 0
+    np.testing.assert_allclose(totals, np.exp(x[0, 64:160].astype(float)).sum(), rtol=2**-14)

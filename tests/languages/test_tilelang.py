@@ -104,3 +104,18 @@ def test_code_for_single_threads_is_refused_by_line():
         results(by_thread, normal((128,), "f32"))
     file, line = re.match(r"(.*?):(\d+)", str(refusal.value)).groups()
     assert "thread" in linecache.getline(file, int(line))
+
+
+def test_a_part_of_a_buffer_is_copied_and_ties_round_to_even():
+    @T.prim_func
+    def placed(x: T.Tensor((8, 16), "float32"), y: T.Tensor((16, 32), "float32")):
+        with T.Kernel(1):
+            small, large = T.alloc_shared((8, 16), "float32"), T.alloc_shared((16, 32), "float32")
+            T.clear(large)
+            for i, j in T.Parallel(8, 16):
+                small[i, j] = T.round(x[i, j])
+            T.copy(small, large[4:12, 16:32])
+            T.copy(large, y)
+
+    x = np.arange(-64, 64, dtype=np.float32).reshape(8, 16) / 2
+    np.testing.assert_array_equal(results(placed, x), np.pad(np.rint(x), ((4, 4), (16, 0))))

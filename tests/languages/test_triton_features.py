@@ -258,3 +258,57 @@ def test_a_branch_that_stores_zeros_leaves_the_blocks_of_the_other_free():
     (planned,) = launch(by_expert, (3,), x, w, np.array([1, -1, 0], np.int32), y := np.ones((96, 32), np.float32))
     np.testing.assert_array_equal(y, np.concatenate([x[:32] @ w[1], np.zeros((32, 32)), x[64:] @ w[0]]))
     assert [axis.block for axis in planned.problem.kernel.axes.values() if axis.extent == 96] == [0]
+
+
+@pytest.mark.parametrize("part", [np.s_[:, 8:], np.s_[1::2, 4:12]], ids=["columns", "steps"])
+def test_a_compiled_host_may_pass_slices_on_a_cpu(part):
+    @triton.jit
+    def doubled(x, y, stride):
+        at = tl.program_id(0) * stride + tl.arange(0, 8)
+        tl.store(y + at, tl.load(x + at) * 2)
+
+    def host(x):
+        y = torch.zeros_like(x)
+        doubled[(len(x[part]),)](x[part], y[part], x[part].stride(0))
+        return y
+
+    x, expected = torch.arange(96.0).view(6, 16), torch.zeros(6, 16)
+    expected[part] = x[part] * 2
+    assert torch.equal(mf.compile(host, x, target="cpu", tune=False)(x), expected)
+
+
+def test_shifts_of_64_bits_reach_the_sign():
+    @triton.jit
+    def shifted(x, places, y):
+        i = tl.arange(0, 4)
+        value = tl.load(x + i)
+        tl.store(y + i, (value >> 63) + (value << tl.load(places + i)))
+
+    x, places = np.array([2**62 + 1, -5, 1, 3]), np.array([63, 1, 63, 0])
+    launch(shifted, (1,), x, places, y := np.zeros(4, np.int64), where={"target": "cpu", "tune": False})
+    np.testing.assert_array_equal(y, (x >> 63) + (x << places))
+
+
+def test_a_scan_gives_the_addresses_of_a_compaction():
+    @triton.jit
+    def positives(x, y):
+        value = tl.load(x + tl.arange(0, 16))
+        tl.store(y + tl.cumsum((value > 0).to(tl.int32)) - 1, value, value > 0)
+
+    x = normal((16,), "f32")
+    launch(positives, (1,), x, y := np.zeros(16, np.float32))
+    np.testing.assert_array_equal(y[: (x > 0).sum()], x[x > 0])
+
+
+def test_stores_of_two_branches_keep_their_order_with_a_third():
+    @triton.jit
+    def stored(flags, y):
+        i, flag = tl.program_id(0) * 8 + tl.arange(0, 8), tl.load(flags + tl.program_id(0))
+        if flag == 0:
+            tl.store(y + i, 0.0)
+        tl.store(y + i, 7.0, i % 8 < 4)
+        if flag != 0:
+            tl.store(y + i, i.to(tl.float32))
+
+    launch(stored, (2,), np.array([0, 1], np.int32), y := np.ones(16, np.float32))
+    np.testing.assert_array_equal(y, [7] * 4 + [0] * 4 + list(range(8, 16)))

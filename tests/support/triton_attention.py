@@ -91,21 +91,21 @@ def packed(q, k, v, starts, longest, normalised=False):
 
 
 @triton.jit
-def _statistics(x, tops, totals, ends, N: tl.constexpr):
+def _statistics(x, tops, totals, ends, N: tl.constexpr, STAND_IN: tl.constexpr):
     row = tl.program_id(0)
     top, total = -float("inf"), 1.0
     for start in range(0, tl.load(ends + row), 32):
         columns = start + tl.arange(0, 32)
         scores = tl.where(columns >= 64, tl.load(x + row * N + columns), -float("inf"))
         new_top = tl.maximum(top, tl.max(scores))
-        new_top = tl.where(new_top > -float("inf"), new_top, -1e20)
+        new_top = tl.where(new_top > -float("inf"), new_top, STAND_IN)
         total, top = total * tl.exp(top - new_top) + tl.sum(tl.exp(scores - new_top)), new_top
     tl.store(tops + row, top)
     tl.store(totals + row, total)
 
 
-def statistics(x, ends):
+def statistics(x, ends, stand_in=-1e20):
     """Of each row's columns from 64 on, in whole steps of 32 up to its end."""
     tops, totals = np.zeros(len(x), np.float32), np.zeros(len(x), np.float32)
-    _statistics[(len(x),)](x, tops, totals, ends, x.shape[1])
+    _statistics[(len(x),)](x, tops, totals, ends, x.shape[1], stand_in)
     return tops, totals

@@ -73,7 +73,8 @@ class CompiledFunction(Compiled):
         def launcher(kernel: Kernel, tensors: Mapping[str, Array], variants: Variants = no_variants) -> None:
             if text_of(kernel) not in by_text:
                 raise Error(
-                    f"{kernel.title.data} is launched with other shapes, strides or scalars than it was compiled for. "
+                    f"{kernel.title.data} is launched with other shapes, strides or scalars than it was compiled for, "
+                    "or with larger integers in its tables. "
                     "Compile it with these tensors, or use mf.on if its launches depend on data."
                 )
             (execute or running.execute)(by_text[text_of(kernel)], tensors)

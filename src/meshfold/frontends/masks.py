@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft
+from meshfold.frontends.indexing import accesses_of
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import like
@@ -54,8 +55,7 @@ def join_stores_of_branches(draft: Draft) -> None:
     """Where a program stores a constant in place of its result, as for an absent expert, one store does both."""
     for first, second in permutations([op for op in draft.body.ops if isinstance(op, tile.StoreOp)], 2):
         fill, access = constant_of(first.value), second.access.data
-        is_only_stored = all(op.access.data.tensor != access.tensor for op in tile.find(draft.body, tile.LoadOp))
-        if fill is None or not first.parent or not second.parent or not is_only_stored:
+        if fill is None or set(accesses_of(draft, access.tensor)) != {first, second}:
             continue
         if (test := _branching(draft, first.access.data, access)) is not None:
             masked = like(second, tile.MaskOp(second.value, test, fill))

@@ -85,11 +85,24 @@ class Executable:
 
     def run(self, tensors: Mapping[str, Array]) -> None:
         """Runs once on arrays of any strides. Those that are not dense are copied."""
-        dense = {name: array if _is_dense(array) else array.copy() for name, array in tensors.items()}
-        Schedule([(self, dense)]).run()
+        laid = {name: self._laid_out(name, array) for name, array in tensors.items()}
+        Schedule([(self, {name: whole for name, (whole, _) in laid.items()})]).run()
         for name in self.outputs:
-            if dense[name] is not tensors[name]:
-                tensors[name][...] = dense[name]
+            if (elements := laid[name][1]) is not tensors[name]:
+                tensors[name][...] = elements
+
+    def _laid_out(self, name: str, array: Array) -> tuple[Array, Array]:
+        """The memory that the code takes, and the array's elements in it. For a slice, that is all of its variable."""
+        storage = self.problem.transfers.storage.get(name)
+        if not storage or not storage.view:
+            dense = array if _is_dense(array) else array.copy()
+            return dense, dense
+        start, steps = storage.view.start, storage.view.steps
+        reach = sum((size - 1) * step for size, step in zip(array.shape, steps, strict=True))
+        whole, strides = np.empty(start + reach + 1, array.dtype), [step * array.itemsize for step in steps]
+        elements = np.ndarray(array.shape, array.dtype, whole.view(np.uint8), start * array.itemsize, strides)
+        elements[...] = array
+        return whole, elements
 
     def check(self, tensors: Mapping[str, Array]) -> None:
         title = self.problem.kernel.title.data

@@ -9,6 +9,8 @@ from meshfold.ir import tile
 from meshfold.ir.expr import expr
 from meshfold.ir.ranges import bounds
 
+_MOST_PLACES = 62
+
 
 def unsigned(lifter: Lifter, value: Known) -> Known:
     value = lifter.data(value) if isinstance(value, Data) else value
@@ -53,20 +55,34 @@ def shifted_right_with_zeros(lifter: Lifter, value: Known, places: Known, dtype:
 
 
 def _power_of_two(lifter: Lifter, places: Known) -> Known:
+    """Up to the largest that is positive in 64 bits."""
+    f = lifter.apply
     if (count := lifter.number(places)) is not None:
-        return Symbolic(expr(1 << min(max(int(count), 0), 62)), (), i64)
-    return lifter.apply("pow", 2, lifter.apply("max", lifter.apply("copy", places, dtype=i64), 0))
+        return Symbolic(expr(1 << min(max(int(count), 0), _MOST_PLACES)), (), i64)
+    return f("pow", 2, f("min", f("max", f("copy", places, dtype=i64), 0), _MOST_PLACES))
+
+
+def _may_reach_sign(lifter: Lifter, places: Known, dtype: DType) -> bool:
+    count = lifter.number(places)
+    return dtype is i64 and (count is None or count > _MOST_PLACES)
 
 
 def shifted_left(lifter: Lifter, value: Known, places: Known, dtype: DType) -> Known:
     f = lifter.apply
-    return f("copy", f("mul", f("copy", value, dtype=i64), _power_of_two(lifter, places)), dtype=dtype)
+    shifted = f("mul", f("copy", value, dtype=i64), _power_of_two(lifter, places))
+    if _may_reach_sign(lifter, places, dtype):
+        shifted = f("mul", lifter.data(shifted), f("select", f("lt", _MOST_PLACES, places), 2, 1, dtype=i64))
+    return f("copy", shifted, dtype=dtype)
 
 
 def shifted_right(lifter: Lifter, value: Known, places: Known, dtype: DType) -> Known:
     f, factor = lifter.apply, _power_of_two(lifter, places)
     wide = f("copy", value, dtype=i64)
-    return f("copy", f("quotient", f("sub", wide, f("and", wide, f("sub", factor, 1))), factor), dtype=dtype)
+    shifted = f("quotient", f("sub", wide, f("and", wide, f("sub", factor, 1))), factor)
+    if _may_reach_sign(lifter, places, dtype):
+        sign = f("select", f("lt", wide, 0), -1, 0, dtype=i64)
+        shifted = f("select", f("lt", _MOST_PLACES, places), sign, shifted)
+    return f("copy", shifted, dtype=dtype)
 
 
 def floor_divided(lifter: Lifter, a: Known, b: Known) -> tuple[Known, Known]:

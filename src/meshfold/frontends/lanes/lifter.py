@@ -171,7 +171,8 @@ class Lifter:
         loaded = {op.access.data.tensor for op in sources_of(value) if isinstance(op, tile.LoadOp)}
         if not loaded.isdisjoint(self.stores) or (found := tabulated(self.draft, self.tensors, value)) is None:
             return None
-        self.draft.origins[value], self.draft.magnitudes = found, self.tensors.magnitudes()
+        self.draft.origins[value] = found
+        self.draft.magnitudes.update(self.tensors.magnitudes())
         return found
 
     def number(self, known: Known) -> float | None:
@@ -219,7 +220,10 @@ class Lifter:
     def recomputed(self, data: Data, positions: Mapping[int, Expr]) -> SSAValue:
         if self._can_recompute(data, positions):
             return recompute(data.value, self._by_axis(data, positions), self.emit)
-        # Each lane picks its own from all the lanes along a dimension, which is exact for infinities and NaN too.
+        return self._picked(data, positions)
+
+    def _picked(self, data: Data, positions: Mapping[int, Expr]) -> SSAValue:
+        """Each lane picks its own from all the lanes along a dimension, which is exact for infinities and NaN too."""
         value = data.value
         for d, position in positions.items():
             is_own, nothing = var(data.dims[d]).equals(position), identity("max", data.dtype)
@@ -230,10 +234,10 @@ class Lifter:
             value = self.emit(tile.ReduceOp("max", self.emit(picked).result, [data.dims[d]], data.dtype)).result
         return value
 
-    def afresh(self, data: Data) -> Data:
+    def afresh(self, data: Data, by_picking: bool = False) -> Data:
         """The same values along axes of their own."""
         dims = tuple(dim and self.draft.new_axis("lane", size) for dim, size in zip(data.dims, data.shape, strict=True))
-        return Data(self.recomputed(data, _in_place(dims)), data.shape, dims)
+        return Data((self._picked if by_picking else self.recomputed)(data, _in_place(dims)), data.shape, dims)
 
     def _by_axis(self, data: Data, positions: Mapping[int, Expr]) -> dict[str, Expr]:
         by_root = {self.root(data.dims[d]): at for d, at in positions.items()}
@@ -263,8 +267,8 @@ class Lifter:
         data = [self.data(each) for each in operands]
         places = places or [range(len(each.dims)) for each in data]
 
-        def columns(fresh: Sequence[int]) -> tuple[list[Data], list[list[str]]]:
-            lined = [self.afresh(each) if number in fresh else each for number, each in enumerate(data)]
+        def columns(fresh: Sequence[int], by_picking: bool = False) -> tuple[list[Data], list[list[str]]]:
+            lined = [self.afresh(each, by_picking) if number in fresh else each for number, each in enumerate(data)]
             found = [[dim] if dim else [] for dim in fixed or ("",) * len(shape)]
             for each, place in zip(lined, places, strict=True):
                 for dim, d in zip(each.dims, place, strict=True):
@@ -282,7 +286,8 @@ class Lifter:
 
         numbers = range(len(data))[::-1]
         choices = [each for count in range(len(data) + 1) for each in itertools.combinations(numbers, count)]
-        lined, found = columns(() if will_do(()) else next(filter(will_do, sorted(choices, key=is_dear)), choices[-1]))
+        fresh = () if will_do(()) else next(filter(will_do, sorted(choices, key=is_dear)), None)
+        lined, found = columns(numbers, by_picking=True) if fresh is None else columns(fresh)
         self._keep_apart(dims := tuple(map(self.draft.unite, found)))
         return lined, dims
 

@@ -38,7 +38,8 @@ def _part(lifter: Lifter, whole: Data, value: SSAValue) -> Data:
     return Data(value, whole.shape, tuple(dim if dim and lifter.root(dim) in axes else "" for dim in whole.dims))
 
 
-def _site(lifter: Lifter, pointer: Symbolic, mask: Known | None) -> _Site:
+def _site(lifter: Lifter, pointer: Symbolic, mask: Known | None, scatters: bool = False) -> _Site:
+    """Lanes that scatter may meet, so those cannot write back what they find. Their whole mask is looked up."""
     array = lifter.arrays[pointer.tensor]
     held = as_dtype(array.dtype)
     is_byte = pointer.dtype is i8 and held in (boolean, u8)  # Triton's integers have no sign of their own.
@@ -48,6 +49,8 @@ def _site(lifter: Lifter, pointer: Symbolic, mask: Known | None) -> _Site:
     guard: Known | None = None
     for term in (*guards, *lifter.guards):
         guard = lifter.apply("and", guard, term) if guard else term
+    if guard and scatters and (looked_up := lifter.try_index(guard, lifter.tabulated)) is not None:
+        valid, guard = valid & looked_up, None
     if guard:
         reach = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
         valid &= lifter.simple((pointer.expr >= 0) & (pointer.expr <= reach // array.itemsize), pointer.shape)
@@ -70,10 +73,10 @@ def load(lifter: Lifter, pointer: Symbolic, mask: Known | None = None, other: Kn
 
 
 def store(lifter: Lifter, pointer: Symbolic, value: Known, mask: Known | None = None) -> None:
-    site = _site(lifter, pointer, mask)
+    site = _site(lifter, pointer, mask, scatters=bool(pointer.expr.lookups))
     if site.guard:
         if site.access.tables:
-            raise lifter.refuse("a store whose address is loaded cannot also be masked by floats or by a reduction.")
+            raise lifter.refuse("a store whose address is loaded cannot also be masked by floats within a loop.")
         # The lanes that are masked off write back what they find.
         value, lifter.draft.in_order = lifter.apply("select", site.guard, value, _read(lifter, pointer, site)), True
     (data,), _ = lifter.line_up([value], pointer.shape, site.dims)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from meshfold.dtypes import Array, i32, i64
+from meshfold.dtypes import Array, boolean, i32, i64
 from meshfold.frontends.draft import Draft
 from meshfold.ir import tile
 from meshfold.ir.access import Access
@@ -68,7 +68,7 @@ def tabulated(draft: Draft, tensors: Tensors, value: SSAValue) -> Expr | None:
 
     tensors.arrays[name] = np.zeros(shape or 1, dtype.numpy)
     tensors.launch(earlier)
-    return lookup(name, offset)
+    return lookup(name, offset) > 0 if tile.dtype_of(value) is boolean else lookup(name, offset)
 
 
 def _unused_names(tensors: Tensors) -> Iterator[str]:

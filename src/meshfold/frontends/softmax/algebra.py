@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from itertools import permutations
 from typing import NamedTuple, TypeAlias
 
@@ -105,19 +105,20 @@ class Reader:
                 return added(self.sum_of(pair[0]), self.sum_of(pair[1]), sign)
         return {value: 1.0}
 
-    def product_of(self, value: SSAValue) -> Product:
+    def product_of(self, value: SSAValue, emptied: Set[SSAValue]) -> Product:
+        """It is 0 anyway where one of the `emptied` maxima is -inf, or else multiplies nothing there."""
         guard = guard_of(value)
-        is_zeroed = guard and guard.stand_in == 0 and self.unguarded(guard.tested) in self.maxima
-        if guard and is_zeroed and (product := self.product_of(guard.value)).exponent:
+        is_zeroed = guard and guard.stand_in == 0 and self.unguarded(guard.tested) in emptied
+        if guard and is_zeroed and (product := self.product_of(guard.value, emptied)).exponent:
             self.guards.append(guard)
             return product
         rounded = arguments(value, "copy") if tile.dtype_of(value).is_float else ()
-        if rounded and (product := self.product_of(rounded[0])).exponent:  # Any other keeps its rounding.
+        if rounded and (product := self.product_of(rounded[0], emptied)).exponent:  # Any other keeps its rounding.
             return product
         for function, rate in _RATES.items():
             if inner := arguments(value, function):
                 return Product(added({}, self.sum_of(inner[0]), rate), {})
         for function, power in (("mul", 1), ("div", -1)):
             if pair := arguments(value, function):
-                return self.product_of(pair[0]).times(self.product_of(pair[1]), power)
+                return self.product_of(pair[0], emptied).times(self.product_of(pair[1], emptied), power)
         return Product({}, {value: 1})

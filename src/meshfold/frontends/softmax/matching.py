@@ -10,7 +10,7 @@ from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.masks import Mask, as_mask
-from meshfold.frontends.softmax.algebra import Product, Reader, Sum, added, arguments, guard_of, is_close, scaled
+from meshfold.frontends.softmax.algebra import Product, Reader, Sum, added, arguments, is_close, scaled
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import TRUE, Expr
@@ -80,59 +80,80 @@ def _separate_masks(loop: tile.ForOp) -> None:
             Rewriter.replace_op(dot, [like(dot, product), like(dot, masked)])
 
 
-def _with_top(draft: Draft, loop: tile.ForOp, position: int, single: Set[str]) -> Softmax | None:
-    top, following = loop.block.args[position], tile.yielded(loop.block)[position]
-    new_top = guard.value if (guard := guard_of(following)) and guard.tested is guard.value else following
-    pair = arguments(new_top, "max", "fmax")
-    if top not in pair or tile.dtype_of(top).range[1] < -LOWEST:
+class _Maximum(NamedTuple):
+    """A carried value whose next is `max(old, scale * peak)`, but for guards."""
+
+    old: SSAValue
+    new: SSAValue
+    peak: tile.ReduceOp
+    scale: float
+    of_nothing: float
+    """What a step with no score leaves in it, if none has come before."""
+
+
+def _maximum(loop: tile.ForOp, position: int) -> _Maximum | None:
+    old, following = loop.block.args[position], tile.yielded(loop.block)[position]
+    reader = Reader({*arguments(following, "select"), *(op.result for op in _peaks(loop))})
+    new = reader.unguarded(following)
+    pair = arguments(new, "max", "fmax")
+    if old not in pair or tile.dtype_of(old).range[1] < -LOWEST:
         return None
-    peaks = [op for op in tile.find(loop, tile.ReduceOp) if op.combine.data.endswith("max")]
-    reader = Reader({top, new_top, *(op.result for op in peaks)})
-    candidate = reader.sum_of(pair[1 - pair.index(top)])
-    peak = next((op for op in peaks if candidate.keys() == {op.result}), None)
+    candidate = reader.sum_of(pair[1 - pair.index(old)])
+    peak = next((op for op in _peaks(loop) if candidate.keys() == {op.result}), None)
     if not peak or candidate[peak.result] <= 0 or _is_carried(peak.value, loop):
         return None
-    on_top = [guard.stand_in] if following is not new_top and guard else [each.stand_in for each in reader.guards]
+    of_nothing = max((guard.stand_in for guard in reader.guards), default=-math.inf)
+    # A stand-in that may exceed the scores stays in the maximum, which then depends on the blocks.
+    if of_nothing > VANISHING and loop.final[position].first_use:
+        return None
+    return _Maximum(old, new, peak, candidate[peak.result], of_nothing)
 
-    # The source's own units: those of its maximum.
-    fading = added({top: 1}, {new_top: -1})
-    weighing = added({new_top: -1}, reader.sum_of(peak.value), candidate[peak.result])
+
+def _peaks(loop: tile.ForOp) -> list[tile.ReduceOp]:
+    return [op for op in tile.find(loop, tile.ReduceOp) if op.combine.data.endswith("max")]
+
+
+def _with_top(draft: Draft, loop: tile.ForOp, position: int, single: Set[str]) -> Softmax | None:
+    if not (top := _maximum(loop, position)):
+        return None
+    reader = Reader({top.old, top.new, top.peak.result})
     others = [n for n in range(len(loop.initial)) if n != position]
-    found = [next(_totals(loop, n, reader, fading, weighing), None) for n in others]
-    totals = [each for each in found if each]
-    if not totals or len(totals) < len(others) or not all(is_close(rate, totals[0][1]) for _, rate in totals):
+    found = list(filter(None, (next(_totals(loop, n, top, reader), None) for n in others)))
+    if not found or len(found) < len(others):
         return None
-    plain = {total.position for total, _ in totals if total.divisor is None}
-    if any(total.divisor not in (None, *plain) for total, _ in totals):
+    totals, rates = zip(*found, strict=True)
+    plain = {total.position for total in totals if total.divisor is None}
+    if not all(is_close(rate, rates[0]) for rate in rates) or any(x.divisor not in (None, *plain) for x in totals):
         return None
-    first_lane = dict.fromkeys((loop.axis.data, *peak.over.data), 0)
-    scores = _Unmasking(draft, single, first_lane).scores(peak.value)
-    unit, top_of_nothing = candidate[peak.result] * scores.factor, (*on_top, -math.inf)[0]
-    guarded = top_of_nothing if reader.guards or on_top else None
-    return Softmax(loop, position, peak, scores, unit, totals[0][1] * unit, tuple(t for t, _ in totals), guarded)
+    first_lane = dict.fromkeys((loop.axis.data, *top.peak.over.data), 0)
+    scores = _Unmasking(draft, single, first_lane).scores(top.peak.value)
+    unit, is_guarded = top.scale * scores.factor, reader.guards or top.of_nothing > -math.inf
+    return Softmax(
+        loop, position, top.peak, scores, unit, rates[0] * unit, totals, top.of_nothing if is_guarded else None
+    )
 
 
-def _totals(
-    loop: tile.ForOp, position: int, reader: Reader, fading: Sum, weighing: Sum
-) -> Iterator[tuple[Total, float]]:
-    """Each way to read a carried value as a sum of weights, with the rate of their exponentials."""
+def _totals(loop: tile.ForOp, position: int, top: _Maximum, reader: Reader) -> Iterator[tuple[Total, float]]:
+    """Each way to read a carried value as a sum of weights, with their rate in the units of the source's maximum."""
     total, followings = loop.block.args[position], tile.yielded(loop.block)
+    fading = added({top.old: 1}, {top.new: -1})
+    weighing = added({top.new: -1}, reader.sum_of(top.peak.value), top.scale)
+    of_this_step = {top.new, top.peak.result}
     for kept, term in _updates(followings[position]):
-        faded = reader.product_of(kept).times(Product({}, {total: 1}), -1)
-        outer = reader.product_of(term)
+        faded = reader.product_of(kept, {top.old, top.new}).times(Product({}, {total: 1}), -1)
+        outer = reader.product_of(term, of_this_step)
         gatherings = [op for value, power in outer.powers.items() if power == 1 and (op := _gathering(value, kept))]
         if not (rate := _rate(faded.exponent, fading)) or len(gatherings) != 1:
             continue
         (gathering,) = gatherings
-        divisor = next(
-            (n for n, old in enumerate(loop.block.args) if faded.powers == {old: 1, followings[n]: -1}), None
-        )
-        if (divisor is None and faded.powers) or (divisor is not None and constant_of(loop.initial[position]) != 0):
+        divisors = (n for n, old in enumerate(loop.block.args) if faded.powers == {old: 1, followings[n]: -1})
+        divisor = next(divisors, None) if constant_of(loop.initial[position]) == 0 else None
+        if divisor is None and faded.powers:
             continue
         undone = {gathering.result: 1} | ({} if divisor is None else {followings[divisor]: -1})
         sides = gathering.operands[:2]
         for weighed, side in enumerate(sides):
-            weights = reader.product_of(side).times(outer).times(Product({}, undone), -1)
+            weights = reader.product_of(side, of_this_step).times(outer).times(Product({}, undone), -1)
             rest = *weights.powers, *sides[:weighed], *sides[weighed + 1 :]
             is_plain = set(weights.powers.values()) <= {1} and not any(_is_carried(each, loop) for each in rest)
             if is_plain and is_close(_rate(weights.exponent, weighing), rate):

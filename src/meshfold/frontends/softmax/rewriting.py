@@ -14,6 +14,9 @@ from meshfold.ir.expr import TRUE, Expr
 from meshfold.ir.simplify import constant_of
 from meshfold.ir.tile import axes_of, dtype_of
 
+_LOWEST_FILL = LOWEST / 2
+"""A finite mask stays above where the maximum starts, or its row would seem to have no score."""
+
 
 class _Writer:
     """Its operations have the line of the loop's own maximum, and that type unless they are given another."""
@@ -56,7 +59,7 @@ def _rewrite_step(softmax: Softmax, counts: Expr) -> None:
     assert end
     writer = _Writer(softmax, InsertPoint.before(end))
     scores = writer.apply("copy", scores)
-    masks = [(keep & counts, fill)] if fill == -math.inf else [(keep, max(fill, LOWEST)), (counts, -math.inf)]
+    masks = [(keep & counts, fill)] if fill == -math.inf else [(keep, max(fill, _LOWEST_FILL)), (counts, -math.inf)]
     for keep, fill in masks:
         scores = scores if keep == TRUE else writer.emit(tile.MaskOp(scores, keep, fill))
 
@@ -99,33 +102,40 @@ def _rewrite_ends(softmax: Softmax, starts_empty: bool, has_steps: Expr) -> None
     loop = softmax.loop
     assert loop.next_op
     writer, uses = _Writer(softmax, InsertPoint.before(loop.next_op)), [list(final.uses) for final in loop.final]
-    top = loop.final[softmax.top]
-    is_empty = writer.apply("le", top, LOWEST, dtype=boolean)
+    is_empty = writer.apply("le", loop.final[softmax.top], LOWEST, dtype=boolean)
 
-    def if_empty(value: SSAValue, untouched: SSAValue, guarded: float | None) -> SSAValue:
-        """Without a guard, the source has NaN in an empty row that it takes a step in."""
-        if has_steps == TRUE and softmax.top_of_nothing is None:
-            return value
-        if guarded is not None and softmax.top_of_nothing is not None:
-            untouched = writer.emit(tile.MaskOp(untouched, ~has_steps, guarded))
-        return writer.apply("select", is_empty, untouched, value, dtype=dtype_of(value))
+    def if_empty(position: int, value: SSAValue, guarded: float | None) -> SSAValue:
+        """It is as it started, unless a guard has changed it in some step."""
+        otherwise = loop.initial[position]
+        if starts_empty and guarded is not None:
+            otherwise = writer.emit(tile.MaskOp(otherwise, ~has_steps, guarded))
+        return writer.apply("select", is_empty, otherwise, value, dtype=dtype_of(value))
 
-    nothing = writer.emit(tile.ConstantOp(-math.inf, writer.dtype))
-    finals = {softmax.top: if_empty(writer.times(top, softmax.unit), nothing, softmax.top_of_nothing)}
-    for total in softmax.totals:
-        value: SSAValue = loop.final[total.position]
-        first = loop.initial[total.position]
-        if total.divisor is not None:
-            value = if_empty(_divided(writer, value, loop.final[total.divisor], dtype_of(value)), first, None)
-        elif starts_empty and constant_of(first) != 0:
-            value = if_empty(value, first, 0)
-        finals[total.position] = value
+    finals = {softmax.top: if_empty(softmax.top, _sources_top(writer), softmax.top_of_nothing)}
+    # Without a guard, the source's totals are NaN in an empty row that it takes a step in, so any will do.
+    is_guarded = softmax.top_of_nothing is not None
+    may_show = is_guarded or has_steps != TRUE
+    for position, _, _, _, divisor in softmax.totals:
+        value: SSAValue = loop.final[position]
+        if divisor is not None:
+            value = _divided(writer, value, loop.final[divisor], dtype_of(value))
+        has_changed = divisor is not None or (starts_empty and constant_of(loop.initial[position]) != 0)
+        finals[position] = if_empty(position, value, 0 if is_guarded else None) if has_changed and may_show else value
     for position, value in finals.items():
         for use in uses[position]:
             use.operation.operands[use.index] = value
     for total in softmax.totals:
         if isinstance(total.gathering, tile.ReduceOp) and not total.factors:
             _multiply_by_reciprocal(softmax, finals[total.position])
+
+
+def _sources_top(writer: _Writer) -> SSAValue:
+    softmax = writer.softmax
+    top, fill = softmax.loop.final[softmax.top], softmax.scores.fill
+    scaled = writer.times(top, softmax.unit)
+    if not -math.inf < fill < _LOWEST_FILL:
+        return scaled
+    return writer.apply("select", writer.apply("le", top, LOWEST / 4, dtype=boolean), fill * softmax.unit, scaled)
 
 
 def _divided(writer: _Writer, value: SSAValue, total: SSAValue, dtype: DType) -> SSAValue:

@@ -15,7 +15,14 @@ from meshfold.ir.functions import FUNCTIONS
 _OF_TWO = {"Add": "add", "Sub": "sub", "Mul": "mul", "And": "and", "Or": "or", "Mod": "remainder"}
 _OF_TWO |= {"LT": "lt", "LE": "le", "EQ": "eq", "NE": "ne"}
 _REVERSED = {"GT": "lt", "GE": "le"}
-_CALLED = {"fabs": "abs", "nearbyint": "rint", "fmod": "remainder", "isfinite": "finite", "pow_of_int": "pow"}
+_CALLED = {
+    "fabs": "abs",
+    "nearbyint": "rint",
+    "round": "rint",
+    "fmod": "remainder",
+    "isfinite": "finite",
+    "pow_of_int": "pow",
+}
 _CALLED |= {"if_then_else": "select", "likely": "copy", **{f"bitwise_{name}": name for name in ("and", "or", "xor")}}
 
 

@@ -20,7 +20,7 @@ from meshfold.frontends.lanes.tables import Tensors
 from meshfold.frontends.lanes.values import Known, Shape, Symbolic, lane, lanes
 from meshfold.ir import tile
 from meshfold.ir.attributes import location
-from meshfold.ir.expr import Expr, all_of, expr, var
+from meshfold.ir.expr import Expr, all_of, expr, maximum, minimum, var
 
 THREAD_LEVEL = "which is code for single threads. Write it for whole blocks, with T.Parallel and T.copy."
 
@@ -165,7 +165,9 @@ class Program(Lifter):
         if len(writers) < len(names):
             raise self.refuse(f"several lanes write each element of {buffer.name}. Use T.reduce_sum or the like.")
         positions = [writers[name] for name in names]
-        return positions, all_of([*tests, _inside(positions, self.shape)])
+        # An element that none writes still names a lane, whose loads are within their tensors.
+        nearest = [minimum(maximum(at, 0), size - 1) for at, size in zip(positions, self.shape, strict=True)]
+        return nearest, all_of([*tests, _inside(positions, self.shape)])
 
 
 def _is_variable(buffer: Any) -> bool:

@@ -75,6 +75,8 @@ def function(lifter: TtirLifter, op: Operation, *operands: Known) -> Known:
     name, dtype = function_name(op), lifter.dtype(op.results[0]) if op.results else f32
     if name in functions.FUNCTIONS and functions.FUNCTIONS[name].gives_truth:  # libdevice gives it as an integer.
         return lifter.apply("copy", lifter.apply(name, *operands, dtype=boolean), dtype=dtype)
+    if name == "arith.fptoui" and dtype is not i64:
+        return lifter.apply("copy", lifter.apply("copy", *operands, dtype=i64), dtype=dtype)
     if on_unsigned := _ON_UNSIGNED.get(name.removeprefix("arith.")):
         widened = [unsigned(lifter, operand) for operand in operands]
         return lifter.apply("copy", lifter.apply(on_unsigned, *widened), dtype=dtype)
