@@ -18,9 +18,9 @@ from meshfold.frontends.softmax.matching import Softmax, find_softmax
 from meshfold.frontends.softmax.rewriting import rewrite
 from meshfold.ir import tile
 from meshfold.ir.attributes import ExprAttr, like
-from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, minimum, select, var
+from meshfold.ir.expr import TRUE, Expr, all_of, expr, minimum, select, var
 from meshfold.ir.functions import FUNCTIONS, identity
-from meshfold.ir.implication import implies, is_never_negative, margin_of
+from meshfold.ir.implication import assuming, implies, is_never_negative, margin_of
 from meshfold.ir.ranges import bounds, greatest, simplify
 from meshfold.ir.simplify import accumulation, remove_dead
 from meshfold.ir.tile import axes_of
@@ -78,11 +78,11 @@ def _merge_loop(draft: Draft, loop: tile.ForOp) -> None:
 def _merge_softmax(draft: Draft, softmax: Softmax, lane: str, trips: Expr) -> None:
     loop, axis, block = softmax.loop, softmax.loop.axis.data, draft.extents[lane]
     position = var(axis) * block + var(lane)
-    end = None if trips.is_const else _end_of_scores(draft, softmax.scores.keep, position, trips, block)
-    # What a row that is never stored comes to does not matter.
-    unstored = {part for part in _needed_to_store(draft) if _is_of_rows(draft, part, looked_up_by(trips))}
-    keep = all_of(part for part in softmax.scores.keep.conjuncts() if part not in unstored)
+    # A row that is never stored needs no step, and no mask.
+    tests = {part for part in _needed_to_store(draft) if _is_of_rows(draft, part, looked_up_by(trips))}
+    keep = all_of(part for part in softmax.scores.keep.conjuncts() if part not in tests)
     softmax = softmax._replace(scores=softmax.scores._replace(keep=keep))
+    end = None if trips.is_const else _end_of_scores(draft, keep, position, trips * block, all_of(tests))
     counts = TRUE if trips.is_const or end is not None else position < trips * block
     rewrite(softmax, counts, simplify(trips > 0, draft.extents))
     remove_dead(draft.body)
@@ -91,25 +91,14 @@ def _merge_softmax(draft: Draft, softmax: Softmax, lane: str, trips: Expr) -> No
     draft.fixed |= dict.fromkeys(looked_up_by(trips), 1) | {axis: 0}
 
 
-def _end_of_scores(draft: Draft, keep: Expr, position: Expr, trips: Expr, block: int) -> Expr | None:
-    """Where masks put an end to each row's scores, if the loop is sure to get that far."""
+def _end_of_scores(draft: Draft, keep: Expr, position: Expr, reached: Expr, stored: Expr) -> Expr | None:
+    """Where masks put an end to each row's scores, if the loop gets that far in the rows that are `stored`."""
     margins = (margin for margin in map(margin_of, keep.conjuncts()) if margin is not None)
     ends = [end for margin in margins if (end := margin + position + 1).variables.isdisjoint(position.variables)]
-    runs, steps = _gated(trips)
-    room = bounds(position, draft.extents)[1] + 1
-    if not ends or not is_never_negative(steps * block - minimum(*ends, room), draft.extents):
+    spare = reached - minimum(*ends, bounds(position, draft.extents)[1] + 1)
+    if not ends or not is_never_negative(assuming(stored, spare, draft.extents), draft.extents):
         return None
-    # A row that is not stored needs no step.
-    stored = all_of(part for part in _needed_to_store(draft) if _is_of_rows(draft, part, looked_up_by(trips)))
-    runs = all_of(part for part in runs.conjuncts() if not implies(stored, part, draft.extents))
-    # The masks know nothing of a program that takes no step.
-    return None if runs != TRUE else select(stored, simplify(minimum(*ends), draft.extents), 0)
-
-
-def _gated(trips: Expr) -> tuple[Expr, Expr]:
-    """The condition under which a loop takes any steps, and how many it then takes."""
-    call = trips.call
-    return (call.args[0], call.args[1]) if call and call.op == "select" and call.args[2] == FALSE else (TRUE, trips)
+    return select(stored, simplify(minimum(*ends), draft.extents), 0)
 
 
 def _needed_to_store(draft: Draft) -> set[Expr]:

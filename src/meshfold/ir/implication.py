@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from meshfold.ir.expr import Call, Expr, linear
+from meshfold.ir.expr import TRUE, Call, Expr, apply, linear
 from meshfold.ir.ranges import Extents, bounds
 
 _MOST_STEPS = 8
@@ -22,6 +22,17 @@ def implies(known: Expr, wanted: Expr, extents: Extents) -> bool:
         return any(is_never_negative(value, extents) for value in (margin, *(margin - each for each in given)))
 
     return all(map(follows, wanted.conjuncts()))
+
+
+def assuming(known: Expr, value: Expr, extents: Extents) -> Expr:
+    """An expression that is equal where `known` holds, without the comparisons that follow from it."""
+
+    def settled(call: Call) -> Expr:
+        if call.op == "neg" and implies(known, linear([(call, 1)]), extents):
+            return TRUE
+        return apply(call.op, *(arg.with_calls(settled) for arg in call.args))
+
+    return value.with_calls(settled)
 
 
 def margin_of(condition: Expr) -> Expr | None:

@@ -108,7 +108,8 @@ class Executable:
         title = self.problem.kernel.title.data
         for name, tensor in self.problem.tensors.items():
             array = tensors[name]
-            fits = array.size >= tensor.size if varies(tensor.sizes) else array.size == tensor.size
+            is_slice = self.problem.transfers.storage[name].view is not None
+            fits = is_slice or (array.size >= tensor.size if varies(tensor.sizes) else array.size == tensor.size)
             if not fits or array.dtype != tensor.dtype.numpy:
                 raise Error(
                     f"{title} was compiled for {name} as {tensor}, and is given {array.shape} of {array.dtype}."
