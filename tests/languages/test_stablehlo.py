@@ -103,3 +103,12 @@ def test_exported_text(tmp_path, call):
 def test_what_is_not_supported_is_refused_by_line():
     with pytest.raises(mf.Error, match=r"test_stablehlo.py:\d+: stablehlo.while .* depends on data"):
         mf.compile(jax.jit(lambda x: lax.while_loop(lambda y: y.sum() < 9, jnp.exp, x)), X, target="cpu")
+
+
+@pytest.mark.parametrize(("cubic", "is_gelu"), [(0.044715, True), (0.05, False)])
+def test_a_gelu_that_is_spelt_out_is_one_function(cubic, is_gelu):
+    def spelt(x):
+        return 0.5 * x * (1 + jnp.tanh(0.7978845608 * (x + cubic * x**3)))
+
+    (launch,) = assert_agrees(spelt, X, **TWO_BY_TWO)._launches
+    assert ("gelu_tanh" in str(launch.written)) == is_gelu

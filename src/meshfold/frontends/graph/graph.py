@@ -35,6 +35,7 @@ from meshfold.frontends.graph.nodes import (
     gathered,
     in_order,
 )
+from meshfold.frontends.graph.spelling import gelu_of
 from meshfold.ir.expr import OUTSIDE, TRUE, Expr, all_of, expr, select
 from meshfold.ir.functions import identity
 from meshfold.ir.lengths import Length, Size, capacity, least, varies
@@ -211,6 +212,9 @@ class Graph:
         for kept, other in (given, given[::-1])[: 1 + (function in ("add", "mul"))] if function in _NEUTRAL else ():
             if kept.dtype is dtype and not kept.is_constant and number_of(other) == _NEUTRAL[function]:
                 return self.broadcast(kept, shape)
+        gelu = gelu_of(given) if function == "mul" and not self.is_as_released else None
+        if gelu and (gelu[1].shape, gelu[1].dtype) == (shape, dtype):
+            return self.map(*gelu)
         if function == "select" and (choice := number_of(given[0])) is not None:
             return self.broadcast(self.cast(given[2 - bool(choice)], dtype), shape)
         return self._map(function, given, shape, dtype)

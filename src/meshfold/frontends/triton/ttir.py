@@ -12,7 +12,6 @@ import numpy as np
 import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
-from triton.backends.driver import decompose_descriptor
 from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.compiler.code_generator import CodeGenerator
 from triton.language import dtype
@@ -90,7 +89,11 @@ def _constants(signature: Mapping[str, Any], arguments: Mapping[str, Any]) -> di
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, tuple):
         return [part for item in value for part in _parts(item)]
-    return list(decompose_descriptor(value)) if isinstance(value, TensorDescriptor) else [value]
+    if not isinstance(value, TensorDescriptor):
+        return [value]
+    # What stands for the descriptor itself comes first, and then its sizes again, as the kernel's own code sees them.
+    sizes = *value.shape, *value.strides
+    return [value.base, *sizes, value.padding == "nan", value.round_f32_to_tf32, *sizes]
 
 
 def _type_of(function: Any, parameter: Any, value: Any) -> Any:

@@ -1,0 +1,75 @@
+"""Finds a GELU that is spelt out, as JAX's and older ONNX files' are, by the polynomials round its curve."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from meshfold.frontends.graph.folding import number_of
+from meshfold.frontends.graph.nodes import Map, Node
+
+Polynomial = dict[tuple[int, ...], float]
+"""The coefficient for each power of some nodes."""
+
+_TANH_SLOPE = math.sqrt(2 / math.pi)
+_ARGUMENTS: dict[str, tuple[str, Polynomial]] = {
+    "erf": ("gelu", {(1,): math.sqrt(0.5)}),
+    "tanh": ("gelu_tanh", {(1,): _TANH_SLOPE, (3,): _TANH_SLOPE * 0.044715}),
+}
+"""For each curve c: the function that is `x * (1 + c(p)) / 2`, and p."""
+_HALVED: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
+_DEEPEST = 6
+_LEAST_DIGITS = 2**-13
+"""The constants are often typed to four or five digits."""
+
+
+def gelu_of(factors: Sequence[Node]) -> tuple[str, Node] | None:
+    """The function and its argument, if that is what the product of these is, up to the rounding of its constants."""
+    near = list(dict.fromkeys(each for factor in factors for each in _within(factor, _DEEPEST)))
+    for curve in (each for each in near if isinstance(each, Map) and each.function in _ARGUMENTS):
+        function, argument = _ARGUMENTS[curve.function]
+        tolerance = max(_LEAST_DIGITS, 2.0 ** (1 - curve.dtype.significand))
+        for x in (each for each in near if each.dtype is curve.dtype and each is not curve):
+            whole = _times(*(_polynomial(factor, (x, curve), _DEEPEST) for factor in factors))
+            inner = _polynomial(curve.operands[0], (x,), _DEEPEST) if _is_close(whole, _HALVED, tolerance) else None
+            if _is_close(inner, argument, tolerance):
+                return function, x
+    return None
+
+
+def _within(node: Node, depth: int) -> Iterator[Node]:
+    yield node
+    if depth and isinstance(node, Map) and node.function in ("add", "mul"):
+        for operand in node.operands:
+            yield from _within(operand, depth - 1)
+
+
+def _polynomial(node: Node, unknowns: Sequence[Node], depth: int) -> Polynomial | None:
+    if any(node is each for each in unknowns):
+        return {tuple(int(node is each) for each in unknowns): 1.0}
+    if (number := number_of(node)) is not None:
+        return {(0,) * len(unknowns): number}
+    if not depth or not isinstance(node, Map) or node.function not in ("add", "mul", "div"):
+        return None
+    one, other = (_polynomial(each, unknowns, depth - 1) for each in node.operands)
+    if node.function == "div":
+        divisor = number_of(node.operands[1])
+        return _times(one, {(0,) * len(unknowns): 1 / divisor}) if divisor else None
+    if node.function == "mul" or one is None or other is None:
+        return _times(one, other)
+    return {powers: one.get(powers, 0) + other.get(powers, 0) for powers in one | other}
+
+
+def _times(one: Polynomial | None, other: Polynomial | None) -> Polynomial | None:
+    if one is None or other is None:
+        return None
+    total: Polynomial = {}
+    for (first, a), (second, b) in product(one.items(), other.items()):
+        powers = tuple(map(sum, zip(first, second, strict=True)))
+        total[powers] = total.get(powers, 0) + a * b
+    return total
+
+
+def _is_close(found: Polynomial | None, wanted: Polynomial, tolerance: float) -> bool:
+    if found is None or found.keys() != wanted.keys():
+        return False
+    return all(math.isclose(found[powers], wanted[powers], rel_tol=tolerance) for powers in wanted)
