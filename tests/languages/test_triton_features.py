@@ -312,3 +312,19 @@ def test_stores_of_two_branches_keep_their_order_with_a_third():
 
     launch(stored, (2,), np.array([0, 1], np.int32), y := np.ones(16, np.float32))
     np.testing.assert_array_equal(y, [7] * 4 + [0] * 4 + list(range(8, 16)))
+
+
+def test_a_count_that_is_divided_by_what_is_loaded_has_room_only_for_its_tensor():
+    @triton.jit
+    def in_parts(x, lengths, parts, y):
+        length, total = tl.load(lengths), 0.0
+        each = tl.cdiv(tl.cdiv(length, tl.load(parts)), 32) * 32
+        end = tl.minimum((tl.program_id(0) + 1) * each, length)
+        for start in range(tl.program_id(0) * each, end, 32):
+            total += tl.sum(tl.load(x + start + tl.arange(0, 32), start + tl.arange(0, 32) < end, 0.0))
+        tl.store(y + tl.program_id(0), total)
+
+    x, y = np.arange(200, dtype=np.float32), np.zeros(3, np.float32)
+    (planned,) = launch(in_parts, (3,), x, np.array([150], np.int32), np.array([3], np.int32), y)
+    assert y.tolist() == [x[:64].sum(), x[64:128].sum(), x[128:150].sum()]
+    assert max(planned.problem.extents.values()) <= 200

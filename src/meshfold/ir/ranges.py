@@ -59,6 +59,8 @@ def _atom_bounds(atom: Atom, extents: Extents, known: _Known) -> tuple[int, int]
             corners = [a * b for a in (a_low, a_high) for b in (b_low, b_high)]
         case "//" if b_low > 0:
             corners = [a // b for a in (a_low, a_high) for b in (b_low, b_high)]
+        case "//":
+            corners = [-max(a_high, -a_low), max(a_high, -a_low)]
         case "%" if b_low > 0:
             corners = [0, min(a_high, b_high - 1) if a_low >= 0 else b_high - 1]
         case "<<" if 0 <= b_low <= b_high < 62:

@@ -23,6 +23,7 @@ NumberedStep = Callable[[Expr, list[Known]], list[Known]]
 Result = TypeVar("Result")
 
 _MOST_UNROLLED = 64
+_FEW_STEPS = 4096
 _STEPS_ON_TRIAL = 256
 """Enough that an index which moves on only every few steps is not simplified away."""
 _FAR = 720720 << 12
@@ -173,9 +174,11 @@ def _most(lifter: Lifter, trips: Expr, initial: list[Known], step: NumberedStep)
 
     It also gets room for the longest dimension, and for the count that the data gives now.
     """
-    if is_bounded(trips, lifter.draft.extents):
-        return bounds(trips, lifter.draft.extents)[1]
+    most = bounds(trips, lifter.draft.extents)[1]
     longest: int = max(size for array in lifter.arrays.values() for size in array.shape or (1,))
+    # What is looked up and then wraps round is bounded only by its type.
+    if is_bounded(trips, lifter.draft.extents) and (not trips.lookups or most <= max(longest, _FEW_STEPS)):
+        return most
     divisors = [atom.args[1].const for atom in _calls(trips) if atom.op == "//" and atom.args[1].const > 0]
     room = max([-(-longest // max(divisors, default=1)), *_steps_to_ends(lifter, initial, step)])
     value = lifter.draft.resolved(trips)
