@@ -328,3 +328,16 @@ def test_a_count_that_is_divided_by_what_is_loaded_has_room_only_for_its_tensor(
     (planned,) = launch(in_parts, (3,), x, np.array([150], np.int32), np.array([3], np.int32), y)
     assert y.tolist() == [x[:64].sum(), x[64:128].sum(), x[128:150].sum()]
     assert max(planned.problem.extents.values()) <= 200
+
+
+def test_gates_by_token_and_head_do_not_take_a_tile_for_each():
+    @triton.jit
+    def gated(x, gates, y):
+        head, i = tl.program_id(0), tl.arange(0, 64)
+        at, gate = (i[:, None] * 3 + head) * 64 + i[None, :], tl.load(gates + i * 3 + head)
+        value = tl.load(x + at)
+        tl.store(y + at, tl.dot(value, value) * (gate[:, None] - gate[None, :]))
+
+    x, gates = np.round(normal((64, 3, 64), "f32")), np.round(normal((64, 3), "f32", seed=1))
+    launch(gated, (3,), x, gates, y := np.zeros_like(x))
+    np.testing.assert_array_equal(y, np.einsum("ihk,khj->ihj", x, x) * (gates[:, :, None] - gates.T))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.strided import Strided, delinearised, divided
 from meshfold.ir import tile
-from meshfold.ir.access import Access
+from meshfold.ir.access import UNIT, Access
 from meshfold.ir.attributes import AccessAttr
 from meshfold.ir.expr import Expr, var
 from meshfold.ir.tile import Parameter
@@ -95,9 +95,18 @@ def _stacked_axes(draft: Draft) -> set[str]:
 def _awkwardness(draft: Draft, indices: Sequence[tuple[Expr, ...] | None]) -> _Awkwardness:
     windows = [index for index in indices if index is not None]
     stacked = _stacked_axes(draft)
+    by_element = sum(_has_tile_for_each_lane(draft, Access("", index), stacked) for index in windows)
     spanned = (axis for index in windows for axis in Access("", index).layout[-2:])
     spoilt = sum(axis in stacked and not draft.fixed.get(axis) for axis in spanned)
-    return _Awkwardness(len(indices) - len(windows), spoilt, sum(_thinness(draft, index) for index in windows if index))
+    return _Awkwardness(
+        len(indices) - len(windows) + by_element, spoilt, sum(_thinness(draft, index) for index in windows if index)
+    )
+
+
+def _has_tile_for_each_lane(draft: Draft, access: Access, stacked: set[str]) -> bool:
+    """That is as bad as a gather."""
+    lanes = [axis for axis in access.axes - stacked if draft.fixed.get(axis) != 1]
+    return bool(lanes) and access.layout[-2:] == (UNIT, UNIT)
 
 
 def _thinness(draft: Draft, index: tuple[Expr, ...]) -> float:
