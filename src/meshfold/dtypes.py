@@ -66,6 +66,11 @@ class DType:
         return float(limits.smallest_normal), float(limits.max)
 
     @property
+    def all_ones(self) -> int:
+        """The integer or truth that has every bit set."""
+        return int(np.invert(np.zeros((), self.numpy)))
+
+    @property
     def has_infinity(self) -> bool:
         return self.is_float and self.bits >= 16
 

@@ -23,10 +23,6 @@ class Mask(NamedTuple):
     fill: float
 
 
-def looked_up_by(value: Expr) -> frozenset[str]:
-    return frozenset().union(*(call.variables for call in value.lookups))
-
-
 def as_mask(draft: Draft, value: SSAValue, single: Set[str]) -> Mask | None:
     """A mask may look up only by the `single` axes, of which a block has one lane."""
     if isinstance(op := value.owner, tile.MaskOp):
@@ -34,7 +30,7 @@ def as_mask(draft: Draft, value: SSAValue, single: Set[str]) -> Mask | None:
     if not isinstance(op, tile.MapOp) or op.function.data != "select":
         return None
     condition, (_, first, second) = draft.as_index(op.arguments[0]), op.arguments
-    if condition is None or not looked_up_by(condition) <= single:
+    if condition is None or not condition.looked_up_by <= single:
         return None
     for kept, other, keep in ((first, second, condition), (second, first, ~condition)):
         if (fill := constant_of(other)) is not None and tile.dtype_of(kept) is tile.dtype_of(value):
@@ -62,7 +58,7 @@ def join_stores_of_branches(draft: Draft) -> None:
             either = replace(access, valid=all_of(part for part in access.valid.conjuncts() if part != test))
             Rewriter.replace_op(second, [masked, like(second, tile.StoreOp(masked.result, either))])
             Rewriter.erase_op(first)
-            draft.fixed |= dict.fromkeys(looked_up_by(test), 1)
+            draft.fixed |= dict.fromkeys(test.looked_up_by, 1)
 
 
 def _branching(draft: Draft, other: Access, own: Access) -> Expr | None:

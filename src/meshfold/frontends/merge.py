@@ -13,7 +13,6 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.masks import looked_up_by
 from meshfold.frontends.softmax.matching import Softmax, find_softmax
 from meshfold.frontends.softmax.rewriting import rewrite
 from meshfold.ir import tile
@@ -60,7 +59,7 @@ def _merge_loop(draft: Draft, loop: tile.ForOp) -> None:
     )
     loop.stop = ExprAttr(expr(0))
     if is_alone and (lane := _partner(draft, axis)) and _stays_within(draft, lane, loop):
-        softmax = None if draft.in_order else find_softmax(draft, loop, looked_up_by(trips))
+        softmax = None if draft.in_order else find_softmax(draft, loop, trips.looked_up_by)
         if softmax and softmax.reductions == set(draft.reductions(lane)):
             _merge_softmax(draft, softmax, lane, trips)
             return
@@ -79,7 +78,7 @@ def _merge_softmax(draft: Draft, softmax: Softmax, lane: str, trips: Expr) -> No
     loop, axis, block = softmax.loop, softmax.loop.axis.data, draft.extents[lane]
     position = var(axis) * block + var(lane)
     # A row that is never stored needs no step, and no mask.
-    tests = {part for part in _needed_to_store(draft) if _is_of_rows(draft, part, looked_up_by(trips))}
+    tests = {part for part in _needed_to_store(draft) if _is_of_rows(draft, part, trips.looked_up_by)}
     keep = all_of(part for part in softmax.scores.keep.conjuncts() if part not in tests)
     softmax = softmax._replace(scores=softmax.scores._replace(keep=keep))
     end = None if trips.is_const else _end_of_scores(draft, keep, position, trips * block, all_of(tests))
@@ -88,7 +87,7 @@ def _merge_softmax(draft: Draft, softmax: Softmax, lane: str, trips: Expr) -> No
     remove_dead(draft.body)
     _merge(draft, axis, lane)
     loop.stop = ExprAttr(trips * block if end is None else end)
-    draft.fixed |= dict.fromkeys(looked_up_by(trips), 1) | {axis: 0}
+    draft.fixed |= dict.fromkeys(trips.looked_up_by, 1) | {axis: 0}
 
 
 def _end_of_scores(draft: Draft, keep: Expr, position: Expr, reached: Expr, stored: Expr) -> Expr | None:
@@ -107,7 +106,7 @@ def _needed_to_store(draft: Draft) -> set[Expr]:
 
 def _is_of_rows(draft: Draft, condition: Expr, single: Set[str]) -> bool:
     """Whether it compares positions that never meet with what is looked up by the `single` axes."""
-    if not condition.lookups or not looked_up_by(condition) <= single:
+    if not condition.lookups or not condition.looked_up_by <= single:
         return False
     steps = {loop.axis.data for loop in _loops(draft)}
     return margin_of(condition) is not None and not any(x in steps or draft.reductions(x) for x in condition.variables)

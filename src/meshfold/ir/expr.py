@@ -219,6 +219,11 @@ class Expr:
     def tables(self) -> frozenset[str]:
         return frozenset(call.table for call in self.lookups)
 
+    @property
+    def looked_up_by(self) -> frozenset[str]:
+        """The variables that its lookups depend on."""
+        return frozenset().union(*(call.variables for call in self.lookups))
+
     def with_lookups(self, replacement: Callable[[str, Expr], Expr]) -> Expr:
         """The same with `replacement(table, offset)` in place of each lookup."""
         if not self.lookups:

@@ -55,19 +55,20 @@ def constant_of(value: SSAValue) -> float | None:
     return value.owner.value.data if isinstance(value.owner, tile.ConstantOp) else None
 
 
+def arguments(value: SSAValue, *functions: str) -> tuple[SSAValue, ...]:
+    """Nothing, unless one of these functions gives the value."""
+    op = value.owner
+    return tuple(op.arguments) if isinstance(op, tile.MapOp) and op.function.data in functions else ()
+
+
 def chosen_extreme(condition: SSAValue, chosen: SSAValue, other: SSAValue) -> str:
     """The function, max or min, if that is what a selection comes to. Between floats, it must then choose a NaN."""
-
-    def is_call(value: SSAValue, functions: tuple[str, ...], *operands: SSAValue) -> bool:
-        op = value.owner
-        return isinstance(op, tile.MapOp) and op.function.data in functions and tuple(op.arguments) == operands
-
-    tests, op = [condition], condition.owner
+    tests = [condition]
     if dtype_of(chosen).is_float:
-        either = op.arguments if isinstance(op, tile.MapOp) and op.function.data == "or" else ()
-        tests = [test for test, nan in permutations(either, 2) if is_call(nan, ("ne",), chosen, chosen)]
+        either = permutations(arguments(condition, "or"), 2)
+        tests = [test for test, nan in either if arguments(nan, "ne") == (chosen, chosen)]
     orders = {"max": (other, chosen), "min": (chosen, other)}
-    return next((name for name, pair in orders.items() for test in tests if is_call(test, ("lt", "le"), *pair)), "")
+    return next((name for name, pair in orders.items() for test in tests if arguments(test, "lt", "le") == pair), "")
 
 
 def _simpler(op: tile.ValueOp) -> SSAValue | None:
@@ -91,11 +92,6 @@ def _simpler(op: tile.ValueOp) -> SSAValue | None:
 
 def _is_weight(value: SSAValue) -> bool:
     """Whether this is `exp((c - max(c, x)) * scale)`, an online softmax's first rescaling, which lies in [0, 1]."""
-
-    def arguments(of: SSAValue, function: str) -> tuple[SSAValue, ...]:
-        owner = of.owner
-        return tuple(owner.arguments) if isinstance(owner, tile.MapOp) and owner.function.data == function else ()
-
     for exponent in arguments(value, "exp"):
         if (factors := arguments(exponent, "mul")) and 0 < (constant_of(factors[1]) or 0) < math.inf:
             exponent = factors[0]

@@ -426,6 +426,16 @@ def rewrite(root: Operation | Block, value: Callable[[Expr], Expr], access: Call
                 op.properties[key] = AccessAttr(access(replace(held.data, index=index, valid=valid)))
 
 
+def sources_within(loop: Operation, value: SSAValue) -> set[SSAValue]:
+    """The value, and all that the loop computes it from."""
+    sources, pending = set[SSAValue](), [value]
+    while pending:
+        sources.add(each := pending.pop())
+        if isinstance(each.owner, Operation) and loop.is_ancestor(each.owner):
+            pending += {operand for op in each.owner.walk() for operand in op.operands} - sources
+    return sources
+
+
 def tables_in(root: Operation | Block) -> frozenset[str]:
     return frozenset().union(*(each.tables for each in expressions_in(root)))
 

@@ -1,6 +1,6 @@
 """The rules that make a whole Kernel mean one thing, whatever its blocks and their order."""
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from meshfold.errors import Error
 from meshfold.ir import tile
@@ -46,11 +46,7 @@ def check_extents(kernel: Kernel) -> None:
 def _check_carried(loop: tile.ForOp) -> None:
     """A value that changes in each step, whatever lanes the step has, counts the blocks."""
     for carried, following in zip(loop.block.args, tile.yielded(loop.block), strict=True):
-        sources, pending = set[SSAValue](), [following]
-        while pending:
-            sources.add(value := pending.pop())
-            if isinstance(value.owner, Operation) and loop.is_ancestor(value.owner):
-                pending += {operand for op in value.owner.walk() for operand in op.operands} - sources
+        sources = tile.sources_within(loop, following)
         if following is not carried and carried in sources and loop.axis.data not in tile.axes_of(*sources):
             raise refuse(
                 following.owner if isinstance(following.owner, Operation) else loop,

@@ -106,7 +106,7 @@ class _Scheduler:
         self._compute(op.value, target)
         keep = op.keep.data
         # A block has one lane along the axes that a mask looks up by.
-        looked_up = {axis: symbols.corners(axis)[0] for call in keep.lookups for axis in call.variables}
+        looked_up = {axis: symbols.corners(axis)[0] for axis in keep.looked_up_by}
         box = {axis: symbols.corners(axis) for axis in keep.variables.difference(looked_up)}
         untouched = holds_throughout(keep.substitute(looked_up), box)
         mask = like(op, flow.MaskOp(target, keep, op.fill.data, symbols.span(axes_of(op.result))))

@@ -10,7 +10,7 @@ from meshfold.ir.attributes import place_of
 from meshfold.ir.layout import Layouts
 from meshfold.ir.walks import RunWalk
 from meshfold.plan.problem import NamedAccess, Problem
-from meshfold.plan.tiling import Tiling
+from meshfold.plan.tiling import Tiling, ceil_div, round_up
 from meshfold.search.result import PlannedLaunch
 from meshfold.search.work import estimate_work
 
@@ -80,7 +80,7 @@ def _wasted_tiles(problem: Problem, tiling: Tiling) -> Iterator[str]:
     layouts, (height, width, depth) = Layouts(problem.kernel), problem.machine.matrix.shape
     for dot in tile.find(problem.kernel, tile.DotOp):
         sizes = [1 if axis == UNIT else int(tiling.block(axis, problem.machine.leaf)) for axis in layouts.dot_axes(dot)]
-        padded = [-(-size // step) * step for size, step in zip(sizes, (height, depth, width), strict=True)]
+        padded = [round_up(size, step) for size, step in zip(sizes, (height, depth, width), strict=True)]
         if (filled := math.prod(sizes) / math.prod(padded)) <= _WASTEFUL:
             shapes = ("x".join(map(str, each)) for each in (sizes, padded))
             yield (
@@ -94,7 +94,7 @@ def _fixed_blocks(launch: PlannedLaunch) -> Iterator[str]:
     cores = problem.machine.instances(problem.machine.leaf)
     used = math.prod(level.used for level in launch.plan.levels.values())
     for axis in (each for each in kernel.axes.values() if 0 < each.block < each.extent):
-        count = -(-axis.extent // axis.block)
+        count = ceil_div(axis.extent, axis.block)
         if axis.name not in kernel.grid:
             cost = f"each core takes up to {count:,} steps of it, one after another"
         elif used < cores:

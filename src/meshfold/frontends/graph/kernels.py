@@ -286,7 +286,7 @@ class _Writer:
         return self._emit(tile.MaskOp(total, m < count, 0.0))
 
     def _look_up_by(self, value: Expr) -> None:
-        self.body.single.update(axis for call in value.lookups for axis in call.variables)
+        self.body.single.update(value.looked_up_by)
 
     def _narrow(self, value: SSAValue, node: Node) -> SSAValue:
         """An operand of a product, in the type that the model gives it. The matrix unit widens a block float itself."""

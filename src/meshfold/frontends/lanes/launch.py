@@ -104,7 +104,8 @@ def named_tensors(passed: Sequence[tuple[str, Any]], place: str) -> tuple[list[A
         same = [name for name, other in arrays.items() if _is_same(other, array)]
         short = argument.removesuffix("_ptr")
         name = argument if short in dict(passed) or not short else short
-        values.append(same[0] if same else f"{name}{len(arrays)}" if name in arrays else name)
+        unused = f"{name}{len(arrays)}" if name in arrays else name
+        values.append(same[0] if same else unused)
         arrays.setdefault(values[-1], array)
     return values, arrays
 

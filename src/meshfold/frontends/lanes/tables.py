@@ -31,7 +31,13 @@ class Tensors:
     def magnitudes(self) -> dict[str, int]:
         """For those that can: their largest entry now, and room for others in later calls."""
         tables = {name: x for name, x in self.arrays.items() if x.dtype.kind in "iub" and name not in self.written}
-        return {name: max(_USUAL_MAGNITUDE, int(x.max()), -int(x.min())) for name, x in tables.items()}
+        return {name: _magnitude(table) for name, table in tables.items()}
+
+
+def _magnitude(table: Array) -> int:
+    if 1 << 8 * table.itemsize <= _USUAL_MAGNITUDE:  # So quantised weights are not read through at every launch.
+        return _USUAL_MAGNITUDE
+    return max(_USUAL_MAGNITUDE, int(table.max()), -int(table.min()))
 
 
 def sources_of(value: SSAValue) -> set[Operation]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from meshfold.dtypes import Array, as_dtype
 from meshfold.frontends.draft import Draft
+from meshfold.frontends.indexing import accesses_of
 from meshfold.frontends.launching import allocation_of
 from meshfold.frontends.strided import Strided, delinearised
 from meshfold.ir import tile
@@ -18,7 +19,7 @@ def widen_views(draft: Draft, arrays: Mapping[str, Array]) -> dict[str, Array]:
     widened, tables = dict(arrays), tile.tables_in(draft.body)
     stored = {op.access.data.tensor for op in tile.find(draft.body, tile.StoreOp)}
     for name in arrays.keys() - stored - tables:
-        loads = [op for op in tile.find(draft.body, tile.LoadOp) if op.access.data.tensor == name]
+        loads = accesses_of(draft, name)
         if any(_may_leave(draft, op.access.data, arrays[name]) for op in loads):
             widened[name] = whole = allocation_of(arrays[name])
             start = (arrays[name].ctypes.data - whole.ctypes.data) // whole.itemsize

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from xdsl.ir import SSAValue
 
 from meshfold.ir import tile
-from meshfold.ir.simplify import constant_of
+from meshfold.ir.simplify import arguments, constant_of
 
 Sum: TypeAlias = Mapping[SSAValue, float]
 """Each term's coefficient."""
@@ -29,12 +29,6 @@ class Product(NamedTuple):
         powers = Counter(self.powers)
         powers.update({value: own * power for value, own in other.powers.items()})
         return Product(added(self.exponent, other.exponent, power), {value: n for value, n in powers.items() if n})
-
-
-def arguments(value: SSAValue, *functions: str) -> tuple[SSAValue, ...]:
-    """Nothing, unless one of these functions gives the value."""
-    op = value.owner
-    return tuple(op.arguments) if isinstance(op, tile.MapOp) and op.function.data in functions else ()
 
 
 def added(one: Sum, other: Sum, factor: float = 1) -> Sum:

@@ -9,7 +9,6 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft, change_expressions
-from meshfold.frontends.masks import looked_up_by
 from meshfold.frontends.softmax.algebra import is_close
 from meshfold.frontends.softmax.matching import Softmax, find_softmax
 from meshfold.ir import tile
@@ -23,7 +22,7 @@ def fuse_softmaxes(draft: Draft) -> None:
     for first, second in pairwise(list(tile.find(draft.body, tile.ForOp))):
         goes_on = tuple(second.initial) == tuple(first.final) and all(each.has_one_use() for each in first.final)
         if goes_on and first.parent is second.parent:
-            one, other = (find_softmax(draft, loop, looked_up_by(loop.stop.data)) for loop in (first, second))
+            one, other = (find_softmax(draft, loop, loop.stop.data.looked_up_by) for loop in (first, second))
             if one and other and _Comparison(draft, one, other).is_one_loop():
                 _fuse(draft, first, second)
 

@@ -10,12 +10,12 @@ from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.masks import Mask, as_mask
-from meshfold.frontends.softmax.algebra import Product, Reader, Sum, added, arguments, is_close, scaled
+from meshfold.frontends.softmax.algebra import Product, Reader, Sum, added, is_close, scaled
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import TRUE, Expr
 from meshfold.ir.ranges import simplify
-from meshfold.ir.simplify import constant_of
+from meshfold.ir.simplify import arguments, constant_of
 
 LOWEST = -1e38
 """Where a maximum starts, as -inf less -inf is NaN."""
@@ -184,12 +184,7 @@ def _rate(exponent: Sum, wanted: Sum) -> float:
 
 
 def _is_carried(value: SSAValue, loop: tile.ForOp) -> bool:
-    seen, pending = set[SSAValue](), [value]
-    while pending:
-        seen.add(each := pending.pop())
-        if isinstance(each.owner, Operation) and loop.is_ancestor(each.owner):
-            pending += {operand for op in each.owner.walk() for operand in op.operands} - seen
-    return not seen.isdisjoint(loop.block.args)
+    return not tile.sources_within(loop, value).isdisjoint(loop.block.args)
 
 
 class _Unmasking(NamedTuple):

@@ -120,7 +120,9 @@ def _rewrite_ends(softmax: Softmax, starts_empty: bool, has_steps: Expr) -> None
         if divisor is not None:
             value = _divided(writer, value, loop.final[divisor], dtype_of(value))
         has_changed = divisor is not None or (starts_empty and constant_of(loop.initial[position]) != 0)
-        finals[position] = if_empty(position, value, 0 if is_guarded else None) if has_changed and may_show else value
+        if has_changed and may_show:
+            value = if_empty(position, value, 0 if is_guarded else None)
+        finals[position] = value
     for position, value in finals.items():
         for use in uses[position]:
             use.operation.operands[use.index] = value

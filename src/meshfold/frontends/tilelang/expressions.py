@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import tirx
 
-from meshfold.dtypes import DType, boolean, u8
+from meshfold.dtypes import DType, boolean
 from meshfold.frontends.lanes.integers import floor_divided, shifted_left, shifted_right
 from meshfold.frontends.lanes.values import Known
 from meshfold.frontends.tilelang.program import THREAD_LEVEL, Program
@@ -94,7 +94,7 @@ def _called(program: Program, call: Any, dtype: DType) -> Known:
     if name in ("shift_left", "shift_right"):
         return (shifted_left if name == "shift_left" else shifted_right)(program, operands[0], operands[1], dtype)
     if name == "bitwise_not":
-        return program.apply("xor", *operands, {boolean: 1, u8: 255}.get(dtype, -1))
+        return program.apply("xor", *operands, dtype.all_ones)
     if name == "pow":
         operands[1] = program.apply("copy", operands[1], dtype=dtype)
     return program.apply(name, *operands, dtype=dtype)

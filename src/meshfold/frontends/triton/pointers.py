@@ -69,9 +69,8 @@ def resolve_tables(arrays: dict[str, Array]) -> Mapping[str, list[str]]:
     The tables are replaced by copies in terms of `TENSOR_SPAN`, which are the same in every call.
     """
     living = [each for each in gc.get_objects() if is_torch(each) and _is_plain(each)]
-    living.sort(
-        key=lambda tensor: (-tensor.nbytes, not tensor.is_floating_point())
-    )  # `as_array` leaves views as integers.
+    # Floats come first, as `as_array` leaves views of them as integers.
+    living.sort(key=lambda tensor: (-tensor.nbytes, not tensor.is_floating_point()))
     pointees: dict[str, list[str]] = {}
     for table, addresses in [(name, array) for name, array in arrays.items() if array.dtype == np.int64]:
         owners = {address: _owner_of(address, living) for address in map(int, np.unique(addresses)) if address}

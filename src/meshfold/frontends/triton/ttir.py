@@ -102,9 +102,7 @@ def _type_of(function: Any, parameter: Any, value: Any) -> Any:
     if isinstance(value, (bool, np.bool_)):
         return "u1"
     if isinstance(value, (int, np.integer)):
-        return str(
-            parameter.annotation_type or ("i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64")
-        )
+        return str(parameter.annotation_type or _narrowest_integer(int(value)))
     if isinstance(value, float | np.floating):
         return "fp32"
     if value is None or isinstance(value, str | dtype | JITFunction):
@@ -120,6 +118,12 @@ def _type_of(function: Any, parameter: Any, value: Any) -> Any:
             code = function.fn.__code__
             raise Error(f"{code.co_filename}:{code.co_firstlineno}: {parameter.name}: {error}") from None
     raise Error(f"{function.__name__}: {parameter.name} is a {type(value).__name__}. Pass a tensor or a number.")
+
+
+def _narrowest_integer(value: int) -> str:
+    if -(2**31) <= value < 2**31:
+        return "i32"
+    return "i64" if value < 2**63 else "u64"
 
 
 def _compile(function: Any, signature: dict[str, str], constants: dict[str, Any]) -> str:

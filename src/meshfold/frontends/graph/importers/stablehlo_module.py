@@ -92,9 +92,8 @@ class _Importer:
             source = re.search(r'"([^"]+\.py)":(\d+)', str(op.location))
             place = f"{source[1]}:{source[2]}" if source else self.g.name
             raise Error(f"{place}: {name} is not supported, as {reason}. docs/models.md lists what is.") from None
-        results = [
-            Value.of(x) if isinstance(x, Node) else x for x in (returned if isinstance(returned, list) else [returned])
-        ]
+        several = returned if isinstance(returned, list) else [returned]
+        results = [Value.of(x) if isinstance(x, Node) else x for x in several]
         self.g.results.update(result.node for result in results)
         return results
 

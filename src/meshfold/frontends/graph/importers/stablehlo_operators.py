@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from meshfold.dtypes import Array, Tensor, boolean, f32, u8
+from meshfold.dtypes import Array, Tensor, boolean, f32
 from meshfold.frontends.graph import extremes, images, layers
 from meshfold.frontends.graph.graph import Graph, Unsupported, own, type_of
 from meshfold.frontends.graph.importers.stablehlo_values import Value, broadcast_in_dim, inverse, mapped, uncast
@@ -128,7 +128,7 @@ def _of_one(compute: Callable[[Graph, Node], Node], call: Call, x: Value) -> Val
 
 
 def _not(g: Graph, x: Node) -> Node:
-    return g.map("xor", x, 1 if x.dtype is boolean else 255 if x.dtype is u8 else -1)
+    return g.map("xor", x, x.dtype.all_ones)
 
 
 def _sign(g: Graph, x: Node) -> Node:
