@@ -5,18 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, reject, settings
-from hypothesis import strategies as st
-from support import cases, machines
-from support.plans import draw_plan
-from support.runs import examples
+from support import cases
 from support.stages import TWO_BY_TWO
 from support.varying import CLOSE, TOKENS, VARYING
 
 import meshfold as mf
-from meshfold.errors import Infeasible
-from meshfold.lowering.pipeline import lower
-from meshfold.plan.problem import Problem
 
 CPU = {"target": "cpu", "tune": False}
 TRITON_MATMUL = f"{Path(__file__).parents[2]}/examples/triton_matmul.py:matmul"
@@ -32,33 +25,6 @@ def check(case, compiled):
 @pytest.mark.slow
 def test_kernels(name, steering):
     check(VARYING[name], VARYING[name].compile(**steering))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("machine", machines.NAMES)
-@settings(max_examples=examples(8), deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(data=st.data())
-@pytest.mark.thorough
-def test_any_legal_plan_serves_every_length(machine, data):
-    from meshfold.driver.sources import open_function
-    from meshfold.ir.binding import with_lengths
-    from meshfold.simulator.timing.run import run_timing
-    from meshfold.simulator.values.run import run_values
-
-    case = VARYING[data.draw(st.sampled_from(list(VARYING)))]
-    tensors = {name: mf.Tensor(shape, "f32") for name, shape in case.shapes.items()}
-    kernel = open_function(case.source).function.trace(tensors | case.scalars).kernel
-    problem = Problem.of(kernel, machines.machine(machine))
-    try:
-        program = lower(problem, draw_plan(data.draw, problem))
-    except Infeasible:
-        reject()
-    for lengths, arrays, expected in case.calls():
-        bound, shapes = with_lengths(program, lengths), with_lengths(kernel, lengths).tensors
-        given = {name: arrays.get(name, np.zeros(x.shape, np.float32)).reshape(x.shape) for name, x in shapes.items()}
-        run_values(bound, problem.machine, given)
-        np.testing.assert_allclose(given[kernel.outputs[0]].reshape(expected.shape), expected, **CLOSE)
-        assert run_timing(bound, problem.machine).cycles > 0
 
 
 @pytest.mark.slow

@@ -2,6 +2,8 @@
 
 from functools import cache
 
+from hypothesis import strategies as st
+
 from meshfold.machine.load import load_machine, parse_machine
 
 CORE = """
@@ -61,3 +63,29 @@ def machine(name):
     if name == "small-spyre":
         return load_machine("spyre", {"chip.array.shape": [4, 1], "chip.memory.banks": [[0, 0]]})
     return parse_machine(TEXTS[name], f"{name}.toml") if name in TEXTS else load_machine(name)
+
+
+def draw_machine(draw):
+    """One of those above, or one with a drawn nest of levels, arrays, networks and tile."""
+    if name := draw(st.sampled_from([*NAMES, "small-wormhole", "small-spyre", *[None] * 8])):
+        return machine(name)
+
+    def level(name, memory, most):
+        shape = draw(st.integers(1, most)), draw(st.integers(1, most))
+        topology = draw(st.sampled_from(["mesh", "torus"]))
+        multicast = draw(st.sampled_from(["", MULTICAST, 'multicast = "lattice"', MULTICAST + "\nreduction = true"]))
+        return _level(name, shape, memory, f'topology = "{topology}"\n{multicast}')
+
+    nests = [
+        {"chip": ("dram", 4)},
+        {"chip": ("dram", 2), "cluster": ("l2", 2)},
+        {"system": ("", 2), "chip": ("dram", 2)},
+    ]
+    nest = draw(st.sampled_from([nests[0], *nests]))
+    tables = [level(name, *traits) for name, traits in nest.items()]
+    return _parsed(_machine([*nest, "core"], *tables, tile=draw(st.sampled_from([8, 1, 16]))))
+
+
+@cache
+def _parsed(text):
+    return parse_machine(text, "drawn.toml")

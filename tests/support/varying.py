@@ -24,15 +24,18 @@ class Varying(NamedTuple):
         tensors = {name: mf.Tensor(shape, dtype) for name, shape in self.shapes.items()}
         return mf.compile(self.source, **tensors, **self.scalars, **steering)
 
-    def calls(self):
-        """The lengths, the arrays and the result: at the shortest, the longest, and on both sides of a tile's edge."""
+    def call(self, wanted):
+        """The lengths, each near `wanted` or at its maximum, with the arrays and the result."""
         dims = dims_of(size for shape in self.shapes.values() for size in shape)
-        for wanted in (1, 32, 33, 77, 1000):
-            lengths = {name: min(wanted + 3 * number, most) for number, (name, most) in enumerate(dims.items())}
-            shapes = enumerate(self.shapes.items())
-            arrays = {name: cases.normal(sizes_at(shape, lengths), "f32", seed) for seed, (name, shape) in shapes}
-            wide = {name: array.astype(np.float64) for name, array in arrays.items()}
-            yield lengths, arrays, self.expected(**wide, **self.scalars)
+        lengths = {name: min(wanted + 3 * number, most) for number, (name, most) in enumerate(dims.items())}
+        shapes = enumerate(self.shapes.items())
+        arrays = {name: cases.normal(sizes_at(shape, lengths), "f32", seed) for seed, (name, shape) in shapes}
+        wide = {name: array.astype(np.float64) for name, array in arrays.items()}
+        return lengths, arrays, self.expected(**wide, **self.scalars)
+
+    def calls(self):
+        """At the shortest, the longest, and on both sides of a tile's edge."""
+        return map(self.call, (1, 32, 33, 77, 1000))
 
 
 @mf.kernel
