@@ -195,11 +195,9 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
 
 
 def test_the_simulator_is_compiled_again_only_if_its_file_is_damaged(tmp_path, monkeypatch):
-    from meshfold.simulator.timing import compiling
-
     home, built = shutil.copytree(loop._HERE, tmp_path / "timing", ignore=shutil.ignore_patterns("__pycache__")), []
     monkeypatch.setattr(loop, "_HERE", home)
-    monkeypatch.setattr(compiling, "to_llvm", lambda *given: built.append(given) or "define void @f() { ret void }")
+    monkeypatch.setattr(loop, "_translated", lambda *given: built.append(given) or "define void @f() { ret void }")
     code = loop._object_code(None, "")
     assert (loop._object_code(None, ""), len(built)) == (code, 1)
     (entry,) = home.rglob("*.code")

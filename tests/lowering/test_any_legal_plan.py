@@ -66,3 +66,11 @@ def test_a_pad_of_a_held_block_keeps_the_keys_that_a_later_wave_needs():
     steering = {"target": "wormhole", "set": {"chip.array.shape": "1x1"}, "pin": {"blocks.m": 64, "blocks.n": 160}}
     compiled = mf.compile("attention", q, k, v, causal=True, tune=False, **steering)
     np.testing.assert_allclose(compiled(q, k, v, causal=True), numpy_attention(q, k, v, True), atol=2**-16)
+
+
+@pytest.mark.parametrize("depth", [100, mf.Dim("k", max=130)])
+def test_a_ragged_depth_where_tiles_are_not_square(depth):
+    a, b = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32) for shape in ((9, 100), (100, 70)))
+    tensors = mf.Tensor((9, depth), "f32"), mf.Tensor((depth, 70), "f32")
+    compiled = mf.compile("matmul", *tensors, target="spyre", pin={"blocks.k": 64, "fold": "m:3"}, tune=False)
+    np.testing.assert_array_equal(compiled(a, b), a @ b)

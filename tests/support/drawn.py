@@ -45,7 +45,7 @@ def draw_case(draw, unit):
 
 def check_library_kernel(draw, machine=None):
     machine = machine or draw_machine(draw)
-    example = draw_case(draw, max(machine.tile[0], 8))
+    example = draw_case(draw, max(*machine.tile, 8))
     program = _lowered(draw, example.kernel, machine)
     assert verdict(example, program, machine, seed=draw(ORDERS)).ok
 

@@ -14,7 +14,7 @@ bytes_per_cycle = 32
 [core.movers.load]
 [core.movers.store]
 [core.datapath]
-tile = [{tile}, {tile}]
+tile = {tile}
 [core.matrix]
 shape = [8, 8, 8]
 cycles = {{ default = 4 }}
@@ -33,14 +33,14 @@ def _level(name, shape, memory="", network=""):
     return text
 
 
-def _machine(levels, *tables, tile=8):
-    return f"clock_ghz = 1\nlevels = {levels}\n" + "".join(tables) + CORE.format(tile=tile)
+def _machine(levels, *tables, tile=(8, 8)):
+    return f"clock_ghz = 1\nlevels = {levels}\n" + "".join(tables) + CORE.format(tile=list(tile))
 
 
 MULTICAST = 'multicast = "rectangle"'
 TEXTS = {
     "mesh": _machine(
-        ["chip", "core"], _level("chip", (4, 3), "dram", 'multicast = "lattice"\nreduction = true'), tile=1
+        ["chip", "core"], _level("chip", (4, 3), "dram", 'multicast = "lattice"\nreduction = true'), tile=(1, 1)
     ),
     "ring": _machine(["chip", "core"], _level("chip", (6, 1), "dram", 'topology = "torus"')),
     "extra-memory": _machine(
@@ -83,7 +83,11 @@ def draw_machine(draw):
     ]
     nest = draw(st.sampled_from([nests[0], *nests]))
     tables = [level(name, *traits) for name, traits in nest.items()]
-    return _parsed(_machine([*nest, "core"], *tables, tile=draw(st.sampled_from([8, 1, 16]))))
+    return _parsed(
+        _machine(
+            [*nest, "core"], *tables, tile=draw(st.sampled_from([(8, 8), (1, 1), (16, 16), (1, 8), (8, 16), (16, 8)]))
+        )
+    )
 
 
 @cache

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshfold.backends.cpu import INSTRUCTIONS
 from meshfold.backends.cpu.executable import Executable
-from meshfold.driver.sources import intercepting
+from meshfold.driver.intercepting import intercepting
 from meshfold.dtypes import f32
 from meshfold.errors import Error
 from meshfold.ir.interpreter import interpret

@@ -12,9 +12,9 @@ from meshfold.plan.nest import Nest
 from meshfold.report.words import describe_move
 from meshfold.search.result import PlannedLaunch
 from meshfold.simulator.instances import Instances
-from meshfold.simulator.timing.fabric import LINKS_PER_ROUTER, fabric_of
+from meshfold.simulator.timing.fabric import fabric_of
 from meshfold.simulator.timing.run import Recording
-from meshfold.simulator.timing.tables import Cause
+from meshfold.simulator.timing.tables import LINKS_PER_ROUTER, Cause
 from meshfold.support.forking import cached_property
 
 SHADES = 10

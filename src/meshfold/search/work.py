@@ -17,7 +17,8 @@ from meshfold.lowering.pipeline import symbolic_program
 from meshfold.lowering.subblocks import best_subblock, capacity, given_subblock, unit_of
 from meshfold.plan.tiling import Count, Loop, Tiling, ceil_div
 from meshfold.simulator.interleaving import interleaved_ticks
-from meshfold.simulator.pricing import TICKS, Price, Pricing
+from meshfold.simulator.pricing import Price, Pricing
+from meshfold.simulator.ticks import TICKS
 
 _UNCLIPPED = 0.2
 """The share of a step's work that does not shrink with its block, as that on a softmax's running figures."""

@@ -20,9 +20,8 @@ from meshfold.ir.steps import MATRIX, UNPACKER, VECTOR, Step
 from meshfold.lowering.subblocks import divided_dimension, edges_of, unit_of
 from meshfold.machine.machine import Machine
 from meshfold.plan.units import Units
+from meshfold.simulator.ticks import TICKS
 
-TICKS = 1024
-"""Expressions are in integers, so costs are counted in these parts of a cycle."""
 _TICKS_PER_LANE = TICKS
 """An unpacker that moves elements one by one is assumed to take a cycle for each."""
 _STEPS_FOR_A_FLOAT = 4
@@ -119,7 +118,8 @@ class Pricing:
         def each(total: Expr, group: _Rounds) -> Expr:
             return total // maximum(group.number, 1)
 
-        (leading, following), packs = ([each(x[part], x) for x in (leader, follower)] for part in (1, 2))
+        leading, following = (each(group.computing, group) for group in (leader, follower))
+        packs = [each(group.packing, group) for group in (leader, follower)]
         ticks = pairs * (maximum(packs[0], following) + maximum(packs[1], leading))
         ticks += (leader.number - pairs) * maximum(packs[0], leading)
         ticks += (follower.number - pairs) * maximum(packs[1], following)
@@ -251,7 +251,8 @@ class Pricing:
 
     def _unpack_for(self, step: Step) -> int:
         """For one tile of each operand. The matrix unit has two sources, which are filled at once."""
-        least = self.datapath.unpack_cycles[step.unit == MATRIX] if step.buffers else 0
+        for_copy, for_matrix = self.datapath.unpack_cycles
+        least = 0 if not step.buffers else for_matrix if step.unit == MATRIX else for_copy
         return max(sum(self._unpack(self.buffers[name]) for name in step.buffers), _ticks(least))
 
     def _elementwise(self, step: Step, target: Buffer, sizes: Mapping[str, Expr], tiles: Expr) -> _Stages:

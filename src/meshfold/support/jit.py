@@ -32,12 +32,12 @@ _compiler = cache(_target_machine)
 
 
 @delays_forks()
-def optimised(text: str, triple: str, model: str, features: str) -> Any:
-    """The code is already as tiled, unrolled and vectorised as it should be, so LLVM is left to tidy it."""
+def optimised(text: str, triple: str, model: str, features: str, speed: int = 1) -> Any:
+    """The code is already as tiled, unrolled and vectorised as it should be. At `speed` 1, LLVM only tidies it."""
     machine, module = _compiler(triple, model, features), binding.parse_assembly(text)
     module.data_layout = str(machine.target_data)
     module.verify()
-    options = binding.create_pipeline_tuning_options(speed_level=1)
+    options = binding.create_pipeline_tuning_options(speed_level=speed)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = binding.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
@@ -45,8 +45,8 @@ def optimised(text: str, triple: str, model: str, features: str) -> Any:
 
 
 @delays_forks()
-def object_code(text: str, triple: str, model: str, features: str) -> bytes:
-    code: bytes = _compiler(triple, model, features).emit_object(optimised(text, triple, model, features))
+def object_code(text: str, triple: str, model: str, features: str, speed: int = 1) -> bytes:
+    code: bytes = _compiler(triple, model, features).emit_object(optimised(text, triple, model, features, speed))
     return code
 
 
@@ -54,13 +54,6 @@ def object_code(text: str, triple: str, model: str, features: str) -> bytes:
 def assembly(text: str, triple: str, model: str, features: str) -> str:
     listing: str = _compiler(triple, model, features, True).emit_assembly(optimised(text, triple, model, features))
     return listing
-
-
-@delays_forks()
-def is_self_contained(text: str) -> bool:
-    module = binding.parse_assembly(text)
-    needed = (each.name for each in (*module.functions, *module.global_variables) if each.is_declaration)
-    return all(name.startswith("llvm.") for name in needed)
 
 
 class Loaded:

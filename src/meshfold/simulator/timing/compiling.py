@@ -1,6 +1,6 @@
 """Has Numba turn a function of the State into LLVM text that needs neither Python nor Numba to run."""
 
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba import njit, typeof, types
@@ -16,12 +16,15 @@ _HEADER_WORDS = 3
 """A table's address, its rows and its columns."""
 
 
-class Decorator(Protocol):
-    def __call__(self, function: Function) -> Function: ...
-
-
 _BARE: dict[str, Any] = {"_nrt": False, "no_rewrites": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-compiled: Decorator = njit(error_model="numpy", **_BARE)
+
+
+def compiled(function: Function) -> Function:
+    """Once for each set of types. Left to itself, Numba would compile it again for each constant that it is passed."""
+    dispatcher = njit(error_model="numpy", **_BARE)(function)
+    specialise = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, keywords: specialise(tuple(map(types.unliteral, args)), keywords)
+    return cast(Function, dispatcher)
 
 
 def to_llvm(function: Any, example: State, name: str) -> str:

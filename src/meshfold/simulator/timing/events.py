@@ -6,24 +6,20 @@ through free links at once, and the latency of its hops is added when it arrives
 whole tree together. Where paths are reserved first, it keeps other multicasts off that tree until its last packet.
 """
 
-from typing import Any
-
 import numpy as np
 
-from meshfold.machine.routes import step_and_hops
-from meshfold.simulator.pricing import TICKS
+from meshfold.simulator.ticks import TICKS
 from meshfold.simulator.timing.compiling import compiled
-from meshfold.simulator.timing.fabric import LINKS_PER_ROUTER
+from meshfold.simulator.timing.heap import remove_first, schedule
+from meshfold.simulator.timing.routing import fill_branch, fill_route, network_of, nth_member, peer_offset
 from meshfold.simulator.timing.tables import (
     ACTOR,
     BANK_BYTES,
     BURST,
     BYTES,
     HOP,
-    ISSUED,
     KIND,
     MULTICAST,
-    ORDER,
     PACKED,
     PACKET,
     QUEUED,
@@ -41,61 +37,19 @@ from meshfold.simulator.timing.tables import (
     Table,
 )
 
-_step_and_hops = compiled(step_and_hops)
-_REQUEST: Any = np.int64(-1)
+_REQUEST = -1
 """The hop of a read that its memory has yet to take up."""
-
-
-@compiled
-def _before(times: Table, events: Table, time: float, order: int, other: int) -> bool:
-    return bool(time < times[other] or (time == times[other] and order < events[other, ORDER]))
-
-
-@compiled
-def _schedule(
-    s: State, time: float, what: Any, engine: int, source: int, target: int, nbytes: int, hop: int, kind: int
-) -> None:
-    times, events, counters = s.times, s.events, s.counters
-    at, order = counters[QUEUED], counters[ISSUED]
-    counters[QUEUED] += 1
-    counters[ISSUED] += 1
-    while at > 0 and _before(times, events, time, order, (at - 1) >> 2):
-        parent = (at - 1) >> 2
-        times[at] = times[parent]
-        for column in range(8):
-            events[at, column] = events[parent, column]
-        at = parent
-    times[at] = time
-    event = events[at]
-    event[WHAT], event[ACTOR], event[SOURCE], event[TARGET] = what, engine, source, target
-    event[BYTES], event[HOP], event[KIND], event[ORDER] = nbytes, hop, kind, order
-
-
-@compiled
-def _remove_first(s: State) -> None:
-    times, events = s.times, s.events
-    s.counters[QUEUED] -= 1
-    last, at = s.counters[QUEUED], 0
-    while True:
-        best = last
-        for child in range(4 * at + 1, min(4 * at + 5, last)):
-            if _before(times, events, times[child], events[child, ORDER], best):
-                best = child
-        times[at] = times[best]
-        for column in range(8):
-            events[at, column] = events[best, column]
-        if best == last:
-            return
-        at = best
+_BLOCKED = -1.0
+"""In place of the time at which an engine is free: its multicast will resume it."""
 
 
 @compiled
 def _resume_at(s: State, time: float, engine: int) -> None:
-    _schedule(s, time, RESUME, engine, 0, 0, 0, 0, 0)
+    schedule(s, time, RESUME, engine, 0, 0, 0, 0, 0)
 
 
 @compiled
-def _spend(s: State, engine: int, cause: Any, start: float, end: float) -> None:
+def _spend(s: State, engine: int, cause: int, start: float, end: float) -> None:
     e = s.engines[engine]
     if end <= start:
         return
@@ -110,72 +64,6 @@ def _spend(s: State, engine: int, cause: Any, start: float, end: float) -> None:
         s.counters[SPANS] += 1
         span = s.spans[e.span]
         span.engine, span.cause, span.start, span.end = engine, cause, start, end
-
-
-@compiled
-def _network(s: State, level: int, index: int) -> Table:
-    return s.networks[s.levels[level].first_network + index % s.levels[level].networks]
-
-
-@compiled
-def _walk(s: State, length: int, level: int, fabric: int, index: int, x: int, y: int, to_x: int, to_y: int) -> int:
-    """Appends to the path the links from one router to another, and returns its new length."""
-    network, width, height = _network(s, level, index), s.levels[level].router_columns, s.levels[level].router_rows
-    first, path, rates = network.first_link + fabric * width * height * LINKS_PER_ROUTER, s.path, s.path_rates
-    for leg in range(2):
-        along_y = leg != network.y_first
-        size, at = (height, y) if along_y else (width, x)
-        step, hops = _step_and_hops(at, to_y if along_y else to_x, size, network.wraps != 0, network.direction)
-        for _ in range(hops):
-            path[length] = first + (y * width + x) * LINKS_PER_ROUTER + 2 * along_y + (step < 0)
-            rates[length] = network.rate
-            length += 1
-            at += step
-            at = 0 if at == size else size - 1 if at < 0 else at
-            x, y = (x, at) if along_y else (at, y)
-    return length
-
-
-@compiled
-def _router_of(s: State, level: int, instance: int) -> tuple[int, int]:
-    array = s.levels[level]
-    place = instance % (array.columns * array.rows)
-    return s.positions[array.first_column + place % array.columns], s.positions[
-        array.first_row + place // array.columns
-    ]
-
-
-@compiled
-def _fabric_at(s: State, end: Table, level: int) -> int:
-    """Which array of `level`'s instances an endpoint lies in, or lies within an instance of."""
-    return int(end.fabric * s.levels[level - 1].instances // s.levels[end.level - 1].instances)
-
-
-@compiled
-def _seen_at(s: State, end: Table, level: int) -> tuple[int, int]:
-    return (end.x, end.y) if level == end.level else _router_of(s, level, _fabric_at(s, end, level + 1))
-
-
-@compiled
-def _route(s: State, source: int, target: int, index: int) -> tuple[int, float]:
-    """Fills the path from port to port, through gateways if need be. Returns its length and its latency."""
-    start, end = s.endpoints[source, index], s.endpoints[target, index]
-    top = min(start.level, end.level)
-    while top > 1 and _fabric_at(s, start, top) != _fabric_at(s, end, top):
-        top -= 1
-    s.path[0], s.path_rates[0] = start.port_out, start.rate
-    length, latency = 1, 0.0
-    for turn in range(top - start.level, end.level - top + 1):
-        level = top + abs(turn)
-        gateway = s.levels[level].gateway_x, s.levels[level].gateway_y
-        x, y = _seen_at(s, start, level) if turn <= 0 else gateway
-        to_x, to_y = _seen_at(s, end, level) if turn >= 0 else gateway
-        fabric = _fabric_at(s, start if turn <= 0 else end, level)
-        before, length = length, _walk(s, length, level, fabric, index, x, y, to_x, to_y)
-        network = _network(s, level, index)
-        latency += (length - before) * network.hop + network.entry
-    s.path[length], s.path_rates[length] = end.port_in, end.rate
-    return length + 1, latency
 
 
 @compiled
@@ -206,10 +94,10 @@ def _move_packet(s: State, now: float, engine: int, source: int, target: int, nb
         turn = max(now, free_at[start.requests])
         free_at[start.requests] = turn + start.request
         if turn > now:
-            _schedule(s, turn, PACKET, engine, source, target, nbytes, 0, kind)
+            schedule(s, turn, PACKET, engine, source, target, nbytes, 0, kind)
             return
-    length, latency = _route(s, source, target, index)
-    network = _network(s, start.level, index)
+    length, latency = fill_route(s, source, target, index)
+    network = network_of(s, start.level, index)
     wire = nbytes + network.header_bytes
     is_posted = kind == Kind.WRITES.value or kind == Kind.SENDS.value
     slowest = 0.0
@@ -227,66 +115,30 @@ def _move_packet(s: State, now: float, engine: int, source: int, target: int, nb
         free_at[path[at]], s.last_user[path[at]] = turn + duration, engine
         s.busy[path[at]] += duration
         if turn > now and at < length - 1:
-            _schedule(s, turn, PACKET, engine, source, target, nbytes, at + 1, kind)
+            schedule(s, turn, PACKET, engine, source, target, nbytes, at + 1, kind)
             return
         now = turn
     arrival = now + slowest + latency
     if kind == Kind.WRITES.value:
-        arrival += end.latency + _route(s, target, source, index)[1]
+        arrival += end.latency + fill_route(s, target, source, index)[1]
     # A signal follows a send down the same route, so the sender need not wait out the latency.
     _finish(s, engine, kind, now + slowest if kind == Kind.SENDS.value else arrival)
-
-
-@compiled
-def _peer(s: State, engine: int, t: Table, column: int, row: int) -> int:
-    """How far a member of a lattice is from this engine's instance, in the numbering of instances."""
-    e, array = s.engines[engine], s.levels[t.level]
-    stride = s.levels[e.level].instances // array.instances
-    own = e.instance // stride % (array.columns * array.rows)
-    x, y = s.registers[engine, t.x] + column * t.x_step, s.registers[engine, t.y] + row * t.y_step
-    return int((y * array.columns + x - own) * stride)
-
-
-@compiled
-def _member(s: State, engine: int, t: Table, corner: int, number: int) -> int:
-    """The last row and column go first, then the first ones, as the routes to them pass most of the others."""
-    array = s.levels[t.level]
-    down, across = (number // t.columns - 1) % t.rows, (number - 1) % t.columns
-    stride = s.levels[s.engines[engine].level].instances // array.instances
-    return int(corner + (down * t.y_step * array.columns + across * t.x_step) * stride)
-
-
-@compiled
-def _branch(s: State, root: int, peer: int, index: int, is_outward: bool) -> tuple[int, float]:
-    """Fills the path with one member's part of a tree. If another's route has passed it, that is only its port."""
-    end = s.endpoints[peer, index]
-    level = s.levels[end.level]
-    router = (end.fabric * level.router_rows + end.y) * level.router_columns + end.x
-    first = _network(s, end.level, index).first_link + router * LINKS_PER_ROUTER
-    for link in range(first, first + LINKS_PER_ROUTER):
-        if s.last_walk[link] == s.counters[WALKS]:
-            s.path[0], s.path_rates[0] = end.port_in if is_outward else end.port_out, end.rate
-            return 1, 0.0
-    length, latency = _route(s, root if is_outward else peer, peer if is_outward else root, index)
-    for at in range(length):
-        s.last_walk[s.path[at]] = s.counters[WALKS]
-    return length, latency
 
 
 @compiled
 def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nbytes: int, kind: int) -> None:
     """The tree is the union of the routes to the receivers. A collection runs it in reverse."""
     e, t = s.engines[engine], s.transfers[row]
-    network = _network(s, t.level, e.network)
+    network = network_of(s, t.level, e.network)
     wire, acknowledging = nbytes + network.header_bytes, t.columns * t.rows * network.acknowledge
     turn, slowest, farthest = now, 0.0, 0.0
     for taking in (False, True):
         s.counters[WALKS] += 1
         for member in range(t.columns * t.rows):
-            peer = _member(s, engine, t, corner, member)
+            peer = nth_member(s, engine, t, corner, member)
             if peer == e.endpoint:
                 continue
-            length, latency = _branch(s, e.endpoint, peer, e.network, kind == Kind.SENDS.value)
+            length, latency = fill_branch(s, e.endpoint, peer, e.network, kind == Kind.SENDS.value)
             farthest = max(farthest, latency)
             for at in range(length):
                 if not taking:
@@ -295,14 +147,15 @@ def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nb
                     s.free_at[s.path[at]] = turn + wire / s.path_rates[at]
                     s.busy[s.path[at]] += wire / s.path_rates[at]
     slowest += acknowledging
-    left = e.page - nbytes
-    e.page = left
+    e.progress += nbytes
+    left = t.nbytes - e.progress
     if left > 0:
-        _schedule(s, turn + slowest, MULTICAST, engine, row, corner, min(left, network.packet_bytes), 0, kind)
+        schedule(s, turn + slowest, MULTICAST, engine, row, corner, min(left, network.packet_bytes), 0, kind)
     else:
+        e.progress = 0
         _spend(s, engine, Cause.TRANSFER.value, e.blocked_at, turn + slowest)
         e.landed[kind] = max(e.landed[kind], turn + slowest + (0.0 if kind == Kind.SENDS.value else farthest))
-        acknowledged = turn + slowest + farthest + _route(s, corner, e.endpoint, e.network)[1]
+        acknowledged = turn + slowest + farthest + fill_route(s, corner, e.endpoint, e.network)[1]
         e.landed[Kind.WRITES.value] = max(e.landed[Kind.WRITES.value], acknowledged)
         _resume_at(s, turn + slowest, engine)
 
@@ -311,14 +164,14 @@ def _move_multicast(s: State, now: float, engine: int, row: int, corner: int, nb
 def _launch(s: State, time: float, engine: int, source: int, target: int, nbytes: int, kind: int) -> None:
     e = s.engines[engine]
     e.pending[kind] += 1
-    _schedule(s, time, PACKET, engine, source, target, nbytes, _REQUEST, kind)
+    schedule(s, time, PACKET, engine, source, target, nbytes, _REQUEST, kind)
 
 
 @compiled
 def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> float:
     """Asks for the next packets of a window, a contiguous piece at a time. Returns when the engine is free again.
 
-    `page` counts the packets asked for so far, and is 0 once all have been.
+    `progress` counts the packets asked for so far, and is 0 once all have been.
     """
     e, r = s.engines[engine], s.registers[engine]
     top, bottom = r[t.top] // t.tile_rows * t.tile_rows, -(-r[t.bottom] // t.tile_rows) * t.tile_rows
@@ -327,14 +180,14 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
         return now
     across = (right - 1) // t.piece_columns - left // t.piece_columns + 1
     pages = across * ((bottom - 1) // t.piece_rows - top // t.piece_rows + 1)
-    packet_bytes = _network(s, e.level, e.network).packet_bytes
+    packet_bytes = network_of(s, e.level, e.network).packet_bytes
     per_page = -(-int(np.ceil(t.piece_rows * t.piece_columns * t.element_bytes)) // packet_bytes)
     is_write = kind == Kind.WRITES.value
     first_bank = (
         t.first_bank + e.instance * s.levels[t.level].instances // s.levels[e.level].instances * t.banks_per_instance
     )
     for _ in range(BURST):
-        page, packet = divmod(e.page, per_page)
+        page, packet = divmod(e.progress, per_page)
         row, column = top // t.piece_rows + page // across, left // t.piece_columns + page % across
         first_row, first_column = max(top, row * t.piece_rows), max(left, column * t.piece_columns)
         rows = min(bottom, (row + 1) * t.piece_rows) - first_row
@@ -348,13 +201,13 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
         if s.endpoints[bank, e.network].is_bank and not t.banks_per_instance:
             s.counters[BANK_BYTES] += nbytes
         if not is_write:
-            asked = now + _route(s, e.endpoint, bank, e.network)[1] + s.endpoints[bank, e.network].latency
+            asked = now + fill_route(s, e.endpoint, bank, e.network)[1] + s.endpoints[bank, e.network].latency
             _launch(s, asked, engine, bank, e.endpoint, nbytes, kind)
         else:
             _launch(s, now, engine, e.endpoint, bank, nbytes, kind)
-        e.page = e.page + 1 if remaining > packet_bytes else (page + 1) * per_page
-        if e.page == pages * per_page:
-            e.page = 0
+        e.progress = e.progress + 1 if remaining > packet_bytes else (page + 1) * per_page
+        if e.progress == pages * per_page:
+            e.progress = 0
             break
     return now
 
@@ -362,7 +215,7 @@ def _issue_window(s: State, now: float, engine: int, t: Table, kind: int) -> flo
 @compiled
 def _reserve_tree(s: State, now: float, engine: int, t: Table, corner: int) -> float:
     """A path is reserved to the farthest receiver and back, once no other multicast has it. Returns that time."""
-    e, network = s.engines[engine], _network(s, t.level, s.engines[engine].network)
+    e, network = s.engines[engine], network_of(s, t.level, s.engines[engine].network)
     packets = -(-t.nbytes // network.packet_bytes)
     sending = t.nbytes / network.rate + packets * (
         network.header_bytes / network.rate + t.columns * t.rows * network.acknowledge
@@ -371,8 +224,8 @@ def _reserve_tree(s: State, now: float, engine: int, t: Table, corner: int) -> f
     for taking in (False, True):
         s.counters[WALKS] += 1
         for member in range(t.columns * t.rows):
-            peer = _member(s, engine, t, corner, member)
-            length, latency = (0, 0.0) if peer == e.endpoint else _branch(s, e.endpoint, peer, e.network, True)
+            peer = nth_member(s, engine, t, corner, member)
+            length, latency = (0, 0.0) if peer == e.endpoint else fill_branch(s, e.endpoint, peer, e.network, True)
             farthest = max(farthest, latency - network.entry)
             for at in range(length):
                 if taking:
@@ -385,9 +238,9 @@ def _reserve_tree(s: State, now: float, engine: int, t: Table, corner: int) -> f
 
 @compiled
 def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
-    """Starts a signal, a send or a collection. Returns when the engine is free, or -1 if it must wait."""
+    """Starts a signal, a send or a collection. Returns when the engine is free, or `_BLOCKED`."""
     e, t = s.engines[engine], s.transfers[row]
-    network, corner = _network(s, t.level, e.network), e.endpoint + _peer(s, engine, t, 0, 0)
+    network, corner = network_of(s, t.level, e.network), e.endpoint + peer_offset(s, engine, t, 0, 0)
     many = t.columns * t.rows > 1
     # A send's later packets are linked to its first, and so is the signal that follows it.
     if many and network.multicast_setup > 0 and not (e.is_linked and op == Op.SIGNAL.value):
@@ -397,24 +250,24 @@ def _to_peers(s: State, now: float, engine: int, op: int, row: int) -> float:
     if op == Op.SIGNAL.value:
         now += e.write_issue
         for member in range(t.columns * t.rows):
-            offset = _peer(s, engine, t, member % t.columns, member // t.columns)
+            offset = peer_offset(s, engine, t, member % t.columns, member // t.columns)
             if offset != 0:
-                arrival = now + _route(s, e.endpoint, e.endpoint + offset, e.network)[1]
+                arrival = now + fill_route(s, e.endpoint, e.endpoint + offset, e.network)[1]
                 semaphore = e.semaphores + offset * s.semaphores.shape[1] + t.semaphore
-                _schedule(s, arrival, SIGNAL, engine, semaphore, 0, 0, 0, 0)
+                schedule(s, arrival, SIGNAL, engine, semaphore, 0, 0, 0, 0)
         return float(now)
     kind = Kind.SENDS.value if op == Op.SEND.value else Kind.READS.value
     if many:
-        e.page, e.blocked_at = t.nbytes, now
+        e.blocked_at = now
         start = now + e.write_issue
-        _schedule(s, start, MULTICAST, engine, row, corner, min(t.nbytes, network.packet_bytes), 0, kind)
-        return -1.0
+        schedule(s, start, MULTICAST, engine, row, corner, min(t.nbytes, network.packet_bytes), 0, kind)
+        return _BLOCKED
     for _ in range(BURST):
         now += e.write_issue
-        _launch(s, now, engine, e.endpoint, corner, min(t.nbytes - e.page, network.packet_bytes), kind)
-        e.page += network.packet_bytes
-        if e.page >= t.nbytes:
-            e.page = 0
+        _launch(s, now, engine, e.endpoint, corner, min(t.nbytes - e.progress, network.packet_bytes), kind)
+        e.progress += network.packet_bytes
+        if e.progress >= t.nbytes:
+            e.progress = 0
             break
     return now
 
@@ -433,6 +286,7 @@ def _arithmetic(op: int, b: int, c: int) -> int:
         return min(b, c)
     if op == Op.MAXIMUM.value:
         return max(b, c)
+    # Expressions are hoisted out of branches, so a divisor may be 0 where the result is never used.
     if op == Op.DIVIDE.value:
         return b // c if c else 0
     if op == Op.MODULO.value:
@@ -496,7 +350,7 @@ def _run_engine(s: State, now: float, engine: int) -> None:
             blocked = -1
             if i.op == Op.PUSH.value and e.packed > now:
                 s.cursors[e.cursors + i.a].unpacked += r[i.b]
-                _schedule(s, e.packed, PACKED, engine, e.cursors + i.a, 0, r[i.b], 0, i.op)
+                schedule(s, e.packed, PACKED, engine, e.cursors + i.a, 0, r[i.b], 0, 0)
             elif i.op <= Op.POP.value:
                 blocked = _use_queue(s, now, engine, i.op, s.cursors[e.cursors + i.a], r[i.b])
             elif i.op == Op.ACQUIRE.value:
@@ -521,12 +375,12 @@ def _run_engine(s: State, now: float, engine: int) -> None:
             if blocked >= 0:
                 e.waiting, e.blocked_at = blocked, now
                 return
-            if time < 0:
+            if time == _BLOCKED:
                 e.pc += 1
                 return
             if i.op != Op.AWAIT.value:
                 _spend(s, engine, Cause.ISSUE.value, now, time)
-            if e.page:
+            if e.progress:
                 _resume_at(s, time, engine)
                 return
         e.pc += 1
@@ -541,7 +395,7 @@ def advance(s: State, most_events: int, headroom: int) -> None:
         now, event = s.times[0], s.events[0]
         what, engine, source, target = event[WHAT], event[ACTOR], event[SOURCE], event[TARGET]
         nbytes, hop, kind = event[BYTES], event[HOP], event[KIND]
-        _remove_first(s)
+        remove_first(s)
         if what == RESUME:
             _run_engine(s, now, engine)
         elif what == PACKET:
@@ -550,7 +404,7 @@ def advance(s: State, most_events: int, headroom: int) -> None:
             _move_multicast(s, now, engine, source, target, nbytes, kind)
         elif what == PACKED:
             s.cursors[source].unpacked -= nbytes
-            _use_queue(s, now, engine, kind, s.cursors[source], nbytes)
+            _use_queue(s, now, engine, Op.PUSH.value, s.cursors[source], nbytes)
         else:
             owner, number = divmod(source, s.semaphores.shape[1])
             s.semaphores[owner, number] += 1

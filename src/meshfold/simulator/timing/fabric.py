@@ -6,9 +6,7 @@ import numpy as np
 
 from meshfold.machine.machine import Machine
 from meshfold.machine.routes import direction_of
-from meshfold.simulator.timing.tables import ENDPOINT, LEVEL, NETWORK
-
-LINKS_PER_ROUTER = 4
+from meshfold.simulator.timing.tables import ENDPOINT, LEVEL, LINKS_PER_ROUTER, NETWORK
 
 
 class Fabric:

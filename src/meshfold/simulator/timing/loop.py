@@ -1,7 +1,10 @@
-"""The event loop as object code. It is compiled once and kept, so that later runs need not import Numba."""
+"""The event loop as object code. It is compiled once and kept, and this process never imports Numba."""
 
 import ctypes
 import hashlib
+import os
+import pickle
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -9,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from meshfold.errors import Error
+from meshfold.errors import Error, Fault
 from meshfold.machine import routes
 from meshfold.machine.host import own_instruction_set
-from meshfold.simulator import pricing
+from meshfold.simulator import ticks
 from meshfold.simulator.timing.tables import State
 from meshfold.support import jit
 from meshfold.support.files import cache_folder, read_sealed, write_sealed
@@ -38,19 +41,28 @@ def advance(state: State, most_events: int, headroom: int) -> None:
 def _object_code(example: State, kinds: str) -> bytes:
     """It is kept beside Python's bytecode, or else in the cache folder. If neither can be written, it is not kept."""
     processor = own_instruction_set()[:3]
-    sources = [_HERE / f"{name}.py" for name in ("compiling", "events", "fabric", "tables")]
-    sources += [Path(module.__file__ or "") for module in (jit, pricing, routes, sys.modules[__name__])]
+    sources = [_HERE / f"{name}.py" for name in ("compiling", "events", "heap", "routing", "tables")]
+    sources += [Path(module.__file__ or "") for module in (jit, ticks, routes, sys.modules[__name__])]
     digest = hashlib.sha256(repr((kinds, processor, *(path.read_bytes() for path in sources))).encode())
     entries = [folder / f"events-{digest.hexdigest()[:32]}.code" for folder in (_HERE / "__pycache__", cache_folder())]
     if code := next(filter(None, map(read_sealed, entries)), None):
         return code
-    from meshfold.simulator.timing import compiling, events
-
-    text = compiling.to_llvm(events.advance, example, _NAME)
-    code = jit.object_code(text, *processor)
-    # Code that called into Numba could not be loaded without it.
-    for entry in entries if jit.is_self_contained(text) else ():
+    text = _translated(example)
+    code = jit.object_code(text, *processor, speed=2)
+    for entry in entries:
         with suppress(Error):
             write_sealed(entry, code)
             break
     return code
+
+
+def _translated(example: State) -> str:
+    """Numba would optimise each function again within each caller. That can be turned off only for a whole process."""
+    empty = State(*(np.zeros((0,) * table.ndim, table.dtype) for table in example))
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    command = [sys.executable, "-P", "-m", f"{__package__}.translate", _NAME]
+    finished = subprocess.run(command, input=pickle.dumps(empty), capture_output=True, env=environment, check=False)
+    if finished.returncode:
+        raise Fault(f"Numba could not compile the simulator:\n{finished.stderr.decode(errors='replace')}")
+    return finished.stdout.decode()

@@ -10,9 +10,24 @@ from meshfold.dtypes import Array
 from meshfold.ir import flow
 from meshfold.machine.machine import Machine
 from meshfold.simulator.instances import Instances
-from meshfold.simulator.timing.assembler import Assembler, Instruction
+from meshfold.simulator.timing.assembler import Assembler
+from meshfold.simulator.timing.code import Instruction
 from meshfold.simulator.timing.fabric import Fabric
-from meshfold.simulator.timing.tables import ACTOR, CURSOR, ENGINE, INSTRUCTION, ORDER, SPAN, TRANSFER, State
+from meshfold.simulator.timing.tables import (
+    ACTOR,
+    COUNTERS,
+    CURSOR,
+    ENGINE,
+    EVENT_FIELDS,
+    INSTRUCTION,
+    ISSUED,
+    ORDER,
+    QUEUED,
+    SPAN,
+    SPANS,
+    TRANSFER,
+    State,
+)
 
 
 class Run(NamedTuple):
@@ -93,9 +108,9 @@ class _Tables:
 
     def _registers(self, engine: flow.Engine, assembler: Assembler) -> Array:
         numbers = self.instances.running(engine)
-        registers = np.zeros((len(numbers), len(assembler.registers) + 1), np.int64)
+        registers = np.zeros((len(numbers), len(assembler.code.registers) + 1), np.int64)
         known = self.instances.coordinates(engine.level, numbers)
-        for key, register in assembler.registers.items():
+        for key, register in assembler.code.registers.items():
             registers[:, register] = key if isinstance(key, int) else known.get(str(key), 0)
         return registers
 
@@ -103,22 +118,28 @@ class _Tables:
         fabric, engines, endpoints = self.fabric, np.concatenate(self.engines), np.concatenate(self.endpoints)
         count, widest = len(engines), max(each.shape[1] for each in self.registers)
         semaphores = np.zeros((len(endpoints), self.semaphores), np.int64)
-        queued = np.zeros((4 * count + 1024, 8), np.int64)
+        cursors, cursor_lists = self.cursors.tables()
+        # Each engine starts with an event that resumes it. The heap grows if this room runs out.
+        queued = np.zeros((4 * count + 1024, EVENT_FIELDS), np.int64)
         queued[:count, ACTOR] = queued[:count, ORDER] = np.arange(count)
+        counters = np.zeros(len(COUNTERS), np.int64)
+        counters[QUEUED] = counters[ISSUED] = count
+        counters[SPANS] = 1  # The first is an empty one, for engines that have none yet.
         longest_path = 2 * int((fabric.levels["router_columns"] + fabric.levels["router_rows"]).sum()) + 2
         return State(
-            np.array(self.code, INSTRUCTION),
-            np.array(self.transfers, TRANSFER),
-            engines,
-            np.concatenate([np.pad(each, ((0, 0), (0, widest - each.shape[1]))) for each in self.registers]),
-            np.concatenate(self.integers, dtype=np.int64),
-            *self.cursors.tables(),
-            semaphores,
-            np.full_like(semaphores, -1),
-            fabric.levels,
-            fabric.networks,
-            fabric.positions,
-            endpoints,
+            code=np.array(self.code, INSTRUCTION),
+            transfers=np.array(self.transfers, TRANSFER),
+            engines=engines,
+            registers=np.concatenate([np.pad(each, ((0, 0), (0, widest - each.shape[1]))) for each in self.registers]),
+            integers=np.concatenate(self.integers, dtype=np.int64),
+            cursors=cursors,
+            cursor_lists=cursor_lists,
+            semaphores=semaphores,
+            semaphore_waiters=np.full_like(semaphores, -1),
+            levels=fabric.levels,
+            networks=fabric.networks,
+            positions=fabric.positions,
+            endpoints=endpoints,
             free_at=np.zeros(fabric.resources),
             reserved_until=np.zeros(fabric.resources),
             last_user=np.zeros(fabric.resources, np.int64),
@@ -128,7 +149,7 @@ class _Tables:
             path_rates=np.zeros(longest_path),
             times=np.full(len(queued), float(self.machine.header.start_cycles)),
             events=queued,
-            counters=np.array([count, count, 0, 1, 0], np.int64),
+            counters=counters,
             spans=np.zeros(1, SPAN),
         )
 

@@ -88,8 +88,15 @@ TRANSFER = _rows(
 )
 
 ENGINE = _rows(
-    "level instance endpoint network pc page cursors semaphores waiting awaited is_linked span",
+    # Which it is, where it meets which network, and where its cursors and its instance's semaphores start.
+    "level instance endpoint network cursors semaphores "
+    # Its next instruction, and how far that has got if it is a transfer of many packets. It is 0 between transfers.
+    "pc progress "
+    # The Cause that blocks it, or -1; the Kind that it awaits; whether it has just multicast; its latest SPAN.
+    "waiting awaited is_linked span",
+    # A mover's cycles for each of these; then when it was blocked, ended, last computed, and will have packed all.
     "read_issue write_issue addressing sync blocked_at finished last_work packed",
+    # By Kind, the packets on their way and when the last one arrived. By Cause, the cycles so far.
     pending=(np.int64, len(Kind)),
     landed=(np.float64, len(Kind)),
     spent=(np.float64, len(Cause)),
@@ -115,17 +122,26 @@ NETWORK = _rows(
     "rate hop entry multicast_setup acknowledge contention_loss reply_loss",
 )
 
+LINKS_PER_ROUTER = 4
+
 ENDPOINT = _rows("level fabric x y port_in port_out requests is_bank", "rate latency access request")
 """A memory, as one network sees it: at a router of the `fabric`-th array of `level`'s instances."""
 
 Table = Any
 
-# An event is a time and these integers.
-WHAT, ACTOR, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(8)
-# NumPy's integers, as Numba would compile `_schedule` once for each of Python's.
-RESUME, PACKET, SIGNAL, MULTICAST, PACKED = np.arange(5)
-# The counters of a run.
-QUEUED, ISSUED, BANK_BYTES, SPANS, WALKS = range(5)
+# An event is a time and these integers. ACTOR is an engine, and ORDER breaks ties. What the rest hold depends on WHAT:
+#
+#   WHAT        SOURCE             TARGET               BYTES           HOP        KIND
+#   RESUME
+#   PACKET      an endpoint        an endpoint          of the packet   the next   a Kind
+#   MULTICAST   a transfer's row   the first receiver   of the packet              a Kind
+#   SIGNAL      a semaphore
+#   PACKED      a cursor                                slots pushed
+EVENT_FIELDS = 8
+WHAT, ACTOR, SOURCE, TARGET, BYTES, HOP, KIND, ORDER = range(EVENT_FIELDS)
+RESUME, PACKET, SIGNAL, MULTICAST, PACKED = range(5)
+# The counters of a run: events in the heap and ever, bytes to and from the home, spans, and walks of multicasts.
+COUNTERS = QUEUED, ISSUED, BANK_BYTES, SPANS, WALKS = range(5)
 BURST = 16
 """Packets that one event may ask for. It bounds how far one event can grow the heap."""
 
@@ -133,26 +149,33 @@ BURST = 16
 class State(NamedTuple):
     """Each is a contiguous array of one or two dimensions."""
 
+    # The programs. Each engine has a row of registers, and `integers` are the tables that it may look up.
     code: Table
     transfers: Table
     engines: Table
     registers: Table
     integers: Table
+    # Queues and semaphores. Each semaphore has its count, and the engine that last waited for it.
     cursors: Table
     cursor_lists: Table
     semaphores: Table
     semaphore_waiters: Table
+    # The machine.
     levels: Table
     networks: Table
     positions: Table
     endpoints: Table
+    # For each port, link and bank: when it is next free, and free for a multicast; the engine whose packet it last
+    # carried; the walk that last passed it; and its busy cycles.
     free_at: Table
     reserved_until: Table
     last_user: Table
     last_walk: Table
     busy: Table
+    # Room for one route: its ports and links, and the bytes a cycle of each.
     path: Table
     path_rates: Table
+    # The heap of events.
     times: Table
     events: Table
     counters: Table

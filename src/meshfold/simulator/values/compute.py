@@ -42,8 +42,9 @@ class Datapath:
         # Units work on whole tiles, so padding takes part, and poisons any sum that it is not masked from.
         padded = self._padded(target.layout, window)
         if op.contraction:
-            summed = self._padded(unpacked[op.contracted[0]][0].layout, window)
-            padded |= {axis: summed[axis] for axis in op.contraction.over.data}
+            # Where tiles are not square, one operand may have more padding than the other. The rest meets nothing.
+            summed = [self._padded(unpacked[name][0].layout, window) for name in op.contracted]
+            padded |= {axis: min(each[axis] for each in summed) for axis in op.contraction.over.data}
         registers: dict[int, Block] = {}
 
         def fetch(operand: Operand) -> Block:

@@ -39,9 +39,8 @@ def run_module(
         launch = module.launches[number]
         if programs:
             scratchpads.enter(number, launch, programs[number])
-        tensors = launch.kernel.tensors
         for arrays in order.sample(list(chips.values()), len(chips)):
-            run_launch(number, {own: arrays[name].reshape(tensors[own].shape) for own, name in launch.bound.items()})
+            run_launch(number, {own: launch.seen(own, arrays[name]) for own, name in launch.bound.items()})
         run_collectives(number)
 
 
