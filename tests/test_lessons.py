@@ -66,4 +66,4 @@ def test_the_commands_for_a_model(tmp_path):
         if language == "sh":
             quick = " --no-tune --set chip.array.shape=2x1 -i prompt=16 -i context=64" * ("wormhole" in block)
             output_of(block.replace(MODEL, "tiny").rstrip() + quick, tmp_path)
-    assert {"generate.py", "op.py", "weights.safetensors"} <= {path.name for path in (tmp_path / "out").iterdir()}
+    assert {"generate.py", "op.py", "weights.safetensors"} <= {path.name for path in (tmp_path / "smollm").iterdir()}

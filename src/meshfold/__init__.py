@@ -1,5 +1,6 @@
 """meshfold: a compiler for spatial dataflow accelerators. The names here are public; all else is private."""
 
+from difflib import get_close_matches
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +33,9 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(_HOMES[name]), name)
     if not name.startswith("_") and name in import_module(_DSL).NAMES:
         return getattr(import_module(_DSL), name)
-    raise AttributeError(f"module 'meshfold' has no attribute '{name}'")
+    nearest = get_close_matches(name, __dir__(), n=1) if not name.startswith("_") else []
+    hint = f". Did you mean '{nearest[0]}'?" if nearest else ""
+    raise AttributeError(f"module 'meshfold' has no attribute '{name}'{hint}")
 
 
 def __dir__() -> list[str]:

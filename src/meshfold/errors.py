@@ -45,6 +45,8 @@ def missing_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        if (error.name or "").startswith("meshfold."):
+            raise
         raise Error(f"{purpose} needs {error.name}. {install_hint(extra)}") from None
 
 

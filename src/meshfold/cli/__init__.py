@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
+import typer.core
 
 from meshfold import __version__
 from meshfold.driver.settings import FLAGS
@@ -20,7 +21,19 @@ from meshfold.errors import Error
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(typer.core.TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        """Typer would exit with 1 if the output is closed, and here that means wrong values."""
+        try:
+            return super().invoke(context)
+        except BrokenPipeError as error:
+            raise _as_refusal(error) or error from None
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -28,7 +41,10 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
 
 
 Source = Annotated[
-    str, typer.Argument(help="A library kernel's name, a KTIR, ONNX or .pt2 file, file.py:function, or hf:MODEL.")
+    str,
+    typer.Argument(
+        help="A library kernel's name, a KTIR, ONNX, StableHLO or .pt2 file, file.py:function, or hf:MODEL."
+    ),
 ]
 Target = Annotated[str, _option("-t", "--target", help="A preset's name, a machine file, or an IBM device file.")]
 Inputs = Annotated[
@@ -242,7 +258,7 @@ def dataflow_scheduler(
 def _carry_out(command: str, flags: dict[str, Any]) -> None:
     from meshfold.cli import commands
 
-    raise typer.Exit(commands.carry_out(command, commands.Flags(**flags)))
+    raise typer.Exit(getattr(commands, command)(commands.Flags(**flags)))
 
 
 def main() -> None:

@@ -36,7 +36,8 @@ def generate(flags: Flags) -> None:
     if not flags.source.startswith("hf:"):
         raise Error(f"generate takes a language model. Name it as hf:{flags.source}.")
     planner = Planner(flags.target, replace(settings_of(flags.steering), tune=flags.tune), on_terminal)
-    source = open_source(flags.source)
+    with on_terminal(f"opening {flags.source}"):
+        source = open_source(flags.source)
     from meshfold.driver import language_model as lm
 
     assert isinstance(source, lm.HuggingFaceModel)

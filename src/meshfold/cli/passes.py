@@ -6,7 +6,7 @@ So it can be edited, and given to the passes that follow.
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,14 +45,18 @@ class Flags:
     steering: Mapping[str, Any]
     output: Path | None
 
+    @property
+    def name(self) -> str:
+        return "<stdin>" if self.source == "-" else self.source
+
 
 def optimise(flags: Flags) -> None:
     passes = [name.strip() for names in flags.passes or () for name in names.split(",")]
     for name in passes:
         if name not in (*_ON_KERNELS, *STAGES[1:]):
             raise unknown("pass", name, (*_ON_KERNELS, *STAGES[1:]), "--passes")
-    text = sys.stdin.read() if flags.source == "-" else read_text(Path(flags.source))
-    name = "<stdin>" if flags.source == "-" else flags.source
+    name = flags.name
+    text = read_text(Path(name), sys.stdin.buffer if flags.source == "-" else None)
     # xDSL's lexer takes exponential time over an unclosed string, so ours looks first.
     reader = Reader(text, name)
     while reader.advance().kind != "end":
@@ -61,7 +65,7 @@ def optimise(flags: Flags) -> None:
         ops = from_text(text, name)
         if ops and isinstance(ops[0], Kernel):
             verify_kernel(ops[0])
-        result = "".join(map(to_text, _run(passes, ops, flags) if passes else ops))
+    result = "".join(map(to_text, _run(passes, ops, flags) if passes else ops))
     if flags.output:
         write_atomically(flags.output, result)
     else:
@@ -100,8 +104,10 @@ def _run(passes: list[str], ops: list[Operation], flags: Flags) -> list[Operatio
         settings = replace(settings, plan=file.from_json(recorded, flags.source), pin=None)
     planned = Planner(flags.target, settings).plan_launch(Launch.by_name(kernel))
     plan, nest = planned.plan, check_plan(planned.problem, planned.plan)
-    for name in reached:
-        last = run_stage(name, last, nest)
+    # A kernel has been verified. What the lowering made of it has rules that no verifier holds.
+    with nullcontext() if last is kernel else _written_by_hand(flags.name):
+        for name in reached:
+            last = run_stage(name, last, nest)
     last.attributes |= {_AFTER: StringAttr(passes[-1]), _PLAN: StringAttr(" ".join(file.to_json([plan]).split()))}
     return [kernel, last]
 

@@ -24,6 +24,8 @@ def _parsed(name: str, typed: Any) -> Any:
             return inputs.layouts(typed)
         case "choices":
             choices = inputs.pairs(FLAGS[name].name, [text for text in typed if "=" in text])
-            plain = [text for text in typed if "=" not in text][-1:]
-            return dict.fromkeys([EVERYTHING] * len(plain), *plain) | choices if choices else plain[0]
+            plain = [text for text in typed if "=" not in text]
+            if not choices:
+                return plain[-1]
+            return {EVERYTHING: plain[-1], **choices} if plain else choices
     return typed

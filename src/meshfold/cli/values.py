@@ -1,8 +1,7 @@
 """What `run` adds to `plan`: it draws the inputs, computes the values, and checks them against the reference."""
 
-import io
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,9 @@ from meshfold.errors import Error
 from meshfold.frontends.launching import as_array, is_tensor
 from meshfold.ir.interpreter import Reference, interpret
 from meshfold.ir.verdict import Verdict, judge, overall
-from meshfold.report.progress import on_terminal
+from meshfold.report.progress import on_terminal, silent
 from meshfold.search.result import PlannedLaunch
+from meshfold.support.archives import npz_bytes
 from meshfold.support.files import write_atomically
 
 MAX_RUN_ELEMENTS = 1 << 29
@@ -51,8 +51,12 @@ def check_values(compiled: Compiled, inputs: Mapping[str, Any], seed: int, save:
         for name, reference in references.items():
             verdicts.append(judge(tensors[name], *reference, problem.tensors[name].dtype))
             written.append(tensors[name])
+        advance_all(1 / count)
 
-    returned = compiled._run((), arguments, check)
+    on_mesh = compiled._planned.on_mesh
+    count = len(compiled._launches) * (on_mesh.mesh.count if on_mesh else 1)
+    with (on_terminal if count > 1 else silent)(f"checking {count:,} launches") as advance_all:
+        returned = compiled._run((), arguments, check)
     if save:
         results = [
             value for value in (returned if isinstance(returned, tuple | list) else [returned]) if is_tensor(value)
@@ -64,9 +68,15 @@ def check_values(compiled: Compiled, inputs: Mapping[str, Any], seed: int, save:
             for name, array in given.items()
             if name in module.written or any(np.may_share_memory(array, each) for each in written)
         ]
-        saved |= {f"out{number}": _widened(value) for number, value in enumerate(results or changed or written)}
-        _save(save, saved)
+        _save(save, saved, results or changed or written)
     return overall(verdicts)
+
+
+def _save(path: Path, inputs: Mapping[str, Array], results: Sequence[Any]) -> None:
+    """An input that has a result's name gets an underscore after it."""
+    outputs = {f"out{number}": _widened(value) for number, value in enumerate(results)}
+    renamed = {f"{name}_" if name in outputs else name: array for name, array in inputs.items()}
+    write_atomically(path, npz_bytes(renamed | outputs))
 
 
 def _references(
@@ -107,9 +117,3 @@ def verdict_as_json(verdict: Verdict) -> dict[str, Any]:
 def _widened(value: Any) -> Array:
     array = as_array(value)
     return array.astype(np.float32) if array.dtype.isbuiltin == _USER_DEFINED else array.copy()
-
-
-def _save(path: Path, arrays: Mapping[str, Any]) -> None:
-    archive = io.BytesIO()
-    np.savez(archive, **arrays)
-    write_atomically(path, archive.getvalue())

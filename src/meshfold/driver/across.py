@@ -8,26 +8,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from meshfold.backends import Backend
 from meshfold.backends.coverage import turns
-from meshfold.driver.settings import Settings
+from meshfold.driver.context import Context
 from meshfold.errors import Error, unknown
-from meshfold.ir.flow import Options
 from meshfold.ir.lengths import varies
 from meshfold.ir.module import Launch, Module, Role
 from meshfold.ir.parts import in_parts
 from meshfold.ir.storage import ROWS, TILES, Storage
 from meshfold.ir.text import text_of
-from meshfold.ir.tile import Kernel
-from meshfold.machine.machine import Machine
 from meshfold.plan.arena import Life, peak_of
 from meshfold.plan.memory import storage_in
-from meshfold.plan.pins import Pins, for_launch, pinned_across, pins_of_parts
-from meshfold.plan.plan import Placement, Plan
+from meshfold.plan.pins import Pins, for_launch, pinned_across
+from meshfold.plan.plan import Placement
 from meshfold.plan.precision import check_patterns, last_match
-from meshfold.plan.problem import Problem
 from meshfold.search.cache import remembered
 from meshfold.search.estimates import Estimate
 from meshfold.search.formats import choose_storage
@@ -45,21 +40,6 @@ _ROOM_FOR_A_PART = 0.7
 _MOST_PARTS = 16
 
 
-class Planning(Protocol):
-    settings: Settings
-    machine: Machine
-    backend: Backend
-    options: Options
-    fidelities: dict[str, str]
-    layouts: Mapping[str, str]
-    replay: Sequence[Plan] | None
-    pins: Mapping[str, Any]
-
-    def options_with(self, fidelity: str) -> Options: ...
-
-    def problem_of(self, kernel: Kernel, storage: Mapping[str, Storage], fidelity: str) -> Problem: ...
-
-
 class Across(NamedTuple):
     module: Module
     merges: Sequence[Merges]
@@ -71,27 +51,26 @@ class Across(NamedTuple):
     parts: int = 1
 
 
-def given_parts(planner: Planning) -> int:
+def given_parts(context: Context) -> int:
     """By a pin or a stored plan, or else 1."""
-    pins = planner.settings.pin or {}
-    given = planner.replay or [pinned_across({"parts": value}) for value in pins_of_parts(pins).values()]
+    given = context.replay or [pinned_across({"parts": value}) for value in context.parts_pins.values()]
     if len(counts := sorted({plan.parts for plan in given})) > 1:
         raise Error(f"parts is {counts[0]} for one launch and {counts[1]} for another. Make them alike.")
     return max(counts, default=1)
 
 
-def decide_across(module: Module, planner: Planning) -> Across:
-    if (count := given_parts(planner)) > 1:
-        return _Decider(in_parts(module, count), planner).decide()._replace(parts=count)
+def decide_across(module: Module, context: Context) -> Across:
+    if (count := given_parts(context)) > 1:
+        return _Decider(in_parts(module, count), context).decide()._replace(parts=count)
 
-    whole = _Decider(module, planner)
+    whole = _Decider(module, context)
     across = whole.decide()
-    is_pinned = planner.pins or pins_of_parts(planner.settings.pin or {})
+    is_pinned = context.pins or context.parts_pins
     if is_pinned or (count := whole.parts_to_try(across)) == 1:
         return across
     try:
-        rival = _Decider(in_parts(module, count), planner)
-    except Error:
+        rival = _Decider(in_parts(module, count), context)
+    except Error:  # It has no batch that can be cut.
         return across
     parted = rival.decide()._replace(parts=count)
     return parted if rival.cycles(parted) < whole.cycles(across) else across
@@ -106,13 +85,12 @@ def layouts_in(launch: Launch, layouts: Mapping[str, str]) -> dict[str, str]:
 
 
 class _Decider:
-    def __init__(self, module: Module, planner: Planning) -> None:
-        self.source, self.planner, self.machine = module, planner, planner.machine
-        self.pins = planner.pins
-        self.layouts = {name: layout.strip().lower() for name, layout in planner.layouts.items()}
+    def __init__(self, module: Module, context: Context) -> None:
+        self.source, self.context, self.machine = module, context, context.machine
+        self.pins, self.layouts = context.pins, context.layouts
         names = list(map(module.names_of, module.launches))
-        check_patterns("fidelity", planner.fidelities, (name for each in names for name in each))
-        self.fidelities = [last_match(planner.fidelities, each) for each in names]
+        check_patterns("fidelity", context.fidelities, (name for each in names for name in each))
+        self.fidelities = [last_match(context.fidelities, each) for each in names]
         self._estimates: dict[object, Estimate] = {}
 
     def decide(self) -> Across:
@@ -120,7 +98,7 @@ class _Decider:
         module, firsts = with_merges(self.source, merges_of)
         self._check_steering(module)
         fidelities = [self.fidelities[number] for number in firsts]
-        storage = choose_storage(module, self.machine, self.planner.options, self._fixed_formats(module))
+        storage = choose_storage(module, self.machine, self.context.options, self._fixed_formats(module))
         placements = self._placements(module, storage, fidelities)
         return Across(module, list(map(merges_of, range(len(firsts)))), fidelities, storage, placements)
 
@@ -156,14 +134,14 @@ class _Decider:
     @property
     def _is_free(self) -> bool:
         """Whether anything is left to search for."""
-        planner = self.planner
+        context = self.context
         has_choices = len(self.source.launches) > 1 and not self.source.is_hosted and not self.machine.is_native
-        is_given = planner.replay is not None or planner.settings.baseline
-        return has_choices and not is_given and planner.backend.takes_resident_tensors
+        is_given = context.replay is not None or context.settings.baseline
+        return has_choices and not is_given and context.backend.takes_resident_tensors
 
     def _merges(self) -> Callable[[int], Merges]:
         """Pins name launches by their numbers, so with any, only the merges that are pinned are made."""
-        if (replay := self.planner.replay) is not None:
+        if (replay := self.context.replay) is not None:
             return lambda number: replay[number].merges if number < len(replay) else ()
         if self.pins or not self._is_free:
             return lambda number: pinned_across(for_launch(self.pins, number)).merges
@@ -172,7 +150,7 @@ class _Decider:
 
     def _search_merges(self) -> list[Merges]:
         module, named = self.source, self.layouts.keys()
-        storage = choose_storage(module, self.machine, self.planner.options, self._fixed_formats(module))
+        storage = choose_storage(module, self.machine, self.context.options, self._fixed_formats(module))
         temporaries = self._may_reside(module)
 
         def cycles(launch: Launch, number: int) -> float:
@@ -226,7 +204,7 @@ class _Decider:
     def _fixed_placements(self, module: Module, estimate_of: Callable[[int], Estimate]) -> dict[str, Placement]:
         """A temporary's pins in one launch hold for all. A plan to replay must agree with itself."""
         fixed: dict[str, Placement] = {}
-        temporaries, replay = {} if module.is_hosted else module.having(Role.TEMPORARY), self.planner.replay
+        temporaries, replay = {} if module.is_hosted else module.having(Role.TEMPORARY), self.context.replay
         for number, launch in enumerate(module.launches):
             given = {key: value for key, value in for_launch(self.pins, number).items() if key.startswith("tensors.")}
             for own, name in launch.bound.items():
@@ -256,16 +234,16 @@ class _Decider:
     def _estimate(self, launch: Launch, storage: Mapping[str, Storage], fidelity: str) -> Estimate:
         seen = storage_in(launch, storage, self.machine)
         if (key := (launch.kernel, tuple(seen.items()), fidelity)) not in self._estimates:
-            self._estimates[key] = Estimate(self.planner.problem_of(launch.kernel, seen, fidelity))
+            self._estimates[key] = Estimate(self.context.problem_of(launch.kernel, seen, fidelity))
         return self._estimates[key]
 
     def _remembered(self, what: str, module: Module, fidelities: Sequence[str], search: Callable[[], Any]) -> Any:
-        if self.planner.settings.no_cache:
+        if self.context.settings.no_cache:
             return search()
         texts = {kernel: text_of(kernel) for kernel in {launch.kernel for launch in module.launches}}
         launches = [(texts[x.kernel], dict(x.bound), x.views, x.when, x.entry, bool(x.labels)) for x in module.launches]
         variables = [(name, each.tensor, each.role.name) for name, each in module.variables.items()]
-        goal = self.planner.options, self.planner.settings.objective
+        goal = self.context.options, self.context.settings.objective
         settings = self.machine.fingerprint(), goal, fidelities, self.layouts, self.pins
         return remembered((what, launches, variables, module.results, module.collectives, settings), search)
 
@@ -273,7 +251,7 @@ class _Decider:
         """By variable: those that a layout, a pin or a plan to replay gives."""
         fixed: dict[str, str] = {}
         for number, launch in enumerate(module.launches):
-            layouts, pins, replay = layouts_in(launch, self.layouts), for_launch(self.pins, number), self.planner.replay
+            layouts, pins, replay = layouts_in(launch, self.layouts), for_launch(self.pins, number), self.context.replay
             for own, name in launch.bound.items():
                 if replay and own in replay[number].tensors:
                     fixed[name] = replay[number].tensors[own].format or TILES
@@ -283,7 +261,7 @@ class _Decider:
 
     def _check_steering(self, module: Module) -> None:
         """Refuses layouts, pins and plans that are for other launches than these."""
-        count, replay = len(module.launches), self.planner.replay
+        count, replay = len(module.launches), self.context.replay
         tensors = dict.fromkeys(
             name for launch in module.launches for name in (launch.bound.values() if launch.labels else launch.bound)
         )

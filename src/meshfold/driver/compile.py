@@ -1,6 +1,7 @@
 """The ways in from Python. `compile_source` is the whole compiler: import, then plan and lower."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,12 +12,13 @@ from typing import Any
 from meshfold.driver import saving
 from meshfold.driver.compiled import Compiled
 from meshfold.driver.function import CompiledFunction
+from meshfold.driver.intercepting import intercepting
 from meshfold.driver.model import Model, ModelSource, OnnxFile
 from meshfold.driver.planner import Planner
 from meshfold.driver.running import execute
 from meshfold.driver.selection import selected
 from meshfold.driver.settings import FLAGS, YIELDING, PathLike, Settings
-from meshfold.driver.sources import Source, intercepting, open_function
+from meshfold.driver.sources import Source, open_function
 from meshfold.dtypes import Array
 from meshfold.errors import Error, missing_extra
 from meshfold.frontends.launching import Variants, no_variants
@@ -24,6 +26,9 @@ from meshfold.ir.module import Launch
 from meshfold.ir.tile import Kernel
 from meshfold.search.result import PlannedLaunch
 from meshfold.support.files import read_text
+
+_STABLEHLO = re.compile(r"^[^/\n]*\bstablehlo\.", re.MULTILINE)
+"""One of its operations, outside a comment. KTIR's files have the same suffix."""
 
 
 def compile(source: PathLike | Callable[..., Any], /, *args: Any, target: PathLike, **keywords: Any) -> Compiled:
@@ -61,7 +66,7 @@ def open_source(source: Any) -> Source | ModelSource:
         with missing_extra("torch", "reading PyTorch's models"):
             from meshfold.driver.torch_module import TorchModule
         return TorchModule(source)
-    if _is_jitted(source) or (suffix == ".mlir" and "stablehlo." in read_text(Path(source))):
+    if _is_jitted(source) or (suffix == ".mlir" and _STABLEHLO.search(read_text(Path(source)))):
         with missing_extra("jax", "reading StableHLO"):
             from meshfold.driver.stablehlo import JaxFunction, StableHloFile
         return StableHloFile(source) if suffix else JaxFunction(source)
@@ -96,7 +101,8 @@ def compile_source(source: Source | ModelSource, arguments: Mapping[str, Any], p
     # A front end makes a Module: tensors, and launches of kernels on them. Each launch gets a Plan, which is lowered
     # to a Program, and timed.
     planned = source.planned(arguments, planner)
-    for name in planned.module.dims.keys() - planned.module.sources_of_lengths.keys():
+    if unchosen := planned.module.dims.keys() - planned.module.sources_of_lengths.keys():
+        name = min(unchosen)
         raise Error(f"no argument of {source.name} has a dimension that is just {name}, so no call could choose it.")
     # A model is run from its Module. A function is called again, and its launches are caught.
     if isinstance(source, ModelSource):
@@ -108,6 +114,10 @@ def compile_source(source: Source | ModelSource, arguments: Mapping[str, Any], p
 def on(target: PathLike, **steering: Any) -> Iterator[Sequence[PlannedLaunch]]:
     """Plans and runs every kernel that is launched within. Gives the list of those launches."""
     planner = Planner(target, Settings.of(steering, "keyword", "mf.on"))
+    if planner.settings.storage or planner.settings.winograd or planner.parts_pins:
+        raise Error(
+            "storage, winograd and parts are for whole models, and mf.on sees one launch at a time. Use mf.compile."
+        )
     launches: list[PlannedLaunch] = []
 
     def launcher(kernel: Kernel, tensors: Mapping[str, Array], variants: Variants = no_variants) -> None:

@@ -1,7 +1,6 @@
 """A Compiled: what can be done with a source once it is planned."""
 
 import html
-import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,10 +12,7 @@ from meshfold.backends.output import write_files
 from meshfold.driver import emitting
 from meshfold.driver.running import Execute
 from meshfold.driver.settings import PathLike
-from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error
-from meshfold.frontends.launching import describe, is_tensor
-from meshfold.ir.lengths import Lengths, sizes_at
 from meshfold.ir.module import Module
 from meshfold.machine.silicon import silicon_of
 from meshfold.plan import file
@@ -61,7 +57,12 @@ class Compiled(ABC):
 
     def __str__(self) -> str:
         rows = words.emission_rows(self._backend.name, self._obstacles, emitting.warnings(self._planned))
-        return "\n".join([self._describe(), *words.aligned(rows)])
+        lines = [self._describe(), *words.aligned(rows)]
+        if self._backend.writes_host_code and emitting.has_unchecked_host(self._planned):
+            lines += words.aligned(
+                [("", "the tensors are large, so only emit checks that the host does no more than launch")]
+            )
+        return "\n".join(lines)
 
     def save_plan(self, path: PathLike) -> None:
         write_atomically(Path(path), file.to_json(self._planned.plans))
@@ -144,29 +145,3 @@ class Compiled(ABC):
         from meshfold.report.page import render
 
         return render(self._longest, self._labels)
-
-
-def lengths_in(module: Module, arguments: Mapping[str, Any]) -> Lengths:
-    """Those that the shapes of a call's arguments choose."""
-    lengths = {}
-    for name, (key, dimension) in module.sources_of_lengths.items():
-        given = arguments.get(key)
-        if not is_tensor(given) or len(given.shape) != len(module.parameters[key].shape):  # type: ignore[union-attr]
-            check_argument(key, given, module.parameters[key])
-        lengths[name] = int(arguments[key].shape[dimension])
-    module.check_lengths(lengths)
-    return lengths
-
-
-def check_argument(name: str, given: Any, declared: Any, lengths: Lengths | None = None) -> None:
-    if lengths and isinstance(declared, Tensor):
-        declared = Tensor(sizes_at(declared.sizes, lengths), declared.dtype)
-    if isinstance(given, Tensor):
-        raise Error(f"{name} is an mf.Tensor, which has no data. Pass an array.")
-    if is_tensor(given):
-        given = describe(given)
-        if isinstance(declared, Tensor) and isinstance(declared.dtype, BlockFloat) and given.dtype.is_float:
-            given = Tensor(given.shape, declared.dtype)
-    if given != declared and repr(given) != repr(declared):  # NaN is unequal to itself.
-        shown = reprlib.repr(given) if isinstance(given, list | tuple) else given
-        raise Error(f"{name} is {shown}, but this was compiled for {declared}. Compile it again.")

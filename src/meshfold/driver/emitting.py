@@ -1,10 +1,7 @@
 """Puts a planned Module to a back end: to learn what stands in the way, or to get its files."""
 
-import io
 from collections.abc import Callable, Hashable
 from typing import Any
-
-import numpy as np
 
 from meshfold.backends import Backend
 from meshfold.backends.request import Item, Request, Version
@@ -14,6 +11,7 @@ from meshfold.lowering.pipeline import lower
 from meshfold.report.words import amount, describe_plan
 from meshfold.search.module import PlannedModule
 from meshfold.search.result import PlannedLaunch
+from meshfold.support.archives import npz_bytes
 
 _MOST_BYTES_OBSERVED = 1 << 28
 """Seeing what a host function does fills all its tensors. Past this size, only `emit` does that."""
@@ -33,9 +31,15 @@ def warnings(planned: PlannedModule) -> list[str]:
 
 
 def obstacles(backend: Backend, planned: PlannedModule, standalone: Callable[[], Module]) -> list[str]:
-    """Every reason for which `emit` would refuse, each with its source line."""
+    """What the back end would refuse in the launches and the host, each with its source line."""
+    if planned.on_mesh and not backend.has_collectives:
+        return _prepare(backend, planned.on_mesh.interleaved(), None, top=1)[1]
+    return _prepare(backend, planned, None if has_unchecked_host(planned) else standalone, top=1)[1]
+
+
+def has_unchecked_host(planned: PlannedModule) -> bool:
     nbytes = sum(tensor.dtype.nbytes(tensor.size) for tensor in planned.module.tensors.values())
-    return _prepare(backend, planned, standalone if nbytes <= _MOST_BYTES_OBSERVED else None, top=1)[1]
+    return planned.module.is_hosted and nbytes > _MOST_BYTES_OBSERVED
 
 
 def emit(
@@ -60,8 +64,6 @@ def _prepare(
     backend: Backend, planned: PlannedModule, standalone: Callable[[], Module] | None, top: int
 ) -> tuple[Request, list[str]]:
     found, module = warnings(planned), planned.module
-    if planned.on_mesh and not backend.has_collectives:
-        return _prepare(backend, planned.on_mesh.interleaved(), None, top)
     if standalone and backend.writes_host_code and not found:
         try:
             module = standalone()
@@ -101,5 +103,4 @@ def _weights(module: Module) -> dict[str, bytes]:
     for name, variable in module.variables.items():
         if variable.value:
             arrays[name] = variable.value().astype(variable.tensor.dtype.working).reshape(variable.tensor.shape)
-    np.savez(archive := io.BytesIO(), **arrays)
-    return {"weights.npz": archive.getvalue()} if arrays else {}
+    return {"weights.npz": npz_bytes(arrays)} if arrays else {}

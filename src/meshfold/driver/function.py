@@ -1,5 +1,6 @@
 """A compiled function. A call runs the function again, and each kernel that it launches by its plan."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -7,10 +8,11 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from meshfold.driver import running
-from meshfold.driver.compiled import Compiled, check_argument, lengths_in
+from meshfold.driver.arguments import check_argument, described, holds_tensors, lengths_in
+from meshfold.driver.compiled import Compiled
 from meshfold.driver.plain_hosts import library_of_plain
 from meshfold.driver.running import Execute, Runner
-from meshfold.driver.sources import DslSource, Source, described
+from meshfold.driver.sources import DslSource, Source
 from meshfold.dtypes import Array, DType, Tensor
 from meshfold.errors import Error
 from meshfold.frontends.launching import Variants, as_array, as_torch, check_written, is_tensor, is_torch, no_variants
@@ -21,6 +23,7 @@ from meshfold.ir.tile import Kernel
 from meshfold.report import words
 from meshfold.report.mesh import mesh_rows
 from meshfold.search.module import PlannedModule
+from meshfold.search.result import PlannedLaunch
 from meshfold.support.forking import cached_property
 
 if TYPE_CHECKING:
@@ -84,17 +87,20 @@ class CompiledFunction(Compiled):
         arguments, lengths = self._checked(args, kwargs)
         if lengths or self._planned.on_mesh:
             return self._run_module(arguments, lengths, execute)
-        kernels = (launch.kernel for launch in self._planned.module.launches)
-        by_text = dict(zip(map(text_of, kernels), self._launches, strict=True))
+        by_text = defaultdict[str, list[PlannedLaunch]](list)
+        for launch, planned in zip(self._planned.module.launches, self._launches, strict=True):
+            by_text[text_of(launch.kernel)].append(planned)
 
         def launcher(kernel: Kernel, tensors: Mapping[str, Array], variants: Variants = no_variants) -> None:
-            if text_of(kernel) not in by_text:
+            if not (waiting := by_text[text_of(kernel)]):
                 raise Error(
                     f"{kernel.title.data} is launched with other shapes, strides or scalars than it was compiled for, "
                     "or with larger integers in its tables. "
                     "Compile it with these tensors, or use mf.on if its launches depend on data."
                 )
-            (execute or running.execute)(by_text[text_of(kernel)], tensors)
+            # Launches of one kernel may have different plans. The last serves any more that this call makes.
+            planned = waiting.pop(0) if len(waiting) > 1 else waiting[0]
+            (execute or running.execute)(planned, tensors)
 
         return self._source.call(arguments, self._declared, launcher)
 
@@ -119,9 +125,8 @@ class CompiledFunction(Compiled):
     def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Lengths]:
         """The arguments by name. One that is no tensor may be left out, and is then as it was compiled."""
         parameters = self._source.signature.parameters
-        positional = list(parameters)[: len(args)]
-        scalars = {name: x for name, x in self._declared.items() if not is_tensor(x) and name not in positional}
-        arguments = self._source.bind(args, scalars | dict(kwargs))
+        scalars = {name: x for name, x in self._declared.items() if not is_tensor(x) and not holds_tensors(x)}
+        arguments = self._source.bind(args, kwargs, scalars)
         lengths = lengths_in(self._interface, arguments)
         for name in dict.fromkeys([*self._declared, *arguments]):
             default = parameters[name].default

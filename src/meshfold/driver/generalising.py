@@ -32,8 +32,8 @@ from meshfold.ir.verdict import judge
 _PLACES = (0.97, 0.59, 0.83, 0.66, 0.74, 0.91)
 """Where the lengths that are tried lie, as parts of their maxima. In the upper half, rounding up gives one block."""
 _SHORT = (1, 2, 17, 32, 128)
-_MOST_COMPARED = 1 << 32
-"""Lanes of any one value, in a kernel whose values are compared."""
+_MOST_LANES_COMPARED, _MOST_ELEMENTS_COMPARED = 1 << 32, 1 << 23
+"""Of any one value, and of all the tensors, of a kernel whose values are compared. Either takes a few seconds."""
 _LARGEST_BLOCK = 1 << 12
 
 
@@ -213,7 +213,7 @@ def _require_same(what: str, versions: Sequence[object]) -> None:
 def _compare(module: Module, lengths: Lengths, module_at: Callable[[Lengths], Module]) -> None:
     """With what the host itself launches for these lengths, if that is quick to compute."""
     kernels = [with_lengths(launch.kernel, lengths) for launch in module.launches]
-    if not module.allows(lengths) or any(math.prod(kernel.extents.values()) > _MOST_COMPARED for kernel in kernels):
+    if not module.allows(lengths) or not all(map(_is_quick, kernels)):
         return
     own, at = module_at(lengths), " and ".join(f"{name} {length}" for name, length in lengths.items())
     fitted = replace(module, launches=[replace(x, kernel=k) for x, k in zip(module.launches, kernels, strict=True)])
@@ -235,6 +235,11 @@ def _compare(module: Module, lengths: Lengths, module_at: Callable[[Lengths], Mo
         tolerance = ours.tolerance.reshape(-1) + theirs.tolerance.reshape(-1)
         if not judge(ours.values.reshape(-1), theirs.values.reshape(-1), tolerance, i64).ok:
             raise _Unlike(f"at {at} the host computes something else")
+
+
+def _is_quick(kernel: Kernel) -> bool:
+    elements = sum(tensor.size for tensor in kernel.tensors.values())
+    return elements <= _MOST_ELEMENTS_COMPARED and math.prod(kernel.extents.values()) <= _MOST_LANES_COMPARED
 
 
 def _computed(module: Module, inputs: Mapping[str, Array], lengths: Lengths) -> list[Reference]:

@@ -4,6 +4,7 @@
 launches that only fill their outputs with more, and so learns whether it does anything else.
 """
 
+import hashlib
 import traceback
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -20,6 +21,8 @@ from meshfold.ir.storage import Strides
 from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel
 
+_NOISE_PERIOD = 1_000_003
+"""Repeating noise is far quicker than drawing it. With a prime period, no two rows are alike."""
 _UNSET = "If a kernel writes only part of it, make it with zeros."
 _REMEDY = "Emitted code only launches kernels, so do that in a kernel, or outside this function."
 
@@ -81,7 +84,7 @@ class Observer(Recorder):
         self.random = np.random.default_rng(0)
         self.arguments = {name: self._noise(x) if isinstance(x, Tensor) else x for name, x in declared.items()}
         super().__init__(recorded.name, recorded.parameters, self.arguments)
-        self.contents = {name: array.tobytes() for name, array in self.arrays.items()}
+        self.contents = {name: _digest(array) for name, array in self.arrays.items()}
         """As the caller or the last launch left each variable."""
 
     def launch(self, kernel: Kernel, tensors: Mapping[str, Array], variants: Variants = no_variants) -> None:
@@ -100,7 +103,7 @@ class Observer(Recorder):
             if own in kernel.outputs:
                 array[...] = self._noise(kernel.tensors[own])
         for name in self.launches[-1].bound.values():
-            self.contents[name] = self.arrays[name].tobytes()
+            self.contents[name] = _digest(self.arrays[name])
 
     def module(self, result: Any) -> Module:
         if len(self.launches) != len(self.recorded.launches):
@@ -121,7 +124,7 @@ class Observer(Recorder):
         known = self.arrays[name]
         if not _strides_in(known, array):
             raise Error(f"{place}: {role} sees the bytes of {name} as another type, or reaches past them. {_REMEDY}")
-        if known.tobytes() != self.contents[name]:
+        if _digest(known) != self.contents[name]:
             raise Error(f"{place}: {role} is changed on the host. {_REMEDY}")
         return True
 
@@ -131,7 +134,12 @@ class Observer(Recorder):
         return f"{file}:{callers[-1].lineno}" if callers else self.place
 
     def _noise(self, tensor: Tensor) -> Array:
-        return np.asarray(self.random.standard_normal(tensor.shape, np.float32) * 4).astype(tensor.dtype.numpy)
+        period = self.random.standard_normal(min(tensor.size, _NOISE_PERIOD), np.float32) * 4
+        return np.resize(period.astype(tensor.dtype.numpy), tensor.shape)
+
+
+def _digest(array: Array) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
 
 
 def _strides_in(whole: Array, array: Array) -> Strides | None:

@@ -23,7 +23,7 @@ from meshfold.driver.planner import Planner
 from meshfold.driver.running import Execute, Runner
 from meshfold.driver.saving import Generation
 from meshfold.driver.settings import PathLike
-from meshfold.dtypes import Array, Tensor, as_dtype, bf16, f16, f32
+from meshfold.dtypes import Array, as_dtype, bf16, f16, f32
 from meshfold.errors import Error, unknown
 from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.importers.hf_checkpoint import Checkpoint
@@ -52,9 +52,6 @@ class HuggingFaceModel(ModelSource):
 
     def takes(self, keyword: str) -> bool:
         return keyword in _ARGUMENTS
-
-    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
-        return {}
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if args:
@@ -103,7 +100,9 @@ class HuggingFaceModel(ModelSource):
             return _unpickled(stored, checkpoint)
         # A prompt's time is mostly that of reading the weights, so one plan serves all its lengths.
         planner = planner.by_chip()
-        planned = planner.plan_module(self.to_module(arguments, planner), splits_ranges=False)
+        with planner.show(f"tracing {self.name}"):
+            module = self.to_module(arguments, planner)
+        planned = planner.plan_module(module, splits_ranges=False)
         if uses_cache:
             with suppress(Error):
                 write_sealed(entry, _pickled(planned, checkpoint))
@@ -254,12 +253,13 @@ class LanguageModel(Compiled):
         weights, cache = (
             sum(x.dtype.nbytes(x.size) for x in module.having(role).values()) for role in (Role.WEIGHT, Role.STATE)
         )
-        most = f"{amount(self._planned.home_bytes())} at most" + " on each chip" * bool(module.whole)
+        most = f"{amount(self._planned.home_bytes())} at most{' on each chip' if module.whole else ''}"
+        sequences = f"each of {self._batch:,} sequences" if self._batch > 1 else "one sequence"
         rows = [
             ("prefill", f"{duration(self._seconds('prefill'))} for {self._prompt:,} tokens of one sequence"),
             (
                 "decode",
-                f"{duration(decode)} for one token of {self._batch:,}, with the cache of {self._context:,} full",
+                f"{duration(decode)} for a token of {sequences}, with the cache of {self._context:,} full",
             ),
             ("tokens/s", f"{1 / decode:,.1f} for each sequence, and {self._batch / decode:,.1f} in all"),
             ("sampling", f"{duration(self._seconds('sample'))} more for each token, unless it is greedy"),

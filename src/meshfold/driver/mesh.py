@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from meshfold.driver.across import Planning
+from meshfold.driver.context import Context
 from meshfold.dtypes import as_dtype
 from meshfold.errors import Error
 from meshfold.ir.module import Module
@@ -14,39 +14,33 @@ from meshfold.plan.plan import MeshPlan, Plan
 from meshfold.plan.precision import last_match
 from meshfold.plan.problem import Problem
 from meshfold.report.words import amount
-from meshfold.search.mesh.pins import PREFIX, pinned_plan
+from meshfold.search.mesh.pins import pinned_plan
 from meshfold.search.mesh.search import MeshSearch, Shared
-from meshfold.search.placements import EVERY_TENSOR
-
-
-def pins_of_mesh(pins: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in pins.items() if key.strip().startswith(PREFIX)}
 
 
 def asks_for_interleaving(machine: Machine, pins: Mapping[str, Any], replay: Sequence[Plan] | None) -> bool:
     """Whether a pin or a stored plan has decisions for the level of chips, whose tensors are dealt over them all."""
     level = machine.parent(machine.leaf)
-    is_pinned = any(level in key.split(".")[:-1] for key in pins if not key.strip().startswith(PREFIX))
+    is_pinned = any(level in key.split(".")[:-1] for key in pins)
     return is_pinned or any(level in plan.levels for plan in replay or ())
 
 
-def are_all_free(module: Module, layouts: Mapping[str, str]) -> bool:
+def are_all_free(module: Module, context: Context) -> bool:
     names = {name for launch in module.launches for name in launch.bound}
-    return all(layouts.get(name, layouts.get(EVERY_TENSOR, "")).strip().lower() == "free" for name in names)
+    return all(context.layout_of(name, "") == "free" for name in names)
 
 
-def shared_out(module: Module, mesh: Mesh, planner: Planning) -> Shared:
+def shared_out(module: Module, mesh: Mesh, context: Context) -> Shared:
     """Raises Error if the chips cannot hold it."""
-    stored = planner.replay[0].mesh if planner.replay else None
-    layouts = {name: planner.layouts.get(name, planner.layouts.get(EVERY_TENSOR, "dram")) for name in module.variables}
+    stored = context.replay[0].mesh if context.replay else None
     search = MeshSearch(
         mesh,
-        as_dtype(planner.options.accumulate),
-        lambda kernel, fidelity: Problem.of(kernel, mesh.chip, planner.options_with(fidelity)),
-        lambda whole, launch: last_match(planner.fidelities, whole.names_of(launch)),
-        given=stored or pinned_plan(pins_of_mesh(planner.settings.pin or {})),
+        as_dtype(context.options.accumulate),
+        lambda kernel, fidelity: Problem.of(kernel, mesh.chip, context.options_with(fidelity)),
+        lambda whole, launch: last_match(context.fidelities, whole.names_of(launch)),
+        given=stored or pinned_plan(context.mesh_pins),
         is_replay=bool(stored),
-        placed=[name for name, layout in layouts.items() if layout.strip().lower() not in ("dram", "free")],
+        placed=[name for name in module.variables if context.layout_of(name, "dram") not in ("dram", "free")],
     )
     shared = search.best(module)
     if shared.nbytes <= search.room:

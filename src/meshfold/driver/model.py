@@ -10,7 +10,8 @@ import numpy as np
 
 from meshfold.driver import saving
 from meshfold.driver.across import given_parts
-from meshfold.driver.compiled import Compiled, check_argument, lengths_in
+from meshfold.driver.arguments import by_name, check_argument, lengths_in
+from meshfold.driver.compiled import Compiled
 from meshfold.driver.planner import Planner
 from meshfold.driver.running import Execute, Runner
 from meshfold.driver.settings import PathLike
@@ -56,9 +57,10 @@ class Model(Compiled):
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], execute: Execute | None) -> Any:
         module = self._interface
-        given = dict(zip(module.parameters, args, strict=False))
-        given |= {name: value for name, value in kwargs.items() if name in module.parameters}
-        if len(args) > len(module.parameters) or given.keys() != module.parameters.keys():
+        # The keywords that it was compiled with may be passed again, and some of those name no input.
+        named = by_name(module.name, module.parameters, args, kwargs)
+        given = {name: value for name, value in named.items() if name in module.parameters}
+        if given.keys() != module.parameters.keys():
             names = ", ".join(given) or "nothing"
             raise Error(f"{module.name} takes {', '.join(module.parameters)}, and was given {names}.")
         results = self._results_for(given, execute)
@@ -77,7 +79,12 @@ class Model(Compiled):
     def _checked(self, name: str, value: Any, lengths: Lengths) -> Array:
         module = self._interface
         declared = module.parameters[name]
-        tensor = value if is_tensor(value) else np.asarray(value, declared.dtype.numpy)
+        try:
+            tensor = value if is_tensor(value) else np.asarray(value, declared.dtype.numpy)
+        except (TypeError, ValueError):
+            raise Error(
+                f"{name} is a {type(value).__name__}, and {module.name} takes {declared}. Pass an array."
+            ) from None
         check_argument(name, tensor, declared, lengths)
         if name in module.assumed and not np.array_equal(as_array(tensor), module.examples[name]):
             raise Error(f"{name} decides a shape, and is not what this was compiled for. Compile it again.")
@@ -116,9 +123,13 @@ class ModelSource(ABC):
     @abstractmethod
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]: ...
 
-    @abstractmethod
     def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
-        """Inputs whose shapes follow from the model. With each, a number that its integers may be drawn below."""
+        """Inputs that need not be given, each with a limit for its integers. Every table holds 0 and 1."""
+        return {name: (tensor, 2) for name, tensor in self.declared(arguments).items() if name not in arguments}
+
+    def declared(self, arguments: Mapping[str, Any]) -> Mapping[str, Tensor]:
+        """The inputs whose shapes follow from the model."""
+        return {}
 
     @abstractmethod
     def to_graph(self, graph: Graph, arguments: Mapping[str, Any]) -> None: ...
@@ -133,7 +144,9 @@ class ModelSource(ABC):
 
     def planned(self, arguments: Mapping[str, Any], planner: Planner) -> PlannedModule:
         planner = planner.by_chip()
-        return planner.plan_module(self.to_module(arguments, planner))
+        with planner.show(f"tracing {self.name}"):
+            module = self.to_module(arguments, planner)
+        return planner.plan_module(module)
 
     def compiled(self, planned: PlannedModule, arguments: Mapping[str, Any]) -> Compiled:
         return Model(planned)
@@ -141,12 +154,9 @@ class ModelSource(ABC):
     def sample(self, planned: PlannedModule, weights: dict[str, Array], arguments: Mapping[str, Any]) -> list[Array]:
         """The results by which storage types are judged, with these values in place of some weights'."""
         module = planned.module.interface
-        for name in (
-            name
-            for name in module.parameters
-            if not is_tensor(arguments.get(name)) or isinstance(arguments[name], Tensor)
-        ):
-            raise Error(f"storage auto measures errors on the inputs' values, and {name} has none. Pass an array.")
+        for name in module.parameters:
+            if not is_tensor(arguments.get(name)) or isinstance(arguments[name], Tensor):
+                raise Error(f"storage auto measures errors on the inputs' values, and {name} has none. Pass an array.")
         state = {name: x.value() for name, x in module.variables.items() if x.role is Role.STATE and x.value}
         given = {name: as_array(arguments[name]) for name in module.parameters}
         return Runner(planned, weights).run({name: array.copy() for name, array in (given | state).items()})
@@ -161,10 +171,7 @@ class OnnxFile(ModelSource):
         self.model = onnx_model.load(Path(path))
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        names = [each.name for each in self.importer.inputs_of(self.model)]
-        if len(args) > len(names):
-            raise Error(f"{self.place} takes {', '.join(names)}, and was given {len(args)} inputs.")
-        return dict(zip(names, args, strict=False)) | dict(kwargs)
+        return by_name(self.place, (each.name for each in self.importer.inputs_of(self.model)), args, kwargs)
 
     def takes(self, keyword: str) -> bool:
         return keyword in self.dimensions or any(each.name == keyword for each in self.importer.inputs_of(self.model))
@@ -175,10 +182,8 @@ class OnnxFile(ModelSource):
         inputs = self.importer.inputs_of(self.model)
         return {dim.dim_param for each in inputs for dim in each.type.tensor_type.shape.dim if dim.dim_param}
 
-    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
-        """Integers are drawn from 0 and 1, which every table holds."""
-        declared = self.importer.declare(self.model, arguments, self.place)
-        return {name: (tensor, 2) for name, tensor in declared.items() if name not in arguments}
+    def declared(self, arguments: Mapping[str, Any]) -> Mapping[str, Tensor]:
+        return self.importer.declare(self.model, arguments, self.place)
 
     def to_graph(self, graph: Graph, arguments: Mapping[str, Any]) -> None:
-        self.importer.to_graph(self.model, graph, self.importer.declare(self.model, arguments, self.place), arguments)
+        self.importer.to_graph(self.model, graph, self.declared(arguments), arguments)

@@ -1,36 +1,31 @@
 """Turns a user's settings into the steering of each launch, and plans those."""
 
 import itertools
-import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshfold.backends import usual_backend
 from meshfold.driver.across import Across, decide_across, layouts_in
+from meshfold.driver.context import Context
 from meshfold.driver.examples import known_integers, seen_by
-from meshfold.driver.mesh import asks_for_interleaving, pins_of_mesh, shared_out
-from meshfold.driver.settings import EVERYTHING, PathLike, Settings
+from meshfold.driver.mesh import asks_for_interleaving, shared_out
+from meshfold.driver.settings import PathLike, Settings
 from meshfold.dtypes import Array
 from meshfold.errors import Error, Infeasible, NoRule, unknown
-from meshfold.ir.flow import Options
 from meshfold.ir.module import Launch, Module, Role
 from meshfold.ir.storage import Storage
 from meshfold.ir.text import likeness_of, text_of
 from meshfold.ir.tile import Kernel
-from meshfold.lowering.pipeline import within_buffer_limit
 from meshfold.machine.load import load_machine
 from meshfold.machine.machine import Machine
 from meshfold.machine.mesh import Mesh
-from meshfold.plan import file
 from meshfold.plan.memory import MemoryPlan, storage_in
-from meshfold.plan.pins import for_launch, pins_of_parts
+from meshfold.plan.pins import for_launch
 from meshfold.plan.plan import Placement, Plan
-from meshfold.plan.precision import Precision, last_match
+from meshfold.plan.precision import last_match
 from meshfold.plan.problem import Problem
 from meshfold.report import progress
 from meshfold.search.hints import hints_for
@@ -42,7 +37,6 @@ from meshfold.search.ranges import in_ranges
 from meshfold.search.result import PlannedLaunch
 from meshfold.search.side_by_side import side_by_side
 from meshfold.search.steering import Steering
-from meshfold.support.files import read_text
 
 
 class _Surroundings(NamedTuple):
@@ -53,7 +47,7 @@ class _Surroundings(NamedTuple):
     foreign_bytes: int = 0
 
 
-class Planner:
+class Planner(Context):
     """Plans the launches of one compilation. Equal kernels are planned once, and like ones searched once."""
 
     def __init__(
@@ -65,35 +59,11 @@ class Planner:
         hints: Sequence[Plan] = (),
     ) -> None:
         """With a `mesh`, it places tensors by chip, and plans for one of those. Searches start from any `hints`."""
-        self.hints = hints
-        self.target, self.settings, self.show, self.mesh = target, settings, show, mesh
-        if isinstance(target, Machine):
-            self.machine = target
-        else:
-            self.machine = mesh.chip if mesh else load_machine(target, settings.set)
-        if self.machine.is_native and settings.objective != "time":
-            raise Error(f"{self.machine.name} is timed, and its energy is not known. Leave out the objective.")
-        self.backend = usual_backend(self.machine)
-        self.options = Options(
-            settings.choices("fidelity").get(EVERYTHING, ""), settings.accumulate, settings.exp.lower()
-        )
-        self.fidelities = {key: name for key, name in settings.choices("fidelity").items() if key != EVERYTHING}
-        self.precision = Precision.of({} if settings.storage == "auto" else settings.choices("storage"))
-        self.replay = _plans_in(settings)
-        pins = settings.pin or {}
-        of_module = pins_of_parts(pins) | pins_of_mesh(pins)
-        self.pins: Mapping[str, Any] = {key: value for key, value in pins.items() if key not in of_module}
-        """Those that concern launches. `parts` and `mesh` leave them all free."""
-        self.layouts: Mapping[str, str] = (
-            {EVERY_TENSOR: settings.layout} if isinstance(settings.layout, str) else settings.layout or {}
-        )
+        machine = mesh.chip if mesh else target
+        super().__init__(machine if isinstance(machine, Machine) else load_machine(machine, settings.set), settings)
+        self.target, self.show, self.mesh, self.hints = target, show, mesh, hints
         self._by_text: dict[tuple[str, str, str], PlannedLaunch] = {}
         self._by_likeness: dict[tuple[str, str, str], PlannedLaunch] = {}
-
-    @property
-    def replays_release(self) -> bool:
-        """Whether the plans to replay are of release 0.1, which gave tensors no formats."""
-        return any(placement.format is None for plan in self.replay or () for placement in plan.tensors.values())
 
     def steered(self, **changes: Any) -> "Planner":
         """With other settings. Kernels that it has planned in the same way are not planned again."""
@@ -110,7 +80,7 @@ class Planner:
 
     @property
     def is_given_a_mesh_plan(self) -> bool:
-        return bool(pins_of_mesh(self.settings.pin or {}) or (self.replay and self.replay[0].mesh))
+        return bool(self.mesh_pins or (self.replay and self.replay[0].mesh))
 
     def plan_module(self, module: Module, splits_ranges: bool = True) -> PlannedModule:
         if not self.mesh or not self.mesh.sizes:
@@ -135,45 +105,45 @@ class Planner:
 
     def _plan_for_machine(self, module: Module, splits_ranges: bool) -> PlannedModule:
         module = in_ranges(module, self.machine) if splits_ranges and module.dims else module
-        across = decide_across(module, self)
-        module, placements = across.module, dict(across.placements)
+        with self.show("fitting the launches together"):
+            across = decide_across(module, self)
+        module = across.module
         seen = [storage_in(launch, across.storage, self.machine) for launch in module.launches]
         memory = plan_memory(module, across.storage, self._resident_bytes(across, seen))
         arounds = self._surroundings(across, seen, memory)
-        stakes, launches = stakes_in(module, self.machine, self.options, self.settings.tune), dict[int, PlannedLaunch]()
+        launches = self._plan_launches(across, seen, arounds)
+        with self.show("starting launches together"):
+            return self._side_by_side(PlannedModule(module, self.machine, memory, launches))
 
+    def _plan_launches(
+        self, across: Across, seen: Sequence[Mapping[str, Storage]], arounds: Sequence[_Surroundings]
+    ) -> tuple[PlannedLaunch, ...]:
+        module, placements = across.module, dict(across.placements)
+        stakes = stakes_in(module, self.machine, self.options, self.settings.tune)
+        integers = known_integers(module)
         # A weight is laid out for the launch whose time it counts for most, and the others take it as it lies.
-        free, integers = self._free_weights(module, seen), known_integers(module)
-        for number in most_starved_first(module, self.machine, self.options) if free else range(len(arounds)):
-            launch, steering = module.launches[number], self._steering_within(across, number, placements, free)
-            planned = self._plan_within(launch, replace(steering, stake=stakes[number]), arounds[number])
-            placements |= {name: planned.plan.tensors[own] for own, name in launch.bound.items() if name in free}
-            launches[number] = with_integers(planned, seen_by(launch, integers))
-        in_order = tuple(map(launches.__getitem__, sorted(launches)))
-        return self._side_by_side(PlannedModule(module, self.machine, memory, in_order))
+        free = self._free_weights(module, seen)
+        order = most_starved_first(module, self.machine, self.options) if free else range(len(arounds))
+
+        # Equal layers share a kernel, and only the first of them takes time.
+        unseen = {launch.kernel for launch in module.launches}
+        count, launches = len(unseen), dict[int, PlannedLaunch]()
+        with (self.show if count > 1 else progress.silent)(f"planning {count:,} kernels") as advance:
+            for number in order:
+                launch, steering = module.launches[number], self._steering_within(across, number, placements, free)
+                planned = self._plan_within(launch, replace(steering, stake=stakes[number]), arounds[number])
+                placements |= {name: planned.plan.tensors[own] for own, name in launch.bound.items() if name in free}
+                launches[number] = with_integers(planned, seen_by(launch, integers))
+                if launch.kernel in unseen:
+                    unseen.remove(launch.kernel)
+                    advance(1 / count)
+        return tuple(launches[number] for number in sorted(launches))
 
     def plan_launch(self, launch: Launch, number: int = 0, tensors: Mapping[str, Array] | None = None) -> PlannedLaunch:
         """A launch of no Module. The integers among `tensors` are what its lookups are timed on."""
         self._refuse_mesh_plan()
         around = _Surroundings({}, last_match(self.fidelities, [launch.kernel.title.data]))
         return with_integers(self._plan_once(launch, self._steering(number), around), tensors or {})
-
-    def options_with(self, fidelity: str) -> Options:
-        return replace(self.options, fidelity=fidelity or self.options.fidelity)
-
-    def problem_of(
-        self,
-        kernel: Kernel,
-        storage: Mapping[str, Storage] | None = None,
-        fidelity: str = "",
-        foreign_bytes: int = 0,
-        part: Machine | None = None,
-    ) -> Problem:
-        """For one `part` of a machine with several kinds of core: by default, the first."""
-        machine = part or self.machine.parts[0]
-        problem = Problem.of(kernel, machine, self.options_with(fidelity), self.backend.instructions)
-        problem = replace(problem, objective=self.settings.objective)
-        return within_buffer_limit(replace(problem, foreign_bytes=foreign_bytes, given_storage=storage or {}))
 
     def _side_by_side(self, planned: PlannedModule) -> PlannedModule:
         may_choose = self._is_unsteered and self.settings.tune and self.backend.starts_launches_together
@@ -215,7 +185,7 @@ class Planner:
         if not self._is_unsteered or not self.backend.writes_weights or len(self.machine.names) > 2:
             return set()
         streamed = streamed_weights(module, self.machine, self.options, seen)
-        return {name for name in streamed if self.layouts.get(name, self.layouts.get(EVERY_TENSOR, "free")) == "free"}
+        return {name for name in streamed if self.layout_of(name, "free") == "free"}
 
     def _steering(self, number: int) -> Steering:
         if self.replay is not None and number >= len(self.replay):
@@ -278,7 +248,7 @@ class Planner:
                     self.problem_of(kernel, *around, part), steering, lambda share: advance(share / len(choices))
                 )
                 launches.append(replace(planned, written=kernel))
-            except Error as refusal:
+            except Error as refusal:  # This variant may not suit the pins, the baseline or the kind of core.
                 refusals.append(refusal)
         if not launches:
             raise refusals[0]
@@ -288,7 +258,7 @@ class Planner:
         """The kinds of core that a launch may run on."""
         parts, layouts = self.machine.parts, steering.boundary.layouts
         local = {"l1", self.machine.memory(self.machine.leaf).name}
-        if self.machine.kinds and any(layout.strip().lower() in local for layout in layouts.values()):
+        if self.machine.kinds and any(layout in local for layout in layouts.values()):
             raise Error(
                 f"{self.machine.name} has several kinds of core, so no tensor can lie in theirs. Use dram or free."
             )
@@ -303,6 +273,8 @@ class Planner:
         self, problem: Problem, steering: Steering, advance: Callable[[float], None]
     ) -> PlannedLaunch:
         """The steps of an unrolled loop differ only in offsets and constants, and all take the first one's plan."""
+        if steering.replay and "dram" in self.layouts.values():
+            steering = replace(steering, replay=_with_usual_pages(steering.replay, problem, steering.boundary))
         key = (
             likeness_of(problem.kernel),
             repr(steering),
@@ -319,6 +291,13 @@ class Planner:
 
 def _interleaved(target: PathLike | Machine, settings: Settings, module: Module, splits_ranges: bool) -> PlannedModule:
     return Planner(target, settings).plan_module(module, splits_ranges)
+
+
+def _with_usual_pages(plan: Plan, problem: Problem, boundary: Boundary) -> Plan:
+    """`--layout NAME=dram` overrules a stored plan, whose pages may suit only the shapes that it was made for."""
+    layouts = boundary.layouts
+    asked = [name for name in problem.tensors if layouts.get(name, layouts.get(EVERY_TENSOR)) == "dram"]
+    return replace(plan, tensors={**plan.tensors, **{name: problem.default_placement(name) for name in asked}})
 
 
 def _replay_released(problem: Problem, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:
@@ -338,12 +317,6 @@ def _replay_released(problem: Problem, steering: Steering, advance: Callable[[fl
         if not problem.transfers.are_walked:
             raise
         return plan_kernel(replace(as_seen, legalizes=False), steering, advance)
-
-
-def _plans_in(settings: Settings) -> Sequence[Plan] | None:
-    if isinstance(settings.plan, str | os.PathLike):
-        return file.from_json(read_text(Path(settings.plan)), os.fspath(settings.plan))
-    return [settings.plan] if isinstance(settings.plan, Plan) else settings.plan
 
 
 def _variants(launch: Launch, steering: Steering) -> list[Kernel]:

@@ -25,12 +25,6 @@ class Flag(NamedTuple):
     metavar: str | None = None
 
 
-_KINDS: dict[str, tuple[type, ...]] = {
-    "text": (str,),
-    "keys": (Mapping,),
-    "choices": (str, Mapping),
-    "number": (float, int),
-}
 EVERYTHING = ""
 """The key of a choice that is given without one."""
 OBJECTIVES = ("time", "energy", "edp")
@@ -56,7 +50,7 @@ class Settings:
         None, "--layout", "layouts", "Place one tensor, or all if NAME= is left out.", "NAME=dram|l1|rows|free"
     )
     no_cache: bool = _setting(False, "--no-cache", "switch", "Neither read nor write cached plans.")
-    tune: bool = _setting(True, "--no-tune", "switch", "Take the model's best plan, and try no others.")
+    tune: bool = _setting(True, "--no-tune", "switch", "Take the plan with the best estimate, and simulate no others.")
     fidelity: str | Mapping[str, str] | None = _setting(
         None, "--fidelity", "choices", "The matrix unit's passes, such as HiFi2, for all or by a pattern.", "[KEY=]NAME"
     )
@@ -76,18 +70,16 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        for name, flag in FLAGS.items():
-            value, kinds = getattr(self, name), _KINDS.get(flag.kind, (object,))
-            if value is not None and not isinstance(value, kinds):
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            wanted = _wanted_instead(FLAGS[setting.name], value)
+            if wanted and not (value is None and setting.default is None):
                 raise Error(
-                    f"{name}= steers the planner, and takes a {kinds[0].__name__}, not {type(value).__name__}. "
+                    f"{setting.name}= steers the planner, and takes {wanted}, not this {type(value).__name__}. "
                     "If the source has an argument of that name, pass it by position."
                 )
-        if (
-            (self.storage == "auto") != (self.max_error is not None)
-            or not 0 < (self.max_error or 1) < math.inf
-            or self.max_error == 0
-        ):
+        has_budget = self.max_error is not None
+        if has_budget != (self.storage == "auto") or (self.max_error is not None and not 0 < self.max_error < math.inf):
             raise Error("storage auto and a positive max_error go together, as in --storage auto --max-error 0.01.")
         if self.objective not in OBJECTIVES:
             raise unknown("objective", self.objective, OBJECTIVES)
@@ -105,6 +97,24 @@ class Settings:
         for name in keywords.keys() - FLAGS.keys():
             raise unknown(what, name, [*others, *FLAGS], place)
         return Settings(**keywords)
+
+
+def _wanted_instead(flag: Flag, value: object) -> str:
+    """Nothing if the value is of the flag's kind. A plan is checked as it is read."""
+    has_names = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+    match flag.kind:
+        case "text" if not isinstance(value, str):
+            return "a str"
+        case "number" if not isinstance(value, float | int):
+            return "a float"
+        case "switch" if isinstance(value, str):
+            return "a bool"
+        case "keys" if not has_names:
+            return "a Mapping whose keys are str"
+        case "layouts" | "choices":
+            texts = [*value.keys(), *value.values()] if isinstance(value, Mapping) else [value]
+            return "" if all(isinstance(each, str) for each in texts) else "a str, or a Mapping of str to str"
+    return ""
 
 
 FLAGS: dict[str, Flag] = {setting.name: setting.metadata["flag"] for setting in fields(Settings)}

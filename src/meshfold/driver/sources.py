@@ -1,13 +1,10 @@
 """What a user can compile: a library kernel, a DSL kernel, a KTIR file, or a host function that launches kernels."""
 
-import importlib.util
 import inspect
 import os
-import sys
-import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,57 +13,31 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from meshfold.driver.arguments import described, holds_tensors, with_tensors
 from meshfold.driver.generalising import generalised
 from meshfold.driver.host import Observer, Recorder
+from meshfold.driver.intercepting import as_host_function, intercepting
+from meshfold.driver.loading import find_function, is_function, users_code
 from meshfold.driver.mesh import are_all_free
 from meshfold.driver.planner import Planner
 from meshfold.dtypes import BlockFloat, Tensor
-from meshfold.errors import Error, Fault, install_hint, unknown
+from meshfold.errors import Error, unknown
 from meshfold.frontends.dsl.function import KernelFunction, Traced
 from meshfold.frontends.dsl.values import TensorRef
 from meshfold.frontends.ktir import is_ktir
-from meshfold.frontends.launching import Launcher, as_array, as_torch, describe, is_tensor, is_torch, launching
+from meshfold.frontends.launching import Launcher, as_array, as_torch, is_tensor, is_torch
 from meshfold.ir.lengths import Length, varies
 from meshfold.ir.module import Launch, Module, View, variables_for
 from meshfold.library import KERNELS
+from meshfold.report.words import amount
 from meshfold.search.module import PlannedModule
 from meshfold.support.forking import cached_property
-from meshfold.support.importing import after_import
 
 if TYPE_CHECKING:
     from meshfold.frontends.ktir.function import KtirFunction
 
 MAX_RANK = 8
-_LANGUAGES = {"triton": "triton.intercept", "helion": "triton.helion", "tilelang": "tilelang.intercept"}
-"""For each package whose kernels are taken over, the module that does so."""
-_CALLED_DIRECTLY = {"helion": "helion", "tilelang": "tilelang", "tvm": "tilelang"}
-"""The language of a kernel that needs no host function, by the package of its type."""
-_EXTRAS = (*_LANGUAGES, "torch", "onnx", "jax")
-_PACKAGE = str(Path(__file__).parents[1])
-
-
-@contextmanager
-def intercepting(launcher: Launcher) -> Iterator[None]:
-    """Hands every kernel that is launched within to `launcher`."""
-    with launching(launcher), _taking_over():
-        yield
-
-
-@contextmanager
-def _taking_over() -> Iterator[None]:
-    """Each language's launches, from when it is imported."""
-    with ExitStack() as stack:
-        for language in _LANGUAGES:
-            stack.enter_context(after_import(language, partial(_intercept, language)))
-        yield
-
-
-def _intercept(language: str) -> None:
-    _front_end(language).intercept()
-
-
-def _front_end(language: str) -> ModuleType:
-    return importlib.import_module(f"meshfold.frontends.{_LANGUAGES[language]}")
+MAX_BYTES_WITH_LENGTHS = 1 << 31
 
 
 class Source(ABC):
@@ -87,15 +58,21 @@ class Source(ABC):
     def __deepcopy__(self, memo: object) -> "Source":
         return self
 
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """By the names of its parameters, as `defaults` are. Those stand in for what is left out."""
         parameters = self.signature.parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             for name in kwargs.keys() - parameters.keys():
                 raise unknown(f"argument of {self.name}", name, parameters)
         try:
-            bound = dict(self.signature.bind(*args, **kwargs).arguments)
+            call = self.signature.bind_partial(*args, **kwargs)
+            for name, value in (defaults or {}).items():
+                call.arguments.setdefault(name, value)
+            bound = dict(self.signature.bind(*call.args, **call.kwargs).arguments)
         except TypeError as error:
-            remedy = " Give it, as in -i NAME=64x64:bf16." * str(error).startswith("missing")
+            remedy = " Give it, as in -i NAME=64x64:bf16." if str(error).startswith("missing") else ""
             raise Error(f"{self.name}({', '.join(parameters)}): {error}.{remedy}") from None
         for name, value in bound.items():
             if isinstance(value, Length) and not self.takes_lengths:
@@ -112,8 +89,9 @@ class Source(ABC):
 
     def planned(self, arguments: Mapping[str, Any], planner: Planner) -> PlannedModule:
         """Tensors are placed by chip only if the user leaves them all free, or says how."""
-        module = self.to_module(arguments, planner)
-        is_asked = planner.is_given_a_mesh_plan or are_all_free(module, planner.layouts)
+        with planner.show(f"tracing {self.name}"):
+            module = self.to_module(arguments)
+        is_asked = planner.is_given_a_mesh_plan or are_all_free(module, planner)
         if is_asked and (by_chip := planner.by_chip()).mesh:
             with suppress(Error):  # Host code between launches would need whole tensors.
                 module, planner = self.standalone(module, described(arguments)), by_chip
@@ -124,7 +102,7 @@ class Source(ABC):
         return {}
 
     @abstractmethod
-    def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+    def to_module(self, arguments: Mapping[str, Any]) -> Module:
         """What a call launches. No kernel is run."""
 
     def standalone(self, module: Module, declared: Mapping[str, Any]) -> Module:
@@ -133,7 +111,7 @@ class Source(ABC):
 
     def call(self, arguments: Mapping[str, Any], declared: Mapping[str, Any], launcher: Launcher) -> Any:
         """`declared` has the arguments as they were compiled, which may be of types that NumPy lacks."""
-        given = {name: self._as_host_likes(value) for name, value in arguments.items()}
+        given = {name: with_tensors(self._as_host_likes, value) for name, value in arguments.items()}
         bound = inspect.BoundArguments(self.signature, given)  # type: ignore[arg-type, unused-ignore]
         with users_code(), intercepting(launcher):
             return self.function(*bound.args, **bound.kwargs)
@@ -168,7 +146,7 @@ class DslSource(Source):
     function: KernelFunction
     _traced: tuple[Mapping[str, Any], Traced] | None = None
 
-    def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+    def to_module(self, arguments: Mapping[str, Any]) -> Module:
         with users_code():
             traced = self.function.trace(arguments)
         kernel, parameters = traced.kernel, self._parameters(arguments)
@@ -204,7 +182,7 @@ class KtirSource(Source):
     def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
         return {} if varies(arguments.values()) else self.function.inputs(arguments)
 
-    def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+    def to_module(self, arguments: Mapping[str, Any]) -> Module:
         given = {name: value for name, value in self._parameters(arguments).items() if value is not None}
         if varies(given.values()):
             return replace(generalised(given, self._with_all_inputs, str(self.function.op.place)), parameters=given)
@@ -224,13 +202,14 @@ class KtirSource(Source):
 class HostSource(Source):
     """A plain function that launches Triton or DSL kernels."""
 
-    def to_module(self, arguments: Mapping[str, Any], planner: object = None) -> Module:
+    def to_module(self, arguments: Mapping[str, Any]) -> Module:
         if any(isinstance(value, Tensor) and varies(value.sizes) for value in arguments.values()):
+            self._check_observable(arguments)
             return generalised(
                 arguments, lambda fixed: self.standalone(self.to_module(fixed), described(fixed)), self.place
             )
         # An array that is passed twice stays one array.
-        copies = {id(value): _placeholder(name, value) for name, value in arguments.items()}
+        copies = {id(value): with_tensors(partial(_placeholder, name), value) for name, value in arguments.items()}
         placeholders = {
             name: _placeholder(name, value) if isinstance(value, Tensor) else copies[id(value)]
             for name, value in arguments.items()
@@ -245,8 +224,22 @@ class HostSource(Source):
     def standalone(self, module: Module, declared: Mapping[str, Any]) -> Module:
         if not module.is_hosted:
             return module
+        for name, value in declared.items():
+            if holds_tensors(value):
+                raise Error(
+                    f"{self.place}: {name} holds tensors. Give each a parameter of its own, as emitted code does."
+                )
         observer = Observer(module, declared, self.place)
         return observer.module(self.call(observer.arguments, declared, observer.launch))
+
+    def _check_observable(self, arguments: Mapping[str, Any]) -> None:
+        """To serve every length, it is run on real arrays of nearly the longest."""
+        nbytes = sum(x.dtype.nbytes(x.size) for x in arguments.values() if isinstance(x, Tensor))
+        if nbytes > MAX_BYTES_WITH_LENGTHS:
+            raise Error(
+                f"{self.place}: at its longest, {self.name} takes {amount(nbytes)}, and the limit for a host function "
+                f"with run-time lengths is {amount(MAX_BYTES_WITH_LENGTHS)}. Lower the maxima, or fix the sizes."
+            )
 
 
 def open_function(source: str | os.PathLike[str] | Callable[..., Any]) -> Source:
@@ -256,22 +249,13 @@ def open_function(source: str | os.PathLike[str] | Callable[..., Any]) -> Source
         origin = text if text in KERNELS else os.path.abspath(text)
         if ktir := _read_ktir(text):
             return KtirSource(ktir, origin)
-        function = _find(text)
-    else:
+        function = find_function(text)
+    elif is_function(source):
         function, origin = source, None
-    if _is_triton_kernel(function):
-        from meshfold.frontends.triton.intercept import refuse_bare_kernel
-
-        raise refuse_bare_kernel(function)
-    kind = type(function).__module__.removeprefix("meshfold.frontends.").partition(".")[0]
-    if language := _CALLED_DIRECTLY.get(kind):
-        function = _front_end(language).as_host_function(function)
+    else:
+        raise Error(f"the source must be a function, a model or a name, and not this {type(source).__name__}.")
+    function = as_host_function(function)
     return DslSource(function, origin) if isinstance(function, KernelFunction) else HostSource(function, origin)
-
-
-def described(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """With each tensor's shape and type in its place."""
-    return {name: describe(value) if is_tensor(value) else value for name, value in arguments.items()}
 
 
 def _placeholder(name: str, value: Any) -> Any:
@@ -280,8 +264,6 @@ def _placeholder(name: str, value: Any) -> Any:
         if isinstance(value.dtype, BlockFloat):
             raise Error(f"{name} is {value.dtype}, which a host function's arrays cannot hold. Pass bf16.")
         return np.zeros(value.shape, value.dtype.numpy)
-    if not is_tensor(value):
-        return value
     array = as_array(value)
     if array.size == 0 or min(array.strides, default=0) < 0:
         copy = array.copy()
@@ -292,27 +274,6 @@ def _placeholder(name: str, value: Any) -> Any:
     return as_torch(copy) if is_torch(value) else copy
 
 
-@contextmanager
-def users_code() -> Iterator[None]:
-    """An exception that the user's own code raises is refused input, not a fault of ours."""
-    try:
-        yield
-    except (Error, Fault):
-        raise
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        after_ours = frames[max(n for n, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)) + 1 :]
-        theirs = [frame for frame in after_ours if "-packages" not in frame.filename and frame.filename[0] != "<"]
-        if isinstance(error, SyntaxError):
-            raise Error(f"{error.filename}:{error.lineno}: {error.msg}.") from error
-        if not theirs:
-            raise
-        reason = f"{type(error).__name__}: {error}" if str(error) else f"{type(error).__name__} at `{theirs[-1].line}`"
-        if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-            reason += f". {install_hint(error.name)}"
-        raise Error(f"{theirs[-1].filename}:{theirs[-1].lineno}: {reason}") from error
-
-
 def _read_ktir(source: str) -> "KtirFunction | None":
     file, _, name = (source, "", "") if is_ktir(source) else source.rpartition(":")
     if not is_ktir(file):
@@ -320,40 +281,3 @@ def _read_ktir(source: str) -> "KtirFunction | None":
     from meshfold.frontends.ktir.function import read_ktir
 
     return read_ktir(Path(file), name)
-
-
-def _find(source: str) -> Callable[..., Any]:
-    if source in KERNELS:
-        return KERNELS[source]
-    file, _, name = source.rpartition(":") if not source.endswith(".py") else (source, "", "")
-    if not file.endswith(".py"):
-        raise Error(f"{unknown('kernel', source, KERNELS)} Or give a KTIR, ONNX or .pt2 file, or file.py:function.")
-    module = _import(Path(file))
-    own = [key for key, value in vars(module).items() if _is_function(value)]
-    if not name:
-        raise Error(f"{file}: name the function too, as in {file}:{own[-1] if own else 'function'}.")
-    if name not in own:
-        raise unknown("function", name, own, file)
-    function: Callable[..., Any] = getattr(module, name)
-    return function
-
-
-def _is_triton_kernel(value: object) -> bool:
-    return type(value).__module__.startswith("triton.runtime")
-
-
-def _is_function(value: object) -> bool:
-    is_prim_func = type(value).__name__ == "PrimFunc"
-    return _is_triton_kernel(value) or is_prim_func or (callable(value) and not isinstance(value, type))
-
-
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_meshfold_source_{path.stem}", path.resolve())
-    if not path.is_file() or not spec or not spec.loader:
-        raise Error(f"cannot read {path}: there is no such file.")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    with users_code(), _taking_over():  # It may compile a kernel as it is imported.
-        spec.loader.exec_module(module)
-    return module

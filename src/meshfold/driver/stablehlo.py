@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshfold.driver.compiled import check_argument
+from meshfold.driver.arguments import by_name, check_argument, described
+from meshfold.driver.loading import users_code
 from meshfold.driver.model import Model, ModelSource
 from meshfold.driver.running import Execute
 from meshfold.driver.settings import PathLike
-from meshfold.driver.sources import users_code
 from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error, unknown
 from meshfold.frontends.graph.graph import Graph
@@ -38,9 +38,7 @@ class StableHloFile(ModelSource):
         return keyword in self.inputs
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if len(args) > len(self.inputs):
-            raise Error(f"{self.place} takes {len(self.inputs)} inputs, and was given {len(args)}.")
-        given = dict(zip(self.inputs, args, strict=False)) | dict(kwargs)
+        given = by_name(self.place, self.inputs, args, kwargs)
         for name, value in given.items():
             if name not in self.inputs:
                 raise unknown("input", name, self.inputs, self.place)
@@ -48,9 +46,8 @@ class StableHloFile(ModelSource):
                 raise Error(f"{self.place}: {name} is {tensor}, but the module takes {self.inputs[name]}.")
         return given
 
-    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
-        """Integers are drawn from 0 and 1, which every table holds."""
-        return {name: (tensor, 2) for name, tensor in self.inputs.items() if name not in arguments}
+    def declared(self, arguments: Mapping[str, Any]) -> Mapping[str, Tensor]:
+        return self.inputs
 
     def to_graph(self, graph: Graph, arguments: Mapping[str, Any]) -> None:
         _import(self.module, graph, self.inputs, arguments)
@@ -78,9 +75,6 @@ class JaxFunction(ModelSource):
         leaves, self.taken = _leaves(self.name, self.signature, args, kwargs)
         return leaves
 
-    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
-        return {}
-
     def to_graph(self, graph: Graph, arguments: Mapping[str, Any]) -> None:
         inputs = {name: describe(value) for name, value in arguments.items() if is_tensor(value)}
         for name, tensor in inputs.items():
@@ -99,8 +93,7 @@ class JaxFunction(ModelSource):
         _import(lowered.compiler_ir("stablehlo"), graph, inputs, arguments)
 
     def compiled(self, planned: PlannedModule, arguments: Mapping[str, Any]) -> Model:
-        described = {name: describe(x) if is_tensor(x) else x for name, x in arguments.items()}
-        return JaxModel(planned, self.signature, described, self.returned)
+        return JaxModel(planned, self.signature, described(arguments), self.returned)
 
 
 class JaxModel(Model):

@@ -9,6 +9,7 @@ import hashlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -45,63 +46,79 @@ def backend(
 ) -> Callable[..., Any]:
     """`mode` asks Inductor for more or less effort. Ours is the `tune` option, so any mode is taken."""
     given = dict(options or {})
-    target, planned, freeze = given.pop("target", "cpu"), given.pop("planned", []), given.pop("freeze", None)
+    target, planned, freeze = given.pop("target", "cpu"), given.pop("planned", None), given.pop("freeze", None)
     settings = Settings.of(given, "option", "torch.compile", _OWN_OPTIONS)
-    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-    owned = [_is_owned(example, node) for example, node in zip(examples, placeholders, strict=True)]
-    freezing = _freezing(freeze, Planner(target, settings))
-    frozen = [isinstance(example, torch.nn.Parameter) and freezing is not _Freezing.NEVER for example in examples]
-    if Planner(target, settings).replays_release:
-        # Parameters and buffers were then all constants, and its plans are for the launches that this gives.
-        frozen, freezing = owned, _Freezing.CHECKED
     if settings.storage == "auto":
         raise Error("torch.compile cannot select storage types. Find them with mf.compile, and give them as `storage`.")
-    history, programs = History(placeholders, owned), list[_Program]()
-    # A stored plan is for the launches of fixed shapes.
-    can_vary = settings.plan is None
-    untraceable: set[object] = set()
+    return _Graph(module, examples, partial(Planner, target, settings), freeze, planned).run
 
-    def compile_for(arguments: Sequence[Any], varying: Varying) -> "_Program":
-        planner = Planner(target, settings).by_chip()
-        try:
-            return _Program(module, arguments, owned, frozen, freezing, planner, varying, history.sizes(arguments))
-        except (Error, Untraceable):
-            if varying is FIXED:
-                raise
-        return compile_for(arguments, FIXED)  # Whatever is wrong, fixed shapes are the most that can be done.
 
-    def program_for(arguments: Sequence[Any]) -> "tuple[_Program, Lengths] | None":
-        sizes = history.sizes(arguments)
-        for program in reversed(programs):
-            if (lengths := program.lengths_for(arguments, sizes)) is not None and not program.is_stale():
-                return program, lengths
-        if (key := _key(arguments, frozen, FIXED)) in untraceable:
-            return None
-        varying = history.varying(sizes) if can_vary else FIXED
-        try:
-            program = compile_for(arguments, varying if varying.names else FIXED)
-        except Untraceable as reason:
-            warnings.warn(f"meshfold leaves to PyTorch a graph that it cannot trace: {reason}", stacklevel=3)
-            untraceable.add(key)
-            return None
-        programs[:] = [*(each for each in programs if not program.replaces(each)), program][-_MOST_SHAPES:]
-        planned.extend(program.models.values())
-        return program, program.varying.lengths(sizes) or {}
+class _Graph:
+    """One of Dynamo's graphs, with a program for each range of shapes that it has lately been called with."""
 
-    def run(*given: Any) -> Any:
-        arguments = as_traced(module, given)
-        found, tensors = program_for(arguments), [x for x in arguments if torch.is_tensor(x)]
+    def __init__(
+        self,
+        module: Any,
+        examples: Sequence[Any],
+        new_planner: Callable[[], Planner],
+        freeze: bool | None,
+        planned: list[Model] | None,
+    ) -> None:
+        """`planned` is the user's list, if there is one."""
+        self.module, self.new_planner, self.planned = module, new_planner, planned
+        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        self.owned = [_is_owned(example, node) for example, node in zip(examples, placeholders, strict=True)]
+        planner = new_planner()
+        if planner.replays_release:
+            # Parameters and buffers were then all constants, and its plans are for the launches that this gives.
+            self.freezing, self.frozen = _Freezing.CHECKED, self.owned
+        else:
+            self.freezing = _freezing(freeze, planner)
+            self.frozen = [isinstance(x, torch.nn.Parameter) and self.freezing is not _Freezing.NEVER for x in examples]
+        self.can_vary = planner.replay is None
+        """A stored plan is for the launches of fixed shapes."""
+        self.history = History(placeholders, self.owned)
+        self.programs: list[_Program] = []
+        self.untraceable: set[object] = set()
+
+    def run(self, *given: Any) -> Any:
+        arguments = as_traced(self.module, given)
+        found, tensors = self._program_for(arguments), [x for x in arguments if torch.is_tensor(x)]
         if not found or any(x.is_meta for x in tensors):  # Those have only shapes to give.
-            return module(*given)
+            return self.module(*given)
         program, lengths = found
         if program.changes_shared_memory(tensors):
             warnings.warn("meshfold leaves to PyTorch a graph that changes an input which shares memory.", stacklevel=2)
-            return module(*given)
+            return self.module(*given)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             return _WithoutGradient.apply(partial(program, lengths), *tensors)
         return program(lengths, tensors)
 
-    return run
+    def _program_for(self, arguments: Sequence[Any]) -> "tuple[_Program, Lengths] | None":
+        sizes = self.history.sizes(arguments)
+        for program in reversed(self.programs):
+            lengths = program.lengths_for(arguments, sizes)
+            if lengths is not None and not program.is_stale():
+                return program, lengths
+        if (key := _key(arguments, self.frozen, FIXED)) in self.untraceable:
+            return None
+        try:
+            program = self._compile(arguments, self.history.varying(sizes) if self.can_vary else FIXED)
+        except Untraceable as reason:
+            warnings.warn(f"meshfold leaves to PyTorch a graph that it cannot trace: {reason}", stacklevel=3)
+            self.untraceable.add(key)
+            return None
+        kept = [each for each in self.programs if not program.replaces(each)]
+        self.programs = [*kept, program][-_MOST_SHAPES:]
+        if self.planned is not None:
+            self.planned.extend(program.models.values())
+        return program, program.varying.lengths(sizes) or {}
+
+    def _compile(self, arguments: Sequence[Any], varying: Varying) -> "_Program":
+        if varying.names:
+            with suppress(Error, Untraceable):  # Whatever refuses these lengths, fixed shapes may still do.
+                return _Program(self, arguments, varying)
+        return _Program(self, arguments, FIXED)
 
 
 def _freezing(freeze: bool | None, planner: Planner) -> _Freezing:
@@ -144,17 +161,9 @@ def _is_owned(example: Any, placeholder: Any) -> bool:
 class _Program:
     """A graph for some shapes: Models, and between them the operators that are left to PyTorch."""
 
-    def __init__(
-        self,
-        module: Any,
-        arguments: Sequence[Any],
-        owned: Sequence[bool],
-        frozen: Sequence[bool],
-        freezing: _Freezing,
-        planner: Planner,
-        varying: Varying,
-        sizes: Mapping[Place, int],
-    ) -> None:
+    def __init__(self, graph: _Graph, arguments: Sequence[Any], varying: Varying) -> None:
+        module, owned, frozen = graph.module, graph.owned, graph.frozen
+        planner, sizes = graph.new_planner().by_chip(), graph.history.sizes(arguments)
         self.frozen, self.key = frozen, _key(arguments, frozen, varying)
         self.symbols = symbols = Symbols(varying.capacities, varying.lengths(sizes))
         stand_ins = _stand_ins(arguments, varying, symbols)
@@ -172,7 +181,7 @@ class _Program:
         """Kept, so that no other tensor takes the address of one."""
         state = {x: arguments[places[x]] for x in self.inputs if owned[places[x]] and x not in self.weights}
         literals = {node: x for node, x in self.held.items() if torch.is_tensor(x)}
-        watched = literals | (self.weights if freezing is _Freezing.CHECKED else {})
+        watched = literals | (self.weights if graph.freezing is _Freezing.CHECKED else {})
         self.digests = [(x, _digest(x)) for x in watched.values()]
         names = [node.name for node in module.graph.nodes if node.op == "placeholder"]
         for node, place in places.items():

@@ -17,10 +17,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from meshfold.driver.compiled import check_argument, lengths_in
+from meshfold.driver.arguments import check_argument, described, lengths_in
 from meshfold.driver.model import Model, ModelSource
 from meshfold.driver.running import Execute
-from meshfold.driver.sources import described
 from meshfold.dtypes import Tensor
 from meshfold.errors import Error
 from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
@@ -54,10 +53,9 @@ class TorchModule(ModelSource):
             return examples | dict(kwargs)
         return dict(zip(examples, _leaves(self.program.call_spec.in_spec, args, kwargs, self.name), strict=True))
 
-    def omitted(self, arguments: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
-        """Integers are drawn from 0 and 1, which every table holds."""
+    def declared(self, arguments: Mapping[str, Any]) -> Mapping[str, Tensor]:
         examples = _examples(self.program) if self.program else {}
-        return {name: (x, 2) for name, x in examples.items() if isinstance(x, Tensor) and name not in arguments}
+        return {name: x for name, x in examples.items() if isinstance(x, Tensor)}
 
     def takes(self, keyword: str) -> bool:
         return keyword in (
@@ -183,18 +181,17 @@ def _check_ranges(program: Any, arguments: Mapping[str, Any], model: str) -> Non
                 continue
             symbol = wanted.node.expr
             allowed, place = program.range_constraints.get(symbol), f"{placeholder.name} is {describe(given)}"
-            # PyTorch takes sizes to be at least 2 while it traces, and lets 0 and 1 pass afterwards.
-            if (
-                allowed is not None
-                and not (allowed.lower if allowed.lower > 2 else 0)
-                <= getattr(size, "min", size)
-                <= capacity(size)
-                <= allowed.upper
-            ):
+            if allowed is not None and not _is_within(size, allowed):
                 span = f"{allowed.lower} to {allowed.upper}".replace("to int_oo", "or more")
                 raise Error(f"{place}, but {model} was exported for {span} in place of {size}. {_IN_RANGE}")
             if sizes.setdefault(symbol, size) != size:
                 raise Error(f"{place}, but {model} needs {sizes[symbol]} in place of {size}, as in an earlier input.")
+
+
+def _is_within(size: Any, allowed: Any) -> bool:
+    # PyTorch takes sizes to be at least 2 while it traces, and lets 0 and 1 pass afterwards.
+    least = allowed.lower if allowed.lower > 2 else 0
+    return bool(least <= getattr(size, "min", size) and capacity(size) <= allowed.upper)
 
 
 def _leaves(structure: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], model: str) -> list[Any]:

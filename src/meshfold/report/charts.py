@@ -40,6 +40,7 @@ class Scale:
 
 def short(value: float, unit: str = "") -> str:
     """With a metric prefix."""
+    value = float(f"{value:.3g}")
     power = min(max(math.floor(math.log10(abs(value)) / 3), -4), 5) if value else 0
     return f"{value / 1000.0**power:.3g}{' ' * bool(unit)}{'pnµm kMGTP'[power + 4].strip()}{unit}"
 

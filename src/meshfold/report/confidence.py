@@ -1,7 +1,7 @@
 """What a time should be read with: what was assumed, and what has not been checked against silicon."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from meshfold.ir import tile
 from meshfold.ir.attributes import place_of
@@ -17,20 +17,25 @@ _WORTH_EXPLAINING = 1 / 4
 """Of the time of all the launches."""
 
 
-def caveats(launches: Sequence[PlannedLaunch], collective_cycles: int = 0) -> Iterator[tuple[str, str]]:
-    """Labels and texts, for launches on one machine."""
+def caveats(
+    launches: Sequence[PlannedLaunch], collective_cycles: int = 0, names: Mapping[int, str] | None = None
+) -> Iterator[tuple[str, str]]:
+    """Labels and texts, for launches on one machine. `names` has what to call each launch, by its `id`."""
     machine, notes = launches[0].problem.machine, dict[str, None]()
     if not machine.is_native:
         total, counts = sum(launch.timing.cycles for launch in launches), Counter(map(id, launches))
         for launch in {id(launch): launch for launch in launches}.values():
             matters = launch.timing.cycles * counts[id(launch)] >= total * _WORTH_EXPLAINING
-            notes |= dict.fromkeys(_notes(launch, matters))
+            subject = f"in {names[id(launch)]}, " if names else ""
+            notes |= dict.fromkeys(subject + note for note in _notes(launch, matters))
         yield from (("note", note) for note in notes)
         accuracy = accuracy_of(launches, collective_cycles)
         if known := [f"{name} {errors[0]:.0%} ({errors[1]:.0%})" for name, errors in accuracy.items() if errors]:
-            yield "error", f"against silicon, median (90th percentile): {', '.join(known)}"
+            yield "accuracy", f"error against silicon, median (90th percentile): {', '.join(known)}"
         unchecked = [str(name) for name in accuracy if name not in (*machine.header.calibrated, *machine.header.errors)]
-        if unchecked := unchecked + ["tensors that are interleaved over chips"] * bool(Mesh.of(machine)):
+        if Mesh.of(machine):
+            unchecked.append("tensors that are interleaved over chips")
+        if unchecked:
             yield "caution", f"not calibrated against silicon: {', '.join(unchecked)}"
     for parts in sorted({launch.sampled_parts for launch in launches} - {1}):
         yield "note", f"a launch is huge, so its time is that of one of {parts:,} equal parts, multiplied"

@@ -26,6 +26,7 @@ def describe_layers(planned: PlannedModule) -> str:
         ("layer", "count", "operators", "kernel", "axes", "time", "share", "of bound", "bottleneck", "traffic")
     ]
     rows += [_row(group[0][0].labels, group[0][1], len(group), total.seconds) for group in alike.values()]
+    names = {id(each): row[0] for row, group in zip(rows[1:], alike.values(), strict=True) for _, each in group}
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     summary = [
         *timing_rows(total, machine),
@@ -44,7 +45,7 @@ def describe_layers(planned: PlannedModule) -> str:
         f"{name} on {machine.name}: {len(launches)} launches of {len({id(x) for x in launches})} kernels",
         *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
         "",
-        *aligned([*summary, *mesh_rows(planned), *caveats(launches, total.collective_cycles)]),
+        *aligned([*summary, *mesh_rows(planned), *caveats(launches, total.collective_cycles, names)]),
     ]
     return "\n".join(lines)
 

@@ -110,7 +110,7 @@ def _roofline(launch: PlannedLaunch, with_baseline: bool) -> dict[str, Any] | No
     ]
     # A baseline may take many times the plan's own events, and on several chips that is minutes.
     for baseline in ("ttnn", "naive") if with_baseline and not Mesh.of(machine) else ():
-        with suppress(Error):
+        with suppress(Error):  # It may have no rule for this kernel, or not fit.
             trace = time_plan(problem, BASELINES[baseline](problem, Boundary())).trace
             points.append(point(f"{baseline} baseline", trace.dram_bytes, trace.cycles))
             break

@@ -23,7 +23,8 @@ def trace_json(planned: PlannedModule, labels: Sequence[str]) -> str:
     def after_collectives(number: int, start: int) -> int:
         for each in planned.module.collectives_after.get(number, ()):
             end = start + round(planned.cycles_of(each) / planned.machine.header.clock_ghz)
-            events.append(_slice(each.kind, 1, 1, start, start := end))
+            events.append(_slice(each.kind, 1, 1, start, end))
+            start = end
         return start
 
     start = after_collectives(-1, 0)
@@ -37,7 +38,8 @@ def trace_json(planned: PlannedModule, labels: Sequence[str]) -> str:
             launch.program, machine, launch.problem.integers, max(_MOST_INSTANCES // len(launches), 1)
         )
         scale, is_complete = 1 / machine.header.clock_ghz, is_complete and recording.is_complete
-        events.append(_slice(label, 1, 1, start, end := start + round(launch.timing.cycles * scale)))
+        end = start + round(launch.timing.cycles * scale)
+        events.append(_slice(label, 1, 1, start, end))
         for (kind, number), spans in recording.spans.items():
             level, _, engine = kind.partition(".")
             if (place := Instances(machine).label(level, number)) not in processes:
@@ -51,7 +53,8 @@ def trace_json(planned: PlannedModule, labels: Sequence[str]) -> str:
                     events.append(_slice(CAUSES[cause].name, processes[place], threads[kind, number], first, last))
         start = after_collectives(place_in_order, end)
     remark = "simulated" + ("" if is_complete else f"; each launch is cut off after {MOST_SPANS:,} slices")
-    remark += "; launches that start together are shown in turn" * any(launch.together for launch in launches)
+    if any(launch.together for launch in launches):
+        remark += "; launches that start together are shown in turn"
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"method": remark}})
 
 

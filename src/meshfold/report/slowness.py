@@ -61,7 +61,7 @@ def _dear_lines(launch: PlannedLaunch, tiling: Tiling, is_slow: bool) -> Iterato
     by_lane = dict.fromkeys(map(place_of, scalar))
     shares = _shares_of_time(launch, tiling) if by_lane or is_slow else Counter()
     for place in by_lane:
-        cost = f": about {shares[place]:.0%} of its launch's time" * (shares[place] >= _NOTICEABLE)
+        cost = f": about {shares[place]:.0%} of its launch's time" if shares[place] >= _NOTICEABLE else ""
         yield f"{place} is computed lane by lane, as no unit can do it, which is slow{cost}"
     for place, share in shares.most_common(_MOST_LINES) if is_slow else ():
         if share >= _NOTICEABLE and place not in by_lane:

@@ -40,14 +40,19 @@ _LIMITS = {
 
 
 def amount(nbytes: float) -> str:
-    unit, name = next(
-        pair for pair in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")) if nbytes >= pair[0] or pair[0] == 1
-    )
-    return f"{nbytes / unit:.4g} {name}"
+    return _in_best_unit(nbytes, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"), 1024)
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e3:.4g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.4g} us"
+    return _in_best_unit(seconds * 1e6, ("us", "ms", "s"), 1000)
+
+
+def _in_best_unit(value: float, units: Sequence[str], ratio: int) -> str:
+    """To four figures. `value` is in the first unit."""
+    rounded = float(f"{value:.4g}")
+    if rounded >= ratio and units[1:]:
+        return _in_best_unit(value / ratio, units[1:], ratio)
+    return f"{rounded:g} {units[0]}"
 
 
 def aligned(rows: Iterable[Row]) -> list[str]:
@@ -115,29 +120,29 @@ def _level(nest: Nest, name: str, program: Program) -> Iterator[Row]:
     for access in level.moves:
         yield access, describe_move(nest, name, nest.problem.accesses[access])
     if name in nest.machine.staged and not nest.machine.is_native:
-        memory, buffers = nest.machine.memory(name), [b for b in program.buffers.values() if b.level == name]
-        used = max(buffer.address + buffer.nbytes for buffer in buffers) - memory.reserved
-        parts = [
-            f"{buffer.name} {amount(buffer.nbytes)}"
-            for buffer in buffers
-            if buffer.queue and buffer.nbytes and not buffer.shard
-        ]
-        scratch = overlays(buffer for buffer in buffers if not buffer.queue)
-        if working := sum(max(buffer.nbytes for buffer in place) for place in scratch.values()):
-            parts.append(f"working values {amount(working)}")
-        if (
-            tensors := min((b.address for b in buffers if not b.shard), default=memory.reserved + used)
-            - memory.reserved
-        ) >= memory.alignment:
-            parts.append(f"tensors {amount(tensors)}")
-        yield "scratchpad", f"{amount(used)} of {amount(memory.usable)} of {memory.name}: {', '.join(parts)}"
+        yield "scratchpad", _describe_scratchpad(nest.machine, name, program)
+
+
+def _describe_scratchpad(machine: Machine, level: str, program: Program) -> str:
+    memory, buffers = machine.memory(level), [each for each in program.buffers.values() if each.level == level]
+    end = max(buffer.address + buffer.nbytes for buffer in buffers)
+    own = [buffer for buffer in buffers if not buffer.shard]
+    parts = [f"{buffer.name} {amount(buffer.nbytes)}" for buffer in own if buffer.queue and buffer.nbytes]
+    scratch = overlays(buffer for buffer in buffers if not buffer.queue)
+    if working := sum(max(buffer.nbytes for buffer in place) for place in scratch.values()):
+        parts.append(f"working values {amount(working)}")
+    # Resident tensors lie below the launch's own buffers.
+    tensors = min((buffer.address for buffer in own), default=end) - memory.reserved
+    if tensors >= memory.alignment:
+        parts.append(f"tensors {amount(tensors)}")
+    return f"{amount(end - memory.reserved)} of {amount(memory.usable)} of {memory.name}: {', '.join(parts)}"
 
 
 def describe_move(nest: Nest, level: str, access: NamedAccess) -> str:
     move, grid, machine = nest.levels[level].moves[access.name], nest.grids[level], nest.machine
     held = f"; kept across {move.hold}" if move.hold else ""
     if machine.is_native:
-        return _PACKS[move.pack] + held * (move.pack == "always")
+        return _PACKS[move.pack] + (held if move.pack == "always" else "")
     network = list(machine.levels[machine.parent(level)].networks)[machine.network_index(level, move.mover)]
     steps = []
     for mode, dimensions in nest.stages(access, level):
@@ -153,7 +158,7 @@ def describe_move(nest: Nest, level: str, access: NamedAccess) -> str:
         action = f"{_FETCHERS[move.fetcher]} reads it and {', then each '.join(steps)}"
     if lies_in_place(nest, access, nest.plan.tensors[access.access.tensor]):
         return f"each {level} computes on its own shard, in place"
-    timing = "; read ahead" * move.ahead + "; written during the next wave" * move.behind
+    timing = "; read ahead" if move.ahead else "; written during the next wave" if move.behind else ""
     return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{timing}"
 
 
@@ -163,9 +168,9 @@ def bottleneck(launch: PlannedLaunch) -> str:
 
 def timing_rows(timing: Timing, machine: Machine) -> Iterator[Row]:
     yield timing.method, f"{timing.cycles:,} cycles, {duration(timing.seconds)}"
-    yield "lower bound", f"{timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of that"
+    yield "lower bound", f"{timing.bound_cycles:,} cycles, {timing.bound_cycles / timing.cycles:.0%} of the time"
     moved = f"{amount(timing.dram_bytes)} to and from {machine.memory(machine.home).name}"
-    yield "traffic", "at least " * machine.is_native + moved
+    yield "traffic", f"at least {moved}" if machine.is_native else moved
     yield from estimate_rows(timing, machine)
 
 
@@ -175,13 +180,17 @@ def describe_range(when: Expr) -> str:
         return ""
     ((name, most),) = when.dims.items()
 
-    def holds_up_to(test: Expr, wanted: bool) -> int:
-        return bisect(
-            range(1, most + 1), False, key=lambda length: bool(test.with_dims({name: length}).const) != wanted
-        )
+    def holds(test: Expr, length: int) -> bool:
+        return bool(test.with_dims({name: length}).const)
 
-    ends = {bool(test.at({})): holds_up_to(test, not test.at({})) for test in when.conjuncts()}
-    return f"For {name} from {ends.get(True, 0) + 1:,} to {ends.get(False, most):,}, timed at the last:\n"
+    # Each test changes once: a lower limit holds from some length on, and an upper one up to some length.
+    first, last, lengths = 1, most, range(1, most + 1)
+    for test in when.conjuncts():
+        if holds(test, most):
+            first = 1 + bisect(lengths, False, key=lambda length: holds(test, length))
+        else:
+            last = bisect(lengths, False, key=lambda length: not holds(test, length))
+    return f"For {name} from {first:,} to {last:,}, timed at the last:\n"
 
 
 def describe_launch(launch: PlannedLaunch) -> str:
@@ -192,7 +201,7 @@ def describe_launch(launch: PlannedLaunch) -> str:
         *caveats([launch]),
     ]
     for number, rival in enumerate(runners_up(launch)[:_RUNNERS_UP]):
-        why = f", held back by {rival.limit}" * bool(rival.limit)
+        why = f", held back by {rival.limit}" if rival.limit else ""
         rows.append(("" if number else "runners-up", f"{rival.difference}{why}: {rival.changes}"))
     return "\n".join([describe_plan(launch.problem, launch.plan, launch.program), "", *aligned(rows)])
 

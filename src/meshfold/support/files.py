@@ -4,8 +4,9 @@ import hashlib
 import os
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 
@@ -14,9 +15,10 @@ from meshfold.errors import Error
 MAX_TEXT_BYTES = 16 << 20
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, stream: BinaryIO | None = None) -> str:
+    """With a `stream`, the path only names it."""
     try:
-        with path.open("rb") as file:
+        with nullcontext(stream) if stream else path.open("rb") as file:
             raw = file.read(MAX_TEXT_BYTES + 1)
         if len(raw) > MAX_TEXT_BYTES:
             raise Error(f"{path} is over the limit of {MAX_TEXT_BYTES:,} bytes.")
@@ -34,6 +36,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 def write_together(files: Sequence[tuple[Path, str | bytes]]) -> None:
     """Every file is written beside its place before any is moved there, so a failure changes nothing."""
+    files = [(Path(os.path.realpath(path)) if os.path.islink(path) else path, content) for path, content in files]
     drafts = [path.parent / f".{uuid.uuid4().hex}.tmp" for path, _ in files]
     folders = {folder for path, _ in files for folder in path.parents if not os.path.lexists(folder)}
     try:
