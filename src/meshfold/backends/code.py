@@ -2,11 +2,11 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import ClassVar
 
-from meshfold.errors import Error
+from meshfold.errors import Fault
 from meshfold.ir.expr import Atom, Call, Expr, ExprLike, expr, linear, var
 from meshfold.ir.ranges import bounds
 
@@ -19,6 +19,11 @@ def enclosed(text: str) -> str:
         if character in " -" and not depth:
             return f"({text})"
     return text
+
+
+def filled(form: str, operands: Iterable[str]) -> str:
+    """A form such as `{} + {}` or `f({})`, with its operands. Those of a call need no brackets of their own."""
+    return form.format(*(operands if form.endswith(")") else map(enclosed, operands)))
 
 
 def stride_of(value: Expr, variable: str) -> int | None:
@@ -84,18 +89,21 @@ class Code(ABC):
         value = expr(value)
         if value.call:
             return self._call(value.call)
-        parts = [(k, self._atom(atom) + (f" * {abs(k)}" if abs(k) != 1 else "")) for atom, k in value.terms]
-        if value.const or not parts:
-            parts.append((value.const, str(abs(value.const))))
-        parts.sort(key=lambda part: part[0] < 0)
-        text = "".join(f" {'-' if k < 0 else '+'} {part}" for k, part in parts)
-        return text[3:] if parts[0][0] >= 0 else "-" + text[3:]
+        added, subtracted = list[str](), list[str]()
+        for atom, factor in value.terms:
+            term = self._atom(atom) if abs(factor) == 1 else f"{self._atom(atom)} * {abs(factor)}"
+            (subtracted if factor < 0 else added).append(term)
+        if value.const or not value.terms:
+            (subtracted if value.const < 0 else added).append(str(abs(value.const)))
+        if not added:
+            return "-" + " - ".join(subtracted)
+        return " - ".join([" + ".join(added), *subtracted])
 
     @abstractmethod
     def _definition(self, name: str, value: str) -> str: ...
 
     def _lookup(self, table: str, offset: str) -> str:
-        raise Error(f"this back end cannot look indices up in {table}.")
+        raise Fault(f"a lookup in {table} reached code that has no tables.")
 
     def _preferred(self, name: str, suffix: str) -> str:
         wanted = re.sub(r"[^A-Za-z0-9]+", "_", f"{name}_{suffix}").strip("_")
@@ -109,8 +117,12 @@ class Code(ABC):
         return enclosed(text) if " " in text else text
 
     def _function(self, call: Call) -> str | None:
-        least = [bounds(arg, self.extents)[0] for arg in call.args]
-        return None if call.op in ("//", "%") and least[0] >= 0 < least[1] else self.FUNCTIONS.get(call.op)
+        """Its name, unless the call is written with an operator."""
+        if call.op in ("//", "%"):
+            least_dividend, least_divisor = (bounds(arg, self.extents)[0] for arg in call.args)
+            if least_dividend >= 0 and least_divisor > 0:
+                return None
+        return self.FUNCTIONS.get(call.op)
 
     def _call(self, call: Call) -> str:
         first = call.args[0]
@@ -130,6 +142,7 @@ class Code(ABC):
         return f" {self.OPERATORS.get(call.op, call.op)} ".join(operands)
 
     def _comparison(self, difference: Expr, sign: str) -> str:
+        """`difference` against 0, with its negative terms moved to the right."""
         left = linear((term for term in difference.terms if term[1] > 0), max(difference.const, 0))
         return f"{self._side(left)} {sign} {self._side(left - difference)}"
 
@@ -166,6 +179,18 @@ class CCode(Code):
         advance = f"++{name}" if step == 1 else f"{name} += {step}"
         with self.block(f"for ({self.integer} {name} = 0; {name} < {self._side(count)}; {advance})"):
             yield var(variable)
+
+    @contextmanager
+    def loops(
+        self, role: str, counts: Mapping[str, ExprLike], steps: Mapping[str, int] | None = None
+    ) -> Iterator[dict[str, Expr]]:
+        """A loop along each axis, the first outermost. Gives their counters, which are named for axis and `role`."""
+        with ExitStack() as nest:
+            counters = {}
+            for axis, count in counts.items():
+                step = steps.get(axis, 1) if steps else 1
+                counters[axis] = nest.enter_context(self.loop(f"{axis}.{role}", count, step))
+            yield counters
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

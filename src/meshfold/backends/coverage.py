@@ -25,21 +25,24 @@ class Turn(NamedTuple):
 
 def turns(module: Module) -> list[Turn]:
     lifetimes, made, temporaries = module.lifetimes, module.made, module.having(Role.TEMPORARY)
-    found, unused = [], made.keys() - {each.result for each in module.collectives}
+    unmade = made.keys() - {each.result for each in module.collectives}  # A collective makes its own result.
+    found = []
     for number, launch in enumerate(module.launches):
         tensors = [launch.bound[own] for own in launch.kernel.tensors]
-        fresh = [name for name in dict.fromkeys(tensors) if name in unused]
-        unused.difference_update(fresh)
+        distinct = dict.fromkeys(tensors)
+        fresh = [name for name in distinct if name in unmade]
+        unmade.difference_update(fresh)
         kept = {launch.bound[own] for own in launch.bound if not is_overwritten(launch.kernel, own)}
-        # A view may be only a part of its tensor.
-        kept |= {launch.bound[own] for own in launch.views}
-        dropped = [name for name in dict.fromkeys(tensors) if name in temporaries and lifetimes[name].last == number]
+        kept |= {launch.bound[own] for own in launch.views}  # A view may be only a part of its tensor.
         cleared = [name for name in fresh if name in kept and not module.variables[name].is_written_whole]
+        dropped = [name for name in distinct if name in temporaries and lifetimes[name].last == number]
         found.append(Turn(tensors, fresh, cleared, dropped))
     return found
 
 
 class Check(NamedTuple):
+    """Emitted code makes the `complaint` unless 0 <= `position` < `size`."""
+
     position: Expr
     size: Size
     complaint: str
@@ -57,16 +60,15 @@ def checked_indices(problem: Problem, access: Access) -> list[Check]:
 def is_overwritten(kernel: Kernel, tensor: str) -> bool:
     """True only if the kernel never reads the tensor, and one store plainly writes all of it."""
     sites = [op for op in kernel.accesses if op.access.data.tensor == tensor]
-    return all(isinstance(op, tile.StoreOp) and not op.access.data.combine for op in sites) and any(
-        _covers(kernel, op) for op in sites
-    )
+    is_only_stored = all(isinstance(op, tile.StoreOp) and not op.access.data.combine for op in sites)
+    return is_only_stored and any(_covers(kernel, op) for op in sites)
 
 
 def _covers(kernel: Kernel, store: tile.LoadOp | tile.StoreOp) -> bool:
+    """Whether each index counts through its whole dimension, with axes of its own as the digits."""
     access, extents = store.access.data, kernel.extents
-    if access.valid != TRUE or any(
-        loop.stop.data != expr(extents[loop.axis.data]) for loop in tile.loops_around(store)
-    ):
+    may_stop_early = any(loop.stop.data != expr(extents[loop.axis.data]) for loop in tile.loops_around(store))
+    if access.valid != TRUE or may_stop_early:
         return False
     unused = extents | {axis: as_size(length) for axis, length in kernel.lengths.items()}
     for index, size in zip(access.index, kernel.tensors[access.tensor].sizes, strict=True):

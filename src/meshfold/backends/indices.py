@@ -3,12 +3,14 @@
 import bisect
 
 from meshfold.ir import tile
-from meshfold.ir.expr import Expr, all_of, expr, var
+from meshfold.ir.expr import TRUE, Expr, all_of, expr, var
 from meshfold.ir.module import Module
 from meshfold.ir.ranges import bounds_where
 from meshfold.ir.tile import Kernel
 
 _ENTRY = "table.entry"
+_MOST_INDICES = 1 << 30
+"""Where the search for a limit stops. A table that is still in bounds there bounds no index."""
 
 
 def index_limits(module: Module) -> dict[str, int]:
@@ -37,13 +39,18 @@ def _limit(kernel: Kernel, table: str) -> int:
             for index, size in zip(access.index, kernel.tensors[access.tensor].shape, strict=True):
                 if table in index.tables and _greatest(with_entry(index), with_entry(valid), extents) >= size:
                     return True
-        stops = (loop for loop in tile.find(kernel, tile.ForOp) if table in loop.stop.data.tables)
-        return any(_greatest(with_entry(each.stop.data), expr(1), extents) > extents[each.axis.data] for each in stops)
+        return any(
+            _greatest(with_entry(loop.stop.data), TRUE, extents) > extents[loop.axis.data]
+            for loop in tile.find(kernel, tile.ForOp)
+            if table in loop.stop.data.tables
+        )
 
     dtype = kernel.tensors[table].dtype
-    most = min(1 << dtype.bits - 1, 1 << 30) if dtype.is_integer else 2
+    most = min(2 ** (dtype.bits - 1), _MOST_INDICES) if dtype.is_integer else 2
     limit = bisect.bisect(range(1, most + 1), False, key=is_too_many)
-    return max(limit, 1) if limit < most else min(most, max(kernel.extents.values()) + 1)
+    if limit < most:
+        return max(limit, 1)
+    return min(most, max(kernel.extents.values()) + 1)
 
 
 def _greatest(value: Expr, valid: Expr, extents: dict[str, int]) -> int:

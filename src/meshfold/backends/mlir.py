@@ -1,13 +1,10 @@
 """The Kernel and the Program in their text form, which reads back."""
 
+from meshfold.backends.interface import Backend
 from meshfold.backends.request import Request
 from meshfold.errors import Error
 from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.text import to_text
-
-INSTRUCTIONS = tuple(FUNCTIONS)
-WRITES_HOST_CODE = False
-LEGALIZES = True
 
 
 def check(request: Request) -> list[Error]:
@@ -22,3 +19,14 @@ def emit(request: Request) -> dict[str, str]:
         for rank, version in enumerate(versions, 1):
             files[f"{request.stem(number, 'program', rank)}.mlir"] = to_text(version.program, locations=True)
     return files
+
+
+BACKEND = Backend(
+    name="mlir",
+    instructions=frozenset(FUNCTIONS),
+    obstacles=check,
+    emit=emit,
+    writes_host_code=False,
+    legalizes=True,
+    takes_kinds_of_core=True,
+)

@@ -16,14 +16,18 @@ def write_files(folder: Path, files: Mapping[str, str | bytes]) -> list[Path]:
     """`files` maps relative paths to their contents. Nothing is written unless everything can be."""
     ours = _read_manifest(folder)
     digests = {name: _digest(content) for name, content in files.items()}
-    either = {name: f"{ours.get(name, '')} {digest}".strip() for name, digest in digests.items()}
+    old_or_new = {name: f"{ours.get(name, '')} {digest}".strip() for name, digest in digests.items()}
     for name in files:
         path = folder / name
-        if path.exists() and (not path.is_file() or _digest(path.read_bytes()) not in either[name].split()):
+        if path.exists() and (not path.is_file() or _digest(path.read_bytes()) not in old_or_new[name].split()):
             raise Error(f"{path} was not written by meshfold, or has been edited. Move it, or choose another folder.")
+
+    def manifest(owned: dict[str, str]) -> tuple[Path, str]:
+        return folder / MANIFEST, json.dumps(ours | owned, indent=2, sort_keys=True)
+
+    contents = [(folder / name, content) for name, content in files.items()]
     # Should this be killed among the renames, the first manifest owns both the old files and the new.
-    first, last = ((folder / MANIFEST, json.dumps(ours | each, indent=2, sort_keys=True)) for each in (either, digests))
-    write_together([first, *((folder / name, content) for name, content in files.items()), last])
+    write_together([manifest(old_or_new), *contents, manifest(digests)])
     for name in files:
         _forget_bytecode(folder / name)
     return [folder / name for name in files]

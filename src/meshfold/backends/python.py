@@ -9,6 +9,19 @@ from meshfold.ir.expr import TRUE, ExprLike, expr, var
 from meshfold.ir.lengths import Size, in_words
 from meshfold.ir.module import Launch, Module, Role, View
 
+_BUILTINS_FOR_LENGTHS = ("min", "max", "ValueError")
+"""What the statements that compute and check run-time lengths call."""
+
+
+def variable_names(module: Module, taken: Iterable[str]) -> dict[str, str]:
+    """An identifier for each argument and each tensor that is made. None hides what the function's body needs."""
+    builtins = _BUILTINS_FOR_LENGTHS if module.dims else ()
+    return identifiers([*module.arguments, *module.made], [*taken, *builtins])
+
+
+def indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"    {line}" for line in lines)
+
 
 class Lengths:
     """Spells a Module's run-time lengths, each of which is a local variable."""
@@ -18,7 +31,7 @@ class Lengths:
 
     @staticmethod
     def of(module: Module, taken: Iterable[str]) -> "Lengths":
-        return Lengths(identifiers(module.dims, [*taken, "min", "max"]))
+        return Lengths(identifiers(module.dims, [*taken, *_BUILTINS_FOR_LENGTHS]))
 
     def text(self, value: ExprLike) -> str:
         """An expression's own text is Python."""
@@ -26,7 +39,7 @@ class Lengths:
 
     def shape(self, sizes: Iterable[Size]) -> str:
         parts = list(map(self.text, sizes))
-        return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+        return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
     def reading(self, module: Module, tensors: Mapping[str, str]) -> Iterator[str]:
         """The statements that take them from the arguments' shapes, and check them."""
@@ -42,11 +55,11 @@ class Lengths:
 
 def entries_of(module: Module) -> dict[str, Module]:
     """By the name that their launches have. Each takes all that the Module owns, so that one call loads it for all."""
+    if not module.entries:
+        return {"": module}
     owned = {name: module.variables[name] for name in module.having(Role.WEIGHT, Role.STATE)}
     entries = {name: module.entry(name) for name in module.entries}
-    return {name: replace(each, variables={**owned, **each.variables}) for name, each in entries.items()} or {
-        "": module
-    }
+    return {name: replace(each, variables={**owned, **each.variables}) for name, each in entries.items()}
 
 
 def parameters(module: Module, names: Mapping[str, str]) -> str:

@@ -1,14 +1,11 @@
 """What a back end is asked to emit."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshfold.dtypes import DType
-from meshfold.errors import Error
 from meshfold.ir.flow import Program
 from meshfold.ir.module import Module
-from meshfold.ir.tile import Kernel, refuse
 from meshfold.machine.mesh import Mesh
 from meshfold.plan.memory import MemoryPlan
 from meshfold.plan.plan import Plan
@@ -48,32 +45,15 @@ class Request:
 
     @property
     def distinct_items(self) -> list[Item]:
+        """Equal layers share one."""
         return list({id(item): item for item in self.items}.values())
 
     def stem(self, launch: int, name: str, rank: int = 1) -> str:
         """The path of a plan that is one file, without its suffix."""
-        return f"launch{launch}/" * (len(self.items) > 1) + name + str(rank) * (rank > 1)
+        folder = f"launch{launch}/" if len(self.items) > 1 else ""
+        return f"{folder}{name}{rank if rank > 1 else ''}"
 
     def folder(self, launch: int, rank: int = 0) -> str:
         """Where a launch's kernels go, or those of one of its plans, which count from 1."""
         own = f"launch{launch}" if len(self.items) > 1 else "kernels"
         return f"{own}/plan{rank}" if rank and len(self.items[launch].versions) > 1 else own
-
-
-def lacking_types(kernel: Kernel, known: Collection[DType], backend: str) -> list[Error]:
-    """For a back end's `check`: each tensor whose type it does not have, at its first access."""
-    first_accesses = {op.access.data.tensor: op for op in reversed(kernel.accesses)}
-    return [
-        refuse(first_accesses.get(name, kernel), f"{name} is {tensor.dtype}, which {backend} lacks. Use bf16 or f32.")
-        for name, tensor in kernel.tensors.items()
-        if tensor.dtype not in known
-    ]
-
-
-def refusal_of(attempt: Callable[[], object]) -> list[Error]:
-    """For a back end's `check`: what writing some code is refused for, if it is."""
-    try:
-        attempt()
-    except Error as refusal:
-        return [refusal]
-    return []

@@ -7,12 +7,10 @@ from importlib.resources import files
 from meshfold.backends.c import scalars
 from meshfold.backends.c.entry import Entry
 from meshfold.backends.c.program import program_files
-from meshfold.backends.request import Request, lacking_types, refusal_of
+from meshfold.backends.interface import Backend, lacking_types, refusal_of
+from meshfold.backends.request import Request
 from meshfold.errors import Error
 from meshfold.ir.tile import refuse
-
-INSTRUCTIONS = scalars.INSTRUCTIONS
-TAKES_VIEWS = True
 
 
 def check(request: Request) -> Iterator[Error]:
@@ -49,3 +47,13 @@ def emit(request: Request) -> dict[str, str]:
 
 def _support(name: str) -> str:
     return (files(__name__) / "support" / name).read_text()
+
+
+BACKEND = Backend(
+    name="c",
+    instructions=frozenset(scalars.INSTRUCTIONS),
+    obstacles=check,
+    emit=emit,
+    takes_views=True,
+    takes_kinds_of_core=True,
+)

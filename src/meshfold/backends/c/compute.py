@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
 
 from xdsl.ir import SSAValue
 
@@ -10,6 +9,7 @@ from meshfold.backends.c import scalars
 from meshfold.backends.c.scalars import Scalar
 from meshfold.backends.c.writer import Window, Writer
 from meshfold.backends.code import enclosed
+from meshfold.backends.interface import unexpected
 from meshfold.dtypes import DType, as_dtype, f32, i64
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -68,19 +68,25 @@ class _Group:
         code, sizes, subblock = self.code, self.window.sizes, _subblock(self.code, self.op)
         dtype = scalars.working(tile.dtype_of(contraction.result))
         combine = contraction.combine.data if isinstance(contraction, tile.ReduceOp) else "add"
-        with ExitStack() as outer:
-            fixed = outer.enter_context(code.lanes({axis: sizes[axis] for axis in self.target.layout[:-2]}))
-            starts = {a: outer.enter_context(code.loop(f"{a}.start", sizes[a], step)) for a, step in subblock.items()}
-            counts = {a: code.let(f"{a}.count", minimum(step, sizes[a] - starts[a])) for a, step in subblock.items()}
+        with (
+            code.lanes({axis: sizes[axis] for axis in self.target.layout[:-2]}) as fixed,
+            code.loops("start", {axis: sizes[axis] for axis in subblock}, subblock) as starts,
+        ):
+            counts = {
+                axis: code.let(f"{axis}.count", minimum(step, sizes[axis] - starts[axis]))
+                for axis, step in subblock.items()
+            }
 
             def visit(inner: Mapping[str, Expr]) -> dict[str, Expr]:
+                """Makes a lane of the subblock the current one, and gives its place in the block."""
                 self.sum = "sums" + "".join(f"[{code.text(inner[axis])}]" for axis in subblock)
                 return fixed | {axis: starts.get(axis, expr(0)) + lane for axis, lane in inner.items()}
 
             # Zeroing it all spares compilers a proof that only the lanes in use are read.
             dimensions = "".join(f"[{size}]" for size in subblock.values())
             code.line(f"{scalars.ELEMENTS[dtype]} sums{dimensions} = {'{' * len(subblock)}0{'}' * len(subblock)};")
-            if start := identity(combine, dtype):
+            start = identity(combine, dtype)
+            if start != 0:
                 with code.lanes(counts) as inner:
                     visit(inner)
                     code.line(f"{self.sum} = {scalars.constant(start, dtype).text};")
@@ -126,7 +132,8 @@ class _Group:
             case tile.DotOp() | tile.ReduceOp():
                 return Scalar(self.sum, scalars.working(dtype))
         assert isinstance(op, tile.ValueOp)
-        raise tile.refuse(op, f"the C back end has no counterpart of {op.name}.")
+        raise unexpected(op, "the C back end")
 
     def _held(self, dtype: DType) -> DType:
+        """The type to which an intermediate value is rounded."""
         return as_dtype(self.code.program.options.data.accumulate) if dtype is f32 else dtype

@@ -6,7 +6,8 @@ from xdsl.ir import Operation
 
 from meshfold.backends.c import compute, scalars, transfers
 from meshfold.backends.c.writer import Writer
-from meshfold.ir import flow, tile
+from meshfold.backends.interface import unexpected
+from meshfold.ir import flow
 from meshfold.ir.expr import TRUE, expr
 
 
@@ -58,7 +59,7 @@ def _statements(code: Writer, ops: Iterable[Operation], variables: frozenset[str
             case flow.PadOp() | flow.FenceOp() | flow.ConfigureOp():
                 pass  # Padding is never read, and one processor does all of an engine's work, in order.
             case _:
-                raise tile.refuse(op, f"the C back end has no counterpart of {op.name}.")
+                raise unexpected(op, "the C back end")
 
 
 def _call(code: Writer, op: Operation, *arguments: str) -> None:

@@ -1,6 +1,7 @@
 """The entry point, which checks its tensors and makes each launch in turn, and a `main` that calls it."""
 
 import math
+from collections.abc import Iterator
 
 from meshfold.backends.c import scalars
 from meshfold.backends.code import CCode
@@ -19,6 +20,7 @@ class Entry:
         self.symbol = f"meshfold_{identifiers([request.name])[request.name]}"
         self.code = CCode("int64_t")
         self._live: list[str] = []
+        """The temporaries that must be released if the entry point returns early."""
         module = self.module
         results = {view.name: Tensor(view.shape, module.tensors[view.name].dtype) for view in module.results}
         self.parameters = {key: value for key, value in module.arguments.items() if isinstance(value, Tensor)}
@@ -37,10 +39,16 @@ class Entry:
             if key not in self.parameters
         ]
         lines = [
-            *(f"#ifndef {self.symbol}_h", f"#define {self.symbol}_h", "", '#include "meshfold_runtime.h"', ""),
+            f"#ifndef {self.symbol}_h",
+            f"#define {self.symbol}_h",
+            "",
+            '#include "meshfold_runtime.h"',
+            "",
             "// Written by meshfold. Returns NULL, or says why it stopped. The tensors must not overlap.",
             *(f"//   {plain(note)}." for note in notes),
-            *(f"{self._head()};", "", "#endif"),
+            f"{self._head()};",
+            "",
+            "#endif",
         ]
         return "\n".join(lines) + "\n"
 
@@ -68,18 +76,32 @@ class Entry:
             for key, tensor in self.parameters.items()
         ]
         passed = ", ".join(f"given[{number}].tensor" for number in range(len(rows)))
-        lines = ["", "int main(void) {"]
+        lines = [
+            "",
+            *self._opening_of_main(),
+            "    parameter given[] = {",
+            *rows,
+            "    };",
+            f"    read_arguments(given, {len(rows)});",
+            f"    check({self.symbol}({passed}));",
+            f"    write_results(given, {len(rows)});",
+            "}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _opening_of_main(self) -> Iterator[str]:
+        """Any run-time lengths are the words of the command."""
         dims = self.module.dims
+        if not dims:
+            yield "int main(void) {"
+            return
         usage = plain("give " + " and ".join(f"{name}, from 1 to {most}" for name, most in dims.items()))
-        if dims:
-            lines = ["", "int main(int count, char **words) {", f'    if (count != {len(dims) + 1}) check("{usage}");']
+        yield "int main(int count, char **words) {"
+        yield f'    if (count != {len(dims) + 1}) check("{usage}");'
         for number, (name, most) in enumerate(dims.items(), 1):
             length = self.code.length(name)
-            lines.append(f"    const int64_t {length} = atoll(words[{number}]);")
-            lines.append(f'    if ({length} < 1 || {length} > {most}) check("{usage}");')
-        lines += ["    parameter given[] = {", *rows, "    };"]
-        lines += [f"    read_arguments(given, {len(rows)});", f"    check({self.symbol}({passed}));"]
-        return "\n".join([*lines, f"    write_results(given, {len(rows)});", "}"]) + "\n"
+            yield f"    const int64_t {length} = atoll(words[{number}]);"
+            yield f'    if ({length} < 1 || {length} > {most}) check("{usage}");'
 
     def _read_lengths(self) -> None:
         code = self.code
@@ -106,7 +128,8 @@ class Entry:
             self._live.append(key)
         code.line(*(f"mf_clear({self._data(key)}, {self._bytes(key)});" for key in turn.cleared))
         views = [self._described(self._data(key), self.module.tensors[key]) for key in turn.tensors]
-        if dims := self.request.items[launch].problem.kernel.dims:
+        dims = self.request.items[launch].problem.kernel.dims
+        if dims:  # `mf_length` reads them from the shape of one more tensor.
             views.append(self._described("NULL", Tensor([Dim(*each) for each in dims.items()], i64)))
         with code.when(self.module.launches[launch].when):
             code.line(f"const mf_tensor tensors{launch}[] = {{", *(f"    {view}," for view in views), "};")
@@ -116,7 +139,7 @@ class Entry:
             self._live.remove(key)
 
     def _data(self, key: str) -> str:
-        return self._name(key) + ".data" * (key in self.parameters)
+        return f"{self._name(key)}.data" if key in self.parameters else self._name(key)
 
     def _bytes(self, key: str) -> str:
         tensor = self.module.tensors[key]
@@ -129,7 +152,9 @@ class Entry:
         return self.code.name(key, "given" if key in self.parameters else "between")
 
     def _role(self, key: str) -> str:
-        return "a result" if key not in self.module.arguments else "written in place" if key in self.written else "read"
+        if key not in self.module.arguments:
+            return "a result"
+        return "written in place" if key in self.written else "read"
 
 
 def _truth(value: bool) -> str:

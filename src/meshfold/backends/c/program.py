@@ -14,10 +14,7 @@ from meshfold.ir.expr import select
 from meshfold.machine.machine import COMPUTE
 from meshfold.plan.problem import Problem
 
-_ROLES = {
-    **dict.fromkeys((flow.ReserveOp, flow.PushOp), "MF_WRITER"),
-    **dict.fromkeys((flow.WaitOp, flow.PopOp), "MF_READER"),
-}
+_ROLES = {flow.ReserveOp: "MF_WRITER", flow.PushOp: "MF_WRITER", flow.WaitOp: "MF_READER", flow.PopOp: "MF_READER"}
 
 
 def program_files(problem: Problem, version: Version, symbol: str) -> dict[str, str]:
@@ -41,7 +38,8 @@ def _check(code: Writer) -> None:
     for buffer in code.buffers.values():
         if buffer.dtype not in scalars.ELEMENTS:
             raise tile.refuse(code.program, f"{buffer.name} is {buffer.dtype}, which the C back end lacks. Use bf16.")
-        if buffer.address % (size := buffer.dtype.nbytes(1)):
+        size = buffer.dtype.nbytes(1)
+        if buffer.address % size:
             raise tile.refuse(
                 code.program,
                 f"{buffer.name} is at byte {buffer.address}, and C needs a multiple of {size}. Make "

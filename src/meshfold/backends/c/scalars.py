@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from xdsl.ir import Operation
 
-from meshfold.backends.code import enclosed
+from meshfold.backends.code import enclosed, filled
 from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i16, i32, i64, u8
 from meshfold.ir import tile
 
@@ -56,10 +56,12 @@ def constant(value: float, dtype: DType) -> Scalar:
     with np.errstate(all="ignore"):
         held = dtype.round(np.asarray(value)).item()
     if not dtype.is_float:
-        return Scalar("INT64_MIN" if held == -(2**63) else str(int(held)), dtype)
+        return Scalar("INT64_MIN" if held == -(2**63) else str(int(held)), dtype)  # C has no literal for the least.
     if math.isfinite(held):
         return Scalar(f"{np.float32(held)!s}f", dtype)
-    return Scalar("MF_NAN" if math.isnan(held) else "-" * (held < 0) + "MF_INFINITY", dtype)
+    if math.isnan(held):
+        return Scalar("MF_NAN", dtype)
+    return Scalar("-MF_INFINITY" if held < 0 else "MF_INFINITY", dtype)
 
 
 def loaded(element: str, dtype: DType) -> Scalar:
@@ -100,5 +102,5 @@ def apply(op: Operation, function: str, arguments: Sequence[Scalar], dtype: DTyp
     form = (_ON_FLOATS if kind.is_float else _ON_INTEGERS).get(function)
     if form is None:
         raise tile.refuse(op, f"the C back end has no {function} of {operands[0].dtype}. Convert its operands first.")
-    text = form.format(*(texts if form.endswith(")") else map(enclosed, texts)))
+    text = filled(form, texts)
     return Scalar(f"(int64_t)({text})", boolean) if function in _COMPARISONS else Scalar(text, kind)

@@ -24,14 +24,26 @@ class Far(NamedTuple):
     checked: Sequence[Check] = ()
 
 
+class _Limit(NamedTuple):
+    """What a test that only bounds a lane comes to."""
+
+    at: Expr
+    is_end: bool
+    """Whether that is the first lane to fail, rather than the first to pass."""
+
+
 def tensor_transfer(code: Writer, op: flow.TensorTransferOp) -> None:
     slot, access = op.slot.data, op.access.data
-    tensor, function = code.name(access.tensor, "tensor"), f", MF_{access.combine.upper()}" if access.combine else ""
-    name = "mf_read" if isinstance(op, flow.ReadOp) else "mf_combine" if function else "mf_write"
+    tensor = code.name(access.tensor, "tensor")
     checked = checked_indices(code.problem, access)
 
     def call(near: str, offset: str, rows: str) -> str:
-        return f"{name}(self, {near}, {tensor}, {offset}, {rows}{function});"
+        arguments = f"self, {near}, {tensor}, {offset}, {rows}"
+        if isinstance(op, flow.ReadOp):
+            return f"mf_read({arguments});"
+        if access.combine:
+            return f"mf_combine({arguments}, MF_{access.combine.upper()});"
+        return f"mf_write({arguments});"
 
     with code.over(op.span.data, [slot], code.buffers[slot.buffer].axes) as window:
         if isinstance(op, flow.ReadOp) and access.valid != TRUE:
@@ -76,6 +88,7 @@ class _Mover:
         self.checked = [check._replace(position=check.position.substitute(at)) for check in far.checked]
         inward = list(reversed(self.sizes))
         adjacent = (lane for lane in inward if self.near.coefficient(lane) == self.far.coefficient(lane) == 1)
+        # Either is "" if no axis will do.
         self.along = next((lane for lane in adjacent if self._is_straight(lane)), "")
         self.across = next((lane for lane in inward if lane != self.along and self._is_straight(lane, self.along)), "")
 
@@ -86,7 +99,7 @@ class _Mover:
                 scopes.enter_context(code.loop(lane, self.sizes[lane]))
             firsts, counts = {}, {}
             for lane in plane:
-                limits = [limit for test in self.tests if (limit := _limit(test, lane))]
+                limits = list(filter(None, (_limit(test, lane) for test in self.tests)))
                 firsts[lane] = code.let(f"{lane}.first", maximum(0, *(at for at, is_end in limits if not is_end)))
                 end = minimum(self.sizes[lane], *(at for at, is_end in limits if is_end))
                 counts[lane] = code.let(f"{lane}.count", end - firsts[lane]) if limits else end
@@ -105,11 +118,16 @@ class _Mover:
         return steady and all(_limit(test, lane) and beside not in test.variables for test in own)
 
     def _check(self, firsts: Mapping[str, Expr], counts: Mapping[str, Expr]) -> None:
-        for index, size, message in self.checked:
-            ends = [index.substitute(firsts)] * 2
+        """Each index is linear in the plane, so it is enough to test its least and its greatest value."""
+        for index, size, complaint in self.checked:
+            least = greatest = index.substitute(firsts)
             for lane, count in counts.items():
-                ends[index.coefficient(lane) > 0] += (count - 1) * index.coefficient(lane)
-            self.code.line(f'if ({self.code.text((ends[0] < 0) | (ends[1] >= size))}) mf_trap(self, "{message}");')
+                step = index.coefficient(lane)
+                if step > 0:
+                    greatest += (count - 1) * step
+                else:
+                    least += (count - 1) * step
+            self.code.line(f'if ({self.code.text((least < 0) | (greatest >= size))}) mf_trap(self, "{complaint}");')
 
     def _start(self, firsts: Mapping[str, Expr], counts: Mapping[str, Expr]) -> None:
         code, size = self.code, self.buffer.dtype.nbytes(1)
@@ -120,10 +138,13 @@ class _Mover:
         code.line(self.call(start, offset, f"(mf_rows){{{', '.join(map(code.text, rows))}}}"))
 
 
-def _limit(test: Expr, lane: str) -> tuple[Expr, bool] | None:
-    """If `test` only bounds `lane`: the first value that passes, or the first that fails and True."""
-    call = test.call
-    if not call or call.op != "neg" or not (step := stride_of(call.args[0], lane)):
+def _limit(test: Expr, lane: str) -> _Limit | None:
+    """None unless `test` is `step * lane + rest < 0`, for a constant `step`."""
+    if not test.call or test.call.op != "neg":
         return None
-    rest = call.args[0] - var(lane) * step
-    return (ceil_div(-rest, step), True) if step > 0 else (rest // -step + 1, False)
+    tested = test.call.args[0]
+    step = stride_of(tested, lane)
+    if not step:
+        return None
+    rest = tested - var(lane) * step
+    return _Limit(ceil_div(-rest, step), is_end=True) if step > 0 else _Limit(rest // -step + 1, is_end=False)

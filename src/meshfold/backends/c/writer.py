@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from typing import NamedTuple
 
 from meshfold.backends.c.scalars import ELEMENTS
@@ -17,7 +18,7 @@ from meshfold.plan.problem import Problem
 
 _RESERVED = re.compile(r"mf_|floor_|.*_t$|[A-Z0-9_]+$")
 """The shapes of the names that the included headers define."""
-_DEFINITION = re.compile(r"( *)(?:const \w+ |\w+ \*const )(\w+) = ")
+_DEFINITION = re.compile(r"(?P<indent> *)(?:const \w+ |\w+ \*const )(?P<name>\w+) = ")
 
 
 class Window(NamedTuple):
@@ -50,11 +51,13 @@ class Writer(CCode):
         return self.name(buffer.base, "queue") if buffer.queue else self.name(name, "buffer")
 
     def text(self, value: ExprLike) -> str:
+        """Parts of `value` that have been named in this scope go by their names, the longest first."""
         value = simplify(expr(value), self.extents)
-        for known, name in sorted(self._named.items(), key=lambda pair: -len(pair[0].terms)):
-            for sign in (1, -1) if known.call or len(known.terms) > 1 else ():
+        compound = [known for known in self._named if known.call or len(known.terms) > 1]
+        for known in sorted(compound, key=lambda known: -len(known.terms)):
+            for sign in (1, -1):
                 if set((known * sign).terms) <= set(value.terms):
-                    value += (name - known) * sign
+                    value += (self._named[known] - known) * sign
         return super().text(value)
 
     @contextmanager
@@ -62,16 +65,18 @@ class Writer(CCode):
         """Names, once for a whole scope, the origins and sizes within it that depend only on `variables`."""
         outer = dict(self._named)
         spans = [held.data for op in scope.walk() for held in op.properties.values() if isinstance(held, flow.SpanAttr)]
-        for axis, *values in dict.fromkeys(extent for span in spans for extent in span):
-            for role, whole in zip(("origin", "size"), values, strict=True):
+        for axis, origin, size in dict.fromkeys(chain.from_iterable(spans)):
+            for role, whole in (("origin", origin), ("size", size)):
                 value = simplify(whole, self.extents)
                 if whole.variables <= variables and value not in self._named:
-                    name = f"{axis}.{role}"
-                    while var(name) in self._named.values():
-                        name += "."
-                    self._named[value] = self.let(name, value)
+                    self._named[value] = self.let(self._fresh(f"{axis}.{role}"), value)
         yield
         self._named = outer
+
+    def _fresh(self, name: str) -> str:
+        while var(name) in self._named.values():
+            name += "."
+        return name
 
     def locate(self, level: str) -> frozenset[str]:
         """Defines the coordinates that an instance of `level` has, and gives their names."""
@@ -104,17 +109,15 @@ class Writer(CCode):
                 self.line(f"{element} *const {self.pointer(slot)} = {self.address(slot)};")
             yield Window({axis: origin for axis, origin, _ in span}, sizes)
 
-    @contextmanager
-    def lanes(self, counts: Mapping[str, Expr]) -> Iterator[dict[str, Expr]]:
-        """A loop along each axis, the first outermost."""
-        with ExitStack() as loops:
-            yield {axis: loops.enter_context(self.loop(f"{axis}.lane", count)) for axis, count in counts.items()}
+    def lanes(self, counts: Mapping[str, Expr]) -> AbstractContextManager[dict[str, Expr]]:
+        return self.loops("lane", counts)
 
     def function(self, head: str) -> list[str]:
         """The lines written so far, as the body of a function, less the definitions that nothing uses."""
         body: list[str] = []
         for line in reversed(self.lines):
-            if not (defined := _DEFINITION.match(line)) or _is_used(defined[2], body, defined[1]):
+            definition = _DEFINITION.match(line)
+            if not definition or _is_used(definition["name"], body, definition["indent"]):
                 body.insert(0, line)
         self.lines = []
         unused = [name for name in re.findall(r"\*(\w+)", head) if not _is_used(name, body, "")]
@@ -129,6 +132,7 @@ class Writer(CCode):
 
 
 def _is_used(name: str, following: Iterable[str], indent: str) -> bool:
+    """Before the end of its scope, whose lines have this `indent`."""
     for line in following:
         if not line.startswith(indent):
             break

@@ -24,8 +24,8 @@ from meshfold.backends.cpu.memory import BlockInMemory
 from meshfold.backends.cpu.numbers import STORED
 from meshfold.backends.cpu.prefetch import between_passes
 from meshfold.backends.cpu.views import Storage
+from meshfold.backends.interface import unexpected
 from meshfold.dtypes import f16
-from meshfold.errors import Error
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import all_of
 from meshfold.ir.flow import Program, Slot
@@ -33,11 +33,6 @@ from meshfold.lowering.pipeline import lower
 from meshfold.plan.nest import Nest
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
-
-_SPELLED = (
-    *(tile.Kernel, tile.ConstantOp, tile.IndexOp, tile.LoadOp, tile.StoreOp, tile.MapOp, tile.MaskOp),
-    *(tile.DotOp, tile.ReduceOp, tile.ForOp, tile.YieldOp),
-)
 
 
 @dataclass(frozen=True)
@@ -59,8 +54,6 @@ def check_kernel(problem: Problem) -> None:
     has_f16 = not processor.triple.startswith("x86") or "+f16c" in processor.features
     known = [dtype for dtype in STORED if dtype is not f16 or has_f16]
     for op in problem.kernel.walk():
-        if not isinstance(op, _SPELLED):
-            raise tile.refuse(op, f"{name} has no code for {op.name}. Use a simulated target.")
         dtypes = [tile.dtype_of(value) for value in (*op.results, *op.operands)]
         if isinstance(op, tile.StoreOp):
             dtypes.append(problem.tensors[op.access.data.tensor].dtype)
@@ -165,7 +158,7 @@ class _Function:
                 case flow.ReserveOp() | flow.WaitOp() | flow.AwaitOp():
                     pass
                 case _:
-                    raise Error(f"{self.nest.machine.name} has no code for {op.name}. Use a simulated target.")
+                    raise unexpected(op, "the LLVM back end")
 
     def _work(self, op: flow.TensorTransferOp | flow.ComputeOp | flow.MaskOp) -> None:
         block = Block(self.code, self.values, self.ranges, op.span.data)

@@ -24,8 +24,9 @@ from meshfold.backends.dfir.movement import MoverWriter
 from meshfold.backends.dfir.text import to_text
 from meshfold.backends.dfir.units import Units, check_names
 from meshfold.backends.dfir.vectors import ELEMENTS, in_memory
+from meshfold.backends.interface import Backend, lacking_types, refusal_of
 from meshfold.backends.names import plain
-from meshfold.backends.request import Request, Version, lacking_types, refusal_of
+from meshfold.backends.request import Request, Version
 from meshfold.dtypes import Tensor
 from meshfold.errors import Error
 from meshfold.ir import flow, tile
@@ -36,8 +37,6 @@ from meshfold.machine.machine import COMPUTE, Machine
 from meshfold.plan.problem import Problem
 
 INSTRUCTIONS = vectors.INSTRUCTIONS
-TAKES_RESIDENT_TENSORS = False
-"""A symbol holds one address, so a model's tensors are planned to stay in the home memory."""
 
 
 def check(request: Request) -> Iterator[Error]:
@@ -148,3 +147,13 @@ def _schedule(name: str, machine: Machine, version: Version, symbols: Mapping[st
     cores = {unit.path for unit in schedule.units.running(version.program.engines[-1].engine.data)}
     function.attributes["grid"] = ArrayAttr([IntegerAttr(len(cores), 64)])
     return "".join(f"// {plain(line)}\n" for line in version.description.splitlines()) + to_text(ModuleOp([function]))
+
+
+BACKEND = Backend(
+    name="dfir",
+    instructions=frozenset(INSTRUCTIONS),
+    obstacles=check,
+    emit=emit,
+    obstacles_of_plan=check_program,
+    takes_resident_tensors=False,  # A symbol holds one address, so tensors stay in the home memory.
+)

@@ -10,6 +10,7 @@ from meshfold.backends.dfir.engine import Schedule
 from meshfold.backends.dfir.memory import Element
 from meshfold.backends.dfir.streams import Position, StreamWriter
 from meshfold.backends.dfir.vectors import LANE, Inexpressible, Vector, accumulator
+from meshfold.backends.interface import unexpected
 from meshfold.dtypes import DType
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -84,7 +85,7 @@ class ComputeWriter(StreamWriter):
                 return self.vectors.cast(self._of_position(op.index.data, at), dtype)
             case tile.MapOp():
                 return self.vectors.apply(op.function.data, list(filter(None, operands)), dtype)
-        raise Inexpressible(op.name)
+        raise unexpected(op, "the Dataflow IR back end")
 
     def _reduction(self, op: tile.ReduceOp, at: Position) -> Vector | None:
         """Lanes that are reduced together are combined last, once for each result."""

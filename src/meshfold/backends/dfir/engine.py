@@ -11,6 +11,7 @@ from meshfold.backends.dfir.builder import Builder, remove_dead_code
 from meshfold.backends.dfir.memory import Element
 from meshfold.backends.dfir.units import Unit, Units
 from meshfold.backends.dfir.vectors import Inexpressible, Vectors, in_memory
+from meshfold.backends.interface import unexpected
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import Expr, var
 from meshfold.ir.flow import Slot
@@ -60,7 +61,7 @@ class UnitWriter:
         )
 
     def statement(self, op: Operation) -> None:
-        raise Inexpressible(op.name)
+        raise unexpected(op, "the Dataflow IR back end")
 
     def bind(self, name: str, numbers: Sequence[int]) -> None:
         """Gives a variable its value on each member."""

@@ -10,7 +10,7 @@ from meshfold.backends.dfir import dialects, memory
 from meshfold.backends.dfir.engine import UnitWriter
 from meshfold.backends.dfir.memory import Element
 from meshfold.backends.dfir.units import Unit
-from meshfold.backends.dfir.vectors import Inexpressible, in_memory
+from meshfold.backends.dfir.vectors import in_memory
 from meshfold.ir import flow
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import FALSE, TRUE, Expr, var
@@ -30,8 +30,6 @@ class MoverWriter(UnitWriter):
                     (self.send_signal if isinstance(op, flow.SignalOp) else self.receive_signal)(peer)
             case flow.SendOp():
                 self._send(op)
-            case flow.CollectOp():
-                raise Inexpressible("a sum that the network makes (pin combine=tree)")
             case _:
                 super().statement(op)
 

@@ -12,14 +12,9 @@ from meshfold.backends.gpu.accesses import lacking_atomics
 from meshfold.backends.gpu.configuration import configure
 from meshfold.backends.gpu.entry import op_source
 from meshfold.backends.gpu.module import kernel_source
-from meshfold.backends.request import Request, lacking_types, refusal_of
+from meshfold.backends.interface import Backend, lacking_types, refusal_of
+from meshfold.backends.request import Request
 from meshfold.errors import Error
-
-INSTRUCTIONS = values.INSTRUCTIONS
-TOP = 3
-"""The plans to emit, unless the user says."""
-distinction = configure
-"""Plans that differ only in what Triton decides for itself count as one."""
 
 
 def check(request: Request) -> Iterator[Error]:
@@ -32,3 +27,13 @@ def check(request: Request) -> Iterator[Error]:
 def emit(request: Request) -> dict[str, str]:
     texts = {f"{request.folder(number)}/kernel.py": kernel_source(item) for number, item in enumerate(request.items)}
     return texts | {"op.py": op_source(request, list(texts))}
+
+
+BACKEND = Backend(
+    name="triton",
+    instructions=frozenset(values.INSTRUCTIONS),
+    obstacles=check,
+    emit=emit,
+    distinction=configure,  # Plans that differ only in what Triton decides for itself count as one.
+    top=3,  # `op.tune` times them on the GPU.
+)

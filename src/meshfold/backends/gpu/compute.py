@@ -18,6 +18,7 @@ from meshfold.backends.gpu.values import (
     working,
 )
 from meshfold.backends.gpu.writer import PREDICATES, Dimensions, Writer
+from meshfold.backends.interface import unexpected
 from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i32
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, TRUE, Expr
@@ -89,7 +90,7 @@ class Computer:
             case tile.ReduceOp():
                 return aligned(self._reduce(op), dimensions)
         assert isinstance(op, tile.ValueOp)
-        raise tile.refuse(op, f"the Triton back end has no counterpart of {op.name}.")
+        raise unexpected(op, "the Triton back end")
 
     def _index(self, index: Expr, dtype: DType, dimensions: Dimensions) -> Value:
         index = self.code.known(index)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from meshfold.backends.coverage import turns
 from meshfold.backends.gpu.module import support, torch_type
 from meshfold.backends.names import identifiers, literal, names_in
-from meshfold.backends.python import Lengths, parameters, returning
+from meshfold.backends.python import Lengths, indented, parameters, returning, variable_names
 from meshfold.backends.request import Request
 from meshfold.dtypes import Tensor
 from meshfold.ir.module import Module, View
@@ -17,17 +17,17 @@ def op_source(request: Request, modules: Sequence[str]) -> str:
     fixed = support("op.py")
     name = identifiers([request.name], {*names_in(fixed), *dir(builtins), "ENTRY"})[request.name]
     lines = ["", "LAUNCHES += [", *(f"    _configs({path!r})," for path in modules), "]", "", ""]
-    lines += [*_entry(name, request, request.module), "", "", f"ENTRY = {name}"]
+    lines += [*_entry(name, request.module), "", "", f"ENTRY = {name}"]
     return fixed + "\n" + "\n".join(lines) + "\n"
 
 
-def _entry(name: str, request: Request, module: Module) -> Iterator[str]:
-    names = identifiers([*module.arguments, *module.made], ["torch"])
+def _entry(name: str, module: Module) -> Iterator[str]:
+    names = variable_names(module, ["torch"])
     yield f"def {name}({parameters(module, names)}):"
     yield '    """Takes and returns contiguous torch tensors on one GPU."""'
     given = [names[key] for key, value in module.arguments.items() if isinstance(value, Tensor)]
     lengths = Lengths.of(module, [*names.values(), "torch"])
-    yield from (f"    {line}" for line in lengths.reading(module, names))
+    yield from indented(lengths.reading(module, names))
     for key, value in module.arguments.items():
         if isinstance(value, Tensor):
             yield f"    _expect_tensor({key!a}, {names[key]}, {lengths.shape(value.sizes)}, {torch_type(value.dtype)})"
@@ -35,7 +35,8 @@ def _entry(name: str, request: Request, module: Module) -> Iterator[str]:
             yield f"    _expect_value({key!a}, {names[key]}, {literal(value)})"
     yield f"    _device = _device_of({', '.join(given)})"
     for key in module.written:
-        if key in module.arguments and (others := [name for name in given if name != names[key]]):
+        others = [name for name in given if name != names[key]]
+        if key in module.arguments and others:
             yield f"    _expect_apart({key!a}, {names[key]}, {', '.join(others)})"
     for number, (launch, turn) in enumerate(zip(module.launches, turns(module), strict=True)):
         for key in turn.made:
@@ -43,11 +44,11 @@ def _entry(name: str, request: Request, module: Module) -> Iterator[str]:
             form = f"{lengths.shape(tensor.sizes)}, dtype={torch_type(tensor.dtype)}"
             yield f"    {names[key]} = torch.{make}({form}, device=_device)"
         passed = [*(names[key] for key in turn.tensors), *(lengths.names[each] for each in launch.kernel.dims)]
-        yield from (f"    {line}" for line in lengths.launching(launch, f"_launch({number}, {', '.join(passed)})"))
+        yield from indented(lengths.launching(launch, f"_launch({number}, {', '.join(passed)})"))
         yield from (f"    del {names[key]}" for key in turn.dropped)
 
     def result(view: View) -> str:
         is_shaped = module.tensors[view.name].sizes == view.shape
         return names[view.name] + ("" if is_shaped else f".view({lengths.shape(view.shape)})")
 
-    yield from (f"    {line}" for line in returning(module, result))
+    yield from indented(returning(module, result))

@@ -9,6 +9,7 @@ from meshfold.backends.gpu.accesses import Accessor, is_wide
 from meshfold.backends.gpu.compute import Computer
 from meshfold.backends.gpu.values import constant
 from meshfold.backends.gpu.writer import Dimensions, Writer, spread_to
+from meshfold.backends.interface import unexpected
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, TRUE, Expr, ceil_div, expr, minimum, var
 from meshfold.ir.ranges import bounds, greatest
@@ -116,7 +117,7 @@ class KernelWriter:
                 case flow.PadOp() | flow.ReserveOp():
                     pass  # Dots and reductions mask their own operands, and a variable needs no room.
                 case _:
-                    raise tile.refuse(op, f"the Triton back end has no counterpart of {op.name}.")
+                    raise unexpected(op, "the Triton back end")
 
     def _loop(self, op: flow.ForOp) -> None:
         code, axis = self.code, op.variable.data

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from xdsl.ir import Operation
 
-from meshfold.backends.code import enclosed
+from meshfold.backends.code import enclosed, filled
 from meshfold.backends.gpu.writer import Dimensions, spread_to
 from meshfold.dtypes import DType, bf16, boolean, f16, f32, fp8, i8, i16, i32, i64, u8
 from meshfold.ir import tile
@@ -66,9 +66,9 @@ def typed(value: Value, shape: str = "[]") -> Value:
         return value
     if str(value.number) in ("0", "0.0"):
         return Value(f"tl.zeros({shape}, {TYPES[value.dtype]})", value.dtype)
-    filled = working(value.dtype)
+    wide = working(value.dtype)
     number = value.text if value.dtype.is_float else int(value.number)
-    return converted(Value(f"tl.full({shape}, {number}, {TYPES[filled]})", filled), value.dtype)
+    return converted(Value(f"tl.full({shape}, {number}, {TYPES[wide]})", wide), value.dtype)
 
 
 def converted(value: Value, dtype: DType) -> Value:
@@ -122,7 +122,7 @@ def apply(op: Operation, function: str, arguments: Sequence[Value], dtype: DType
     forms = (_ON_FLOATS | (_FAST if is_fast else {})) if kind.is_float else _ON_INTEGERS
     if (form := "tl.where({}, {}, {})" if tests else forms.get(function)) is None:
         raise tile.refuse(op, f"the Triton back end has no {function} of {dtypes[1]}. Convert its operands first.")
-    text = form.format(*(texts if form.endswith(")") else map(enclosed, texts)))
+    text = filled(form, texts)
     return converted(_compared(text, dimensions) if function in _COMPARISONS else Value(text, kind, dimensions), dtype)
 
 

@@ -2,6 +2,7 @@
 
 from importlib.resources import files
 
+from meshfold.backends.interface import Backend
 from meshfold.backends.metalium.compute import ComputeWriter
 from meshfold.backends.metalium.functions import INSTRUCTIONS
 from meshfold.backends.metalium.host import Emitted, KernelFile, op_source
@@ -16,10 +17,6 @@ from meshfold.backends.request import Request, Version
 from meshfold.ir.flow import Program
 from meshfold.ir.text import to_text
 from meshfold.plan.problem import Problem
-
-HAS_COLLECTIVES = LEGALIZES = STARTS_LAUNCHES_TOGETHER = TAKES_ENTRIES = TAKES_VIEWS = WRITES_WEIGHTS = True
-
-__all__ = ["INSTRUCTIONS", "check", "check_program", "emit", "generator_source"]
 
 _SUPPORT = files(__name__) / "support"
 
@@ -77,3 +74,18 @@ class _Kernels:
 def generator_source() -> str:
     """`generate.py`, for a Module with the entries of a language model."""
     return (_SUPPORT / "generate.py").read_text()
+
+
+BACKEND = Backend(
+    name="metalium",
+    instructions=frozenset(INSTRUCTIONS),
+    obstacles=check,
+    emit=emit,
+    obstacles_of_plan=check_program,
+    writes_weights=True,
+    legalizes=True,
+    takes_entries=True,
+    takes_views=True,
+    starts_launches_together=True,
+    has_collectives=True,
+)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from xdsl.ir import Operation
 
 from meshfold.backends.code import CCode
+from meshfold.backends.interface import unexpected
 from meshfold.backends.metalium.resources import Resources, slot_tiles
 from meshfold.backends.names import plain
-from meshfold.errors import Fault
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import TRUE, Expr, product
 from meshfold.ir.ranges import bounds
@@ -119,7 +119,7 @@ class EngineWriter:
                     place = f"{self.front_of(op.subject.data)}, {code.text(product(self.problem.tensors[table].sizes))}"
                     code.line(f"[[maybe_unused]] const HeldTable {code.name(table, 'table')}{{{place}}};")
             case _:
-                raise Fault(f"{op.name} reached the writer of a Metalium kernel, which has no counterpart of it.")
+                raise unexpected(op, "the Metalium back end")
 
     def table(self, name: str) -> str:
         """The identifier of a function that looks an offset up."""
