@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.traits import Pure
 
-from meshfold.backends.dfir.dialects import INDEX
+from meshfold.backends.dfir.dialects.syntax import INDEX
 from meshfold.ir.expr import FALSE, TRUE, Call, Expr, ExprLike, expr, var
 from meshfold.ir.ranges import bounds, simplify
 
@@ -40,14 +40,15 @@ class Builder:
         return op
 
     def pure(self, op: Operation, hint: str | None = None) -> SSAValue:
-        homes = {value.owner if isinstance(value.owner, Block) else value.owner.parent for value in op.operands}
+        homes = set(map(_block_of, op.operands))
         scope = next((scope for scope in reversed(self._scopes) if scope.block in homes), self._scopes[0])
         key = (op.name, tuple(op.operands), *op.attributes.values(), *op.properties.values(), op.results[0].type)
         if key in scope.known:
             op.erase()
         else:
             scope.block.add_op(op)
-            scope.known[key], op.results[0].name_hint = op.results[0], hint
+            scope.known[key] = op.results[0]
+            op.results[0].name_hint = hint
         return scope.known[key]
 
     def constant(self, number: int) -> SSAValue:
@@ -64,6 +65,7 @@ class Builder:
             parts.append(part if factor == 1 else self.pure(arith.MuliOp(part, self.constant(factor))))
         if value.const or not parts:
             parts.append(self.constant(value.const))
+        # Outermost first, so that as much of the sum as can be is made outside the loops.
         total, *others = sorted(parts, key=self._depth)
         for part in others:
             total = self.pure(arith.AddiOp(total, part))
@@ -94,7 +96,7 @@ class Builder:
         return quotient if call.op == "//" else self.pure(arith.SubiOp(left, self.pure(arith.MuliOp(quotient, right))))
 
     def _depth(self, value: SSAValue) -> int:
-        home = value.owner if isinstance(value.owner, Block) else value.owner.parent
+        home = _block_of(value)
         return next((depth for depth, scope in enumerate(self._scopes) if scope.block is home), 0)
 
     @contextmanager
@@ -116,11 +118,13 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Expr, carrying: Sequence[str] = ()) -> Iterator[None]:
-        if (condition := self.simplify(condition)) == TRUE:
+        condition = self.simplify(condition)
+        if condition == TRUE:
             yield
             return
         test, unchanged = self.test(condition), [self.variables[each] for each in carrying]
-        with self._inside(block := Block(), carrying):
+        block = Block()
+        with self._inside(block, carrying):
             yield
         otherwise = Region([Block([scf.YieldOp(*unchanged)])] if carrying else [])
         self._close(scf.IfOp(test, [value.type for value in unchanged], Region(block), otherwise), carrying)
@@ -136,6 +140,10 @@ class Builder:
         self.variables.update(zip(carrying, self.add(op).results, strict=True))
 
 
+def _block_of(value: SSAValue) -> Block | None:
+    return value.owner if isinstance(value.owner, Block) else value.owner.parent
+
+
 def name_hint(name: str) -> str:
     """Names from a user's files stay text."""
     hint = "".join(character if character.isascii() and character.isalnum() else "_" for character in name)
@@ -149,7 +157,8 @@ def remove_dead_code(block: Block) -> bool:
         if isinstance(op, scf.YieldOp):
             continue
         if isinstance(op, scf.ForOp | scf.IfOp):
-            acts = any([remove_dead_code(inner) for region in op.regions for inner in region.blocks])  # noqa: C419
+            effects = [remove_dead_code(inner) for region in op.regions for inner in region.blocks]
+            acts = any(effects)
         else:
             acts = not (op.has_trait(Pure) or op.dialect_name() == "arith")
         if not acts and not any(result.uses for result in op.results):

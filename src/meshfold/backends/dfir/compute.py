@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
@@ -19,8 +20,18 @@ from meshfold.ir.flow import Slot
 from meshfold.ir.functions import identity
 from meshfold.lowering.subblocks import divided_dimension, edges_of
 
-Part = list[tuple[Expr, Expr]]
-"""The start and the size, along each dimension of a result, of what one corelet computes."""
+
+class _Stretch(NamedTuple):
+    start: Expr
+    size: Expr
+
+    @property
+    def end(self) -> Expr:
+        return self.start + self.size
+
+
+Part = list[_Stretch]
+"""What one corelet computes, along each dimension of a result."""
 _CORELET, _TOTAL = "corelet.number", "running.total"
 
 
@@ -35,17 +46,16 @@ class ComputeWriter(StreamWriter):
 
     def statement(self, op: Operation) -> None:
         if not isinstance(op, flow.ComputeOp | flow.MaskOp | flow.PadOp):
-            return super().statement(op)
-        target = (op.pack if isinstance(op, flow.ComputeOp) else op).slot.data
+            super().statement(op)
+            return
         self.span = {UNIT: flow.Extent(UNIT, FALSE, TRUE)} | {extent.axis: extent for extent in op.span.data}
-        self.layout = self.buffers[target.buffer].layout
+        self.layout = self.buffers[_target_of(op).buffer].layout
         with self.code.when(all_of(extent.size > 0 for extent in op.span.data)):
             if isinstance(op, flow.ComputeOp):
                 self._group(op)
             else:
                 self._fill(op)
             self.finish_stores()
-        return None
 
     def _group(self, op: flow.ComputeOp) -> None:
         if not any(tile.find(op, flow.UnpackOp)):
@@ -72,7 +82,7 @@ class ComputeWriter(StreamWriter):
             dtype = accumulator(self.buffers[target.buffer].dtype)
             carried = self._start_total(result and self.vectors.cast(result, dtype))
             with self.code.when(op.pack.accumulate.data, carried):
-                self._gather("add", dtype, self._operand(target, at))
+                self._add_to_total("add", dtype, self._operand(target, at))
             result = self._total(dtype)
         self.store(result, target, at)
 
@@ -93,8 +103,9 @@ class ComputeWriter(StreamWriter):
         along = self.buffers[source.buffer].layout[-1]
         across_lanes = along in op.over.data and self.layout[-1] == UNIT
         carried = self._start_total(self.vectors.constant(identity(function, dtype), dtype) if self.computes else None)
-        with self._each_term(op.over.data, along if across_lanes else "", carried) as term:
-            self._gather(function, dtype, self._operand(source, {**at, **term}, along if across_lanes else ""))
+        by_vectors = along if across_lanes else ""
+        with self._each_term(op.over.data, by_vectors, carried) as term:
+            self._add_to_total(function, dtype, self._operand(source, {**at, **term}, by_vectors))
         total = self._total(dtype)
         return self.vectors.across_lanes(function, total) if total and across_lanes else total
 
@@ -105,8 +116,8 @@ class ComputeWriter(StreamWriter):
         (rows, columns), (left, right) = self.layout[-2:], map(_slot_of, (dot.lhs, dot.rhs))
         sums = self._registers(height, width, dtype)
         with self._each_vector(part, height, width) as corner:
-            down = minimum(height, sum(part[-2], FALSE) - corner[rows])
-            across = ceil_div(minimum(width, sum(part[-1], FALSE) - corner[columns]), self.lanes)
+            down = minimum(height, part[-2].end - corner[rows])
+            across = ceil_div(minimum(width, part[-1].end - corner[columns]), self.lanes)
 
             def place(row: Expr, vector: Expr) -> tuple[Position, Element]:
                 at = {**corner, rows: corner[rows] + row, columns: corner[columns] + vector * self.lanes}
@@ -121,7 +132,8 @@ class ComputeWriter(StreamWriter):
                 with code.loop("sum.row", down) as row:
                     at, held = place(row, vector)
                     rhs = rhs if is_shared else self._operand(right, {**at, **term})
-                    if (lhs := self._operand(left, {**at, **term})) and rhs:
+                    lhs = self._operand(left, {**at, **term})
+                    if lhs and rhs:
                         total = self.vectors.multiply_add(lhs, rhs, Vector(memory.load(code, held, self.lanes), dtype))
                         memory.store(code, total.value, held, self.lanes)
             with code.loop("sum.row", down) as row, code.loop("sum.vector", across) as vector:
@@ -141,26 +153,29 @@ class ComputeWriter(StreamWriter):
             if op.axis.data != columns.axis:
                 return  # Only rows are padded to whole vectors.
             ragged = columns.size % self.lanes
-            keep, part[-1] = var(columns.axis) < columns.origin + columns.size, (columns.size - ragged, ragged)
+            part[-1] = _Stretch(columns.size - ragged, ragged)
+            keep = var(columns.axis) < columns.origin + columns.size
         else:
             keep = op.keep.data
         with self._each_vector(part) as at:
-            if old := self._operand(op.slot.data, at):
-                fill = self.vectors.constant(op.fill.data, old.dtype)
-                old = self.vectors.apply("select", [self._of_position(keep, at), old, fill], old.dtype)
-            self.store(old, op.slot.data, at)
+            vector = self._operand(op.slot.data, at)
+            if vector:
+                fill = self.vectors.constant(op.fill.data, vector.dtype)
+                vector = self.vectors.apply("select", [self._of_position(keep, at), vector, fill], vector.dtype)
+            self.store(vector, op.slot.data, at)
 
     def _own_part(self, op: flow.ComputeOp | flow.MaskOp | flow.PadOp) -> Part:
-        part = [(FALSE, self.span[axis].size) for axis in self.layout]
-        if isinstance(op, flow.PadOp):
-            return [(FALSE, part[0][1] * var(_CORELET).equals(0)), *part[1:]]
-        target = self.buffers[(op.pack if isinstance(op, flow.ComputeOp) else op).slot.data.buffer]
+        part = [_Stretch(FALSE, self.span[axis].size) for axis in self.layout]
+        if isinstance(op, flow.PadOp):  # The first corelet pads it all.
+            return [_Stretch(FALSE, part[0].size * var(_CORELET).equals(0)), *part[1:]]
+        target = self.buffers[_target_of(op).buffer]
         edges = edges_of(op, target, self.machine)
         divided = divided_dimension(target.shape, edges).index(TRUE)
-        size = part[divided][1]
+        size = part[divided].size
         share = ceil_div(ceil_div(size, edges[divided]), self.engine.datapaths) * edges[divided]
         if self.engine.datapaths > 1:
-            part[divided] = (var(_CORELET) * share, maximum(minimum(share, size - var(_CORELET) * share), 0))
+            start = var(_CORELET) * share
+            part[divided] = _Stretch(start, maximum(minimum(share, size - start), 0))
         return part
 
     @contextmanager
@@ -177,31 +192,39 @@ class ComputeWriter(StreamWriter):
     @contextmanager
     def _each_term(self, over: Sequence[str], by_vectors: str = "", carrying: Sequence[str] = ()) -> Iterator[Position]:
         with ExitStack() as loops:
-            steps = {axis: self.lanes if axis == by_vectors else 1 for axis in over}
-            yield {
-                axis: loops.enter_context(self.code.loop(f"{axis}.at", ceil_div(self.span[axis].size, step), carrying))
-                * step
-                for axis, step in steps.items()
-            }
+            at = {}
+            for axis in over:
+                step = self.lanes if axis == by_vectors else 1
+                count = ceil_div(self.span[axis].size, step)
+                at[axis] = loops.enter_context(self.code.loop(f"{axis}.at", count, carrying)) * step
+            yield at
 
     def _start_total(self, first: Vector | None) -> list[str]:
-        if first:
-            self.code.variables[_TOTAL] = first.value
-        return [_TOTAL] if first else []
+        """Gives the variables that loops must then carry."""
+        if not first:
+            return []
+        self.code.variables[_TOTAL] = first.value
+        return [_TOTAL]
 
     def _total(self, dtype: DType) -> Vector | None:
         return Vector(self.code.variables[_TOTAL], dtype) if self.computes else None
 
-    def _gather(self, function: str, dtype: DType, term: Vector | None) -> None:
-        if term and (total := self._total(dtype)):
+    def _add_to_total(self, function: str, dtype: DType, term: Vector | None) -> None:
+        total = self._total(dtype)
+        if term and total:
             self.code.variables[_TOTAL] = self.vectors.combine(function, total, term).value
 
     def _of_position(self, value: Expr, at: Position) -> Vector:
         lanes = {axis: self.span[axis].origin + offset for axis, offset in at.items()}
-        return self.vectors.of_position(value.substitute(lanes | {self.layout[-1]: lanes[self.layout[-1]] + var(LANE)}))
+        lanes[self.layout[-1]] += var(LANE)
+        return self.vectors.of_position(value.substitute(lanes))
 
     def _operand(self, slot: Slot, at: Position, along: str = "") -> Vector | None:
         return self.operand(slot, at, along or self.layout[-1])
+
+
+def _target_of(op: flow.ComputeOp | flow.MaskOp | flow.PadOp) -> Slot:
+    return op.pack.slot.data if isinstance(op, flow.ComputeOp) else op.slot.data
 
 
 def _slot_of(operand: SSAValue) -> Slot:

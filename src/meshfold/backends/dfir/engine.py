@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import BoolAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from meshfold.backends.dfir import dialects, memory
+from meshfold.backends.dfir import memory
 from meshfold.backends.dfir.builder import Builder, remove_dead_code
+from meshfold.backends.dfir.dialects import dataflow, uniform
+from meshfold.backends.dfir.dialects.syntax import INDEX
 from meshfold.backends.dfir.memory import Element
 from meshfold.backends.dfir.units import Unit, Units
 from meshfold.backends.dfir.vectors import Inexpressible, Vectors, in_memory
@@ -42,21 +44,22 @@ class UnitWriter:
         self.members = self.units.running(self.engine, type)
         self.signals = self.members == self.units.running(self.engine)
         """Whether these are the units that exchange the engine's signals."""
-        self.block = Block(arg_types=[dialects.INDEX])
+        self.block = Block(arg_types=[INDEX])
         self.block.args[0].name_hint = "unit"
         self.code = Builder(self.block, {})
         self.lanes = self.machine.tile[1]
         self.vectors = Vectors(self.code, self.lanes)
 
-    def write(self) -> dialects.ProgramUnitOp:
+    def write(self) -> dataflow.ProgramUnitOp:
         for name in self.units.coordinates(self.members[0].path):
             self.bind(name, [self.units.coordinates(unit.path)[name] for unit in self.members])
         for name in self._places_moved(self.op):
-            self.code.variables[name], self.code.extents[name] = self.code.constant(0), self._slots_of(name)
+            self.code.variables[name] = self.code.constant(0)
+            self.code.extents[name] = self._slots_of(name)
         self._block(self.op.block)
         remove_dead_code(self.block)
-        self.block.add_op(dialects.ReturnOp())
-        return dialects.ProgramUnitOp(
+        self.block.add_op(dataflow.ReturnOp())
+        return dataflow.ProgramUnitOp(
             operands=[list(map(self.units.handle, self.members))], regions=[Region(self.block)]
         )
 
@@ -70,19 +73,20 @@ class UnitWriter:
 
     def own(self, relative: Callable[[Unit], Unit]) -> SSAValue:
         """The handle of a unit that depends on which member is running."""
-        relatives = list(map(relative, self.members))
+        return self._relative(list(map(relative, self.members)))
+
+    def _relative(self, relatives: Sequence[Unit]) -> SSAValue:
+        """`relatives` has one for each member."""
         return self._each(list(map(self.units.handle, relatives)), relatives[0].type)
 
     def mapping(self, keys: Sequence[SSAValue], values: Sequence[SSAValue]) -> SSAValue:
-        return self.code.pure(dialects.MappingOp(operands=[keys, values], result_types=[dialects.INDEX]))
+        return self.code.pure(uniform.MappingOp(operands=[keys, values], result_types=[INDEX]))
 
     def _each(self, values: Sequence[SSAValue], hint: str) -> SSAValue:
         if len(set(values)) == 1:
             return values[0]
         table = self.mapping(list(map(self.units.handle, self.members)), values)
-        return self.code.pure(
-            dialects.QueryOp(operands=[table, self.block.args[0]], result_types=[dialects.INDEX]), hint
-        )
+        return self.code.pure(uniform.QueryOp(operands=[table, self.block.args[0]], result_types=[INDEX]), hint)
 
     def element(self, slot: Slot, index: Sequence[Expr], holder: SSAValue | None = None, flat: bool = False) -> Element:
         """In the memory `holder`, if not in this unit's own. A `flat` slot has one dimension."""
@@ -91,7 +95,7 @@ class UnitWriter:
         if not size or buffer.address % size:
             raise Inexpressible(f"an address in {buffer.name} that is no multiple of the size of {dtype}")
         holder = holder or self.own(lambda unit: self.units.memory(buffer.level, unit))
-        shape = (buffer.slots, *([buffer.slot_bytes // size] if flat else buffer.shape))
+        shape = (buffer.slots, buffer.slot_bytes // size) if flat else (buffer.slots, *buffer.shape)
         view = memory.view(self.code, holder, self.code.constant(buffer.address // size), shape, dtype, buffer.name)
         place = f"{slot.buffer}.{slot.end}"
         number = (slot.offset + (var(place) if place in self.code.variables else 0)) % buffer.slots
@@ -99,16 +103,15 @@ class UnitWriter:
 
     def send_signal(self, unit: SSAValue) -> None:
         waits = {"wait_immediately_for_async_transfers": BoolAttr.from_bool(True)}
-        self.code.add(dialects.SyncSendOp(operands=[unit], attributes=waits))
+        self.code.add(dataflow.SyncSendOp(operands=[unit], attributes=waits))
 
     def receive_signal(self, unit: SSAValue) -> None:
-        self.code.add(dialects.SyncRecvOp(operands=[unit]))
+        self.code.add(dataflow.SyncRecvOp(operands=[unit]))
 
     def beside(self, others: Sequence[Unit]) -> list[SSAValue]:
         """Those of `others` that are in, or around, the running member's instance."""
-        near = {unit: [other for other in others if unit.is_beside(other)] for unit in self.members}
-        columns = zip(*near.values(), strict=True)
-        return [self.own(dict(zip(self.members, column, strict=True)).__getitem__) for column in columns]
+        near = [[other for other in others if unit.is_beside(other)] for unit in self.members]
+        return [self._relative(relatives) for relatives in zip(*near, strict=True)]
 
     def _block(self, block: Block) -> None:
         for op in block.ops:
@@ -130,27 +133,33 @@ class UnitWriter:
         """The signals that `order-signals` added are queues of empty blocks. Other queues never block."""
         for place in self._places_moved(op):
             self.code.variables[place] = self.code.index((var(place) + op.count.data) % self._slots_of(place))
-        if self.signals and not self.buffers[op.subject.data].nbytes and isinstance(op, flow.PushOp | flow.WaitOp):
-            (other,) = (
-                engine.engine.data
-                for engine in self.schedule.program.engines
-                if engine is not self.op
-                and any(use.subject == op.subject for use in tile.find(engine, flow.CountingOp))
-            )
-            for unit in self.beside(self.units.running(other)):
-                (self.send_signal if isinstance(op, flow.PushOp) else self.receive_signal)(unit)
+        queue = op.subject.data
+        if not self.signals or self.buffers[queue].nbytes or not isinstance(op, flow.PushOp | flow.WaitOp):
+            return
+        for unit in self.beside(self.units.running(self._other_end(queue))):
+            if isinstance(op, flow.PushOp):
+                self.send_signal(unit)
+            else:
+                self.receive_signal(unit)
+
+    def _other_end(self, queue: str) -> flow.Engine:
+        (other,) = (
+            engine
+            for engine in self.schedule.program.engines
+            if engine is not self.op and any(use.subject.data == queue for use in tile.find(engine, flow.CountingOp))
+        )
+        return other.engine.data
 
     def _places_moved(self, root: Operation) -> list[str]:
-        """The variables that say which slot is at each end of a queue."""
-        moves = (op for op in root.walk() if isinstance(op, flow.PushOp | flow.PopOp))
-        return sorted(
-            {
-                f"{buffer.name}.{'back' if isinstance(op, flow.PushOp) else 'front'}"
-                for op in moves
-                if (buffer := self.buffers[op.subject.data]).nbytes and op.count.data.const % buffer.slots
-                if self.uses_memory
-            }
-        )
+        """Of the variables that say which slot is at each end of a queue, those that change within `root`."""
+        places = set()
+        for op in root.walk() if self.uses_memory else ():
+            if isinstance(op, flow.PushOp | flow.PopOp):
+                buffer, count = self.buffers[op.subject.data], op.count.data
+                goes_right_round = count.is_const and count.const % buffer.slots == 0
+                if buffer.nbytes and not goes_right_round:
+                    places.add(f"{buffer.name}.{'back' if isinstance(op, flow.PushOp) else 'front'}")
+        return sorted(places)
 
     def _slots_of(self, place: str) -> int:
         return self.buffers[place.rpartition(".")[0]].slots

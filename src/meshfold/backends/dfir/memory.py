@@ -8,9 +8,9 @@ from xdsl.dialects.builtin import AffineMapAttr, AffineSetAttr, MemRefType
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.ir.affine import AffineConstraintExpr, AffineConstraintKind, AffineExpr, AffineMap, AffineSet
 
-from meshfold.backends.dfir import dialects
 from meshfold.backends.dfir.builder import Builder, name_hint
-from meshfold.backends.dfir.dialects import identity_map
+from meshfold.backends.dfir.dialects import agen, dataflow
+from meshfold.backends.dfir.dialects.syntax import identity_map
 from meshfold.backends.dfir.vectors import element_type, vector_type
 from meshfold.dtypes import DType
 from meshfold.ir.expr import FALSE, Expr, ExprLike, expr
@@ -31,7 +31,7 @@ class Element(NamedTuple):
 def view(code: Builder, unit: SSAValue, start: SSAValue, shape: Sequence[int], dtype: DType, name: str) -> SSAValue:
     """Row-major."""
     offset = sum((AffineExpr.dimension(d) * math.prod(shape[d + 1 :]) for d in range(len(shape))), _ZERO)
-    op = dialects.ViewOp(
+    op = dataflow.ViewOp(
         operands=[unit, start],
         attributes={"layout_map": AffineMapAttr(AffineMap(len(shape), 0, (offset,)))},
         result_types=[MemRefType(element_type(dtype), shape)],
@@ -42,7 +42,7 @@ def view(code: Builder, unit: SSAValue, start: SSAValue, shape: Sequence[int], d
 def load(code: Builder, first: Element, count: int, dimension: int = -1) -> SSAValue:
     """`count` elements along one dimension."""
     rank = len(first.place)
-    op = dialects.VectorLoadOp(
+    op = agen.VectorLoadOp(
         operands=[first.view, list(map(code.index, first.place)), None],
         attributes={"affine_map": identity_map(rank), **_lanes("load", rank, count, dimension)},
         result_types=[vector_type(first.dtype, count)],
@@ -54,7 +54,7 @@ def store(code: Builder, vector: SSAValue, first: Element, count: int) -> None:
     rank = len(first.place)
     attributes = {"affine_map": identity_map(rank), **_lanes("store", rank, count)}
     code.add(
-        dialects.VectorStoreOp(operands=[vector, first.view, list(map(code.index, first.place))], attributes=attributes)
+        agen.VectorStoreOp(operands=[vector, first.view, list(map(code.index, first.place))], attributes=attributes)
     )
 
 
@@ -65,7 +65,10 @@ def copy_row(code: Builder, source: Element, target: Element, count: ExprLike, l
     """
     vectors, rest = (code.simplify(part) for part in (expr(count) // lanes, expr(count) % lanes))
     _transfer(code, source, target, vectors, lanes)
-    steps, width = (expr(min(rest.const, 1)), rest.const) if rest.is_const else (rest, 1)
+    if rest.is_const:  # One short vector, if any.
+        steps, width = expr(min(rest.const, 1)), rest.const
+    else:  # A vector's length is part of its type, so these go one by one.
+        steps, width = rest, 1
     _transfer(code, source.moved(vectors * lanes), target.moved(vectors * lanes), steps, width)
 
 
@@ -85,9 +88,9 @@ def _transfer(code: Builder, source: Element, target: Element, steps: Expr, lane
         attributes[f"{verb}_time_addr_map"] = AffineMapAttr(AffineMap(1, 0, (*[_ZERO] * (rank - 1), time * lanes)))
     with code.when(steps > 0):
         indices = [list(map(code.index, element.place)) for element in (source, target)]
-        body = Region(Block([dialects.YieldOp()], arg_types=[vector_type(source.dtype, lanes)]))
+        body = Region(Block([agen.YieldOp()], arg_types=[vector_type(source.dtype, lanes)]))
         operands = [source.view, target.view, *indices, symbols, None]
-        code.add(dialects.TransferOp(operands=operands, attributes=attributes, regions=[body]))
+        code.add(agen.TransferOp(operands=operands, attributes=attributes, regions=[body]))
 
 
 def _lanes(verb: str, rank: int, count: int, dimension: int = -1) -> dict[str, Attribute]:

@@ -6,7 +6,9 @@ from contextlib import ExitStack, contextmanager
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Operation, SSAValue
 
-from meshfold.backends.dfir import dialects, memory
+from meshfold.backends.dfir import memory
+from meshfold.backends.dfir.dialects import symbol, uniform
+from meshfold.backends.dfir.dialects.syntax import INDEX
 from meshfold.backends.dfir.engine import UnitWriter
 from meshfold.backends.dfir.memory import Element
 from meshfold.backends.dfir.units import Unit
@@ -27,7 +29,10 @@ class MoverWriter(UnitWriter):
                 self._with_outer_buffer(op)
             case flow.SignalOp() | flow.AcquireOp():
                 with self._each_peer(op.peers.data, lambda unit: unit) as peer:
-                    (self.send_signal if isinstance(op, flow.SignalOp) else self.receive_signal)(peer)
+                    if isinstance(op, flow.SignalOp):
+                        self.send_signal(peer)
+                    else:
+                        self.receive_signal(peer)
             case flow.SendOp():
                 self._send(op)
             case _:
@@ -40,21 +45,22 @@ class MoverWriter(UnitWriter):
         with self._rows(op.span.data, layout, by_rows) as (index, lanes, count):
             near = self.element(op.slot.data, index)
             far = self._in_tensor(access.tensor, [each.substitute(lanes) for each in access.index])
-            with self.code.when(valid := access.valid.substitute(lanes)):
-                memory.copy_row(self.code, *((far, near) if is_read else (near, far)), count, self.lanes)
+            source, target = (far, near) if is_read else (near, far)
+            valid = access.valid.substitute(lanes)
+            with self.code.when(valid):
+                memory.copy_row(self.code, source, target, count, self.lanes)
             if is_read and valid != TRUE:
                 with self.code.when(~valid), self.code.loop("fill", count) as offset:
-                    memory.store(
-                        self.code, self.vectors.constant(access.fill, near.dtype, 1).value, near.moved(offset), 1
-                    )
+                    fill = self.vectors.constant(access.fill, near.dtype, lanes=1)
+                    memory.store(self.code, fill.value, near.moved(offset), 1)
 
     def _with_outer_buffer(self, op: flow.CopyInOp | flow.CopyOutOp) -> None:
         layout = self.buffers[op.slot.data.buffer].layout
         with self._rows(op.span.data, layout, by_rows=True) as (index, lanes, count):
-            near, far = self.element(op.slot.data, index), self.element(op.outer.data, [lanes[a] for a in layout])
-            memory.copy_row(
-                self.code, *((far, near) if isinstance(op, flow.CopyInOp) else (near, far)), count, self.lanes
-            )
+            near = self.element(op.slot.data, index)
+            far = self.element(op.outer.data, [lanes[axis] for axis in layout])
+            source, target = (far, near) if isinstance(op, flow.CopyInOp) else (near, far)
+            memory.copy_row(self.code, source, target, count, self.lanes)
 
     def _send(self, op: flow.SendOp) -> None:
         buffer = self.buffers[op.source.data.buffer]
@@ -70,20 +76,20 @@ class MoverWriter(UnitWriter):
         """Loops over a block's rows or elements. Gives the places in the slot and the span, and a length."""
         extents = {UNIT: flow.Extent(UNIT, FALSE, TRUE)} | {extent.axis: extent for extent in span}
         with ExitStack() as loops:
-            looped = layout[: len(layout) - by_rows]
+            looped = layout[:-1] if by_rows else layout
             index = [loops.enter_context(self.code.loop(f"{axis}.at", extents[axis].size)) for axis in looped]
-            index += [FALSE] * by_rows
+            if by_rows:
+                index.append(FALSE)
             lanes = {axis: extents[axis].origin + at for axis, at in zip(layout, index, strict=True)}
             yield index, lanes, extents[layout[-1]].size if by_rows else TRUE
 
     def _in_tensor(self, name: str, index: list[Expr]) -> Element:
         home = self.schedule.program.homes[name]
-        symbol = {"SymbolId": IntegerAttr(self.schedule.symbols[name], 64)}
-        start = self.code.pure(dialects.CreateSymbolOp(attributes=symbol, result_types=[dialects.INDEX]))
+        named = {"SymbolId": IntegerAttr(self.schedule.symbols[name], 64)}
+        start = self.code.pure(symbol.CreateSymbolOp(attributes=named, result_types=[INDEX]))
         holder, dtype = self.own(lambda unit: self.units.memory(home.level, unit)), in_memory(home.dtype)
-        return Element(
-            memory.view(self.code, holder, start, home.shape or (1,), dtype, name), dtype, tuple(index or [FALSE])
-        )
+        view = memory.view(self.code, holder, start, home.shape or (1,), dtype, name)
+        return Element(view, dtype, tuple(index or [FALSE]))
 
     @contextmanager
     def _each_peer(self, peers: flow.Peers, relative: Callable[[Unit], Unit]) -> Iterator[SSAValue]:
@@ -101,5 +107,5 @@ class MoverWriter(UnitWriter):
             is_self = own["x"].equals(theirs["x"]) & own["y"].equals(theirs["y"])
             with code.when(~is_self if peers.rows * peers.columns > 1 else TRUE):
                 # Not hoisted: where this is not reached, there may be no such peer.
-                query = dialects.QueryOp(operands=[table, code.index(number)], result_types=[dialects.INDEX])
+                query = uniform.QueryOp(operands=[table, code.index(number)], result_types=[INDEX])
                 yield code.add(query).result

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from xdsl.ir import SSAValue
 
-from meshfold.backends.dfir import dialects, memory
+from meshfold.backends.dfir import memory
+from meshfold.backends.dfir.dialects import dataflow
 from meshfold.backends.dfir.engine import Schedule, UnitWriter
 from meshfold.backends.dfir.units import Unit
 from meshfold.backends.dfir.vectors import Vector, in_memory, vector_type
@@ -41,7 +42,8 @@ class StreamWriter(UnitWriter):
         buffer = self.buffers[slot.buffer]
         dtype = in_memory(buffer.dtype)
         rounded = self.vectors.cast(self.vectors.cast(result, buffer.dtype), dtype).value if result else None
-        if (value := self._pass_on(rounded, dtype, self.computer, self.storer)) and self.type == self.storer:
+        value = self._pass_on(rounded, dtype, self.computer, self.storer)
+        if value and self.type == self.storer:
             memory.store(self.code, value, self.element(slot, [at[axis] for axis in buffer.layout]), self.lanes)
 
     def hold_stores(self) -> None:
@@ -51,7 +53,8 @@ class StreamWriter(UnitWriter):
 
     def finish_stores(self) -> None:
         """No corelet loads again until all have stored."""
-        self._signal(self.storer, self.loader, range(self.storer == self.loader, self.engine.datapaths))
+        nearest = 1 if self.storer == self.loader else 0  # A unit need not signal to itself.
+        self._signal(self.storer, self.loader, range(nearest, self.engine.datapaths))
 
     def _load(self, slot: Slot, at: Position, along: str) -> SSAValue:
         code, buffer = self.code, self.buffers[slot.buffer]
@@ -68,20 +71,20 @@ class StreamWriter(UnitWriter):
             code.variables[_LOADED] = memory.load(code, first, self.lanes, dimension)
         with code.when(at[along] >= whole * self.lanes, [_LOADED]):
             picks = [min(lane, rest - 1) for lane in range(self.lanes)]
-            code.variables[_LOADED] = self.vectors.shuffle(
-                memory.load(code, first, rest, dimension), first.dtype, picks, 1
-            )
+            short = memory.load(code, first, rest, dimension)
+            code.variables[_LOADED] = self.vectors.shuffle(short, first.dtype, picks, 1)
         return code.variables[_LOADED]
 
     def _pass_on(self, value: SSAValue | None, dtype: DType, sender: str, receiver: str) -> SSAValue | None:
         if self.type == sender != receiver:
-            self.code.add(dialects.SendOp(operands=[self._partner(receiver), value]))
+            self.code.add(dataflow.SendOp(operands=[self._partner(receiver), value]))
         if self.type == receiver != sender:
             kind = vector_type(dtype, self.lanes)
-            return self.code.add(dialects.ReceiveOp(operands=[self._partner(sender)], result_types=[kind])).vector
+            return self.code.add(dataflow.ReceiveOp(operands=[self._partner(sender)], result_types=[kind])).vector
         return value
 
     def _signal(self, sender: str, receiver: str, shifts: range) -> None:
+        """To the corelets that are each of `shifts` places on, and from those."""
         for shift in shifts if self.type == sender else ():
             self.send_signal(self._partner(receiver, shift))
         for shift in shifts if self.type == receiver else ():

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import IntegerAttr, StringAttr
 from xdsl.ir import Attribute, Block, SSAValue
 
-from meshfold.backends.dfir import dialects
 from meshfold.backends.dfir.builder import name_hint
+from meshfold.backends.dfir.dialects import dataflow
+from meshfold.backends.dfir.dialects.syntax import INDEX
 from meshfold.errors import Error
 from meshfold.ir.flow import Engine
 from meshfold.machine.machine import COMPUTE, Machine
@@ -74,7 +75,7 @@ class Units:
 
     def handle(self, unit: Unit) -> SSAValue:
         if unit not in self._handles:
-            op = dialects.GetUnitOp(attributes=self._attributes(unit), result_types=[[dialects.INDEX]])
+            op = dataflow.GetUnitOp(attributes=self._attributes(unit), result_types=[[INDEX]])
             self.block.add_op(op)
             self._handles[unit] = op.units[0]
             op.units[0].name_hint = name_hint(op.unit_name.data)
