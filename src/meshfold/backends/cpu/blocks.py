@@ -26,10 +26,7 @@ class Position:
         return Position({**self.counters, axis: counter}, self.shifts)
 
     def shifted(self, axis: str, shift: int) -> "Position":
-        return self.moved({axis: shift})
-
-    def moved(self, shifts: Mapping[str, int]) -> "Position":
-        return Position(self.counters, {**self.shifts, **{a: self.shifts.get(a, 0) + by for a, by in shifts.items()}})
+        return Position(self.counters, {**self.shifts, axis: self.shifts.get(axis, 0) + shift})
 
 
 @dataclass(frozen=True)
@@ -80,14 +77,22 @@ class Block:
     def largest(self, axis: str) -> int:
         return max(self.sizes[axis].possible)
 
-    def indices(self, position: Position, absolute: bool = True, axis: str = "", width: int = 0) -> Indices:
+    def indices(self, position: Position, absolute: bool = True) -> Indices:
+        """Expressions at one position. Its axes count from their own starts if `absolute`, else from the block's."""
+        return Indices(self.code, self._values_at(position, absolute), self.ranges)
+
+    def lanes_of(self, strip: Strip, absolute: bool = True) -> Indices:
+        """Likewise, in each lane of a strip."""
+        return Indices(self.code, self._values_at(strip.start, absolute), self.ranges, strip.axis, strip.width)
+
+    def _values_at(self, position: Position, absolute: bool) -> dict[str, Value]:
         values = dict(self.values)
         for name, origin in self.origins.items():
             value = position.counters.get(name)
             if absolute:
                 value = origin if value is None else self.code.add(origin, value, flags=["nuw", "nsw"])
             values[name] = self.code.plus(index(0) if value is None else value, position.shifts.get(name, 0))
-        return Indices(self.code, values, self.ranges, axis, width)
+        return values
 
     @contextmanager
     def each(self, axes: Sequence[str], start: Position) -> Iterator[Position]:
@@ -104,10 +109,11 @@ class Block:
         if varies:  # Powers of two make up any rest.
             steps = (*steps, *(1 << bit for bit in reversed(range((steps[-1] - 1).bit_length()))))
         for step in steps:
-            if counts := {size // step for size in possible if size >= step}:
-                known = min(possible) >= step and len(counts) == 1
+            counts = {size // step for size in possible if size >= step}
+            if counts:
+                is_known = min(possible) >= step and len(counts) == 1
                 trips = code.udiv(left, index(step))
-                with code.loop(counts.pop() if known else trips, axis) as trip:
+                with code.loop(counts.pop() if is_known else trips, axis) as trip:
                     yield start.at(axis, code.add(done, code.times(trip, step), flags=["nuw", "nsw"])), step
                 done, left = code.add(done, code.times(trips, step)), code.urem(left, index(step))
                 possible = frozenset(size % step for size in possible)

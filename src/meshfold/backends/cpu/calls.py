@@ -15,6 +15,7 @@ from meshfold.ir.module import Module, View
 from meshfold.support.slabs import ALIGNMENT
 
 _WORTH_ALIGNING = 1 << 17
+"""In bytes of a result."""
 
 
 class QuickCall:
@@ -63,11 +64,10 @@ class QuickCall:
             return None
         tensors = [given.pop(name, None) for name in self.names]
         for name, value in given.items():
-            if (
-                name not in self.arguments
-                or type(value) is not type(self.arguments[name])
-                or value != self.arguments[name]
-            ):
+            if name not in self.arguments:
+                return None
+            compiled = self.arguments[name]
+            if type(value) is not type(compiled) or value != compiled:
                 return None
         return tensors
 
@@ -91,7 +91,8 @@ class QuickCall:
                 if place is not None:
                     table[place] = address + self.skipped_bytes[place]
             for place, make in self.results:
-                results.append(result := make())
+                result = make()
+                results.append(result)
                 table[place] = address_of(result)
             self.schedule.run_locked()
         if self.library:
@@ -103,7 +104,8 @@ class QuickCall:
 
 def _maker(tensor: Tensor, is_overwritten: bool) -> Callable[[], Array]:
     """NumPy's arrays start anywhere in a cache line. Moving one's start takes a microsecond, which large ones repay."""
-    make, nbytes, dtype = np.empty if is_overwritten else np.zeros, tensor.dtype.nbytes(tensor.size), tensor.dtype.numpy
+    make = np.empty if is_overwritten else np.zeros
+    nbytes, dtype = tensor.dtype.nbytes(tensor.size), tensor.dtype.numpy
 
     def aligned() -> Array:
         room = make(nbytes + ALIGNMENT, np.uint8)
@@ -126,4 +128,5 @@ def _is_dense(torch: Any, value: Any, shape: tuple[int, ...], dtype: np.dtype[An
 def _as_torch(torch: Any, array: Array) -> Any:
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
+    # It is bf16, which torch cannot take from NumPy.
     return torch.from_numpy(array.view(np.int16)).view(_torch_type(array.dtype))

@@ -91,15 +91,20 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         return room
 
     def variable(self, first: Value) -> Value:
-        self.store(first, room := self.local(first.type))
+        room = self.local(first.type)
+        self.store(first, room)
         return room
 
     def zeros(self, nbytes: int) -> Value:
         """The address of so many constant bytes."""
-        if (name := f"zeros.{nbytes}") not in self.module.globals:
-            array = ir.GlobalVariable(self.module, kind := ir.ArrayType(I8, nbytes), name)
-            array.initializer, array.global_constant, array.linkage = ir.Constant(kind, None), True, "private"
-            array.type, array.align = POINTER, 8
+        name, kind = f"zeros.{nbytes}", ir.ArrayType(I8, nbytes)
+        if name not in self.module.globals:
+            array = ir.GlobalVariable(self.module, kind, name)
+            array.initializer = ir.Constant(kind, None)
+            array.global_constant = True
+            array.linkage = "private"
+            array.type = POINTER
+            array.align = 8
         return self.module.globals[name]
 
     def at(self, pointer: Value, offset: Value | int, element: Type) -> Value:
@@ -143,6 +148,11 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         yield after
         self.branch(body)
         self.position_at_end(after)
+
+    def leave_if(self, condition: Value, after: Value) -> None:
+        """Breaks out of `forever`, which gave `after`."""
+        with self.when(condition):
+            self.branch(after)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

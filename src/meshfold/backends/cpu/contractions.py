@@ -10,8 +10,11 @@ from meshfold.backends.cpu.micro_kernels import Tensors, Tile, micro_kernel
 from meshfold.backends.cpu.views import Storage
 from meshfold.ir import tile
 from meshfold.lowering.vectorize import INDEPENDENT_SUMS, ROWS_OF_SUMS
+from meshfold.plan.tiling import ceil_div
 
 _MANY_TILES = 16
+"""Down a block. With so many, the short one at its edge is too small a part to be worth unrolling."""
+_MOST_VECTORS_A_ROW = 4
 _MOST_STEPS_IN_REGISTERS = 10
 """A longer epilogue goes over the tile in a loop, as it would spill, and be slow to compile."""
 
@@ -24,7 +27,10 @@ class Contraction:
 
     def write(self) -> None:
         with self.block.each(self.sweep.outer, Position()) as corner:
-            (self._sum_lanes if self.sweep.sums_lanes else self._sum_vectors)(corner)
+            if self.sweep.sums_lanes:
+                self._sum_lanes(corner)
+            else:
+                self._sum_vectors(corner)
 
     def _sum_vectors(self, corner: Position) -> None:
         """A row of tiles shares one sliver of the broadcast operand, which stays in the nearest cache."""
@@ -35,7 +41,8 @@ class Contraction:
         is_flat = self.storage.vectors.has_few_rows(sweep)
         for row, rows in block.pieces(sweep.rows, corner, height):
             for start, columns in block.pieces(sweep.lanes, row, width * self.lanes):
-                matters = (rows == height or is_short) and (-(-columns // self.lanes) == width or is_flat)
+                is_wide = ceil_div(columns, self.lanes) == width
+                matters = (rows == height or is_short) and (is_wide or is_flat)
                 shape = Tile(rows, columns, is_unrolled=matters and self.kernel.is_worth_unrolling)
                 self._finish(start, shape, self.kernel.totals(start, shape))
 
@@ -62,13 +69,13 @@ class Contraction:
         """Each row's lanes are summed side by side, and folded at the end."""
         block, sweep, kernel = self.block, self.sweep, self.kernel
         for start, rows in block.pieces(sweep.rows, corner, min(ROWS_OF_SUMS, self.lanes)):
-            width = max(1, min(INDEPENDENT_SUMS // rows, 4, block.largest(sweep.lanes) // self.lanes))
+            width = max(1, min(INDEPENDENT_SUMS // rows, _MOST_VECTORS_A_ROW, block.largest(sweep.lanes) // self.lanes))
             sums = kernel.sums(width, rows)
             with block.each([axis for axis in sweep.summed if axis != sweep.lanes], start) as line:
                 for step, count in block.pieces(sweep.lanes, line, width * self.lanes, self.lanes):
                     for n in range(rows):
                         self.group.prefetch(step.shifted(sweep.rows, n), sweep.lanes, count)
-                    used = -(-count // self.lanes)
+                    used = ceil_div(count, self.lanes)
                     kernel.accumulate([each for row in sums for each in row[:used]], kernel.cells(step, rows, count))
             totals = self._folded([kernel.merged(list(map(kernel.read, row))) for row in sums])
             self.group.finish([Strip(start, sweep.rows, rows, self.lanes, is_aligned=False)], contracted=[totals])
@@ -80,6 +87,9 @@ class Contraction:
             # Runs of lanes, from each of a pair in turn. Their neighbouring runs are the other halves.
             picks = [n + (width - run) * (n // run % 2) for n in range(width)]
             pairs = [rows[n : n + 2] for n in range(0, len(rows), 2)]
-            halves = ([self.code.shuffle(pair, [pick + by for pick in picks]) for by in (0, run)] for pair in pairs)
-            rows, run = list(map(self.kernel.merged, halves)), 2 * run
+            others = [pick + run for pick in picks]
+            rows = [
+                self.kernel.merged([self.code.shuffle(pair, picks), self.code.shuffle(pair, others)]) for pair in pairs
+            ]
+            run *= 2
         return rows[0]

@@ -26,20 +26,28 @@ class Period(NamedTuple):
 
 
 def copy(block: Block, source: BlockInMemory, target: BlockInMemory, lanes: int) -> None:
-    form, run = source.format, target.format.run
     if target.format.words:
         _copy_in_words(block, source, target, lanes, target.format.words)
-        return
-    is_awkward = form.is_masked if form.walks(run) else form.run == UNIT and run in form.axes
-    others = [axis for axis in block.sizes if axis != run] if form.access and is_awkward else []
-    if any(size.varies for size in block.sizes.values()):
-        others = []  # Masked lanes could leap past the end of a short tensor.
-    if found := [each for axis in others for each in _periods(form, axis, block.largest(axis))]:
-        period = max(found, key=lambda each: block.largest(each.axis) / each.length)
+    elif period := _period_to_use(block, source.format, target.format.run):
         _copy_periodic(block, source, target, lanes, period)
-        return
+    else:
+        _copy_in_strips(block, source, target, lanes)
+
+
+def _period_to_use(block: Block, form: Format, run: str) -> Period | None:
+    """For a tensor whose strips along `run` need masks or gathers: the period that repeats most often."""
+    is_awkward = form.is_masked if form.walks(run) else form.run == UNIT and run in form.axes
+    if not form.access or not is_awkward:
+        return None
+    if any(size.varies for size in block.sizes.values()):
+        return None  # Masked lanes could leap past the end of a short tensor.
+    found = [each for axis in block.sizes if axis != run for each in _periods(form, axis, block.largest(axis))]
+    return max(found, key=lambda each: block.largest(each.axis) / each.length, default=None)
+
+
+def _copy_in_strips(block: Block, source: BlockInMemory, target: BlockInMemory, lanes: int) -> None:
     for rows, axis in cover(block, target, [source], lanes, source.dtype.is_float):
-        memory.prefetch_rows(block, source if form.access else target, rows[0])
+        memory.prefetch_rows(block, source if source.format.access else target, rows[0])
         for strip, value in zip(rows, memory.load_rows(block, source, rows, axis), strict=True):
             memory.store(block, target, strip, value, is_rounded=True)
 
@@ -70,7 +78,8 @@ def _copy_periodic(block: Block, source: BlockInMemory, target: BlockInMemory, l
                 row = strips(column.at(axis, phase), run, count, lanes)
                 ahead = memory.address(block, source, row[0].start.shifted(run, _PIECES_AHEAD * count))
                 readers = [memory.reader(block, source, strip) for strip in row]
-                with code.loop(code.udiv(code.sub(code.plus(size, length - 1), phase), index(length)), axis) as repeat:
+                repeats = code.udiv(code.sub(code.plus(size, length - 1), phase), index(length))
+                with code.loop(repeats, axis) as repeat:
                     start = column.at(axis, code.add(phase, code.times(repeat, length)))
                     code.prefetch(code.at(ahead, code.times(repeat, leap), STORED[source.format.dtype]))
                     for read, strip in zip(readers, strips(start, run, count, lanes), strict=True):

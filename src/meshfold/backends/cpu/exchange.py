@@ -14,7 +14,8 @@ _SPINS_BEFORE_YIELDING = 256
 
 def spin(code: Code, counter: Value) -> Value:
     """Waits a little, and gives how often it has."""
-    code.store(spins := code.plus(code.load(counter, typ=I64), 1), counter)
+    spins = code.plus(code.load(counter, typ=I64), 1)
+    code.store(spins, counter)
     if code.module.triple.startswith("x86"):
         code.external("llvm.x86.sse2.pause", VOID)
     with code.when(code.compare(spins, ">", _SPINS_BEFORE_YIELDING)):
@@ -42,8 +43,7 @@ class Exchange:
         code, counter, count = self.code, self.address(op.subject.data), self.scalars.scalar(op.count.data)
         spins = code.variable(index(0))
         with code.forever() as after:
-            with code.when(code.compare(code.load_atomic(counter, "acquire", 8, typ=I64), ">=", count)):
-                code.branch(after)
+            code.leave_if(code.compare(code.load_atomic(counter, "acquire", 8, typ=I64), ">=", count), after)
             spin(code, spins)
         code.atomic_rmw("sub", counter, count, "monotonic")
 

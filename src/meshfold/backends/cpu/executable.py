@@ -2,7 +2,7 @@
 
 import ctypes
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -89,7 +89,8 @@ class Executable:
         laid = {name: self._laid_out(name, array) for name, array in tensors.items()}
         Schedule([(self, {name: whole for name, (whole, _) in laid.items()})]).run()
         for name in self.outputs:
-            if (elements := laid[name][1]) is not tensors[name]:
+            _, elements = laid[name]
+            if elements is not tensors[name]:
                 tensors[name][...] = elements
 
     def _laid_out(self, name: str, array: Array) -> tuple[Array, Array]:
@@ -144,14 +145,7 @@ class Schedule:
         self._lengths: dict[tuple[tuple[str, int], ...], Array] = {}
         for executable, tensors in launches:
             executable.check(tensors)
-            arrays = [
-                *(tensors[name] for name in executable.problem.tensors),
-                *map(aligned_bytes, executable.needs.packed),
-            ]
-            if executable.needs.shared_bytes:
-                arrays.append(aligned_bytes(executable.needs.shared_bytes))
-            if lengths := executable.lengths:
-                arrays.append(self._lengths.setdefault(tuple(lengths.items()), np.array([*lengths.values()], np.int64)))
+            arrays = [*(tensors[name] for name in executable.problem.tensors), *self._own_arrays(executable)]
             self.executables.append(executable)
             self.tables.append((ctypes.c_void_p * len(arrays))(*map(address_of, arrays)))
             self._arrays += arrays
@@ -167,6 +161,15 @@ class Schedule:
             with self.pool.lock:
                 self.pool.run(ctypes.addressof(packs), len(self.executables), self._threads, 0)
 
+    def _own_arrays(self, executable: Executable) -> Iterator[Array]:
+        """What follows the tensors in a launch's table. Launches with the same lengths share their array of those."""
+        needs, lengths = executable.needs, executable.lengths
+        yield from map(aligned_bytes, needs.packed)
+        if needs.shared_bytes:
+            yield aligned_bytes(needs.shared_bytes)
+        if lengths:
+            yield self._lengths.setdefault(tuple(lengths.items()), np.array([*lengths.values()], np.int64))
+
     def bind(self, launch: int, slot: int, array: Array) -> None:
         """Gives a launch another array for one of its tensors. The caller keeps that alive."""
         self.tables[launch][slot] = address_of(array) + self.executables[launch].skipped_bytes[slot]
@@ -177,12 +180,9 @@ class Schedule:
             array[:] = [lengths[name] for name, _ in longest]
 
     def _steps(self, function: str) -> "ctypes.Array[ctypes.c_uint64]":
-        steps = zip(self.executables, self.tables, strict=True)
-        words = [
-            word
-            for executable, table in steps
-            for word in (executable.loaded.addresses[function], ctypes.addressof(table), executable.needs.instances)
-        ]
+        words = []
+        for executable, table in zip(self.executables, self.tables, strict=True):
+            words += [executable.loaded.addresses[function], ctypes.addressof(table), executable.needs.instances]
         return (ctypes.c_uint64 * len(words))(*words)
 
     def run(self) -> None:

@@ -39,6 +39,7 @@ _TANH = (
     (1.0, 0.467143416, 0.0258769896, 0.000328563765, 7.77657306e-07),
     9.5,
 )
+"""For each, the arguments of `_odd_ratio`: the numerator, the denominator and the reach."""
 _LOG2_HIGH = 0.693359375
 """log 2 to so few bits that its product with an exponent is exact."""
 _ROUNDER = 1.5 * 2**23 + 126

@@ -18,6 +18,7 @@ from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import FALSE, TRUE
 from meshfold.ir.flow import Slot
+from meshfold.plan.tiling import ceil_div
 from meshfold.support.slabs import ALIGNMENT
 
 Views = Callable[[Slot], BlockInMemory]
@@ -54,16 +55,17 @@ class Group:
                 skipped = self.code.times(self.block.sizes[axis].value, share.number)
                 place = self.code.udiv(self.code.add(start.counters[axis], skipped), index(share.parts))
                 ahead = start.at(axis, place).shifted(share.axis, share.ahead)
-                memory.prefetch(self.block, view, Strip(ahead, axis, -(-count // share.parts), 0))
+                memory.prefetch(self.block, view, Strip(ahead, axis, ceil_div(count, share.parts), 0))
 
     def finish(self, rows: Sequence[Strip], axis: str = "", contracted: Sequence[Value] = ()) -> None:
         """Computes and stores strips, given their product or reduction. They may follow each other along `axis`."""
         code, block, adding = self.code, self.block, self.op.pack.accumulate.data
         known: dict[SSAValue, list[Value]] = {}
         if self.op.contraction:
-            dtype = tile.dtype_of(self.op.contraction.result)
-            known[self.op.contraction.result] = [rounded(code, value, dtype) for value in contracted]
+            total = self.op.contraction.result
+            known[total] = [rounded(code, value, tile.dtype_of(total)) for value in contracted]
         results = self.values(self.op.pack.value, rows, axis, known)
+        dtype = tile.dtype_of(self.op.pack.value)
 
         def store(add: bool) -> None:
             for strip, value in zip(rows, results, strict=True):
@@ -71,14 +73,14 @@ class Group:
                     value = functions.apply(code, "add", [value, memory.load(block, self.target, strip)], dtype)
                 memory.store(block, self.target, strip, value, is_rounded=not add and dtype is self.target.dtype)
 
-        dtype = tile.dtype_of(self.op.pack.value)
         if adding in (TRUE, FALSE):
-            store(adding == TRUE)
+            store(add=adding == TRUE)
             return
-        with code.if_else(block.scalars.test(adding)) as branches:
-            for branch, add in zip(branches, (True, False), strict=True):
-                with branch:
-                    store(add)
+        with code.if_else(block.scalars.test(adding)) as (later, first):
+            with later:
+                store(add=True)
+            with first:
+                store(add=False)
 
     def values(
         self, value: SSAValue, rows: Sequence[Strip], axis: str, known: dict[SSAValue, list[Value]]
@@ -91,7 +93,7 @@ class Group:
         if isinstance(op, tile.ConstantOp):
             return [number(op.value.data, dtype, row.width) for row in rows]
         if isinstance(op, tile.IndexOp):
-            positions = (self.block.indices(row.start, True, row.axis, row.width) for row in rows)
+            positions = (self.block.lanes_of(row) for row in rows)
             results = [(each.test if dtype is boolean else each.lanes)(op.index.data) for each in positions]
         else:
             assert isinstance(op, tile.MapOp)
@@ -106,25 +108,28 @@ def compute(group: Group, lanes: int) -> None:
         _compute(group, lanes)
         return
     corner = code.ptrtoint(memory.address(group.block, target, Position()), I64)
-    with code.if_else(code.compare(code.urem(corner, index(target.format.bypasses_caches)), "==", 0)) as branches:
-        for branch, form in zip(branches, (target.format, replace(target.format, bypasses_caches=0)), strict=True):
-            with branch:
-                group.target = target._replace(format=form)
-                _compute(group, lanes)
+    is_aligned = code.compare(code.urem(corner, index(target.format.bypasses_caches)), "==", 0)
+    with code.if_else(is_aligned) as (aligned, unaligned):
+        with aligned:
+            _compute(group, lanes)
+        with unaligned:
+            group.target = target._replace(format=replace(target.format, bypasses_caches=0))
+            _compute(group, lanes)
 
 
 def _compute(group: Group, lanes: int) -> None:
     is_plain = all(tile.dtype_of(value).is_float for step in group.op.body.ops for value in step.results)
     for rows, axis in cover(group.block, group.target, list(group.sources.values()), lanes, is_plain):
         group.prefetch(rows[0].start, rows[0].axis, rows[0].count)
-        for view in () if group.coming else dict.fromkeys([group.target, *group.sources.values()]):
-            memory.prefetch_rows(group.block, view, rows[0])
+        if not group.coming:
+            for view in dict.fromkeys([group.target, *group.sources.values()]):
+                memory.prefetch_rows(group.block, view, rows[0])
         group.finish(rows, axis)
 
 
 def mask(op: flow.MaskOp, block: Block, target: BlockInMemory, lanes: int) -> None:
     for (strip,), _ in cover(block, target, [], lanes, is_plain=False):
-        keep = block.indices(strip.start, True, strip.axis, strip.width).test(op.keep.data)
+        keep = block.lanes_of(strip).test(op.keep.data)
         value = block.code.select(keep, memory.load(block, target, strip), number(op.fill.data, target.dtype, lanes))
         memory.store(block, target, strip, value, is_rounded=True)
 
@@ -134,17 +139,23 @@ def cover(
 ) -> Iterator[tuple[list[Strip], str]]:
     """Loops over a block in the target's order. Yields strips, and the axis along which they follow each other."""
     forms = [view.format for view in (target, *sources)]
-    long = [axis for axis in block.sizes if block.largest(axis) > 1]
-    long.sort(key=lambda axis: -next((abs(form.stride(axis) or 0) for form in forms if axis in form.axes), 0))
-    run = next((form.run for form in forms if form.run in long), (UNIT, *long)[-1])
+
+    def stride_of(axis: str) -> int:
+        """In the first view that has it."""
+        return next((abs(form.stride(axis) or 0) for form in forms if axis in form.axes), 0)
+
+    long = sorted((axis for axis in block.sizes if block.largest(axis) > 1), key=stride_of, reverse=True)
+    run = next((form.run for form in forms if form.run in long), long[-1] if long else UNIT)
     outer = [axis for axis in long if axis != run]
     crossing = [form.run for form in forms if run in form.axes and not form.walks(run) and form.run in outer]
     is_regular = all(not form.is_masked and (form.walks(run) or run not in form.axes) for form in forms)
     if crossing:
-        with block.each([axis for axis in outer if axis != crossing[0]], Position()) as corner:
+        # Some view runs another way, so it is read in squares, which are transposed.
+        down = crossing[0]
+        with block.each([axis for axis in outer if axis != down], Position()) as corner:
             for column, count in block.pieces(run, corner, lanes):
-                for start, height in block.pieces(crossing[0], column, lanes):
-                    yield [Strip(start.shifted(crossing[0], n), run, count, lanes) for n in range(height)], crossing[0]
+                for start, height in block.pieces(down, column, lanes):
+                    yield [Strip(start.shifted(down, n), run, count, lanes) for n in range(height)], down
     elif is_regular:
         wide = math.gcd(lanes * (_INTERLEAVED if is_plain else 1), *(form.panel for form in forms if form.run == run))
         with block.each(outer, Position()) as row:

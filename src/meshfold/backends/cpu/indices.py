@@ -10,6 +10,7 @@ from meshfold.ir.expr import OUTSIDE, Atom, Call, Expr, linear, product
 from meshfold.ir.ranges import Extents, bounds
 
 _NARROW = 1 << 30
+"""Half of what 32 bits hold, as a strip's spare lanes count on past its axis."""
 _TESTS = {"neg": "<", "zero": "=="}
 
 
@@ -46,9 +47,8 @@ class Indices:
             sides = map(self.test if self.axis in condition.variables else self._test, call.args)
             return (self.code.and_ if call.op == "and" else self.code.or_)(*sides)
         tested, relation = (call.args[0], _TESTS[call.op]) if call and call.op in _TESTS else (condition, "!=")
-        return self.code.compare(
-            self.lanes(tested) if self.axis in tested.variables else self.scalar(tested), relation, 0
-        )
+        value = self.lanes(tested) if self.axis in tested.variables else self.scalar(tested)
+        return self.code.compare(value, relation, 0)
 
     def _is_narrow(self, value: Expr) -> bool:
         within = (arg for atom, _ in value.terms if isinstance(atom, Call) for arg in atom.args)
@@ -68,9 +68,9 @@ class Indices:
         flags = [] if value.lookups else ["nsw"]
         for atom, factor in varying:
             term = self._atom(atom, kind)
-            total = code.add(
-                term if factor == 1 else code.mul(term, constant(kind, factor), flags=flags), total, flags=flags
-            )
+            if factor != 1:
+                term = code.mul(term, constant(kind, factor), flags=flags)
+            total = code.add(term, total, flags=flags)
         return total
 
     def _spread(self, scalar: Value, kind: Value) -> Value:
@@ -112,9 +112,8 @@ class Indices:
         inside = code.icmp_unsigned("<", offset, self._sum(product(table.tensor.sizes), offset.type))
         safe = code.select(inside, offset, constant(offset.type, 0))
         if offset.type == I64:
-            found = code.load(
-                code.at(table.base, safe, STORED[dtype]), typ=STORED[dtype], align=load_alignment(code, dtype)
-            )
+            place = code.at(table.base, safe, STORED[dtype])
+            found = code.load(place, typ=STORED[dtype], align=load_alignment(code, dtype))
         else:
             found = code.gather(table.base, safe, STORED[dtype], dtype.bits // 8)
         return code.select(inside, convert(code, decode(code, found, dtype), I64), constant(offset.type, OUTSIDE))

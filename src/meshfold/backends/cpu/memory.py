@@ -33,7 +33,7 @@ def address(block: Block, view: BlockInMemory, position: Position) -> Value:
     form, element = view.format, STORED[view.format.dtype]
     strides = {axis: form.stride(axis) for axis in position.shifts}
     corner = Position(position.counters, {axis: by for axis, by in position.shifts.items() if strides[axis] is None})
-    pointer = block.code.at(view.base, block.indices(corner, bool(form.access)).scalar(form.offset), element)
+    pointer = block.code.at(view.base, block.indices(corner, absolute=bool(form.access)).scalar(form.offset), element)
     return block.code.at(pointer, sum(by * (strides[axis] or 0) for axis, by in position.shifts.items()), element)
 
 
@@ -123,7 +123,7 @@ def reader(block: Block, view: BlockInMemory, strip: Strip) -> Callable[[Value |
 def _strays(block: Block, view: BlockInMemory, strip: Strip, mask: Value, offsets: Value) -> Value:
     """A window that slides over an image keeps its pace, except where a strip runs on into the next row."""
     code, form = block.code, view.format
-    start = block.indices(strip.start, bool(form.access)).scalar(form.offset)
+    start = block.indices(strip.start, absolute=bool(form.access)).scalar(form.offset)
     first = code.splat(code.trunc(start, offsets.type.element), strip.width)
     paced = code.add(first, _steps(form.offset.coefficient(strip.axis), offsets))
     return code.any(code.and_(code.compare(offsets, "!=", paced), mask))
@@ -194,15 +194,14 @@ def _combine(block: Block, view: BlockInMemory, strip: Strip, values: Value) -> 
             terms = [decode(code, code.bitcast(before, STORED[dtype]), dtype), code.extract_element(values, lane)]
             combined = encode(code, functions.apply(code, view.format.access.combine, terms, dtype), dtype)
             exchange = code.cmpxchg(place, before, code.bitcast(combined, bits), "monotonic")
-            with code.when(code.extract_value(exchange, 1)):
-                code.branch(after)
+            code.leave_if(code.extract_value(exchange, 1), after)
 
 
 def _mask(block: Block, view: BlockInMemory, strip: Strip) -> Value:
     """The lanes to touch. One that the kernel would touch outside its tensor is left out, and reported."""
     code, form = block.code, view.format
     mask = lanes([lane < strip.count for lane in range(strip.width)], BIT)
-    indices = block.indices(strip.start, True, strip.axis, strip.width)
+    indices = block.lanes_of(strip)
     if form.valid != TRUE:
         mask = code.and_(indices.test(form.valid), mask)
     if form.inside == TRUE:
@@ -216,5 +215,5 @@ def _mask(block: Block, view: BlockInMemory, strip: Strip) -> Value:
 
 def _offsets(block: Block, view: BlockInMemory, strip: Strip, mask: Value) -> Value:
     """Lanes that are masked point at the first element, which is always there to read."""
-    offsets = block.indices(strip.start, bool(view.format.access), strip.axis, strip.width).lanes(view.format.offset)
+    offsets = block.lanes_of(strip, absolute=bool(view.format.access)).lanes(view.format.offset)
     return block.code.select(mask, offsets, constant(offsets.type, 0))

@@ -17,6 +17,7 @@ from meshfold.dtypes import i32
 from meshfold.ir import tile
 from meshfold.ir.functions import identity
 from meshfold.lowering.vectorize import UNROLLED, operands_of, phases_of
+from meshfold.plan.tiling import ceil_div
 
 Tensors = Callable[[str], BlockInMemory]
 """Gives an access's view of its tensor."""
@@ -68,7 +69,7 @@ class MicroKernel:
 
     def totals(self, start: Position, tile: Tile) -> list[Value]:
         """The tile's sums, row by row."""
-        count = tile.rows * -(-tile.columns // self.lanes)
+        count = tile.rows * ceil_div(tile.columns, self.lanes)
         sums = self.sums(count, self._phases(count) if tile.is_unrolled else 1)
         self.prefetcher.start_tile(start, tile.rows, tile.columns)
         with self.block.each(self.sweep.summed[:-1], start) as plane:
@@ -92,7 +93,8 @@ class MicroKernel:
                 if key not in loaded:
                     loaded[key] = self._operand(side, cell)
                 terms.append(loaded[key])
-            after = self._added(terms, before := self.read(total))
+            before = self.read(total)
+            after = self._added(terms, before)
             if self.sweep.sums_lanes and cell.count < cell.width:
                 after = self.code.select(lanes([lane < cell.count for lane in range(cell.width)], BIT), after, before)
             self.code.store(after, total)
@@ -161,9 +163,8 @@ class _Widening(MicroKernel):
         super().__init__(group, storage, tensors, widener)
         self.widener, self.widening = widener, storage.vectors.widenings[group.op]
         self.side = operands_of(group.op).index(self.widening.buffer)
-        starts_on_runs = (
-            storage.spacing(self.depth) % self.widening.run == 0 and not self.block.sizes[self.depth].varies
-        )
+        varies = self.block.sizes[self.depth].varies
+        starts_on_runs = not varies and storage.spacing(self.depth) % self.widening.run == 0
         self.factors = self.widening.factors if starts_on_runs else ()
 
     def _phases(self, count: int) -> int:

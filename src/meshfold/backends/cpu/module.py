@@ -7,6 +7,7 @@ for each access that is packed once, which `pack`, with the same arguments, fill
 instances share is next. Any run-time lengths come last, as an array of `int64_t`.
 """
 
+import itertools
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -71,11 +72,17 @@ def build_module(problem: Problem, plan: Plan) -> tuple[str, Needs]:
     module.triple = problem.machine.processor.triple
     _Function(module, "kernel", storage).run(program)
     _Function(module, "pack", storage).pack()
-    packed = tuple(storage.number(name)[1] * storage.formats[name].nbytes for name in storage.packed_once)
-    threads, pieces = storage.level.used, int(nest.cuts[storage.dealt_loop].trips) if storage.dealt_loop else 1
-    return str(module), Needs(
-        threads * pieces, storage.workspace_bytes, packed, threads, threads * storage.shared_bytes
+    packed = tuple(storage.block_number(name).total * storage.formats[name].nbytes for name in storage.packed_once)
+    threads = storage.level.used
+    pieces = int(nest.cuts[storage.dealt_loop].trips) if storage.dealt_loop else 1
+    needs = Needs(
+        instances=threads * pieces,
+        workspace_bytes=storage.workspace_bytes,
+        packed=packed,
+        threads=threads,
+        shared_bytes=threads * storage.shared_bytes,
     )
+    return str(module), needs
 
 
 class _Function:
@@ -84,17 +91,23 @@ class _Function:
         self.code = code = Code(module, name, tensors=POINTER, workspace=POINTER, instance=I64, fault=POINTER)
         table, self.workspace, instance, self.fault = code.arguments
         problem, grid = self.nest.problem, self.nest.grids[storage.machine.leaf]
-        pointers = (code.load(code.at(table, n, POINTER), typ=POINTER) for n in range(1 << 16))
-        self.tensors = dict(zip(problem.tensors, pointers, strict=False))
-        self.packed = dict(zip(storage.packed_once, pointers, strict=False))
+        # Each loads the table's next entry, in the order that the head of this file gives.
+        pointers = (code.load(code.at(table, number, POINTER), typ=POINTER) for number in itertools.count())
+        self.tensors = {name: next(pointers) for name in problem.tensors}
+        self.packed = {name: next(pointers) for name in storage.packed_once}
         shared = next(pointers) if storage.shared_bytes else None
-        self.piece, instance = code.udiv(instance, index(grid.used)), code.urem(instance, index(grid.used))
+
+        self.piece = code.udiv(instance, index(grid.used))
+        """Which step of the dealt loop this instance takes."""
+        instance = code.urem(instance, index(grid.used))
         within, line = code.urem(instance, index(grid.width)), code.udiv(instance, index(grid.width))
         self.values = dict(zip(grid.extents, (within, line) if grid.along == "x" else (line, within), strict=True))
+        """Of all that an expression may name: variables, tables and lengths."""
         self.values |= {f"@{name}": Table(self.tensors[name], problem.tensors[name]) for name in problem.kernel.tables}
-        if dims := problem.kernel.dims:
+        if problem.kernel.dims:
             lengths = next(pointers)
-            self.values |= {f"#{name}": code.load(code.at(lengths, n, I64), typ=I64) for n, name in enumerate(dims)}
+            for number, name in enumerate(problem.kernel.dims):
+                self.values[f"#{name}"] = code.load(code.at(lengths, number, I64), typ=I64)
         self.ranges = {**problem.extents, **self.nest.ranges}
         self.scalars = Indices(code, self.values, self.ranges)
         self.exchange = Exchange(code, storage, self.scalars, shared, instance)
@@ -105,7 +118,7 @@ class _Function:
         self.coming = between_passes(program, self.storage)
         self._statements(program.statements)
         if any(form.bypasses_caches for form in self.storage.formats.values()):
-            self.code.fence("seq_cst")
+            self.code.fence("seq_cst")  # Such stores are not otherwise in order with the signal that the work is done.
         self.code.ret_void()
 
     def pack(self) -> None:
@@ -134,7 +147,8 @@ class _Function:
                 case flow.ForOp():
                     count = op.count.data
                     trips = count.const if count.is_const else self.scalars.scalar(count)
-                    with code.loop(trips, op.variable.data) as self.values[op.variable.data]:
+                    with code.loop(trips, op.variable.data) as counter:
+                        self.values[op.variable.data] = counter
                         self._statements(op.block.ops)
                 case flow.IfOp():
                     with code.when(self.scalars.test(op.condition.data)):
@@ -180,7 +194,7 @@ class _Function:
     def _tensor(self, name: str) -> BlockInMemory:
         form = self.storage.of_tensor(self.nest.problem.accesses[name].access)
         assert form.access
-        number = list(self.nest.problem.accesses).index(name) + 1
+        number = list(self.nest.problem.accesses).index(name) + 1  # 0 is no fault.
         return BlockInMemory(self.tensors[form.access.tensor], form, form.dtype, (self.fault, number))
 
     def _view(self, slot: Slot) -> BlockInMemory:
@@ -191,7 +205,7 @@ class _Function:
         if name in storage.shared_addresses:
             base, place = self.exchange.address(name), index(0)
         elif name in self.packed:
-            base, place = self.packed[name], self.scalars.scalar(storage.number(name)[0])
+            base, place = self.packed[name], self.scalars.scalar(storage.block_number(name).current)
         else:
             base, place = code.at(self.workspace, storage.addresses[name], I8), self._place_in_ring(slot)
         return BlockInMemory(code.at(base, code.times(place, form.nbytes), I8), form, storage.buffers[name].dtype)

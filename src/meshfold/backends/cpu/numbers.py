@@ -21,6 +21,7 @@ from meshfold.backends.cpu.code import (
 from meshfold.dtypes import DType, bf16, boolean, f16, f32, i8, i16, i32, i64, u8
 
 STORED = {f32: FLOAT, f16: HALF, bf16: I16, i8: I8, u8: I8, i16: I16, i32: I32, i64: I64, boolean: I8}
+_QUIET_NAN = 0x7FC00000
 
 
 def held(dtype: DType) -> Type:
@@ -47,13 +48,13 @@ def encode(code: Code, value: Value, dtype: DType) -> Value:
     """Floats are rounded to the nearest, and ties to even."""
     value = convert(code, value, held(dtype))
     if dtype is bf16:
-        bits = code.bitcast(value, kind := shaped(I32, value))
-        sixteen = constant(kind, 16)
+        kind = shaped(I32, value)
+        bits, sixteen = code.bitcast(value, kind), constant(kind, 16)
+        # Just under half of the last place, and one more if that place is odd.
         half = code.add(code.and_(code.lshr(bits, sixteen), constant(kind, 1)), constant(kind, 0x7FFF))
-        rounded = code.select(
-            code.fcmp_unordered("uno", value, value), constant(kind, 0x7FC00000), code.add(bits, half)
-        )
-        return code.trunc(code.lshr(rounded, sixteen), shaped(I16, value))
+        is_nan = code.fcmp_unordered("uno", value, value)
+        nearest = code.select(is_nan, constant(kind, _QUIET_NAN), code.add(bits, half))
+        return code.trunc(code.lshr(nearest, sixteen), shaped(I16, value))
     if dtype is f16:
         return code.fptrunc(value, shaped(HALF, value))
     if dtype is u8:
@@ -63,11 +64,9 @@ def encode(code: Code, value: Value, dtype: DType) -> Value:
 
 def rounded(code: Code, value: Value, dtype: DType) -> Value:
     """The nearest value of `dtype`, in a register."""
-    return (
-        decode(code, encode(code, value, dtype), dtype)
-        if dtype in (f16, bf16, u8)
-        else convert(code, value, held(dtype))
-    )
+    if dtype in (f16, bf16, u8):
+        return decode(code, encode(code, value, dtype), dtype)
+    return convert(code, value, held(dtype))
 
 
 def convert(code: Code, value: Value, element: Type) -> Value:
@@ -79,9 +78,11 @@ def convert(code: Code, value: Value, element: Type) -> Value:
         return code.fcmp_unordered("!=", value, zero) if source == FLOAT else code.compare(value, "!=", zero)
     if source == FLOAT:
         return code.intrinsic("fptosi.sat", value, returns=kind, overloads=[kind, value.type])
+    if source == BIT:
+        return code.uitofp(value, kind) if element == FLOAT else code.zext(value, kind)
     if element == FLOAT:
-        return (code.uitofp if source == BIT else code.sitofp)(value, kind)
-    return (code.zext if source == BIT else code.sext if source.width < element.width else code.trunc)(value, kind)
+        return code.sitofp(value, kind)
+    return code.sext(value, kind) if source.width < element.width else code.trunc(value, kind)
 
 
 def load_alignment(code: Code, dtype: DType) -> int:

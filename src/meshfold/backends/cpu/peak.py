@@ -12,6 +12,7 @@ from meshfold.machine.host import own_instruction_set
 from meshfold.support import jit
 
 _CHAINS = 12
+"""Independent sums: enough to hide the latency of two units, and few enough for 16 registers."""
 _STEPS = 50_000
 _TRIES = 100
 
@@ -29,7 +30,7 @@ def _probe() -> jit.Loaded:
     for chain, place in zip(chains, places, strict=True):
         code.store(code.load(chain, typ=kind), place, align=4)
     code.ret_void()
-    return jit.Loaded(jit.object_code(str(module), *own[:3]), ["probe"])
+    return jit.Loaded(jit.object_code(str(module), own.triple, own.model, own.features), ["probe"])
 
 
 @cache

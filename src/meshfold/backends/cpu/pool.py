@@ -17,14 +17,25 @@ from meshfold.backends.cpu.code import I8, I64, POINTER, VOID, Code, Value, inde
 from meshfold.backends.cpu.exchange import spin
 from meshfold.dtypes import Array
 from meshfold.machine.host import own_instruction_set
+from meshfold.plan.tiling import round_up
 from meshfold.support import jit
 from meshfold.support.slabs import HUGE_PAGE, aligned_bytes
 
 STEP_WORDS = 3
 """A launch is its function, its table of tensors, and how many instances it has."""
+_INSTANCES = 2
+"""The place of the last of those."""
 
 # The words of the shared state. Those that different threads write lie on different cache lines.
-_TICKETS, _STEP, _UNFINISHED, _BUSY, _FAULT, _WORKSPACES, _PITCH, _WORDS = 0, 1, 16, 32, 48, 49, 50, 64
+_TICKETS = 0  # How many instances of the current launch no thread has drawn yet.
+_STEP = 1  # The address of that launch.
+_UNFINISHED = 16  # How many of its instances have not returned.
+_BUSY = 32  # Whether a call is under way, during which no worker sleeps.
+_FAULT = 48  # Which access has gone outside its tensor, counting from 1.
+_WORKSPACES = 49  # The address of the first thread's workspace.
+_PITCH = 50  # The bytes from one thread's workspace to the next.
+_WORDS = 64
+
 _SPINS_BEFORE_SLEEPING = 4096
 _DATA = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
@@ -55,13 +66,11 @@ class _Runtime(Code):
     def draw(self) -> None:
         """Runs instances until the tickets are gone. A launch cannot end while one of its tickets is held."""
         with self.forever() as after:
-            with self.when(self.compare(self.peek(_TICKETS), "<=", 0)):
-                self.branch(after)
-            with self.when(
-                self.compare(ticket := self.atomic_rmw("sub", self.word(_TICKETS), index(1), "acquire"), ">", 0)
-            ):
+            self.leave_if(self.compare(self.peek(_TICKETS), "<=", 0), after)
+            ticket = self.atomic_rmw("sub", self.word(_TICKETS), index(1), "acquire")
+            with self.when(self.compare(ticket, ">", 0)):
                 step = self.load(self.word(_STEP), typ=POINTER)
-                self.launch(step, self.sub(self.load(self.at(step, 2, I64), typ=I64), ticket))
+                self.launch(step, self.sub(self.load(self.at(step, _INSTANCES, I64), typ=I64), ticket))
                 self.atomic_rmw("sub", self.word(_UNFINISHED), index(1), "release")
 
 
@@ -72,7 +81,7 @@ def _write_run(module: ir.Module) -> None:
     code.post(_BUSY, index(1))
     with code.loop(count) as number:
         step = code.at(steps, code.times(number, STEP_WORDS), I64)
-        instances = code.load(code.at(step, 2, I64), typ=I64)
+        instances = code.load(code.at(step, _INSTANCES, I64), typ=I64)
         with code.if_else(code.compare(instances, "==", 1)) as (alone, together):
             with alone:
                 code.launch(step, index(0))
@@ -83,8 +92,7 @@ def _write_run(module: ir.Module) -> None:
                 code.draw()
                 spins = code.variable(index(0))
                 with code.forever() as after:
-                    with code.when(code.compare(code.peek(_UNFINISHED), "==", 0)):
-                        code.branch(after)
+                    code.leave_if(code.compare(code.peek(_UNFINISHED), "==", 0), after)
                     spin(code, spins)
         with code.when(code.compare(code.peek(_FAULT), "!=", 0)):
             code.post(_BUSY, index(0))
@@ -101,8 +109,8 @@ def _write_serve(module: ir.Module) -> None:
             code.draw()
             code.store(index(0), spins)
         is_bored = code.compare(spin(code, spins), ">", _SPINS_BEFORE_SLEEPING)
-        with code.when(is_bored), code.when(code.compare(code.peek(_BUSY), "==", 0)):
-            code.branch(after)
+        with code.when(is_bored):
+            code.leave_if(code.compare(code.peek(_BUSY), "==", 0), after)
     code.ret_void()
 
 
@@ -112,7 +120,7 @@ def _runtime() -> jit.Loaded:
     module.triple = own.triple
     _write_run(module)
     _write_serve(module)
-    loaded = jit.Loaded(jit.object_code(str(module), *own[:3]), ["run", "serve"])
+    loaded = jit.Loaded(jit.object_code(str(module), own.triple, own.model, own.features), ["run", "serve"])
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))  # Workers may still be spinning as Python exits.
     return loaded
 
@@ -134,7 +142,8 @@ class Pool:
         self.lock = threading.Lock()
         """Calls from several of Python's threads take turns."""
         self._bell = threading.Condition()
-        self._threads, self._sleepers, self._state[:] = 0, 0, 0
+        self._threads = self._sleepers = 0
+        self._state[:] = 0
 
     def run(self, steps: int, count: int, threads: int, workspace_bytes: int) -> tuple[int, int] | None:
         """Runs `count` launches from the address `steps`, with `lock` held. Gives the launch and its fault, if any."""
@@ -145,7 +154,8 @@ class Pool:
             if self._sleepers:
                 self._wake()
         if failed := self._run(self._address, 0, steps, count):
-            fault, self._state[_FAULT] = int(self._state[_FAULT]), 0
+            fault = int(self._state[_FAULT])
+            self._state[_FAULT] = 0
             return failed - 1, fault
         return None
 
@@ -155,7 +165,7 @@ class Pool:
             self._bell.notify_all()
 
     def _grow(self, threads: int, workspace_bytes: int) -> None:
-        self._pitch = -(-workspace_bytes // HUGE_PAGE) * HUGE_PAGE
+        self._pitch = round_up(workspace_bytes, HUGE_PAGE)
         self._workspaces = aligned_bytes(threads * self._pitch)
         self._state[[_WORKSPACES, _PITCH]] = self._workspaces.ctypes.data, self._pitch
         for number in range(max(self._threads, 1), threads):

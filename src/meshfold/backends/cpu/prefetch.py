@@ -15,6 +15,7 @@ from meshfold.backends.cpu.code import I8, I64, Value, index
 from meshfold.backends.cpu.groups import Group, Share
 from meshfold.backends.cpu.memory import BlockInMemory
 from meshfold.backends.cpu.views import Storage
+from meshfold.dtypes import f32
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.expr import var
@@ -24,6 +25,7 @@ from meshfold.plan.tiling import ceil_div
 from meshfold.support.slabs import ALIGNMENT
 
 _SECOND_CACHE = 2
+"""As a prefetch's locality."""
 _MOST_LINES_A_TURN = 2
 _BYTES_AHEAD = 1024
 """In each panel. With several panels under way, that covers the memory's latency."""
@@ -35,11 +37,14 @@ def between_passes(program: Program, storage: Storage) -> dict[Operation, list[t
     waves = [loop.axis for loop in nest.waves() if nest.cuts[loop].trips > 1]
     if not waves or not storage.is_far or any(tile.find(program, tile.DotOp)):
         return found
+    axis, groups = waves[-1], list(tile.find(program, flow.ComputeOp))
     for name, form in storage.formats.items():
-        if form.access and waves[-1] in form.axes and not form.bypasses_caches:
-            passes = [op for op in tile.find(program, flow.ComputeOp) if form.axes <= {e.axis for e in op.span.data}]
-            for number, op in enumerate(passes if passes[1:] else ()):
-                found.setdefault(op, []).append((name, Share(waves[-1], storage.block(waves[-1]), number, len(passes))))
+        if not form.access or axis not in form.axes or form.bypasses_caches:
+            continue
+        passes = [op for op in groups if form.axes <= {extent.axis for extent in op.span.data}]
+        if len(passes) > 1:
+            for number, op in enumerate(passes):
+                found.setdefault(op, []).append((name, Share(axis, storage.block(axis), number, len(passes))))
     return found
 
 
@@ -63,12 +68,15 @@ class Prefetcher:
         self.group, self.block, self.code, self.storage = group, group.block, group.code, storage
         self.sweep = sweep = storage.vectors.sweeps[group.op]
         self.height, vectors = storage.register_tile(sweep.rows, sweep.lanes)
-        self.columns, nearest = vectors * storage.machine.vector.lanes, storage.machine.processor.caches[0]
-        self.pace = ceil_div(4 * UNROLLED * self.columns, ceil_div(storage.block(sweep.rows), self.height))
+        self.columns = vectors * storage.machine.vector.lanes
+        rows_of_tiles = ceil_div(storage.block(sweep.rows), self.height)
+        self.pace = ceil_div(f32.nbytes(UNROLLED * self.columns), rows_of_tiles)
         """The bytes a turn at which a stream ends with the product."""
         target, is_far = group.target.format, storage.is_far and not sweep.sums_lanes
-        self.wants_results = target.walks(sweep.lanes) and (is_far if target.access else target.nbytes > nearest.size)
+        is_target_far = is_far if target.access else target.nbytes > storage.machine.processor.caches[0].size
+        self.wants_results = target.walks(sweep.lanes) and is_target_far
         self.slivers: list[BlockInMemory] = []
+        """The broadcast operands, of which a row of tiles reads a few rows."""
         self.streams: list[_Stream] = []
         self.panels: list[BlockInMemory] = []
         """Those that are read just once, straight from memory."""
@@ -76,16 +84,22 @@ class Prefetcher:
             sources = [*group.sources.values(), *(widener.sources.values() if widener else ())]
             self.panels = [view for view in sources if view.format.access and view.format.panel]
         # A weight is far even if it is small, as all the others are read before it is again.
-        is_far = not self.panels and (is_far or not storage.vectors.panels.keys().isdisjoint(operands_of(group.op)))
-        for name, side in zip(operands_of(group.op), group.op.contraction.operands, strict=True) if is_far else ():
-            view, is_kept = group.sources[side], name in storage.packed_once or storage.buffers[name].slots > 1
-            if sweep.lanes not in view.format.axes:
-                if view.format.walks(sweep.summed[-1]) and (view.format.access or is_kept):
-                    self.slivers.append(view)
-            elif is_kept:
-                self._follow(self.code.at(view.base, view.format.nbytes, I8), 1, 1)
-            elif storage.packs.get(name) == "always" or name in storage.vectors.panels:
-                self._follow_tensor(name, tensors(name))
+        has_weight = not storage.vectors.panels.keys().isdisjoint(operands_of(group.op))
+        if not self.panels and (is_far or has_weight):
+            for name, side in zip(operands_of(group.op), group.op.contraction.operands, strict=True):
+                self._watch(name, group.sources[side], tensors)
+
+    def _watch(self, name: str, view: BlockInMemory, tensors: Callable[[str], BlockInMemory]) -> None:
+        """Notes an operand among the slivers or the streams, if where it will be needed next is known."""
+        storage, form = self.storage, view.format
+        is_kept = name in storage.packed_once or storage.buffers[name].slots > 1
+        if self.sweep.lanes not in form.axes:
+            if form.walks(self.sweep.summed[-1]) and (form.access or is_kept):
+                self.slivers.append(view)
+        elif is_kept:  # The next block lies straight after this one.
+            self._follow(self.code.at(view.base, form.nbytes, I8), length=1, pitch=1)
+        elif storage.packs.get(name) == "always" or name in storage.vectors.panels:
+            self._follow_tensor(name, tensors(name))
 
     def _follow(self, start: Value, length: int, pitch: int) -> None:
         if self.pace <= _MOST_LINES_A_TURN * ALIGNMENT:
@@ -108,43 +122,50 @@ class Prefetcher:
         self._follow(start, form.dtype.nbytes(length), form.dtype.nbytes(pitch))
 
     def start_tile(self, start: Position, rows: int, columns: int) -> None:
-        for row in range(rows * self.wants_results):
-            first = start.shifted(self.sweep.rows, row)
-            memory.prefetch(self.block, self.group.target, Strip(first, self.sweep.lanes, columns, 0))
-            self.code.prefetch(
-                memory.address(self.block, self.group.target, first.shifted(self.sweep.lanes, columns - 1))
-            )
+        """Asks for the lines that its results will go to. A row's end may reach into one more."""
+        block, target, sweep = self.block, self.group.target, self.sweep
+        for row in range(rows) if self.wants_results else ():
+            first = start.shifted(sweep.rows, row)
+            memory.prefetch(block, target, Strip(first, sweep.lanes, columns, 0))
+            self.code.prefetch(memory.address(block, target, first.shifted(sweep.lanes, columns - 1)))
 
     def turn(self, position: Position, columns: int) -> None:
-        """The tiles of one row share out the next sliver's rows between them."""
-        code, sweep = self.code, self.sweep
         for view in self.panels:
             self._ahead_in_panels(view, position, columns)
-        each = ceil_div(self.height, max(1, self.block.largest(sweep.lanes) // self.columns))
         for view in self.slivers:
-            tile = code.udiv(position.counters[sweep.lanes], index(self.columns))
-            first = code.add(position.counters[sweep.rows], code.urem(code.times(tile, each), index(self.height)))
-            for row in range(self.height, self.height + each):
-                ahead = position.at(sweep.rows, first).shifted(sweep.rows, row)
-                code.prefetch(memory.address(self.block, view, ahead), _SECOND_CACHE)
+            self._next_sliver(view, position)
         for stream in self.streams:
-            done = code.load(stream.cursor, typ=I64)
-            code.store(code.plus(done, self.pace), stream.cursor)
-            row = code.times(code.udiv(done, index(stream.length)), stream.pitch - stream.length)
-            for line in range(0, self.pace, ALIGNMENT):
-                code.prefetch(code.at(stream.start, code.plus(code.add(done, row), line), I8), _SECOND_CACHE)
+            self._advance(stream)
+
+    def _next_sliver(self, view: BlockInMemory, position: Position) -> None:
+        """The tiles of one row share out its rows between them."""
+        code, sweep = self.code, self.sweep
+        share = ceil_div(self.height, max(1, self.block.largest(sweep.lanes) // self.columns))
+        number = code.udiv(position.counters[sweep.lanes], index(self.columns))
+        first = code.add(position.counters[sweep.rows], code.urem(code.times(number, share), index(self.height)))
+        for row in range(self.height, self.height + share):
+            ahead = position.at(sweep.rows, first).shifted(sweep.rows, row)
+            code.prefetch(memory.address(self.block, view, ahead), _SECOND_CACHE)
+
+    def _advance(self, stream: _Stream) -> None:
+        code = self.code
+        done = code.load(stream.cursor, typ=I64)
+        code.store(code.plus(done, self.pace), stream.cursor)
+        gaps = code.times(code.udiv(done, index(stream.length)), stream.pitch - stream.length)
+        for line in range(0, self.pace, ALIGNMENT):
+            code.prefetch(code.at(stream.start, code.plus(code.add(done, gaps), line), I8), _SECOND_CACHE)
 
     def _ahead_in_panels(self, view: BlockInMemory, position: Position, columns: int) -> None:
         """Near the end of a tile's panels, it goes on to the start of the next tile's."""
         code, form, depth = self.code, view.format, self.sweep.summed[-1]
-        panel_bytes = form.dtype.nbytes(
-            dict(form.offset.terms).get((var(form.run) // form.panel).call or "", form.panel)
-        )
+        which_panel = (var(form.run) // form.panel).call
+        panel_bytes = form.dtype.nbytes(dict(form.offset.terms).get(which_panel or "", form.panel))
         steps, panels = self.storage.nest.problem.extents.get(depth, 1), ceil_div(columns, form.panel)
-        ahead: Value = index(min(_BYTES_AHEAD, panel_bytes))
+        distance = min(_BYTES_AHEAD, panel_bytes)
+        ahead = index(distance)
         if self.storage.block(depth) == steps and len(self.sweep.summed) == 1:
-            is_near_end = code.compare(position.counters[depth], ">=", steps - ahead.constant * steps // panel_bytes)
-            ahead = code.select(is_near_end, index(ahead.constant + (panels - 1) * panel_bytes), ahead)
+            is_near_end = code.compare(position.counters[depth], ">=", steps - distance * steps // panel_bytes)
+            ahead = code.select(is_near_end, index(distance + (panels - 1) * panel_bytes), ahead)
         for first in range(0, columns, form.panel):
             here = memory.address(self.block, view, position.shifted(self.sweep.lanes, first))
             for line in range(0, ceil_div(UNROLLED * panel_bytes, steps), ALIGNMENT):

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from meshfold.backends.code import stride_of
@@ -21,6 +22,10 @@ from meshfold.support.slabs import ALIGNMENT
 
 _LEAST_DEALT = 1 << 22
 """Lanes of work. A thread starts each piece with cold caches, which less would not repay."""
+_CROWDED_CACHE = 0.75
+"""Tensors that take more than this part of the last cache are taken not to stay in it."""
+_LEAST_STREAMED_BYTES = 8 * ALIGNMENT
+"""Of a row of a block, for its stores to bypass the caches."""
 
 
 class Words(NamedTuple):
@@ -50,7 +55,6 @@ class Format:
     """Whether it is likely to lie beyond the second cache."""
     bypasses_caches: int = 0
     """If stores go straight to memory, which spares reading their lines: the alignment that this needs."""
-
     words: Words | None = None
 
     @property
@@ -77,6 +81,11 @@ class Format:
         return stride_of(self.offset, axis)
 
 
+class BlockNumber(NamedTuple):
+    current: Expr
+    total: int
+
+
 class Storage:
     """The format and the place of each of a Program's buffers."""
 
@@ -97,21 +106,12 @@ class Storage:
             form, lanes = self.formats[name], self.machine.vector.lanes
             if all(factor % lanes == 0 for axis, factor in form.offset.terms if axis != form.run):
                 self.formats[name] = replace(form, bypasses_caches=form.dtype.nbytes(lanes))
-        self.addresses: dict[str, int] = {}
-        self.workspace_bytes = 0
-        unwritten = {widening.buffer for widening in self.vectors.widenings.values()}
-        for name, buffer in self.buffers.items():
-            if self.packs.get(name, "always") == "always":
-                self.addresses[name] = self.workspace_bytes
-                self.workspace_bytes += buffer.slots * self.formats[name].nbytes * (name not in unwritten)
-        self.shared_addresses: dict[str, int] = {}
-        self.shared_bytes = 0
-        """Each instance's, of the memory through which partial results pass."""
-        sizes = dict.fromkeys(program.semaphores, ALIGNMENT)
-        sizes |= {(name := op.target.data.buffer): self.formats[name].nbytes for op in tile.find(program, flow.SendOp)}
-        for name, size in sizes.items():
-            self.shared_addresses[name] = self.shared_bytes
-            self.shared_bytes += size
+        self.addresses, self.workspace_bytes = _end_to_end(self._sizes_in_workspace())
+        shared = dict.fromkeys(program.semaphores, ALIGNMENT)
+        for send in tile.find(program, flow.SendOp):
+            shared[send.target.data.buffer] = self.formats[send.target.data.buffer].nbytes
+        self.shared_addresses, self.shared_bytes = _end_to_end(shared)
+        """In each instance's part of the memory through which partial results pass."""
         self.reads = {op.slot.data.buffer: op for op in tile.find(program, flow.ReadOp)}
         self.packed_once = [name for name in self.reads if self.packs[name] == "once"]
 
@@ -135,8 +135,9 @@ class Storage:
     def spacing(self, axis: str) -> int:
         """What every block's start is a multiple of. It is 0 if there is only one."""
         cut = self.nest.cuts.get(Loop(axis, self.machine.leaf))
-        is_whole = not cut or cut.block >= self.nest.problem.extents[axis]
-        return 0 if not cut or is_whole else math.gcd(cut.block, cut.share * (self.level.spread(axis) > 1))
+        if not cut or cut.block >= self.nest.problem.extents[axis]:
+            return 0
+        return math.gcd(cut.block, cut.share) if self.level.spread(axis) > 1 else int(cut.block)
 
     def register_tile(self, rows: str, columns: str) -> tuple[int, int]:
         height, width = register_tile(self.machine, self.level.registers, self.block(rows), self.block(columns))
@@ -146,9 +147,11 @@ class Storage:
         problem = self.nest.problem
         offset = flat_offset(problem, access)
         inside = all_of((index >= 0) & (index < size) for index, size in problem.transfers.unproved_bounds(access))
-        run = next((axis for axis in reversed(access.layout) if walks(offset, axis)), UNIT)
-        if panel := panel_of(problem, access, access.layout[-1]):
+        panel = panel_of(problem, access, access.layout[-1])
+        if panel:
             run = access.layout[-1]
+        else:
+            run = next((axis for axis in reversed(access.layout) if walks(offset, axis)), UNIT)
         tensor = problem.tensors[access.tensor]
         return Format(tensor.dtype, offset, run, access, inside, panel, tensor.size, self.is_far)
 
@@ -157,7 +160,7 @@ class Storage:
         nest = self.nest
         return nest.residency(nest.problem.accesses[name], self.machine.leaf).moving
 
-    def number(self, name: str) -> tuple[Expr, int]:
+    def block_number(self, name: str) -> BlockNumber:
         """Which of all an access's blocks the current one is, in the order of their use, and how many there are."""
         nest, loops = self.nest, self.loops_of(name)
         digits = [(nest.rank(*loop), self.level.spread(loop.axis)) for loop in loops]
@@ -165,51 +168,74 @@ class Storage:
         number = expr(0)
         for digit, base in digits:
             number = number * base + digit
-        return number, math.prod(base for _, base in digits)
+        return BlockNumber(number, math.prod(base for _, base in digits))
+
+    def _sizes_in_workspace(self) -> dict[str, int]:
+        unwritten = {widening.buffer for widening in self.vectors.widenings.values()}
+        return {
+            name: 0 if name in unwritten else buffer.slots * self.formats[name].nbytes
+            for name, buffer in self.buffers.items()
+            if self.packs.get(name, "always") == "always"
+        }
 
     def _streamed_out(self, program: Program) -> Iterator[str]:
         """The results that one pass writes in order, and that the last cache could not keep beside their inputs."""
-        if self.tensor_bytes > 0.75 * self.machine.processor.caches[-1].size:
+        if self.tensor_bytes > _CROWDED_CACHE * self.machine.processor.caches[-1].size:
             touches = Counter(slot.buffer for op in program.walk() for slot in flow.slots_of(op))
             for op in tile.find(program, flow.ComputeOp):
                 name = op.pack.slot.data.buffer
                 form = self.formats[name]
-                is_long = form.dtype.nbytes(self.block(form.run)) >= 8 * ALIGNMENT
+                is_long = form.dtype.nbytes(self.block(form.run)) >= _LEAST_STREAMED_BYTES
                 if form.access and is_long and not op.contraction and touches[name] == 2:  # The other is the write.
                     yield name
 
     def _format(self, name: str) -> Format:
+        """A streamed operand of a product lies in panels as wide as a tile of sums, each in the order of its steps."""
         if self.packs.get(name) == "never":
             return self.of_tensor(self.nest.problem.accesses[name].access)
-        dtype, run, lanes = self.buffers[name].dtype, self.vectors.runs[name], self.machine.vector.lanes
-        # Narrow floats are widened once, as they are packed.
-        dtype = f32 if dtype.is_float else dtype
-        words = None
-        for op, instruction in self.narrow_dots.items():
-            depth = self.vectors.sweeps[op].summed[-1]
-            if name in operands_of(op) and name in self.vectors.streamed:
-                dtype, words = i32, Words(depth, instruction.terms, instruction.held)
-            elif name in operands_of(op):
-                dtype, run = instruction.held, depth
+        dtype, run, words = self._elements(name)
+        lanes = self.machine.vector.lanes
         others = [axis for axis in self.vectors.axes(name) if axis != run]
         length, panel = round_up(self.block(run), lanes), 0
         if sweep := self.vectors.streamed.get(name):
             width = self.register_tile(sweep.rows, run)[1] * lanes
             others.sort(key=lambda axis: sweep.summed.index(axis) if axis in sweep.summed else -1)
             panel = width if width < length else 0
-        offset = expr(0) if run == UNIT else var(run) % panel if panel else var(run)
+        along_run = expr(0) if run == UNIT else var(run)
+        offset = along_run % panel if panel else along_run
         size = panel or self._unaliased(length, dtype)
         for axis in reversed(others):
             together = words.terms if words and axis == words.axis else 1
-            offset, size = offset + var(axis) // together * size, size * self.block(axis) // together
+            offset += var(axis) // together * size
+            size = size * self.block(axis) // together
         if panel:
             size = self._unaliased(size, dtype)
-            offset, size = offset + var(run) // panel * size, size * ceil_div(length, panel)
+            offset += var(run) // panel * size
+            size *= ceil_div(length, panel)
         is_far = dtype.nbytes(size) > self.near_bytes // 2
         return Format(dtype, offset, run, panel=panel, elements=size, is_far=is_far, words=words)
+
+    def _elements(self, name: str) -> tuple[DType, str, Words | None]:
+        """A packed buffer's type, the axis along which it runs, and how its words are made up if it has any."""
+        dtype, run, words = self.buffers[name].dtype, self.vectors.runs[name], None
+        if dtype.is_float:
+            dtype = f32  # Narrow floats are widened once, as they are packed.
+        for op, instruction in self.narrow_dots.items():
+            depth = self.vectors.sweeps[op].summed[-1]
+            if name in operands_of(op) and name in self.vectors.streamed:
+                dtype, words = i32, Words(depth, instruction.terms, instruction.held)
+            elif name in operands_of(op):
+                dtype, run = instruction.held, depth
+        return dtype, run, words
 
     def _unaliased(self, pitch: int, dtype: DType) -> int:
         """Rows a large power of two apart would fall on a few of the nearest cache's sets."""
         cache = self.machine.processor.caches[0]
         crowds = dtype.nbytes(pitch) % max(cache.size // cache.ways // 4, ALIGNMENT) == 0
-        return pitch + crowds * ALIGNMENT * 8 // dtype.bits
+        return pitch + ALIGNMENT * 8 // dtype.bits if crowds else pitch
+
+
+def _end_to_end(sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """Where each starts, and where the last ends."""
+    *starts, end = accumulate(sizes.values(), initial=0)
+    return dict(zip(sizes, starts, strict=True)), end

@@ -17,6 +17,8 @@ from meshfold.plan.problem import Problem
 
 _BARRIER = "tl.debug_barrier()  # Other threads of this program touch the same elements."
 _ATOMIC = {"add": (f32, f16, i32, i64), "max": (f32, i32, i64), "min": (f32, i32, i64)}
+_MOST_LANES = 2**20
+"""Of any of Triton's tensors. Lanes past an axis count up to a block further."""
 
 
 class Accessor:
@@ -37,8 +39,11 @@ class Accessor:
         for index, size, complaint in checked_indices(self.problem, access):
             within = (index >= 0) & (index < size)
             code.line(f'require({code.over(within | ~mask, dimensions)}, "{complaint}")')
-            mask, self.asserts = mask & within, True
-        return pointers, "" if mask == TRUE else f", mask={'False' if mask == FALSE else code.over(mask, dimensions)}"
+            mask &= within
+            self.asserts = True
+        if mask == TRUE:
+            return pointers, ""
+        return pointers, f", mask={'False' if mask == FALSE else code.over(mask, dimensions)}"
 
     def load(self, op: flow.LoadOp) -> None:
         access, target = op.access.data, self.computer.held(op.subject.data)
@@ -46,17 +51,18 @@ class Accessor:
         fill = constant(access.fill if access.valid != TRUE else 0, target.dtype).text
         if access.tensor in self.ordered:
             self.code.line(_BARRIER)
-        self.code.line(f"{target.text} = tl.load({pointers}{mask and f'{mask}, other={fill}'})")
+        masking = f"{mask}, other={fill}" if mask else ""
+        self.code.line(f"{target.text} = tl.load({pointers}{masking})")
 
     def store(self, op: flow.StoreOp) -> None:
         code, access, value = self.code, op.access.data, self.computer.held(op.subject.data)
         pointers, mask = self._address(op)
         if access.tensor in self.loaded or access.tensor in self.ordered:
             code.line(_BARRIER)
-        call = f"tl.store({pointers}, {value.text}{mask})"
         if access.combine:
-            call = f'tl.atomic_{access.combine}({pointers}, {value.text}{mask}, sem="relaxed")'
-        code.line(call)
+            code.line(f'tl.atomic_{access.combine}({pointers}, {value.text}{mask}, sem="relaxed")')
+        else:
+            code.line(f"tl.store({pointers}, {value.text}{mask})")
 
 
 def lacking_atomics(kernel: tile.Kernel) -> Iterator[Error]:
@@ -73,14 +79,14 @@ def is_wide(problem: Problem) -> bool:
     held = [each.data for op in problem.kernel.walk() for each in op.properties.values() if isinstance(each, ExprAttr)]
     for op in problem.kernel.accesses:
         held += [flat_offset(problem, op.access.data), op.access.data.valid]
-    # Lanes past an axis count up to a block further.
     plain_values = [part for value in (*held, *map(var, problem.extents)) for part in _without_lookups(value)]
-    return any(_reach(value, problem) >= 2**31 - 2**20 for value in plain_values)
+    return any(_reach(value, problem) >= 2**31 - _MOST_LANES for value in plain_values)
 
 
 def _without_lookups(value: Expr) -> list[Expr]:
     """The parts that may be computed in 32 bits. A lookup has 64."""
-    return [whole.with_lookups(lambda table, offset: expr(1)) for whole in (value, *(c.args[0] for c in value.lookups))]
+    offsets = [lookup.args[0] for lookup in value.lookups]
+    return [whole.with_lookups(lambda table, offset: expr(1)) for whole in (value, *offsets)]
 
 
 def _reach(value: Expr, problem: Problem) -> int:

@@ -124,9 +124,11 @@ class Computer:
         left, right = (self.held(_buffer_of(side)).dimensions for side in (op.lhs, op.rhs))
         summed = tuple(axis for axis in left if axis in over)
         batch = tuple(axis for axis in left if axis in right and axis not in over)
-        rows, columns = (tuple(a for a in own if a not in other) for own, other in ((left, right), (right, left)))
-        sides, kind = {tile.dtype_of(op.lhs), tile.dtype_of(op.rhs)}, working(dtype)
-        if not (summed and rows and columns and (unit := _unit_type(sides, kind))):
+        rows = tuple(axis for axis in left if axis not in right)
+        columns = tuple(axis for axis in right if axis not in left)
+        kind = working(dtype)
+        unit = _unit_type({tile.dtype_of(op.lhs), tile.dtype_of(op.rhs)}, kind)
+        if not (summed and rows and columns and unit):  # `tl.dot` cannot do it, so it is a product and then a sum.
             joint = (*batch, *rows, *summed, *columns)
             terms = [aligned(self._operand(side, over, kind, 0), joint) for side in (op.lhs, op.rhs)]
             product = _reduced(apply(op, "mul", terms, kind)._replace(dimensions=joint), "add", over)
@@ -147,7 +149,8 @@ class Computer:
         text = permuted(value, sum(groups, ())).text
         if max(map(len, groups)) == 1:
             return text
-        return f"tl.reshape({text}, [{', '.join(' * '.join(map(self.code.width, each)) for each in groups if each)}])"
+        sizes = [" * ".join(map(self.code.width, group)) for group in groups if group]
+        return f"tl.reshape({text}, [{', '.join(sizes)}])"
 
 
 def _buffer_of(value: SSAValue) -> str:
@@ -166,5 +169,6 @@ def _unit_type(sides: set[DType], total: DType) -> DType | None:
 def _reduced(value: Value, combine: str, over: Collection[str]) -> Value:
     text = value.text
     for place, axis in reversed(list(enumerate(value.dimensions))):
-        text = _REDUCTIONS[combine].format(text, place) if axis in over else text
+        if axis in over:
+            text = _REDUCTIONS[combine].format(text, place)
     return Value(text, value.dtype, tuple(axis for axis in value.dimensions if axis not in over))

@@ -13,7 +13,11 @@ from meshfold.plan.plan import LevelPlan, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import Loop, Tiling, ceil_div
 
-_LANES_TO_A_WARP = 2048
+_LANES_TO_A_WARP = 32 * 64
+"""Of the largest value: 64 for each thread, which is a quarter of its registers."""
+_LEAST_WARPS, _MOST_WARPS, _MOST_WARPS_WITH_DOT = 4, 16, 8
+_LEAST_DEPTH_BITS = 256
+"""What `tl.dot` must sum over: 8 elements of f32, 16 of bf16, or 32 of a byte."""
 
 
 class Axis(NamedTuple):
@@ -41,12 +45,21 @@ class Form:
     single: tuple[str, ...]
     """The loops of one step."""
     split: str
+    """The loop that several programs share, if any."""
+
+
+class Constant(NamedTuple):
+    """A parameter that is a `tl.constexpr`."""
+
+    axis: str
+    role: str
+    """BLOCK, SPREAD or SHARE."""
+    value: int
 
 
 class Configuration(NamedTuple):
     form: Form
-    constants: tuple[tuple[str, str, int], ...]
-    """The axis, the role (BLOCK, SPREAD or SHARE) and the value of each `tl.constexpr`."""
+    constants: tuple[Constant, ...]
     warps: int
     stages: int
 
@@ -66,21 +79,22 @@ def configure(problem: Problem, plan: Plan) -> Configuration:
     axes, constants = [], []
     for name, width in widths.items():
         extent, fixed = extents[name], kernel.axes[name].block
-        step, share = min(fixed or width, width), tiling.cuts[Loop(name, machine.leaf)].share if name == split else 0
+        step = min(fixed or width, width)
+        share = tiling.cuts[Loop(name, machine.leaf)].share if name == split else 0
         is_chosen = name in problem.axes and name not in single and not fixed and (width > 1 or name not in grid)
         is_ragged = step < width or bool(extent % step or share % step) or name in problem.lengths
-        axes.append(Axis(name, extent, 0 if is_chosen else width, step * (step < min(width, extent)), is_ragged))
-        constants += [(name, "BLOCK", width)] * is_chosen + [(name, "SHARE", share)] * (name == split)
+        short_step = step if step < min(width, extent) else 0
+        axes.append(Axis(name, extent, 0 if is_chosen else width, short_step, is_ragged))
+        if is_chosen:
+            constants.append(Constant(name, "BLOCK", width))
+        if name == split:
+            constants.append(Constant(name, "SHARE", share))
         if name in spread:
             at_once = level.spread(name) * tiling.block(name, machine.leaf) / step
-            constants.append((name, "SPREAD", _nearest_divisor(ceil_div(extent, step), at_once)))
+            constants.append(Constant(name, "SPREAD", _nearest_divisor(ceil_div(extent, step), at_once)))
+    constants.sort(key=lambda constant: constant.role)
     form = Form(tuple(axes), grid, spread, single, split)
-    return Configuration(
-        form,
-        tuple(sorted(constants, key=lambda each: each[1])),
-        _warps(problem, widths),
-        _stages(problem, level, single),
-    )
+    return Configuration(form, tuple(constants), _warps(problem, widths), _stages(problem, level, single))
 
 
 def _grid(problem: Problem, tiling: Tiling) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -108,8 +122,9 @@ def _widths(problem: Problem, tiling: Tiling) -> dict[str, int]:
         batch = axes_of(dot.rhs).intersection(kernel.grid, widths) - {layouts.dot_axes(dot)[2]}
         widths |= {axis: 1 for axis in batch if not kernel.axes[axis].block}
     for dot in dots:
-        if summed := [axis for axis in dot.over.data if axis in widths]:
-            least = 256 // min(32, *(dtype_of(side).bits for side in (dot.lhs, dot.rhs)))  # tl.dot's least depth
+        summed = [axis for axis in dot.over.data if axis in widths]
+        if summed:
+            least = _LEAST_DEPTH_BITS // min(32, dtype_of(dot.lhs).bits, dtype_of(dot.rhs).bits)
             widths[summed[-1]] *= ceil_div(least, math.prod(widths[axis] for axis in summed))
     return widths
 
@@ -122,7 +137,8 @@ def _nearest_divisor(count: int, wanted: float) -> int:
 def _warps(problem: Problem, widths: dict[str, int]) -> int:
     values = list(tile.find(problem.kernel, tile.ValueOp))
     lanes = max(math.prod(widths.get(axis, 1) for axis in axes_of(op.result)) for op in values)
-    return max(4, min(lanes // _LANES_TO_A_WARP, 8 if any(isinstance(op, tile.DotOp) for op in values) else 16))
+    most = _MOST_WARPS_WITH_DOT if any(isinstance(op, tile.DotOp) for op in values) else _MOST_WARPS
+    return max(_LEAST_WARPS, min(lanes // _LANES_TO_A_WARP, most))
 
 
 def _stages(problem: Problem, level: LevelPlan, single: tuple[str, ...]) -> int:

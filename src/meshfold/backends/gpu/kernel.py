@@ -28,12 +28,15 @@ class KernelWriter:
         self.partials = [name for op in tile.find(self.program, flow.MergeOp) for name in op.partial.data]
         self.widening = ".to(tl.int64)" if is_wide(self.problem) else ""
         self.is_merged = not self.form.split
+        """Until it is, all the parts of a split loop run, and only the first of them stores."""
 
     def write(self) -> None:
         code, form = self.code, self.form
         for axis in form.axes:
             if not axis.is_ragged and not axis.width:
-                lengths = [str(axis.extent), *[code.constant(axis.name, "SHARE")] * (axis.name == form.split)]
+                lengths = [str(axis.extent)]
+                if axis.name == form.split:
+                    lengths.append(code.constant(axis.name, "SHARE"))
                 code.line(*(f"tl.static_assert({each} % {code.width(axis.name)} == 0)" for each in lengths))
         self._place()
         looped = {op.variable.data for op in tile.find(self.program, flow.ForOp)}
@@ -88,10 +91,12 @@ class KernelWriter:
     def _enter(self, axis: str, origin: Expr, end: Expr | None = None) -> None:
         """Makes the block at `origin` the current one."""
         code = self.code
-        code.origins[axis], code.ends[axis] = origin, code.lengths[axis] if end is None else end
+        code.origins[axis] = origin
+        code.ends[axis] = code.lengths[axis] if end is None else end
         if own := code.axes.get(axis):
             lanes = f"tl.arange(0, {code.width(axis)}){self.widening}"
-            code.line(f"{code.name(axis)} = {lanes if origin == FALSE else f'{code.over(origin)} + {lanes}'}")
+            positions = lanes if origin == FALSE else f"{code.over(origin)} + {lanes}"
+            code.line(f"{code.name(axis)} = {positions}")
             if own.step:
                 code.ends[axis] = minimum(code.ends[axis], origin + own.step)
 
@@ -141,12 +146,11 @@ class KernelWriter:
         """The greatest value that a loop's `stop` has in any lane."""
         code = self.code
         dimensions = code.dimensions(sorted(stop.variables))
-        if (highest := greatest(stop, {axis: symbols.corners(axis) for axis in dimensions})) is not None:
-            return code.over(
-                extent
-                if stop.is_const and stop.const >= bounds(extent, {})[1]
-                else minimum(code.bound(highest), extent)
-            )
+        if stop.is_const and stop.const >= bounds(extent, {})[1]:
+            return code.over(extent)
+        highest = greatest(stop, {axis: symbols.corners(axis) for axis in dimensions})
+        if highest is not None:
+            return code.over(minimum(code.bound(highest), extent))
         inside, lanes = code.inside(dimensions), code.over(stop, dimensions)
         masked = lanes if inside == TRUE else f"tl.where({code.over(inside, dimensions)}, {lanes}, 0)"
         return f"tl.minimum(tl.max({masked}), {code.over(extent)})"

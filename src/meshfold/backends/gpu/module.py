@@ -49,7 +49,8 @@ def kernel_source(item: Item) -> str:
     parts.append("\n".join(["# The first is the one in use.", "CONFIGS = [", *rows, "]"]))
     own = "\n".join(wrapped for line in "\n\n\n".join(parts).split("\n") for wrapped in wrap(line))
     body = "\n\n\n".join([*_helpers_for(own), own])
-    imports = "\n".join(line for name, line in _IMPORTS.items() if name in _names(body))
+    used = _names(body)
+    imports = "\n".join(line for name, line in _IMPORTS.items() if name in used)
     heading = textwrap.fill(plain(item.versions[0].description.partition("\n")[0]), WIDTH)
     return f'"""Written by meshfold.\n\n{heading}\n"""\n\n{imports}\n\n\n{body}\n'
 
@@ -80,32 +81,37 @@ def _helpers_for(text: str) -> list[str]:
 
 
 class _Function:
+    """The kernel for one form, and the function that launches it."""
+
     def __init__(self, problem: Problem, configuration: Configuration, name: str) -> None:
         taken = [*_helpers(), *(_IMPORTS.keys() - {"partial"}), name]
         self.name, self.code = name, Writer(problem, configuration.form, taken)
-        self.tensors = [self.code.pointer(tensor) for tensor in problem.tensors]
+        pointers = [self.code.pointer(tensor) for tensor in problem.tensors]
         self.lengths = {name: self.code.length(name) for name in problem.kernel.dims}
-        self.tensors += self.lengths.values()
+        self.arguments = [*pointers, *self.lengths.values()]
         self.constants = [self.code.constant(axis, role) for axis, role, _ in configuration.constants]
         self.writer = KernelWriter(self.code)
         self.writer.write()
         self.workspaces = dict(self._workspaces())
 
     def kernel(self) -> str:
-        parameters = [*self.tensors, *self.workspaces, *(f"{name}: tl.constexpr" for name in self.constants)]
+        parameters = [*self.arguments, *self.workspaces, *(f"{name}: tl.constexpr" for name in self.constants)]
         decorator = f"@triton.jit(do_not_specialize={[*self.lengths.values()]})" if self.lengths else "@triton.jit"
         return "\n".join([decorator, f"def {self.name}({', '.join(parameters)}):", *self.code.lines])
 
     def launcher(self) -> str:
         form = self.code.form
         counts = [self.writer.blocks(axis, Lengths(self.lengths).text) for axis in form.grid]
-        counts += [self.writer.parts()] if form.split else []
+        if form.split:
+            counts.append(self.writer.parts())
         lines = [f"programs = {' * '.join(counts) or 1}"]
-        lines += [f"{name} = {made}, device={self.tensors[0]}.device)" for name, made in self.workspaces.items()]
-        # Assertions are compiled in only with `debug`, which would otherwise check for overflow as well.
-        flags = ["enable_fp_fusion=True"] + ["debug=True", "sanitize_overflow=False"] * self.writer.accessor.asserts
-        passed = ", ".join([*self.tensors, *self.workspaces, *self.constants, *flags, "**options"])
-        head = f"def launch_{self.name}({', '.join([*self.tensors, *self.constants, '**options'])}):"
+        lines += [f"{name} = {made}" for name, made in self.workspaces.items()]
+        flags = ["enable_fp_fusion=True"]
+        if self.writer.accessor.asserts:
+            # Assertions are compiled in only with `debug`, which would otherwise check for overflow as well.
+            flags += ["debug=True", "sanitize_overflow=False"]
+        passed = ", ".join([*self.arguments, *self.workspaces, *self.constants, *flags, "**options"])
+        head = f"def launch_{self.name}({', '.join([*self.arguments, *self.constants, '**options'])}):"
         return "\n    ".join([head, *lines, f"{self.name}[(programs,)]({passed})"])
 
     def call(self, configuration: Configuration) -> str:
@@ -114,10 +120,11 @@ class _Function:
         return f"partial(launch_{self.name}, {', '.join(values)})"
 
     def _workspaces(self) -> Iterator[tuple[str, str]]:
-        """The name of each tensor that merging needs, and the start of the call that makes it."""
+        """The name of each tensor that merging needs, and the call that makes it."""
+        device = f"device={self.arguments[0]}.device"
         for name in self.writer.partials:
             held = self.writer.computer.held(name)
             size = " * ".join(["programs", *map(self.code.width, held.dimensions)])
-            yield self.code.name(name, "parts"), f"torch.empty({size}, dtype={torch_type(held.dtype)}"
+            yield self.code.name(name, "parts"), f"torch.empty({size}, dtype={torch_type(held.dtype)}, {device})"
         if self.writer.partials:
-            yield "arrivals", "torch.zeros(programs, dtype=torch.int32"
+            yield "arrivals", f"torch.zeros(programs, dtype=torch.int32, {device})"

@@ -50,13 +50,20 @@ class Value(NamedTuple):
 
 
 def working(*dtypes: DType) -> DType:
-    return f32 if any(dtype.is_float for dtype in dtypes) else i64 if i64 in dtypes else i32
+    if any(dtype.is_float for dtype in dtypes):
+        return f32
+    return i64 if i64 in dtypes else i32
 
 
 def constant(number: float, dtype: DType) -> Value:
     with np.errstate(all="ignore"):
         held = dtype.round(np.asarray(number)).item()
-    text = repr(held) if not dtype.is_float else str(np.float32(held)) if math.isfinite(held) else f'float("{held}")'
+    if not dtype.is_float:
+        text = repr(held)
+    elif math.isfinite(held):
+        text = str(np.float32(held))
+    else:
+        text = f'float("{held}")'
     return Value(text, dtype, (), held)
 
 
@@ -64,7 +71,7 @@ def typed(value: Value, shape: str = "[]") -> Value:
     """A tensor in place of a literal."""
     if value.number is None:
         return value
-    if str(value.number) in ("0", "0.0"):
+    if str(value.number) in ("0", "0.0"):  # Not -0.0.
         return Value(f"tl.zeros({shape}, {TYPES[value.dtype]})", value.dtype)
     wide = working(value.dtype)
     number = value.text if value.dtype.is_float else int(value.number)
@@ -95,9 +102,8 @@ def permuted(value: Value, order: Dimensions) -> Value:
     if order == value.dimensions:
         return value
     places = tuple(map(value.dimensions.index, order))
-    return Value(
-        f"tl.trans({value.text})" if len(order) == 2 else f"tl.permute({value.text}, {places})", value.dtype, order
-    )
+    text = f"tl.trans({value.text})" if len(order) == 2 else f"tl.permute({value.text}, {places})"
+    return Value(text, value.dtype, order)
 
 
 def aligned(value: Value, dimensions: Dimensions) -> Value:
@@ -120,7 +126,8 @@ def apply(op: Operation, function: str, arguments: Sequence[Value], dtype: DType
     needs_types = function == "pow" or all(operand.number is not None for operand in operands)
     texts = [(typed(each) if needs_types else as_operand(each)).text for each in (*tests, *operands)]
     forms = (_ON_FLOATS | (_FAST if is_fast else {})) if kind.is_float else _ON_INTEGERS
-    if (form := "tl.where({}, {}, {})" if tests else forms.get(function)) is None:
+    form = "tl.where({}, {}, {})" if tests else forms.get(function)
+    if form is None:
         raise tile.refuse(op, f"the Triton back end has no {function} of {dtypes[1]}. Convert its operands first.")
     text = filled(form, texts)
     return converted(_compared(text, dimensions) if function in _COMPARISONS else Value(text, kind, dimensions), dtype)

@@ -1,9 +1,12 @@
 """Breaks long lines of emitted Python inside their brackets."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 WIDTH = 120
 _INDENT = "    "
+_SEPARATORS = ((", ",), (" & ", " | "), (" + ", " - "))
+"""Those that bind least come first."""
 
 
 def wrap(line: str) -> list[str]:
@@ -28,12 +31,14 @@ def _broken(text: str, indent: str, is_enclosed: bool) -> list[str]:
     if len(indent + text) <= WIDTH:
         return [indent + text]
     outside = [place for place, depth in _depths(text) if not depth]
-    for separators in ((", ",), (" & ", " | "), (" + ", " - ")) if is_enclosed else ():
-        if cuts := [place + (text[place] == ",") for place in outside if text.startswith(separators, place)]:
-            pieces = (text[start:end].strip() for start, end in zip([0, *cuts], [*cuts, None], strict=True))
-            return [line for piece in pieces for line in _broken(piece, indent, True)]
+    for separators in _SEPARATORS if is_enclosed else ():
+        # A comma ends its line, and an operator starts the next.
+        cuts = [place + 1 if text[place] == "," else place for place in outside if text.startswith(separators, place)]
+        if cuts:
+            pieces = (text[start:end].strip() for start, end in pairwise([0, *cuts, len(text)]))
+            return [line for piece in pieces for line in _broken(piece, indent, is_enclosed=True)]
     # Failing that, open the longest pair of round brackets.
-    pairs = [(before + 1, end) for before, end in zip([-1, *outside], outside, strict=False) if text[end] == ")"]
+    pairs = [(before + 1, end) for before, end in pairwise([-1, *outside]) if text[end] == ")"]
     if not pairs:
         return [indent + text]
     start, end = max(pairs, key=lambda pair: pair[1] - pair[0])

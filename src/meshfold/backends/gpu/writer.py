@@ -57,7 +57,9 @@ class Writer(Code):
 
     def step(self, axis: str) -> Expr:
         own = self.axes.get(axis)
-        return expr(1) if own is None else expr(own.step or own.width) if own.width else self.natural(f"BLOCK.{axis}")
+        if own is None:
+            return expr(1)
+        return expr(own.step or own.width) if own.width else self.natural(f"BLOCK.{axis}")
 
     def natural(self, name: str) -> Expr:
         """A variable that is never negative."""
