@@ -1,5 +1,6 @@
 """What needs no Tenstorrent stack: the files, the refusals, and op.py's reference. tests/tenstorrent runs the code."""
 
+import ast
 import importlib.util
 import itertools
 import re
@@ -99,6 +100,35 @@ def test_names_from_a_users_file_stay_text(tmp_path, monkeypatch):
     code = [line.partition("//")[0] for path in files if path.suffix == ".cpp" for line in path.read_text().split("\n")]
     assert not any("#error" in line or "False;" in line for line in code)
     assert load("op", tmp_path / "out", monkeypatch).ENTRY and load("check", tmp_path / "out", monkeypatch).reference
+
+
+@pytest.mark.parametrize(("to", "target"), [("metalium", "wormhole"), ("triton", "h100")])
+def test_no_argument_hides_a_name_that_the_entry_point_uses(to, target, tmp_path):
+    @mf.kernel
+    def clipped(LAUNCHES, min, max):
+        y = mf.empty(LAUNCHES.shape, LAUNCHES.dtype)
+        for m, n in mf.grid(m=LAUNCHES.shape[0], n=32):
+            y[m, n] = mf.minimum(mf.maximum(LAUNCHES[m, n], min), max)
+        return y
+
+    x = bf16(mf.Dim("rows", max=32), 32)
+    mf.compile(clipped, x, 0.0, 1.0, **SMALL | {"target": target, "tune": False}).emit(to, tmp_path)
+    source = ast.parse((tmp_path / "op.py").read_text())
+    (entry,) = (node for node in source.body if getattr(node, "name", "") == "clipped")
+    expected = ["LAUNCHES_" if to == "metalium" else "LAUNCHES", "min_", "max_"]
+    assert [argument.arg for argument in entry.args.args] == expected
+
+
+@pytest.mark.parametrize(("errors", "status", "kept"), [((0.5, 0.5), 0, "plan2"), ((0.5, 3.0), 1, "plan1")])
+def test_the_check_keeps_the_fastest_plan_that_matches(errors, status, kept, tmp_path, monkeypatch):
+    mf.compile("matmul", bf16(64, 64), bf16(64, 64), **SMALL).emit("metalium", tmp_path, top=2)
+    op, check = load("op", tmp_path, monkeypatch), load("check", tmp_path, monkeypatch)
+    outcomes = {"kernels/plan1": (errors[0], {}, 2.0), "kernels/plan2": (errors[1], {}, 1.0)}
+    monkeypatch.setattr(check, "holds_values", lambda *_: True)
+    monkeypatch.setattr(check, "check", lambda *_: outcomes[op.LAUNCHES[0][0].folder])
+    assert check.main(op, ["--repeats", "0"]) == status
+    assert op.LAUNCHES[0][0].folder == f"kernels/{kept}"
+    assert op.FASTEST.exists() == (status == 0)
 
 
 LAYERS = (bf16(32, 32),) * 3

@@ -193,12 +193,19 @@ class CCode(Code):
             yield counters
 
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Expr, otherwise: str = "") -> Iterator[None]:
+        """`otherwise` is one statement. A condition that always holds is not tested."""
         if bounds(condition, self.extents)[0] > 0:
             yield
             return
-        with self.block(f"if ({self.text(condition)})"):
+        self.line(f"if ({self.text(condition)}) {{")
+        with self.indented():
             yield
+        if otherwise:
+            self.line("} else {")
+            with self.indented():
+                self.line(otherwise)
+        self.line("}")
 
     def _definition(self, name: str, value: str) -> str:
         return f"const {self.integer} {name} = {value};"

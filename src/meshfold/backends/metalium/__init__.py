@@ -3,13 +3,13 @@
 from importlib.resources import files
 
 from meshfold.backends.interface import Backend
+from meshfold.backends.metalium.check_script import check_source
 from meshfold.backends.metalium.compute import ComputeWriter
 from meshfold.backends.metalium.functions import INSTRUCTIONS
 from meshfold.backends.metalium.host import Emitted, KernelFile, op_source
 from meshfold.backends.metalium.movement import MoverWriter
 from meshfold.backends.metalium.obstacles import check, check_program
 from meshfold.backends.metalium.processors import place_engines
-from meshfold.backends.metalium.reference import check_source
 from meshfold.backends.metalium.resources import Resources
 from meshfold.backends.metalium.weights import tensor_files
 from meshfold.backends.names import identifiers
@@ -49,6 +49,7 @@ class _Kernels:
         self.texts: dict[str, str] = {}
         self._by_program: dict[Program, Emitted] = {}
         self._folders: dict[str, str] = {}
+        """By all that the kernels in each depend on."""
 
     def of(self, problem: Problem, version: Version, folder: str) -> Emitted:
         if version.program not in self._by_program:

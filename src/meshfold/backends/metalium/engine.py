@@ -1,6 +1,7 @@
 """What every engine's kernel has: a heading, declarations, loops, tests and operations on queues."""
 
 from collections.abc import Callable, Iterable
+from pathlib import PureWindowsPath
 
 from xdsl.ir import Operation
 
@@ -9,6 +10,7 @@ from meshfold.backends.interface import unexpected
 from meshfold.backends.metalium.resources import Resources, slot_tiles
 from meshfold.backends.names import plain
 from meshfold.ir import flow, tile
+from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import TRUE, Expr, product
 from meshfold.ir.ranges import bounds
 from meshfold.plan.problem import Problem
@@ -31,7 +33,10 @@ class KernelCode(CCode):
 
     def let(self, variable: str, value: Expr, is_wide: bool = False) -> Expr:
         is_wide |= bool(value.lookups) or not self.wide.isdisjoint(value.variables)
-        (self.wide.add if is_wide else self.wide.discard)(variable)
+        if is_wide:
+            self.wide.add(variable)
+        else:
+            self.wide.discard(variable)
         self.integer = "int64_t" if is_wide else "int32_t"
         named = super().let(variable, value)
         self.integer = "int32_t"
@@ -59,7 +64,8 @@ class EngineWriter:
             opening.append(
                 f"[[maybe_unused]] const int32_t {code.length(name)} = get_common_arg_val<uint32_t>({place});"
             )
-        if bounds(active := self.engine.engine.data.active, code.extents)[0] < 1:
+        active = self.engine.engine.data.active
+        if bounds(active, code.extents)[0] < 1:
             opening.append(f"if (!({code.text(active)})) return;")
         heading = [
             f"The {self.engine.engine.data.name} kernel of this plan, written by meshfold.",
@@ -79,6 +85,7 @@ class EngineWriter:
         return "\n".join(lines) + "\n"
 
     def _position(self) -> list[str]:
+        """Defines the core's position in the plan's grid. A core that the plan leaves out returns at once."""
         resources, width = self.resources, self.resources.extents[self.resources.x]
         lines, position = [], ("get_absolute_logical_x()", "get_absolute_logical_y()")
         if resources.places:
@@ -115,9 +122,8 @@ class EngineWriter:
                     self.statements(op.block.ops)
             case flow.ReserveOp() | flow.PushOp() | flow.WaitOp() | flow.PopOp():
                 self._queue(op)
-                if isinstance(op, flow.WaitOp) and (table := self.held_tables.get(op.subject.data)):
-                    place = f"{self.front_of(op.subject.data)}, {code.text(product(self.problem.tensors[table].sizes))}"
-                    code.line(f"[[maybe_unused]] const HeldTable {code.name(table, 'table')}{{{place}}};")
+                if isinstance(op, flow.WaitOp) and op.subject.data in self.held_tables:
+                    self._declare_held_table(op.subject.data)
             case _:
                 raise unexpected(op, "the Metalium back end")
 
@@ -131,21 +137,21 @@ class EngineWriter:
 
     def cb(self, name: str) -> str:
         """The identifier of a circular buffer, declared on first use."""
-        identifier = self.code.name(name, "cb")
-        if name not in self.buffers:
+        identifier, buffer = self.code.name(name, "cb"), self.buffers.get(name)
+        if not buffer:
             self.resources.require(name)
-            note = ""
-        else:
-            buffer = self.buffers[name]
-            shape = " x ".join(f"{axis} {size}" for axis, size in zip(buffer.layout, buffer.shape, strict=True))
-            note = plain(f"  // {f'queue of {buffer.slots}' if buffer.queue else 'scratch'}: {shape}, {buffer.dtype}")
-        self.declarations[identifier] = f"constexpr uint32_t {identifier} = {self.resources.number_of(name)};{note}"
-        if name in self.buffers and (buffer := self.buffers[name]).shard:
+        declaration = f"constexpr uint32_t {identifier} = {self.resources.number_of(name)};"
+        self.declarations[identifier] = f"{declaration}  // {_describe(buffer)}" if buffer else declaration
+        if buffer and buffer.shard:
             self.includes.append("meshfold_shards.h")
-            address = f"get_common_arg_val<uint32_t>({self.resources.tensors.index(buffer.shard)})"
-            pages = buffer.slots * slot_tiles(buffer)
+            address, pages = self.resources.address_of(buffer.shard), buffer.slots * slot_tiles(buffer)
             self.declarations[f"{identifier} in place"] = f"lay_on_shard({identifier}, {address}, {pages});"
         return identifier
+
+    def _declare_held_table(self, queue: str) -> None:
+        code, table = self.code, self.held_tables[queue]
+        place = f"{self.front_of(queue)}, {code.text(product(self.problem.tensors[table].sizes))}"
+        code.line(f"[[maybe_unused]] const HeldTable {code.name(table, 'table')}{{{place}}};")
 
     def _queue(self, op: flow.CountingOp) -> None:
         call, name, count = _QUEUE_CALLS[type(op)], op.subject.data, op.count.data
@@ -162,3 +168,14 @@ class EngineWriter:
         count, *others = {op.count.data for op in tile.find(self.engine, kind) if op.subject.data == queue} or {TRUE}
         regular = not others and count.is_const and count.const > 0 and self.buffers[queue].slots % count.const == 0
         return count.const if regular else 0
+
+
+def source_line(op: Operation) -> str:
+    """Without its folders, whichever system's separators those have."""
+    return PureWindowsPath(place_of(op)).name
+
+
+def _describe(buffer: flow.Buffer) -> str:
+    kind = f"queue of {buffer.slots}" if buffer.queue else "scratch"
+    shape = " x ".join(f"{axis} {size}" for axis, size in zip(buffer.layout, buffer.shape, strict=True))
+    return plain(f"{kind}: {shape}, {buffer.dtype}")

@@ -1,8 +1,9 @@
 """The vector unit's functions in Metalium's compute API."""
 
 import math
-import struct
 from typing import NamedTuple
+
+import numpy as np
 
 from meshfold.ir.functions import GELUS
 from meshfold.ir.steps import Immediate, Step
@@ -17,9 +18,10 @@ class Call(NamedTuple):
 
 
 def float_bits(value: float) -> str:
-    largest = 3.4028235e38
-    held = value if not abs(value) > largest else value * float("inf")
-    return f"0x{struct.unpack('<I', struct.pack('<f', held))[0]:08x} /* {value:g} */"
+    """As an f32, in which what is too large is infinite."""
+    with np.errstate(over="ignore"):
+        bits = int(np.float32(value).view(np.uint32))
+    return f"0x{bits:08x} /* {value:g} */"
 
 
 def _call(header: str, name: str, template: str = "", init: str = "") -> Call:
@@ -33,13 +35,16 @@ _OURS = "meshfold_functions.h"
 FILL = Call("api/compute/eltwise_unary/fill.h", "fill_tile_bitcast", "fill_tile_init")
 TO_TRUTH = _call("eltwise_unary/comp", "nez")
 FROM_PACKER = {
-    name: Call(f"api/compute/{_GENERAL}.h", f"{name}_tile_pack", f"{name}_tile_init_pack")
-    for name in ("sigmoid", "tanh")
-} | dict.fromkeys(GELUS, Call("api/compute/eltwise_unary/gelu.h", "gelu_tile_pack<true>", "gelu_tile_init_pack<true>"))
+    "sigmoid": Call(f"api/compute/{_GENERAL}.h", "sigmoid_tile_pack", "sigmoid_tile_init_pack"),
+    "tanh": Call(f"api/compute/{_GENERAL}.h", "tanh_tile_pack", "tanh_tile_init_pack"),
+    "mul": Call("meshfold_scale.h", "scale_tile_pack", "scale_tile_init_pack"),
+    **dict.fromkeys(
+        GELUS, Call("api/compute/eltwise_unary/gelu.h", "gelu_tile_pack<true>", "gelu_tile_init_pack<true>")
+    ),
+}
 _RELU_FROM_PACKER = Call(
     "api/compute/eltwise_unary/relu.h", "relu_max_tile_pack", "relu_max_tile_init_pack", (float_bits(math.inf),)
 )
-FROM_PACKER["mul"] = Call("meshfold_scale.h", "scale_tile_pack", "scale_tile_init_pack")
 ON_SOME_FACES = {
     "exp": _call("eltwise_unary/exp", "exp"),
     "recip": _call("eltwise_unary/recip", "recip"),
@@ -129,11 +134,11 @@ def call_for(step: Step, accumulate: str) -> Call | None:
 
 def _exponential(step: Step) -> Call:
     """The fast one has its argument's scale among the constants that it is set up with."""
-    call, is_fast = _call("eltwise_unary/exp", "exp_packthread" if step.from_packer else "exp"), step.form == "fast"
+    call = _call("eltwise_unary/exp", "exp_packthread" if step.from_packer else "exp")
     if step.form == "narrow":  # Metalium chooses the polynomial by what it is told of the registers.
         clamping = "InputClamping::ClampToNegative"
         function, init = f"<false, false, {clamping}, 8, false>", f"<false, {float_bits(1)}, {clamping}, false>"
         return call._replace(function=call.function + function, init=call.init + init)
-    approximate = str(is_fast).lower()
+    approximate = str(step.form == "fast").lower()
     scale = f", {float_bits(step.scale)}" if step.scale != 1 else ""
     return call._replace(function=f"{call.function}<{approximate}>", init=f"{call.init}<{approximate}{scale}>")

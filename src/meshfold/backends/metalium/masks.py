@@ -1,7 +1,7 @@
 """Masks and padding on the vector unit. Each keeps the lanes on one side of a straight line, and works in place."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from meshfold.backends.metalium.functions import float_bits
@@ -38,10 +38,13 @@ def _cut(op: flow.FillOp, excess: Expr, only: Mapping[str, Expr], writer: Unpack
     writer.includes.append("meshfold_masks.h")
     writer.code.line(f"start_cutting({writer.cb(op.slot.data.buffer)});")
     with _each_tile(op, excess, only, writer) as tile:
-        writer.code.line(f"cut{tile.line}({', '.join(tile[1:])}, {float_bits(op.fill.data)});")
+        arguments = tile.cb, tile.unpacked, tile.packed, tile.limit, float_bits(op.fill.data)
+        writer.code.line(f"cut{tile.line}({', '.join(arguments)});")
 
 
 class _Tile(NamedTuple):
+    """The arguments that `support/meshfold_masks.h` takes for one tile. `line` is those of the template."""
+
     line: str
     cb: str
     unpacked: str
@@ -54,10 +57,9 @@ def _each_tile(op: flow.FillOp, excess: Expr, only: Mapping[str, Expr], writer: 
     """Along the axes of `only`, it visits just that tile."""
     code, slot, span = writer.code, op.slot.data, op.span.data
     buffer = writer.buffers[slot.buffer]
-    with ExitStack() as loops:
-        at = dict(only)
-        for axis in (axis for axis in buffer.axes if axis not in only):
-            at[axis] = loops.enter_context(code.loop(f"{axis}.at", tile_count(buffer, axis, span)))
+    counts = {axis: tile_count(buffer, axis, span) for axis in buffer.axes if axis not in only}
+    with code.loops("at", counts) as visited:
+        at = {**only, **visited}
         limit = -excess.substitute(first_lane(buffer, span, at))
         numbers = map(code.text, (writer.unpack_index(slot, at), writer.pack_index(slot, at), limit))
         yield _Tile(template_of(cut_of(excess, buffer.layout[-2:])), writer.cb(slot.buffer), *numbers)

@@ -14,17 +14,18 @@ def declaration(request: Request) -> Iterator[str]:
     if not mesh:
         return
     rings = tuple(map(mesh.is_ring, range(len(mesh.sizes))))
-    fabric = "FABRIC_1D_RING" if any(rings) else "FABRIC_1D"
-    fabric = fabric if any(each.kind != "slice" for each in module.collectives) else "DISABLED"
+    if all(each.kind == "slice" for each in module.collectives):  # Nothing then leaves its chip.
+        fabric = "DISABLED"
+    else:
+        fabric = "FABRIC_1D_RING" if any(rings) else "FABRIC_1D"
     settings = f"packet_bytes={mesh.settings.packet_bytes}, reserved={mesh.settings.reserved}"
     yield f"CHIPS = Mesh({mesh.sizes}, rings={rings}, fabric=ttnn.FabricConfig.{fabric}, {settings})"
     whole = module.interface
-    shapes = {view.name: view.shape for view in whole.results} | {
-        x: t.sizes for x, t in whole.having(Role.INPUT).items()
-    }
+    shapes = {view.name: view.shape for view in whole.results}
+    shapes |= {name: tensor.sizes for name, tensor in whole.having(Role.INPUT).items()}
     for name, shape in shapes.items():
         share, shard = module.shares[name], module.variables[name].tensor.sizes
-        padded = f", padded={share.padded}" * bool(share.padded)
+        padded = f", padded={share.padded}" if share.padded else ""
         yield f"CHIPS.shares[{name!a}] = Share({share.runs}, {_fixed(shape)}, {_fixed(shard)}{padded})"
 
 

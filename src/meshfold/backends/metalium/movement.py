@@ -6,7 +6,8 @@ from xdsl.ir import Operation
 
 from meshfold.backends.metalium.engine import EngineWriter
 from meshfold.backends.metalium.resources import ONE, WOKEN, Resources, slot_bytes
-from meshfold.backends.metalium.transfers import Tensors, Transfer
+from meshfold.backends.metalium.tensors import Tensors
+from meshfold.backends.metalium.transfers import write_transfer
 from meshfold.ir import flow, tile
 from meshfold.ir.expr import FALSE, TRUE
 from meshfold.ir.flow import Peers, Slot
@@ -53,7 +54,7 @@ class MoverWriter(EngineWriter):
             case flow.ReadOp() | flow.WriteOp():
                 if self.has_two_in_flight and isinstance(op, flow.ReadOp):
                     self.code.line("reads_in_turn.start_block();")
-                Transfer(op, self.tensors).write(self._address(op.slot.data))
+                write_transfer(op, self.tensors, self._address(op.slot.data))
             case flow.AwaitOp():
                 self.code.line(f"{_BARRIERS[op.transfers.data]}();")
             case flow.SendOp():
@@ -71,21 +72,14 @@ class MoverWriter(EngineWriter):
         if not peers.are_many:
             self.code.line(f"noc_async_write({source}, {target}, {size});")
             return
-        # A linked multicast keeps its path for the next, so nothing may come between it and its signal.
-        awaited, signal = op.next_op, op.next_op and op.next_op.next_op
-        linked = isinstance(awaited, flow.AwaitOp) and awaited.transfers.data == "sends"
-        linked &= isinstance(signal, flow.SignalOp) and signal.peers == op.peers
-        others = math.prod(self._sides(peers)) - 1
-        self.code.line(
-            f"noc_async_write_multicast({source}, {target}, {size}, {others}, /*linked=*/{str(linked).lower()});"
-        )
+        linked = f"/*linked=*/{str(_is_signalled_at_once(op)).lower()}"
+        self.code.line(f"noc_async_write_multicast({source}, {target}, {size}, {self._others(peers)}, {linked});")
 
     def _signal(self, op: flow.SignalOp) -> None:
         peers = op.peers.data
         target = self._remote(peers, self._semaphore(op.subject.data))
         if peers.are_many:
-            others = math.prod(self._sides(peers)) - 1
-            self.code.line(f"noc_semaphore_set_multicast({self._semaphore(ONE)}, {target}, {others});")
+            self.code.line(f"noc_semaphore_set_multicast({self._semaphore(ONE)}, {target}, {self._others(peers)});")
         else:
             self.code.line(f"noc_semaphore_inc({target}, 1);")
 
@@ -109,7 +103,8 @@ class MoverWriter(EngineWriter):
     def _remote(self, peers: Peers, address: str) -> str:
         cores, corner = self.tensors.cores(), self._corner(peers)
         if peers.are_many:
-            return "{}::rectangle({}, {}, {}, {})".format(cores, corner, *self._sides(peers), address)
+            columns, rows = self._sides(peers)
+            return f"{cores}::rectangle({corner}, {columns}, {rows}, {address})"
         return f"{cores}::one({corner}, {address})"
 
     def _corner(self, peers: Peers) -> str:
@@ -129,9 +124,21 @@ class MoverWriter(EngineWriter):
         """A multicast to scattered cores goes to all the Program's, where the others have the same buffers."""
         return (self.resources.columns, self.resources.rows) if self.resources.places else (peers.columns, peers.rows)
 
+    def _others(self, peers: Peers) -> int:
+        """How many cores a multicast reaches. The sender is within its rectangle, and is not one of them."""
+        return math.prod(self._sides(peers)) - 1
+
     def _semaphore(self, name: str) -> str:
         identifier = self.code.name(name, "sem")
         self.declarations[identifier] = (
             f"const uint32_t {identifier} = get_semaphore({self.resources.semaphores.index(name)});"
         )
         return identifier
+
+
+def _is_signalled_at_once(send: flow.SendOp) -> bool:
+    """A linked multicast keeps its path for the next, so nothing may come between it and its signal."""
+    awaited = send.next_op
+    if not isinstance(awaited, flow.AwaitOp) or awaited.transfers.data != "sends":
+        return False
+    return isinstance(awaited.next_op, flow.SignalOp) and awaited.next_op.peers == send.peers

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from meshfold.backends.coverage import turns
 from meshfold.backends.metalium import functions, scalars
+from meshfold.backends.metalium.layouts import offsets_in_arena
 from meshfold.backends.metalium.processors import has_a_processor_each
 from meshfold.backends.metalium.resources import EDGE, FIDELITIES, Resources, is_dealt_in_order, slot_tiles
 from meshfold.backends.metalium.steps import ON_MATRIX, POOLS
@@ -34,7 +34,8 @@ _BYTES_PER_ROUND, _BYTES_PER_LOOP_OF_ROUNDS = 500, 1100
 
 
 def check(request: Request) -> Iterator[Error]:
-    if of_machine := list(_machine(request.items[0].problem)) if request.items else []:
+    of_machine = list(_machine(request.items[0].problem)) if request.items else []
+    if of_machine:
         yield from of_machine
         return
     for problem, versions in request.distinct_items:
@@ -84,12 +85,6 @@ def _strange_pages(program: Program, tensor: str) -> Error:
     )
 
 
-def offsets_in_arena(request: Request) -> dict[str, int]:
-    """How far below the top of L1 each resident tensor starts. One that must be cleared is a tensor of ttnn's."""
-    resident, cleared = request.memory.resident, {name for turn in turns(request.module) for name in turn.cleared}
-    return {name: resident.end_of(name) for name in resident.offsets if name not in cleared}
-
-
 def _combines_with(op: object, tensor: str) -> bool:
     return isinstance(op, flow.WriteOp) and op.access.data.tensor == tensor and bool(op.access.data.combine)
 
@@ -129,16 +124,14 @@ def _kernel(problem: Problem) -> Iterator[Error]:
         return
     for op in problem.kernel.accesses:
         access = op.access.data
-        storage, walk = (
-            problem.transfers.storage[access.tensor],
-            problem.transfers.walk(access, isinstance(op, tile.StoreOp)),
-        )
+        is_store = isinstance(op, tile.StoreOp)
+        storage, walk = problem.transfers.storage[access.tensor], problem.transfers.walk(access, is_store)
         if isinstance(walk, RunWalk) and math.prod(storage.shape) >= 1 << 31:
             yield refuse(
                 op, f"{access.tensor} has 2**31 elements or more, and a mover's offsets have 32 bits. Split it."
             )
         if isinstance(storage.dtype, BlockFloat):
-            if not problem.transfers.keeps_groups(access, isinstance(op, tile.StoreOp)):
+            if not problem.transfers.keeps_groups(access, is_store):
                 yield refuse(
                     op,
                     f"{access.tensor} is {storage.dtype}, in which {EXPONENT_GROUP} neighbours share an exponent, and "
@@ -199,26 +192,27 @@ def _lack(step: Step, group: flow.ComputeOp, buffers: dict[str, Buffer], problem
         return "" if is_known else f"{step.instruction} takes floats, and is given integers. Convert them first."
     if group.contraction and step.instruction == "dot":
         return _lack_of_dot(group.contraction.over.data, *sources, target=target)
-    if isinstance(reduction := group.contraction, tile.ReduceOp) and step.instruction == "reduce":
-        is_known = step.unit != MATRIX or reduction.combine.data in POOLS
-        return (
-            ""
-            if is_known
-            else f"Tensix cannot reduce by {reduction.combine.data}. Take it out of core.matrix.reductions."
-        )
+    if isinstance(group.contraction, tile.ReduceOp) and step.instruction == "reduce":
+        combine = group.contraction.combine.data
+        is_known = step.unit != MATRIX or combine in POOLS
+        return "" if is_known else f"Tensix cannot reduce by {combine}. Take it out of core.matrix.reductions."
     if step.instruction == "broadcast":
         return "" if step.unit == MATRIX else "Metalium broadcasts by adding. List add in core.matrix.elementwise."
     if step.unit == MATRIX and step.instruction not in ON_MATRIX:
         return f"Tensix's matrix unit has no {step.instruction}. Take it out of core.matrix.elementwise."
     if step.unit == VECTOR and not step.draws_line and not functions.call_for(step, problem.options.accumulate):
-        if step.instruction in functions.INSTRUCTIONS and any(isinstance(x, Immediate) for x in step.operands):
-            return f"Tensix's {step.instruction} takes no constant. Take it out of core.vector.immediates."
-        if step.instruction in functions.INSTRUCTIONS:
-            key = "from_packer" if step.from_packer else "by_faces"
-            return f"Metalium has no such form of {step.instruction}. Take it out of core.vector.{key}."
+        return _lack_on_vector_unit(step)
+    return ""
+
+
+def _lack_on_vector_unit(step: Step) -> str:
+    if step.instruction not in functions.INSTRUCTIONS:
         known = ", ".join(sorted(set(functions.INSTRUCTIONS) - {"copy", *GELUS}))
         return f"the Metalium back end has no {step.instruction}. Write it with these: {known}."
-    return ""
+    if any(isinstance(operand, Immediate) for operand in step.operands):
+        return f"Tensix's {step.instruction} takes no constant. Take it out of core.vector.immediates."
+    key = "from_packer" if step.from_packer else "by_faces"
+    return f"Metalium has no such form of {step.instruction}. Take it out of core.vector.{key}."
 
 
 def _lack_of_dot(over: tuple[str, ...], lhs: Buffer, rhs: Buffer, *, target: Buffer) -> str:
@@ -238,6 +232,5 @@ def _host(request: Request) -> Iterator[Error]:
             is_ttnns = launch.bound[own] not in resident
             if is_ttnns and is_dealt_in_order(home, problem.machine) and not _is_as_ttnn_has_it(home):
                 yield _strange_pages(versions[0].program, launch.bound[own])
-    tensors = {name: value for name, value in module.arguments.items() if isinstance(value, Tensor)}
-    if not tensors:
+    if not any(isinstance(value, Tensor) for value in module.arguments.values()):
         yield Error(f"{module.name} takes no tensor, so op.py could not know the device. Pass it its output.")

@@ -1,7 +1,7 @@
 """A Program's buffers and semaphores as Metalium numbers them, and the tiles of a buffer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 FENCE, ONE, WOKEN = "pack fence", "always one", "woken"
 """With `CONSTANTS`, what the headers in `support/` need beside the Program's own. The machine files keep room."""
 _FENCE_BYTES = 64
+_CONSTANT_TILES = 3
+"""Those that `support/meshfold_compute.h` lists."""
 
 
 class CircularBuffer(NamedTuple):
@@ -66,7 +68,8 @@ def is_dealt_in_order(home: PlacedTensor, machine: Machine) -> bool:
     if home.stored.format == ROWS:
         return home.page[0] != 1
     stack, rows, _ = home.stored.matrices
-    is_one_each = not home.stored.lengths and stack * -(-rows // EDGE) * home.pitch <= machine.instances(machine.leaf)
+    tiles = stack * math.ceil(rows / EDGE) * home.pitch
+    is_one_each = not home.stored.lengths and tiles <= machine.instances(machine.leaf)
     return home.page != (EDGE, EDGE) or is_one_each
 
 
@@ -87,6 +90,11 @@ def tile_shape(buffer: Buffer) -> tuple[int, ...]:
     return (*buffer.shape[:-2], buffer.shape[-2] // EDGE, buffer.shape[-1] // EDGE)
 
 
+def tile_side(buffer: Buffer, axis: str) -> int:
+    """How many lanes of `axis` one tile has."""
+    return EDGE if axis in buffer.layout[-2:] else 1
+
+
 def tile_stride(buffer: Buffer, axis: str) -> int:
     """How many tiles apart two neighbours along `axis` lie."""
     return math.prod(tile_shape(buffer)[buffer.layout.index(axis) + 1 :]) if axis in buffer.axes else 0
@@ -104,7 +112,14 @@ def tile_count(buffer: Buffer, axis: str, span: flow.Span) -> Expr:
     return ceil_div(size, EDGE) if axis in buffer.layout[-2:] else size
 
 
+def first_lane(buffer: Buffer, span: flow.Span, position: Mapping[str, Expr]) -> dict[str, Expr]:
+    """Where a tile of a block starts, along each of the kernel's axes."""
+    return {axis: origin + position[axis] * tile_side(buffer, axis) for axis, origin, _ in span if axis in buffer.axes}
+
+
 class Resources:
+    """All that a Program's kernels and the host must agree on. Writing the kernels adds buffers and complaints."""
+
     def __init__(self, program: Program, machine: Machine) -> None:
         self.program, self.machine = program, machine
         self.buffers, self.homes = program.buffers, program.homes
@@ -118,26 +133,31 @@ class Resources:
             dtype = bf16 if buffer.dtype.is_integer else buffer.dtype  # No unit reads integers, so any format does.
             pages = 1 if buffer.shard else buffer.slots * slot_tiles(buffer)  # A kernel moves the ring to the shard.
             self._add(name, dtype, slot_bytes(buffer) // slot_tiles(buffer), pages)
+
         self.flags = {op.subject.data for op in tile.find(program, flow.SignalOp) if op.peers.data.are_many}
         """The semaphores that a multicast sets. The others count up for ever."""
         self.semaphores = [*program.semaphores, *([ONE] if self.flags else [])]
         if any(op.engine.data.awaits or op.engine.data.wakes for op in program.engines):
             # It is first in all that run together. None of those multicasts, so it has the room of `ONE`.
             self.semaphores.insert(0, WOKEN)
-        columns, rows = machine.array(machine.leaf).shape
+
         self.x, self.y = f"{machine.leaf}.x", f"{machine.leaf}.y"
-        xs, ys = np.indices((columns, rows))
-        activities = (op.engine.data.active.evaluate({self.x: xs, self.y: ys}) for op in program.engines)
-        is_active = sum(activities, np.zeros_like(xs)) > 0
-        self.extents = {self.x: int(xs[is_active].max()) + 1, self.y: int(ys[is_active].max()) + 1}
-        positions = [(int(x), int(y)) for y, x in np.argwhere(is_active.T)]
+        positions = self._active_positions()
+        self.extents = dict(zip((self.x, self.y), _enclosing_grid(positions), strict=True))
         self.places = dict(zip(positions, program.engines[0].engine.data.places, strict=False))
         """Where each core stands, by its position in the plan's grid. It is empty if those are the same."""
-        self.columns, self.rows = (max(line) + 1 for line in zip(*(self.places.values() or positions), strict=True))
-
+        self.columns, self.rows = _enclosing_grid(self.places.values() or positions)
         has_shards = any(is_dealt_in_order(home, machine) for home in self.homes.values())
-        self.addressed = (columns, rows) if has_shards or WOKEN in self.semaphores else (self.columns, self.rows)
+        reaches_all = has_shards or WOKEN in self.semaphores
+        self.addressed = machine.array(machine.leaf).shape if reaches_all else (self.columns, self.rows)
         """The columns and rows of cores whose coordinates its kernels are given."""
+
+    def _active_positions(self) -> list[tuple[int, int]]:
+        """Where in the plan's grid some engine runs, row by row."""
+        xs, ys = np.indices(self.machine.array(self.machine.leaf).shape)
+        activities = (op.engine.data.active.evaluate({self.x: xs, self.y: ys}) for op in self.program.engines)
+        is_active = sum(activities, np.zeros_like(xs)) > 0
+        return [(int(x), int(y)) for y, x in np.argwhere(is_active.T)]
 
     @property
     def cores(self) -> list[tuple[int, int]]:
@@ -151,23 +171,26 @@ class Resources:
         """Among a kernel's common arguments: the tensors' addresses and the cores' coordinates come before."""
         return len(self.tensors) + int(sum(self.addressed))
 
+    def address_of(self, tensor: str) -> str:
+        """In a kernel."""
+        return f"get_common_arg_val<uint32_t>({self.tensors.index(tensor)})"
+
     def number_of(self, name: str) -> int:
         """The circular buffer that holds a buffer."""
         return self.circular[self.buffers[name].base if name in self.buffers else name].number
 
     def require(self, name: str) -> None:
         """Adds `CONSTANTS` or `FENCE`, after the Program's buffers."""
-        if name not in self.circular:
-            self._add(name, bf16, *((tile_bytes(bf16), 3) if name == CONSTANTS else (_FENCE_BYTES, 1)))
+        if name in self.circular:
+            return
+        if name == CONSTANTS:
+            self._add(name, bf16, tile_bytes(bf16), _CONSTANT_TILES)
+        else:
+            self._add(name, bf16, _FENCE_BYTES, 1)
 
     def _add(self, name: str, dtype: DType, page_bytes: int, pages: int) -> None:
         self.circular[name] = CircularBuffer(len(self.circular), dtype, page_bytes, pages)
 
 
-def first_lane(buffer: Buffer, span: flow.Span, position: Mapping[str, Expr]) -> dict[str, Expr]:
-    """Where a tile of a block starts, along each of the kernel's axes."""
-    return {
-        axis: origin + position[axis] * (EDGE if axis in buffer.layout[-2:] else 1)
-        for axis, origin, _ in span
-        if axis in buffer.axes
-    }
+def _enclosing_grid(cores: Collection[tuple[int, int]]) -> tuple[int, int]:
+    return max(x for x, _ in cores) + 1, max(y for _, y in cores) + 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from meshfold.backends.metalium.functions import float_bits
-from meshfold.backends.metalium.resources import EDGE, slot_tiles, tile_index, type_in_cpp
+from meshfold.backends.metalium.resources import EDGE, slot_tiles, tile_index, tile_side, type_in_cpp
 from meshfold.backends.metalium.unpacker import UnpackingWriter
 from meshfold.dtypes import DType, boolean, fp8, i64
 from meshfold.ir import flow, tile
@@ -90,7 +90,7 @@ class _Lanes:
         extents = self.writer.problem.extents
         is_wide = max(map(abs, bounds(_without_wraps(value), extents))) >= 1 << 31
         at = {axis: self.spans[axis][0] + self.at[axis] for axis in value.variables}
-        if is_wide:
+        if is_wide:  # The line's number keeps apart the names of several expressions in one scope.
             at = {axis: self.code.let(f"{axis}.wide{len(self.code.lines)}", at[axis], is_wide) for axis in sorted(at)}
         return value.substitute(at)
 
@@ -120,9 +120,8 @@ class _Lanes:
         contraction, kind = self.op.contraction, value_type(step.dtype)
         combine = contraction.combine.data if isinstance(contraction, tile.ReduceOp) else "add"
         self.code.line(f"{kind} {name} = {_literal(identity(combine, step.dtype), step.dtype)};")
-        with ExitStack() as loops:
-            for axis in contraction.over.data:
-                self.at[axis] = loops.enter_context(self.code.loop(f"{axis}.lane", self.spans[axis][1]))
+        with self.code.loops("lane", {axis: self.spans[axis][1] for axis in contraction.over.data}) as summed:
+            self.at |= summed
             terms = ", ".join(self.load(self.sources[buffer]) for buffer in step.buffers)
             term = f"scalar::mul<{kind}>({terms})" if step.instruction == "dot" else terms
             self.code.line(f"{name} = scalar::{combine}<{kind}>({name}, {term});")
@@ -142,10 +141,9 @@ class _Lanes:
 
     def _place(self, slot: Slot) -> str:
         buffer = self.writer.buffers[slot.buffer]
-        tiles = {axis: self.at[axis] // (EDGE if axis in buffer.layout[-2:] else 1) for axis in buffer.axes}
-        return ", ".join(
-            map(self.code.text, (tile_index(buffer, tiles), *map(self.at.__getitem__, buffer.layout[-2:])))
-        )
+        tiles = {axis: self.at[axis] // tile_side(buffer, axis) for axis in buffer.axes}
+        row, column = (self.at[axis] for axis in buffer.layout[-2:])
+        return ", ".join(map(self.code.text, (tile_index(buffer, tiles), row, column)))
 
 
 def _applied(step: Step, operands: list[tuple[str, DType]]) -> str:

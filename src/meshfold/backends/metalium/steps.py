@@ -63,9 +63,19 @@ class Spelling:
 
 
 def spelling_of(step: Step, group: flow.ComputeOp, writer: UnpackingWriter) -> Spelling:
-    kinds = {"dot": _Dot, "reduce": {"across": _Across, "row": _RowMaximum}.get(step.form, _Reduction)}
-    by_unit = {UNPACKER: _Copy, MATRIX: _OnMatrix}.get(step.unit, _Line if step.draws_line else _OnVector)
-    return kinds.get(step.instruction, by_unit)(step, group, writer)
+    return _kind_of(step)(step, group, writer)
+
+
+def _kind_of(step: Step) -> type[Spelling]:
+    if step.instruction == "dot":
+        return _Dot
+    if step.instruction == "reduce":
+        return {"across": _Across, "row": _RowMaximum}.get(step.form, _Reduction)
+    if step.unit == UNPACKER:
+        return _Copy
+    if step.unit == MATRIX:
+        return _OnMatrix
+    return _Line if step.draws_line else _OnVector
 
 
 def template_of(line: Line | None) -> str:
@@ -183,7 +193,8 @@ class _Across(Spelling):
         return f"copy_init({self._cbs(*self.step.buffers)}), {self.function.init}();"
 
     def call(self, at: Spot, height: Expr, width: Expr) -> str:
-        (source,), is_later = self.step.buffers, self.code.text(sum(map(at.position.__getitem__, self.over), FALSE) > 0)
+        (source,) = self.step.buffers
+        is_later = self.code.text(sum((at.position[axis] for axis in self.over), FALSE) > 0)
         result, spare = (self._register(self.step.result + number, at) for number in (0, 1))
         return (
             f"copy_tile({self._cbs(source)}, {self._tile(source, at)}, {is_later} ? {spare} : {result});\n"

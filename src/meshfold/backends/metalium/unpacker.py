@@ -12,17 +12,22 @@ from meshfold.ir.flow import Buffer, Slot
 from meshfold.ir.ranges import bounds
 from meshfold.plan.problem import Problem
 
+_SlotUser = flow.UnpackOp | flow.FillOp | flow.PackOp
+
 
 class UnpackingWriter(EngineWriter):
     """Scratch buffers are circular buffers that are never pushed, so that their tiles keep their indices."""
 
     def __init__(self, engine: flow.EngineOp, resources: Resources, problem: Problem) -> None:
         super().__init__(engine, resources, problem)
-        self.cursors = {name for op in engine.walk() for name in self._cursors_for(op)}
+        users = (op for op in engine.walk() if isinstance(op, _SlotUser))
+        self.cursors = {self.buffers[op.slot.data.buffer].base for op in users if self._needs_cursor(op)}
+        """The queues for which the kernel counts its place in the ring."""
 
     def body(self) -> None:
         for name in sorted(self.cursors):
-            self.declarations[self.code.name(f"{name}.slot")] = f"int32_t {self.code.name(f'{name}.slot')} = 0;"
+            identifier = self.code.name(f"{name}.slot")
+            self.declarations[identifier] = f"int32_t {identifier} = 0;"
             self.code.extents[f"{name}.slot"] = self.buffers[name].slots
         super().body()
 
@@ -54,23 +59,24 @@ class UnpackingWriter(EngineWriter):
     def _cursor(self, buffer: Buffer) -> Expr:
         return var(f"{buffer.base}.slot") if buffer.base in self.cursors else expr(0)
 
-    def _cursors_for(self, op: Operation) -> list[str]:
-        """The queues whose place in the ring `op` needs to know."""
+    def _needs_cursor(self, op: _SlotUser) -> bool:
+        """Whether the unpacker's own pointer is not enough to find the slot."""
         group = op.parent_op()
-        is_stored_by_processor = isinstance(op, flow.PackOp) and isinstance(group, flow.ComputeOp) and group.is_scalar
-        if not isinstance(op, flow.UnpackOp | flow.FillOp | flow.PackOp):
-            return []
-        if isinstance(op, flow.PackOp) and not is_stored_by_processor:
-            return []
+        if isinstance(op, flow.PackOp) and not (isinstance(group, flow.ComputeOp) and group.is_scalar):
+            return False  # The packer stores it.
         slot = op.slot.data
-        ring, slots = self.buffers[slot.buffer].base, self.buffers[slot.buffer].slots
+        buffer = self.buffers[slot.buffer]
         if slot.end == "back" or isinstance(op, flow.FillOp):
-            return [ring] if slots > 1 else []
+            return buffer.slots > 1
+        # Pops of one size leave at least so many slots between the front and the ring's end.
+        stride = self.stride(buffer.base, flow.PopOp)
+        return slot.offset != FALSE and stride < buffer.slots and self._greatest_at(op, slot.offset) >= stride
+
+    def _greatest_at(self, op: Operation, value: Expr) -> int:
+        """Over all the steps of the loops around `op`."""
         extents, parent = dict(self.code.extents), op.parent_op()
         while parent:
             if isinstance(parent, flow.ForOp):
                 extents[parent.variable.data] = bounds(parent.count.data, self.code.extents)[1]
             parent = parent.parent_op()
-        stride = self.stride(ring, flow.PopOp)
-        wraps = slot.offset != FALSE and stride < slots and bounds(slot.offset, extents)[1] >= stride
-        return [ring] if wraps else []
+        return bounds(value, extents)[1]

@@ -3,11 +3,11 @@
 import numpy as np
 from safetensors.numpy import save
 
-from meshfold.backends.metalium.resources import EDGE, on_device, tile_bytes
+from meshfold.backends.metalium.layouts import allocated_shape
+from meshfold.backends.metalium.resources import EDGE, on_device
 from meshfold.backends.request import Request
 from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, fp8, i64
 from meshfold.errors import Error
-from meshfold.ir.lengths import Size
 from meshfold.ir.module import Role, Variable
 from meshfold.ir.sharding import positions, shard_of
 from meshfold.ir.storage import ROWS, Storage
@@ -18,35 +18,29 @@ _FACE = EDGE // 2
 def tensor_files(request: Request) -> dict[str, bytes]:
     weights = {}
     for name, variable in request.module.variables.items():
-        if variable.value:
-            values = np.asarray(variable.value())
-            if starts_as_zeros(variable):
-                continue
-            if variable.tensor.dtype is i64 and (values != values.astype(np.int32)).any():
-                raise Error(
-                    f"{name} holds integers of more than 32 bits, which no ttnn tensor does. Make them smaller."
-                )
-            weights[name] = _pages_on_chips(request, name, values)
+        if not variable.value or starts_as_zeros(variable):
+            continue
+        values = np.asarray(variable.value())
+        if variable.tensor.dtype is i64 and (values != values.astype(np.int32)).any():
+            raise Error(f"{name} holds integers of more than 32 bits, which no ttnn tensor does. Make them smaller.")
+        weights[name] = _pages_on_chips(request, name, values)
     examples = {
         name: np.ascontiguousarray(values)
         for name, values in request.module.interface.examples.items()
         if values.dtype.kind in "iub" and name in request.module.parameters
     }
-    return {
-        name: save(arrays)
-        for name, arrays in (("weights.safetensors", weights), ("examples.safetensors", examples))
-        if arrays
-    }
+    contents = {"weights.safetensors": weights, "examples.safetensors": examples}
+    return {file: save(arrays) for file, arrays in contents.items() if arrays}
 
 
 def _pages_on_chips(request: Request, name: str, values: Array) -> Array:
     """On a mesh, its dimensions come first. Along one whose chips all have the same, there is only one shard."""
     storage, allocated = request.memory.storage[name], allocated_shape(request, name)
     if not request.mesh:
-        return as_pages(values, storage, allocated)
+        return _as_pages(values, storage, allocated)
     share, sizes = request.module.shares[name], request.mesh.sizes
     distinct = tuple(size if run else 1 for size, run in zip(sizes, share.runs, strict=True))
-    pages = [as_pages(shard_of(values, share, sizes, each), storage, allocated) for each in positions(distinct)]
+    pages = [_as_pages(shard_of(values, share, sizes, each), storage, allocated) for each in positions(distinct)]
     return np.reshape(pages, (*distinct, *pages[0].shape))
 
 
@@ -55,25 +49,7 @@ def starts_as_zeros(variable: Variable) -> bool:
     return variable.role is Role.STATE and variable.value is not None and not variable.value().any()
 
 
-def allocated_shape(request: Request, name: str) -> tuple[Size, ...]:
-    """The rows of a Module's own tensor are padded, so that its pages are one size in DRAM and in L1."""
-    storage, module = request.memory.storage[name], request.module
-    if storage.format != ROWS or storage.lengths or module.variables[name].role in (Role.INPUT, Role.OUTPUT):
-        return storage.sizes
-    machine = request.items[0].problem.machine
-    lanes = machine.memory(machine.leaf).alignment * 8 // storage.dtype.bits
-    return *storage.shape[:-1], -(-storage.shape[-1] // lanes) * lanes
-
-
-def page_counts(storage: Storage, allocated: tuple[int, ...]) -> tuple[int, int]:
-    """How many pages a tensor has, and how many words of 32 bits each of them."""
-    count, rows, columns = storage.matrices
-    if storage.format == ROWS:
-        return count * rows, storage.dtype.nbytes(allocated[-1]) // 4
-    return count * -(-rows // EDGE) * -(-columns // EDGE), tile_bytes(storage.dtype) // 4
-
-
-def as_pages(values: Array, storage: Storage, allocated: tuple[int, ...]) -> Array:
+def _as_pages(values: Array, storage: Storage, allocated: tuple[int, ...]) -> Array:
     """A page to a row: a padded row of the tensor, or a tile's four faces."""
     count, rows, columns = storage.matrices
     matrices = values.astype(storage.dtype.numpy, copy=False).reshape(count, rows, columns)
@@ -81,9 +57,11 @@ def as_pages(values: Array, storage: Storage, allocated: tuple[int, ...]) -> Arr
         pages = np.pad(matrices.reshape(-1, columns), [(0, 0), (0, allocated[-1] - columns)])
     else:
         padded = np.pad(matrices, [(0, 0), (0, -rows % EDGE), (0, -columns % EDGE)])
+        # By row of tiles, half of a tile's rows and row; then likewise for the columns.
         faces = padded.reshape(-1, 2, _FACE, padded.shape[2] // EDGE, 2, _FACE)
         pages = faces.transpose(0, 3, 1, 4, 2, 5).reshape(-1, EDGE * EDGE)
-    if isinstance(held := on_device(storage.dtype), BlockFloat):
+    held = on_device(storage.dtype)
+    if isinstance(held, BlockFloat):
         # A page has its exponents, and then its mantissas.
         encoded, exponents = held.encode(pages), pages.size // EXPONENT_GROUP
         return np.hstack([part.reshape(len(pages), -1) for part in (encoded[:exponents], encoded[exponents:])])

@@ -31,6 +31,7 @@ FAST_GELU_ERROR = 0.024
 """Absolute. The first of its six straight pieces is this far from the curve at 0.25."""
 INTEGERS = {"i8": np.int8, "u8": np.uint8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
 MARGIN = 4
+"""The tolerance, as a multiple of what the disturbances change."""
 JUMPED = 0.02
 """Of the results of a kernel that compares or rounds, this part may fall on the other side of a jump."""
 
@@ -238,8 +239,11 @@ def _block_floats(pages: Any, bits: int) -> Any:
     exponents, codes = pages[:, :64].astype(float), pages[:, 64:].astype(int)
     if bits == 4:
         codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(pages), -1)
-    magnitudes = (codes & (1 << bits - 1) - 1) * np.repeat(2 ** (exponents - 125 - bits), 16, axis=1)
-    return np.where(codes >> bits - 1, -magnitudes, magnitudes)
+    sign_bit = 1 << (bits - 1)
+    # A mantissa's highest bit stands for 2 ** (exponent - 127), and it has bits - 2 below that.
+    last_places = np.repeat(2 ** (exponents - 127 - (bits - 2)), 16, axis=1)
+    magnitudes = (codes % sign_bit) * last_places
+    return np.where(codes >= sign_bit, -magnitudes, magnitudes)
 
 
 def _from_pages(op: Any, name: str, wanted: Input, words: Any) -> Any:
@@ -268,9 +272,14 @@ def _shard_from_pages(op: Any, name: str, wanted: Input, words: Any) -> Any:
 def holds_values(op: Any, device: Any) -> bool:
     """A mock card gives zeros for everything, and zeros pass the check of many kernels."""
     ones = ttnn.Tensor([1.0] * 1024, [32, 32], ttnn.bfloat16, ttnn.TILE_LAYOUT)
-    return bool(
-        (op.download_shards(op.CHIPS.on_host([ones for _ in np.ndindex(op.CHIPS.sizes)]).to(device)) == 1).all()
-    )
+    on_device = op.CHIPS.on_host([ones for _ in np.ndindex(op.CHIPS.sizes)]).to(device)
+    return bool((op.download_shards(on_device) == 1).all())
+
+
+def _as_list(returned: Any) -> list[Any]:
+    if returned is None:
+        return []
+    return list(returned) if isinstance(returned, tuple) else [returned]
 
 
 def check(op: Any, case: Case, device: Any, seed: int) -> tuple[float, dict[str, Any], float]:
@@ -292,7 +301,7 @@ def check(op: Any, case: Case, device: Any, seed: int) -> tuple[float, dict[str,
     returned = op.ENTRIES[case.entry](*arguments.values())
     ttnn.synchronize_device(device)
     seconds = time.perf_counter() - start
-    results = [] if returned is None else list(returned) if isinstance(returned, tuple) else [returned]
+    results = _as_list(returned)
     with np.errstate(all="ignore"):
         if (case.label, seed) not in _EXPECTED:
             _EXPECTED[case.label, seed] = expect(case.reference, list(inputs.values()))
@@ -360,14 +369,36 @@ def record(op: Any, device: Any, table: Path) -> None:
     print(f"recorded {len(seconds)} times in {table}")
 
 
-def main(op: Any, arguments: Sequence[str] | None = None) -> int:
+def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Checks op.py against NumPy, and times it.")
     parser.add_argument("--device", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=20, help="timed calls; with 0, the checked call is timed")
     parser.add_argument("--save", metavar="FILE.npz", help="keep the last inputs, and their results as out0, out1, ...")
     parser.add_argument("--record", type=Path, metavar="TABLE.csv", help="add the launches' times, to calibrate on")
-    options = parser.parse_args(arguments)
+    return parser.parse_args(arguments)
+
+
+def _rank(op: Any, plans: list[Any], device: Any, options: argparse.Namespace) -> tuple[bool, dict[str, Any]]:
+    """Tries each of a launch's plans, and sorts them by time. Gives whether all match, and the last call's tensors."""
+    times, all_match = dict[str, float](), True
+    for plan in sorted(plans, key=lambda plan: plan.simulated_cycles):
+        plans.insert(0, plans.pop(plans.index(plan)))  # The first is the one in use.
+        times[plan.folder] = 0.0
+        for case in CASES:
+            worst, arrays, seconds = check(op, case, device, options.seed)
+            seconds = _time(op, case, device, options.repeats) if options.repeats else seconds
+            verdict = "matches" if worst <= 1 else "MISMATCH"
+            label = plan.folder if len(plans) > 1 else case.label
+            print(f"{label}: {verdict}, at {worst:.3g} of the tolerance; measured {seconds * 1e6:,.1f} us")
+            times[plan.folder] += seconds if worst <= 1 else math.inf
+            all_match &= worst <= 1
+    plans.sort(key=lambda plan: times[plan.folder])
+    return all_match, arrays
+
+
+def main(op: Any, arguments: Sequence[str] | None = None) -> int:
+    options = _options(arguments)
     room = {"trace_region_size": TRACE_BYTES} if options.record else {}
     device, failed = op.open_device(options.device, **room), False
     try:
@@ -377,19 +408,8 @@ def main(op: Any, arguments: Sequence[str] | None = None) -> int:
             print(f"{op.ENTRY.__name__}: launched, but NOT CHECKED, as the device does not keep what is written to it")
             return int("TT_METAL_MOCK_CLUSTER_DESC_PATH" not in os.environ)  # Only a mock is meant to be like that.
         for plans in [plans for plans in op.LAUNCHES if len(plans) > 1] or op.LAUNCHES[:1]:
-            times: dict[str, float] = {}
-            for plan in sorted(plans, key=lambda plan: plan.simulated_cycles):
-                plans.insert(0, plans.pop(plans.index(plan)))
-                times[plan.folder] = 0.0
-                for case in CASES:
-                    worst, arrays, seconds = check(op, case, device, options.seed)
-                    seconds = _time(op, case, device, options.repeats) if options.repeats else seconds
-                    verdict = "matches" if worst <= 1 else "MISMATCH"
-                    label = plan.folder if len(plans) > 1 else case.label
-                    print(f"{label}: {verdict}, at {worst:.3g} of the tolerance; measured {seconds * 1e6:,.1f} us")
-                    failed |= worst > 1
-                    times[plan.folder] += seconds if worst <= 1 else math.inf
-            plans.sort(key=lambda plan: times[plan.folder])
+            all_match, arrays = _rank(op, plans, device, options)
+            failed |= not all_match
         if options.record and not failed:
             record(op, device, options.record)
     finally:

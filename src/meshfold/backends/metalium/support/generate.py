@@ -89,6 +89,10 @@ def _options() -> argparse.Namespace:
     return options
 
 
+def _has_ended(answer: Sequence[int]) -> bool:
+    return bool(answer) and answer[-1] in SETTINGS["last_tokens"]
+
+
 def _answers(options: argparse.Namespace, device: Any) -> None:
     prompts, tokenizer = [], None
     if options.prompt:
@@ -102,16 +106,18 @@ def _answers(options: argparse.Namespace, device: Any) -> None:
     def text_of(ids: list[int]) -> str:
         return str(tokenizer.decode(ids)) if tokenizer else " ".join(map(str, ids))
 
-    weights, answers, shown, times = op.load_weights(device), [list[int]() for _ in prompts], "", []
+    weights, answers = op.load_weights(device), [list[int]() for _ in prompts]
+    shown, times = "", []  # The first answer is shown as it grows.
     for chosen in generate(device, weights, prompts, options.tokens, options.temperature, options.top_k, options.seed):
         times.append(time.perf_counter())
         for answer, token in zip(answers, chosen, strict=True):
-            answer += [] if answer and answer[-1] in SETTINGS["last_tokens"] else [token]
+            if not _has_ended(answer):
+                answer.append(token)
         text = text_of(answers[0]).rstrip("\N{REPLACEMENT CHARACTER}")  # A character may take several tokens.
         if not options.json:
             print(text[len(shown) :], end="", flush=True)
             shown = text
-        if all(answer[-1] in SETTINGS["last_tokens"] for answer in answers):
+        if all(map(_has_ended, answers)):
             break
     rate = (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 0.0
     for number, answer in enumerate(answers):

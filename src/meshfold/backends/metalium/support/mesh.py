@@ -24,13 +24,8 @@ class Mesh:
     """Every chip runs each launch on its own shards. Between launches, ttnn's collectives move those."""
 
     def __init__(self, sizes: tuple[int, ...], rings: tuple[bool, ...], fabric: Any, packet_bytes: int, reserved: int):
-        self.sizes, self.rings, self.fabric, self.packet_bytes, self.reserved = (
-            sizes,
-            rings,
-            fabric,
-            packet_bytes,
-            reserved,
-        )
+        self.sizes, self.rings = sizes, rings
+        self.fabric, self.packet_bytes, self.reserved = fabric, packet_bytes, reserved
         self.shape = (1, *sizes)[-2:]
         self.shares: dict[str, Share] = {}
 
@@ -80,6 +75,7 @@ class Mesh:
         return whole[tuple(map(slice, shape))]
 
     def _elements(self, whole: Any, share: Share, position: tuple[int, ...]) -> Any:
+        """A view of those that one chip has. Longer runs are cut first."""
         shape, index, left = list[int](), list[Any](), whole.size
         for run, chips, place in sorted(zip(share.runs, self.sizes, position, strict=True), reverse=True):
             if run:

@@ -65,7 +65,7 @@ struct Staging {
         noc_async_write_barrier();
     }
 };
-static_assert(sizeof(Staging) <= 12288);
+static_assert(sizeof(Staging) <= 12288);  // What the plan gives each mover.
 
 // A tensor of `size` elements, as matrices of so many rows and columns.
 template <typename Type, Format LYING, typename Accessor>
@@ -167,7 +167,8 @@ public:
             }
             const uint32_t staged = take(skew + count * ELEMENT_BYTES) + skew;
             copy<Lane, Element>(source, 1, staged, count);
-            settle(source = staged);
+            source = staged;
+            settle(source);
         }
         noc_async_write(source, target, count * ELEMENT_BYTES);
     }
@@ -248,27 +249,30 @@ class Runs {
     static constexpr bool IS_GROUPED = IS_BLOCK_FLOAT<Element>;
     using Mover = std::conditional_t<IS_GROUPED, Pieces<U8Type, U8Type>, Pieces<Element, Lane>>;
     static constexpr int32_t ELEMENT_BYTES = sizeof(typename Mover::ElementBits), SPARSEST_BYTES = 64;
+    static constexpr int32_t MOST_ADJACENT = Mover::MOST_BYTES / ELEMENT_BYTES;
 
 public:
     Runs(const Tensor& tensor, Staging& staging) : pieces(staging, tensor.alignment), tensor(tensor) {}
 
     __attribute__((noinline)) void read(InSlot to, int32_t count, int32_t offset, int32_t step) {
         const int32_t spacing = most(step, -step) * ELEMENT_BYTES;
-        const int32_t longest = spacing > SPARSEST_BYTES ? 1 : spacing > ELEMENT_BYTES ? Mover::MOST_BYTES / spacing : Mover::MOST_BYTES / ELEMENT_BYTES;
+        const int32_t longest = spacing > SPARSEST_BYTES  ? 1
+                                : spacing > ELEMENT_BYTES ? Mover::MOST_BYTES / spacing
+                                                          : MOST_ADJACENT;
         each_piece(to, count, offset, step, longest, [&](uint64_t far, uint32_t near, int32_t lanes) {
             pieces.read(far, step, near, lanes);
         });
     }
 
     __attribute__((noinline)) void write(InSlot from, int32_t count, int32_t offset, int32_t step) {
-        each_piece(from, count, offset, step, step == 1 ? Mover::MOST_BYTES / ELEMENT_BYTES : 1, [&](uint64_t far, uint32_t near, int32_t lanes) {
+        each_piece(from, count, offset, step, step == 1 ? MOST_ADJACENT : 1, [&](uint64_t far, uint32_t near, int32_t lanes) {
             pieces.write(near, far, lanes);
         });
     }
 
     template <auto COMBINE>
     __attribute__((noinline)) void combine(InSlot from, int32_t count, int32_t offset, int32_t step) {
-        each_piece(from, count, offset, step, step == 1 ? Mover::MOST_BYTES / ELEMENT_BYTES : 1, [&](uint64_t far, uint32_t near, int32_t lanes) {
+        each_piece(from, count, offset, step, step == 1 ? MOST_ADJACENT : 1, [&](uint64_t far, uint32_t near, int32_t lanes) {
             pieces.template combine<COMBINE>(near, far, lanes);
         });
     }
@@ -356,7 +360,10 @@ struct Bands {
 
     template <typename Move>
     FORCE_INLINE void each_piece(uint32_t near, int32_t rows, int32_t count, int32_t offset, Move move) const {
-        if (PITCH == WIDTH && count == WIDTH && rows > 0) count *= rows, rows = 1;
+        if (PITCH == WIDTH && count == WIDTH && rows > 0) {  // The rows are adjacent at both ends.
+            count *= rows;
+            rows = 1;
+        }
         for (int32_t done = 0; rows > 0;) {
             const auto place = tensor.locate(offset + done);
             const int32_t room = tensor.room(place, 1);
@@ -364,7 +371,13 @@ struct Bands {
             if (done || room < count) {  // This run goes on in another page.
                 const int32_t lanes = least(room, count - done);
                 move(far, near + done * BYTES, lanes * BYTES);
-                if ((done += lanes) == count) done = 0, --rows, near += WIDTH * BYTES, offset += PITCH;
+                done += lanes;
+                if (done == count) {
+                    done = 0;
+                    --rows;
+                    near += WIDTH * BYTES;
+                    offset += PITCH;
+                }
                 continue;
             }
             const int32_t in_page = least(rows, (room - count) / PITCH + 1);

@@ -78,7 +78,11 @@ private:
                 each_part(row_in_tile(row) + column_in_tile(column), row_in_tile(near.row) + column_in_tile(lane),
                           [&](uint32_t from, uint32_t to, uint32_t size) { move(page + from, tile + to, size); });
             }
-            for (int32_t each = 0; each <= is_whole; ++each) --strips, offset += PITCH, go_down(near);
+            for (int32_t each = 0; each <= is_whole; ++each) {  // A whole tile is two strips.
+                --strips;
+                offset += PITCH;
+                go_down(near);
+            }
         }
     }
 

@@ -2,6 +2,8 @@
 
 `python op.py` checks it on the card against NumPy, prints its time, and exits with 1 on a mismatch.
 If there are several plans it times each, and from then on this file uses the fastest.
+
+To call it, see `open_device`, `upload`, `load_weights` and `download`. `Trace` repeats a call without the host.
 """
 
 import hashlib
@@ -10,7 +12,6 @@ import json
 import sys  # noqa: F401
 import warnings
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,13 @@ import ttnn
 
 HERE = Path(__file__).resolve().parent
 FASTEST, WEIGHTS = HERE / "fastest.json", HERE / "weights.safetensors"
+_EDGE = 32
+"""Of a tile."""
+_RECORD_WORDS = 16
+"""Of the tensor for complaints. The first two are used."""
+
+
+# ---- The terms in which the end of this file describes its plans ----
 
 
 class Kernel(NamedTuple):
@@ -38,7 +46,7 @@ class Shards(NamedTuple):
     in_dram: bool = False
 
 
-INTERLEAVED_IN_L1 = Shards((32, 32), (0, 0))
+INTERLEAVED_IN_L1 = Shards((_EDGE, _EDGE), (0, 0))
 
 
 class Plan(NamedTuple):
@@ -122,6 +130,8 @@ class OneChip:
         return shards
 
 
+# ---- The tables that the end of this file fills in ----
+
 CHIPS: Any = OneChip()
 TENSORS: dict[str, tuple[tuple[int, ...], Any]] = {}
 """The shape, or the largest, and the type of each tensor argument. On a mesh, that is one chip's shard."""
@@ -149,6 +159,9 @@ _STORED_TYPES = {"BF16": "uint16", "F16": "float16", "F32": "float32", "I8": "in
 _STORED_TYPES |= {"I16": "int16", "I32": "int32", "I64": "int64"}
 
 
+# ---- Which plans and sources are in use ----
+
+
 def note_sources() -> None:
     """ttnn knows a kernel by its path and its defines, not by its text. So the text's digest is one of the defines."""
     for folder in {"shared", *(plan.folder for plans in LAUNCHES for plan in plans)}:
@@ -173,6 +186,9 @@ def fingerprint() -> list[str]:
     return sorted(f"{plan.folder} {plan.simulated_cycles}" for plans in LAUNCHES for plan in plans)
 
 
+# ---- Tensors, to the device and back ----
+
+
 def open_device(number: int = 0, **options: Any) -> Any:
     """The chip, or the mesh of chips, that this was planned for. The options are ttnn's."""
     return CHIPS.open(number, **options)
@@ -180,7 +196,8 @@ def open_device(number: int = 0, **options: Any) -> Any:
 
 def memory_config(name: str) -> Any:
     """Where the plans have a tensor. One that they have interleaved may lie elsewhere, if their buffers still fit."""
-    if not (shards := SHARDS.get(name)):
+    shards = SHARDS.get(name)
+    if not shards:
         return ttnn.DRAM_MEMORY_CONFIG
     if shards is INTERLEAVED_IN_L1:
         return ttnn.L1_MEMORY_CONFIG
@@ -198,9 +215,14 @@ def _as_pages(name: str) -> tuple[tuple[int, ...], Any]:
     (pages, words), shards = PAGES[name], SHARDS.get(name)
     if not shards or shards is INTERLEAVED_IN_L1:
         return (pages, words), memory_config(name)
-    down, across = (-(-side // 32) for side in (1, 1, *TENSORS[name][0])[-2:])
+    down, across = _in_tiles(TENSORS[name][0])
     shape = pages // (down * across), down, across, words
-    return shape, _sharded(shards, (1, shards.shape[0] // 32, shards.shape[1] // 32, words))
+    return shape, _sharded(shards, (1, shards.shape[0] // _EDGE, shards.shape[1] // _EDGE, words))
+
+
+def _in_tiles(shape: Sequence[int]) -> list[int]:
+    """How many tiles there are down and across each of a tensor's matrices."""
+    return [-(-side // _EDGE) for side in (1, 1, *shape)[-2:]]
 
 
 def layout(name: str) -> Any:
@@ -261,6 +283,9 @@ def _float_type(name: str) -> Any:
     return np.dtype(AS_BITS[name])
 
 
+# ---- Weights ----
+
+
 def read_tensors(path: Path) -> dict[str, Any]:
     """The arrays of a safetensors file, which stay on disk until they are used. bf16 is given as its bits."""
     if not path.exists():
@@ -285,10 +310,10 @@ def first_pages() -> dict[str, Any]:
 def _on_each_chip(words: Any) -> list[Any]:
     """The file has a shard only once, however many chips hold it."""
     held = words.shape[:-2]
-    return [
-        words[tuple(np.minimum(position, np.subtract(held, 1))) if held else ...]
-        for position in np.ndindex(CHIPS.sizes)
-    ]
+    if not held:
+        return [words for _ in np.ndindex(CHIPS.sizes)]
+    last = np.subtract(held, 1)
+    return [words[tuple(np.minimum(position, last))] for position in np.ndindex(CHIPS.sizes)]
 
 
 def load_weights(device: Any) -> dict[str, Any]:
@@ -299,6 +324,9 @@ def load_weights(device: Any) -> dict[str, Any]:
         shards = [ttnn.Tensor(x.reshape(shape), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT) for x in _on_each_chip(words)]
         weights[name] = CHIPS.on_host(shards).to(device, place)
     return weights
+
+
+# ---- Traces, and what the movers report ----
 
 
 class Trace:
@@ -337,14 +365,15 @@ def raise_complaints(device: Any) -> None:
     """Waits for the device, and raises if a mover has skipped an access since this was last called."""
     if device.id() not in _RECORDS or ttnn.is_trace_capture_active(device):
         return
-    complaint, launch = max(download_shards(_RECORDS[device.id()]).reshape(-1, 16)[:, :2].tolist())
+    of_each_chip = download_shards(_RECORDS[device.id()]).reshape(-1, _RECORD_WORDS)
+    complaint, launch = max(of_each_chip[:, :2].tolist())
     if complaint:
         ttnn.copy_host_to_device_tensor(_blank_record(), _RECORDS[device.id()])
         raise IndexError(f"launch {launch}, {LAUNCHES[launch][0].complaints[complaint - 1]}.")
 
 
 def _blank_record() -> Any:
-    blank = ttnn.Tensor(np.zeros(16, "uint32"), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT)
+    blank = ttnn.Tensor(np.zeros(_RECORD_WORDS, "uint32"), ttnn.uint32, None, ttnn.ROW_MAJOR_LAYOUT)
     return CHIPS.on_host([blank for _ in np.ndindex(CHIPS.sizes)])
 
 
@@ -352,6 +381,9 @@ def _record(device: Any) -> Any:
     if device.id() not in _RECORDS:
         _RECORDS[device.id()] = _blank_record().to(device, ttnn.DRAM_MEMORY_CONFIG)
     return _RECORDS[device.id()]
+
+
+# ---- What an entry point checks and makes before it launches ----
 
 
 def _as_planned(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) -> Any:
@@ -368,9 +400,9 @@ def _as_planned(name: str, tensor: Any, shape_in_call: tuple[int, ...] = ()) -> 
         if tensor.layout != ttnn.ROW_MAJOR_LAYOUT or not _lies_as(tensor.memory_config(), place):
             raise ValueError(f"{name} must be in ttnn.ROW_MAJOR_LAYOUT, and lie as op.memory_config({name!r}) says.")
         return tensor
-    if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [32, 32]:
+    if tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [_EDGE, _EDGE]:
         raise ValueError(f"{name} must be on the device, in ttnn.TILE_LAYOUT with tiles of 32x32.")
-    padded, least = tuple(tensor.padded_shape)[-2:], tuple(-(-side // 32) * 32 for side in (1, 1, *shape)[-2:])
+    padded, least = tuple(tensor.padded_shape)[-2:], tuple(tiles * _EDGE for tiles in _in_tiles(shape))
     if padded != least:
         raise ValueError(f"{name} is padded to {padded}, but this was planned for {least}.")
     where, planned = tensor.memory_config(), memory_config(name)
@@ -433,8 +465,9 @@ def _received(name: str, shape: tuple[int, ...], tensor: Any) -> Any:
 
 def _zeros(name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
     """The device clears it. `ttnn.zeros` writes from the host, which a trace cannot hold."""
-    tensor, (columns, rows) = _empty(name, shape, dtype, device), max(plans[0].grid for plans in LAUNCHES)
-    pages = int(np.prod(tuple(tensor.padded_shape)[:-1])) if name in IN_ROWS else tensor.volume() // 1024
+    tensor = _empty(name, shape, dtype, device)
+    columns, rows = max(plans[0].grid for plans in LAUNCHES)
+    pages = int(np.prod(tuple(tensor.padded_shape)[:-1])) if name in IN_ROWS else tensor.volume() // _EDGE**2
     sizes = [pages, tensor.buffer_page_size(), columns, rows, tensor.buffer_aligned_page_size()]
     kernel = ttnn.KernelDescriptor(
         kernel_source=str(HERE / "shared/clear.cpp"),
@@ -478,6 +511,9 @@ def _expect_room(plans: Sequence[Plan], device: Any) -> None:
         )
 
 
+# ---- Launching ----
+
+
 def _cores(rectangles: Sequence[tuple[int, int, int, int]]) -> Any:
     corners = [(ttnn.CoreCoord(left, top), ttnn.CoreCoord(right, bottom)) for left, top, right, bottom in rectangles]
     return ttnn.CoreRangeSet([ttnn.CoreRange(*each) for each in corners])
@@ -503,10 +539,12 @@ def _launch_together(launches: dict[int, Sequence[Any]], *lengths: int) -> None:
     tensors = [[x.arena.tensor if isinstance(x, Resident) else x for x in given] for given in launches.values()]
     layouts = tuple(tuple(tuple(ttnn.TensorAccessorArgs(x).get_compile_time_args()) for x in own) for own in tensors)
     device = tensors[0][0].device()
-    if (key := (*map(id, plans), device.id(), layouts)) not in _PROGRAMS:
+    key = *map(id, plans), device.id(), layouts
+    if key not in _PROGRAMS:
         _expect_room(plans, device)
         _PROGRAMS[key] = _program(plans, layouts), [_coordinates(plan, device) for plan in plans]
-    (program, coordinates), place = _PROGRAMS[key], 0
+    program, coordinates = _PROGRAMS[key]
+    place = 0
     for (number, given), plan, lines in zip(launches.items(), plans, coordinates, strict=True):
         addresses = [x.arena.top - x.depth if isinstance(x, Resident) else x.buffer_address() for x in given]
         reporting = [_record(device).buffer_address(), number] if plan.complaints else []
@@ -530,13 +568,16 @@ def _coordinates(plan: Plan, device: Any) -> list[int]:
 
 
 def _program(plans: Sequence[Plan], layouts: Sequence[Sequence[Sequence[int]]]) -> Any:
-    kernels, semaphores, buffers = (list(chain(*each)) for each in zip(*map(_descriptors, plans, layouts), strict=True))
+    kernels, semaphores, buffers = [], [], []
+    for plan, own_layouts in zip(plans, layouts, strict=True):
+        kernels += _kernels(plan, own_layouts)
+        semaphores += _semaphores(plan)
+        buffers += _buffers(plan)
     return ttnn.ProgramDescriptor(kernels=kernels, semaphores=semaphores, cbs=buffers)
 
 
-def _descriptors(plan: Plan, layouts: Sequence[Sequence[int]]) -> tuple[list[Any], list[Any], list[Any]]:
-    cores = _cores(plan.cores)
-    kernels = [
+def _kernels(plan: Plan, layouts: Sequence[Sequence[int]]) -> list[Any]:
+    return [
         ttnn.KernelDescriptor(
             kernel_source=str(HERE / plan.folder / kernel.file),
             core_ranges=_cores(kernel.cores),
@@ -547,7 +588,11 @@ def _descriptors(plan: Plan, layouts: Sequence[Sequence[int]]) -> tuple[list[Any
         )
         for kernel in plan.kernels
     ]
-    buffers = [
+
+
+def _buffers(plan: Plan) -> list[Any]:
+    cores = _cores(plan.cores)
+    return [
         ttnn.CBDescriptor(
             total_size=page_bytes * pages,
             core_ranges=cores,
@@ -555,8 +600,11 @@ def _descriptors(plan: Plan, layouts: Sequence[Sequence[int]]) -> tuple[list[Any
         )
         for index, (dtype, page_bytes, pages) in enumerate(plan.buffers)
     ]
-    semaphores = [
+
+
+def _semaphores(plan: Plan) -> list[Any]:
+    cores = _cores(plan.cores)
+    return [
         ttnn.SemaphoreDescriptor(id=index, core_ranges=cores, initial_value=value)
         for index, value in enumerate(plan.semaphores)
     ]
-    return kernels, semaphores, buffers
