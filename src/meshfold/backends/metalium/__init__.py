@@ -2,13 +2,14 @@
 
 from importlib.resources import files
 
+from meshfold.backends.interface import Backend
+from meshfold.backends.metalium.check_script import check_source
 from meshfold.backends.metalium.compute import ComputeWriter
 from meshfold.backends.metalium.functions import INSTRUCTIONS
 from meshfold.backends.metalium.host import Emitted, KernelFile, op_source
 from meshfold.backends.metalium.movement import MoverWriter
 from meshfold.backends.metalium.obstacles import check, check_program
 from meshfold.backends.metalium.processors import place_engines
-from meshfold.backends.metalium.reference import check_source
 from meshfold.backends.metalium.resources import Resources
 from meshfold.backends.metalium.weights import tensor_files
 from meshfold.backends.names import identifiers
@@ -16,10 +17,6 @@ from meshfold.backends.request import Request, Version
 from meshfold.ir.flow import Program
 from meshfold.ir.text import to_text
 from meshfold.plan.problem import Problem
-
-HAS_COLLECTIVES = LEGALIZES = STARTS_LAUNCHES_TOGETHER = TAKES_ENTRIES = TAKES_VIEWS = WRITES_WEIGHTS = True
-
-__all__ = ["INSTRUCTIONS", "check", "check_program", "emit", "generator_source"]
 
 _SUPPORT = files(__name__) / "support"
 
@@ -52,6 +49,7 @@ class _Kernels:
         self.texts: dict[str, str] = {}
         self._by_program: dict[Program, Emitted] = {}
         self._folders: dict[str, str] = {}
+        """By all that the kernels in each depend on."""
 
     def of(self, problem: Problem, version: Version, folder: str) -> Emitted:
         if version.program not in self._by_program:
@@ -77,3 +75,18 @@ class _Kernels:
 def generator_source() -> str:
     """`generate.py`, for a Module with the entries of a language model."""
     return (_SUPPORT / "generate.py").read_text()
+
+
+BACKEND = Backend(
+    name="metalium",
+    instructions=frozenset(INSTRUCTIONS),
+    obstacles=check,
+    emit=emit,
+    obstacles_of_plan=check_program,
+    writes_weights=True,
+    legalizes=True,
+    takes_entries=True,
+    takes_views=True,
+    starts_launches_together=True,
+    has_collectives=True,
+)
