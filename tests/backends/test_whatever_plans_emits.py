@@ -114,7 +114,8 @@ def test_the_search_keeps_to_what_can_be_emitted(steering, tmp_path):
 
 
 def test_a_plan_that_is_pinned_to_what_cannot_be_emitted_still_plans_and_says_so(tmp_path):
-    compiled = mf.compile("matmul", bf16(128, 128), bf16(128, 128), pin={"tensors.a.page": "64x64"}, **TWO_BY_TWO)
+    with_gaps = {"tensors.a.page": "64x64", "tensors.a.pitch": 4}
+    compiled = mf.compile("matmul", bf16(128, 128), bf16(128, 128), pin=with_gaps, **TWO_BY_TWO)
     assert "--layout a=dram" in str(compiled)
     with pytest.raises(mf.Error, match="--layout a=dram"):
         compiled.emit("metalium", tmp_path)

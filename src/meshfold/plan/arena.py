@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
+from meshfold.plan.tiling import round_up
 from meshfold.support.forking import cached_property
 
 ALIGNMENT = 64
@@ -26,9 +27,7 @@ class Arena:
     def __init__(self, lives: Mapping[str, Life]) -> None:
         self.sizes = {name: life.nbytes for name, life in lives.items()}
         """Without the padding that aligns the next."""
-        self.lives = {
-            name: life._replace(nbytes=-(-life.nbytes // ALIGNMENT) * ALIGNMENT) for name, life in lives.items()
-        }
+        self.lives = {name: life._replace(nbytes=round_up(life.nbytes, ALIGNMENT)) for name, life in lives.items()}
         self.offsets: dict[str, int] = {}
         for name in sorted(self.lives, key=lambda name: -self.lives[name].nbytes):
             self.offsets[name] = self._tightest_gap(self.lives[name])
@@ -55,7 +54,9 @@ class Arena:
         """For each launch, how much of it is in use, up to the end of the last tensor that lives then."""
         depths = Counter[int]()
         for name, life in self.lives.items():
-            depths |= Counter(dict.fromkeys(range(life.first, life.last + 1), self.end_of(name)))
+            end = self.end_of(name)
+            for launch in range(life.first, life.last + 1):
+                depths[launch] = max(depths[launch], end)
         return depths
 
     @property

@@ -16,7 +16,7 @@ from meshfold.plan.plan import Fetcher, Fold, LevelPlan, Mode, Share
 from meshfold.support.forking import cached_property
 
 Index = Any
-"""Numbers of instances in the logical grid: an Expr, or a NumPy array."""
+"""Numbers of instances in the logical grid: an Expr, or a NumPy array. `index * 0` is a zero of the same kind."""
 
 Dimensions = tuple[int, ...]
 """Positions in a fold. The instances that differ only in these dimensions form a group."""
@@ -102,12 +102,16 @@ class Grid:
 
     def member(self, index: Index, dimensions: Dimensions, rank: Index) -> Index:
         """The instance that has the given number within the group of `index`."""
+        others = self.others(dimensions)
         member = index * 0
-        for part, number in ((dimensions, rank), (self.others(dimensions), self.rank(index, self.others(dimensions)))):
+        for part, number in ((dimensions, rank), (others, self.rank(index, others))):
+            # The digits of a number, fastest first. The slowest is all that is left of it, and needs no modulo.
             runs = self._runs(part)
-            for stride, size in runs[:0:-1]:
-                member, number = member + number % size * stride, number // size
-            member = member + (number * runs[0][0] if runs else 0)
+            for stride, size in reversed(runs[1:]):
+                member = member + number % size * stride
+                number = number // size
+            if runs:
+                member = member + number * runs[0][0]
         return member
 
     def _runs(self, dimensions: Dimensions) -> list[tuple[int, int]]:
@@ -167,9 +171,17 @@ class Grid:
         """The rank of the member from which a stage starts, at one of so many steps."""
         size = self.size(stage.dimensions)
         group = self.rank(index, self.others(tuple(d for each in stages for d in each.dimensions)))
-        heads = {"first": group * 0, "last": group * 0 - 1, "diagonal": group, "antidiagonal": -1 - group}
-        heads |= {"turn": group + step, "owner": group * 0 + step * size // steps}
+        first = group * 0
+        heads = {
+            "first": first,
+            "last": first - 1,
+            "diagonal": group,
+            "antidiagonal": -1 - group,
+            "turn": group + step,
+            "owner": first + step * size // steps,
+        }
         return heads[fetcher] % size
 
 
 _known_grid = lru_cache(maxsize=4096)(Grid)
+"""Equal grids are one object, so that its lattices are found once."""

@@ -17,7 +17,7 @@ def check_plan(problem: Problem, plan: Plan) -> Nest:
     _check_keys("levels", "level", plan.levels, problem.levels)
     _check_keys("tensors", "tensor", plan.tensors, problem.tensors)
     for tensor, placement in plan.tensors.items():
-        _check_placement(problem, tensor, placement)
+        check_placement(problem, tensor, placement)
     _check_home_room(problem, plan)
     for name, level in plan.levels.items():
         check_level(problem, name, level)
@@ -31,7 +31,7 @@ def check_plan(problem: Problem, plan: Plan) -> Nest:
 
 
 def _check_keys(key: str, what: str, given: Iterable[str], wanted: Collection[str]) -> None:
-    counts = Counter(iter(given))
+    counts = Counter(iter(given))  # Given a mapping itself, it would take the values for counts.
     for name in counts:
         if name not in wanted:
             raise unknown(what, name, wanted, key)
@@ -40,7 +40,8 @@ def _check_keys(key: str, what: str, given: Iterable[str], wanted: Collection[st
             raise Error(f"{key} must name each of {', '.join(wanted)} once; it has {name} {counts[name]} times.")
 
 
-def _check_placement(problem: Problem, tensor: str, placement: Placement) -> None:
+@infeasible_if_refused()
+def check_placement(problem: Problem, tensor: str, placement: Placement) -> None:
     machine = problem.machine
     default = problem.default_placement(tensor)
     if (placement.format or "tiles") != default.format:
@@ -52,8 +53,8 @@ def _check_placement(problem: Problem, tensor: str, placement: Placement) -> Non
         if (placement.page, placement.pitch) != ((rows, default.page[1]), default.pitch):
             raise Error(f"tensors.{tensor} lies in rows, so its page must be {rows}x{default.page[1]} and its pitch 1.")
     elif any(side % edge for side, edge in zip(placement.page, machine.tile, strict=True)):
-        height, width = machine.tile
-        raise Error(f"tensors.{tensor}.page must be whole tiles of {height}x{width}; it is {placement.page}.")
+        (height, width), (rows, columns) = machine.tile, placement.page
+        raise Error(f"tensors.{tensor}.page must be whole tiles of {height}x{width}; it is {rows}x{columns}.")
     if not machine.memory(problem.level_of(placement)).keeps_tensors:
         raise Error(f"tensors.{tensor}.memory: {placement.memory} keeps nothing between launches. Use --layout dram.")
     if problem.level_of(placement) == machine.leaf and len(machine.staged) > 1:
@@ -85,13 +86,15 @@ def check_level(problem: Problem, name: str, level: LevelPlan) -> None:
     _check_keys(f"{name}.moves", "access", level.moves, problem.accesses if name in machine.staged else ())
     for axis, block in level.blocks.items():
         check_block(problem, name, axis, block)
-    _check_fold(problem, name, level)
+    check_fold(problem, name, level)
     _check_places(problem, name, level)
     check_native(problem, name, level)
     for access, move in level.moves.items():
-        if move.mover not in (able := machine.movers(name, inward=not problem.accesses[access].is_store)):
+        able = machine.movers(name, inward=not problem.accesses[access].is_store)
+        if move.mover not in able:
             raise unknown("mover", move.mover, able, f"{name}.moves.{access}.mover")
-    if level.datapaths > (count := machine.levels[name].datapath.count):
+    count = machine.levels[name].datapath.count
+    if level.datapaths > count:
         raise Error(f"{name}.datapaths is {level.datapaths}, but each {name} has {count}. Use that or fewer.")
 
 
@@ -105,7 +108,7 @@ def check_block(problem: Problem, level: str, axis: str, block: int) -> None:
         raise Error(f"{key}, but {problem.machine.name} works on multiples of {granule} along {axis}. Use one.")
 
 
-def _check_fold(problem: Problem, name: str, level: LevelPlan) -> None:
+def check_fold(problem: Problem, name: str, level: LevelPlan) -> None:
     for axis, size in level.fold:
         if axis not in problem.axes:
             raise unknown("axis", axis, problem.axes, f"{name}.fold")
@@ -184,7 +187,9 @@ def _check_move(nest: Nest, name: str, access: NamedAccess) -> None:
         raise Error(f"{key}.behind needs a store, and a depth of 2 or more. Clear it.")
     running = [loop for loop in residency.loops if nest.cuts[loop].trips > 1]
     inner = [loop for loop in running if loop not in residency.moving]
-    if access.is_store and inner and (late := [x for x in running[running.index(inner[0]) :] if x not in inner]):
+    within = running[running.index(inner[0]) :] if inner else []
+    late = [loop for loop in within if loop not in inner]
+    if access.is_store and late:
         raise Error(
             f"{key}: loop {late[0]} moves on before loop {inner[0]} has finished a block of {access.name}. "
             f"Make {name}.blocks.{late[0].axis} whole, or {name}.blocks.{inner[0].axis} a single wave."
@@ -201,12 +206,14 @@ def _check_move(nest: Nest, name: str, access: NamedAccess) -> None:
 
 
 def _check_multicast_movers(nest: Nest, name: str) -> None:
-    machine, movers = nest.machine, dict[int, set[str]]()
+    machine = nest.machine
+    movers: dict[int, set[str]] = {}
     for access, move in nest.levels[name].moves.items():
         if any(stage.mode == "multicast" for stage in nest.stages(nest.problem.accesses[access], name)):
             movers.setdefault(machine.network_index(name, move.mover), set()).add(move.mover)
     for index, users in movers.items():
-        if len(users) > (limit := machine.network(name, index).multicast_movers):
+        limit = machine.network(name, index).multicast_movers
+        if len(users) > limit:
             raise Error(
                 f"{name}.moves: {' and '.join(sorted(users))} multicast on one network, where more than {limit} "
                 "can hang. Give the multicasts to one mover, or to movers on different networks."

@@ -30,11 +30,10 @@ def storage_in(launch: Launch, storage: Mapping[str, Storage], machine: Machine)
     """By the kernel's names, where the variables' `storage` or the launch's views say anything."""
     found = {}
     for own, tensor in launch.kernel.tensors.items():
-        plain = Storage.of(tensor)
         if launch.bound[own] in storage:
             found[own] = as_seen(storage[launch.bound[own]], launch, own, machine)
         elif own in launch.views:
-            found[own] = replace(plain, view=launch.views[own])
+            found[own] = replace(Storage.of(tensor), view=launch.views[own])
     return found
 
 

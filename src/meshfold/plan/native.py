@@ -1,7 +1,5 @@
 """The decisions that only a processor has (packing and registers), and those that it lacks."""
 
-import math
-
 from meshfold.errors import Error
 from meshfold.ir import storage
 from meshfold.ir.access import Access
@@ -45,19 +43,14 @@ def line_of(problem: Problem, access: Access, axis: str) -> int:
     walk = run_walk(flat_offset(problem, access), access.valid, axis, problem.extents)
     is_whole = walk.step == 1 and (walk.first, walk.stop) == (expr(0), expr(walk.period))
     is_plain = walk.period == problem.extents[axis] and access.valid == TRUE
-    return (
-        walk.period if is_whole and not is_plain and walk.period > 1 and problem.extents[axis] % walk.period == 0 else 0
-    )
-
-
-def splits_a_loop(problem: Problem, level: LevelPlan) -> bool:
-    return any(level.spread(axis) > 1 for axis in problem.loop_axes)
+    divides_axis = walk.period > 1 and problem.extents[axis] % walk.period == 0
+    return walk.period if is_whole and divides_axis and not is_plain else 0
 
 
 def packings(problem: Problem, named: NamedAccess) -> tuple[Pack, ...]:
     """The ways in which an access's blocks may be packed."""
     access = named.access
-    uses = {other.is_store for other in problem.accesses.values() if other.access.tensor == access.tensor}
+    uses = {other.is_store for other in problem.accesses_of(access.tensor)}
     if len(uses) > 1 or named.is_ordered or access.combine:
         return ("always",)
     is_proved = not problem.transfers.unproved_bounds(access)
@@ -79,12 +72,19 @@ def check_native(problem: Problem, name: str, level: LevelPlan) -> None:
             raise Error(f"{name}.moves.{key}.pack is {move.pack}, but here it must be {' or '.join(allowed)}.")
         if machine.is_native and (set(move.share) != {"separate"} or move.ahead):
             raise Error(f"{name}.moves.{key}: threads share data through their caches. Use separate, and no ahead.")
-    if level.registers and machine.has_packer:
-        if (tiles := math.prod(level.registers)) > problem.units.registers:
-            raise Error(f"{name}.registers has {tiles} tiles, and {problem.units.registers} fit. Use fewer.")
-    elif level.registers:
-        (rows, vectors), room = level.registers, vector_registers(machine)
-        if not machine.is_native:
-            raise Error(f"{name}.registers needs a processor or a packer, and {machine.name} has neither. Clear it.")
-        if rows * vectors + min(rows, vectors) + 1 > room:
-            raise Error(f"{name}.registers: {rows}x{vectors} sums and their operands exceed {room}. Use fewer.")
+    if level.registers:
+        _check_registers(problem, name, *level.registers)
+
+
+def _check_registers(problem: Problem, name: str, rows: int, columns: int) -> None:
+    machine, results = problem.machine, rows * columns
+    if machine.has_packer:
+        if results > problem.units.registers:
+            raise Error(f"{name}.registers has {results} tiles, and {problem.units.registers} fit. Use fewer.")
+        return
+    if not machine.is_native:
+        raise Error(f"{name}.registers needs a processor or a packer, and {machine.name} has neither. Clear it.")
+    operands = min(rows, columns) + 1  # The shorter side's stay in registers, while the other's pass through one.
+    room = vector_registers(machine)
+    if results + operands > room:
+        raise Error(f"{name}.registers: {rows}x{columns} sums and their operands exceed {room}. Use fewer.")

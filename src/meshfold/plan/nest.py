@@ -43,16 +43,19 @@ class Nest(Tiling):
         outer = self._extent(axis, self.machine.parent(level), ranks)
         plan, step = self.levels[level], self.counter(Loop(axis, level))
         share, block, _ = self._cut_in_call(Loop(axis, level))
+        spread = plan.spread(axis)
         rank = expr(ranks[level]) if ranks and level in ranks else self.rank(axis, level)
         if self.is_blocked(axis, plan):
             most = self.block(axis, level)
             offset, size = rank * share + step * most, self.simplify(minimum(most, share - step * most))
         else:
             if plan.deal == "snake":
-                rank = select((step % 2).equals(0), rank, plan.spread(axis) - 1 - rank)
-            offset, size = (step * plan.spread(axis) + rank) * block, block
-        if not (outer.size.is_const and share.is_const and plan.spread(axis) * share.const <= outer.size.const):
-            size = maximum(size if share == outer.size and rank == expr(0) else minimum(size, outer.size - offset), 0)
+                rank = select((step % 2).equals(0), rank, spread - 1 - rank)
+            offset, size = (step * spread + rank) * block, block
+        all_shares_fit = outer.size.is_const and share.is_const and spread * share.const <= outer.size.const
+        if not all_shares_fit:  # The outer block may end within this one, or before it.
+            takes_it_all = share == outer.size and rank == expr(0)
+            size = maximum(size if takes_it_all else minimum(size, outer.size - offset), 0)
         return Extent(axis, self.simplify(outer.origin + offset), self.simplify(size))
 
     def _length(self, axis: str) -> Expr:
@@ -60,10 +63,12 @@ class Nest(Tiling):
 
     def _cut_in_call(self, loop: Loop) -> Cut:
         """As expressions. A shorter length is shared out afresh, so that it keeps as many instances busy."""
-        (axis, level), longest, plan = loop, self.cuts[loop], self.levels[loop.level]
+        axis, level = loop
+        longest, plan = self.cuts[loop], self.levels[level]
         if axis not in self.problem.lengths:
             return Cut(*map(expr, longest))
-        outer, spread, granule = Loop(axis, self.machine.parent(level)), plan.spread(axis), self.problem.granules[axis]
+        outer = Loop(axis, self.machine.parent(level))
+        spread, granule = plan.spread(axis), self.problem.granules[axis]
         whole = self._cut_in_call(outer).block if outer in self.cuts else self._length(axis)
         share = whole if spread == 1 else ceil_div(whole, spread * granule) * granule
         block = self.simplify(minimum(longest.block, share))
@@ -86,7 +91,8 @@ class Nest(Tiling):
         return {loop for each in residencies for loop in each.held if loop in each.moving}
 
     def is_active(self, level: str) -> Expr:
-        outward = self.problem.levels[: self.problem.levels.index(level) + 1]
+        """Whether this instance, and each that it lies within, is one that the folds use."""
+        outward = self.levels_down_to(level)
         tests = []
         for grid in map(self.grids.__getitem__, outward):
             tests += [var(name) < extent for name, extent in grid.extents.items()]
@@ -103,19 +109,20 @@ class Nest(Tiling):
 
         `within` are the axes of the loops around the place that asks. There, each instance has work of its own.
         """
-        outward = self.problem.levels[: self.problem.levels.index(level) + 1]
+        outward = self.levels_down_to(level)
         merged = (axis for axis in self.split_axes() if axis not in within)
         return all_of(self.rank(axis, name).equals(0) for axis in merged for name in outward)
 
     def own_stop(self, stop: Expr, ranks: Mapping[str, Mapping[str, int]] | None = None) -> Expr | None:
-        """The greatest value of a loop's `stop` in a core's block."""
-        box = {}
+        """The greatest value of a loop's `stop` in this core's block, or in that of the core with these `ranks`."""
+        leaf, box = self.machine.leaf, {}
         for axis in sorted(stop.variables):
-            _, origin, size = self._extent(axis, self.machine.leaf, (ranks or {}).get(axis))
-            if self.block(axis, self.machine.leaf) == 1:
+            _, origin, size = self._extent(axis, leaf, (ranks or {}).get(axis))
+            block = self.block(axis, leaf)
+            if block == 1:
                 stop = stop.substitute({axis: origin})
             else:
-                box[axis] = (origin, origin + (self.block(axis, self.machine.leaf) if ranks else size) - 1)
+                box[axis] = (origin, origin + (block if ranks else size) - 1)
         return greatest(stop, box)
 
     def computed(self, axis: str) -> Extent:
@@ -146,6 +153,7 @@ class Nest(Tiling):
             for level in self.problem.levels
             if self.levels[level].spread(axis) > 1 and self._exchanges_along(axis, level)
         ]
+        # A stop that is linear in those axes is greatest for the first or the last instance along each.
         is_straight = all(axis not in (stop - var(axis) * stop.coefficient(axis)).variables for axis, _ in coupled)
         if loop.axis not in self.problem.stops or not is_straight:
             return trips

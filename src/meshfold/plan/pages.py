@@ -56,19 +56,12 @@ def lies_in_place(tiling: Tiling, access: NamedAccess, placement: Placement | No
     problem, leaf = tiling.problem, tiling.problem.machine.leaf
     if placement is None or problem.level_of(placement) != leaf or not _is_direct(problem, access):
         return False
-    level, tensor, plane = tiling.levels[leaf], access.access.tensor, access.access.layout[-2:]
-    is_alone = sum(each.access.tensor == tensor for each in problem.accesses.values()) == 1
+    level, plane = tiling.levels[leaf], access.access.layout[-2:]
+    is_alone = len(problem.accesses_of(access.access.tensor)) == 1
     is_unshared = not tiling.stages(access, leaf) and not level.moves[access.name].ahead
-    if not is_alone or not is_unshared or problem.stops:
+    if not is_alone or not is_unshared or problem.stops or not _fold_follows_pages(tiling, access, placement):
         return False
-    walk, (stack, height, _) = problem.transfers.walk(access.access, access.is_store), problem.padded_shape(tensor)
-    outer = access.access.layout[:-2]
-    assert isinstance(walk, TileWalk)
-    if len(outer) > 1 or walk.matrix != sum(map(var, outer), expr(0)) or math.prod(map(level.spread, outer)) != stack:
-        return False
-    strides = *(ceil_div(height, placement.page[0]) * placement.pitch for _ in outer), placement.pitch, 1
-    if not _owns_its_page(tiling.grids[leaf], access.access.layout, strides, problem.machine.array(leaf).shape[0]):
-        return False
+
     *matrices, rows, columns = tiling.shape(access.access.layout, leaf)
     is_in_order = (columns == placement.page[1]) | (placement.page[0] == problem.machine.tile[0])
     is_in_order &= math.prod(matrices) == 1  # Another access may make a block a whole tile long along the stack.
@@ -79,6 +72,23 @@ def lies_in_place(tiling: Tiling, access: NamedAccess, placement: Placement | No
         is_in_order &= (round_up(cut.share, edge) if cut else block) == page
         is_in_order &= (page % block == 0) & (cut is None or tiling.is_blocked(axis, level) | (cut.trips == 1))
     return is_in_order
+
+
+def _fold_follows_pages(tiling: Tiling, access: NamedAccess, placement: Placement) -> bool:
+    """Whether each core works within one matrix of the stack, and stands where its page is dealt."""
+    problem, leaf = tiling.problem, tiling.problem.machine.leaf
+    layout, walk = access.access.layout, problem.transfers.walk(access.access, access.is_store)
+    assert isinstance(walk, TileWalk)
+    stack, rows, _ = problem.padded_shape(access.access.tensor)
+    outer = layout[:-2]
+    if len(outer) > 1 or walk.matrix != sum(map(var, outer), expr(0)):
+        return False
+    if math.prod(map(tiling.levels[leaf].spread, outer)) != stack:
+        return False
+    strides: tuple[int, ...] = placement.pitch, 1
+    if outer:
+        strides = ceil_div(rows, placement.page[0]) * placement.pitch, *strides
+    return _owns_its_page(tiling.grids[leaf], layout, strides, problem.machine.array(leaf).shape[0])
 
 
 @lru_cache(maxsize=1024)

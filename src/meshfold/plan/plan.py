@@ -10,6 +10,9 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, with_c
 from meshfold.support import documents
 from meshfold.support.documents import parse_sides
 
+DEEPEST = 64
+"""The most blocks that a queue may hold."""
+
 
 class MeshDimension(NamedTuple):
     """One dimension of a logical grid of instances, and the axis that is spread along it."""
@@ -27,7 +30,9 @@ def _words(value: Any) -> Any:
 
 def _numbers(value: Any) -> Any:
     words = _words(str(value)) if isinstance(value, int | str) else value
-    return [int(word) if str(word).isdecimal() else word for word in words] if isinstance(words, list) else words
+    if not isinstance(words, list):
+        return words
+    return [int(word) if str(word).isdecimal() else word for word in words]
 
 
 def _dimensions(value: Any) -> Any:
@@ -62,6 +67,7 @@ Corner = Annotated[tuple[Natural, Natural], BeforeValidator(parse_sides), _cross
 Sides = Annotated[tuple[Positive, Positive], BeforeValidator(parse_sides), _crossed]
 Places = Annotated[tuple[Corner, ...], BeforeValidator(_words), PlainSerializer(_as_places)]
 Fetcher = Literal["first", "last", "diagonal", "antidiagonal", "turn", "owner"]
+Along = Literal["x", "y"]
 Pack = Literal["always", "never", "once"]
 Deal = Literal["blocked", "cyclic", "snake"]
 Combine = Literal["chain", "tree", "network"]
@@ -73,7 +79,7 @@ class Move:
     """How one access's blocks reach, or leave, one level's memory."""
 
     mover: str
-    depth: Annotated[int, Field(gt=0, le=64)] = 2
+    depth: Annotated[int, Field(gt=0, le=DEEPEST)] = 2
     hold: str = ""
     """The loop across which blocks stay in memory once loaded."""
     share: Share = ("separate",)
@@ -86,6 +92,10 @@ class Move:
     behind: bool = False
     """Whether a block is written only during the next wave, so that its mover can load for that one first."""
 
+    @property
+    def is_shared(self) -> bool:
+        return self.share != ("separate",)
+
 
 @_strict
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class LevelPlan:
     """The grid's axes, outermost wave loop first."""
     fold: Fold = ()
     """The logical grid, slowest dimension first."""
-    along: Literal["x", "y"] = "x"
+    along: Along = "x"
     """The direction in which consecutive instances of the logical grid lie."""
     width: Positive = 1
     """How many lie in a line before the next line begins."""

@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
+
+from xdsl.ir import Block
 
 from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, DType, Tensor, as_dtype, bf16, f16, f32, fp8
 from meshfold.errors import Error, unknown
@@ -24,7 +26,7 @@ from meshfold.ir.tile import Kernel
 from meshfold.machine.machine import Machine
 from meshfold.machine.schema import for_type
 from meshfold.plan.plan import Placement
-from meshfold.plan.transfers import Transfers
+from meshfold.plan.transfers import Transfers, aligned_elements
 from meshfold.plan.units import Units
 from meshfold.support.forking import cached_property
 
@@ -114,27 +116,9 @@ class Problem:
 
         Divisions are made cheaper, and functions are expanded unless they are among the back end's `instructions`.
         """
-        options, matrix = options or Options(), machine.matrix
         _check_functions(machine)
-        by_lowercase = {name.lower(): name for name in matrix.fidelities}
-        if options.fidelity and options.fidelity.lower() not in by_lowercase:
-            raise unknown("fidelity", options.fidelity, matrix.fidelities, machine.name)
-        accumulate = as_dtype(options.accumulate).name
-        if accumulate not in machine.core.datapath.accumulators:
-            raise unknown("accumulator", accumulate, machine.core.datapath.accumulators, machine.name)
-        if options.exp not in ("accurate", "fast"):
-            raise unknown("exponential", options.exp, ("accurate", "fast"))
-        for name, tensor in kernel.tensors.items():
-            if isinstance(tensor.dtype, BlockFloat) and machine.tile[1] % EXPONENT_GROUP:
-                raise Error(
-                    f"{name} is {tensor.dtype}, whose exponents are shared along {EXPONENT_GROUP} columns of a tile, "
-                    f"and {machine.name}'s tiles have {machine.tile[1]}. Use fp8 or bf16."
-                )
-        multiplied = [tile.dtype_of(side) for dot in tile.find(kernel, tile.DotOp) for side in dot.operands[:2]]
-        dtypes = multiplied or [tensor.dtype for tensor in kernel.tensors.values()]
-        needed = max((for_type(matrix.default_fidelity, dtype) for dtype in dtypes), key=matrix.passes)
-        fidelity = by_lowercase.get(options.fidelity.lower(), needed)
-        options = replace(options, fidelity=fidelity, accumulate=accumulate)
+        options = _completed(options or Options(), kernel, machine)
+        _check_block_floats(kernel, machine)
         fast_forms = machine.vector.cycles.keys() if options.exp == "fast" else ()
         if "exp_fast" in fast_forms:  # exp2 has no fast form of its own.
             instructions = set(instructions) - {"exp2"}
@@ -182,6 +166,7 @@ class Problem:
 
     @cached_property
     def accesses(self) -> dict[str, NamedAccess]:
+        """Each is named for its tensor: `x`, then `x_2` and so on."""
         groups: dict[tuple[str, bool, tuple[str, ...]], list[tile.LoadOp | tile.StoreOp]] = {}
         ordered = self.kernel.signature.data.ordered
         for number, op in enumerate(self.kernel.accesses):
@@ -206,6 +191,10 @@ class Problem:
             is_pooled = are_unequal or (self.pooling is Pooling.ALL and not is_store)
             named[name] = NamedAccess(name, access, is_store, loops, tuple(sites), access.tensor in ordered, is_pooled)
         return named
+
+    def accesses_of(self, tensor: str) -> list[NamedAccess]:
+        """A table that is only looked up has none."""
+        return [each for each in self.accesses.values() if each.access.tensor == tensor]
 
     @cached_property
     def kin(self) -> dict[str, tuple[str, ...]]:
@@ -245,7 +234,8 @@ class Problem:
     def stops(self) -> dict[str, Expr]:
         """For the axes of loops that may end early, where the first such loop does."""
         loops = reversed(list(tile.find(self.kernel, tile.ForOp)))
-        return {f.axis.data: f.stop.data for f in loops if f.stop.data != expr(self.extents[f.axis.data])}
+        ends = ((loop.axis.data, loop.stop.data) for loop in loops)
+        return {axis: stop for axis, stop in ends if stop != expr(self.extents[axis])}
 
     @cached_property
     def worst_stops(self) -> dict[str, Expr]:
@@ -256,11 +246,18 @@ class Problem:
     @cached_property
     def clipped(self) -> set[str]:
         """The axes of loops whose last block is computed only up to the tile in which the loop ends."""
-        loops = [loop for loop in tile.find(self.kernel, tile.ForOp) if self.transfers.are_walked]
+        if not self.transfers.are_walked:
+            return set()
+        loops = list(tile.find(self.kernel, tile.ForOp))
         counts = Counter(loop.axis.data for loop in loops)
-        alone = (loop for loop in loops if counts[loop.axis.data] == 1 and not any(tile.find(loop, tile.StoreOp)))
-        known = (loop.axis.data for loop in alone if not loop.stop.data.lookups)
-        return {axis for axis in known if axis in self.stops and not self.kernel.axes[axis].block}
+
+        def can_clip(loop: tile.ForOp) -> bool:
+            axis = loop.axis.data
+            has_known_end = axis in self.stops and not loop.stop.data.lookups
+            has_free_block = not self.kernel.axes[axis].block
+            return has_known_end and has_free_block and counts[axis] == 1 and not any(tile.find(loop, tile.StoreOp))
+
+        return {loop.axis.data for loop in loops if can_clip(loop)}
 
     @cached_property
     def splittable(self) -> dict[str, list[tile.ForOp]]:
@@ -270,14 +267,7 @@ class Problem:
 
     def merges_by_sum(self, axis: str) -> bool:
         """Whether a network that adds can merge the partial results of a split loop."""
-        return all(
-            isinstance(op := value.owner, tile.MapOp)
-            and op.function.data == "add"
-            and set(op.arguments) == set(block.args[position :: len(block.args) // 2])
-            for loop in self.splittable[axis]
-            for block in loop.combine.blocks
-            for position, value in enumerate(tile.yielded(block))
-        )
+        return all(_only_adds(block) for loop in self.splittable[axis] for block in loop.combine.blocks)
 
     def held_as(self, dtype: DType) -> DType:
         """The type in which an intermediate value is kept."""
@@ -292,7 +282,7 @@ class Problem:
         stack, rows, columns = storage.matrices
         height, width = self.machine.tile
         if storage.format == ROWS:  # Each starts where a read can.
-            height, width = 1, max(1, self.machine.memory(self.machine.leaf).alignment * 8 // storage.dtype.bits)
+            height, width = 1, aligned_elements(self.machine, storage.dtype)
         return stack, -(-rows // height) * height, -(-columns // width) * width
 
     def may_shard_rows(self, tensor: str) -> bool:
@@ -337,24 +327,64 @@ class Problem:
         """The room that a tensor takes in each bank or scratchpad that it is dealt over."""
         stack, rows, columns = self.padded_shape(tensor)
         height, width = placement.page
-        if placement.pitch < (across := -(-columns // width)):
+        across = -(-columns // width)
+        if placement.pitch < across:
             raise Error(f"tensors.{tensor}.pitch is {placement.pitch}, but a row has {across} pages. Raise it.")
         pages = (stack * -(-rows // height) - 1) * placement.pitch + across
         page_bytes = self.transfers.storage[tensor].dtype.nbytes(height * width)
         return -(-pages // self.machine.banks(self.level_of(placement))) * page_bytes
 
 
+def _only_adds(combine: Block) -> bool:
+    """Whether each result is the sum of its two partial results. The arguments are one core's, then the other's."""
+    results = tile.yielded(combine)
+    for position, result in enumerate(results):
+        op, partials = result.owner, combine.args[position :: len(results)]
+        if not (isinstance(op, tile.MapOp) and op.function.data == "add" and set(op.arguments) == set(partials)):
+            return False
+    return True
+
+
+def _completed(options: Options, kernel: Kernel, machine: Machine) -> Options:
+    """Spelled as the machine file has them. The default fidelity is the highest that any product's operand needs."""
+    matrix = machine.matrix
+    by_lowercase = {name.lower(): name for name in matrix.fidelities}
+    if options.fidelity and options.fidelity.lower() not in by_lowercase:
+        raise unknown("fidelity", options.fidelity, matrix.fidelities, machine.name)
+    accumulate = as_dtype(options.accumulate).name
+    if accumulate not in machine.core.datapath.accumulators:
+        raise unknown("accumulator", accumulate, machine.core.datapath.accumulators, machine.name)
+    if options.exp not in ("accurate", "fast"):
+        raise unknown("exponential", options.exp, ("accurate", "fast"))
+    multiplied = [tile.dtype_of(side) for dot in tile.find(kernel, tile.DotOp) for side in (dot.lhs, dot.rhs)]
+    dtypes = multiplied or [tensor.dtype for tensor in kernel.tensors.values()]
+    needed = max((for_type(matrix.default_fidelity, dtype) for dtype in dtypes), key=matrix.passes)
+    return replace(options, fidelity=by_lowercase.get(options.fidelity.lower(), needed), accumulate=accumulate)
+
+
+def _check_block_floats(kernel: Kernel, machine: Machine) -> None:
+    for name, tensor in kernel.tensors.items():
+        if isinstance(tensor.dtype, BlockFloat) and machine.tile[1] % EXPONENT_GROUP:
+            raise Error(
+                f"{name} is {tensor.dtype}, whose exponents are shared along {EXPONENT_GROUP} columns of a tile, "
+                f"and {machine.name}'s tiles have {machine.tile[1]}. Use fp8 or bf16."
+            )
+
+
 def _check_functions(machine: Machine) -> None:
     """A machine file's costs are by function, and one that is misspelt would silently go unused."""
-    for key, given, known in (
-        ("vector.cycles", machine.vector.cycles, (*FUNCTIONS, "default", "exp_fast", "gelu_fast", "fill", "index")),
-        ("vector.f32_cycles", machine.vector.f32_cycles, (*FUNCTIONS, "exp_fast")),
-        ("vector.from_packer", dict.fromkeys(machine.vector.from_packer), (*FUNCTIONS, "relu", "scale")),
-        ("vector.by_faces", dict.fromkeys(machine.vector.by_faces), FUNCTIONS),
-        ("matrix.column_reductions", machine.matrix.column_reductions, COMBINES),
-        ("vector.immediates", dict.fromkeys(machine.vector.immediates or ()), FUNCTIONS),
-        ("matrix.elementwise", machine.matrix.elementwise, FUNCTIONS),
-        ("matrix.reductions", machine.matrix.reductions, COMBINES),
-    ):
-        for name in sorted(given.keys() - known):
-            raise unknown("function", name, known, f"{machine.name}: {machine.leaf}.{key}")
+    vector, matrix = machine.vector, machine.matrix
+    tables: list[tuple[str, Iterable[str], Collection[str]]] = [
+        ("vector.cycles", vector.cycles, (*FUNCTIONS, "default", "exp_fast", "gelu_fast", "fill", "index")),
+        ("vector.f32_cycles", vector.f32_cycles, (*FUNCTIONS, "exp_fast")),
+        ("vector.from_packer", vector.from_packer, (*FUNCTIONS, "relu", "scale")),
+        ("vector.by_faces", vector.by_faces, FUNCTIONS),
+        ("vector.immediates", vector.immediates or (), FUNCTIONS),
+        ("matrix.elementwise", matrix.elementwise, FUNCTIONS),
+        ("matrix.reductions", matrix.reductions, COMBINES),
+        ("matrix.column_reductions", matrix.column_reductions, COMBINES),
+    ]
+    for key, given, known in tables:
+        misspelt = set(given).difference(known)
+        if misspelt:
+            raise unknown("function", min(misspelt), known, f"{machine.name}: {machine.leaf}.{key}")

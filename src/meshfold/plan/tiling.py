@@ -62,6 +62,11 @@ def _least(a: Count, b: Count) -> Count:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else np.minimum(a, b)
 
 
+def share_of(whole: Count, ways: int, granule: int) -> Count:
+    """What falls to each of so many instances, in whole granules. The last may get less."""
+    return _least(round_up(ceil_div(whole, ways), granule), whole)
+
+
 class Tiling:
     def __init__(self, problem: Problem, levels: Mapping[str, LevelPlan]) -> None:
         self.problem = problem
@@ -76,7 +81,7 @@ class Tiling:
 
     def _cut(self, axis: str, level: LevelPlan, whole: Count) -> Cut:
         spread = level.spread(axis)
-        share = _least(round_up(ceil_div(whole, spread), self.problem.granules[axis]), whole)
+        share = share_of(whole, spread, self.problem.granules[axis])
         block = _least(level.blocks[axis], share)
         if self.is_blocked(axis, level):
             return Cut(share, block, ceil_div(share, block))
@@ -108,27 +113,37 @@ class Tiling:
 
     def residency(self, access: NamedAccess, level: str) -> Residency:
         loops = [*self.waves(), *self.steps(access.loops)]
-        outward = self.problem.levels[: self.problem.levels.index(level) + 1]
-        moving = [loop for loop in loops if loop.axis in access.access.axes and loop.level in outward]
-        hold = self.levels[level].moves[access.name].hold
         if access.is_ordered:
             self._check_order(access, level)
         if access.is_pooled:
             self._check_pool(access, level)
         if access.stays_in_place:
             return Residency(loops, loops, [])
+        outward = self.levels_down_to(level)
+        moving = [loop for loop in loops if loop.axis in access.access.axes and loop.level in outward]
+        return Residency(loops, moving, self._held(access, level, loops))
+
+    def levels_down_to(self, level: str) -> tuple[str, ...]:
+        return self.problem.levels[: self.problem.levels.index(level) + 1]
+
+    def _held(self, access: NamedAccess, level: str, loops: list[Loop]) -> list[Loop]:
+        """The loop that the access's `hold` names, and those within it. A bare axis means the level's own loop."""
+        hold = self.levels[level].moves[access.name].hold
+        if not hold:
+            return []
         names = [str(loop) for loop in loops]
-        if hold and not {hold, f"{hold}.{level}"} & set(names):
+        name = hold if "." in hold else f"{hold}.{level}"
+        if name not in names:
             raise unknown("loop", hold, dict.fromkeys(loop.axis for loop in loops), f"{level}.moves.{access.name}.hold")
-        start = names.index(hold if "." in hold else f"{hold}.{level}") if hold else len(loops)
-        if hold and len(access.sites) > 1:
+        start = names.index(name)
+        if len(access.sites) > 1:
             start = min(start, len(self.waves()))  # A later loop can only reuse the whole of an earlier one.
-        return Residency(loops, moving, loops[start:])
+        return loops[start:]
 
     def _check_order(self, access: NamedAccess, level: str) -> None:
         """A mover finishes each transfer before the next. Where signals are ordered, several movers take turns."""
         tensor, moves, machine = access.access.tensor, self.levels[level].moves, self.problem.machine
-        movers = {moves[name].mover for name, other in self.problem.accesses.items() if other.access.tensor == tensor}
+        movers = {moves[other.name].mover for other in self.problem.accesses_of(tensor)}
         if len(machine.staged) > 1 and not machine.is_native:
             raise tile.refuse(
                 access.sites[0],
@@ -152,16 +167,20 @@ class Tiling:
 
     def stages(self, access: NamedAccess, level: str) -> list[Stage]:
         move = self.levels[level].moves[access.name]
-        support = self.problem.machine.network(level, self.problem.machine.network_index(level, move.mover)).multicast
-        return [] if access.is_store else self.grids[level].stages(access.access.axes, move.share, support)
+        if access.is_store:
+            return []
+        machine = self.problem.machine
+        network = machine.network(level, machine.network_index(level, move.mover))
+        return self.grids[level].stages(access.access.axes, move.share, network.multicast)
 
     def turn_takers(self, access: NamedAccess, level: str) -> Dimensions:
         """The fold's dimensions along which cores may combine with the same elements, and have no atomics for it."""
         problem = self.problem
         if not access.access.combine or not problem.transfers.are_walked:
             return ()
-        is_alone = sum(other.access.tensor == access.access.tensor for other in problem.accesses.values()) == 1
-        apart = {*self.split_axes(), *(access.access.separating(problem.extents) if is_alone else ())}
+        apart = set(self.split_axes())
+        if len(problem.accesses_of(access.access.tensor)) == 1:
+            apart.update(access.access.separating(problem.extents))
         return tuple(d for d, (axis, size) in enumerate(self.levels[level].fold) if size > 1 and axis not in apart)
 
     def shares_along(self, axis: str, level: str) -> bool:

@@ -51,6 +51,11 @@ def walks_transfers(machine: Machine) -> bool:
     return machine.has_packer and machine.staged == (machine.leaf,)
 
 
+def aligned_elements(machine: Machine, dtype: DType) -> int:
+    """What the start of a copy to or from a core's memory must be a multiple of."""
+    return max(1, machine.memory(machine.leaf).alignment * 8 // dtype.bits)
+
+
 def stored_type(dtype: DType, moves_by_tiles: bool) -> DType:
     """No tensor has 64 bits. Truths are the units' own narrow floats, unless a mover must reach single ones."""
     return i32 if dtype is i64 else u8 if dtype is boolean and not moves_by_tiles else dtype
@@ -125,9 +130,10 @@ class Transfers:
         by_runs = self._run_walk(access, self.extents)
         if by_runs.step == 0 and not is_store and not isinstance(dtype, BlockFloat) and dtype is not boolean:
             return with_repeats(by_runs, access.layout[-1], self.extents)
-        if dtype is storage.dtype and (by_strips := self._in_strips(access, by_runs)):
+        by_strips = self._in_strips(access, by_runs) if dtype is storage.dtype else None
+        if by_strips:
             return by_strips
-        aligned = max(1, self.machine.memory(self.machine.leaf).alignment * 8 // storage.dtype.bits)
+        aligned = aligned_elements(self.machine, storage.dtype)
         is_copied_as_it_is = self.lanes(access, is_store) == Lanes(storage.dtype, ROWS) and not access.combine
         is_direct = is_copied_as_it_is and storage.matrices[2] % aligned == 0
         if is_direct and is_aligned(by_runs, storage.matrices[2], aligned):
@@ -168,7 +174,8 @@ class Transfers:
         for strip in (Strip(height // 2, width), Strip(height // 2, width // 2)):
             sides = zip(plane, (strip.rows, strip.piece), strict=True)
             starts_on_pieces = all(self._starts_on_multiples(axis, edge) for axis, edge in sides)
-            if starts_on_pieces and (found := in_strips(walk, plane, self.extents, columns, strip)):
+            found = in_strips(walk, plane, self.extents, columns, strip) if starts_on_pieces else None
+            if found:
                 return found
         return None
 
@@ -186,35 +193,48 @@ class Transfers:
         is_whole = access.valid == TRUE and not self.unproved_bounds(access)
         return is_whole and not converts and isinstance(self.walk(access, is_store), TileWalk)
 
+    def needs_walking(self, access: Access, is_store: bool) -> bool:
+        """Whether a mover's own processor has work to do for each block."""
+        return self.are_walked and not self.is_plain(access, is_store)
+
     def unproved_bounds(self, access: Access) -> list[tuple[Expr, Size]]:
         """The indices that may leave their dimensions for all that is known before the run, and those sizes."""
-        dimensions, axes = (
-            zip(access.index, self.tensors[access.tensor].sizes, strict=True),
-            self.kernel.signature.data.axes,
-        )
+        dimensions = zip(access.index, self.tensors[access.tensor].sizes, strict=True)
+        axes = self.kernel.signature.data.axes
         return [(index, size) for index, size in dimensions if not is_inside(index, access.valid, size, axes)]
 
     def keeps_groups(self, access: Access, is_store: bool) -> bool:
         """Whether it moves whole the lanes that would share an exponent, or else ends with a row of the tensor."""
-        if isinstance(walk := self.walk(access, is_store), TileWalk) or walk.strip:
+        walk = self.walk(access, is_store)
+        if isinstance(walk, TileWalk) or walk.strip:
             return True
+        if walk.step != 1 or access.combine:
+            return False
         axis, columns = access.layout[-1], self.storage[access.tensor].matrices[2]
-        extent = self.extents.get(axis, 1)
+        extent, granule = self.extents.get(axis, 1), self.granules.get(axis, 1)
         takes_whole_rows = walk.period == extent == columns and walk.offset.divided(columns)[1] == FALSE
-        is_plain = takes_whole_rows and walk.stop.const == extent
-        edges = [walk.first] if is_plain else [walk.first, walk.stop, walk.offset]
-        edges += [] if takes_whole_rows else map(expr, [walk.period, extent, columns])
-        edges += [expr(granule) for granule in [self.granules.get(axis, 1)] if granule < extent]
-        edges += [self.kernel.lengths.get(axis, FALSE)]
-        return walk.step == 1 and not access.combine and all(is_multiple(edge, EXPONENT_GROUP) for edge in edges)
+
+        # Wherever a run may start or end, a group must too.
+        edges = [walk.first]
+        if not takes_whole_rows:
+            edges += [walk.stop, walk.offset, expr(walk.period), expr(extent), expr(columns)]
+        elif walk.stop.const != extent:
+            edges += [walk.stop, walk.offset]
+        if granule < extent:
+            edges.append(expr(granule))
+        if axis in self.kernel.lengths:
+            edges.append(self.kernel.lengths[axis])
+        return all(is_multiple(edge, EXPONENT_GROUP) for edge in edges)
 
     @cached_property
     def held_tables(self) -> dict[str, Buffer]:
         """Every engine must know where a loop ends, and where a mask does, so each core copies the tables that say."""
+        if not self.are_walked:
+            return {}
         names = {name for loop in tile.find(self.kernel, tile.ForOp) for name in loop.stop.data.tables}
         names |= {name for mask in tile.find(self.kernel, tile.MaskOp) for name in mask.keep.data.tables}
         held = {}
-        for name in sorted(names) if self.are_walked else ():
+        for name in sorted(names):
             shape = 1, -(-self.tensors[name].size // self.machine.tile[1]) * self.machine.tile[1]
             held[name] = Buffer(f"{name}.table", (UNIT, f"{name}.entry"), i32, True, shape=shape, format=ROWS)
         return held

@@ -59,8 +59,10 @@ class Units:
     def reduction_cycles(self, combine: str, along_rows: bool, down_columns: bool) -> float:
         """The matrix unit sums by multiplying with ones."""
         rows, columns = self.machine.matrix.reductions, self.machine.matrix.column_reductions
-        tables = [rows] * (along_rows or combine not in columns) + [columns] * (down_columns and combine in columns)
-        return sum(self._at_fidelity(table[combine], multiplies=combine == "add") for table in tables or [rows])
+        tables = [rows]
+        if down_columns and combine in columns:
+            tables = [rows, columns] if along_rows else [columns]
+        return sum(self._at_fidelity(table[combine], multiplies=combine == "add") for table in tables)
 
     def _at_fidelity(self, cycles: float | tuple[float, ...], multiplies: bool) -> float:
         if isinstance(cycles, tuple):
@@ -69,9 +71,8 @@ class Units:
 
     def vector_cycles(self, instruction: str, form: str = "") -> float:
         vector = self.machine.vector
-        listed = vector.cycles | (vector.f32_cycles if self.options.accumulate == "f32" else {})
-        if form == "narrow":
-            listed = vector.cycles
+        is_wide = self.options.accumulate == "f32" and form != "narrow"
+        listed = vector.cycles | vector.f32_cycles if is_wide else vector.cycles
         fast_form = "gelu_fast" if instruction in GELUS else "exp_fast"
         if form == "fast" and fast_form in listed:
             each = listed[fast_form]
@@ -79,5 +80,5 @@ class Units:
             each = function_cycles(instruction, listed)
         else:  # `fill` and `index` are simple operations.
             each = listed.get(instruction, listed["default"])
-        faces = 1 / 2 if form in ("row", "column") else 1
+        faces = 1 / 2 if form in ("row", "column") else 1  # A tile's first row or column is in two of its four faces.
         return each * faces * math.prod(self.machine.tile) / vector.lanes
