@@ -23,3 +23,9 @@ def test_an_argument_lies_in_tiles_unless_the_user_says_and_rows_are_quicker_to_
 def test_a_block_float_has_no_rows():
     with pytest.raises(mf.Error, match="x is bfp8, which exists only in tiles"):
         mf.compile("softmax", mf.Tensor((32, 32), "bfp8"), layout={"x": "rows"}, **TWO_BY_TWO)
+
+
+def test_a_processor_takes_a_layout_in_capitals_as_other_machines_do():
+    x = mf.Tensor((8, 8), "f32")
+    plain, in_capitals = (mf.compile("softmax", x, target="cpu", tune=False, layout=each) for each in (None, "DRAM "))
+    assert in_capitals.plan == plain.plan

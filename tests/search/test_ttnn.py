@@ -1,5 +1,6 @@
 """Tenstorrent's programs: TTNN's default, and those of its experts."""
 
+import numpy as np
 import pytest
 from support.cases import case, verdict
 from support.machines import machine
@@ -82,3 +83,19 @@ def test_scattered_cores_share_without_multicast():
     tensors = mf.Tensor((128, 64), "bf16"), mf.Tensor((64, 128), "bf16")
     (launch,) = mf.compile("matmul", *tensors, target="wormhole", pin=pin, tune=False)._launches
     assert launch.plan.levels["core"].at == ((0, 0), (2, 2), (1, 0), (0, 2))
+
+
+def test_a_product_with_one_operand_in_memory():
+    @mf.kernel
+    def row_sums(a):
+        c = mf.empty((a.shape[0], 64), "f32")
+        for m, n in mf.grid(m=a.shape[0], n=64):
+            total = mf.zeros((m, n))
+            for k in mf.loop(k=a.shape[1]):
+                total += a[m, k] @ (mf.zeros((k, n)) + 1)
+            c[m, n] = total
+        return c
+
+    a = np.arange(64 * 64, dtype=np.float32).reshape(64, 64) % 7  # Its sums are exact.
+    result = mf.compile(row_sums, a, target="wormhole", baseline="ttnn")(a)
+    np.testing.assert_array_equal(result, a @ np.ones((64, 64)))

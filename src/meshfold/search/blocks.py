@@ -15,6 +15,8 @@ _MOST_CANDIDATES = 6000
 """In one batch. Up to here, NumPy's time for each call matters more than the arrays' length."""
 _FEWEST_SIZES, _MOST_SIZES = 3, 20
 """For one axis."""
+_MOST_TRIPS = 4096
+"""With more, a ragged last block is too small a part to matter."""
 
 
 def block_choices(problem: Problem, shares: Mapping[str, int], pins: Pins) -> Iterator[dict[str, Array]]:
@@ -27,12 +29,15 @@ def block_choices(problem: Problem, shares: Mapping[str, int], pins: Pins) -> It
     for axis in problem.axes:
         given = pins.get("levels", leaf, "blocks", axis) or problem.kernel.axes[axis].block
         sizes[axis] = np.array([given] if given else choose(shares[axis], problem.granules[axis], most))
-    loops = problem.loop_axes
-    for single in itertools.product((False, True), repeat=len(loops)):
-        chosen = sizes | {a: sizes[a][(sizes[a] >= shares[a]) == one] for a, one in zip(loops, single, strict=True)}
-        blocks = {a: grid.ravel() for a, grid in zip(chosen, np.meshgrid(*chosen.values(), indexing="ij"), strict=True)}
+    for single_steps in itertools.product((False, True), repeat=len(problem.loop_axes)):
+        chosen = dict(sizes)
+        for axis, is_single_step in zip(problem.loop_axes, single_steps, strict=True):
+            chosen[axis] = sizes[axis][(sizes[axis] >= shares[axis]) == is_single_step]
+        combinations = np.meshgrid(*chosen.values(), indexing="ij")
+        blocks = {axis: each.ravel() for axis, each in zip(chosen, combinations, strict=True)}
         need = _least_bytes(problem, blocks)
         if len(need):
+            # The smallest stay even if they cannot, so that a refusal can say by how much they miss.
             could_fit = need <= max(problem.machine.memory(leaf).usable, need.min())
             yield {axis: block[could_fit] for axis, block in blocks.items()}
 
@@ -40,7 +45,7 @@ def block_choices(problem: Problem, shares: Mapping[str, int], pins: Pins) -> It
 def _sizes(share: int, granule: int, most: int) -> list[int]:
     """Sizes that cut a share evenly: from each band of sizes, the one that wastes least."""
     units = ceil_div(share, granule)
-    even = {ceil_div(units, trips) for trips in range(1, min(units, 4096) + 1)}
+    even = {ceil_div(units, trips) for trips in range(1, min(units, _MOST_TRIPS) + 1)}
     even |= {1 << power for power in range(units.bit_length())}
     if len(even) > most:
         bands: dict[int, list[int]] = {}
@@ -61,6 +66,7 @@ def _powers_of_two(share: int, granule: int, most: int) -> list[int]:
 
 
 def _least_bytes(problem: Problem, blocks: Mapping[str, Array]) -> Array:
+    """One block of each access."""
     total = np.zeros(len(next(iter(blocks.values()))) if blocks else 1)
     for named in problem.accesses.values():
         elements = math.prod(np.minimum(blocks.get(a, np.inf), problem.extents[a]) for a in sorted(named.access.axes))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from xdsl.ir import SSAValue
 
+from meshfold.dtypes import Array
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, as_tables
@@ -39,9 +40,13 @@ class Bound(NamedTuple):
 def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
     machine = problem.machine
     matrix_cycles = products = 0.0
-    for dot in filter(_is_needed, tile.find(problem.kernel, tile.DotOp)):
-        steps = needed_lanes(problem, dot) / math.prod(machine.matrix.shape)
-        products += steps * math.prod(machine.matrix.shape)
+    for dot in tile.find(problem.kernel, tile.DotOp):
+        # One with a matrix that is made of positions alone only moves or sums lanes, as a scan's triangle of ones does.
+        if not all(_comes_from_data(problem.kernel, side) for side in (dot.lhs, dot.rhs)):
+            continue
+        lanes = _needed_lanes(problem, dot)
+        products += lanes
+        steps = lanes / math.prod(machine.matrix.shape)
         matrix_cycles += steps * problem.units.product_cycles(tile.dtype_of(dot.lhs), tile.dtype_of(dot.rhs))
     touched: dict[tuple[str, bool], int] = {}
     for named in problem.accesses.values():
@@ -51,50 +56,52 @@ def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
             touched[tensor, named.is_store] = max(touched.get((tensor, named.is_store), 0), nbytes)
     nbytes = sum(touched.values())
     units = machine.instances(machine.leaf) * machine.core.datapath.count
-    return Bound(matrix_cycles / units, nbytes / machine.peak_bandwidth, nbytes, products, _vector(problem) / units)
+    return Bound(
+        matrix_cycles=matrix_cycles / units,
+        dram_cycles=nbytes / machine.peak_bandwidth,
+        dram_bytes=nbytes,
+        products=products,
+        vector_cycles=_vector_cycles(problem) / units,
+    )
 
 
-def needed_lanes(problem: Problem, op: tile.ValueOp) -> float:
+def _needed_lanes(problem: Problem, op: tile.ValueOp) -> float:
     axes = tile.axes_of(*op.operands[:2]) if isinstance(op, tile.DotOp) else tile.axes_of(op.result)
     visited = math.prod(_visited_share(problem, loop) for loop in tile.loops_around(op) if loop.axis.data in axes)
     return math.prod(problem.extents[axis] for axis in axes) * visited
 
 
-def _is_needed(dot: tile.DotOp) -> bool:
-    """One with a matrix that is made of positions alone only moves or sums lanes, as a scan's triangle of ones does."""
-    return all(map(_comes_from_data, (dot.lhs, dot.rhs)))
+def _comes_from_data(kernel: tile.Kernel, value: SSAValue) -> bool:
+    of_positions = tile.MapOp | tile.MaskOp | tile.IndexOp | tile.ConstantOp
+    return not all(isinstance(source.owner, of_positions) for source in tile.sources_within(kernel, value))
 
 
-def _comes_from_data(value: SSAValue) -> bool:
-    seen, pending = set[SSAValue](), [value]
-    while pending:
-        seen.add(each := pending.pop())
-        if not isinstance(each.owner, tile.MapOp | tile.MaskOp | tile.IndexOp | tile.ConstantOp):
-            return True
-        pending += set(each.owner.operands) - seen
-    return False
-
-
-def _vector(problem: Problem) -> float:
-    """For one core. A processor's own functions are measured, and have no table."""
-    machine, forms = problem.machine, ("", "narrow", *["fast"] * (problem.options.exp == "fast"))
+def _vector_cycles(problem: Problem) -> float:
+    """For one core, in each function's quickest form."""
+    machine = problem.machine
+    if machine.is_native:  # A processor's own functions are measured, and have no table.
+        return 0.0
+    forms = ("", "narrow", "fast") if problem.options.exp == "fast" else ("", "narrow")
     cycles = 0.0
-    for op in tile.find(problem.kernel, tile.MapOp) if not machine.is_native else ():
+    for op in tile.find(problem.kernel, tile.MapOp):
         if op.function.data in _TRANSCENDENTAL and tile.axes_of(op.result):
             each = min(problem.units.vector_cycles(op.function.data, form) for form in forms)
-            cycles += needed_lanes(problem, op) / math.prod(machine.tile) * each
+            cycles += _needed_lanes(problem, op) / math.prod(machine.tile) * each
     return cycles
+
+
+def _all_lanes(extents: Mapping[str, int]) -> dict[str, Array]:
+    """Every position along each axis, in arrays that broadcast to all their combinations."""
+    return dict(zip(extents, np.ix_(*map(np.arange, extents.values())), strict=True))
 
 
 def _stops(problem: Problem, loop: tile.ForOp) -> np.ndarray:
     """Where the loop ends, for each position along the axes that its end depends on."""
-    if not loop.stop.data.tables <= problem.integers.keys():
-        return np.asarray(problem.extents[loop.axis.data])
-    axes = sorted(loop.stop.data.variables)
-    lanes = dict(zip(axes, np.ix_(*(np.arange(problem.extents[axis]) for axis in axes)), strict=True))
-    return np.asarray(
-        np.clip(loop.stop.data.evaluate(lanes | as_tables(problem.integers)), 0, problem.extents[loop.axis.data])
-    )
+    stop, extent = loop.stop.data, problem.extents[loop.axis.data]
+    if not stop.tables <= problem.integers.keys():
+        return np.asarray(extent)
+    lanes = _all_lanes({axis: problem.extents[axis] for axis in sorted(stop.variables)})
+    return np.asarray(np.clip(stop.evaluate(lanes | as_tables(problem.integers)), 0, extent))
 
 
 def _visited_share(problem: Problem, loop: tile.ForOp) -> float:
@@ -106,7 +113,8 @@ def _distinct_elements(problem: Problem, access: Access) -> int:
     extents = dict(problem.extents)
     for loop in tile.find(problem.kernel, tile.ForOp):
         extents[loop.axis.data] = min(extents[loop.axis.data], int(_stops(problem, loop).max()))
-    tests, count, seen = access.valid.conjuncts(), 1, set[str]()
+    tests, count = access.valid.conjuncts(), 1
+    seen: set[str] = set()
     for index in access.index:
         if index.variables & seen or index.lookups:
             continue
@@ -125,7 +133,7 @@ def _distinct_elements(problem: Problem, access: Access) -> int:
 
 @lru_cache(maxsize=1024)
 def _distinct_values(index: Expr, valid: Expr, extents: tuple[tuple[str, int], ...]) -> int:
-    lanes = dict(zip(dict(extents), np.ix_(*(np.arange(extent) for _, extent in extents)), strict=True))
+    lanes = _all_lanes(dict(extents))
     values, is_valid = np.broadcast_arrays(index.evaluate(lanes), valid.evaluate(lanes))
     values = values[is_valid != 0]
     if not values.size or np.ptp(values) > 8 * _MOST_COUNTED:

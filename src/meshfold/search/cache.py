@@ -65,7 +65,7 @@ def load(entry: Path) -> Found | None:
 def save(entry: Path, found: Found) -> None:
     document = {
         "plans": file.to_document([each.plan for each in found.ranked]),
-        "results": [each[1:] for each in found.ranked],
+        "results": [(each.cycles, each.bottleneck) for each in found.ranked],
         "trace": found.trace and asdict(found.trace),
     }
     with suppress(Error):

@@ -20,7 +20,7 @@ from meshfold.plan.plan import Placement
 from meshfold.plan.tiling import Count, Tiling, round_up
 from meshfold.search.objective import score
 from meshfold.search.traffic import Traffic, estimate_traffic
-from meshfold.search.work import Work
+from meshfold.search.work import Work, estimate_work
 
 _SHARPNESS = 12
 """Resources that are nearly as slow as the slowest still delay it now and then: a norm, not a maximum."""
@@ -70,19 +70,20 @@ class Terms(NamedTuple):
 class Model:
     """For one batch of blocks, in any family that spreads the axes as the first does."""
 
-    def __init__(self, work: Work) -> None:
-        self.work, self._overwritten = work, overwritten_loads(work.program)
+    def __init__(self, first: Tiling) -> None:
+        self.work = estimate_work(first)
+        self._overwritten = overwritten_loads(self.work.program)
         self._known: dict[object, Traffic] = {}
         """Most transfers are the same in similar plans."""
 
     def __call__(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Cost:
         flows = self._flows(tiling, placements)
-        parts = {level: _fullness(tiling, self.work, own, level, placements) for level, own in flows.items()}
-        of_holder = parts.get(tiling.problem.machine.holder or "", 0.0)
+        fullness = {level: _fullness(tiling, self.work, own, level, placements) for level, own in flows.items()}
+        of_holder = fullness.get(tiling.problem.machine.holder or "", 0.0)
         cycles = self._terms(tiling, flows).cycles
         if tiling.problem.objective != "time":
             cycles = score(tiling.problem, cycles, self._joules(tiling, flows))
-        return Cost(cycles, _largest(parts.values()), of_holder)
+        return Cost(cycles, _largest(fullness.values()), of_holder)
 
     def _joules(self, tiling: Tiling, flows: Mapping[str, list[Traffic]]) -> Count:
         machine = tiling.problem.machine
@@ -175,8 +176,9 @@ class _Transfers:
         at_banks = sum(flow.blocks * flow.at_banks for flow in flows)
         self.limits.append(_norm(at_banks, _largest(_link_times(flows, with_sharing=True)), _SHARPNESS_OF_QUEUES))
         for mover in sorted({flow.move.mover for flow in flows}):
-            own, others = ([flow for flow in flows if (flow.move.mover == mover) == it] for it in (True, False))
-            self._add_mover(own, _loads(others), work)
+            own = [flow for flow in flows if flow.move.mover == mover]
+            rivals = [load for load in loads if load.move.mover != mover]
+            self._add_mover(own, rivals, work)
 
     def _add_mover(self, flows: list[Traffic], rivals: list[Traffic], work: Work) -> None:
         loads, stores = _loads(flows), _stores(flows)
@@ -191,10 +193,12 @@ class _Transfers:
 
 def _before_first_write(tiling: Tiling, fill: Count, first_loaded: Count, first_wave: Count) -> Count:
     """A store within a loop starts with that loop, which may be a last pass over what earlier loops have read."""
-    accesses, moves = tiling.problem.accesses.values(), tiling.levels[tiling.problem.machine.leaf].moves
+    accesses = tiling.problem.accesses.values()
+    moves = tiling.levels[tiling.problem.machine.leaf].moves
     if not any(access.is_store and access.loops for access in accesses):
         return first_wave
-    read_before = [1.0 if moves[x.name].hold else 1 - 1 / len(x.sites) for x in accesses if len(x.sites) > 1]
+    reread = [access for access in accesses if len(access.sites) > 1]
+    read_before = [1.0 if moves[access.name].hold else 1 - 1 / len(access.sites) for access in reread]
     return np.maximum(fill, first_loaded * max(read_before, default=0))
 
 
@@ -248,14 +252,12 @@ def _reading(loads: list[Traffic]) -> Count:
 
 def _behind_rivals(loads: list[Traffic], rivals: list[Traffic]) -> Count:
     """A multicast takes its whole tree at once, so it waits for other movers' reads anywhere on it."""
-    networks = {
-        network
-        for load in loads
-        if load.sharing.is_multicast
-        for network, shares in enumerate(load.link_shares)
-        if shares.any()
-    }
-    waits = (sum(x.blocks * x.on_links * x.link_shares[network].max() for x in rivals) for network in networks)
+    multicasts = [load for load in loads if load.sharing.is_multicast]
+    networks = {network for load in multicasts for network, shares in enumerate(load.link_shares) if shares.any()}
+    waits = [
+        sum(rival.blocks * rival.on_links * rival.link_shares[network].max() for rival in rivals)
+        for network in networks
+    ]
     return _largest([0.0, *waits]) * _RIVALS_IN_THE_WAY
 
 
@@ -271,7 +273,8 @@ def _unhidden_latency(load: Traffic) -> Count:
 def _link_times(flows: list[Traffic], with_sharing: bool) -> list[Count]:
     """For each network, how long its few busiest links are in use: each flow's own, and that of all together."""
     times = []
-    for network, together in enumerate(sum(flow.link_shares for flow in flows)):  # type: ignore[arg-type]
+    all_shares: Count = sum(flow.link_shares for flow in flows)
+    for network, together in enumerate(all_shares):
         users = [flow for flow in flows if flow.link_shares[network].any()]
         sharers = [flow for flow in flows if with_sharing and flow.is_shared and flow.network == network]
         together = together + sum(flow.sharing.crossings for flow in sharers)
@@ -334,7 +337,8 @@ def _merging(tiling: Tiling, work: Work) -> Count:
     queues = [buffer for buffer in work.own_buffers if buffer.queue]
     sent_bytes = sum(_bytes_of(buffer, tiling) for buffer in queues) / 2  # Each has a twin that receives.
     mover = next(iter(machine.core.movers.values()))
-    merges, spreads = (sum(isinstance(op, kind) for op in work.program.block.ops) for kind in (MergeOp, SpreadOp))
+    merges = sum(isinstance(op, MergeOp) for op in work.program.block.ops)
+    spreads = sum(isinstance(op, SpreadOp) for op in work.program.block.ops)
     total = 0.0
     for axis in tiling.split_axes():
         for name, level in tiling.levels.items():
@@ -358,12 +362,14 @@ def _bytes_of(buffer: Buffer, tiling: Tiling) -> Count:
 def _fullness(
     tiling: Tiling, work: Work, flows: list[Traffic], level: str, placements: Mapping[str, Placement | None]
 ) -> Count:
+    """A memory's need over its room, or that of a part of it with a limit of its own, if that is fuller."""
     problem, memory = tiling.problem, tiling.problem.machine.memory(level)
     sizes = [flow.buffer_bytes for flow in flows]
-    sizes += [
-        problem.bytes_per_instance(name, at) for name, at in placements.items() if at and at.memory == memory.name
-    ]
-    sizes += [problem.foreign_bytes] * (level == problem.machine.holder)
+    for tensor, placement in placements.items():
+        if placement and placement.memory == memory.name:
+            sizes.append(problem.bytes_per_instance(tensor, placement))
+    if level == problem.machine.holder:
+        sizes.append(problem.foreign_bytes)
     parts = []
     if level == problem.machine.leaf:
         for buffers in overlays(work.own_buffers).values():

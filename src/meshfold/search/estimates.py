@@ -22,8 +22,8 @@ from meshfold.search.shards import shards, ways_across
 from meshfold.search.space import Space
 from meshfold.support.forking import cached_property
 
-_STARTS = 6
-"""Of the promising folds, which come best first."""
+_STARTS, _STARTS_BESIDE_SHARDS = 6, 2
+"""Of the promising folds, which come best first. Fewer are tried where some folds follow a tensor's shards."""
 
 _WAYS_TO_SHARD = 4
 _WASTE = 1.5
@@ -38,15 +38,16 @@ NEVER = 1e15
 
 class Estimate:
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.machine, pins = problem, problem.machine, Pins(problem, {})
+        self.problem, self.machine = problem, problem.machine
         self.bound = lower_bound(problem, problem.default_placements)
-        self._space = Space(problem, pins, self.bound)
-        self._ranking = Ranking(self._space, pins, Boundary())
+        self._space = Space(problem, Pins(problem, {}), self.bound)
+        self._ranking = Ranking(self._space, Boundary())
         self._fronts: dict[frozenset[tuple[str, Placement]], tuple[Array, Array]] = {}
 
     def cycles(self, placed: Mapping[str, Placement], foreign_bytes: int = 0) -> float:
         """The other tensors are in the home memory. If nothing fits, it grows with what is lacking."""
-        if (key := frozenset(placed.items())) not in self._fronts:
+        key = frozenset(placed.items())
+        if key not in self._fronts:
             self._fronts[key] = self._front({**self.problem.default_placements, **placed})
         cycles, fullness = self._fronts[key]
         room = 1 - foreign_bytes / self.machine.memory(self.machine.holder or self.machine.leaf).usable
@@ -56,11 +57,14 @@ class Estimate:
     def at_ease(self, temporaries: Collection[str]) -> float:
         """With these tensors wherever suits it best."""
         tensors = [name for name in temporaries if self._is_small(name)]
-        options = [{}, {name: self.interleaved(name) for name in tensors}]
-        largest = max(tensors, key=lambda name: self.problem.tensors[name].size, default=None)
-        for across in self.ways_to_shard(largest) if largest else ():
-            options.append({name: shards(self.problem, name, across) or self.interleaved(name) for name in tensors})
-        return min(map(self.cycles, options[len(options) > 1 :] if self.cycles(options[1]) < NEVER else options))
+        options = [{name: self.interleaved(name) for name in tensors}]
+        if tensors:
+            largest = max(tensors, key=lambda name: self.problem.tensors[name].size)
+            for across in self.ways_to_shard(largest):
+                options.append({name: shards(self.problem, name, across) or self.interleaved(name) for name in tensors})
+        if self.cycles(options[0]) >= NEVER:  # Only then is the home memory worth its estimate.
+            options.insert(0, {})
+        return min(map(self.cycles, options))
 
     def interleaved(self, tensor: str) -> Placement:
         memory = self.machine.memory(self.machine.holder or self.machine.home)
@@ -71,9 +75,11 @@ class Estimate:
         problem, machine = self.problem, self.machine
         if machine.holder != machine.leaf or len(problem.levels) > 1 or problem.lengths:
             return []
-        found = {shards(problem, tensor, across): across for across in reversed(list(ways_across(machine)))}
-        sizes = {across: problem.bytes_per_bank(tensor, at) for at, across in found.items() if at}
-        least = sorted(sorted(sizes), key=sizes.__getitem__)[:_WAYS_TO_SHARD]
+        fewest_for: dict[Placement | None, int] = {}
+        for across in ways_across(machine):
+            fewest_for.setdefault(shards(problem, tensor, across), across)
+        sizes = {across: problem.bytes_per_bank(tensor, at) for at, across in fewest_for.items() if at}
+        least = sorted(sizes, key=lambda across: (sizes[across], across))[:_WAYS_TO_SHARD]
         ways = dict.fromkeys([1, *least] if 1 in sizes else least)
         return [across for across in ways if sizes[across] <= sizes[least[0]] * _WASTE]
 
@@ -90,17 +96,18 @@ class Estimate:
     def _front(self, placements: Mapping[str, Placement]) -> tuple[Array, Array]:
         """The quickest plans first, each with how much of the holder it takes, which is less than any before it."""
         aligned = list(self._space.on_shards(placements))
-        families = [*aligned, *self._starts[: _STARTS // 3 if aligned else None]]
-        found = [np.full((2, 1), [[NEVER], [np.inf]])]
-        for family in [
-            *(self._space.streamed(each, placements) for each in families),
-            self._space.leanest(families[0]),
-        ]:
-            with suppress(Error):
+        starts = self._starts[:_STARTS_BESIDE_SHARDS] if aligned else self._starts
+        families = [self._space.streamed(each, placements) for each in (*aligned, *starts)]
+        families.append(self._space.leanest((aligned or starts)[0]))
+        found = [np.array([[NEVER], [np.inf]])]
+        for family in families:
+            with suppress(Error):  # The family is not legal.
                 for _, (cycles, fullness, of_holder) in self._ranking.costs(family, placements):
                     others_fit = (fullness <= 1) | (fullness == of_holder)
                     found.append(np.stack([cycles, of_holder])[:, others_fit])
         cycles, fullness = np.concatenate(found, axis=1)
-        order = np.lexsort([fullness, cycles])
-        _, firsts = np.unique(-np.minimum.accumulate(fullness[order]), return_index=True)
-        return cycles[order[firsts]], fullness[order[firsts]]
+        quickest_first = np.lexsort([fullness, cycles])
+        least_so_far = np.minimum.accumulate(fullness[quickest_first])
+        _, records = np.unique(-least_so_far, return_index=True)
+        front = quickest_first[records]
+        return cycles[front], fullness[front]

@@ -10,10 +10,10 @@ import numpy as np
 from meshfold.dtypes import Array
 from meshfold.ir import tile
 from meshfold.machine.schema import Network
-from meshfold.plan.grid import Grid
-from meshfold.plan.plan import Fold, MeshDimension, Mode, Placement, Share
+from meshfold.plan.grid import Grid, Stage
+from meshfold.plan.plan import Along, Fold, MeshDimension, Mode, Placement, Share
 from meshfold.plan.problem import NamedAccess, Problem
-from meshfold.plan.tiling import Count, ceil_div, round_up
+from meshfold.plan.tiling import ceil_div, round_up
 from meshfold.search.bound import Bound
 
 Spread = dict[str, int]
@@ -30,13 +30,15 @@ _UNHIDDEN = 0.1
 """The share of work and of traffic that the other does not cover."""
 _MERGED_BYTES, _MERGE_HOPS = 8, 20
 """A round of merging sends and receives each element as f32, and crosses a typical array and back."""
+_CHAIN_FOR_A_STEP = 8
+_TIE_BREAK = 1.001
 
 
 class Lay(NamedTuple):
     """A fold as it lies on the array. The fields are a LevelPlan's."""
 
     fold: Fold
-    along: str
+    along: Along
     width: int
 
 
@@ -50,14 +52,14 @@ def promising_spreads(
     counts = _combinations(problem, level, extents, axes)
     spreads = dict(zip(axes, counts.T, strict=True))
     used = counts.prod(axis=1)
-    split = math.prod((spreads[axis] for axis in axes if axis in may_split), start=np.ones_like(used))
-    one_split = sum((spreads[axis] > 1 for axis in axes if axis in may_split), start=np.zeros_like(used)) <= 1
-    times = np.where(one_split, _rough_time(problem, level, extents, spreads, split, bound), np.inf)
+    of_loops = counts[:, [axis in may_split for axis in axes]]
+    split = of_loops.prod(axis=1)
+    splits_one_at_most = (of_loops > 1).sum(axis=1) <= 1
+    times = np.where(splits_one_at_most, _rough_time(problem, level, extents, spreads, split, bound), np.inf)
     # Groups that are whole lines of the array can multicast, which the rough time cannot see.
-    sides = problem.machine.array(level).shape
-    irregular: Count = sum(
-        (count > 1) & (sides[0] % count > 0) & (sides[1] % count > 0) & (count % sides[0] > 0) for count in counts.T
-    )
+    columns, rows = problem.machine.array(level).shape
+    is_regular = (columns % counts == 0) | (rows % counts == 0) | (counts % columns == 0)
+    irregular = (~is_regular).sum(axis=1)
     order = np.argsort(times * (1 + _FOR_IRREGULAR_GROUPS * irregular), kind="stable")
     order = order[np.isfinite(times[order])]
     # Spreads are of one kind if their instances, and the ways that they split a loop, are within a factor of two.
@@ -72,11 +74,13 @@ def promising_spreads(
 
 
 def _combinations(problem: Problem, level: str, extents: Mapping[str, int], axes: list[str]) -> Array:
+    """A row for each spread that fits the array, with a column for each axis's count."""
     array = problem.machine.array(level)
     counts = np.ones((1, 0), np.int64)
     for axis in axes:
         units = ceil_div(extents[axis], problem.granules[axis])
         every = np.arange(1, min(array.count, 2 * units) + 1)
+        # Of the counts that give one share, more than the fewest only leave instances idle.
         is_fewest = ceil_div(units, ceil_div(units, every)) == every
         fills_lines = (every % array.shape[0] == 0) | (every == array.shape[1])
         useful = every[is_fewest | fills_lines if axis in problem.kernel.grid else is_fewest]
@@ -92,8 +96,9 @@ def _rough_time(
 ) -> Array:
     """Work and traffic for one instance's share, if every block were loaded once."""
     machine = problem.machine
-    shares = {
-        a: round_up(ceil_div(extent, spreads.get(a, 1)), problem.granules[a]) * 1.0 for a, extent in extents.items()
+    shares = {  # As floats, whose products cannot overflow.
+        axis: round_up(ceil_div(extent, spreads.get(axis, 1)), problem.granules[axis]) * 1.0
+        for axis, extent in extents.items()
     }
     widest = max((tile.axes_of(op.result) for op in tile.find(problem.kernel, tile.ValueOp)), key=len)
     part = math.prod(shares[axis] / problem.extents[axis] for axis in sorted(widest.union(problem.axes)))
@@ -117,56 +122,60 @@ def _rough_time(
 
 def lays(problem: Problem, level: str, spread: Spread) -> list[Lay]:
     """Ways to lay a spread on the array, those that let the most traffic be multicast first."""
-    orders = itertools.islice(itertools.permutations(spread.items()), _MOST_ORDERS)
-    found = [
-        lay
-        for order in orders
-        for lay in lays_of(problem, level, tuple(MeshDimension(*d) for d in order), may_cut=True)
-    ]
-    return ranked(problem, level, found)
+    found: list[Lay] = []
+    dimensions = [MeshDimension(axis, size) for axis, size in spread.items()]
+    for fold in itertools.islice(itertools.permutations(dimensions), _MOST_ORDERS):
+        found += lays_of(problem, level, fold, may_cut=True)
+    return most_multicast_first(problem, level, found)
 
 
-def ranked(problem: Problem, level: str, found: Iterable[Lay]) -> list[Lay]:
+def most_multicast_first(problem: Problem, level: str, found: Iterable[Lay]) -> list[Lay]:
     return sorted(dict.fromkeys(found), key=lambda lay: _sharing_cost(problem, level, lay))
 
 
 def lays_of(problem: Problem, level: str, fold: Fold, may_cut: bool = False) -> Iterator[Lay]:
     """With `may_cut`, a dimension that runs on over the end of a line is cut in two there."""
-    used, shape = math.prod(dimension.size for dimension in fold), problem.machine.array(level).shape
-    for along, (line, lines) in (("x", shape), ("y", shape[::-1])):
+    columns, rows = problem.machine.array(level).shape
+    # How many instances the fold has from each of its dimensions on.
+    sizes = [math.prod(dimension.size for dimension in fold[start:]) for start in range(len(fold) + 1)]
+    used = sizes[0]
+    directions: tuple[tuple[Along, int, int], ...] = ("x", columns, rows), ("y", rows, columns)
+    for along, line, lines in directions:
         fitting = [width for width in range(min(line, used), 0, -1) if ceil_div(used, width) <= lines]
-        strides = [math.prod(dimension.size for dimension in fold[start:]) for start in range(len(fold) + 1)]
-        aligned = [width for width in fitting if all(width % s == 0 or s % width == 0 for s in strides)]
-        whole = [width for width in aligned if width in strides]
+        aligned = [width for width in fitting if all(width % size == 0 or size % width == 0 for size in sizes)]
+        whole = [width for width in aligned if width in sizes]
         for width in dict.fromkeys([*whole[:2], *(aligned or fitting)[:1]]):
-            cut = next((d for d in range(len(fold)) if 1 < strides[d + 1] < width < strides[d]), None)
-            if may_cut and cut is not None and width in aligned:
-                axis, size = fold[cut]
-                halves = MeshDimension(axis, strides[cut] // width), MeshDimension(axis, size * width // strides[cut])
-                yield Lay((*fold[:cut], *halves, *fold[cut + 1 :]), along, width)
-            else:
-                yield Lay(fold, along, width)
+            yield Lay(_cut_at_line_end(fold, sizes, width) if may_cut and width in aligned else fold, along, width)
+
+
+def _cut_at_line_end(fold: Fold, sizes: list[int], width: int) -> Fold:
+    for place, (axis, size) in enumerate(fold):
+        if 1 < sizes[place + 1] < width < sizes[place]:
+            lines = sizes[place] // width
+            return *fold[:place], MeshDimension(axis, lines), MeshDimension(axis, size // lines), *fold[place + 1 :]
+    return fold
 
 
 def lays_on_shards(problem: Problem, named: NamedAccess, placement: Placement) -> Iterator[Lay]:
     """Folds that follow a tensor's shards. A row of cores takes its columns, or else an axis that it lacks."""
     machine, access, grid = problem.machine, named.access, problem.kernel.grid
-    (*outer, rows, columns), line = access.layout, machine.array(machine.leaf).shape[0]
+    *outer, rows, columns = access.layout
+    line = machine.array(machine.leaf).shape[0]
     stack, height, width = problem.padded_shape(access.tensor)
     down, across = ceil_div(height, placement.page[0]), ceil_div(width, placement.page[1])
     stacked = [MeshDimension(axis, stack) for axis in outer if stack > 1 and problem.extents[axis] == stack]
-    if (
-        len(stacked) != (stack > 1)
-        or (down > 1 and rows not in grid)
-        or stack * down * placement.pitch > machine.instances(machine.leaf)
-    ):
+    follows_stack = stack == 1 or len(stacked) == 1
+    follows_rows = down == 1 or rows in grid
+    has_a_core_each = stack * down * placement.pitch <= machine.instances(machine.leaf)
+    if not (follows_stack and follows_rows and has_a_core_each):
         return
     if stack == placement.pitch == 1 and down > line:  # Idle cores complete the rectangle that a multicast needs.
         down = round_up(down, line)
-    lacked = [axis for axis in grid if axis not in access.axes]
-    for axis in [*lacked[-1:], *([columns] if columns in (*grid, *problem.splittable) else [])] or [columns] * (
-        across == 1
-    ):
+
+    along_line = [axis for axis in grid if axis not in access.axes][-1:]
+    if columns in grid or columns in problem.splittable or (across == 1 and not along_line):
+        along_line.append(columns)
+    for axis in along_line:
         fold = *stacked, MeshDimension(rows, down), MeshDimension(axis, across)
         fold = tuple(dimension for dimension in fold if dimension.size > 1)
         yield Lay(fold, "x", across if placement.pitch > across else min(line, stack * down * across))
@@ -190,16 +199,22 @@ def best_share(problem: Problem, grid: Grid, access: NamedAccess, network: Netwo
 
 
 def _sharing_cost(problem: Problem, level: str, lay: Lay) -> float:
-    """The elements that are shared, times their steps: one for a multicast, and more for a chain as it lengthens."""
+    """The elements that are shared, times their steps."""
     grid, network = Grid(level, *lay), problem.machine.network(level, 0)
     total = 0.0
     for named in problem.accesses.values():
+        if named.is_store:
+            continue
         axes = named.access.axes
-        stages = (
-            [] if named.is_store else grid.stages(axes, best_share(problem, grid, named, network), network.multicast)
-        )
-        steps = sum(1 if mode == "multicast" else 2 + grid.size(dimensions) / 8 for mode, dimensions in stages)
+        stages = grid.stages(axes, best_share(problem, grid, named, network), network.multicast)
+        steps = sum(_steps_of(stage, grid) for stage in stages)
         total += steps * math.prod(problem.extents[axis] / grid.size(grid.dimensions_of(axis)) for axis in sorted(axes))
     # Among equals, let the largest tensor's columns run along a line, as the pages that it is dealt in do.
     largest = max(problem.accesses.values(), key=lambda named: problem.tensors[named.access.tensor].size)
-    return total * (1 if lay.fold and lay.fold[-1].axis == largest.access.layout[-1] else 1.001)
+    follows_pages = lay.fold and lay.fold[-1].axis == largest.access.layout[-1]
+    return total if follows_pages else total * _TIE_BREAK
+
+
+def _steps_of(stage: Stage, grid: Grid) -> float:
+    """One for a multicast. Each core of a chain receives and sends, and a long chain is slow to fill."""
+    return 1 if stage.mode == "multicast" else 2 + grid.size(stage.dimensions) / _CHAIN_FOR_A_STEP

@@ -4,18 +4,19 @@ Each was planned for the whole chip. Its plan is narrowed until all have cores o
 which would reach the others.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshfold.errors import Error
+from meshfold.errors import Infeasible
 from meshfold.ir import flow
 from meshfold.lowering.pipeline import lower
 from meshfold.machine.machine import Machine
 from meshfold.machine.schema import Position
-from meshfold.plan.plan import LevelPlan, Mode
+from meshfold.plan.plan import DEEPEST, LevelPlan, MeshDimension, Mode
 from meshfold.plan.problem import Neighbours, Problem
 from meshfold.search.places import beside_banks
 from meshfold.search.result import PlannedLaunch
@@ -24,7 +25,6 @@ from meshfold.simulator.timing.state import Run
 
 _ROOM_FOR_QUEUES = 0.5
 """Of a waiting launch's free scratchpad. Tensors that now live longer need the rest."""
-_DEEPEST = 64
 
 
 class Group(NamedTuple):
@@ -44,7 +44,7 @@ class Handover(NamedTuple):
 def arranged(members: Sequence[PlannedLaunch], handovers: Sequence[Handover]) -> Group | None:
     groups = []
     for levels in _arrangements(members, handovers):
-        with suppress(Error):
+        with suppress(Infeasible):
             planned = list(map(_with_level, members, levels, _neighbours(members, levels, handovers)))
             if all(map(_can_share_the_chip, planned)):
                 runs = [Run(each.program, each.problem.integers) for each in planned]
@@ -54,11 +54,12 @@ def arranged(members: Sequence[PlannedLaunch], handovers: Sequence[Handover]) ->
 
 def least_cycles(members: Sequence[PlannedLaunch], handovers: Sequence[Handover]) -> float:
     """None is quicker than alone, they share the home memory, and each computes only once its operands are made."""
-    if any(each.trace.events_in_full for each in members) or not (levels := _narrowed(members)):
-        return float("inf")
+    levels = _narrowed(members)
+    if not levels or any(each.trace.events_in_full for each in members):  # A sampled one is too long to simulate.
+        return math.inf
     ends: list[float] = []
     for number, (each, level) in enumerate(zip(members, levels, strict=True)):
-        start = max((ends[x.writer] for x in handovers if x.reader == number), default=0)
+        start = max((ends[handover.writer] for handover in handovers if handover.reader == number), default=0)
         computing = (each.trace.loads["matrix"] + each.trace.loads["vector"]) * _level(each).used / level.used
         ends.append(max(start + computing * each.trace.cycles, each.trace.cycles))
     return max(*ends, sum(each.trace.loads["dram"] * each.trace.cycles for each in members))
@@ -75,11 +76,15 @@ def _arrangements(members: Sequence[PlannedLaunch], handovers: Sequence[Handover
     is_apart = len(taken) == sum(level.used for level in levels)
     if is_apart and all(_without_multicast(level, "separate") == level for level in levels):
         yield levels
-    elif levels := _narrowed(members):
-        for reader in {each.reader for each in handovers}:
-            awaited = [each.read for each in handovers if each.reader == reader]
-            levels[reader] = _for_waiting(members[reader], levels[reader], awaited)
-        yield from (_placed([_without_multicast(x, mode) for x in levels], machine) for mode in ("forward", "separate"))
+        return
+    levels = _narrowed(members)
+    if not levels:
+        return
+    for reader in {each.reader for each in handovers}:
+        awaited = [each.read for each in handovers if each.reader == reader]
+        levels[reader] = _for_waiting(members[reader], levels[reader], awaited)
+    for mode in ("forward", "separate"):
+        yield _placed([_without_multicast(level, mode) for level in levels], machine)
 
 
 def _narrowed(members: Sequence[PlannedLaunch]) -> list[LevelPlan]:
@@ -87,7 +92,8 @@ def _narrowed(members: Sequence[PlannedLaunch]) -> list[LevelPlan]:
     machine, levels = members[0].problem.machine, list(map(_level, members))
     cycles = [each.trace.cycles for each in members]
     while sum(level.used for level in levels) > machine.instances(machine.leaf):
-        halves = {n: half for n, level in enumerate(levels) if (half := _halved(level, members[n].problem))}
+        halved = map(_halved, levels, (each.problem for each in members))
+        halves = {number: half for number, half in enumerate(halved) if half}
         if not halves:
             return []
         quickest = min(halves, key=cycles.__getitem__)
@@ -97,15 +103,15 @@ def _narrowed(members: Sequence[PlannedLaunch]) -> list[LevelPlan]:
 
 def _halved(level: LevelPlan, problem: Problem) -> LevelPlan | None:
     """Cores that stand beside banks have a slab each, and stay. A split loop of one step remains one."""
-    for place, dimension in enumerate(level.fold if not level.at else ()):
-        if dimension.size > 1:
-            axis, half = dimension.axis, dimension._replace(size=dimension.size // 2)
-            is_one_step = (
-                axis not in problem.kernel.grid and level.blocks[axis] * level.spread(axis) >= problem.extents[axis]
-            )
-            blocks = level.blocks | ({axis: 2 * level.blocks[axis]} if is_one_step else {})
-            return replace(level, fold=(*level.fold[:place], half, *level.fold[place + 1 :]), blocks=blocks)
-    return None
+    place = next((place for place, dimension in enumerate(level.fold) if dimension.size > 1), None)
+    if place is None or level.at:
+        return None
+    axis, size = level.fold[place]
+    fold = *level.fold[:place], MeshDimension(axis, size // 2), *level.fold[place + 1 :]
+    blocks = dict(level.blocks)
+    if axis not in problem.kernel.grid and blocks[axis] * level.spread(axis) >= problem.extents[axis]:
+        blocks[axis] *= 2
+    return replace(level, fold=fold, blocks=blocks)
 
 
 def _for_waiting(launch: PlannedLaunch, level: LevelPlan, awaited: Collection[str]) -> LevelPlan:
@@ -126,7 +132,7 @@ def _for_waiting(launch: PlannedLaunch, level: LevelPlan, awaited: Collection[st
     more = int(room // max(1, sum(launch.program.buffers[name].slot_bytes for name in streamed)))
     moves |= {name: replace(moves[name], mover=waiting) for name in late}
     for name in streamed:
-        moves[name] = replace(moves[name], mover=streaming, depth=min(moves[name].depth + more, _DEEPEST))
+        moves[name] = replace(moves[name], mover=streaming, depth=min(moves[name].depth + more, DEEPEST))
     return replace(level, moves=moves)
 
 
@@ -139,13 +145,17 @@ def _without_multicast(level: LevelPlan, instead: Mode) -> LevelPlan:
 
 def _placed(levels: Sequence[LevelPlan], machine: Machine) -> list[LevelPlan]:
     """Those that stood beside banks choose first."""
-    (columns, rows), placed, taken = machine.array(machine.leaf).shape, list(levels), frozenset[Position]()
+    columns, rows = machine.array(machine.leaf).shape
     reading = machine.network_index(machine.leaf, machine.movers(machine.leaf, inward=True)[0])
+    placed, taken = list(levels), frozenset[Position]()
     for number, level in sorted(enumerate(levels), key=lambda pair: not pair[1].at):
-        free = tuple((x, y) for y in range(rows) for x in range(columns) if (x, y) not in taken)
-        places = beside_banks(machine, level.used, reading, taken) if level.at else free[: level.used]
-        width = level.width if level.at else columns
-        placed[number], taken = replace(level, at=places, along="x", width=min(width, level.used)), taken.union(places)
+        if level.at:
+            places, width = beside_banks(machine, level.used, reading, taken), level.width
+        else:
+            free = tuple((x, y) for y in range(rows) for x in range(columns) if (x, y) not in taken)
+            places, width = free[: level.used], columns
+        placed[number] = replace(level, at=places, along="x", width=min(width, level.used))
+        taken = taken.union(places)
     return placed
 
 
@@ -155,18 +165,25 @@ def _neighbours(
     """On each core, every mover that writes for a member wakes all that member's cores, once."""
 
     def movers(member: int, tensor: str, storing: bool) -> set[str]:
-        accesses = members[member].problem.accesses.values()
-        own = (each for each in accesses if each.access.tensor == tensor and each.is_store == storing)
-        return {levels[member].moves[each.name].mover for each in own}
+        accesses = members[member].problem.accesses_of(tensor)
+        return {levels[member].moves[each.name].mover for each in accesses if each.is_store == storing}
 
-    wakings = sorted({(x.writer, mover, x.reader) for x in handovers for mover in movers(x.writer, x.written, True)})
+    wakings = {
+        (each.writer, mover, each.reader)
+        for each in handovers
+        for mover in movers(each.writer, each.written, storing=True)
+    }
     for number in range(len(members)):
         wakes: defaultdict[str, tuple[Position, ...]] = defaultdict(tuple)
-        for _, mover, reader in (each for each in wakings if each[0] == number):
-            wakes[mover] += levels[reader].at
-        count = sum(levels[writer].used for writer, _, reader in wakings if reader == number)
-        waiting = (mover for x in handovers if x.reader == number for mover in movers(number, x.read, False))
-        yield Neighbours(dict.fromkeys(waiting, count), dict(wakes))
+        signals = 0
+        for writer, mover, reader in sorted(wakings):
+            if writer == number:
+                wakes[mover] += levels[reader].at
+            if reader == number:
+                signals += levels[writer].used
+        awaited = [each.read for each in handovers if each.reader == number]
+        awaits = {mover: signals for tensor in awaited for mover in movers(number, tensor, storing=False)}
+        yield Neighbours(awaits, dict(wakes))
 
 
 def _with_level(launch: PlannedLaunch, level: LevelPlan, neighbours: Neighbours) -> PlannedLaunch:

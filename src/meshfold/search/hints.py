@@ -1,6 +1,6 @@
 """Plans that were found for a like machine, as families for a search to start from."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -28,15 +28,13 @@ def _has_its_keys(problem: Problem, plan: Plan) -> bool:
 
 def family_of(problem: Problem, plan: Plan) -> Plan:
     """The cores' blocks are left open, and an outer level's count the inner level's waves."""
-    return replace(plan, levels=dict(_in_waves(problem, plan)))
-
-
-def _in_waves(problem: Problem, plan: Plan) -> Iterator[tuple[str, LevelPlan]]:
-    levels = list(plan.levels.items())
-    for (name, level), (_, inner) in pairwise(levels):
-        waves = {
-            axis: round_up(size, problem.granules[axis]) * inner.spread(axis) for axis, size in inner.blocks.items()
-        }
-        yield name, replace(level, blocks={axis: int(ceil_div(level.blocks[axis], waves[axis])) for axis in waves})
-    name, cores = levels[-1]
-    yield name, replace(cores, blocks=dict.fromkeys(cores.blocks, 1))
+    levels = {}
+    for (name, level), (_, inner) in pairwise(plan.levels.items()):
+        waves = {}
+        for axis, size in inner.blocks.items():
+            wave = round_up(size, problem.granules[axis]) * inner.spread(axis)
+            waves[axis] = ceil_div(level.blocks[axis], wave)
+        levels[name] = replace(level, blocks=waves)
+    cores = plan.levels[problem.machine.leaf]
+    levels[problem.machine.leaf] = replace(cores, blocks=dict.fromkeys(cores.blocks, 1))
+    return replace(plan, levels=levels)

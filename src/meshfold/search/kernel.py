@@ -16,9 +16,11 @@ from meshfold.search import cache
 from meshfold.search.baselines import BASELINES
 from meshfold.search.bound import lower_bound
 from meshfold.search.cache import Ranked
+from meshfold.search.contest import CanEmit, any_program
 from meshfold.search.result import PlannedLaunch, Timing, energy_of
-from meshfold.search.search import CanEmit, Trial, any_program, model_cycles, score_of, search, time_plan
+from meshfold.search.search import model_cycles, search, time_plan
 from meshfold.search.steering import Steering
+from meshfold.search.trial import Trial, score_of
 from meshfold.simulator.timing.run import run_timing
 
 
@@ -30,23 +32,36 @@ def plan_kernel(
         from meshfold.search.native.kernel import plan_natively  # It loads LLVM.
 
         return plan_natively(problem, pins, steering, advance)
-    if given := steering.replay or _baseline(problem, steering):
+    given = steering.replay or _baseline(problem, steering)
+    if given:
         return _launch(problem, time_plan(problem, pins.impose(given)), [])
+
     entry = cache.entry_for(problem, steering)
-    if steering.use_cache and (known := cache.load(entry)) and known.trace:
+    known = cache.load(entry) if steering.use_cache else None
+    if known and known.trace:
+        winner, *runners_up = known.ranked
         with suppress(Infeasible):  # The search replaces an entry that is not sound.
-            (winner, _, _), *others = known.ranked
-            return _launch(problem, Trial(winner, lower(problem, winner), known.trace), others)
-    asked = pins, steering.boundary, advance, steering.tune, can_emit, steering.stake, steering.hints
-    trials = search(problem, *asked)
-    if problem.objective != "time":  # Static power often makes the fastest plan the most frugal too.
-        fastest = search(replace(problem, objective="time"), *asked)[0]
-        trials = [trial for trial in trials if trial.plan != fastest.plan]
-        trials.insert(sum(score_of(problem, x.trace) < score_of(problem, fastest.trace) for x in trials), fastest)
+            return _launch(problem, Trial(winner.plan, lower(problem, winner.plan), known.trace), runners_up)
+
+    trials = _searched(problem, pins, steering, advance, can_emit)
     ranked = [Ranked(trial.plan, trial.trace.cycles, trial.trace.bottleneck) for trial in trials]
     if steering.use_cache:
         cache.save(entry, cache.Found(ranked, trials[0].trace))
     return _launch(problem, trials[0], ranked[1:])
+
+
+def _searched(
+    problem: Problem, pins: Pins, steering: Steering, advance: Callable[[float], None], can_emit: CanEmit
+) -> list[Trial]:
+    """Best first. Static power often makes the fastest plan the most frugal too, so it competes for any objective."""
+    asked = pins, steering.boundary, advance, steering.tune, can_emit, steering.stake, steering.hints
+    trials = search(problem, *asked)
+    if problem.objective == "time":
+        return trials
+    fastest = search(replace(problem, objective="time"), *asked)[0]
+    trials = [trial for trial in trials if trial.plan != fastest.plan]
+    better = sum(score_of(problem, trial) < score_of(problem, fastest) for trial in trials)
+    return [*trials[:better], fastest, *trials[better:]]
 
 
 def _baseline(problem: Problem, steering: Steering) -> Plan | None:
@@ -77,8 +92,10 @@ def timed_again(launch: PlannedLaunch) -> PlannedLaunch:
 
 
 def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> PlannedLaunch:
-    machine, bound, cycles = problem.machine, lower_bound(problem, trial.plan.tensors), math.ceil(trial.trace.cycles)
+    machine, cycles = problem.machine, math.ceil(trial.trace.cycles)
+    bound = lower_bound(problem, trial.plan.tensors)
     buffers = [buffer for buffer in trial.program.buffers.values() if buffer.level == machine.leaf]
+    top = max(buffer.address + buffer.nbytes for buffer in buffers)
     timing = Timing(
         cycles=cycles,
         seconds=machine.seconds(cycles),
@@ -86,8 +103,7 @@ def _launch(problem: Problem, trial: Trial, runners_up: Sequence[Ranked]) -> Pla
         model_cycles=round(model_cycles(problem, trial.plan)),
         utilization=bound.matrix_cycles / cycles,
         dram_bytes=trial.trace.dram_bytes,
-        scratchpad_bytes=max(buffer.address + buffer.nbytes for buffer in buffers)
-        - machine.memory(machine.leaf).reserved,
+        scratchpad_bytes=top - machine.memory(machine.leaf).reserved,
         bottleneck=trial.trace.bottleneck,
         plan=file.to_document([trial.plan]),
         joules_by_part=energy_of([trial.trace], machine, cycles),

@@ -6,6 +6,7 @@ A merged launch stands where the first of its parts did. Its plan's `merges` cou
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from meshfold.errors import Error
 from meshfold.ir.merging import merged
@@ -27,11 +28,8 @@ def choose_merges(module: Module, gains: Gain) -> list[Merges]:
     for first in merger.remaining():
         launch, parts = module.launches[first], [first]
         while len(parts) < _MOST_PARTS:
-            candidates = ((x, merger.joined(launch, parts, x)) for x in merger.candidates(launch, parts))
-            better = (
-                (x, whole) for x, whole in candidates if whole and gains([*parts, x], launch, module.launches[x], whole)
-            )
-            if not (found := next(better, None)):
+            found = merger.first_gain(launch, parts, gains)
+            if not found:
                 break
             number, launch = found
             parts.append(number)
@@ -42,16 +40,21 @@ def choose_merges(module: Module, gains: Gain) -> list[Merges]:
 
 def with_merges(module: Module, merges_of: Callable[[int], Merges]) -> tuple[Module, list[int]]:
     """`merges_of` is asked for each launch that is left. With the Module, the number that each had before."""
-    merger, launches, firsts = _Merger(module), list[Launch](), []
+    merger = _Merger(module)
+    launches: list[Launch] = []
+    firsts = []
     for first in merger.remaining():
         launch, parts = module.launches[first], [first]
-        for number in (first + offset for offset in merges_of(len(launches))):
-            whole = merger.joined(launch, parts, number) if number in merger.candidates(launch, parts) else None
+        for offset in merges_of(len(launches)):
+            number, candidates = first + offset, merger.candidates(launch, parts)
+            whole = merger.joined(launch, number) if number in candidates else None
             if whole is None:
-                able = [x - first for x in merger.candidates(launch, parts) if merger.joined(launch, parts, x)]
-                remedy = f"Next it could merge {' or '.join(map(str, able))}." if able else "Leave that out."
-                raise Error(f"launches.{len(launches)}.merges has {number - first}, which it cannot merge. {remedy}")
-            launch, parts, merger.places[number] = whole, [*parts, number], first
+                able = [str(other - first) for other in candidates if merger.joined(launch, other)]
+                remedy = f"Next it could merge {' or '.join(able)}." if able else "Leave that out."
+                raise Error(f"launches.{len(launches)}.merges has {offset}, which it cannot merge. {remedy}")
+            launch = whole
+            parts.append(number)
+            merger.places[number] = first
         launches.append(launch)
         firsts.append(first)
     if len(launches) == len(module.launches):
@@ -59,6 +62,18 @@ def with_merges(module: Module, merges_of: Callable[[int], Merges]) -> tuple[Mod
     unused = merger.uses.keys() - {name for launch in launches for name in launch.bound.values()}
     variables = {name: variable for name, variable in module.variables.items() if name not in unused}
     return replace(module, variables=variables, launches=launches), firsts
+
+
+class _Source(NamedTuple):
+    """A tensor of the first or the second of two launches, by that one's name for it."""
+
+    side: int
+    own: str
+
+
+class _Merged(NamedTuple):
+    kernel: Kernel
+    sources: dict[str, _Source]
 
 
 class _Merger:
@@ -70,7 +85,7 @@ class _Merger:
         for number, launch in enumerate(module.launches):
             for name in dict.fromkeys(launch.bound.values()):
                 self.uses[name].append(number)
-        self._known: dict[object, tuple[Kernel, dict[str, tuple[int, str]]] | None] = {}
+        self._known: dict[object, _Merged | None] = {}
 
     def remaining(self) -> Iterator[int]:
         return (number for number in range(len(self.launches)) if self.places[number] == number)
@@ -80,8 +95,17 @@ class _Merger:
         if not launch.labels:
             return []
         near = {number for name in launch.bound.values() for number in self.uses[name] if number > parts[-1]}
-        free = (x for x in sorted(near) if self.places[x] == x and self.launches[x].entry == launch.entry)
-        return [number for number in free if self._can_move(number, to=parts[0])]
+        unmerged = (number for number in sorted(near) if self.places[number] == number)
+        in_entry = (number for number in unmerged if self.launches[number].entry == launch.entry)
+        return [number for number in in_entry if self._can_move(number, to=parts[0])]
+
+    def first_gain(self, launch: Launch, parts: Sequence[int], gains: Gain) -> tuple[int, Launch] | None:
+        """The earliest launch that is worth merging in, and the result."""
+        for number in self.candidates(launch, parts):
+            whole = self.joined(launch, number)
+            if whole and gains([*parts, number], launch, self.launches[number], whole):
+                return number, whole
+        return None
 
     def _can_move(self, number: int, to: int) -> bool:
         if any(self.places[writer] >= to for writer in self.module.awaited_by(self.launches[number]) if writer >= 0):
@@ -93,7 +117,8 @@ class _Merger:
                 return False
         return True
 
-    def joined(self, launch: Launch, parts: Sequence[int], number: int) -> Launch | None:
+    def joined(self, launch: Launch, number: int) -> Launch | None:
+        """At most one tensor may pass between them, and only one that nothing else uses."""
         later = self.launches[number]
         passed = launch.written.intersection(later.bound.values())
         if len(passed) > 1 or not later.written.isdisjoint(launch.bound.values()):
@@ -106,14 +131,16 @@ class _Merger:
 
     def _merged(self, first: Launch, second: Launch, passed: str) -> Launch | None:
         """Like layers get the very same kernel."""
-        sources = {name: (side, own) for side, x in enumerate((first, second)) for own, name in x.bound.items()}
+        pair = first, second
+        sources = {name: _Source(side, own) for side, launch in enumerate(pair) for own, name in launch.bound.items()}
         key = first.kernel, second.kernel, tuple(map(sources.get, [*first.bound.values(), passed]))
         if key not in self._known:
-            whole = merged(first, second, passed)
-            self._known[key] = (whole.kernel, {own: sources[x] for own, x in whole.bound.items()}) if whole else None
-        if not (known := self._known[key]):
+            self._known[key] = None
+            if whole := merged(first, second, passed):
+                self._known[key] = _Merged(whole.kernel, {own: sources[name] for own, name in whole.bound.items()})
+        known = self._known[key]
+        if not known:
             return None
-        bound = {own: (first, second)[side].bound[theirs] for own, (side, theirs) in known[1].items()}
-        return replace(
-            second, kernel=known[0], bound=bound, labels=tuple(dict.fromkeys([*first.labels, *second.labels]))
-        )
+        bound = {own: pair[source.side].bound[source.own] for own, source in known.sources.items()}
+        labels = tuple(dict.fromkeys([*first.labels, *second.labels]))
+        return replace(second, kernel=known.kernel, bound=bound, labels=labels)

@@ -122,20 +122,22 @@ class PlannedModule:
         """If some now start earlier, their results live longer. Raises Infeasible if another then lacks room."""
         if not any(planned.plan.beside for planned in launches):
             return self
-        pairs = list(zip(self.module.launches, launches, strict=True))
-        module = replace(self.module, launches=[replace(x, beside=planned.plan.beside) for x, planned in pairs])
-        memory, foreign = plan_memory(module, self.memory.storage, self.memory.resident.sizes), Counter[int]()
+        pairs = zip(self.module.launches, launches, strict=True)
+        module = replace(self.module, launches=[replace(launch, beside=each.plan.beside) for launch, each in pairs])
+        memory = plan_memory(module, self.memory.storage, self.memory.resident.sizes)
+        # Like launches share one PlannedLaunch, and go on doing so. It leaves the most room that any of them must.
+        foreign = Counter[int]()
         for number, planned in enumerate(launches):
             foreign[id(planned)] = max(foreign[id(planned)], memory.foreign_bytes(number, module.launches[number]))
         distinct = {id(planned): planned for planned in launches}
         moved = {key: planned.leaving_room(foreign[key]) for key, planned in distinct.items()}
-        return replace(self, module=module, memory=memory, launches=tuple(moved[id(x)] for x in launches))
+        return replace(self, module=module, memory=memory, launches=tuple(moved[id(planned)] for planned in launches))
 
     def home_bytes(self) -> int:
         """The most of the home memory that is in use at once, with the padding of tiles and of banks."""
         home = self.machine.memory(self.machine.home)
         sizes: dict[str, int] = {}
-        for launch, planned in zip(self.module.launches, self.launches, strict=True):
+        for launch, planned in self._pairs:
             for own, placement in planned.plan.tensors.items():
                 if placement.memory == home.name:
                     nbytes = planned.problem.bytes_per_bank(own, placement) * self.machine.banks(self.machine.home)
@@ -153,15 +155,15 @@ def stakes_in(module: Module, machine: Machine, options: Options, tune: bool) ->
     A model that is not tuned is wanted soon. Its launches' filling and draining then count as part of its time.
     """
     is_hurried = not tune and any(launch.labels for launch in module.launches)
-    fixed = is_hurried * _OVERHEADS_OF_A_LAUNCH * (machine.header.start_cycles + machine.header.gap_cycles)
+    fixed = _OVERHEADS_OF_A_LAUNCH * (machine.header.start_cycles + machine.header.gap_cycles) if is_hurried else 0
     if machine.is_native or (len(module.launches) < _MANY_LAUNCHES and not fixed):
         return [0.0] * len(module.launches)
-    least = {kernel: _bound(kernel, machine, options).cycles + fixed for kernel in {x.kernel for x in module.launches}}
+    counts = Counter(launch.kernel for launch in module.launches)
+    least = {kernel: _bound(kernel, machine, options).cycles + fixed for kernel in counts}
     totals: defaultdict[str, float] = defaultdict(float)
     for launch in module.launches:
-        totals[launch.entry] += least[launch.kernel] * launch.is_made_at({})
-    # A short entry is called along with the others.
-    usual, counts = statistics.median(totals.values()), Counter(launch.kernel for launch in module.launches)
+        totals[launch.entry] += least[launch.kernel] if launch.is_made_at({}) else 0
+    usual = statistics.median(totals.values())  # A short entry is called along with the others.
     shares = (max(totals[launch.entry], usual, 1) / counts[launch.kernel] for launch in module.launches)
     return [2.0 ** math.floor(math.log2(share)) for share in shares]
 
@@ -190,20 +192,25 @@ def streamed_weights(
     module: Module, machine: Machine, options: Options, seen: Sequence[Mapping[str, Storage]]
 ) -> set[str]:
     """The large weights that every launch reads in plain tiles of one shape. `seen` has each launch's storage."""
-    usual: defaultdict[str, set[object]] = defaultdict(set)
+    shapes: defaultdict[str, set[object]] = defaultdict(set)
+    unsuited = set()
     problems: dict[object, Problem] = {}
     for launch, storage in zip(module.launches, seen, strict=True):
         key = launch.kernel, tuple(storage.items())
         problem = problems.setdefault(key, Problem(launch.kernel, machine, options, given_storage=storage))
         for named in problem.accesses.values():
             own = named.access.tensor
-            is_plain = problem.transfers.are_walked and problem.transfers.is_plain(named.access, named.is_store)
-            usual[launch.bound[own]].add(problem.padded_shape(own) if is_plain and named.loops else None)
-    weights = module.having(Role.WEIGHT)
+            if (
+                named.loops
+                and problem.transfers.are_walked
+                and problem.transfers.is_plain(named.access, named.is_store)
+            ):
+                shapes[launch.bound[own]].add(problem.padded_shape(own))
+            else:
+                unsuited.add(launch.bound[own])
     least = _STREAMED_TILES * machine.banks(machine.home) * math.prod(machine.tile)
-    return {
-        name for name, x in weights.items() if x.size >= least and len(usual[name]) == 1 and None not in usual[name]
-    }
+    large = {name for name, tensor in module.having(Role.WEIGHT).items() if tensor.size >= least}
+    return {name for name in large - unsuited if len(shapes[name]) == 1}
 
 
 def plan_memory(module: Module, storage: Mapping[str, Storage], resident: Mapping[str, int]) -> MemoryPlan:

@@ -21,6 +21,7 @@ from meshfold.ir.module import Module, Role, Variable
 from meshfold.ir.tile import Kernel, SignatureAttr
 from meshfold.machine.machine import Machine
 from meshfold.plan.native import PANEL_VECTORS
+from meshfold.plan.tiling import ceil_div
 from meshfold.search.narrowing import Uses, uses_in
 from meshfold.support.slabs import adjacent_bytes
 
@@ -30,12 +31,13 @@ Shape = tuple[int, ...]
 def in_panels(module: Module, machine: Machine) -> Module:
     width, uses = PANEL_VECTORS * machine.vector.lanes, uses_in(module)
     returned = {view.name for entry in (module, *map(module.entry, module.entries)) for view in entry.results}
-    variables = {
-        name: _laid_out(module.variables[name], matrix, width)
-        for name in module.having(Role.WEIGHT)
-        if name not in returned and (matrix := _streamed_matrix(uses[name], width))
-    }
-    rewritten, launches = cache(lambda kernel, shapes: _reading_panels(kernel, dict(shapes))), []
+    variables = {}
+    for name in module.having(Role.WEIGHT):
+        matrix = None if name in returned else _streamed_matrix(uses[name], width)
+        if matrix:
+            variables[name] = _laid_out(module.variables[name], matrix, width)
+    rewritten = cache(lambda kernel, shapes: _reading_panels(kernel, dict(shapes)))  # Like launches keep one kernel.
+    launches = []
     for launch in module.launches:
         shapes = tuple((own, variables[name].tensor.shape) for own, name in launch.bound.items() if name in variables)
         launches.append(replace(launch, kernel=rewritten(launch.kernel, shapes)) if shapes else launch)
@@ -73,7 +75,7 @@ class _Panels:
     def __call__(self) -> Array:
         values = np.asarray(self.source()).reshape(self.matrix)
         (rows, columns), width = self.matrix, self.width
-        shape, whole = (-(-columns // width), rows, width), columns // width
+        shape, whole = (ceil_div(columns, width), rows, width), columns // width
         panels = np.ndarray(shape, values.dtype, adjacent_bytes(math.prod(shape) * values.itemsize))
         panels[:whole] = values[:, : whole * width].reshape(rows, whole, width).swapaxes(0, 1)
         panels[whole:, :, : columns % width] = values[:, whole * width :]
@@ -82,7 +84,7 @@ class _Panels:
 
 def _laid_out(variable: Variable, matrix: Shape, width: int) -> Variable:
     rows, columns = matrix
-    tensor = Tensor((-(-columns // width), rows, width), variable.tensor.dtype)
+    tensor = Tensor((ceil_div(columns, width), rows, width), variable.tensor.dtype)
     return replace(variable, tensor=tensor, value=variable.value and _Panels(variable.value, matrix, width))
 
 

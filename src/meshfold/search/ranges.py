@@ -15,9 +15,10 @@ from meshfold.ir.lengths import dims_of
 from meshfold.ir.module import Launch, Module
 from meshfold.ir.ranges import simplify
 from meshfold.machine.machine import Machine
+from meshfold.plan.tiling import ceil_div, round_up
 
 _HALVINGS = 3
-"""The last range then takes in a tenth of the maximum."""
+"""The last range then takes in an eighth of the maximum."""
 _SHORTEST = 32
 """A tile's rows. Shorter lengths take as long."""
 _NATIVE_RATIO = 16
@@ -43,7 +44,7 @@ def in_ranges(module: Module, machine: Machine) -> Module:
 def _ends(longest: int, machine: Machine) -> list[int]:
     """Of each range, the longest first."""
     ratios = [_NATIVE_RATIO] if machine.is_native else [2 ** (halving + 1) for halving in range(_HALVINGS)]
-    ends = {-(-longest // (ratio * _SHORTEST)) * _SHORTEST for ratio in ratios if longest >= ratio * _SHORTEST // 2}
+    ends = {round_up(ceil_div(longest, ratio), _SHORTEST) for ratio in ratios if longest >= ratio * _SHORTEST // 2}
     if not machine.is_native and longest >= _SHORTEST * _NATIVE_RATIO:
         ends.add(_SHORTEST)
     return [longest, *sorted((end for end in ends if end < longest), reverse=True)]

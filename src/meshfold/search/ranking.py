@@ -3,29 +3,32 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.errors import Error
-from meshfold.plan.legality import check_block, check_level, check_plan
-from meshfold.plan.pins import Pins
+from meshfold.errors import Error, Infeasible
+from meshfold.lowering.pipeline import lower
+from meshfold.plan.legality import check_block, check_level, check_placement, check_plan
 from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Placement, Plan
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Tiling, round_up
 from meshfold.search.blocks import block_choices
 from meshfold.search.cost import Cost, Model
-from meshfold.search.placements import Boundary, by_banks, suited
+from meshfold.search.paging import suited
+from meshfold.search.placements import Boundary, by_banks
 from meshfold.search.space import Space
-from meshfold.search.work import estimate_work
+
+_LEAST_GAIN = 0.998
+"""A climb ends at gains that are well within the model's own error."""
 
 Estimator = Callable[[Tiling, Mapping[str, Placement | None]], Cost]
 """Prices one batch of blocks in any family that spreads the axes alike."""
 
-
-def _pipelined(first: Tiling) -> Estimator:
-    return Model(estimate_work(first))
+Steps = Callable[[Plan], Iterable[Plan]]
+"""The families that a climb may go to from one."""
 
 
 class Batch(NamedTuple):
@@ -53,45 +56,69 @@ class Candidate:
         return self.choices[0].cycles
 
 
+class _NearMiss(NamedTuple):
+    fullness: float
+    family: Plan
+    sizes: dict[str, int]
+
+
 class Ranking:
     def __init__(
-        self,
-        space: Space,
-        pins: Pins,
-        boundary: Boundary,
-        model: Callable[[Tiling], Estimator] = _pipelined,
-        blocks_kept: int = 3,
+        self, space: Space, boundary: Boundary, model: Callable[[Tiling], Estimator] = Model, blocks_kept: int = 3
     ) -> None:
+        self.space, self.problem, self.pins, self.boundary = space, space.problem, space.pins, boundary
         self.model, self.blocks_kept = model, blocks_kept
-        self.space, self.problem, self.pins, self.boundary = space, space.problem, pins, boundary
-        self.refusal: Error | None = None
-        self.tightest: tuple[float, Plan, dict[str, int]] | None = None
-        """The fullness, family and blocks that came nearest to fitting."""
+        self._refusal: Error | None = None
+        """Of the first family that was not legal."""
+        self._tightest: _NearMiss | None = None
+        """Of all that did not fit, what came nearest."""
         self._judged: dict[str, Candidate | None] = {}
         self._batches: dict[object, list[Batch]] = {}
 
     def best(self, families: Iterable[Plan]) -> list[Candidate]:
+        """Those that are legal and fit, with the pins imposed, best first."""
         judged = {}
         for family in map(self.pins.impose, families):
-            if (key := repr(family)) not in self._judged:
+            key = repr(family)
+            if key not in self._judged:
                 try:
                     self._judged[key] = self._judge(family)
                 except Error as error:
-                    self._judged[key], self.refusal = None, self.refusal or error
+                    self._judged[key] = None
+                    self._refusal = self._refusal or error
             judged[key] = self._judged[key]
-        return sorted((found for found in judged.values() if found), key=lambda found: found.cycles)
+        return sorted(filter(None, judged.values()), key=lambda candidate: candidate.cycles)
+
+    def climb(self, start: Candidate, steps: Steps) -> Candidate:
+        """Takes the best step, for as long as one gains."""
+        best = start
+        while True:
+            rivals = self.best(steps(best.family))
+            if not rivals or rivals[0].cycles >= best.cycles * _LEAST_GAIN:
+                return best
+            best = rivals[0]
+
+    def why_none(self) -> Error:
+        """The refusal to give if no family has been of use. The lowering says best what does not fit."""
+        problem = self.problem
+        if self._tightest:
+            try:
+                lower(problem, self.plan(self._tightest.family, self._tightest.sizes))
+            except Infeasible as error:
+                return Infeasible(f"no plan fits. Even with the smallest blocks allowed, {error}")
+        return self._refusal or Infeasible(f"no plan of {problem.kernel.title.data} fits {problem.machine.name}.")
 
     def plan(self, family: Plan, blocks: Mapping[str, int]) -> Plan:
         levels = {
             name: replace(level, blocks={axis: int(size) for axis, size in level.blocks.items()})
             for name, level in self._levels(family, blocks).items()
         }
-        tiling, pinned = Tiling(self.problem, levels), self.pins.impose
+        tiling = Tiling(self.problem, levels)
         tensors = {name: at or suited(tiling, name) for name, at in self._placements(family).items()}
         for name, level in levels.items():
             moves = {key: _trimmed(tiling, self.problem.accesses[key], name) for key in level.moves}
             levels[name] = replace(level, moves=moves)
-        return pinned(replace(family, levels=levels, tensors=tensors))
+        return self.pins.impose(replace(family, levels=levels, tensors=tensors))
 
     def costs(
         self, family: Plan, placements: Mapping[str, Placement | None]
@@ -119,8 +146,8 @@ class Ranking:
                 even_choices.append(Blocks(float(even_cycles[best_even]), _sizes_at(blocks, best_even)))
 
             least_fullness = float(fullness.min())
-            if least_fullness > 1 and (not self.tightest or least_fullness < self.tightest[0]):
-                self.tightest = least_fullness, family, _sizes_at(blocks, fullness.argmin())
+            if least_fullness > 1 and (not self._tightest or least_fullness < self._tightest.fullness):
+                self._tightest = _NearMiss(least_fullness, family, _sizes_at(blocks, fullness.argmin()))
         fitting = sorted((each for each in choices if math.isfinite(each.cycles)), key=lambda each: each.cycles)
         check_plan(self.problem, replace(family, levels=self._levels(family, (fitting or choices)[0].sizes)))
         if not fitting:
@@ -148,30 +175,35 @@ class Ranking:
 
     def _levels(self, family: Plan, blocks: Mapping[str, Count]) -> dict[str, LevelPlan]:
         """From the cores outward, each level's block is so many waves of the level within."""
-        problem, levels = self.problem, dict[str, LevelPlan]()
-        inner: LevelPlan | None = None
-        for name in reversed(problem.levels):
-            level, sizes = family.levels[name], dict(blocks)
-            for axis in problem.axes if inner else ():
-                assert inner
-                whole = problem.extents[axis]
-                waves = round_up(inner.blocks[axis], problem.granules[axis]) * inner.spread(axis) * level.blocks[axis]
-                own = np.minimum(waves, whole) if name in problem.machine.staged else whole
-                sizes[axis] = self.pins.get("levels", name, "blocks", axis) or (own if np.ndim(own) else int(own))
-            levels[name] = inner = replace(level, blocks=sizes)
+        problem, leaf = self.problem, self.problem.machine.leaf
+        levels = {leaf: replace(family.levels[leaf], blocks=dict(blocks))}
+        for inner, name in pairwise(reversed(problem.levels)):
+            sizes = {axis: self._outer_block(family, name, levels[inner], axis) for axis in problem.axes}
+            levels[name] = replace(family.levels[name], blocks=sizes)
         return {name: levels[name] for name in problem.levels}
 
+    def _outer_block(self, family: Plan, level: str, inner: LevelPlan, axis: str) -> Count:
+        """A level with no memory for blocks to pass through takes its share whole."""
+        problem = self.problem
+        if pinned := self.pins.get("levels", level, "blocks", axis):
+            return pinned
+        if level not in problem.machine.staged:
+            return problem.extents[axis]
+        wave = round_up(inner.blocks[axis], problem.granules[axis]) * inner.spread(axis)
+        size = np.minimum(wave * family.levels[level].blocks[axis], problem.extents[axis])
+        return size if np.ndim(size) else int(size)
+
     def _placements(self, family: Plan) -> dict[str, Placement | None]:
-        spread = {axis: math.prod(level.spread(axis) for level in family.levels.values()) for axis in self.problem.axes}
-        placements = self.boundary.placements(self.problem, spread)
-        for tensor in placements:
-            if placements[tensor] is None and (leaf := family.levels[self.problem.machine.leaf]).at:
-                placements[tensor] = by_banks(self.problem, tensor, self.space.shares(self.problem.extents, leaf))
-            given = {
-                key: value for key in ("memory", "page", "pitch") if (value := self.pins.get("tensors", tensor, key))
-            }
-            if given:
-                placements[tensor] = replace(placements[tensor] or family.tensors[tensor], **given)
+        problem, leaf = self.problem, family.levels[self.problem.machine.leaf]
+        spread = {axis: math.prod(level.spread(axis) for level in family.levels.values()) for axis in problem.axes}
+        placements = self.boundary.placements(problem, spread)
+        for tensor, placement in placements.items():
+            if placement is None and leaf.at:
+                placement = by_banks(problem, tensor, self.space.shares(problem.extents, leaf))
+            if tensor in self.pins.placements:
+                placement = self.pins.placed(tensor, placement)
+                check_placement(problem, tensor, placement)
+            placements[tensor] = placement
         return placements
 
 
@@ -200,6 +232,6 @@ def _trimmed(tiling: Tiling, access: NamedAccess, level: str) -> Move:
     """Without what can have no effect, so that plans that run alike are equal."""
     move = tiling.levels[level].moves[access.name]
     most = int(tiling.trips(tiling.residency(access, level).loops)) * len(access.sites)
-    fetcher = "first" if move.share == ("separate",) else move.fetcher
+    fetcher = move.fetcher if move.is_shared else "first"
     ahead, behind = move.ahead and most > 1, move.behind and most > 1
     return replace(move, depth=min(move.depth, most), ahead=ahead, behind=behind, fetcher=fetcher)

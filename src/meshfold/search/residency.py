@@ -24,6 +24,7 @@ _FIRST_SHARE = 0.8
 """Of the memory, for tensors at the start. Buffers need the rest."""
 
 _WAYS_FOR_A_GROUP = 4
+"""Of sharding, those that suit most of its tensors."""
 
 _LEAST_GAIN = 0.002
 """Of the time of the launches that a move touches. Each new place may cost a search."""
@@ -46,8 +47,13 @@ class _Launches(NamedTuple):
     estimate: Estimate
     own: tuple[tuple[str, _Class], ...]
     outlasting: tuple[_Class, ...]
+    """Other launches' tensors, which take room meanwhile."""
     fixed: tuple[tuple[str, Placement], ...]
     fixed_bytes: int
+
+    @property
+    def classes(self) -> tuple[_Class, ...]:
+        return *self.outlasting, *(each for _, each in self.own)
 
 
 Places = Mapping[_Class, Placement | None]
@@ -108,28 +114,32 @@ class _Residency:
         while crowded := self._overflowing(places, self.room * _FIRST_SHARE):
             places = {**places, crowded: None}
 
-        groups: defaultdict[object, list[_Class]] = defaultdict(list)
-        for each in sorted(classes, key=lambda each: -_size(each, _interleaved(each))):
-            estimate, own = each.uses[0]
-            groups[estimate.problem.tensors[own].shape[:-1]].append(each)
-        ways: dict[_Class, tuple[int, ...]] = {}
-        for group in groups.values():
-            firsts = (each.uses[0] for each in group if _interleaved(each).format == "tiles" or each is group[0])
-            liked = Counter(across for estimate, own in firsts for across in estimate.ways_to_shard(own))
-            ways |= dict.fromkeys(group, tuple(across for across, _ in liked.most_common(_WAYS_FOR_A_GROUP)))
+        groups = _by_rows(classes)
+        ways = list(map(_ways_to_shard, groups))
+        for group, its_ways in zip(groups, ways, strict=True):
             resident = [each for each in group if places[each]]
-            places = self._best(places, ({x: _sharded(x, across) for x in resident} for across in ways[group[0]]))
+            places = self._best(places, ({each: _sharded(each, across) for each in resident} for across in its_ways))
 
-        total = self._cycles(places, self.counts)
-        for each in (each for group in groups.values() for each in group):
-            is_worth_it = self._cycles(places, self._touching([each])) > _WORTH_MOVING * min(total, NEVER)
-            options = [_interleaved(each), *(_sharded(each, across) for across in ways[each] if is_worth_it)]
-            if is_worth_it or not places[each]:
-                places = self._best(places, ({each: at} for at in [*options, *[None] * (not each.is_forced)]))
+        total = min(self._cycles(places, self.counts), NEVER)
+        for group, its_ways in zip(groups, ways, strict=True):
+            for each in group:
+                places = self._moved_alone(places, each, its_ways, total)
 
         while crowded := self._crowding(places):
             places = {**places, crowded: None}
         return {name: at for name, each in self.classes.items() if (at := places[each])}
+
+    def _moved_alone(self, places: Places, tensors: _Class, ways: Sequence[int], total: float) -> Places:
+        """Tensors that matter little to the `total` time are tried only if they are off chip, and only interleaved."""
+        matters = self._cycles(places, self._touching([tensors])) > _WORTH_MOVING * total
+        if places[tensors] and not matters:
+            return places
+        options: list[Placement | None] = [_interleaved(tensors)]
+        if matters:
+            options += [_sharded(tensors, across) for across in ways]
+        if not tensors.is_forced:
+            options.append(None)
+        return self._best(places, ({tensors: at} for at in options))
 
     def _best(self, places: Places, moves: Iterable[Places]) -> Places:
         for move in moves:
@@ -139,7 +149,7 @@ class _Residency:
         return places
 
     def _touching(self, classes: Collection[_Class]) -> list[_Launches]:
-        return [kind for kind in self.counts if any(x in classes for x in (*dict(kind.own).values(), *kind.outlasting))]
+        return [kind for kind in self.counts if any(each in classes for each in kind.classes)]
 
     def _cycles(self, places: Places, kinds: Iterable[_Launches]) -> float:
         return sum(self.counts[kind] * self._cycles_of(kind, places) for kind in kinds)
@@ -159,8 +169,8 @@ class _Residency:
     def _overflowing(self, places: Places, room: float) -> _Class | None:
         """A class to move out, if the tensors that live together take more than `room`."""
         for kind in self.counts:
-            own = sum(_size(each, places[each]) for _, each in kind.own)
-            if own + self._foreign_bytes(kind, places) > room and (largest := _largest(kind, places)):
+            largest = _largest(kind, places) if _bytes_in_use(kind, places) > room else None
+            if largest:
                 return largest
         return None
 
@@ -168,15 +178,36 @@ class _Residency:
         """The same if a launch does not fit, with the gaps that the arena leaves between tensors."""
         depths = self._arena(places).depths
         for kind, depth in dict.fromkeys((kind, depths[number]) for number, kind in enumerate(self.kinds)):
-            gaps = depth - self._foreign_bytes(kind, places) - sum(_size(each, places[each]) for _, each in kind.own)
-            if self._cycles_of(kind, places, gaps) >= NEVER and (largest := _largest(kind, places)):
+            gaps = depth - _bytes_in_use(kind, places)
+            largest = _largest(kind, places) if self._cycles_of(kind, places, gaps) >= NEVER else None
+            if largest:
                 return largest
         return None
 
 
+def _by_rows(classes: Iterable[_Class]) -> list[list[_Class]]:
+    """Groups whose tensors have equally many rows, the largest first."""
+    groups: defaultdict[object, list[_Class]] = defaultdict(list)
+    for each in sorted(classes, key=lambda each: -_size(each, _interleaved(each))):
+        estimate, own = each.uses[0]
+        groups[estimate.problem.tensors[own].shape[:-1]].append(each)
+    return list(groups.values())
+
+
+def _ways_to_shard(group: Sequence[_Class]) -> list[int]:
+    """Counts of shards across. What lies in rows is never cut across, so it has a say only if it is the largest."""
+    voters = (each.uses[0] for each in group if _interleaved(each).format == "tiles" or each is group[0])
+    votes = Counter(across for estimate, own in voters for across in estimate.ways_to_shard(own))
+    return [across for across, _ in votes.most_common(_WAYS_FOR_A_GROUP)]
+
+
+def _bytes_in_use(kind: _Launches, places: Places) -> int:
+    return kind.fixed_bytes + sum(_size(each, places[each]) for each in kind.classes)
+
+
 def _largest(kind: _Launches, places: Places) -> _Class | None:
-    """Of those on chip that may leave. One that only outlasts the launch goes before one of its own."""
-    movable = [each for each in (*kind.outlasting, *dict(kind.own).values()) if places[each] and not each.is_forced]
+    """Of those on chip that may leave. Among equals, one that only outlasts the launch goes first."""
+    movable = [each for each in kind.classes if places[each] and not each.is_forced]
     return max(movable, key=lambda each: _size(each, places[each]), default=None)
 
 

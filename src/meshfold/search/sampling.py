@@ -1,5 +1,6 @@
 """Compares plans that are too long to simulate many of, by simulating their first waves and steps alone."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from meshfold.ir import flow, tile
@@ -22,14 +23,17 @@ def sampled_trace(tiling: Tiling, program: flow.Program) -> Trace | None:
     if tiling.trips(waves) < _WORTH_SAMPLING and not steps:
         return None
     shortest = dict.fromkeys(waves, 1) | dict.fromkeys(steps, _STEPS_SAMPLED)
-    count = 1.0
-    for loop in waves:
-        count *= tiling.cuts[loop].share / tiling.cuts[loop].block
-    count = (count + tiling.trips(waves)) / 2  # A ragged wave computes less, but waits as long.
-    longer = [({loop: 2}, count - 1) for loop in waves[-1:]]
-    longer += [({loop: 2 * _STEPS_SAMPLED}, count * (tiling.cuts[loop].trips / _STEPS_SAMPLED - 1)) for loop in steps]
-    first = run_timing(_cut_short(program, shortest), machine)
-    return _grown(first, [(run_timing(_cut_short(program, shortest | more), machine), n) for more, n in longer])
+    whole_waves = math.prod(tiling.cuts[loop].share / tiling.cuts[loop].block for loop in waves)
+    count = (whole_waves + tiling.trips(waves)) / 2  # A ragged wave computes less, but waits as long.
+
+    def run(more: dict[Loop, int]) -> Trace:
+        return run_timing(_cut_short(program, shortest | more), machine)
+
+    longer = [(run({loop: 2}), count - 1) for loop in waves[-1:]]
+    for loop in steps:
+        further_steps = count * (tiling.cuts[loop].trips / _STEPS_SAMPLED - 1)
+        longer.append((run({loop: 2 * _STEPS_SAMPLED}), further_steps))
+    return _grown(run({}), longer)
 
 
 def _grown(first: Trace, longer: Sequence[tuple[Trace, float]]) -> Trace:

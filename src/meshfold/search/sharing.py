@@ -15,6 +15,7 @@ from meshfold.plan.grid import Grid, Stage
 from meshfold.plan.plan import Fetcher
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Tiling, ceil_div
+from meshfold.search.places import routers_at
 
 _GROUPS_ROUTED = 32
 """A large array repeats its pattern, so its first groups stand for all."""
@@ -85,17 +86,12 @@ def _routes(
     onward = direction_of(network) or (-1 if fetcher == "last" else 1)
     ranks = grid.head(groups[:, :1], stage, stages, fetcher, 0) + onward * np.arange(groups.shape[1])
     members = np.take_along_axis(groups, ranks % groups.shape[1], axis=1)
-    lines = map(np.array, machine.array(grid.level).positions)
-    places = np.stack([line[at] for line, at in zip(lines, _places(grid, members), strict=True)], axis=-1)
+    places = routers_at(machine, grid.level, *grid.place(members.ravel())).reshape(*members.shape, 2)
     receivers = places[:, 1:]
     senders = places[:, :-1] if stage.mode == "forward" else np.broadcast_to(places[:, :1], receivers.shape)
     links = links_of_sets(network, routers, senders, receivers)
     crossings = (links if stage.mode == "forward" else np.minimum(links, 1)).sum(axis=0)
     typical = np.mean if stage.mode == "forward" else np.max
-    there, back = (hops_between(network, routers, *ends) for ends in ((senders, receivers), (receivers, senders)))
+    there = hops_between(network, routers, senders, receivers)
+    back = hops_between(network, routers, receivers, senders)
     return _Routes(crossings, float(crossings.max()), float(typical(there)), float(typical(back)))
-
-
-def _places(grid: Grid, members: Array) -> tuple[Array, Array]:
-    x, y = grid.place(members.ravel())
-    return x.reshape(members.shape), y.reshape(members.shape)

@@ -47,11 +47,12 @@ class _Schedule:
     def choose(self, number: int) -> None:
         hosts = (host for host in range(max(number - _REACH, 0), number) if not self._obstacle(number, host))
         gains = {host: self._gain(number, host) for host in hosts}
-        if gains and gains[best := max(gains, key=gains.__getitem__)] > 0:
-            self._join(number, best)
+        if any(gain > 0 for gain in gains.values()):
+            self._join(number, max(gains, key=gains.__getitem__))
 
     def insist(self, number: int, host: int) -> None:
-        if host >= 0 and (start := self.starts[host]) != host:
+        start = self.starts[host] if host >= 0 else host
+        if start != host:
             raise Error(
                 f"launches.{number}.beside is {number - host}, but launch {host} itself starts with launch {start}. "
                 f"Set it to {number - start}."
@@ -61,15 +62,20 @@ class _Schedule:
         self._join(number, host)
 
     def launches(self) -> list[PlannedLaunch]:
-        launches, known = list(self.alone), dict[object, PlannedLaunch]()
-        for host, numbers in ((host, numbers) for host, numbers in self.groups.items() if len(numbers) > 1):
-            if not (group := self._group(numbers)):
+        launches = list(self.alone)
+        known: dict[object, PlannedLaunch] = {}  # Like groups have the very same members, which are timed once.
+        for host, numbers in self.groups.items():
+            if len(numbers) == 1:
+                continue
+            group = self._group(numbers)
+            if not group:
                 raise Error(
                     f"launches {' and '.join(map(str, numbers))} cannot each have cores of their own, with no "
                     f"multicast and one mover that waits. Set launches.{numbers[-1]}.beside to 0."
                 )
             for number, member in zip(numbers, group.members, strict=True):
-                if (key := (id(member), number - host)) not in known:
+                key = id(member), number - host
+                if key not in known:
                     timed = timed_again(replace(member, plan=replace(member.plan, beside=number - host)))
                     known[key] = replace(timed, together=math.ceil(group.cycles) if number == host else 0)
                 launches[number] = known[key]
@@ -80,6 +86,7 @@ class _Schedule:
         self.starts[number] = host
 
     def _obstacle(self, number: int, host: int) -> str:
+        """Why a launch cannot start with an earlier one, if it cannot."""
         launches, machine = self.module.launches, self.alone[number].problem.machine
         if not machine.has_packer or len(machine.names) > 2 or self.module.is_hosted:
             return "that is for one chip of cores with packers, and for launches with no host code between them"
@@ -88,23 +95,30 @@ class _Schedule:
         is_conditional = any(launch.when != TRUE for launch in launches[host : number + 1])
         if is_conditional or launches[host].kernel.dims or launches[number].kernel.dims:
             return "they depend on run-time lengths"
-        if (last := max(self.module.awaited_by(launches[number]), default=-1)) >= host:
+        last = max(self.module.awaited_by(launches[number]), default=-1)
+        if last >= host:
             return f"it must wait for the collective after launch {last}"
-        for other in (other for other in range(host, number) if self.starts[other] >= host):
-            if not _can_overlap(launches[other], launches[number], can_wait=self.starts[other] == host):
+        for other in range(host, number):
+            start = self.starts[other]
+            if start >= host and not _can_overlap(launches[other], launches[number], can_wait=start == host):
                 return f"it must wait for launch {other} to end"
         return ""
 
     def _gain(self, number: int, host: int) -> float:
-        numbers, own, before = [*self.groups[host], number], self.alone[number], self._group(self.groups[host])
-        assert before
-        handovers, apart = self._handovers(numbers), before.cycles + own.trace.cycles
-        if any(each.reader == len(numbers) - 1 for each in handovers) and own.trace.loads["dram"] < _STREAMING:
+        """The cycles that are saved if a launch joins the host's group. It is 0 if they are too few to count on."""
+        numbers, own = [*self.groups[host], number], self.alone[number]
+        before = self._group(self.groups[host])
+        assert before  # Each member joined only because the group with it could be arranged.
+        handovers = self._handovers(numbers)
+        must_wait = any(each.reader == len(numbers) - 1 for each in handovers)
+        if must_wait and own.trace.loads["dram"] < _STREAMING:
             return 0
+        apart = before.cycles + own.trace.cycles
         if least_cycles([self.alone[each] for each in numbers], handovers) > apart * _WORTH_TRYING:
             return 0
-        after, apart = self._group(numbers), apart + own.problem.machine.header.gap_cycles
-        return apart - after.cycles if after and after.cycles < apart * _WORTH_DOING else 0
+        after = self._group(numbers)
+        with_gap = apart + own.problem.machine.header.gap_cycles
+        return with_gap - after.cycles if after and after.cycles < with_gap * _WORTH_DOING else 0
 
     def _handovers(self, numbers: Sequence[int]) -> tuple[Handover, ...]:
         launches = [self.module.launches[number] for number in numbers]
@@ -121,10 +135,15 @@ class _Schedule:
         members, handovers = [self.alone[number] for number in numbers], self._handovers(numbers)
         if len(members) == 1:
             return Group(members, members[0].trace.cycles)
-        programs = tuple((id(x.program), *(table.tobytes() for table in x.problem.integers.values())) for x in members)
-        if (programs, handovers) not in self._tried:
-            self._tried[programs, handovers] = arranged(members, handovers)
-        return self._tried[programs, handovers]
+        key = tuple(map(_identity, members)), handovers
+        if key not in self._tried:
+            self._tried[key] = arranged(members, handovers)
+        return self._tried[key]
+
+
+def _identity(launch: PlannedLaunch) -> object:
+    """Equal for launches that run alike: the very same Program, on the same tables."""
+    return id(launch.program), *(table.tobytes() for table in launch.problem.integers.values())
 
 
 def _can_overlap(earlier: Launch, later: Launch, can_wait: bool) -> bool:

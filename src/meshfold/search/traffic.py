@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +12,12 @@ from meshfold.ir.flow import Buffer
 from meshfold.ir.storage import ROWS
 from meshfold.ir.walks import TileWalk
 from meshfold.lowering.read_ahead import keeps_two_in_flight
-from meshfold.machine.machine import Machine
-from meshfold.machine.routes import link_loads, links_between
-from meshfold.plan.grid import Grid, Stage
 from meshfold.plan.pages import lies_in_place, tiles_together
-from meshfold.plan.plan import Fetcher, Move, Placement
+from meshfold.plan.plan import Move, Placement
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Count, Loop, Residency, Tiling, ceil_div
-from meshfold.search.shards import fetching, is_in_slabs, is_sharded
+from meshfold.search.patterns import Pattern, interleaved_pattern, owners_pattern, slab_pattern
+from meshfold.search.shards import is_in_slabs, is_sharded
 from meshfold.search.sharing import Sharing, estimate_sharing
 from meshfold.search.work import passes, visited_share
 from meshfold.simulator.walking import joins_strips, price_walk, requests_for_piece
@@ -68,29 +65,27 @@ class Traffic:
         return self.latency + np.maximum(self.at_port, np.maximum(self.at_banks, self.on_links))
 
 
-class _Pattern(NamedTuple):
-    fetchers: int
-    """How many instances fetch at once."""
-    loads: Array
-    """Each network's links' shares of their bytes."""
-    hops: float
-    """Of a round trip."""
+class _Requests(NamedTuple):
+    """What one block asks of the memory that it comes from or goes to."""
+
+    count: Count
+    nbytes: Count
+    banks: Count
+    """Those that all instances' blocks fall on at one step."""
+    walking: Count = 0.0
+    """Cycles of the mover's own processor."""
 
 
 def estimate_traffic(
     tiling: Tiling, access: NamedAccess, level: str, placement: Placement | None, is_overwritten: bool
 ) -> Traffic:
     """`placement` is None if the pages will be chosen to suit the blocks. An overwritten block needs its own copy."""
-    problem, machine = tiling.problem, tiling.problem.machine
-    move, stages = tiling.levels[level].moves[access.name], tiling.stages(access, level)
+    problem, machine, plan = tiling.problem, tiling.problem.machine, tiling.levels[level]
+    move = plan.moves[access.name]
     network_index = machine.network_index(level, move.mover)
     network, mover = machine.network(level, network_index), machine.levels[level].movers[move.mover]
     shape = tiling.shape(access.access.layout, level)
-    lanes, storage = (
-        problem.transfers.lanes(access.access, access.is_store),
-        problem.transfers.storage[access.access.tensor],
-    )
-    slot_bytes, nbytes = (math.prod(shape) * dtype.bytes_per_element for dtype in (lanes.dtype, storage.dtype))
+    slot_bytes = math.prod(shape) * problem.transfers.lanes(access.access, access.is_store).dtype.bytes_per_element
     residency = tiling.residency(access, level)
     count, blocks, slots = repeats(tiling, access, residency)
 
@@ -103,41 +98,31 @@ def estimate_traffic(
         source = machine.staged[machine.staged.index(level) - 1]
         banks = len(machine.memory(source).banks)
     memory = machine.memory(source)
-    packets = ceil_div(nbytes, network.packet_bytes)
-    banks_reached: Count = banks
-    if placement and is_outermost:
-        packets, banks_reached = _pages(tiling, access, level, placement, shape, packets, banks)
-    walking = 0.0
-    if problem.transfers.are_walked and not problem.transfers.is_plain(access.access, access.is_store):
-        packets, nbytes, walking = _usual_walking(tiling, access, level, shape, placement)
-        banks_reached = np.minimum(banks, packets * tiling.levels[level].used)
-    wire_bytes = nbytes + packets * network.header_bytes
-    serving = np.maximum(nbytes / memory.rate + packets * memory.access_cycles, packets * memory.request_cycles)
-    is_slabbed = is_outermost and _has_own_slab(tiling, access, level, placement)
-    if is_slabbed:
-        spread = tiling.levels[level].spread(access.access.layout[-1])
-        banks_reached = spread / ceil_div(spread, banks)
+    requests, nbytes, banks_reached, walking = _requests(tiling, access, level, shape, placement, banks)
+    wire_bytes = nbytes + requests * network.header_bytes
+    serving = np.maximum(nbytes / memory.rate + requests * memory.access_cycles, requests * memory.request_cycles)
 
     # Who moves it, and over which links.
-    fetchers, loads, hops = _pattern_of(tiling, access, level, source, is_slabbed)
-    tensor, plan = access.access.tensor, tiling.levels[level]
-    has_large_pages = is_sharded(problem, tensor, placement) or is_in_slabs(problem, tensor, placement)
-    if placement and has_large_pages and not (is_slabbed or access.access.tables or plan.swap_from):
-        routing = tuple(stages), move.fetcher, network_index, plan.deal == "blocked"
-        found = fetching(problem, access.name, placement, tiling.grids[level], *routing)
-        loads, hops, banks_reached = np.zeros_like(loads), found.hops, found.owners
-        loads[network_index] = found.loads
+    is_slabbed = is_outermost and _has_own_slab(tiling, access, level, placement)
+    fetchers, loads, hops, owners = _pattern(tiling, access, level, source, placement, is_slabbed)
+    if is_slabbed:
+        slabs = plan.spread(access.access.layout[-1])
+        banks_reached = slabs / ceil_div(slabs, banks)
+    elif owners:
+        banks_reached = owners
     levels_between = problem.levels[0 if is_outermost else machine.depth(source) : problem.levels.index(level)]
     arrays = math.prod(tiling.levels[name].used for name in levels_between)
     rate = min(network.bytes_per_cycle, machine.port_rate(level))
     busiest_load = max(float(loads.max()), 1e-9)
     locality = _locality(tiling, access, level, banks) if placement is None and is_outermost else 1.0
     contention = 1 + network.loss(is_reply=not access.is_store) * (fetchers > 1 and not is_slabbed)
-    issuing = packets * (mover.address_cycles + (mover.write_cycles if access.is_store else mover.read_cycles))
-    issuing = issuing + walking
+
+    # What it takes of the mover.
+    each_request = mover.address_cycles + (mover.write_cycles if access.is_store else mover.read_cycles)
+    issuing = requests * each_request + walking
     latency = memory.latency_cycles + 2 * network.entry_cycles + hops * network.hop_cycles
     if access.access.combine and problem.transfers.are_walked:  # Each piece is read and written, in a core's turn.
-        issuing = (issuing + 2 * packets * latency) * tiling.grids[level].size(tiling.turn_takers(access, level))
+        issuing = (issuing + 2 * requests * latency) * tiling.grids[level].size(tiling.turn_takers(access, level))
 
     steps_that_move = [loop for loop in tiling.steps(access.loops) if loop.axis in access.access.axes]
     is_copied = np.logical_not(not is_overwritten and lies_in_place(tiling, access, placement))
@@ -165,9 +150,37 @@ def estimate_traffic(
         link_shares=loads / busiest_load,
         sharing=estimate_sharing(tiling, access, level, slot_bytes),
         issuing=issuing * is_copied,
-        is_shared=bool(stages),
+        is_shared=bool(tiling.stages(access, level)),
         overlaps=move.ahead and placement is not None and keeps_two_in_flight(tiling, access, placement),
     )
+
+
+def _requests(
+    tiling: Tiling, access: NamedAccess, level: str, shape: tuple[Count, ...], placement: Placement | None, banks: int
+) -> _Requests:
+    problem, machine, plan = tiling.problem, tiling.problem.machine, tiling.levels[level]
+    if problem.transfers.needs_walking(access.access, access.is_store):
+        count, nbytes, walking = _usual_walking(tiling, access, level, shape, placement)
+        return _Requests(count, nbytes, np.minimum(banks, count * plan.used), walking)
+    network = machine.network(level, machine.network_index(level, plan.moves[access.name].mover))
+    nbytes = math.prod(shape) * problem.transfers.storage[access.access.tensor].dtype.bytes_per_element
+    packets = ceil_div(nbytes, network.packet_bytes)
+    if not placement or level != problem.path(placement)[0]:
+        return _Requests(packets, nbytes, banks)
+    pieces, banks_reached = _pages(tiling, access, level, placement, shape, banks)
+    return _Requests(np.maximum(pieces, packets), nbytes, banks_reached)
+
+
+def _pattern(
+    tiling: Tiling, access: NamedAccess, level: str, source: str, placement: Placement | None, is_slabbed: bool
+) -> Pattern:
+    if is_slabbed:
+        return slab_pattern(tiling, access, level, source)
+    problem, tensor = tiling.problem, access.access.tensor
+    has_large_pages = is_sharded(problem, tensor, placement) or is_in_slabs(problem, tensor, placement)
+    if placement and has_large_pages and not (access.access.tables or tiling.levels[level].swap_from):
+        return owners_pattern(tiling, access, level, source, placement)
+    return interleaved_pattern(tiling, access, level, source)
 
 
 def _has_own_slab(tiling: Tiling, access: NamedAccess, level: str, placement: Placement | None) -> bool:
@@ -232,45 +245,21 @@ def _walking(
     return requests, moved * storage.dtype.bytes_per_element, cycles
 
 
-def _pattern_of(tiling: Tiling, access: NamedAccess, level: str, source: str, is_slabbed: bool) -> _Pattern:
-    machine, plan, grid = tiling.problem.machine, tiling.levels[level], tiling.grids[level]
-    move, groups = plan.moves[access.name], tuple(tiling.stages(access, level))
-    fetcher = move.fetcher
-    if access.is_store:  # Of the cores that split a loop, only the first writes.
-        merged = (axis for axis in tiling.split_axes() if axis not in access.loops)
-        splitting = tuple(dimension for axis in merged for dimension in grid.dimensions_of(axis))
-        groups, fetcher = (Stage("separate", splitting),) if splitting else (), "first"
-    network_index = machine.network_index(level, move.mover)
-    if is_slabbed and not groups:
-        return _slab_pattern(machine, grid, access.access.layout[-1], network_index, access.is_store)
-    working = _working(tiling, access, level)
-    return _pattern(machine, grid, working, plan.swap_from, groups, fetcher, network_index, source, access.is_store)
-
-
-def _working(tiling: Tiling, access: NamedAccess, level: str) -> tuple[tuple[str, int], ...]:
-    """For each of its axes that is spread more ways than it has granules, how many of those ways get any."""
-    problem, plan = tiling.problem, tiling.levels[level]
-    counts = {
-        axis: ceil_div(problem.extents[axis], problem.granules[axis])
-        for axis in problem.axes
-        if axis in access.access.axes
-    }
-    return tuple((axis, count) for axis, count in counts.items() if count < plan.spread(axis))
-
-
 def _locality(tiling: Tiling, access: NamedAccess, level: str, banks: int) -> Count:
     """Pages dealt in step with a line of cores mostly lie in their own line, which halves the busiest link's load."""
     plan, axis = tiling.levels[level], access.access.layout[-1]
-    in_line = (
-        plan.fold and plan.fold[-1].axis == axis and plan.along == tiling.problem.machine.network(level, 0).order[0]
-    )
+    routed_first = tiling.problem.machine.network(level, 0).order[0]
+    in_line = plan.fold and plan.fold[-1].axis == axis and plan.along == routed_first
     if not in_line or plan.spread(axis) % plan.width or banks % plan.width:
         return 1.0
     return np.where((tiling.cuts[Loop(axis, level)].trips == 1) | (not tiling.is_blocked(axis, plan)), 0.5, 1.0)
 
 
 def repeats(tiling: Tiling, access: NamedAccess, residency: Residency) -> tuple[Count, Count, Count]:
-    """How many transfers an access makes, their size in whole blocks, and the slots that it holds."""
+    """How many transfers an access makes, their size in whole blocks, and the slots that it holds.
+
+    A loop that the access does not move with fetches again only if some loop within it has moved on meanwhile.
+    """
     count = blocks = math.prod(visited_share(tiling, axis) for axis in access.loops)
     moves_within: Count = False
     for loop in reversed(residency.loops):
@@ -296,10 +285,9 @@ def _pages(
     level: str,
     placement: Placement,
     shape: tuple[Count, ...],
-    packets: Count,
     banks: int,
 ) -> tuple[Count, Count]:
-    """The requests that one block takes, and the banks that all instances' blocks fall on at one step."""
+    """The contiguous pieces of one block, and the banks that all instances' blocks fall on at one step."""
     *stack, rows, columns = shape
     down, across = ceil_div(rows, placement.page[0]), ceil_div(columns, placement.page[1])
     layout, plan = access.access.layout, tiling.levels[level]
@@ -314,7 +302,8 @@ def _pages(
         spacing = np.gcd(spacing, np.where(pages > 1, pitch, 0))
         if plan.spread(axis) > 1:
             cut = tiling.cuts[Loop(axis, level)]
-            spacing = np.gcd(spacing, ceil_div(cut.share if tiling.is_blocked(axis, plan) else cut.block, edge) * pitch)
+            between_instances = cut.share if tiling.is_blocked(axis, plan) else cut.block
+            spacing = np.gcd(spacing, ceil_div(between_instances, edge) * pitch)
     if math.prod(plan.spread(axis) for axis in layout[:-2]) > 1:
         spacing = np.gcd(spacing, placement.pitch)
     in_use = math.prod(stack) * down * across
@@ -322,59 +311,4 @@ def _pages(
     if tiling.problem.transfers.are_walked and placement.format != ROWS:
         piece = math.prod((*tiling.problem.machine.tile, *tiles_together(tiling, access, placement)))
         in_use = np.maximum(in_use, math.prod(shape) // piece)
-    return np.maximum(in_use, packets), np.minimum(reached, banks)
-
-
-@lru_cache(maxsize=256)
-def _slab_pattern(machine: Machine, grid: Grid, axis: str, index: int, writes: bool) -> _Pattern:
-    level, everyone = grid.level, np.arange(grid.used)
-    network, routers = machine.network(level, index), machine.routers(level)
-    banks, (columns, rows) = machine.bank_positions(machine.home, index), machine.array(level).positions
-    loads, hops = np.zeros((len(machine.levels[machine.home].networks), 4 * math.prod(routers)), np.float32), 0
-    for slab, x, y in zip(grid.rank(everyone, grid.dimensions_of(axis)), *grid.place(everyone), strict=True):
-        ends = (columns[x], rows[y]), banks[slab % len(banks)]
-        there, back = links_between(network, routers, *ends), links_between(network, routers, *ends[::-1])
-        loads[index, there if writes else back] += 1 / grid.used
-        hops += len(there) + len(back)
-    return _Pattern(grid.used, loads, hops / grid.used)
-
-
-@lru_cache(maxsize=4096)
-def _pattern(
-    machine: Machine,
-    grid: Grid,
-    working: tuple[tuple[str, int], ...],
-    swap_from: tuple[int, int] | None,
-    stages: tuple[Stage, ...],
-    fetcher: Fetcher,
-    index: int,
-    source: str,
-    writes: bool,
-) -> _Pattern:
-    level, everyone = grid.level, np.arange(grid.used)
-    has_work = np.ones(grid.used, bool)
-    for axis, count in working:
-        has_work &= grid.rank(everyone, grid.dimensions_of(axis)) < count
-    fetches = has_work.copy()
-    for stage in stages:
-        fetches &= grid.rank(everyone, stage.dimensions) == grid.head(everyone, stage, stages, fetcher, 0)
-    array, outer = machine.array(level), machine.parent(level)
-    x, y = grid.place(everyone[has_work if fetcher in ("turn", "owner") else fetches])
-    count = len(machine.levels[outer].networks)
-    is_swapped = (x >= swap_from[0]) & (y >= swap_from[1]) if swap_from else np.zeros_like(x)
-    chosen = (index + is_swapped) % count
-    loads, hops = np.zeros((count, 4 * math.prod(machine.routers(level))), np.float32), 0.0
-    for number in np.unique(chosen).tolist():
-        network, users = machine.network(level, number), chosen == number
-        near, far = np.zeros((2, *machine.routers(level)))
-        near[np.array(array.positions[0])[x[users]], np.array(array.positions[1])[y[users]]] = 1
-        if source == level:
-            far[np.ix_(*array.positions)] = 1
-        else:
-            ports = machine.bank_positions(outer, number) if source == outer else (array.gateway,)
-            np.add.at(far, tuple(np.array(ports).T), 1)
-        there = link_loads(network, near, far) * users.mean()
-        back = link_loads(network, far, near) * users.mean()
-        loads[number] = there if writes else back
-        hops += float(there.sum() + back.sum())
-    return _Pattern(int(fetches.sum()), loads, hops)
+    return in_use, np.minimum(reached, banks)

@@ -1,6 +1,7 @@
 """The closed-form model of a core's computing, for a batch of candidate blocks."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from weakref import WeakKeyDictionary
@@ -23,6 +24,7 @@ _UNCLIPPED = 0.2
 """The share of a step's work that does not shrink with its block, as that on a softmax's running figures."""
 
 _PRICES: WeakKeyDictionary[Operation, Price] = WeakKeyDictionary()
+"""As expressions of the blocks' sizes, so each operation of a symbolic program is priced once."""
 
 
 @dataclass(frozen=True)
@@ -48,36 +50,45 @@ def passes(tiling: Tiling, loop: Loop, moves_with_it: bool) -> Count:
     return cut.share / cut.block if moves_with_it else cut.trips
 
 
+def passes_over(tiling: Tiling, op: flow.ComputeOp | flow.MaskOp, loops: Iterable[Loop]) -> Count:
+    """How many whole blocks an operation computes within these loops."""
+    axes = {extent.axis for extent in op.span.data}
+    return math.prod(passes(tiling, loop, moves_with_it=loop.axis in axes) for loop in loops)
+
+
 def visited_share(tiling: Tiling, axis: str, is_clipped: bool = False) -> Count:
     """The part of a loop that may end early which the busiest core runs, or waits through."""
     problem, leaf = tiling.problem, tiling.problem.machine.leaf
     if axis not in problem.worst_stops:
         return 1.0
-    stop, ends = problem.worst_stops[axis], {}
-    for other in stop.variables:
-        extent, block = problem.extents[other], tiling.block(other, leaf)
-        if Loop(other, leaf) not in tiling.cuts:
-            ends[other] = extent - 1
-            continue
-        level, cut = tiling.levels[leaf], tiling.cuts[Loop(other, leaf)]
-        lead = (level.spread(other) - 1) * block
-        if tiling.is_blocked(other, level):
-            middle = extent - cut.share / 2
-        elif level.deal == "snake" and not tiling.shares_along(other, leaf):
-            middle = (extent + lead * (cut.trips % 2) / cut.trips) / 2
-        else:
-            middle = (extent + lead) / 2
-        ends[other] = np.minimum(middle + block / 2, extent).astype(np.int64) - 1
+    stop = problem.worst_stops[axis]
+    ends = {other: _usual_last_lane(tiling, other) for other in stop.variables}
     # A last block runs to its own end, which lies past the stop unless the blocks line up.
     overshoot = (tiling.block(axis, leaf) - _common_step(tiling, axis)) / 2 * (_UNCLIPPED if is_clipped else 1)
     return np.clip((stop.evaluate(ends) + overshoot) / problem.extents[axis], 1e-6, 1)
 
 
-def _common_step(tiling: Tiling, axis: str) -> Count:
+def _usual_last_lane(tiling: Tiling, axis: str) -> Count:
+    """Of the blocks along an axis that the core with the latest ones takes, on average."""
     leaf = tiling.problem.machine.leaf
-    return reduce(
-        np.gcd, (tiling.block(each, leaf) for each in (axis, *sorted(tiling.problem.worst_stops[axis].variables)))
-    )
+    extent, block = tiling.problem.extents[axis], tiling.block(axis, leaf)
+    if Loop(axis, leaf) not in tiling.cuts:
+        return extent - 1
+    level, cut = tiling.levels[leaf], tiling.cuts[Loop(axis, leaf)]
+    lead = (level.spread(axis) - 1) * block
+    if tiling.is_blocked(axis, level):
+        middle = extent - cut.share / 2
+    elif level.deal == "snake" and not tiling.shares_along(axis, leaf):  # Each pair of waves cancels the lead.
+        middle = (extent + lead * (cut.trips % 2) / cut.trips) / 2
+    else:
+        middle = (extent + lead) / 2
+    return np.minimum(middle + block / 2, extent).astype(np.int64) - 1
+
+
+def _common_step(tiling: Tiling, axis: str) -> Count:
+    """What the blocks of a loop, and of the axes that set its end, are all multiples of."""
+    axes = axis, *sorted(tiling.problem.worst_stops[axis].variables)
+    return reduce(np.gcd, (tiling.block(each, tiling.problem.machine.leaf) for each in axes))
 
 
 def _masked_steps(tiling: Tiling, axis: str) -> Count:
@@ -89,10 +100,15 @@ def _masked_steps(tiling: Tiling, axis: str) -> Count:
     return 1 + (rise - _common_step(tiling, axis)) / tiling.block(axis, leaf)
 
 
-def estimate_work(tiling: Tiling) -> Work:
+def program_for(tiling: Tiling) -> flow.Program:
+    """The symbolic program of a batch, whose blocks all agree on which loops take a single step."""
     problem = tiling.problem
     single = [axis for axis in problem.loop_axes if np.all(tiling.is_single_step(axis))]
-    return _Estimator(tiling, symbolic_program(problem, single, tiling.split_axes())).work()
+    return symbolic_program(problem, single, tiling.split_axes())
+
+
+def estimate_work(tiling: Tiling) -> Work:
+    return _Estimator(tiling, program_for(tiling)).work()
 
 
 class _Estimator:
@@ -117,33 +133,37 @@ class _Estimator:
         return Work(self.program, own, self.cycles, self.last_step, self.merge, frozenset(self.in_place), self.spent)
 
     def _visit(self, block: Block, loops: tuple[str, ...], share: Count) -> None:
+        """The block lies within the `loops`, and runs at a `share` of their steps."""
         tiling = self.tiling
         for op in block.ops:
             if isinstance(op, flow.ForOp):
                 axis = op.variable.data
                 self._visit(op.block, (*loops, axis), share * visited_share(tiling, axis, axis in self.problem.clipped))
             elif isinstance(op, flow.IfOp):
-                masked = _masked_steps(tiling, "".join(loops[-1:]))
-                self._visit(op.block, loops, np.minimum(share, masked / tiling.trips(tiling.steps(loops[-1:]))))
+                masked = _masked_steps(tiling, loops[-1] if loops else "")
+                steps = tiling.trips(tiling.steps(loops[-1:]))
+                self._visit(op.block, loops, np.minimum(share, masked / steps))
             elif isinstance(op, flow.MergeOp):
                 self.merge += sum(self._price(each) for each in op.walk() if isinstance(each, flow.ComputeOp))
             elif isinstance(op, flow.PadOp):
                 self._pad(op, loops, share)
-            elif isinstance(op, flow.ComputeOp | flow.MaskOp | flow.OverlapOp):
-                price = self._overlap(op) if isinstance(op, flow.OverlapOp) else self._price(op)
-                op = op.groups[1] if isinstance(op, flow.OverlapOp) else op
-                axes = {extent.axis for extent in op.span.data}
-                around = (*tiling.waves(), *tiling.steps(loops))
-                self.spent[op] = price * share * math.prod(passes(tiling, x, x.axis in axes) for x in around)
-                self.cycles = self.cycles + self.spent[op]
-                self.last_step = self.last_step + price
-                written = op.pack.slot.data if isinstance(op, flow.ComputeOp) else op.slot.data
-                store = self.problem.accesses.get(written.buffer)
-                if store and len(loops) > len(store.loops):
-                    self.in_place.add(written.buffer)
+            elif isinstance(op, flow.OverlapOp):
+                self._add(op.groups[1], self._overlap(op), loops, share)
+            elif isinstance(op, flow.ComputeOp | flow.MaskOp):
+                self._add(op, self._price(op), loops, share)
+        if self.problem.machine.interleaves_units:
+            for groups in runs_in(block, self.program):
+                self._interleave(groups)
 
-        for groups in runs_in(block, self.program) if self.problem.machine.interleaves_units else ():
-            self._interleave(groups)
+    def _add(self, op: flow.ComputeOp | flow.MaskOp, price: Count, loops: tuple[str, ...], share: Count) -> None:
+        tiling = self.tiling
+        self.spent[op] = price * share * passes_over(tiling, op, [*tiling.waves(), *tiling.steps(loops)])
+        self.cycles = self.cycles + self.spent[op]
+        self.last_step = self.last_step + price
+        written = op.pack.slot.data if isinstance(op, flow.ComputeOp) else op.slot.data
+        store = self.problem.accesses.get(written.buffer)
+        if store and len(loops) > len(store.loops):
+            self.in_place.add(written.buffer)
 
     def _interleave(self, groups: list[flow.ComputeOp]) -> None:
         """Takes off what `interleave-units` will hide under the products."""
@@ -177,9 +197,8 @@ class _Estimator:
     def _overlap(self, op: flow.OverlapOp) -> Count:
         leader, follower = op.groups
         subblock = self._subblock(follower)
-        columns = (
-            self.tiling.shape(self.buffers[packed_by(leader)].layout, self.leaf)[-1] // self.problem.machine.tile[1]
-        )
+        shape = self.tiling.shape(self.buffers[packed_by(leader)].layout, self.leaf)
+        columns = shape[-1] // self.problem.machine.tile[1]
         subblock["leading width"] = np.minimum(columns, capacity(leader, self.problem) // subblock["height"])
         if op not in _PRICES:
             prices = self.pricing.price_overlap(op, var("height"), (var("leading width"), var("width")))
@@ -205,7 +224,8 @@ class _Estimator:
         if not self.problem.machine.has_packer or len(list(work_in(scope))) == 1:
             return 0.0
         pauses = datapath.setting_cycles + datapath.format_cycles
-        if not self.packing.keys().isdisjoint(op.sources if isinstance(op, flow.ComputeOp) else [packed_by(op)]):
+        read = op.sources if isinstance(op, flow.ComputeOp) else [packed_by(op)]
+        if not self.packing.keys().isdisjoint(read):
             pauses = pauses + datapath.fence_cycles + next(reversed(self.packing.values()))
             self.packing.clear()
         self.packing[packed_by(op)] = tail

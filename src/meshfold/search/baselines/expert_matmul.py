@@ -12,17 +12,22 @@ from meshfold.search.baselines.ttnn_matmul import (
     TILE,
     Config,
     axes_of,
+    by_columns,
+    by_rows,
     default_config,
     divisors,
     fits,
+    in_two_dimensions,
     matmul_plan,
     tiles_of,
 )
 from meshfold.search.placements import slabs
 from meshfold.search.places import beside_banks
 
-_DEPTHS = (2, 4, 8, 16, 32)
-_MINIMAL_SIDES = (1, 2, 4, 8, 16)
+_DEEPEST_STEP = 32
+_DEPTHS_SWEPT, _SIZES_SWEPT = 6, 3
+"""The greatest of each."""
+_MINIMAL_DEPTHS, _MINIMAL_SIDES = (4, 8, 16), (1, 2, 4, 8, 16)
 _MORE_CORES = 1.5
 """The newer selector takes a 1D program only if that gives work to so many times as many cores."""
 
@@ -30,19 +35,21 @@ _MORE_CORES = 1.5
 def matmul_plans(problem: Problem, weights_are_free: bool) -> Iterator[Plan]:
     """All that an expert would sweep."""
     (m, k, n), (x, y) = tiles_of(problem), problem.machine.array(problem.machine.leaf).shape
-    depths = [depth for depth in divisors(k) if depth <= _DEPTHS[-1]][:6]
+    depths = [depth for depth in divisors(k) if depth <= _DEEPEST_STEP][:_DEPTHS_SWEPT]
     configs = [default_config(problem), automatic_config(problem)]
-    shares = [Config("mcast_2d", (ceil_div(m, y), ceil_div(n, x)), (0, 0), 0)]
-    for cores in (x * y, x * y // 2, x * y // 4):
-        shares.append(Config("mcast_1d_in0", (m, ceil_div(n, max(cores, 1))), (0, 0), 0))
-        shares.append(Config("mcast_1d_in1", (ceil_div(m, max(cores, 1)), n), (0, 0), 0))
+    shares = [in_two_dimensions(problem)]
+    for fraction in (1, 2, 4):
+        cores = max(x * y // fraction, 1)
+        shares += [by_columns(problem, cores), by_rows(problem, cores)]
     for share, depth in itertools.product(shares, depths):
         heights, widths = map(divisors, share.share)
         blocks = [block for block in itertools.product(heights, widths) if fits(problem, *block, depth)]
-        configs += [share._replace(block=block, depth=depth) for block in sorted(blocks, key=math.prod)[-3:]]
+        configs += [share._replace(block=block, depth=depth) for block in sorted(blocks, key=math.prod)[-_SIZES_SWEPT:]]
     yield from (matmul_plan(problem, config) for config in dict.fromkeys(configs))
     tall, wide = ({min(side, ceil_div(size, min(x, y))) for side in _MINIMAL_SIDES} for size in (m, n))
-    for height, depth, width in itertools.product(sorted(tall)[-3:], _DEPTHS[1:-1], sorted(wide)[-3:]):
+    for height, depth, width in itertools.product(
+        sorted(tall)[-_SIZES_SWEPT:], _MINIMAL_DEPTHS, sorted(wide)[-_SIZES_SWEPT:]
+    ):
         yield minimal_plan(problem, height, depth, width)
     if weights_are_free and m == 1:
         for depth, readers in itertools.product(depths, (1, 2, 3)):
@@ -51,20 +58,16 @@ def matmul_plans(problem: Problem, weights_are_free: bool) -> Iterator[Plan]:
 
 def automatic_config(problem: Problem) -> Config:
     """`matmul_auto_config_v2`: the block of the greatest volume that fits, with at least two steps of K."""
-    (m, k, n), (x, y) = tiles_of(problem), problem.machine.array(problem.machine.leaf).shape
-    shares = {
-        Config("mcast_2d", (ceil_div(m, y), ceil_div(n, x)), (0, 0), 0): _MORE_CORES,
-        Config("mcast_1d_in0", (m, ceil_div(n, x * y)), (0, 0), 0): 1,
-        Config("mcast_1d_in1", (ceil_div(m, x * y), n), (0, 0), 0): 1,
-    }
-    config = max(shares, key=lambda each: ceil_div(m, each.share[0]) * ceil_div(n, each.share[1]) * shares[each])
+    m, k, n = tiles_of(problem)
+    cores = problem.machine.array(problem.machine.leaf).count
+    weights = {in_two_dimensions(problem): _MORE_CORES, by_columns(problem, cores): 1, by_rows(problem, cores): 1}
+    config = max(weights, key=lambda each: ceil_div(m, each.share[0]) * ceil_div(n, each.share[1]) * weights[each])
     options = [
         config._replace(block=(height, width), depth=depth)
         for height, width, depth in itertools.product(*map(divisors, (*config.share, k)))
         if depth <= min(16 if height * width > 64 else 8, max(k // 2, 1)) and fits(problem, height, width, depth)
     ]
-    smallest = config._replace(block=(1, 1), depth=1)
-    return max(options, key=lambda each: (math.prod(each.block) * each.depth, min(each.block)), default=smallest)
+    return max(options, key=lambda each: (math.prod(each.block) * each.depth, min(each.block)), default=config)
 
 
 def minimal_plan(problem: Problem, height: int, depth: int, width: int) -> Plan:

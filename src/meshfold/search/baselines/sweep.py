@@ -7,7 +7,8 @@ from meshfold.errors import Error, Infeasible
 from meshfold.plan.legality import check_plan
 from meshfold.plan.plan import Plan
 from meshfold.plan.problem import Problem
-from meshfold.search.search import Trial, is_long, model_cycles, try_plan
+from meshfold.search.search import is_long, model_cycles, try_plan
+from meshfold.search.trial import Trial
 
 
 def fastest(problem: Problem, plans: Iterable[Plan], simulated: int) -> Plan:

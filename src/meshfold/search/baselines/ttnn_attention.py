@@ -5,14 +5,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshfold.ir import tile
-from meshfold.ir.layout import Layouts
 from meshfold.plan.grid import Grid
 from meshfold.plan.pins import changed
-from meshfold.plan.plan import LevelPlan, MeshDimension, Move, Plan
+from meshfold.plan.plan import LevelPlan, MeshDimension, Mode, Move, Plan
 from meshfold.plan.problem import Problem
 from meshfold.plan.tiling import ceil_div
 from meshfold.search.baselines.sweep import fastest
+from meshfold.search.baselines.ttnn_matmul import axes_of
 
 CHUNKS = (32, 64, 128, 256, 512, 1024)
 _SIMULATED = 4
@@ -23,7 +22,7 @@ def attention_plan(problem: Problem, is_expert: bool = False) -> Plan:
 
 
 def _plans(problem: Problem, is_expert: bool) -> Iterator[Plan]:
-    queries, _, keys = _axes(problem)
+    queries, _, keys = axes_of(problem)
     if problem.extents.get(queries, 1) <= CHUNKS[0] and keys in problem.splittable:
         for plan in _decode_plans(problem):
             yield from [plan, with_values_on_noc1(problem, plan)] if is_expert else [plan]
@@ -40,11 +39,6 @@ def with_values_on_noc1(problem: Problem, plan: Plan) -> Plan:
     return changed(plan, ("levels", leaf, "moves", values, "mover"), writer)
 
 
-def _axes(problem: Problem) -> tuple[str, str, str]:
-    """The queries, the dimension that scores sum over, and the keys."""
-    return Layouts(problem.kernel).dot_axes(next(tile.find(problem.kernel, tile.DotOp)))
-
-
 def _spread_in_order(problem: Problem, counts: dict[str, int]) -> dict[str, int]:
     spread, cores = dict[str, int](), problem.machine.instances(problem.machine.leaf)
     for axis, count in counts.items():
@@ -57,10 +51,11 @@ def _spread_evenly(problem: Problem, counts: dict[str, int]) -> dict[str, int]:
     cores = problem.machine.instances(problem.machine.leaf)
     useful = (sorted({ceil_div(count, share) for share in range(1, count + 1)}) for count in counts.values())
     spreads = (ways for ways in itertools.product(*useful) if math.prod(ways) <= cores)
-    best = min(
-        spreads, key=lambda ways: (math.prod(map(ceil_div, counts.values(), ways)), -math.prod(ways), ways[::-1])
-    )
-    return dict(zip(counts, best, strict=True))
+
+    def waves_then_idle_cores(ways: tuple[int, ...]) -> tuple[int, int, tuple[int, ...]]:
+        return math.prod(map(ceil_div, counts.values(), ways)), cores - math.prod(ways), ways[::-1]
+
+    return dict(zip(counts, min(spreads, key=waves_then_idle_cores), strict=True))
 
 
 def prefill_plan(
@@ -70,7 +65,7 @@ def prefill_plan(
 
     Causal ones do so only with `chains`, and then only between those that have the same queries.
     """
-    queries, _, keys = _axes(problem)
+    queries, _, keys = axes_of(problem)
     counts = {
         axis: ceil_div(problem.extents[axis], query_chunk if axis == queries else 1) for axis in problem.kernel.grid
     }
@@ -81,7 +76,7 @@ def prefill_plan(
         level = replace(level, deal="snake")
     grid = Grid.of(problem.machine.leaf, level)
     row = grid.lattice(grid.dimensions_of(queries))
-    share = "multicast" if row and row.rows == 1 and row.is_rectangle and not problem.stops else "forward"
+    share: Mode = "multicast" if row and row.rows == 1 and row.is_rectangle and not problem.stops else "forward"
     sharing = {queries}
     if problem.stops:
         sharing = counts.keys() - {queries} if chains else set()
@@ -89,13 +84,13 @@ def prefill_plan(
     for name, named in problem.accesses.items():
         dimensions = grid.dimensions_without(named.access.axes)
         modes = tuple(share if level.fold[dimension].axis in sharing else "separate" for dimension in dimensions)
-        moves[name] = replace(moves[name], share=modes or ("separate",))  # type: ignore[arg-type]
+        moves[name] = replace(moves[name], share=modes or ("separate",))
     return replace(plan, levels={problem.machine.leaf: replace(level, moves=moves)})
 
 
 def _decode_plans(problem: Problem) -> Iterator[Plan]:
     """The cores of a key head share its cache, and merge in a tree."""
-    queries, _, keys = _axes(problem)
+    queries, _, keys = axes_of(problem)
     heads = {axis: problem.extents[axis] for axis in problem.kernel.grid if axis != queries}
     for chunk in CHUNKS:
         chunks = ceil_div(problem.extents[keys], chunk)
@@ -114,5 +109,4 @@ def _plan(problem: Problem, spread: dict[str, int], sizes: dict[str, int]) -> Pl
         width=machine.array(machine.leaf).shape[0],
         moves={name: Move(writer, 1) if named.is_store else Move(reader) for name, named in problem.accesses.items()},
     )
-    tensors = problem.default_placements
-    return Plan(problem.kernel.title.data, {machine.leaf: level}, tensors)
+    return Plan(problem.kernel.title.data, {machine.leaf: level}, problem.default_placements)

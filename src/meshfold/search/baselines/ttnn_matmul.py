@@ -1,8 +1,10 @@
 """TTNN's multicast matmul programs, and its rule for choosing one. Sizes here are in tiles."""
 
+import itertools
 import math
 from typing import Literal, NamedTuple
 
+from meshfold.dtypes import bf16, f32
 from meshfold.ir import tile
 from meshfold.ir.layout import Layouts
 from meshfold.machine.machine import Machine
@@ -13,6 +15,7 @@ from meshfold.search.placements import sharded
 
 TILE = 32
 _NARROW = 8
+"""A result whose sides differ by more than this factor gets a 1D program."""
 
 
 class Config(NamedTuple):
@@ -20,8 +23,8 @@ class Config(NamedTuple):
 
     program: Literal["mcast_2d", "mcast_1d_in0", "mcast_1d_in1"]
     share: tuple[int, int]
-    block: tuple[int, int]
-    depth: int
+    block: tuple[int, int] = (1, 1)
+    depth: int = 1
 
 
 def is_tensix_chip(machine: Machine) -> bool:
@@ -29,6 +32,7 @@ def is_tensix_chip(machine: Machine) -> bool:
 
 
 def axes_of(problem: Problem) -> tuple[str, str, str]:
+    """The first product's rows, depth and columns."""
     return Layouts(problem.kernel).dot_axes(next(tile.find(problem.kernel, tile.DotOp)))
 
 
@@ -36,16 +40,31 @@ def tiles_of(problem: Problem) -> list[int]:
     return [ceil_div(problem.extents.get(axis, 1), TILE) for axis in axes_of(problem)]
 
 
+def in_two_dimensions(problem: Problem) -> Config:
+    """Rows of cores share the result's rows, and columns its columns."""
+    m, _, n = tiles_of(problem)
+    across, down = problem.machine.array(problem.machine.leaf).shape
+    return Config("mcast_2d", (ceil_div(m, down), ceil_div(n, across)))
+
+
+def by_columns(problem: Problem, cores: int) -> Config:
+    m, _, n = tiles_of(problem)
+    return Config("mcast_1d_in0", (m, ceil_div(n, cores)))
+
+
+def by_rows(problem: Problem, cores: int) -> Config:
+    m, _, n = tiles_of(problem)
+    return Config("mcast_1d_in1", (ceil_div(m, cores), n))
+
+
 def default_config(problem: Problem) -> Config:
-    (m, k, n), (x, y) = tiles_of(problem), problem.machine.array(problem.machine.leaf).shape
-    is_narrow = max(m, n) // min(m, n) > _NARROW or min(m, n) == 1
-    fixed_depth = [2 - k % 2]
-    if is_narrow and n > m:
-        return _shrunk(problem, Config("mcast_1d_in0", (m, ceil_div(n, x * y)), (0, 0), 0), fixed_depth)
-    if is_narrow:
-        return _shrunk(problem, Config("mcast_1d_in1", (ceil_div(m, x * y), n), (0, 0), 0), fixed_depth)
-    depths = divisors(1 if k % x else k // x)
-    return _shrunk(problem, Config("mcast_2d", (ceil_div(m, y), ceil_div(n, x)), (0, 0), 0), depths)
+    m, k, n = tiles_of(problem)
+    array = problem.machine.array(problem.machine.leaf)
+    if max(m, n) // min(m, n) > _NARROW or min(m, n) == 1:
+        config = by_columns(problem, array.count) if n > m else by_rows(problem, array.count)
+        return _shrunk(problem, config, depths=[1 if k % 2 else 2])
+    across = array.shape[0]
+    return _shrunk(problem, in_two_dimensions(problem), depths=divisors(1 if k % across else k // across))
 
 
 def divisors(number: int) -> list[int]:
@@ -59,20 +78,35 @@ def _shrunk(problem: Problem, config: Config, depths: list[int]) -> Config:
     for block in ((height, width) for height in heights for width in widths):
         if max(block) <= max(squarest.get(math.prod(block), block)):
             squarest[math.prod(block)] = block
-    options = (config._replace(block=squarest[area], depth=d) for area in sorted(squarest)[::-1] for d in depths)
-    return next(
-        (each for each in options if fits(problem, *each.block, each.depth)), config._replace(block=(1, 1), depth=1)
-    )
+    for area, depth in itertools.product(sorted(squarest, reverse=True), depths):
+        if fits(problem, *squarest[area], depth):
+            return config._replace(block=squarest[area], depth=depth)
+    return config
 
 
 def fits(problem: Problem, height: int, width: int, depth: int) -> bool:
-    sizes = {
-        name: problem.tensors[each.access.tensor].dtype.nbytes(TILE * TILE) for name, each in problem.accesses.items()
-    }
-    a, b, *bias, out = sizes.values()
-    partial = 4096 if problem.options.accumulate == "f32" else max(2048, out)
-    need = 2 * depth * (height * a + width * b) + height * width * (a + partial) + width * sum(bias)
+    """By TTNN's own estimate, which sizes the result's buffer by the first operand's type."""
+    a, b, others, out = _tile_bytes(problem)
+    partial = f32.nbytes(TILE * TILE) if problem.options.accumulate == "f32" else max(bf16.nbytes(TILE * TILE), out)
+    need = 2 * depth * (height * a + width * b) + height * width * (a + partial) + width * others
     return need < problem.machine.memory(problem.machine.leaf).usable
+
+
+def _tile_bytes(problem: Problem) -> tuple[int, int, int, int]:
+    """Of one tile of each access that the left operand needs, the right operand, the rest's loads, and the stores."""
+    _, k, n = axes_of(problem)
+    a = b = others = out = 0
+    for named in problem.accesses.values():
+        nbytes, axes = problem.tensors[named.access.tensor].dtype.nbytes(TILE * TILE), named.access.axes
+        if named.is_store:
+            out += nbytes
+        elif k not in axes:
+            others += nbytes
+        elif n in axes:
+            b += nbytes
+        else:
+            a += nbytes
+    return a, b, others, out
 
 
 def _subblock(problem: Problem, block: tuple[int, int], is_sharded: bool) -> tuple[int, int]:
@@ -103,11 +137,10 @@ def matmul_plan(problem: Problem, config: Config, in_scratchpads: frozenset[str]
         is_a = k in named.access.axes and n not in named.access.axes
         is_local = named.access.tensor in in_scratchpads
         moves[name] = Move(
-            on_noc1 if is_a else on_noc0,
-            1 if named.is_store else 2,
-            "",
-            ("multicast",),
-            "owner" if is_local else "first",
+            mover=on_noc1 if is_a else on_noc0,
+            depth=1 if named.is_store else 2,
+            share=("multicast",),
+            fetcher="owner" if is_local else "first",
         )
     sizes = dict(zip((m, n, k), (TILE * tiles for tiles in (*config.block, config.depth)), strict=True))
     level = LevelPlan(

@@ -33,6 +33,7 @@ class _Builder:
         """The temporaries whose shapes a collective counts on."""
         self.writes = Counter(name for launch in whole.launches for name in launch.written)
         self.now: Launch
+        """The whole's launch that is being written."""
 
     def build(self) -> Module:
         whole, homes = self.whole, self.choice.homes
@@ -161,7 +162,7 @@ class _Builder:
     def _copy(self, source: str, target: str) -> None:
         """Its rows are those of whichever has the shorter ones."""
         tensor = min((self.variables[name].tensor for name in (source, target)), key=_columns_and_rows)
-        labels = ("copy",) * bool(self.now.labels)
+        labels = ("copy",) if self.now.labels else ()
         self.launches.append(
             Launch(copy_kernel(tensor), {"x": source, "y": target}, labels=labels, entry=self.now.entry)
         )

@@ -52,6 +52,14 @@ class _Use(NamedTuple):
     can_travel: bool
 
 
+class _Binding(NamedTuple):
+    """A launch, by its number, with its own name for a variable and the Module's."""
+
+    number: int
+    own: str
+    name: str
+
+
 class Chooser:
     def __init__(
         self, module: Module, ways: Ways, router: Router, pins: MeshPins, cycles_of: Callable[[int, Kernel], float]
@@ -88,7 +96,7 @@ class Chooser:
         return Choice([ways[number] for number in sorted(ways)], homes | unused, cycles)
 
     def conflict_in(self, choice: Choice) -> str:
-        """For one that never ends."""
+        """Says what is at odds in a choice whose cycles are NEVER."""
         for number, (launch, way) in enumerate(zip(self.module.launches, choice.ways, strict=True)):
             place = self.ways[number].index(way)
             for own, name in launch.bound.items():
@@ -107,19 +115,15 @@ class Chooser:
         launches, variables = self.module.launches, self.module.variables
         price = (scarcity + _TIE) / self.router.chip.peak_bandwidth
         passing_price = scarcity / self.router.chip.peak_bandwidth / len(numbers)  # For what lasts about one launch.
-        uses = [(x, own, name) for x in numbers for own, name in launches[x].bound.items() if not self._is_weight(name)]
-        maps = {name: (homes[name],) if name in homes else self.maps[name] for _, _, name in uses}
+        bindings = [
+            _Binding(number, own, name)
+            for number in numbers
+            for own, name in launches[number].bound.items()
+            if not self._is_weight(name)
+        ]
+        maps = {name: (homes[name],) if name in homes else self.maps[name] for _, _, name in bindings}
         nodes = {key: node for node, key in enumerate([*numbers, *maps])}
 
-        # Like launches that read one tensor share the collective that brings it to them.
-        alike = Counter((launches[number].kernel, own, name) for number, own, name in uses)
-        links = [
-            Table(
-                (nodes[number], nodes[name]),
-                _shared(self._link(self._use(number, own), maps[name]), alike[launches[number].kernel, own, name]),
-            )
-            for number, own, name in uses
-        ]
         times = [self._times(number) for number in numbers]
         costs = [
             time + self._weights_cost(number, price, stored) + self._bytes_of_sums(number) * passing_price
@@ -128,12 +132,18 @@ class Chooser:
         for name, own_maps in maps.items():
             nbytes = np.array([self.router.shard_bytes(variables[name].tensor, runs) for runs in own_maps])
             costs.append(nbytes * (passing_price if variables[name].role is Role.TEMPORARY else price))
-        with_memory = [
-            Table(link.nodes, link.costs + self._copies(self._use(number, own), maps[name]) * passing_price)
-            for link, (number, own, name) in zip(links, uses if passing_price else (), strict=False)
-        ]
 
-        chosen = cheapest(costs, with_memory or links)
+        # Like launches that read one tensor share the collective that brings it to them.
+        alike = Counter((launches[number].kernel, own, name) for number, own, name in bindings)
+        links, links_with_memory = [], []
+        for number, own, name in bindings:
+            use, ends = self._use(number, own), (nodes[number], nodes[name])
+            travel = _shared(self._link(use, maps[name]), alike[launches[number].kernel, own, name])
+            memory = self._copies(use, maps[name]) * passing_price if scarcity else 0
+            links.append(Table(ends, travel))
+            links_with_memory.append(Table(ends, travel + memory))
+
+        chosen = cheapest(costs, links_with_memory)
         cycles = sum(time[way] for time, way in zip(times, chosen, strict=False))
         cycles += sum(link.costs[tuple(chosen[node] for node in link.nodes)] for link in links)
         ways = {number: self.ways[number][chosen[nodes[number]]] for number in numbers}
@@ -161,17 +171,16 @@ class Chooser:
         for name, shape in self.module.results:
             if varies(shape):  # Its whole shape can be known only from that of a shard.
                 wanted[name] = {runs: None for runs in wanted[name] if shard_shape(shape, runs, self.router.sizes)}
-        return {
-            name: tuple(
-                runs
-                for runs in maps
-                if runs in required.get(name, maps) and self.router.shard(self.module.variables[name].tensor, runs)
-            )
-            for name, maps in wanted.items()
-        }
+
+        def can_hold(name: str, runs: ShardMap) -> bool:
+            is_taken = name not in required or runs in required[name]
+            return is_taken and self.router.shard(self.module.variables[name].tensor, runs) is not None
+
+        return {name: tuple(runs for runs in maps if can_hold(name, runs)) for name, maps in wanted.items()}
 
     def _needs(self, ways: Sequence[Way], own: str) -> Needs:
-        if (key := (id(ways), own)) not in self._known_needs:
+        key = id(ways), own
+        if key not in self._known_needs:
             needs = tuple(tuple(runs for name, runs in way.uses() if name == own) for way in ways)
             self._known_needs[key] = ways, needs
         return self._known_needs[key][1]
@@ -210,7 +219,8 @@ class Chooser:
     def _times(self, number: int) -> Array:
         """Of each way, with its own collectives. One that needs a weight as it may not lie never ends."""
         launch, ways = self.module.launches[number], self.ways[number]
-        if (key := (id(ways), self.cycles_of(number, launch.kernel))) not in self._known_times:
+        key = id(ways), self.cycles_of(number, launch.kernel)  # The same kernel may have another fidelity.
+        if key not in self._known_times:
             pieces = (way.pieces[: 1 if way.sum and way.sum.is_result else None] for way in ways)
             working = [sum(self.cycles_of(number, piece.kernel) for piece in each) for each in pieces]
             self._known_times[key] = np.add(working, [self.router.summing(way).cycles for way in ways])

@@ -60,13 +60,16 @@ def _order(sizes: Sequence[int], links: Sequence[Table]) -> tuple[list[int], set
             neighbours[other].update(others - {other} if joins_neighbours else ())
             heapq.heappush(pending, (left_by(other), other))
 
-    order, hubs, pending = [], set[int](), sorted((left_by(node), node) for node in neighbours)
+    order: list[int] = []
+    hubs: set[int] = set()
+    pending = sorted((left_by(node), node) for node in neighbours)
     while pending:
         size, node = heapq.heappop(pending)
-        if node not in neighbours or size != left_by(node):
+        if node not in neighbours or size != left_by(node):  # The entry is out of date.
             continue
         if size * sizes[node] > _LARGEST_TABLE and neighbours[node]:
-            hubs.add(hub := max(sorted(neighbours[node]), key=degrees.__getitem__))
+            hub = max(sorted(neighbours[node]), key=degrees.__getitem__)
+            hubs.add(hub)
             remove(hub, joins_neighbours=False)
         else:
             order.append(node)
@@ -82,6 +85,11 @@ def _given(table: Table, fixed: Mapping[int, int | None]) -> Table:
             choice = fixed[node]
             costs = costs.min(place) if choice is None else costs.take(choice, place)
     return Table(tuple(node for node in table.nodes if node not in fixed), costs)
+
+
+def _spread_over(table: Table, nodes: Sequence[int]) -> Array:
+    """Its costs, with a dimension of 1 for each of these nodes that it lacks."""
+    return np.expand_dims(table.costs, [place for place, node in enumerate(nodes) if node not in table.nodes])
 
 
 def _solved(
@@ -100,7 +108,7 @@ def _solved(
     for node in order:
         tables = [Table((node,), costs[node]), *waiting.pop(node, [])]
         nodes = sorted({each for table in tables for each in table.nodes})
-        total = sum(np.expand_dims(x.costs, [d for d, each in enumerate(nodes) if each not in x.nodes]) for x in tables)
+        total = sum(_spread_over(table, nodes) for table in tables)
         others, place = tuple(each for each in nodes if each != node), nodes.index(node)
         best[node] = Table(others, np.argmin(total, place).astype(np.int16))
         put_by(Table(others, np.min(total, place)))

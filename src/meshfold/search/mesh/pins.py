@@ -47,11 +47,13 @@ class MeshPins:
                     raise Error(f"mesh.{table}.{key} matches nothing in {module.name}. Names are such as {shown}.")
 
     def allowed_ways(self, number: int, ways: Sequence[Way]) -> Sequence[Way]:
-        key, launch = _last_match(self.given.splits, self._names_of_launch(number)), self.module.launches[number]
+        key, launch = _key_for(self.given.splits, self._names_of_launch(number)), self.module.launches[number]
         if not key and not self.is_complete:
             return ways
         wanted = self.given.splits[key] if key else " ".join([UNSPLIT] * len(self.sizes))
-        if matching := [way for way in ways if list(way.words) == wanted.replace(",", " ").split()]:
+        words = tuple(wanted.replace(",", " ").split())
+        matching = [way for way in ways if way.words == words]
+        if matching:
             return matching
         axes = " ".join(f"{axis}={extent}" for axis, extent in launch.kernel.extents.items())
         subject = f"launch {number} ({launch.labels[0] if launch.labels else launch.kernel.title.data}, with {axes})"
@@ -59,15 +61,16 @@ class MeshPins:
 
     def map_of(self, name: str) -> ShardMap | None:
         """If one is given, and is a map of that variable's shape."""
-        key = _last_match(self.given.tensors, self._names_of_variable(name))
+        key = _key_for(self.given.tensors, self._names_of_variable(name))
         shape = self.module.variables[name].tensor.sizes
         return from_spelling(self.given.tensors[key], shape, self.sizes) if key else None
 
     def allowed_maps(self, name: str, maps: tuple[ShardMap, ...]) -> tuple[ShardMap, ...]:
-        variable, key = self.module.variables[name], _last_match(self.given.tensors, self._names_of_variable(name))
+        variable, key = self.module.variables[name], _key_for(self.given.tensors, self._names_of_variable(name))
         if not key:
             return maps[:1] if self.is_complete and variable.role in (Role.INPUT, Role.OUTPUT) else maps
-        if (runs := self.map_of(name)) and runs in maps:
+        runs = self.map_of(name)
+        if runs and runs in maps:
             return (runs,)
         options = [spelled(each, variable.tensor.sizes, self.sizes) for each in maps]
         raise self._refusal(f"tensors.{key}", self.given.tensors[key], f"{name} ({variable.tensor})", options)
@@ -87,7 +90,8 @@ class MeshPins:
         return [each for each in (name, self.module.variables[name].source_name) if each]
 
 
-def _last_match(table: Mapping[str, str], names: Sequence[str]) -> str:
+def _key_for(table: Mapping[str, str], names: Sequence[str]) -> str:
+    """The key that gives the first of the names exactly, or else the last pattern that any of them matches."""
     if names[0] in table:
         return names[0]
     patterns = (key for key in reversed(list(table)) if not key.isdecimal())

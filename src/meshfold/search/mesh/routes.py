@@ -34,6 +34,13 @@ class Route(NamedTuple):
     steps: tuple[Step, ...] = ()
 
 
+class _Cut(NamedTuple):
+    """A tensor as a stack of matrices in four dimensions, and the one of those that the chips cut."""
+
+    shape: tuple[int, ...]
+    dimension: int
+
+
 class Router:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.sizes, self.chip = mesh, mesh.sizes, mesh.chip
@@ -56,7 +63,8 @@ class Router:
         if not self.shard(tensor, start):
             return Route(NEVER)
         can_travel = not varies(tensor.sizes) and tensor.dtype is not boolean
-        pending, reached = [(0.0, start, tuple[Step, ...]())], set[ShardMap]()
+        pending: list[tuple[float, ShardMap, tuple[Step, ...]]] = [(0.0, start, ())]
+        reached: set[ShardMap] = set()
         while pending:
             cycles, runs, steps = heapq.heappop(pending)
             if runs == end:
@@ -70,8 +78,7 @@ class Router:
     def _steps_from(self, tensor: Tensor, runs: ShardMap, end: ShardMap) -> Iterator[Step]:
         for dimension, (now, wanted) in enumerate(zip(runs, end, strict=True)):
             for run in {WHOLE, wanted} - {now}:
-                kind: Kind = "slice" if not now else "all-to-all" if run else "all-gather"
-                if step := self._step(kind, tensor, runs, dimension, run):
+                if step := self._step(_kind_between(now, run), tensor, runs, dimension, run):
                     yield step
 
     def summing(self, way: Way) -> Route:
@@ -106,29 +113,29 @@ class Router:
             self._as_matrices(joined, run_in_shard(each, others, self.sizes), chips) if each else None
             for each in (runs[dimension], run)
         )
-        seen = sorted(filter(None, (gathering, scattering)), key=lambda each: each[1])
-        shape = list(seen[0][0])
+        outermost = min(filter(None, (gathering, scattering)), key=lambda cut: cut.dimension)
+        shape = list(outermost.shape)
         if gathering:
-            shape[gathering[1]] //= chips
-        scattered, gathered = (each[1] if each else None for each in (scattering, gathering))
+            shape[gathering.dimension] //= chips
+        scattered, gathered = (cut.dimension if cut else None for cut in (scattering, gathering))
         collective = Collective(kind, dimension, "", "", tuple(shape), scattered, gathered)
 
         sides = (source, collective.shape), (result, collective.result_shape(chips))
         height = self.chip.tile[0]
-        recut = [shape for shard, shape in sides if not have_same_tiles(shard.shape, shape, height)]
-        if kind == "all-to-all" and (recut or seen[0][1] == seen[1][1] or shape[2] % height):
+        recut = [seen for shard, seen in sides if not have_same_tiles(shard.shape, seen, height)]
+        if kind == "all-to-all" and (recut or scattered == gathered or shape[2] % height):
             return None
-        copying = (self._launch_cycles + self._copy_cycles(shape, tensor) for shape in recut)
+        copying = (self._launch_cycles + self._copy_cycles(seen, tensor) for seen in recut)
         return Step(collective, after, self._cycles(collective, tensor) + sum(copying))
 
-    def _as_matrices(self, tensor: Tensor, run: int, chips: int) -> tuple[tuple[int, ...], int]:
-        """A shape in which the runs are whole tiles of one dimension, and that dimension."""
+    def _as_matrices(self, tensor: Tensor, run: int, chips: int) -> _Cut:
+        """A shape in which the runs are whole tiles of one dimension."""
         rows, columns = map(capacity, (1, 1, *tensor.shape)[-2:])
         if run * chips == columns and run % self.chip.tile[1] == 0:
-            return (1, tensor.size // (rows * columns), rows, columns), 3
+            return _Cut((1, tensor.size // (rows * columns), rows, columns), 3)
         columns = run if run % columns else columns
         rows = run // columns if run % (rows * columns) else rows
-        return (tensor.size // (run * chips), run * chips // (rows * columns), rows, columns), 1
+        return _Cut((tensor.size // (run * chips), run * chips // (rows * columns), rows, columns), 1)
 
     def _cycles(self, collective: Collective, tensor: Tensor) -> float:
         return cycles_of(collective, tensor.dtype, self.mesh) + self.chip.header.gap_cycles
@@ -139,3 +146,10 @@ class Router:
 
     def _copy_cycles(self, shape: tuple[int, ...], tensor: Tensor) -> float:
         return _SLOWNESS_OF_RUNS * tiled_bytes(shape, tensor.dtype, self.chip) / self.chip.peak_bandwidth
+
+
+def _kind_between(before: int, after: int) -> Kind:
+    """For two different runs along one dimension of the mesh."""
+    if before == WHOLE:
+        return "slice"
+    return "all-gather" if after == WHOLE else "all-to-all"

@@ -30,6 +30,7 @@ _SCARCITIES = 0, 4, 64, 1e4
 """What memory is priced at, until the Module fits."""
 _MICROBATCHES_A_STAGE = 4
 _MOST_CHIPS = 1024
+"""In a mesh that a refusal suggests."""
 _LONGEST_LINE = 8
 
 
@@ -154,7 +155,9 @@ def _usual_microbatches(module: Module, stages: int) -> int:
 
 def _most_starved_first(module: Module, cycles_of: Callable[[int, Kernel], float]) -> list[str]:
     """The entries, by their time for each byte that they own."""
-    owned, cycles, nbytes = module.having(Role.WEIGHT, Role.STATE), dict[str, float](), dict[str, int]()
+    owned = module.having(Role.WEIGHT, Role.STATE)
+    cycles: dict[str, float] = {}
+    nbytes: dict[str, int] = {}
     for number, launch in enumerate(module.launches):
         own = (owned[name] for name in launch.bound.values() if name in owned)
         cycles[launch.entry] = cycles.get(launch.entry, 0) + cycles_of(number, launch.kernel)
@@ -163,10 +166,10 @@ def _most_starved_first(module: Module, cycles_of: Callable[[int, Kernel], float
 
 
 def _recorded(module: Module, choice: Choice, sizes: Sizes) -> MeshPlan:
-    passed = module.having(Role.INPUT, Role.OUTPUT)
+    passed, homes = module.having(Role.INPUT, Role.OUTPUT), choice.homes
     return MeshPlan(
         {str(number): str(way) for number, way in enumerate(choice.ways) if way.is_split},
-        {name: spelled(runs, passed[name].sizes, sizes) for name in passed if any(runs := choice.homes[name])},
+        {name: spelled(homes[name], tensor.sizes, sizes) for name, tensor in passed.items() if any(homes[name])},
     )
 
 
@@ -178,6 +181,7 @@ def _cropped(local: Module, whole: Module) -> Module:
 
 
 def _larger_meshes(chips: int) -> Iterator[Sizes]:
+    """Powers of two. Each is one line while that is short, and then as square as it can be."""
     for power in range(chips.bit_length(), _MOST_CHIPS.bit_length()):
         across = min(2**power, max(_LONGEST_LINE, 2 ** -(-power // 2)))
         yield (across, 2**power // across) if 2**power > across else (across,)

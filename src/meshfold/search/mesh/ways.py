@@ -22,6 +22,7 @@ from meshfold.ir.splitting import split, with_loads_apart
 from meshfold.ir.stages import STAGE
 from meshfold.ir.tile import Kernel
 from meshfold.plan.problem import Problem
+from meshfold.plan.tiling import round_up
 
 UNSPLIT = "-"
 _SECTIONS = 2, 3
@@ -87,9 +88,12 @@ class Ways:
         apart, aliases = with_loads_apart(kernel)
 
         def way_for(words: tuple[str, ...]) -> Way | None:
-            if (way := self._way(kernel, words)) or not aliases:
+            """Loads of one tensor that need different maps of it are given names of their own."""
+            way = self._way(kernel, words)
+            if way or not aliases:
                 return way
-            return (way := self._way(apart, words)) and way._replace(aliases=aliases)
+            way = self._way(apart, words)
+            return way._replace(aliases=aliases) if way else None
 
         ways = map(way_for, product(words, repeat=len(self.sizes)))
         return [way for way in ways if way and (STAGE in way.words or STAGE not in kernel.grid)]
@@ -114,10 +118,14 @@ class Ways:
         if gathered:
             terms = math.prod(self.sizes[d] for d in gathered)
             second = second._replace(kernel=self._adding_up(second.kernel, halves.sums, terms))
-        shape, is_result = halves.summing.tensors[halves.sums].shape, not gathered and only_copies(halves)
-        return Way(
-            words, (first, second), Sum(halves.sums, shape, tuple(d for d, _ in scattering), gathered, is_result)
+        passed = Sum(
+            tensor=halves.sums,
+            shape=halves.summing.tensors[halves.sums].shape,
+            scattered=tuple(d for d, _ in scattering),
+            gathered=gathered,
+            is_result=not gathered and only_copies(halves),
         )
+        return Way(words, (first, second), passed)
 
     def _whole(self, kernel: Kernel) -> Piece:
         return Piece(kernel, dict.fromkeys(kernel.tensors, (WHOLE,) * len(self.sizes)))
@@ -141,9 +149,7 @@ class Ways:
 def rough_cycles(problem: Problem) -> float:
     """A launch on all of a chip's cores, in whole tiles. Thousands are compared, and they differ by factors."""
     machine, kernel, units = problem.machine, problem.kernel, problem.units
-    padded = {
-        axis: -(-extent // problem.granules[axis]) * problem.granules[axis] for axis, extent in kernel.extents.items()
-    }
+    padded = {axis: round_up(extent, problem.granules[axis]) for axis, extent in kernel.extents.items()}
 
     def lanes(axes: frozenset[str]) -> int:
         return math.prod(padded[axis] for axis in axes)
@@ -153,8 +159,9 @@ def rough_cycles(problem: Problem) -> float:
         steps = lanes(tile.axes_of(dot.lhs, dot.rhs)) / math.prod(machine.matrix.shape)
         computing += steps * units.product_cycles(tile.dtype_of(dot.lhs), tile.dtype_of(dot.rhs))
     for op in tile.find(kernel, tile.MapOp):
-        each = machine.vector.cycles.get(op.function.data, machine.vector.cycles["default"])
-        computing += lanes(tile.axes_of(op.result)) / machine.vector.lanes * each * (op.function.data != "copy")
+        if op.function.data != "copy":
+            each = machine.vector.cycles.get(op.function.data, machine.vector.cycles["default"])
+            computing += lanes(tile.axes_of(op.result)) / machine.vector.lanes * each
     computing /= machine.instances(machine.leaf) * machine.core.datapath.count
 
     touched: dict[str, int] = {}

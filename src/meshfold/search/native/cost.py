@@ -14,14 +14,13 @@ from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.costs import function_cycles
 from meshfold.ir.expr import FALSE, TRUE
-from meshfold.lowering.pipeline import symbolic_program
 from meshfold.lowering.vectorize import ROWS_OF_SUMS, Sweep, Vectors, operands_of, phases_of, register_tile, walks
 from meshfold.plan.native import PANEL_VECTORS, flat_offset
 from meshfold.plan.plan import Placement
 from meshfold.plan.tiling import Count, Tiling, ceil_div
 from meshfold.search.cost import Cost
 from meshfold.search.traffic import repeats
-from meshfold.search.work import passes, visited_share
+from meshfold.search.work import passes, passes_over, program_for, visited_share
 
 # In cycles.
 _TO_JOIN_THREADS = 2500
@@ -40,7 +39,11 @@ _TO_REFETCH = 0.03
 """For each element of rows that all fall on one set."""
 
 _OF_LONGEST = 0.5
-
+"""The usual length of a loop whose end is looked up."""
+_LANE_BYTES = 4
+"""Whatever a tensor's type, its blocks are held as f32."""
+_EACH_LOAD = 0.5
+"""In cycles, as a core has two ports for loads. It has as many for multiply-adds."""
 _UNHIDDEN = 0.6
 """The share of a product's misses that its arithmetic does not cover."""
 _UNPACKED = 2.5
@@ -68,19 +71,17 @@ class CacheModel:
     def __init__(self, tiling: Tiling) -> None:
         self.problem = problem = tiling.problem
         self.machine = machine = problem.machine
-        single = [axis for axis in problem.loop_axes if np.all(tiling.is_single_step(axis))]
-        self.program = symbolic_program(problem, single, tiling.split_axes())
+        self.program = program_for(tiling)
         self.vectors, self.lanes = Vectors(self.program, problem), machine.vector.lanes
         self.sizes = {UNIT: 1} | {axis: tiling.block(axis, machine.leaf) for axis in problem.extents}
-        self.nbytes = {name: 4.0 * self._elements(buffer.axes) for name, buffer in self.vectors.buffers.items()}
+        self.elements = {name: self._elements(buffer.axes) for name, buffer in self.vectors.buffers.items()}
+        self.nbytes = {name: _LANE_BYTES * count for name, count in self.elements.items()}
         self.offsets = {name: flat_offset(problem, named.access) for name, named in problem.accesses.items()}
         self.threads = tiling.levels[machine.leaf].used
         self.widenings = {widening.group: widening for widening in self.vectors.widenings.values()}
         in_registers = {name for group, each in self.widenings.items() for name in (each.buffer, *group.sources)}
-        passed_on = [
-            self.nbytes[name] for name in sorted(self.nbytes.keys() - self.vectors.streamed.keys() - in_registers)
-        ]
-        self.spill = _UNHIDDEN * self._miss(sum(passed_on))
+        passed_on = sorted(self.nbytes.keys() - self.vectors.streamed.keys() - in_registers)
+        self.spill = _UNHIDDEN * self._miss(sum(self.nbytes[name] for name in passed_on))
         """Cycles a byte, for what one group leaves to the next."""
 
     def __call__(self, tiling: Tiling, placements: Mapping[str, Placement | None]) -> Cost:
@@ -114,11 +115,11 @@ class CacheModel:
     def _access(self, name: str) -> tuple[Count, Count, Count]:
         """Cycles that stop the thread, cycles that its products may cover, and the bytes that are held."""
         named, pack, nbytes = self.problem.accesses[name], self.level.moves[name].pack, self.nbytes[name]
-        _, blocks, slots = repeats(self.tiling, named, self.tiling.residency(named, self.machine.leaf))
+        residency = self.tiling.residency(named, self.machine.leaf)
+        _, blocks, slots = repeats(self.tiling, named, residency)
         fetching, sweep = blocks * self._fetch(name, pack), self.vectors.streamed.get(name)
         if pack == "always":
-            loops = self.tiling.residency(named, self.machine.leaf).loops
-            uses = math.prod(passes(self.tiling, loop, loop.axis in named.access.axes) for loop in loops)
+            uses = math.prod(passes(self.tiling, loop, loop.axis in named.access.axes) for loop in residency.loops)
             rereading = (slots > 1) * uses * nbytes * self._miss(nbytes * slots)
             return fetching + blocks * self._copy(name, slots), rereading, nbytes * (slots - 1)
         if pack == "never" and sweep and name not in self.vectors.panels:
@@ -130,7 +131,7 @@ class CacheModel:
 
     def _fetch(self, name: str, pack: str) -> Count:
         """Cycles to bring one block from wherever the tensors fit."""
-        tensors, elements = self.problem.tensors, self.nbytes[name] / 4
+        tensors, elements = self.problem.tensors, self.elements[name]
         per_byte = self._miss(sum(tensor.dtype.nbytes(tensor.size) for tensor in tensors.values()) / self.threads)
         runs = 0 if pack == "once" and name in self.vectors.streamed else elements / self._adjacent(name)
         nbytes = elements * tensors[self.problem.accesses[name].access.tensor].dtype.bytes_per_element
@@ -142,13 +143,15 @@ class CacheModel:
         layout_cost = self._layout_cost(name, run, may_transpose=True)
         each = 1 + max(min(layout_cost, _TO_TRANSPOSE), _OF_A_PACKING_COPY * layout_cost)
         row = ceil_div(self.sizes[run], self.lanes) * each + _TO_START_ROW
-        return nbytes / 4 / self.sizes[run] * row + _TO_START_GROUP + nbytes * self._miss(nbytes * (slots + 1.5))
+        return (
+            self.elements[name] / self.sizes[run] * row + _TO_START_GROUP + nbytes * self._miss(nbytes * (slots + 1.5))
+        )
 
     def _adjacent(self, name: str) -> Count:
         """How many of a block's elements lie one after another in its tensor."""
         offset = self.offsets[name]
         if name in self.vectors.lines:  # The next row's lines follow on.
-            return self.nbytes[name] / 4
+            return self.elements[name]
         if across := self.vectors.panels.get(name):
             down = [axis for axis in offset.variables if axis != across]
             is_whole = np.all([self.sizes[axis] == self.problem.extents[axis] for axis in down], axis=0)
@@ -167,7 +170,8 @@ class CacheModel:
         is_transposed = may_transpose and any(walks(offset, axis) for axis in access.axes)
         return masking + (_TO_TRANSPOSE if is_transposed else _TO_GATHER_LANE * self.lanes)
 
-    def _stays(self, name: str) -> bool:
+    def _is_unpacked(self, name: str) -> bool:
+        """Whether the buffer is a window on its tensor, and no copy."""
         return name in self.level.moves and self.level.moves[name].pack == "never"
 
     def _block(self, block: Block, loops: tuple[str, ...], share: Count) -> Count:
@@ -180,12 +184,11 @@ class CacheModel:
                 total = total + self._block(op.block, loops, np.minimum(share, self._crossed(op)))
             elif isinstance(op, flow.ExchangeOp):
                 rounds = (self.level.spread(op.axis.data) - 1).bit_length()
-                total = total + rounds * (
-                    self._block(op.block, loops, share) + _TO_JOIN_THREADS * tiling.trips(tiling.waves())
-                )
+                joining = _TO_JOIN_THREADS * tiling.trips(tiling.waves())
+                total = total + rounds * (self._block(op.block, loops, share) + joining)
             elif isinstance(op, flow.ComputeOp | flow.MaskOp):
-                axes, around = {extent.axis for extent in op.span.data}, [*tiling.waves(), *tiling.steps(loops)]
-                work = self._group(op) * math.prod(passes(tiling, loop, loop.axis in axes) for loop in around)
+                around = [*tiling.waves(), *tiling.steps(loops)]
+                work = self._group(op) * passes_over(tiling, op, around)
                 total = total + share * (work + _TO_START_GROUP * tiling.trips(around))
         return total
 
@@ -201,16 +204,19 @@ class CacheModel:
         return sum(self.sizes[axis] / self.problem.extents[axis] for axis in sorted(axes & self.sizes.keys()))
 
     def _group(self, op: flow.ComputeOp | flow.MaskOp) -> Count:
+        """Cycles for one whole block."""
         target = (op.pack if isinstance(op, flow.ComputeOp) else op).slot.data.buffer
         run = self.vectors.runs[target]
-        rows = self.nbytes[target] / 4 / self.sizes[run]
+        rows = self.elements[target] / self.sizes[run]
         vectors = rows * ceil_div(self.sizes[run], self.lanes)
         if isinstance(op, flow.MaskOp):
             return 2 * vectors + self.nbytes[target] * self.spill
         prices, sources = self.machine.vector.cycles, {step.slot.data.buffer for step in tile.find(op, flow.UnpackOp)}
         each = sum(function_cycles(step.function.data, prices) for step in tile.find(op, tile.MapOp))
         direct = sources.difference(operands_of(op) if op.contraction else ())
-        each += sum(self._layout_cost(name, run, not op.contraction) for name in sorted(direct) if self._stays(name))
+        each += sum(
+            self._layout_cost(name, run, not op.contraction) for name in sorted(direct) if self._is_unpacked(name)
+        )
         spilling = sum(self.nbytes[name] for name in sorted({*sources, target})) * self.spill
         if widening := self.widenings.get(op):  # Its scales wait for the end of a run, in blocks that start on one.
             depth = math.prod(self.sizes[axis] for axis in self.vectors.axes(target) if axis != run)
@@ -223,34 +229,35 @@ class CacheModel:
         return vectors * each + self._sum_vectors(op, sweep) + self.nbytes[target] * self.spill
 
     def _sum_lanes(self, op: flow.ComputeOp, sweep: Sweep) -> Count:
+        """Cycles for a block of a sum that runs along the lanes, which are then folded into one."""
         rows, length = self._elements((*sweep.outer, sweep.rows)), self.sizes[sweep.lanes]
         loads = self._elements(sweep.summed) / length * ceil_div(length, self.lanes)
-        each = 1 + sum(self._layout_cost(name, sweep.lanes) for name in operands_of(op) if self._stays(name))
+        each = 1 + sum(self._layout_cost(name, sweep.lanes) for name in operands_of(op) if self._is_unpacked(name))
         tiles = self._elements(sweep.outer) * ceil_div(self.sizes[sweep.rows], ROWS_OF_SUMS)
         return rows * (loads * each + _TO_FOLD_LANES) + tiles * _TO_START_TILE
 
     def _sum_vectors(self, op: flow.ComputeOp, sweep: Sweep) -> Count:
+        """Cycles for a block of a sum whose results lie along the lanes, a tile of registers at a time."""
         rows, columns, depth = self.sizes[sweep.rows], self.sizes[sweep.lanes], self._elements(sweep.summed)
         height, width = register_tile(self.machine, self.level.registers, rows, columns)
         if instruction := self.narrow_dots.get(op):
             depth = depth / np.where(self.sizes[sweep.summed[-1]] % instruction.terms, 1, instruction.terms)
-        per_row: Count = 0.5
-        per_vector: Count = 0.5
+        per_row: Count = _EACH_LOAD
+        per_vector: Count = _EACH_LOAD
         streaming: Count = 0.0
         stalls: Count = 0.0
         for name in operands_of(op):
-            layout_cost = self._layout_cost(name, sweep.lanes) if self._stays(name) and not instruction else 0
+            layout_cost = self._layout_cost(name, sweep.lanes) if self._is_unpacked(name) and not instruction else 0
             if sweep.lanes in self.vectors.axes(name):
                 per_vector = per_vector + layout_cost
-                streaming = streaming + 4 * self.lanes * self._streaming(name, sweep, depth)
-            elif self._stays(name) and name in self.vectors.lines:
+                streaming = streaming + _LANE_BYTES * self.lanes * self._streaming(name, sweep, depth)
+            elif self._is_unpacked(name) and name in self.vectors.lines:
                 stalls = stalls + _TO_FIND_LINE / np.gcd(self.vectors.lines[name], self.sizes[sweep.summed[-1]])
-                stalls = stalls + 2 * self._miss(
-                    np.minimum(8 * height * depth, 2 * self.machine.processor.caches[0].size)
-                )
+                stalls = stalls + self._sliver_misses(height, depth)
             else:
                 per_row, stalls = per_row + layout_cost, stalls + self._sliver(name, sweep, height, depth)
         vectors, total = ceil_div(columns, self.lanes), 0.0
+        # Whole tiles of sums, and the smaller ones at the block's edges.
         for down, tall in ((rows // height, height), (rows % height > 0, rows % height)):
             for across, wide in ((vectors // width, width), (vectors % width > 0, vectors % width)):
                 summing = np.maximum(tall * wide / 2, self.machine.processor.latency_cycles / phases_of(tall * wide))
@@ -261,22 +268,27 @@ class CacheModel:
 
     def _sliver(self, name: str, sweep: Sweep, height: Count, depth: Count) -> Count:
         """Cycles for each element of the broadcast operand, which shares the first cache with the passing stream."""
-        line, nearest = _LINE_BYTES, self.machine.processor.caches[0]
-        if self._stays(name) and not walks(self.offsets[name], sweep.summed[-1]):
-            return line / height * self._miss(2 * depth * self._crowding(name, sweep.summed[-1]))
-        is_crowded = self._stays(name) and self._crowding(name, sweep.rows) * nearest.ways >= nearest.size // 2
-        return 2 * self._miss(np.minimum(8 * height * depth, 2 * nearest.size)) + is_crowded * _TO_REFETCH
+        nearest = self.machine.processor.caches[0]
+        if self._is_unpacked(name) and not walks(self.offsets[name], sweep.summed[-1]):
+            return _LINE_BYTES / height * self._miss(2 * depth * self._crowding(name, sweep.summed[-1]))
+        is_crowded = self._is_unpacked(name) and self._crowding(name, sweep.rows) * nearest.ways >= nearest.size // 2
+        return self._sliver_misses(height, depth) + is_crowded * _TO_REFETCH
+
+    def _sliver_misses(self, height: Count, depth: Count) -> Count:
+        """The stream takes as much of the first cache as the sliver does. The second cache always has room."""
+        footprint = 2 * _LANE_BYTES * height * depth
+        return 2 * self._miss(np.minimum(footprint, 2 * self.machine.processor.caches[0].size))
 
     def _streaming(self, name: str, sweep: Sweep, depth: Count) -> Count:
         """Cycles a byte, as each row of tiles reads the streamed operand again."""
-        row = 4 * self.sizes[sweep.lanes]
+        row = _LANE_BYTES * self.sizes[sweep.lanes]
         if self.vectors.has_few_rows(sweep) and (name in self.vectors.panels or name not in self.problem.accesses):
             return 0.0
-        if self._stays(name) and name not in self.vectors.panels:
+        if self._is_unpacked(name) and name not in self.vectors.panels:
             return _UNPACKED * self._miss(depth * np.maximum(row + _LINE_BYTES, self._crowding(name, sweep.summed[-1])))
         return _UNEVEN * self._miss(depth * row)
 
     def _crowding(self, name: str, axis: str) -> int:
         """The bytes of cache that each step along `axis` uses up, as a power of two apart means the same sets."""
-        stride = 4 * self.offsets[name].coefficient(axis)
+        stride = _LANE_BYTES * self.offsets[name].coefficient(axis)
         return max(math.gcd(stride, _PAGE_BYTES), min(stride, self.machine.processor.caches[0].line_bytes))

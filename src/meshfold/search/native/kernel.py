@@ -19,7 +19,7 @@ from meshfold.plan.problem import Problem
 from meshfold.search import cache
 from meshfold.search.bound import lower_bound
 from meshfold.search.cache import Ranked
-from meshfold.search.native.tuning import finalists, measured_cycles, model_cycles, sample_of
+from meshfold.search.native.tuning import Sample, finalists, measured_cycles, model_cycles, sample_of
 from meshfold.search.result import PlannedLaunch, Timing
 from meshfold.search.steering import Steering
 from meshfold.simulator.timing.run import Trace
@@ -33,21 +33,23 @@ _in_use: WeakValueDictionary[Path, ObjectCode] = WeakValueDictionary()
 
 def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Callable[[float], None]) -> PlannedLaunch:
     machine = problem.machine
-    if steering.baseline or set(steering.boundary.layouts.values()) - {"dram", "free"}:
+    layouts = set(map(steering.boundary.layout_of, steering.boundary.layouts))
+    if steering.baseline or layouts - {"dram", "free"}:
         raise Error(f"{machine.name} has no baselines, and its tensors stay where they are. Leave those flags out.")
     can_run = not lacking(machine.processor.triple, machine.processor.features)
     sample = sample_of(problem) if steering.tune and can_run else None
-    parts = sample[1] if sample else 0
+    parts = sample.parts if sample else 0
     entry = cache.entry_for(problem, replace(steering, tune=bool(sample)))
-    if steering.use_cache and (found := cache.load(entry)):
+    found = cache.load(entry) if steering.use_cache else None
+    if found:
         with contextlib.suppress(Infeasible):  # The search replaces an entry that is not sound.
-            return _launch(problem, found.ranked, _executable(problem, found.ranked[0].plan, True), parts)
+            return _launch(problem, found.ranked, _executable(problem, found.ranked[0].plan, use_cache=True), parts)
     if steering.replay:
         plans = [pins.impose(steering.replay)]
     else:
         plans = finalists(problem, pins, steering.constants, with_rivals=bool(sample))
     if sample:
-        ranked, _held = _timed(*sample, plans, steering.use_cache, advance)  # While its code is held, it is reused.
+        ranked, _held = _timed(sample, plans, steering.use_cache, advance)  # While its code is held, it is reused.
     else:
         ranked = [Ranked(plans[0], model_cycles(problem, plans[0]), "")]
     if steering.use_cache:
@@ -56,18 +58,19 @@ def plan_natively(problem: Problem, pins: Pins, steering: Steering, advance: Cal
 
 
 def _timed(
-    sample: Problem, parts: int, plans: list[Plan], use_cache: bool, advance: Callable[[float], None]
+    sample: Sample, plans: list[Plan], use_cache: bool, advance: Callable[[float], None]
 ) -> tuple[list[Ranked], list[Executable]]:
-    """The plans by their times for all the parts, fastest first."""
+    """The plans by their times for all the parts, fastest first. The first of `plans` is the model's favourite."""
+    problem, parts = sample
     executables = []
     for plan in plans:
-        fitted = plan if parts == 1 else replace(plan, tensors=sample.default_placements)
-        executables.append(_executable(sample, fitted, use_cache))
+        fitted = plan if parts == 1 else replace(plan, tensors=problem.default_placements)
+        executables.append(_executable(problem, fitted, use_cache))
         advance(0.7 / len(plans))
-    cycles = measured_cycles(sample, executables, advance)
-    order = [n for n in range(len(plans)) if math.isfinite(cycles[n])]
-    order.sort(key=lambda n: cycles[n] * (_CLEAR_LEAD if n else 1))
-    return [Ranked(plans[n], cycles[n] * parts, "") for n in order], executables
+    cycles = measured_cycles(problem, executables, advance)
+    order = [number for number in range(len(plans)) if math.isfinite(cycles[number])]
+    order.sort(key=lambda number: cycles[number] * (_CLEAR_LEAD if number else 1))
+    return [Ranked(plans[number], cycles[number] * parts, "") for number in order], executables
 
 
 def timed_natively(launch: PlannedLaunch) -> PlannedLaunch:
@@ -89,8 +92,9 @@ def _executable(problem: Problem, plan: Plan, use_cache: bool) -> Executable:
 def _object_code(problem: Problem, plan: Plan, use_cache: bool) -> ObjectCode:
     entry = cache.entry_for(problem, plan, kind="object")
     compiled = _in_use.get(entry)
-    if not compiled and use_cache and (stored := read_sealed(entry)):
-        compiled = ObjectCode.from_bytes(stored)
+    if not compiled and use_cache:
+        stored = read_sealed(entry)
+        compiled = ObjectCode.from_bytes(stored) if stored else None
     if not compiled:
         compiled = ObjectCode.build(problem, plan)
         if use_cache:

@@ -15,40 +15,40 @@ from meshfold.plan.plan import Move, Pack, Plan
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import ceil_div
 from meshfold.search.bound import Bound
+from meshfold.search.neighbourhood import holds, moved, reorderings
 from meshfold.search.space import Space
 
 _FOLDS = 5
 """A few threads can be spread in few ways that differ."""
 _WIDE_ROW = (1, 8)
+"""Vectors of sums. It needs as many registers again for what is added to them."""
 _BLOCKS_EACH = 2
+"""The least that the grid must have for each thread, for no loop to be split."""
 _MOST_STREAMS = 4
 
 
 class NativeSpace(Space):
     def __init__(self, problem: Problem, pins: Pins, bound: Bound, constants: Collection[str]) -> None:
         super().__init__(problem, pins, bound)
-        self.constants, self.path = constants, ("levels", problem.machine.leaf)
+        self.constants = constants
         self.multiplies = any(tile.find(problem.kernel, tile.DotOp))
         self.vectors = Vectors(symbolic_program(problem, (), ()), problem)
 
     def starts(self) -> Iterator[Plan]:
         problem, leaf = self.problem, self.machine.leaf
-        tensors = problem.default_placements
         mover = next(iter(self.machine.core.movers))
         moves = {name: Move(mover, 1, pack=self._packings(named)[0]) for name, named in problem.accesses.items()}
-        is_masked = any(named.access.valid != TRUE for named in problem.accesses.values())
-        # A reduction reuses nothing between rows, and one wide row works out fewest masks.
-        registers = (
-            self._registers()[0]
-            if self.multiplies
-            else _WIDE_ROW
-            if is_masked and vector_registers(self.machine) >= 16
-            else None
-        )
+        registers = self._first_registers()
         for levels in itertools.islice(self._levels(problem.levels, problem.extents, self._worth_splitting()), _FOLDS):
-            yield Plan(
-                problem.kernel.title.data, {leaf: replace(levels[leaf], moves=moves, registers=registers)}, tensors
-            )
+            yield self.family({leaf: replace(levels[leaf], moves=moves, registers=registers)})
+
+    def _first_registers(self) -> tuple[int, int] | None:
+        if self.multiplies:
+            return self._registers()[0]
+        # A reduction reuses nothing between rows, and one wide row works out fewest masks.
+        is_masked = any(named.access.valid != TRUE for named in self.problem.accesses.values())
+        has_room = vector_registers(self.machine) >= 2 * math.prod(_WIDE_ROW)
+        return _WIDE_ROW if is_masked and has_room else None
 
     def _worth_splitting(self) -> list[str]:
         """Threads that split a loop wait for each other, so they do so only if the grid has too little for each."""
@@ -63,7 +63,8 @@ class NativeSpace(Space):
             rows = max(self.problem.extents.get(sweep.rows, 1) for sweep in sweeps)
             are_scaled = any(widening.factors for widening in self.vectors.widenings.values())
             room = vector_registers(self.machine) * 3 // 4 // (2 if are_scaled else 1)  # Each sum then has a part too.
-            return [(rows, PANEL_VECTORS * min(max(room // rows // PANEL_VECTORS, 1), _MOST_STREAMS))]
+            panels = min(max(room // rows // PANEL_VECTORS, 1), _MOST_STREAMS)
+            return [(rows, PANEL_VECTORS * panels)]
         usual = usual_registers(self.machine)
         height, width = usual[0]
         return [*usual, (height - 1, width)] if height > 1 else usual  # One row less may leave a better rest.
@@ -84,21 +85,28 @@ class NativeSpace(Space):
         return [way for way in ways if way in legal]
 
     def neighbours(self, family: Plan) -> Iterator[Plan]:
-        level = family.levels[self.machine.leaf]
-        for name, kin in self.problem.kin.items():
-            named, move = self.problem.accesses[name], level.moves[name]
-            is_multiplied = self.multiplies and bool(named.loops or not named.is_store)
-            is_plain = named.access.valid == TRUE and not named.access.is_gather
-            gains_nothing_by_packing = is_plain and not is_multiplied and move.pack == "never"
-            for pack in [] if gains_nothing_by_packing else self._packings(named):
-                suits_all = all(pack in self._packings(self.problem.accesses[other]) for other in kin[1:])
-                if suits_all and (pack, move.hold) != (move.pack, ""):
-                    yield self._moved(family, self.machine.leaf, name, pack=pack, hold="")
-            for order, hold in self._holds(level, named) if is_multiplied and not named.is_store else ():
-                held = self._moved(family, self.machine.leaf, name, pack="always", hold=hold)
-                yield changed(held, (*self.path, "order"), order)
-        for axis in level.order[:-1]:
-            if self.problem.extents[axis] > 1 and self.multiplies:
-                yield changed(family, (*self.path, "order"), (*(a for a in level.order if a != axis), axis))
-        for registers in self._registers() if self.multiplies else ():
-            yield changed(family, (*self.path, "registers"), registers)
+        leaf = self.machine.leaf
+        for name in self.problem.kin:
+            yield from self._other_moves(family, self.problem.accesses[name])
+        if self.multiplies:
+            yield from reorderings(self.problem, family, leaf)
+            for registers in self._registers():
+                yield changed(family, ("levels", leaf, "registers"), registers)
+
+    def _other_moves(self, family: Plan, named: NamedAccess) -> Iterator[Plan]:
+        problem, leaf = self.problem, self.machine.leaf
+        level = family.levels[leaf]
+        move = level.moves[named.name]
+        is_multiplied = self.multiplies and bool(named.loops or not named.is_store)
+        is_plain = named.access.valid == TRUE and not named.access.is_gather
+        gains_nothing_by_packing = is_plain and not is_multiplied and move.pack == "never"
+        if not gains_nothing_by_packing:
+            followers = [problem.accesses[name] for name in problem.kin[named.name][1:]]
+            for pack in self._packings(named):
+                suits_all = all(pack in self._packings(follower) for follower in followers)
+                if suits_all and (pack != move.pack or move.hold):
+                    yield moved(problem, family, leaf, named.name, pack=pack, hold="")
+        if is_multiplied and not named.is_store:
+            for hold in holds(problem, level, named):
+                held = moved(problem, family, leaf, named.name, pack="always", hold=hold.loop)
+                yield changed(held, ("levels", leaf, "order"), hold.order)

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +25,6 @@ from meshfold.search.native.cost import CacheModel
 from meshfold.search.native.space import NativeSpace
 from meshfold.search.placements import Boundary
 from meshfold.search.ranking import Ranking
-from meshfold.search.search import climb, why_none
 
 _CLIMBERS = 2
 """Folds that are climbed. Over a few threads, folds differ little."""
@@ -50,23 +50,36 @@ _SHORTEST_SIDE = 512
 """Of a sample, so that it has whole blocks and reuses them as the whole does."""
 
 
-def sample_of(problem: Problem) -> tuple[Problem, int] | None:
-    """The problem, or one of so many equal parts of its grid that is small enough to time. None if it has none."""
+class Sample(NamedTuple):
+    """One of so many equal parts of a problem's grid."""
+
+    problem: Problem
+    parts: int
+
+
+def sample_of(problem: Problem) -> Sample | None:
+    """The whole, or a part that is small enough to time. None if it has none."""
     parts = 1
     while not _is_small(problem):
-        kernel = problem.kernel
-        longest_first = sorted(kernel.grid, key=lambda axis: -kernel.extents[axis])
-        cuts = (
-            (ways, split(kernel, axis, ways))
-            for axis in longest_first
-            for ways in _WAYS
-            if kernel.extents[axis] >= ways * _SHORTEST_SIDE
-        )
-        ways, cut = next(((ways, cut) for ways, cut in cuts if cut), (0, None))
-        if not cut or kernel.dims or any(storage.view for storage in problem.given_storage.values()):
-            return (problem, parts) if _is_small(problem, _LONGEST_TIMED_SECONDS) else None
-        problem, parts = replace(problem, kernel=cut.kernel, given_storage={}), parts * ways
-    return problem, parts
+        smaller = _part_of(problem)
+        if not smaller:
+            return Sample(problem, parts) if _is_small(problem, _LONGEST_TIMED_SECONDS) else None
+        problem, parts = smaller.problem, parts * smaller.parts
+    return Sample(problem, parts)
+
+
+def _part_of(problem: Problem) -> Sample | None:
+    """The longest axis that can be is cut, in the fewest ways."""
+    kernel = problem.kernel
+    if kernel.dims or any(storage.view for storage in problem.given_storage.values()):
+        return None
+    longest_first = sorted(kernel.grid, key=lambda axis: -kernel.extents[axis])
+    for axis, ways in itertools.product(longest_first, _WAYS):
+        if kernel.extents[axis] < ways * _SHORTEST_SIDE:
+            continue
+        if cut := split(kernel, axis, ways):
+            return Sample(replace(problem, kernel=cut.kernel, given_storage={}), ways)
+    return None
 
 
 def _is_small(problem: Problem, seconds: float = _SAMPLE_SECONDS) -> bool:
@@ -84,12 +97,12 @@ def model_cycles(problem: Problem, plan: Plan) -> float:
 def finalists(problem: Problem, pins: Pins, constants: Collection[str], with_rivals: bool = True) -> list[Plan]:
     """The model's favourite, then the best few that differ from it and from each other."""
     check_kernel(problem)
-    default = problem.default_placements
-    space = NativeSpace(problem, pins, lower_bound(problem, default), constants)
-    ranking = Ranking(space, pins, Boundary(), CacheModel, _BLOCKS_KEPT)
-    if not (ranked := ranking.best(space.starts())):
-        raise why_none(problem, ranking)
-    climbed = [climb(ranking, each, space.neighbours) for each in ranked[:_CLIMBERS]]
+    space = NativeSpace(problem, pins, lower_bound(problem, problem.default_placements), constants)
+    ranking = Ranking(space, Boundary(), CacheModel, _BLOCKS_KEPT)
+    ranked = ranking.best(space.starts())
+    if not ranked:
+        raise ranking.why_none()
+    climbed = [ranking.climb(each, space.neighbours) for each in ranked[:_CLIMBERS]]
     best = min(climbed, key=lambda each: each.cycles)
     if not with_rivals:
         return [ranking.plan(best.family, best.choices[0].sizes)]
@@ -117,7 +130,7 @@ def measured_cycles(
     problem: Problem, executables: Sequence[Executable], advance: Callable[[float], None]
 ) -> list[float]:
     """The least time of each, taken in turns, or infinity if time ran out. Cycles are of the machine file's clock."""
-    tensors = {name: _sample(tensor) for name, tensor in problem.tensors.items()}
+    tensors = {name: _made_up(tensor) for name, tensor in problem.tensors.items()}
     schedules = [Schedule([(executable, tensors)]) for executable in executables]
     # One thread's own time is right even on a busy computer, where the system counts it finely enough.
     is_alone = sys.platform == "linux" and all(each.needs.threads == 1 for each in executables)
@@ -125,15 +138,17 @@ def measured_cycles(
     times, deadline = [math.inf] * len(schedules), time.perf_counter() + _SECONDS_IN_ALL
     for turn in range(_ROUNDS):
         for number, schedule in enumerate(schedules):
-            is_due = time.perf_counter() < deadline and (turn < 2 or times[number] < min(times) * _HOPELESS)
-            if is_due or not turn + number:
+            is_first_of_all = turn == number == 0
+            has_hope = turn < 2 or times[number] < min(times) * _HOPELESS
+            if is_first_of_all or (has_hope and time.perf_counter() < deadline):
                 times[number] = min(times[number], _turn(schedule, clock))
         advance(0.3 / _ROUNDS)
     return [seconds / problem.machine.seconds(1) for seconds in times]
 
 
 def _turn(schedule: Schedule, clock: Callable[[], float]) -> float:
-    times, end = list[float](), time.perf_counter() + _SECONDS_A_TURN
+    times: list[float] = []
+    end = time.perf_counter() + _SECONDS_A_TURN
     while not times or time.perf_counter() < end:
         start = clock()
         try:
@@ -144,7 +159,7 @@ def _turn(schedule: Schedule, clock: Callable[[], float]) -> float:
     return statistics.median_low(times)
 
 
-def _sample(tensor: Tensor) -> Array:
+def _made_up(tensor: Tensor) -> Array:
     """Integers are zeros, the likeliest index to be within bounds."""
     noise = np.random.default_rng(0).random(min(tensor.size, 1 << 14), np.float32) * tensor.dtype.is_float
     return np.resize(noise.astype(tensor.dtype.numpy), tensor.shape)

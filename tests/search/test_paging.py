@@ -2,7 +2,7 @@ from collections import Counter
 
 import meshfold as mf
 from meshfold.plan.plan import Placement
-from meshfold.search.placements import even_pitches
+from meshfold.search.paging import even_pitches
 
 
 def test_pitches_come_in_the_order_of_their_busiest_banks():
