@@ -1,20 +1,11 @@
-"""The `tile` dialect: what a Kernel computes, on blocks of named axes, with no hardware in sight.
+"""The operations within a Kernel, each with the rules that it can check by itself."""
 
-A value is one block along each of its axes. Operations match their operands' axes by name, so there
-is no broadcast or transpose to write. A block's size is the Plan's to choose, unless the axis fixes it.
-"""
-
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
 
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Block, Dialect, Operation, Region, SSAValue, TypeAttribute
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
-    irdl_attr_definition,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
@@ -25,88 +16,15 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.traits import IsTerminator, NoTerminator, Pure
+from xdsl.traits import IsTerminator, Pure
 
-from meshfold.dtypes import DType, Tensor
+from meshfold.dtypes import DType
 from meshfold.errors import Error
 from meshfold.ir.access import Access
-from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr, NumberAttr, RecordAttr, place_of
-from meshfold.ir.expr import FALSE, Expr, expr
+from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr, NumberAttr, place_of
+from meshfold.ir.expr import Expr
 from meshfold.ir.functions import COMBINES, FUNCTIONS
-from meshfold.ir.lengths import Size, as_lengths, as_sizes, capacity, dims_of
-
-
-class Axis(NamedTuple):
-    name: str
-    extent: int
-    block: int = 0
-    """The one block size for which the kernel is right, or 0 if it is right for all."""
-    length: Expr = FALSE
-    """If each call chooses how many elements there are. Then `extent` is the most."""
-
-    @staticmethod
-    def of(name: str, size: Size, block: int = 0) -> Axis:
-        return Axis(name, capacity(size), block, *as_lengths([size]))
-
-
-class Parameter(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: DType
-    lengths: tuple[Expr, ...] = ()
-    """Its shape in a call, if that varies. It is then dense in that shape, and `shape` is the largest."""
-
-    @staticmethod
-    def of(name: str, tensor: Tensor) -> Parameter:
-        return Parameter(name, tensor.shape, tensor.dtype, as_lengths(tensor.sizes))
-
-    @property
-    def tensor(self) -> Tensor:
-        return Tensor(as_sizes(self.shape, self.lengths), self.dtype)
-
-
-@dataclass(frozen=True)
-class Signature:
-    tensors: tuple[Parameter, ...]
-    axes: tuple[Axis, ...]
-    grid: tuple[str, ...]
-    """The parallel axes. An axis that is neither here nor a loop's is taken whole."""
-    ordered: tuple[str, ...] = ()
-    """Tensors whose elements one block of the grid may store and then touch again, in the order written."""
-    padded: tuple[str, ...] = ()
-    """Tensors with room for each axis's extent. Past its length they hold nothing, so a store may run on there."""
-
-
-@irdl_attr_definition
-class SignatureAttr(RecordAttr[Signature]):
-    name = "tile.signature"
-
-
-class BlockOf(NamedTuple):
-    axes: tuple[str, ...]
-    dtype: DType
-
-
-@irdl_attr_definition
-class TileType(RecordAttr[BlockOf], TypeAttribute):
-    name = "tile.block"
-
-
-def tile_type(axes: Iterable[str], dtype: DType) -> TileType:
-    return TileType(BlockOf(tuple(sorted(set(axes))), dtype))
-
-
-def axes_of(*values: SSAValue) -> frozenset[str]:
-    return frozenset(axis for value in values for axis in _block_of(value).axes)
-
-
-def dtype_of(value: SSAValue) -> DType:
-    return _block_of(value).dtype
-
-
-def _block_of(value: SSAValue) -> BlockOf:
-    assert isinstance(value.type, TileType)
-    return value.type.data
+from meshfold.ir.tile.values import TileType, axes_of, dtype_of, tile_type
 
 
 def refuse(op: Operation, message: str) -> Error:
@@ -245,9 +163,7 @@ class DotOp(ValueOp):
         summed = tuple(sorted(over))
         axes = axes_of(lhs, rhs).difference(summed) | (axes_of(addend) if addend else frozenset())
         super().__init__(
-            operands=[lhs, rhs, addend],
-            properties={"over": NamesAttr(summed)},
-            result_types=[tile_type(axes, dtype)],
+            operands=[lhs, rhs, addend], properties={"over": NamesAttr(summed)}, result_types=[tile_type(axes, dtype)]
         )
 
     def needed_axes(self) -> frozenset[str]:
@@ -372,161 +288,3 @@ class AllReduceOp(CarryingOp):
             regions=[Region(body)],
             result_types=[body.arg_types[: len(initial)]],
         )
-
-
-Kind = TypeVar("Kind")
-
-
-def walk(root: Operation | Block) -> list[Operation]:
-    """What `root.walk()` yields. That passes each operation up through three generators a level, and is slow."""
-    found: list[Operation] = []
-
-    def visit(op: Operation) -> None:
-        found.append(op)
-        for region in op.regions:
-            inner = region.first_block and region.first_block.first_op  # Our regions have one block.
-            while inner:
-                visit(inner)
-                inner = inner.next_op
-
-    for op in root.ops if isinstance(root, Block) else [root]:
-        visit(op)
-    return found
-
-
-def find(root: Operation | Block, kind: type[Kind]) -> Iterator[Kind]:
-    """The operations of one kind within `root`, in order. They may be changed along the way."""
-    return (op for op in walk(root) if isinstance(op, kind))
-
-
-def loops_around(op: Operation) -> list[ForOp]:
-    """Outermost first."""
-    parent = op.parent_op()
-    if parent is None:
-        return []
-    return [*loops_around(parent), parent] if isinstance(parent, ForOp) else loops_around(parent)
-
-
-def expressions_in(root: Operation | Block) -> Iterator[Expr]:
-    for held in (each for op in walk(root) for each in op.properties.values()):
-        if isinstance(held, ExprAttr):
-            yield held.data
-        elif isinstance(held, AccessAttr):
-            yield from (*held.data.index, held.data.valid)
-
-
-def rewrite(root: Operation | Block, value: Callable[[Expr], Expr], access: Callable[[Access], Access]) -> None:
-    """In place: every expression, those of accesses too, and then every access."""
-    for op in walk(root):
-        for key, held in op.properties.items():
-            if isinstance(held, ExprAttr):
-                op.properties[key] = ExprAttr(value(held.data))
-            elif isinstance(held, AccessAttr):
-                index, valid = tuple(map(value, held.data.index)), value(held.data.valid)
-                op.properties[key] = AccessAttr(access(replace(held.data, index=index, valid=valid)))
-
-
-def sources_within(loop: Operation, value: SSAValue) -> set[SSAValue]:
-    """The value, and all that the loop computes it from."""
-    sources, pending = set[SSAValue](), [value]
-    while pending:
-        sources.add(each := pending.pop())
-        if isinstance(each.owner, Operation) and loop.is_ancestor(each.owner):
-            pending += {operand for op in each.owner.walk() for operand in op.operands} - sources
-    return sources
-
-
-def tables_in(root: Operation | Block) -> frozenset[str]:
-    return frozenset().union(*(each.tables for each in expressions_in(root)))
-
-
-@irdl_op_definition
-class Kernel(IRDLOperation):
-    """Runs its body once for each block of the grid, in any order."""
-
-    name = "tile.kernel"
-    title = prop_def(StringAttr)
-    signature = prop_def(SignatureAttr)
-    body = region_def("single_block")
-    traits = traits_def(NoTerminator())
-    assembly_format = "$title $signature $body attr-dict"
-
-    def __init__(self, title: str, signature: Signature, body: Block) -> None:
-        super().__init__(
-            properties={"title": StringAttr(title), "signature": SignatureAttr(signature)},
-            regions=[Region(body)],
-        )
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        return {parameter.name: parameter.tensor for parameter in self.signature.data.tensors}
-
-    @property
-    def axes(self) -> dict[str, Axis]:
-        return {axis.name: axis for axis in self.signature.data.axes}
-
-    @property
-    def extents(self) -> dict[str, int]:
-        return {axis.name: axis.extent for axis in self.signature.data.axes}
-
-    @property
-    def lengths(self) -> dict[str, Expr]:
-        """For the axes whose lengths each call chooses."""
-        return {axis.name: axis.length for axis in self.signature.data.axes if axis.length != FALSE}
-
-    @property
-    def dims(self) -> dict[str, int]:
-        """The run-time lengths that it takes, in order, with their maxima."""
-        shapes = (length for parameter in self.signature.data.tensors for length in parameter.lengths)
-        return dict(sorted(dims_of([*self.lengths.values(), *shapes, *expressions_in(self)]).items()))
-
-    @property
-    def grid(self) -> tuple[str, ...]:
-        return self.signature.data.grid
-
-    @property
-    def loop_axes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(loop.axis.data for loop in find(self, ForOp)))
-
-    @property
-    def splittable_loops(self) -> dict[str, list[ForOp]]:
-        """Those whose blocks a plan may spread over cores, by axis. A norm has several, one for each pass."""
-        passes: dict[str, list[ForOp]] = {}
-        for loop in find(self, ForOp):
-            passes.setdefault(loop.axis.data, []).append(loop)
-        return {
-            axis: loops
-            for axis, loops in passes.items()
-            if any(loop.combine.blocks for loop in loops) and all(map(self._can_split, loops))
-        }
-
-    def _can_split(self, loop: ForOp) -> bool:
-        """It gathers values that can be merged, or else each of its steps stores elements of its own."""
-        axis, stores = loop.axis.data, [store.access.data for store in find(loop, StoreOp)]
-        if loop.parent_op() is not self or loop.stop.data != expr(self.extents[axis]):
-            return False
-        if loop.initial:
-            return bool(loop.combine.blocks) and not stores
-        is_apart = all(axis in access.separating(self.extents) and not access.combine for access in stores)
-        return is_apart and not self.signature.data.ordered
-
-    @property
-    def accesses(self) -> list[LoadOp | StoreOp]:
-        return [op for op in self.walk() if isinstance(op, LoadOp | StoreOp)]
-
-    @property
-    def tables(self) -> frozenset[str]:
-        """The tensors of integers that indices, predicates and loop bounds look up."""
-        return tables_in(self)
-
-    @property
-    def outputs(self) -> list[str]:
-        written = {store.access.data.tensor for store in find(self, StoreOp)}
-        return [name for name in self.tensors if name in written]
-
-
-Tile = Dialect(
-    "tile",
-    [Kernel, ConstantOp, IndexOp, LoadOp, StoreOp, MapOp, MaskOp, DotOp, ReduceOp, ForOp, AllReduceOp, YieldOp],
-    [SignatureAttr, TileType, ExprAttr, NumberAttr, NamesAttr, AccessAttr],
-)
