@@ -28,6 +28,7 @@ def test_common_spellings():
     assert {as_dtype(name).name for name in ("BF16", "bfloat16", "torch.bfloat16")} == {"bf16"}
 
 
-def test_a_fractional_size_is_not_cut_down():
+@pytest.mark.parametrize("shape", [(5 / 2, 4), (None, 4), ("batch", 4), (np.nan,), (np.inf,), 64, "44"], ids=str)
+def test_a_shape_that_is_not_whole_numbers_is_refused(shape):
     with pytest.raises(mf.Error, match="whole numbers"):
-        mf.Tensor((5 / 2, 4), "f32")
+        mf.Tensor(shape, "f32")

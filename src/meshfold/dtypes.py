@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -18,6 +19,11 @@ Array: TypeAlias = NDArray[Any]
 
 EXPONENT_GROUP = 16
 """Consecutive elements of a block-float type that share an exponent byte."""
+
+# That byte is the exponent field of the group's largest element, as an f32.
+_FRACTION_BITS = 23
+_EXPONENT_BIAS = 127
+_NAN_EXPONENT = 255
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,9 +45,8 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         """The type of arrays that hold such values outside the simulator."""
         # Planning alone never needs ml_dtypes, which is slow to import.
-        scalar: type[np.generic] = getattr(
-            np if hasattr(np, self.numpy_name) else import_module("ml_dtypes"), self.numpy_name
-        )
+        library = np if hasattr(np, self.numpy_name) else import_module("ml_dtypes")
+        scalar: type[np.generic] = getattr(library, self.numpy_name)
         return np.dtype(scalar)
 
     @property
@@ -134,11 +139,11 @@ class BlockFloat(DType):
         return self._join(raw[:groups].reshape(-1, 1), mantissas.reshape(-1, EXPONENT_GROUP), shape)
 
     def _split(self, values: Array) -> tuple[Array, Array]:
-        """Biased exponents and signed mantissas, a group a row. Exponent 255 marks a group as NaN."""
+        """Biased exponents and signed mantissas, a group a row. An infinity or a NaN makes its whole group NaN."""
         rows = np.atleast_1d(values).astype(np.float32)
         padding = [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % EXPONENT_GROUP)]
         groups = np.pad(rows, padding).reshape(-1, EXPONENT_GROUP)
-        exponents = (np.abs(groups).view(np.uint32) >> 23).max(axis=1, keepdims=True).astype(np.uint8)
+        exponents = (np.abs(groups).view(np.uint32) >> _FRACTION_BITS).max(axis=1, keepdims=True).astype(np.uint8)
         limit = 2**self.significand - 1
         mantissas = np.clip(np.rint(np.nan_to_num(groups / self._step(exponents))), -limit, limit)
         return exponents, mantissas.astype(np.int32)
@@ -149,7 +154,9 @@ class BlockFloat(DType):
         return values.reshape(math.prod(shape[:-1]), -1)[:, :width].reshape(shape)
 
     def _step(self, exponents: Array) -> Array:
-        return np.where(exponents == 255, np.nan, 2.0 ** (exponents - 126.0 - self.significand))
+        """What the last bit of a mantissa is worth. Its first is worth 2 to the exponent."""
+        last_bit = exponents.astype(np.float64) - _EXPONENT_BIAS - (self.significand - 1)
+        return np.where(exponents == _NAN_EXPONENT, np.nan, 2.0**last_bit)
 
 
 f32 = DType("f32", 32, "float32", 24)
@@ -200,17 +207,25 @@ class Tensor:
     sizes: tuple[Any, ...] = field(repr=False)
 
     def __init__(self, shape: Sequence[Any], dtype: object) -> None:
-        given = tuple(shape)
-        sizes = tuple(size if hasattr(size, "expr") else int(size) for size in given)
+        sizes = _checked_sizes(shape)
         object.__setattr__(self, "sizes", sizes)
         object.__setattr__(self, "shape", tuple(getattr(size, "max", size) for size in sizes))
-        if sizes != given:
-            raise Error(f"a tensor's shape is {shape!r}. Give whole numbers, as in mf.Tensor((64, 64), 'bf16').")
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
     def __str__(self) -> str:
-        return f"{'x'.join(f'({size})' if ' ' in str(size) else str(size) for size in self.sizes)}:{self.dtype}"
+        sizes = (f"({text})" if " " in text else text for text in map(str, self.sizes))
+        return f"{'x'.join(sizes)}:{self.dtype}"
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+def _checked_sizes(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """Each is an int or a Length. That class lies in a layer above, so it is known by its `expr`."""
+    with suppress(TypeError, ValueError, OverflowError):
+        given = tuple(shape)
+        sizes = tuple(size if hasattr(size, "expr") else int(size) for size in given)
+        if sizes == given:
+            return sizes
+    raise Error(f"a tensor's shape is {shape!r}. Give whole numbers, as in mf.Tensor((64, 64), 'bf16').")
