@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from support.cases import case
 
-from meshfold.dtypes import bf16, f32
+import meshfold as mf
+from meshfold.dtypes import bf16, f32, i64
+from meshfold.ir import arithmetic
 from meshfold.ir.interpreter import interpret
 from meshfold.ir.verdict import judge
 
@@ -59,3 +61,33 @@ def test_one_wrong_element_fails(wrong):
     computed[3, 17] = wrong
     verdict = judge(computed, exact, tolerance, bf16)
     assert not verdict.ok and verdict.max_error > verdict.tolerance
+
+
+def test_a_large_integer_that_is_off_by_one_fails():
+    exact = np.array([2**60, 5])
+    assert judge(exact, exact, np.zeros(2), i64).ok
+    assert not judge(np.array([2**60 + 1, 5]), exact, np.zeros(2), i64).ok
+
+
+@mf.kernel
+def doubled_rows(x, ids):
+    y = mf.empty(x.shape, x.dtype)
+    for m, n in mf.grid(m=x.shape[0], n=x.shape[1]):
+        y[m, n] = x[ids[m], n] * 2
+    return y
+
+
+def interpret_doubled_rows(*ids):
+    arguments = {"x": np.ones((2, 4), np.float32), "ids": np.array(ids, np.int32)}
+    doubled_rows.trace(arguments).call(arguments, interpret)
+
+
+def test_an_index_past_its_tensor_is_the_kernels_error():
+    with pytest.raises(mf.Error, match="index 2 is outside dimension 0 of x"):
+        interpret_doubled_rows(0, 2)
+
+
+def test_an_index_error_of_ours_is_not_blamed_on_the_kernel(monkeypatch):
+    monkeypatch.setattr(arithmetic, "evaluate", lambda *arguments: [][0])
+    with pytest.raises(IndexError):
+        interpret_doubled_rows(0, 1)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.ir.expr import TRUE, Expr, expr, linear, var
+from meshfold.ir.expr import TRUE, Expr, expr, var
 from meshfold.ir.functions import COMBINES
 from meshfold.ir.ranges import Extents, bounds
 from meshfold.support.forking import cached_property
@@ -19,12 +19,17 @@ UNIT = "_"
 """Stands in a layout for a dimension of one element."""
 
 _SPARSEST = 16
+"""The most elements for each lane at which a gather is still cut from one piece of a row."""
 
 Window = Mapping[str, tuple[int, int]]
 """The origin and the extent of a block along each axis."""
 
 Tables = Mapping[str, Array]
 """From `expr.as_tables`."""
+
+
+class OutsideTensor(IndexError):
+    """A valid lane's index is not in its tensor. Unlike any other IndexError, it may be the kernel's own doing."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,10 @@ class Access:
     @cached_property
     def tables(self) -> frozenset[str]:
         return self.valid.tables.union(*(index.tables for index in self.index))
+
+    def with_expressions(self, changed: Callable[[Expr], Expr]) -> Access:
+        """The same, with each index and the predicate changed."""
+        return replace(self, index=tuple(map(changed, self.index)), valid=changed(self.valid))
 
     @property
     def is_gather(self) -> bool:
@@ -80,7 +89,7 @@ class Access:
                     axes.clear()
                 elif isinstance(atom, str):
                     axes.add(atom)
-                within += linear([(atom, stride)])
+                within += Expr.of(atom, stride)
             found |= axes
         return found
 
@@ -104,19 +113,18 @@ class Access:
         if self.plane:
             return layout_of(self.axes, *self.plane)
         plane: list[str] = []
-        for index, run in list(zip(self.index, self.runs, strict=True))[:-3:-1]:
-            by_stride = sorted(index.variables - set(plane), key=lambda a: (abs(index.coefficient(a)) or math.inf, a))
-            plane.insert(0, run or next(iter(by_stride), UNIT))
+        for index, run in zip(reversed(self.index[-2:]), reversed(self.runs[-2:]), strict=True):
+            plane.insert(0, run or _finest_axis(index, index.variables.difference(plane)))
         rows, columns = [UNIT] * (2 - len(plane)) + plane
         return layout_of(self.axes, rows, columns)
 
     def read(self, tensor: Array, layout: tuple[str, ...], window: Window, tables: Tables | None = None) -> Array:
-        """The block, with dimensions as in `layout`. Raises IndexError if it reaches past the tensor."""
-        shape = block_shape(layout, window)
-        if (view := self._view(tensor, layout, window, tables)) is not None:
+        """The block, with dimensions as in `layout`. Raises OutsideTensor if it reaches past the tensor."""
+        view = self._view(tensor, layout, window, tables)
+        if view is not None:
             return view
         indices, valid = self.lanes(tensor, layout, window, tables)
-        block = np.full(shape, self.fill).astype(tensor.dtype)
+        block = np.full(valid.shape, self.fill).astype(tensor.dtype)
         block[valid] = tensor[indices]
         return block
 
@@ -124,11 +132,12 @@ class Access:
         self, tensor: Array, layout: tuple[str, ...], window: Window, block: Array, tables: Tables | None = None
     ) -> None:
         block = np.broadcast_to(block, block_shape(layout, window))
-        if (view := self._view(tensor, layout, window, tables)) is not None:
+        view = self._view(tensor, layout, window, tables)
+        if view is not None:
             view[...] = COMBINES[self.combine](view, block) if self.combine else block
             return
         indices, valid = self.lanes(tensor, layout, window, tables)
-        if not indices:
+        if not indices:  # A tensor of no dimensions.
             tensor, indices = tensor[None], (np.zeros(valid.sum(), int),)
         if self.combine:
             COMBINES[self.combine].at(tensor, indices, block[valid].astype(tensor.dtype))
@@ -157,11 +166,17 @@ class Access:
         valid = np.broadcast_to(self.valid.evaluate(lanes), shape) != 0
         indices = tuple(np.broadcast_to(index.evaluate(lanes), shape)[valid] for index in self.index)
         for dimension, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):
-            if (outside := index[(index < 0) | (index >= size)]).size:
-                raise IndexError(
+            outside = index[(index < 0) | (index >= size)]
+            if outside.size:
+                raise OutsideTensor(
                     f"index {outside[0]} is outside dimension {dimension} of {self.tensor}, which has {size} elements"
                 )
         return indices, valid
+
+
+def _finest_axis(index: Expr, axes: Iterable[str]) -> str:
+    """The one with the shortest stride. An axis that is only within calls has none, and comes last."""
+    return min(axes, key=lambda axis: (abs(index.coefficient(axis)) or math.inf, axis), default=UNIT)
 
 
 def layout_of(axes: Iterable[str], rows: str, columns: str) -> tuple[str, ...]:
@@ -177,9 +192,12 @@ def block_shape(layout: tuple[str, ...], window: Window) -> tuple[int, ...]:
 
 def lane_indices(layout: tuple[str, ...], window: Window) -> dict[str, Array]:
     """Each axis's position in every lane of a block, shaped to broadcast."""
-    return {
-        axis: arrange(np.arange(window[axis][0], sum(window[axis])), (axis,), layout) for axis in layout if axis != UNIT
-    }
+    positions = {}
+    for axis in layout:
+        if axis != UNIT:
+            origin, extent = window[axis]
+            positions[axis] = arrange(np.arange(origin, origin + extent), (axis,), layout)
+    return positions
 
 
 def arrange(block: Array, layout: tuple[str, ...], wanted: tuple[str, ...]) -> Array:

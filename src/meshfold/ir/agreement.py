@@ -9,14 +9,14 @@ from xdsl.ir import BlockArgument, SSAValue
 from meshfold.dtypes import Array
 from meshfold.ir import tile
 from meshfold.ir.functions import FUNCTIONS
-from meshfold.ir.probe import Probe, Sample, stored_offsets
+from meshfold.ir.probe import THOROUGH, Probe, Sample, stored_offsets
 from meshfold.ir.simplify import constant_of
 from meshfold.ir.tile import Kernel
 
 _SAMPLES = (Sample(0.0, low=-2.0, high=2.0), Sample(1.0, low=0.05, high=0.95), Sample(1.0, low=-5.0, high=5.0))
 """The first rows and the last, which both kernels visit whatever their blocks."""
-_ELEMENTS, _STEPS = 1 << 23, 2048
 _MOST_LANES = 1 << 26
+"""Of a store, as the offsets of all its lanes are listed."""
 _ALIKE = 1e-9
 """Probes compute in float64, so only the order of sums differs."""
 _KINKED = ("max", "fmax", "min", "fmin", "abs")
@@ -30,7 +30,7 @@ def agree(one: Kernel, other: Kernel) -> bool:
     if not all(np.array_equal(_stored_places(one, name), _stored_places(other, name)) for name in one.outputs):
         return False
     for sample in _SAMPLES:
-        ours, theirs = (Probe(kernel, sample, _ELEMENTS, _STEPS).elements() for kernel in (one, other))
+        ours, theirs = (Probe(kernel, sample, THOROUGH).elements() for kernel in (one, other))
         if not all(_are_alike(*ours[name], *theirs[name]) for name in one.outputs):
             return False
     return True
@@ -57,9 +57,13 @@ def _is_smooth(op: tile.MapOp) -> bool:
 
 def _starts_from_nothing(value: SSAValue) -> bool:
     """Whether it is a running maximum, which no constant bounds."""
-    if not isinstance(value, BlockArgument) or not isinstance(loop := value.block.parent_op(), tile.ForOp):
+    if not isinstance(value, BlockArgument):
         return False
-    return (constant_of(loop.initial[value.index % len(loop.initial)]) or 0) <= _AS_GOOD_AS_NOTHING
+    loop = value.block.parent_op()
+    if not isinstance(loop, tile.ForOp):
+        return False
+    start = constant_of(loop.initial[value.index % len(loop.initial)])
+    return start is not None and start <= _AS_GOOD_AS_NOTHING
 
 
 def _stored_places(kernel: Kernel, name: str) -> Array:
@@ -76,4 +80,4 @@ def _are_alike(offsets: Array, values: Array, other_offsets: Array, other_values
     ours, theirs = values[here], other_values[there]
     is_finite = np.isfinite(ours)
     scale = np.abs(ours[is_finite]).max(initial=0.0)
-    return bool(is_finite.any()) and np.allclose(ours, theirs, _ALIKE, _ALIKE * scale, equal_nan=True)
+    return bool(is_finite.any()) and np.allclose(ours, theirs, rtol=_ALIKE, atol=_ALIKE * scale, equal_nan=True)

@@ -53,10 +53,9 @@ def _write(value: Any) -> str:
     if isinstance(value, tuple):
         items = ", ".join(map(_write_within, value[:-1] if _ends_without_lengths(value) else value))
         return f"({items})" if hasattr(value, "_fields") else f"[{items}]"
-    if dataclasses.is_dataclass(value) and not isinstance(value, Expr | DType):
-        given = [
-            field.name for field in dataclasses.fields(value) if not _is_default(getattr(value, field.name), field)
-        ]
+    if _is_record(type(value)):
+        fields = dataclasses.fields(value)
+        given = [field.name for field in fields if not _is_default(getattr(value, field.name), field)]
         return ", ".join(f"{name}={_write_within(getattr(value, name))}" for name in given)
     return repr(value)
 
@@ -64,7 +63,7 @@ def _write(value: Any) -> str:
 def _ends_without_lengths(value: tuple[Any, ...]) -> bool:
     """Most axes and tensors have none, and leave that field out."""
     last = getattr(value, "_fields", [""])[-1]
-    return last in ("length", "lengths") and value[-1] in ((), expr.FALSE)
+    return last in ("length", "lengths") and value[-1] in ((), expr.ZERO)
 
 
 def _write_within(value: Any) -> str:

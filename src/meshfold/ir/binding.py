@@ -14,7 +14,7 @@ from xdsl.ir import Operation
 from meshfold.dtypes import DType
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import ExprAttr, RecordAttr
-from meshfold.ir.expr import FALSE, Expr, ExprLike, expr
+from meshfold.ir.expr import ZERO, Expr, ExprLike, expr
 from meshfold.ir.lengths import as_lengths, as_sizes, capacity
 from meshfold.ir.ranges import bounds
 from meshfold.ir.storage import Storage
@@ -31,7 +31,7 @@ def with_lengths(op: Op, lengths: Mapping[str, ExprLike]) -> Op:
                 inner.properties[key] = type(held)(record_with_lengths(held.data, lengths))
     if isinstance(op, tile.Kernel) and isinstance(bound, tile.Kernel):
         for loop in tile.find(bound, tile.ForOp):
-            if loop.stop.data == expr(op.extents[loop.axis.data]):  # It runs to the end, wherever that is.
+            if op.runs_to_its_end(loop):  # It still does, wherever that now is.
                 loop.stop = ExprAttr(expr(bound.extents[loop.axis.data]))
     return bound
 
@@ -53,8 +53,8 @@ def record_with_lengths(record: Record, lengths: Mapping[str, ExprLike]) -> Reco
 
 def _refitted(record: Any, before: Any) -> Any:
     """With the capacities that its lengths now call for."""
-    if isinstance(record, tile.Axis) and before.length != FALSE:
-        length = FALSE if record.length.is_const else record.length
+    if isinstance(record, tile.Axis) and before.varies:
+        length = ZERO if record.length.is_const else record.length
         return record._replace(extent=bounds(record.length, {})[1], length=length)
     if not isinstance(record, tile.Parameter | Storage | flow.PlacedTensor) or not record.lengths:
         return record

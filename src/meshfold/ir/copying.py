@@ -27,10 +27,13 @@ def copy_kernel(
     def side(name: str, stack: tuple[int, Expr] | None) -> tuple[Parameter, Access]:
         if not stack:
             return Parameter(name, shape, tensor.dtype), Access(name, index)
-        place = stack[1] if count > 1 else stack[1].substitute({"each": 0})
-        return Parameter(name, (stack[0], *shape), tensor.dtype), Access(name, (place, *index))
+        height, place = stack
+        if count == 1:
+            place = place.substitute({"each": 0})
+        return Parameter(name, (height, *shape), tensor.dtype), Access(name, (place, *index))
 
-    (x, read), (y, written) = side("x", source), side("y", target)
+    x, read = side("x", source)
+    y, written = side("y", target)
     load = tile.LoadOp(read, tensor.dtype)
     block = Block([load, tile.StoreOp(load.result, written)])
     return Kernel("copy", Signature((x, y), tuple(axes.values()), tuple(axes)), block)

@@ -20,4 +20,5 @@ def function_cycles(function: str, listed: Mapping[str, float]) -> float:
 
     assert row.expansion
     row.expansion(record, *OPERANDS[: row.arity])
+    # A set has no fixed order, and a sum of floats depends on its order.
     return sum(sorted(function_cycles(str(call[0]), listed) for call in applied))

@@ -49,7 +49,8 @@ def _cheaper(op: tile.MapOp, needs_last_bit: bool) -> list[Operation]:
     dtype, axes = dtype_of(op.result), axes_of(op.result)
     if constant_of(dividend) == 1:
         return [tile.MapOp("recip", [divisor], dtype, axes)]
-    if (written := constant_of(divisor)) is None:
+    written = constant_of(divisor)
+    if written is None:
         return []
     number = float(dtype_of(divisor).round(np.asarray(written)))
     has_normal_reciprocal = 2.0**-126 <= abs(number) <= 2.0**126
@@ -70,7 +71,8 @@ def _exposed_values(kernel: Kernel) -> set[SSAValue]:
             pending += op.arguments
     exposed: set[SSAValue] = set()
     while pending:
-        if (value := pending.pop()) not in exposed:
+        value = pending.pop()
+        if value not in exposed:
             exposed.add(value)
             pending += _exact_sources(value)
     return exposed
@@ -82,8 +84,7 @@ def _exact_sources(value: SSAValue) -> list[SSAValue]:
     if isinstance(owner, tile.CarryingOp):
         assert isinstance(value, OpResult | BlockArgument)
         position = value.index % len(owner.initial)  # A combine takes two sets of what is carried.
-        blocks = [block for region in owner.regions for block in region.blocks]
-        return [owner.initial[position], *(tile.yielded(block)[position] for block in blocks)]
+        return [owner.initial[position], *(tile.yielded(block)[position] for block in owner.blocks)]
     if isinstance(owner, tile.DotOp):
         return [owner.addend] if owner.addend else []
     if isinstance(owner, tile.MapOp) and FUNCTIONS[owner.function.data].ulps > 1:

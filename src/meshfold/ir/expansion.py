@@ -5,8 +5,8 @@ y = sigmoid(x)  =>  y = recip(add(exp(neg(x)), 1))
 
 from collections.abc import Collection
 
-from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
 
 from meshfold.dtypes import DType, boolean, f32, i32
 from meshfold.ir import tile
@@ -55,9 +55,8 @@ class _Expander:
         is_logical = function in ("and", "or") and all(dtype_of(value) is boolean for value in values)
         return self._insert(tile.MapOp(function, values, boolean if row.gives_truth or is_logical else self.working))
 
-    def _insert(self, op: Operation) -> SSAValue:
-        Rewriter.insert_op(like(self.op, op), InsertPoint.before(self.op))
-        return op.results[0]
+    def _insert(self, op: tile.ValueOp) -> SSAValue:
+        return tile.insert_before(self.op, op)
 
 
 def _working_type(op: tile.MapOp) -> DType:

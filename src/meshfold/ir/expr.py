@@ -60,6 +60,13 @@ class Call:
         """The name, if this is a length chosen at run time."""
         return self.op[1:] if self.op[0] == "#" else ""
 
+    @property
+    def divisor(self) -> int:
+        """If this is a quotient or a remainder by a positive constant, that constant. Otherwise 0."""
+        if self.op not in ("//", "%") or not self.args[1].is_const:
+            return 0
+        return max(self.args[1].const, 0)
+
 
 OUTSIDE = 1 << 40
 """What a lookup past its table gives. It is outside every tensor, so using it as an index is an error."""
@@ -96,7 +103,13 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
 @dataclass(frozen=True, repr=False)
 class Expr:
     terms: tuple[tuple[Atom, int], ...] = ()
+    """Each atom with its factor, in the order of their text."""
     const: int = 0
+
+    @staticmethod
+    def of(atom: Atom, factor: int = 1) -> Expr:
+        """One term of another expression."""
+        return Expr(((atom, factor),))
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -119,7 +132,7 @@ class Expr:
             return _call("*", self, other)
         scaled, factor = (self, other.const) if self.terms else (other, self.const)
         if factor == 0:
-            return FALSE
+            return ZERO
         return Expr(tuple((atom, k * factor) for atom, k in scaled.terms), scaled.const * factor)
 
     __radd__ = __add__
@@ -161,7 +174,9 @@ class Expr:
 
     def equals(self, other: ExprLike) -> Expr:
         difference = self - other
-        return _call("zero", -difference if difference.terms and difference.terms[0][1] < 0 else difference)
+        if difference.terms and difference.terms[0][1] < 0:  # So that a == b and b == a are one expression.
+            difference = -difference
+        return _call("zero", difference)
 
     def __and__(self, other: Expr) -> Expr:
         return all_of([self, other])
@@ -169,12 +184,13 @@ class Expr:
     def __or__(self, other: Expr) -> Expr:
         if TRUE in (self, other):
             return TRUE
-        return other if self in (FALSE, other) else self if other == FALSE else _call("or", self, other)
+        if self in (FALSE, other):
+            return other
+        return self if other == FALSE else _call("or", self, other)
 
     def __invert__(self) -> Expr:
-        if (call := self.call) and call.op == "neg":
-            return call.args[0] >= 0
-        return self.equals(0)
+        excess = self.excess
+        return self.equals(0) if excess is None else excess >= 0
 
     def divided(self, divisor: int) -> tuple[Expr, Expr]:
         """`whole` and `rest`, with `self == whole * divisor + rest`, taking out exact multiples only."""
@@ -198,6 +214,17 @@ class Expr:
                 return only
         return None
 
+    @property
+    def excess(self) -> Expr | None:
+        """If this is exactly one inequality: what is negative just where it holds."""
+        call = self.call
+        return call.args[0] if call and call.op == "neg" else None
+
+    @property
+    def calls(self) -> list[Call]:
+        """Those among its terms, without the ones within them."""
+        return [atom for atom, _ in self.terms if isinstance(atom, Call)]
+
     @cached_property
     def variables(self) -> frozenset[str]:
         return frozenset().union(*(variables_of(atom) for atom, _ in self.terms))
@@ -205,15 +232,14 @@ class Expr:
     @cached_property
     def operations(self) -> int:
         """How many calls it has when it is written out."""
-        calls = (atom for atom, _ in self.terms if isinstance(atom, Call))
-        return sum(1 + sum(arg.operations for arg in call.args) for call in calls)
+        return sum(1 + sum(arg.operations for arg in call.args) for call in self.calls)
 
     @cached_property
     def lookups(self) -> tuple[Call, ...]:
         """Those within another come before it."""
-        calls = [atom for atom, _ in self.terms if isinstance(atom, Call)]
-        inner = [found for call in calls for arg in call.args for found in arg.lookups]
-        return tuple(dict.fromkeys([*inner, *(call for call in calls if call.table)]))
+        inner = [found for call in self.calls for arg in call.args for found in arg.lookups]
+        own = [call for call in self.calls if call.table]
+        return tuple(dict.fromkeys(inner + own))
 
     @property
     def tables(self) -> frozenset[str]:
@@ -239,9 +265,11 @@ class Expr:
     def dims(self) -> Mapping[str, int]:
         """The lengths that are chosen at run time, with their maxima."""
         found: dict[str, int] = {}
-        for call in (atom for atom, _ in self.terms if isinstance(atom, Call)):
-            for inner in [{call.dim: call.args[0].const}] if call.dim else (arg.dims for arg in call.args):
-                found |= inner
+        for call in self.calls:
+            if call.dim:
+                found[call.dim] = call.args[0].const
+            for arg in call.args:
+                found |= arg.dims
         return found
 
     def with_dims(self, values: Mapping[str, ExprLike]) -> Expr:
@@ -256,6 +284,7 @@ class Expr:
         return self.with_calls(rebuilt)
 
     def with_calls(self, rebuilt: Callable[[Call], Expr]) -> Expr:
+        """The same with `rebuilt(call)` in place of each of its `calls`."""
         terms = ((var(atom) if isinstance(atom, str) else rebuilt(atom)) * k for atom, k in self.terms)
         return sum(terms, expr(self.const))
 
@@ -270,8 +299,18 @@ class Expr:
     def coefficient(self, name: str) -> int:
         return next((k for atom, k in self.terms if atom == name), 0)
 
+    def divisors(self, name: str) -> set[int]:
+        """The positive constants by which anything that depends on a variable is divided."""
+        found = set()
+        for call in self.calls:
+            if name in call.variables:
+                found.add(call.divisor)
+                found.update(*(arg.divisors(name) for arg in call.args))
+        return found - {0}
+
     def conjuncts(self) -> list[Expr]:
-        if (call := self.call) and call.op == "and":
+        call = self.call
+        if call and call.op == "and":
             return [part for arg in call.args for part in arg.conjuncts()]
         return [] if self == TRUE else [self]
 
@@ -314,10 +353,12 @@ class Expr:
                 value = values[atom]
             elif atom.dim:
                 value = atom.args[0].const
-            elif (value := seen.get(atom)) is None:
-                args = [arg._evaluate(values, operations, seen) for arg in atom.args]
-                operation = operations.get(atom.op)
-                value = seen[atom] = operation(*args) if operation else _element(values[atom.op], *args)
+            else:
+                value = seen.get(atom)
+                if value is None:
+                    args = [arg._evaluate(values, operations, seen) for arg in atom.args]
+                    operation = operations.get(atom.op)
+                    value = seen[atom] = operation(*args) if operation else _element(values[atom.op], *args)
             total = total + (value if k == 1 else value * k)
         return total
 
@@ -328,12 +369,13 @@ class Expr:
         parts = [(k, _atom_text(atom) + (f" * {abs(k)}" if abs(k) != 1 else "")) for atom, k in self.terms]
         if self.const or not parts:
             parts.append((self.const, str(abs(self.const))))
-        parts.sort(key=lambda part: part[0] < 0)
-        text = "".join(f" {'-' if k < 0 else '+'} {part}" for k, part in parts)
-        return text[3:] if parts[0][0] >= 0 else "-" + text[3:]
+        added = " + ".join(text for k, text in parts if k >= 0)
+        subtracted = [text for k, text in parts if k < 0]
+        return " - ".join([added, *subtracted]) if added else "-" + " - ".join(subtracted)
 
 
-TRUE, FALSE = Expr((), 1), Expr((), 0)
+ZERO = FALSE = Expr((), 0)
+ONE = TRUE = Expr((), 1)
 
 
 class Symbolic:
@@ -353,7 +395,7 @@ def dim(name: str, maximum: int) -> Expr:
 
 
 def var(name: str) -> Expr:
-    return Expr(((name, 1),))
+    return Expr.of(name)
 
 
 def lookup(table: str, offset: ExprLike) -> Expr:
@@ -381,7 +423,9 @@ def linear(terms: Iterable[tuple[Atom, int]], const: int = 0) -> Expr:
     sums: dict[Atom, int] = {}
     for atom, k in terms:
         sums[atom] = sums.get(atom, 0) + k
-    return Expr(tuple(sorted(((a, k) for a, k in sums.items() if k), key=lambda t: _atom_text(t[0]))), const)
+    remaining = [(atom, k) for atom, k in sums.items() if k]
+    remaining.sort(key=lambda term: _atom_text(term[0]))
+    return Expr(tuple(remaining), const)
 
 
 def minimum(*values: ExprLike) -> Expr:
@@ -397,7 +441,7 @@ def ceil_div(value: ExprLike, divisor: ExprLike) -> Expr:
 
 
 def product(values: Iterable[ExprLike]) -> Expr:
-    return math.prod(map(expr, values), start=TRUE)
+    return math.prod(map(expr, values), start=ONE)
 
 
 def all_of(predicates: Iterable[Expr]) -> Expr:
@@ -414,7 +458,7 @@ def select(condition: Expr, if_true: ExprLike, if_false: ExprLike) -> Expr:
 
 
 def power_of_two(exponent: Expr) -> Expr:
-    return _call("<<", TRUE, exponent)
+    return _call("<<", ONE, exponent)
 
 
 _BUILDERS: dict[str, Callable[..., Expr]] = {
@@ -444,7 +488,7 @@ def _extreme(op: str, a: Expr, b: Expr) -> Expr:
 def _call(op: str, *args: Expr) -> Expr:
     if op in _ON_INTS and all(arg.is_const for arg in args):
         return expr(_ON_INTS[op](*(arg.const for arg in args)))
-    return Expr(((Call(op, args), 1),))
+    return Expr.of(Call(op, args))
 
 
 def _atom_text(atom: Atom) -> str:

@@ -4,22 +4,26 @@ import math
 
 import numpy as np
 
-from meshfold.ir.expr import TRUE, Call, Expr, apply, linear
+from meshfold.ir.expr import TRUE, ZERO, Call, Expr, apply
 from meshfold.ir.ranges import Extents, bounds
 
 _MOST_STEPS = 8
+"""The calls that one proof may take apart. Each extreme doubles its work."""
 _MOST_TRIED = 1 << 16
-"""Positions, one by one."""
+"""Up to so many positions are simply all tried."""
 
 
 def implies(known: Expr, wanted: Expr, extents: Extents) -> bool:
     """Whether each part of `wanted` follows from some part of `known`."""
+    known_parts = known.conjuncts()
 
     def follows(part: Expr) -> bool:
-        if part in known.conjuncts() or (margin := margin_of(part)) is None:
-            return part in known.conjuncts()
-        given = [each for each in map(margin_of, known.conjuncts()) if each is not None]
-        return any(is_never_negative(value, extents) for value in (margin, *(margin - each for each in given)))
+        if part in known_parts:
+            return True
+        margin = margin_of(part)
+        if margin is None:
+            return False
+        return any(is_never_negative(margin - given, extents) for given in (ZERO, *margins_of(known)))
 
     return all(map(follows, wanted.conjuncts()))
 
@@ -28,7 +32,7 @@ def assuming(known: Expr, value: Expr, extents: Extents) -> Expr:
     """An expression that is equal where `known` holds, without the comparisons that follow from it."""
 
     def settled(call: Call) -> Expr:
-        if call.op == "neg" and implies(known, linear([(call, 1)]), extents):
+        if call.op == "neg" and implies(known, Expr.of(call), extents):
             return TRUE
         return apply(call.op, *(arg.with_calls(settled) for arg in call.args))
 
@@ -37,7 +41,12 @@ def assuming(known: Expr, value: Expr, extents: Extents) -> Expr:
 
 def margin_of(condition: Expr) -> Expr | None:
     """For a comparison: what is 0 or more just where it holds."""
-    return -condition.call.args[0] - 1 if condition.call and condition.call.op == "neg" else None
+    return None if condition.excess is None else -condition.excess - 1
+
+
+def margins_of(condition: Expr) -> list[Expr]:
+    """Those of the comparisons among its parts."""
+    return [margin for margin in map(margin_of, condition.conjuncts()) if margin is not None]
 
 
 def is_never_negative(value: Expr, extents: Extents, steps: int = _MOST_STEPS) -> bool:
@@ -54,10 +63,13 @@ def is_never_negative(value: Expr, extents: Extents, steps: int = _MOST_STEPS) -
         return False
     # A choice is made as late as it can be. The longest may have any other within it, which then cancels.
     call, factor = max(calls, key=lambda term: (not _is_choice(*term), len(term[0].text)))
-    rest, (first, last) = value - linear([(call, factor)]), call.args
+    rest = value - Expr.of(call, factor)
     if call.op == "//":
-        least = first - (last - 1) * (factor > 0)
-        return is_never_negative(rest * last + least * factor + last - 1, extents, steps - 1)
+        # Times the divisor, a quotient is its dividend or up to `slack` less. The value is whole, so it is enough
+        # that it is above -1.
+        dividend, slack = call.args[0], call.divisor - 1
+        worst = dividend - slack if factor > 0 else dividend
+        return is_never_negative(rest * call.divisor + worst * factor + slack, extents, steps - 1)
     needs = any if _is_choice(call, factor) else all
     return needs(is_never_negative(rest + each * factor, extents, steps - 1) for each in call.args)
 
@@ -68,4 +80,4 @@ def _is_choice(call: Call, factor: int) -> bool:
 
 
 def _comes_apart(call: Call) -> bool:
-    return call.op in ("min", "max") or (call.op == "//" and call.args[1].is_const and call.args[1].const > 0)
+    return call.op in ("min", "max") or (call.op == "//" and call.divisor > 0)

@@ -11,17 +11,13 @@ from xdsl.ir import Operation
 from meshfold.errors import Error
 from meshfold.ir import tile
 from meshfold.ir.attributes import place_of
-from meshfold.ir.expr import expr
-from meshfold.ir.probe import Blocking, Difference, Probe, Sample
+from meshfold.ir.probe import QUICK, THOROUGH, Blocking, Difference, Probe, Sample
 from meshfold.ir.simplify import accumulation
 from meshfold.ir.text import to_text
 from meshfold.ir.tile import Kernel
 
-_QUICK_ELEMENTS, _QUICK_STEPS = 1 << 15, 8
-"""The largest value, and the most steps of loops whose blocks are fixed, in a probe that every compilation makes."""
-_THOROUGH_ELEMENTS, _THOROUGH_STEPS = 1 << 23, 2048
-"""The same, in the probe that confirms a difference. Nearly always, it covers whole loops."""
 _THOROUGH_PIECES = 128
+"""The blocks, of all the doubtful axes together, in the finer of the probes that confirm a difference."""
 _SAMPLES = (Sample(0.0, low=0.05, high=0.95), Sample(0.6, low=-5.0, high=5.0), Sample(1.0, low=0.5, high=1.5))
 _MOST_REMEMBERED = 1024
 _passed: set[str] = set()
@@ -30,22 +26,30 @@ _passed: set[str] = set()
 
 def check_block_independence(kernel: Kernel) -> None:
     doubtful = [loop for loop in tile.find(kernel, tile.ForOp) if not _is_proved(kernel, loop)]
-    if not doubtful or (text := to_text(kernel)) in _passed:
+    if not doubtful:
         return
+    text = to_text(kernel)
+    if text in _passed:
+        return
+    _compare_blockings(kernel, doubtful)
+    if len(_passed) >= _MOST_REMEMBERED:
+        _passed.clear()
+    _passed.add(text)
+
+
+def _compare_blockings(kernel: Kernel, doubtful: list[tile.ForOp]) -> None:
+    """A quick probe cuts loops short, so a difference that it finds counts only if a thorough one finds it too."""
     axes = frozenset(loop.axis.data for loop in doubtful)
     for sample in _SAMPLES:
-        quick = Probe(kernel, sample, _QUICK_ELEMENTS, _QUICK_STEPS)
+        quick = Probe(kernel, sample, QUICK)
         for blocking in _blockings(kernel, axes):
             if not quick.difference(blocking):
                 continue
-            thorough = Probe(kernel, sample, _THOROUGH_ELEMENTS, _THOROUGH_STEPS)
+            thorough = Probe(kernel, sample, THOROUGH)
             finer = replace(blocking, pieces=round(_THOROUGH_PIECES ** (1 / len(axes))))
             for confirming in (blocking, finer):
                 if thorough.difference(confirming):
                     raise _refusal(kernel, doubtful, thorough, confirming)
-    if len(_passed) >= _MOST_REMEMBERED:
-        _passed.clear()
-    _passed.add(text)
 
 
 def _is_proved(kernel: Kernel, loop: tile.ForOp) -> bool:
@@ -58,8 +62,7 @@ def _is_proved(kernel: Kernel, loop: tile.ForOp) -> bool:
         # A block of the grid runs until the last of its lanes stops.
         return all(kernel.axes[other].block or other not in kernel.grid for other in loop.stop.data.variables)
     gathered = _gatherings(loop)
-    runs_to_its_end = loop.stop.data == expr(axis.extent)
-    return runs_to_its_end and None not in gathered and gathered >= set(_reductions(loop))
+    return kernel.runs_to_its_end(loop) and None not in gathered and gathered >= set(_reductions(loop))
 
 
 def _reductions(loop: tile.ForOp) -> list[Operation]:
@@ -117,7 +120,7 @@ def _refusal(kernel: Kernel, doubtful: list[tile.ForOp], probe: Probe, blocking:
         return _depends(loop, "on whether cores share it", found, "on one core, and {} on two", remedy)
     gathered = _gatherings(loop)
     suspects = [op for op in _reductions(loop) if op not in gathered]
-    if loop.stop.data != expr(kernel.extents[axis]):
+    if not kernel.runs_to_its_end(loop):
         remedy = f"Mask the lanes past its `stop` with mf.where, and carry whatever is reduced over {axis}."
     else:
         where = f"{place_of(suspects[0])} sees only one block of {axis}. " if suspects else ""

@@ -11,11 +11,11 @@ from xdsl import ir
 
 from meshfold.dtypes import Array, DType, f32
 from meshfold.ir import arithmetic, tile
-from meshfold.ir.access import Access, Window
+from meshfold.ir.access import Access, OutsideTensor, Window
 from meshfold.ir.arithmetic import Block
 from meshfold.ir.expr import as_tables
 from meshfold.ir.tile import Kernel
-from meshfold.ir.tolerance import DEVIATIONS, EXACT, ErrorModel, Estimate
+from meshfold.ir.tolerance import DEVIATIONS, EXACT, ErrorModel, Estimate, variance_within
 
 _LARGEST_BLOCK = 1 << 21
 
@@ -68,7 +68,10 @@ def _block_sizes(kernel: Kernel) -> dict[str, int]:
 
 def _overflowed(block: Block, dtype: DType) -> Block:
     """Exact values keep their precision, but not a range beyond their type's."""
-    if not dtype.is_float or not (beyond := np.abs(block.values) > dtype.range[1]).any():
+    if not dtype.is_float:
+        return block
+    beyond = np.abs(block.values) > dtype.range[1]
+    if not beyond.any():
         return block
     return Block(np.where(beyond, dtype.round(block.values), block.values), block.layout)
 
@@ -96,7 +99,8 @@ class _Interpreter:
 
     def finish(self) -> dict[str, Reference]:
         for name, (largest, terms) in self.atomic_sums.items():
-            roundings = np.minimum(terms, DEVIATIONS * np.sqrt(terms / 3))
+            # Each addition rounds once. The errors add up as a random walk does, and never to more than all of them.
+            roundings = np.minimum(terms, DEVIATIONS * np.sqrt(variance_within(1.0) * terms))
             self.outputs[name].tolerance[...] += roundings * self.kernel.tensors[name].dtype.rounding_error(largest)
         return self.outputs
 
@@ -106,22 +110,23 @@ class _Interpreter:
 
     def run(self, block: ir.Block, window: Window) -> None:
         for op in block.ops:
-            operands = [self.values[operand] for operand in op.operands]
             try:
-                if isinstance(op, tile.ForOp):
-                    self.values.update(zip(op.final, self._loop(op, operands, window), strict=True))
-                elif isinstance(op, tile.LoadOp):
-                    self.values[op.result] = self._load(op.access.data, window)
-                elif isinstance(op, tile.StoreOp):
-                    self._store(op, operands[0], window)
-                elif isinstance(op, tile.ValueOp):
-                    exact = arithmetic.evaluate(
-                        op, [operand.exact for operand in operands], window, np.float64, self.tables
-                    )
-                    exact = _overflowed(exact, tile.dtype_of(op.result))
-                    self.values[op.result] = Estimate(exact, self.errors.variance(op, operands, exact, window))
-            except IndexError as error:
+                self._execute(op, [self.values[operand] for operand in op.operands], window)
+            except OutsideTensor as error:
                 raise tile.refuse(op, f"{error}. Mask the access.") from None
+
+    def _execute(self, op: ir.Operation, operands: list[Estimate], window: Window) -> None:
+        match op:
+            case tile.ForOp():
+                self.values.update(zip(op.final, self._loop(op, operands, window), strict=True))
+            case tile.LoadOp():
+                self.values[op.result] = self._load(op.access.data, window)
+            case tile.StoreOp():
+                self._store(op, operands[0], window)
+            case tile.ValueOp():
+                exact = arithmetic.evaluate(op, [each.exact for each in operands], window, np.float64, self.tables)
+                exact = _overflowed(exact, tile.dtype_of(op.result))
+                self.values[op.result] = Estimate(exact, self.errors.variance(op, operands, exact, window))
 
     def _loop(self, loop: tile.ForOp, carried: list[Estimate], window: Window) -> list[Estimate]:
         stop = arithmetic.index_block(loop.stop.data, window, self.tables).values.max()
@@ -140,7 +145,7 @@ class _Interpreter:
             values = access.read(self.tensors[access.tensor], access.layout, window, self.tables)
             return Estimate(Block(self._widened(values, access.tensor), access.layout))
         stored, tolerance = self.outputs[access.tensor]
-        variance = Block(np.square(read(tolerance, 0), dtype=np.float64) / 3, access.layout)
+        variance = Block(variance_within(read(tolerance, 0).astype(np.float64)), access.layout)
         return Estimate(Block(read(stored, access.fill).copy(), access.layout), variance if tolerance.any() else None)
 
     def _store(self, store: tile.StoreOp, value: Estimate, window: Window) -> None:
@@ -157,8 +162,9 @@ class _Interpreter:
         errors = replace(access, combine="max") if access.combine not in ("", "add") else access
         errors.write(output.tolerance, access.layout, window, tolerance, self.tables)
         if access.combine == "add":
-            for total, term in zip(self.atomic_sums[access.tensor], (np.abs(exact), np.ones(())), strict=True):
-                access.write(total, access.layout, window, term, self.tables)
+            largest, terms = self.atomic_sums[access.tensor]
+            access.write(largest, access.layout, window, np.abs(exact), self.tables)
+            access.write(terms, access.layout, window, np.ones(()), self.tables)
 
     def _may_collide(self, access: Access) -> bool:
         is_unordered = not access.combine and access.tensor not in self.kernel.signature.data.ordered

@@ -20,9 +20,8 @@ class Layouts:
 
     def __init__(self, kernel: Kernel) -> None:
         self._accessed = [op.access.data.layout for op in reversed(kernel.accesses)]
-        self._sizes = {name: min(axis.block or axis.extent, _FULL_SIDE) for name, axis in kernel.axes.items()} | {
-            UNIT: 0
-        }
+        self._sizes = {name: min(axis.block or axis.extent, _FULL_SIDE) for name, axis in kernel.axes.items()}
+        self._sizes[UNIT] = 0
         self._known: dict[SSAValue, Layout] = {}
         self._infer(kernel.body.block)
 
@@ -34,7 +33,8 @@ class Layouts:
         lhs, rhs = self[dot.lhs][-2:], self[dot.rhs][-2:]
         rows = next((axis for axis in lhs if axis != UNIT and axis not in axes_of(dot.rhs)), UNIT)
         columns = next((axis for axis in rhs[::-1] if axis != UNIT and axis not in axes_of(dot.lhs)), UNIT)
-        depth = next(axis for axis in (*lhs[::-1], *rhs, *dot.over.data, UNIT) if axis in (dot.over.data or [UNIT]))
+        summed = dot.over.data
+        depth = next((axis for axis in (*lhs[::-1], *rhs, *summed) if axis in summed), UNIT)
         return rows, depth, columns
 
     def tiled_axes(self) -> tuple[set[str], set[str]]:
@@ -56,13 +56,12 @@ class Layouts:
                 self._infer_carried(op)
 
     def _infer_carried(self, op: tile.CarryingOp) -> None:
+        """Twice round, so that a carried value ends with the layout of what the body makes of it."""
         count = len(op.initial)
         for sources in (op.initial, tile.yielded(op.block)):
             for position, source in enumerate(sources):
                 for value in (*op.block.args[position::count], op.final[position]):
                     self._follow(value, [source])
-            self._infer(op.block)
-        if not count:
             self._infer(op.block)
 
     def _follow(self, value: SSAValue, operands: Iterable[SSAValue]) -> None:
@@ -70,18 +69,28 @@ class Layouts:
             self._known[value] = self._settle(axes_of(value), known)
 
     def _settle(self, axes: frozenset[str], operands: list[Layout]) -> Layout:
-        plane = [UNIT, UNIT]
+        """The layout for a value of `axes`. Its operands choose first, and the accesses place what those lack."""
         columns = dict.fromkeys(layout[-1] for layout in operands if layout[-1] in axes)
         if len(columns) == 2 and not any(columns.keys() <= set(layout) for layout in operands):
             operands = [*operands, tuple(columns)]  # An outer product may span both operands' columns.
-        widest_first = sorted(
-            operands, key=lambda layout: (layout[-2:].count(UNIT), -math.prod(self._sizes[a] for a in layout[-2:]))
-        )
-        placed = {axis for layout in operands for axis in layout}
-        for hints, open_axes in ((widest_first, axes), (self._accessed, axes - placed)):
-            for hint in hints:
-                for side in (-1, -2):
-                    if plane[side] == UNIT and hint[side] in open_axes and hint[side] not in plane:
-                        plane[side] = hint[side]
-        spare = sorted(axes.intersection(hint[-1] for hint in self._accessed) - placed - set(plane))
-        return layout_of(axes, spare[0] if spare and plane[0] == UNIT else plane[0], plane[1])
+        unplaced = axes.difference(*operands)
+        plane = [UNIT, UNIT]
+        _fill(plane, sorted(operands, key=self._emptiness), axes)
+        _fill(plane, self._accessed, unplaced)
+        if plane[0] == UNIT:
+            accessed_columns = {layout[-1] for layout in self._accessed}
+            plane[0] = min((unplaced & accessed_columns).difference(plane), default=UNIT)
+        return layout_of(axes, *plane)
+
+    def _emptiness(self, layout: Layout) -> tuple[int, int]:
+        """Least for the layout that fills its tiles best."""
+        plane = layout[-2:]
+        return plane.count(UNIT), -math.prod(self._sizes[axis] for axis in plane)
+
+
+def _fill(plane: list[str], hints: Iterable[Layout], axes: frozenset[str]) -> None:
+    """Gives each empty side of `plane` the first of `axes` that a hint has on that side."""
+    for hint in hints:
+        for side in (-1, -2):
+            if plane[side] == UNIT and hint[side] in axes and hint[side] not in plane:
+                plane[side] = hint[side]

@@ -6,7 +6,7 @@ ordered only where their ranges decide it.
 
 from __future__ import annotations
 
-import math
+import itertools
 import operator
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ from numbers import Integral
 from typing import Any, NoReturn, TypeAlias
 
 from meshfold.errors import Error
-from meshfold.ir.expr import Atom, Call, Expr, ExprLike, Symbolic, dim, expr, linear, minimum, product
+from meshfold.ir.expr import ZERO, Atom, Call, Expr, ExprLike, Symbolic, dim, expr, minimum, product
 from meshfold.ir.ranges import bounds, simplify
 
 Size: TypeAlias = Any
@@ -94,10 +94,12 @@ class Length(Symbolic):
     __int__ = __float__ = __index__
 
     def _like(self, value: Expr) -> Size:
+        """The result of arithmetic on it."""
         return as_size(value)
 
     def _decide(self, test: Expr) -> bool:
-        if not (known := simplify(test, {})).is_const:
+        known = simplify(test, {})
+        if not known.is_const:
             raise self._undecided(f"whether {in_words(test)} must be known")
         return bool(known.const)
 
@@ -119,8 +121,9 @@ class Dim(Length):
 
 def as_size(value: ExprLike) -> Size:
     """For an expression of lengths alone."""
-    terms = _polynomial(expr(value)).items()
-    total = sum((product(linear([(atom, 1)]) for atom in atoms) * k for atoms, k in terms), expr(0))
+    total = ZERO
+    for atoms, k in _polynomial(expr(value)).items():
+        total += product(map(Expr.of, atoms)) * k
     return Length(total) if total.terms else total.const
 
 
@@ -156,17 +159,17 @@ def least(one: Size, other: Size) -> Size:
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:
-    """None unless it is exact in every call."""
-    rest, terms, found = _polynomial(expr(dividend)), _polynomial(expr(divisor)), expr(0)
+    """None unless it is exact in every call. This is the long division of polynomials."""
+    rest, terms = _polynomial(expr(dividend)), _polynomial(expr(divisor))
     if not terms:
         return None
-    lead = max(terms, key=_degree)
+    lead, found = max(terms, key=_degree), ZERO
     while rest:
         highest = max(rest, key=_degree)
-        if Counter(lead) - Counter(highest) or rest[highest] % terms[lead]:
+        if not Counter(lead) <= Counter(highest) or rest[highest] % terms[lead]:
             return None
-        others = (linear([(atom, 1)]) for atom in (Counter(highest) - Counter(lead)).elements())
-        found += product(others) * (rest[highest] // terms[lead])
+        other_atoms = (Counter(highest) - Counter(lead)).elements()
+        found += product(map(Expr.of, other_atoms)) * (rest[highest] // terms[lead])
         rest = _polynomial(expr(dividend) - found * divisor)
     return as_size(found)
 
@@ -201,6 +204,7 @@ def _polynomial(value: Expr) -> _Polynomial:
             total[atom,] += k
             continue
         left, right = map(_polynomial, atom.args)
-        for ours, theirs in ((ours, theirs) for ours in left for theirs in right):
-            total[tuple(sorted((*ours, *theirs), key=_text))] += math.prod((k, left[ours], right[theirs]))
+        for ours, theirs in itertools.product(left, right):
+            atoms = tuple(sorted((*ours, *theirs), key=_text))
+            total[atoms] += k * left[ours] * right[theirs]
     return Counter({atoms: k for atoms, k in total.items() if k})

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from meshfold.ir.expr import Call, Expr, linear, var
+from meshfold.ir.expr import Call, Expr, var
 
 Plane = tuple[str, ...]
 """The axes along a tile's rows and its columns."""
@@ -39,19 +39,18 @@ def excess_of(test: Expr, plane: Plane) -> Expr | None:
     """A straight line that is negative exactly where `test` holds, if there is one."""
     if test.variables.isdisjoint(plane):
         return -test
-    if not test.call or test.call.op != "neg":
+    if test.excess is None:
         return None
-    excess = _without_quotient(test.call.args[0], plane)
+    excess = _without_quotient(test.excess, plane)
     return excess if cut_of(excess, plane) else None
 
 
 def _without_quotient(excess: Expr, plane: Plane) -> Expr:
     """One of the same sign. Where four heads share a token's rows, `j <= i // 4` is `4 * j <= i`."""
     for atom, factor in excess.terms:
-        is_quotient = isinstance(atom, Call) and atom.op == "//" and not atom.variables.isdisjoint(plane)
-        if isinstance(atom, Call) and is_quotient and abs(factor) == 1:
-            dividend, divisor = atom.args
-            if divisor.is_const and divisor.const > 0:
-                rest = excess - linear([(atom, factor)])
-                return rest * divisor + dividend if factor > 0 else (rest + 1) * divisor - dividend - 1
+        if not isinstance(atom, Call) or atom.op != "//" or not atom.divisor:
+            continue
+        if abs(factor) == 1 and not atom.variables.isdisjoint(plane):
+            rest, dividend = excess - Expr.of(atom, factor), atom.args[0]
+            return rest * atom.divisor + dividend if factor > 0 else (rest + 1) * atom.divisor - dividend - 1
     return excess

@@ -7,6 +7,7 @@ The earlier kernel's axes and tensors are renamed to the later one's, and its bo
 axis that need nothing of each other then become one loop.
 """
 
+import string
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import combinations, count
@@ -20,11 +21,11 @@ from meshfold.errors import verifying
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import NamesAttr, like
-from meshfold.ir.expr import TRUE, Expr, expr, lookup, var
+from meshfold.ir.expr import TRUE, Expr, lookup, var
 from meshfold.ir.module import Launch
 from meshfold.ir.simplify import infer_combines, retype, simplify_block
 from meshfold.ir.storage import flat_offset
-from meshfold.ir.tile import Kernel, Signature, SignatureAttr, axes_of, dtype_of
+from meshfold.ir.tile import Kernel, Signature, SignatureAttr, axes_of, detach_all, dtype_of
 from meshfold.ir.verify import verify_kernel
 
 Names = dict[str, str]
@@ -45,7 +46,7 @@ def merged(first: Launch, second: Launch, passed: str = "") -> Launch | None:
     assert site
     axes = _with_other_axes(common, first.kernel, second.kernel, shares_loops=site.parent is kernel.body.block)
     _rename(earlier, axes, tensors)
-    body = list(map(_detached, list(earlier.body.block.ops)))
+    body = detach_all(earlier.body.block.ops)
     Rewriter.insert_op(body, InsertPoint.before(site))
     if isinstance(site, tile.LoadOp) and passed:
         _forward(next(op for op in body if _stores_to(op, site.access.data.tensor)), site)
@@ -65,14 +66,14 @@ def merged(first: Launch, second: Launch, passed: str = "") -> Launch | None:
 def _is_plain(launch: Launch) -> bool:
     """Whether its blocks may be computed in any place and order, and any number of times."""
     kernel = launch.kernel
-    runs_to_ends = all(loop.stop.data == expr(kernel.extents[loop.axis.data]) for loop in tile.find(kernel, tile.ForOp))
-    only_writes = all(
-        op.access.data.tensor not in kernel.outputs if isinstance(op, tile.LoadOp) else not op.access.data.combine
-        for op in kernel.accesses
-    )
-    is_free = not any(axis.block for axis in kernel.axes.values()) and not launch.variants and not launch.views
+    if launch.variants or launch.views or launch.when != TRUE:
+        return False
+    runs_to_ends = all(map(kernel.runs_to_its_end, tile.find(kernel, tile.ForOp)))
+    reads_an_output = any(op.access.data.tensor in kernel.outputs for op in tile.find(kernel, tile.LoadOp))
+    is_atomic = any(op.access.data.combine for op in tile.find(kernel, tile.StoreOp))
+    fixes_blocks = any(axis.block for axis in kernel.axes.values())
     binds_each_once = len(set(launch.bound.values())) == len(launch.bound)
-    return runs_to_ends and only_writes and is_free and binds_each_once and launch.when == TRUE
+    return runs_to_ends and binds_each_once and not (reads_an_output or is_atomic or fixes_blocks)
 
 
 def _tensor_names(first: Launch, second: Launch, passed: str) -> Names | None:
@@ -86,8 +87,10 @@ def _tensor_names(first: Launch, second: Launch, passed: str) -> Names | None:
 
 
 def _unused(name: str, taken: Collection[str]) -> str:
-    numbered = (f"{name.rstrip('0123456789')}{number}" for number in count(1))
-    return name if name not in taken else next(each for each in numbered if each not in taken)
+    if name not in taken:
+        return name
+    numbered = (f"{name.rstrip(string.digits)}{number}" for number in count(1))
+    return next(each for each in numbered if each not in taken)
 
 
 def _loads_of(kernel: Kernel, launch: Launch, variable: str) -> list[tile.LoadOp]:
@@ -113,7 +116,7 @@ def _axes_of_chain(first: Launch, second: Launch, passed: str) -> Names | None:
 
     names = dict(zip(written.layout, read.layout, strict=True))
     names = {own: theirs for own, theirs in names.items() if own in producer.axes and theirs in consumer.axes}
-    if any(producer.axes[own][1:] != consumer.axes[theirs][1:] for own, theirs in names.items()):
+    if any(producer.axes[own]._replace(name=theirs) != consumer.axes[theirs] for own, theirs in names.items()):
         return None
     offset = flat_offset(written.index, producer.tensors[written.tensor].sizes)
     is_same = _renamed(offset, names, {}) == flat_offset(read.index, consumer.tensors[read.tensor].sizes)
@@ -125,12 +128,14 @@ def _axes_of_siblings(one: Kernel, other: Kernel) -> Names | None:
 
 
 def _with_other_axes(common: Names, earlier: Kernel, later: Kernel, shares_loops: bool) -> Names:
+    """A loop's axis keeps its name if the later kernel has the same loop, so that the two can be fused."""
     names = dict(common)
     for name, axis in earlier.axes.items():
+        if name in names:
+            continue
         is_like_loop = name in earlier.loop_axes and name in later.loop_axes and later.axes[name] == axis
-        if name not in names:
-            is_shared = shares_loops and is_like_loop and name not in names.values()
-            names[name] = name if is_shared else _unused(name, {*later.axes, *names.values()})
+        is_shared = shares_loops and is_like_loop and name not in names.values()
+        names[name] = name if is_shared else _unused(name, {*later.axes, *names.values()})
     return names
 
 
@@ -151,14 +156,13 @@ def _mapped(names: Iterable[str], axes: Names) -> tuple[str, ...]:
 
 def _rename(kernel: Kernel, axes: Names, tensors: Names) -> None:
     tile.rewrite(kernel, lambda x: _renamed(x, axes, tensors), lambda x: _renamed_access(x, axes, tensors))
+    tile.replace_held(kernel, NamesAttr, lambda names: tuple(sorted(_mapped(names, axes))))
     for op in tile.walk(kernel.body.block):
-        for key, held in op.properties.items():
-            if isinstance(held, NamesAttr):
-                op.properties[key] = NamesAttr(tuple(sorted(_mapped(held.data, axes))))
+        values: list[SSAValue] = list(op.results)
         if isinstance(op, tile.CarryingOp):
             op.axis = StringAttr(axes[op.axis.data])
-        arguments = [argument for region in op.regions for block in region.blocks for argument in block.args]
-        for value in (*op.results, *arguments):
+            values += [argument for block in op.blocks for argument in block.args]
+        for value in values:
             retype(value, frozenset(_mapped(axes_of(value), axes)), dtype_of(value))
 
 
@@ -181,7 +185,9 @@ def _signature(earlier: Kernel, later: Kernel, axes: Names, tensors: Names, boun
 
 def _fuse_loops(body: Block) -> None:
     for one, other in combinations([op for op in body.ops if isinstance(op, tile.ForOp)], 2):
-        if one.parent and other.parent and one.axis == other.axis and one.initial and other.initial:
+        if not one.parent or not other.parent:
+            continue  # It has been fused already.
+        if one.axis == other.axis and one.initial and other.initial:
             followers = _followers(one, until=other)
             if other not in followers:
                 _fuse(one, other, followers)
@@ -189,7 +195,8 @@ def _fuse_loops(body: Block) -> None:
 
 def _followers(loop: tile.ForOp, until: Operation) -> list[Operation]:
     """The operations after it that need its results."""
-    needed, found, op = set[SSAValue](loop.results), [], loop.next_op
+    needed: set[SSAValue] = set(loop.results)
+    found, op = [], loop.next_op
     while op and op is not until.next_op:
         if any(operand in needed for inner in op.walk() for operand in inner.operands):
             needed.update(op.results)
@@ -203,15 +210,10 @@ def _fuse(one: tile.ForOp, other: tile.ForOp, followers: list[Operation]) -> Non
     block = Block(arg_types=[value.type for value in carried])
     for old, new in zip(carried, block.args, strict=True):
         old.replace_all_uses_with(new)
-    for op in [op for loop in (one, other) for op in loop.block.ops if not isinstance(op, tile.YieldOp)]:
-        block.add_op(_detached(op))
+    for loop in (one, other):
+        block.add_ops(detach_all(op for op in loop.block.ops if not isinstance(op, tile.YieldOp)))
     block.add_op(tile.YieldOp([*tile.yielded(one.block), *tile.yielded(other.block)]))
     fused = like(other, tile.ForOp(other.axis.data, other.stop.data, [*one.initial, *other.initial], block))
-    Rewriter.insert_op([fused, *map(_detached, followers)], InsertPoint.before(other))
+    Rewriter.insert_op([fused, *detach_all(followers)], InsertPoint.before(other))
     Rewriter.replace_op(one, [], fused.results[: len(one.results)])
     Rewriter.replace_op(other, [], fused.results[len(one.results) :])
-
-
-def _detached(op: Operation) -> Operation:
-    assert op.parent
-    return op.parent.detach_op(op)

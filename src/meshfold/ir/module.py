@@ -75,9 +75,8 @@ class Launch:
         if not view:
             return whole.reshape(shape)
         strides = [step * whole.itemsize for step in view.steps]
-        return np.ndarray(
-            shape, whole.dtype, np.ascontiguousarray(whole).view(np.uint8), view.start * whole.itemsize, strides
-        )
+        raw = np.ascontiguousarray(whole).view(np.uint8)
+        return np.ndarray(shape, whole.dtype, buffer=raw, offset=view.start * whole.itemsize, strides=strides)
 
     @staticmethod
     def by_name(kernel: Kernel) -> "Launch":
@@ -138,9 +137,12 @@ class Module:
         return self.whole or self
 
     def entry(self, name: str) -> "Module":
-        own, launches = self.entries[name], [launch for launch in self.launches if launch.entry == name]
-        used = {*own.parameters, *(view.name for view in own.returned)}.union(*(x.bound.values() for x in launches))
+        """One entry point, as a Module of its own."""
+        own = self.entries[name]
+        launches = [launch for launch in self.launches if launch.entry == name]
         collectives = [each for each in self.collectives if each.entry == name]
+        used = {*own.parameters, *(view.name for view in own.returned)}
+        used.update(variable for launch in launches for variable in launch.bound.values())
         used.update(end for each in collectives for end in (each.source, each.result))
         entered = replace(
             self,
@@ -177,7 +179,8 @@ class Module:
         found: dict[str, tuple[str, int]] = {}
         for key, tensor in self.parameters.items():
             for dimension, size in enumerate(tensor.sizes if isinstance(tensor, Tensor) else ()):
-                if (call := expr(size).call) and call.dim:
+                call = expr(size).call
+                if call and call.dim:
                     found.setdefault(call.dim, (key, dimension))
         return found
 
@@ -254,7 +257,9 @@ class Module:
     def collectives_after(self) -> dict[int, list[Collective]]:
         """By the last launch that writes what they move. An input's come before the first launch of their entry."""
         ready = {name: number for number, launch in enumerate(self.launches) for name in launch.written}
-        starts = {launch.entry: number - 1 for number, launch in reversed(list(enumerate(self.launches)))}
+        starts: dict[str, int] = {}
+        for number, launch in enumerate(self.launches):
+            starts.setdefault(launch.entry, number - 1)
         found: dict[int, list[Collective]] = {}
         for each in self.collectives:
             ready[each.result] = ready.get(each.source, starts.get(each.entry, -1))
@@ -264,8 +269,11 @@ class Module:
     @cached_property
     def exchanged(self) -> dict[str, int]:
         """The variables that collectives read or write, each with the launch that those follow."""
-        after = self.collectives_after
-        return {end: number for number in after for each in after[number] for end in (each.source, each.result)}
+        found = {}
+        for number, collectives in self.collectives_after.items():
+            for each in collectives:
+                found[each.source] = found[each.result] = number
+        return found
 
     def awaited_by(self, launch: Launch) -> list[int]:
         """The launches that must have ended, and then their collectives, before this one starts."""

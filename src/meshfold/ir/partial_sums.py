@@ -3,13 +3,12 @@
 y = relu(x @ w + b)      =>      sums = x @ w;      y = relu(sums + b)
 """
 
-from collections.abc import Sequence
+from collections.abc import Container
 from dataclasses import replace
-from itertools import count
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.dtypes import DType, Tensor
@@ -51,7 +50,7 @@ def parted(kernel: Kernel, axis: str, dtype: DType) -> Halves:
     axes = axes_of(kernel.splittable_loops[axis][0].final[0])
     plane = next(tile.find(kernel, tile.StoreOp)).access.data.layout[-2:]
     layout = layout_of(axes, *plane)
-    name = _unused("sums", list(kernel.tensors))
+    name = _unused("sums", kernel.tensors)
     access = Access(name, tuple(expr(0) if each == UNIT else var(each) for each in layout))
     sums = Parameter.of(name, Tensor([kernel.extents.get(each, 1) for each in layout], dtype))
 
@@ -85,7 +84,7 @@ def only_copies(halves: Halves) -> bool:
 
 def adding_up(finishing: Kernel, sums: str, terms: int) -> Kernel:
     """The finishing half, for sums that are still so many terms, one after another."""
-    kernel, axis = finishing.clone(), _unused("chip", list(finishing.axes))
+    kernel, axis = finishing.clone(), _unused("chip", finishing.axes)
     load = next(op for op in tile.find(kernel, tile.LoadOp) if op.access.data.tensor == sums)
     access, dtype = load.access.data, dtype_of(load.result)
 
@@ -109,28 +108,28 @@ def adding_up(finishing: Kernel, sums: str, terms: int) -> Kernel:
     return kernel
 
 
-def _unused(name: str, taken: Sequence[str]) -> str:
-    return next(each for number in count() if (each := name + "_" * number) not in taken)
+def _unused(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 def _tidy(kernel: Kernel, sums: Parameter, is_written: bool) -> None:
     """Gives a half only the tensors and the axes that it still uses."""
     remove_dead(kernel.body.block)
     simplify_block(kernel.body.block)
-    signature, ops = kernel.signature.data, tile.walk(kernel.body.block)
+    signature = kernel.signature.data
+    values = [result for op in tile.walk(kernel) for result in op.results]
     tensors = kernel.tables.union(op.access.data.tensor for op in kernel.accesses)
-    axes = axes_of(*_values_of(ops)).union(kernel.loop_axes, *(op.access.data.axes for op in kernel.accesses))
+    axes = axes_of(*values).union(kernel.loop_axes, *(op.access.data.axes for op in kernel.accesses))
     grid = tuple(axis for axis in signature.grid if axis in axes)
     declared = [each for each in signature.axes if each.name in axes]
     if not grid:  # A sum of everything is still one block.
         grid, declared = signature.grid[:1], [*declared, Axis(signature.grid[0], 1)]
     padded = [name for name in signature.padded if name in tensors]
-    padded += [sums.name] * (is_written and not kernel.lengths.keys().isdisjoint(grid))
+    if is_written and not kernel.lengths.keys().isdisjoint(grid):
+        padded.append(sums.name)
     parameters = (*(each for each in signature.tensors if each.name in tensors), sums)
     kernel.signature = SignatureAttr(Signature(parameters, tuple(declared), grid, padded=tuple(padded)))
     with verifying("parting a sum"):
         verify_kernel(kernel)
-
-
-def _values_of(ops: Sequence[Operation]) -> list[SSAValue]:
-    return [result for op in ops for result in op.results]

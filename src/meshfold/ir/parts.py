@@ -7,7 +7,7 @@ tensor that passes between launches, which is proved from the indices. Launches 
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -44,16 +44,11 @@ def in_parts(module: Module, count: int) -> Module:
 
     launches, cut = list(once), cache(_kernels_in_parts)
     for part, launch in product(range(count), repeated):
-        own = (frozenset(key for key, name in launch.bound.items() if name in names) for names in (passed, smaller))
-        if launch.views or launch.variants or not (kernels := cut(launch.kernel, count, *own)):
-            axes = " ".join(f"{axis}={launch.kernel.extents[axis]}" for axis in launch.kernel.grid)
-            subject = launch.labels[0] if launch.labels else launch.kernel.title.data
-            raise Indivisible(
-                count,
-                f"{subject} has no axis ({axes}) that falls into {count} parts, each with its "
-                "own stretch of every tensor",
-                "Use 1, or a count that divides a batch that comes first and is not mixed.",
-            )
+        if launch.views or launch.variants:
+            raise _has_no_axis(launch, count)
+        kernels = cut(launch.kernel, count, _own_names(launch, passed), _own_names(launch, smaller))
+        if not kernels:
+            raise _has_no_axis(launch, count)
         bound = {key: f"{name}_{part}" if name in smaller else name for key, name in launch.bound.items()}
         launches.append(replace(launch, kernel=kernels[part], bound=bound))
 
@@ -62,6 +57,21 @@ def in_parts(module: Module, count: int) -> Module:
         whole = module.variables[name]
         variables[f"{name}_{part}"] = replace(whole, tensor=_part_of(whole.tensor, count))
     return replace(module, variables=variables, launches=launches)
+
+
+def _own_names(launch: Launch, variables: Collection[str]) -> frozenset[str]:
+    """What its kernel calls them."""
+    return frozenset(own for own, name in launch.bound.items() if name in variables)
+
+
+def _has_no_axis(launch: Launch, count: int) -> Indivisible:
+    axes = " ".join(f"{axis}={launch.kernel.extents[axis]}" for axis in launch.kernel.grid)
+    subject = launch.labels[0] if launch.labels else launch.kernel.title.data
+    return Indivisible(
+        count,
+        f"{subject} has no axis ({axes}) that falls into {count} parts, each with its own stretch of every tensor",
+        "Use 1, or a count that divides a batch that comes first and is not mixed.",
+    )
 
 
 def _obstacle(module: Module, once: list[Launch], passed: set[str], smaller: list[str], count: int) -> str:
@@ -82,7 +92,9 @@ def _obstacle(module: Module, once: list[Launch], passed: set[str], smaller: lis
 
 def by_need_of_inputs(module: Module) -> tuple[list[Launch], list[Launch], set[str]]:
     """The launches that need none, those that do, and what those write."""
-    once, repeated, passed, inputs = [], [], set[str](), module.having(Role.INPUT).keys()
+    once, repeated = [], []
+    passed: set[str] = set()
+    inputs = module.having(Role.INPUT).keys()
     for launch in module.launches:
         if (passed | inputs).isdisjoint(launch.bound.values()):
             once.append(launch)
@@ -93,6 +105,7 @@ def by_need_of_inputs(module: Module) -> tuple[list[Launch], list[Launch], set[s
 
 
 def _lead(tensor: Tensor) -> int:
+    """The dimension that is cut: the first that has several elements."""
     return next((d for d, size in enumerate(tensor.shape) if size > 1), 0)
 
 
@@ -122,7 +135,7 @@ def _kernels_in_parts(kernel: Kernel, count: int, passed: frozenset[str], smalle
     for part in range(count):
         shifted = kernel.clone()
         shifted.signature = SignatureAttr(signature)
-        _rewrite(shifted, _shift(axis, part * step, shifted.extents), smaller)
+        _shift(shifted, axis, part * step, smaller)
         with verifying("cutting the batch into parts"):
             verify_kernel(shifted)
         kernels.append(known.setdefault(text_of(shifted), shifted))
@@ -140,31 +153,28 @@ def _keeps_parts_apart(kernel: Kernel, axis: str, count: int, passed: Collection
     extents = kernel.extents | {axis: step}
     for access in (op.access.data for op in kernel.accesses if op.access.data.tensor in passed):
         shape = kernel.tensors[access.tensor].shape
-        offset, valid = (simplify(each, extents) for each in (flat_offset(access.index, shape), access.valid))
+        flat = flat_offset(access.index, shape)
+        offset, valid = simplify(flat, extents), simplify(access.valid, extents)
         for part in range(1, count):
             moved = {axis: var(axis) + part * step}
-            distance = simplify(flat_offset(access.index, shape).substitute(moved), extents) - offset
+            distance = simplify(flat.substitute(moved), extents) - offset
             is_same = simplify(access.valid.substitute(moved), extents) == valid
             if not is_same or offset.lookups or distance * count != expr(part * math.prod(shape)):
                 return False
     return True
 
 
-def _shift(axis: str, start: int, extents: Mapping[str, int]) -> Callable[[Expr], Expr]:
+def _shift(kernel: Kernel, axis: str, start: int, smaller: Collection[str]) -> None:
+    """Moves a kernel to the part that begins at `start`. Each part has the `smaller` tensors to itself."""
+    extents = kernel.extents
+
     def shifted(value: Expr) -> Expr:
         moved = value.substitute({axis: var(axis) + start})
+        # What stays the same keeps its form, so that parts which do the same are one kernel.
         return value if simplify(moved, extents) == simplify(value, extents) else moved
 
-    return shifted
+    def shifted_access(access: Access) -> Access:
+        return access if access.tensor in smaller else access.with_expressions(shifted)
 
-
-def _rewrite(kernel: Kernel, shifted: Callable[[Expr], Expr], smaller: Collection[str]) -> None:
-    def moved(access: Access) -> Access:
-        return replace(access, index=tuple(map(shifted, access.index)), valid=shifted(access.valid))
-
-    for op in tile.walk(kernel.body.block):
-        for key, held in op.properties.items():
-            if isinstance(held, AccessAttr) and held.data.tensor not in smaller:
-                op.properties[key] = AccessAttr(moved(held.data))
-            elif isinstance(held, ExprAttr):
-                op.properties[key] = ExprAttr(shifted(held.data))
+    tile.replace_held(kernel, ExprAttr, shifted)
+    tile.replace_held(kernel, AccessAttr, shifted_access)

@@ -7,7 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from meshfold.dtypes import Array
-from meshfold.ir.expr import FALSE, Call, Expr, var
+from meshfold.ir.expr import ZERO, Expr, var
+from meshfold.ir.implication import margins_of
 from meshfold.ir.lengths import Size, dims_of
 from meshfold.ir.ranges import Extents, bounds, bounds_where, greatest
 from meshfold.ir.tile import Axis
@@ -17,20 +18,12 @@ _MOST_POSITIONS = 1 << 22
 
 def periods(value: Expr, masks: Sequence[Expr], axis: str) -> Iterator[tuple[int, int]]:
     """Steps along `axis` that leave the masks as they are and add a constant to `value`, each with that constant."""
-    for length in sorted({1, *(found for each in (value, *masks) for found in _divisors(each, axis))}):
+    lengths = {1}.union(*(each.divisors(axis) for each in (value, *masks)))
+    for length in sorted(lengths):
         moved = {axis: var(axis) + length}
         leap = value.substitute(moved) - value
         if leap.is_const and all(mask.substitute(moved) == mask for mask in masks):
             yield length, leap.const
-
-
-def _divisors(value: Expr, axis: str) -> Iterator[int]:
-    for atom, _ in value.terms:
-        if isinstance(atom, Call):
-            if atom.op in ("//", "%") and axis in atom.args[0].variables and atom.args[1].const > 0:
-                yield atom.args[1].const
-            for argument in atom.args:
-                yield from _divisors(argument, axis)
 
 
 @lru_cache(maxsize=1024)
@@ -40,11 +33,11 @@ def is_inside(index: Expr, valid: Expr, size: Size, axes: tuple[Axis, ...]) -> b
     low, high = bounds_where(index, valid, extents)
     if not dims_of([index, valid, size]):
         return (low >= 0 and high < size) or stays_within(index, valid, size, extents)
-    box = {axis.name: (FALSE, axis.length - 1) for axis in axes if axis.length != FALSE}
-    margins = [-test.call.args[0] - 1 for test in valid.conjuncts() if test.call and test.call.op == "neg"]
+    box = {axis.name: (ZERO, axis.length - 1) for axis in axes if axis.varies}
 
     def is_never_positive(value: Expr) -> bool:
-        ends = (greatest(value + margin, box) for margin in (FALSE, *margins))
+        # In a valid lane no margin is negative, so adding one still gives an upper bound.
+        ends = (greatest(value + margin, box) for margin in (ZERO, *margins_of(valid)))
         return any(end is not None and bounds(end, extents)[1] <= 0 for end in ends)
 
     return (low >= 0 or is_never_positive(-index)) and is_never_positive(index + 1 - size)
@@ -55,10 +48,11 @@ def stays_within(index: Expr, valid: Expr, size: int, extents: Extents) -> bool:
     axes = sorted(index.variables | valid.variables)
     if index.lookups or valid.lookups:
         return False
-    lengths = [next(periods(index, [valid], axis), (extents[axis], 0))[0] for axis in axes]
-    if math.prod(min(2 * length, extents[axis]) for axis, length in zip(axes, lengths, strict=True)) > _MOST_POSITIONS:
+    shortest = {axis: next((length for length, _ in periods(index, [valid], axis)), extents[axis]) for axis in axes}
+    if math.prod(min(2 * shortest[axis], extents[axis]) for axis in axes) > _MOST_POSITIONS:
         return False
-    lanes = dict(zip(axes, np.ix_(*map(_ends, (extents[axis] for axis in axes), lengths)), strict=True))
+    positions = np.ix_(*(_ends(extents[axis], shortest[axis]) for axis in axes))
+    lanes = dict(zip(axes, positions, strict=True))
     values = index.evaluate(lanes)
     return not np.any(((values < 0) | (values >= size)) & (valid.evaluate(lanes) != 0))
 

@@ -27,6 +27,19 @@ _ALIKE = 1e-4
 """Far above float64's error, to allow for constants that were rounded to f32, and for guards such as `+ 1e-6`."""
 
 
+class Effort(NamedTuple):
+    most_elements: int
+    """Of any one value."""
+    most_steps: int
+    """Of a loop whose blocks are fixed."""
+
+
+QUICK = Effort(1 << 15, 8)
+"""Cheap enough for every compilation."""
+THOROUGH = Effort(1 << 23, 2048)
+"""Nearly always, it covers whole loops."""
+
+
 class Sample(NamedTuple):
     position: float
     """Where the rows lie along each axis, from 0 to 1."""
@@ -82,9 +95,9 @@ class _MadeUp:
 
 
 class Probe:
-    def __init__(self, kernel: Kernel, sample: Sample, most_elements: int, most_steps: int) -> None:
+    def __init__(self, kernel: Kernel, sample: Sample, effort: Effort) -> None:
         self.kernel, self.sample = kernel, sample
-        self.window = _window(kernel, sample, most_elements, most_steps)
+        self.window = _window(kernel, sample, effort)
         # Integers are often lengths, which should end somewhere within the loops.
         reach = max((sum(self.window[axis]) for axis in kernel.loop_axes), default=1)
         self.tensors = {name: _MadeUp(name, each, sample, reach) for name, each in kernel.tensors.items()}
@@ -140,16 +153,16 @@ def stored_offsets(kernel: Kernel, access: Access, window: Window) -> tuple[Arra
     return np.broadcast_to(offset, shape), np.broadcast_to(access.valid.evaluate(lanes), shape) != 0
 
 
-def _window(kernel: Kernel, sample: Sample, most_elements: int, most_steps: int) -> dict[str, tuple[int, int]]:
+def _window(kernel: Kernel, sample: Sample, effort: Effort) -> dict[str, tuple[int, int]]:
     """The lanes that a probe visits along each axis."""
     sizes = dict(kernel.extents)
     for name, axis in kernel.axes.items():
         if name in kernel.grid:
             sizes[name] = min(axis.block or _GRID_LANES, axis.extent)
         elif axis.block:
-            sizes[name] = min(axis.block * most_steps, axis.extent)
+            sizes[name] = min(axis.block * effort.most_steps, axis.extent)
     for axes in dict.fromkeys(tile.axes_of(*op.results, *op.operands[:1]) for op in kernel.body.walk()):
-        while math.prod(sizes[axis] for axis in axes) > most_elements:
+        while math.prod(sizes[axis] for axis in axes) > effort.most_elements:
             longest = max(sorted(axes), key=sizes.__getitem__)
             sizes[longest] = -(-sizes[longest] // 2)
     window = {}
@@ -183,7 +196,7 @@ class _Run:
                 case tile.StoreOp():
                     self._store(op, operands[0], window)
                 case tile.ValueOp():
-                    self.values[op.result] = arithmetic.evaluate(op, operands, window, np.float64)
+                    self.values[op.result] = arithmetic.evaluate(op, operands, window, np.float64, self.probe.tables)
                 case tile.YieldOp():
                     return operands
         return []
@@ -211,7 +224,8 @@ class _Run:
         stop, ends = loop.stop.data, {}
         for axis in stop.variables:
             is_whole = self.blocking.is_grid_whole and axis in self.kernel.grid and not self.kernel.axes[axis].block
-            ends[axis] = (0, self.kernel.extents[axis] - 1) if is_whole else (window[axis][0], sum(window[axis]) - 1)
+            origin, size = (0, self.kernel.extents[axis]) if is_whole else window[axis]
+            ends[axis] = origin, origin + size - 1
         corners = (dict(zip(ends, corner, strict=True)) for corner in itertools.product(*ends.values()))
         return max(stop.at(corner | self.probe.tables) for corner in corners)
 

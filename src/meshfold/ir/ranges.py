@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from meshfold.ir.expr import FALSE, OUTSIDE, Atom, Call, Expr, all_of, apply, expr, linear, maximum, select, var
+from meshfold.ir.expr import FALSE, OUTSIDE, Atom, Call, Expr, all_of, apply, expr, maximum, select, var
 
 Extents: TypeAlias = Mapping[str, int]
 """Each variable runs from 0 up to, and not including, its extent."""
@@ -11,10 +11,13 @@ Extents: TypeAlias = Mapping[str, int]
 Box: TypeAlias = Mapping[str, tuple[Expr, Expr]]
 """The first and last value of some variables, themselves expressions."""
 
-_UNBOUNDED = 1 << 62
-
-
 _Known: TypeAlias = dict[Atom, tuple[int, int]]
+
+_UNBOUNDED_BITS = 62
+_UNBOUNDED = 1 << _UNBOUNDED_BITS
+"""Stands for infinity, as the bound of a lookup or of a variable that has no extent."""
+_LARGEST_BOUND = 1 << 44
+"""It is beyond any tensor, and `_UNBOUNDED` stays beyond it even when divided by a block's size."""
 
 
 def bounds(value: Expr, extents: Extents) -> tuple[int, int]:
@@ -36,15 +39,15 @@ def bounds_where(value: Expr, condition: Expr, extents: Extents) -> tuple[int, i
     """As `bounds`, narrowed by the parts of `condition` that compare `value` with a constant."""
     low, high = bounds(value, extents)
     for part in condition.conjuncts():
-        if (call := part.call) and call.op == "neg":
-            high = min(high, bounds(value - call.args[0], extents)[1] - 1)
-            low = max(low, bounds(value + call.args[0], extents)[0] + 1)
+        if part.excess is not None:
+            high = min(high, bounds(value - part.excess, extents)[1] - 1)
+            low = max(low, bounds(value + part.excess, extents)[0] + 1)
     return low, high
 
 
 def is_bounded(value: Expr, extents: Extents) -> bool:
     low, high = bounds(value, extents)
-    return max(-low, high) < 1 << 44
+    return max(-low, high) < _LARGEST_BOUND
 
 
 def _atom_bounds(atom: Atom, extents: Extents, known: _Known) -> tuple[int, int]:
@@ -63,7 +66,7 @@ def _atom_bounds(atom: Atom, extents: Extents, known: _Known) -> tuple[int, int]
             corners = [-max(a_high, -a_low), max(a_high, -a_low)]
         case "%" if b_low > 0:
             corners = [0, min(a_high, b_high - 1) if a_low >= 0 else b_high - 1]
-        case "<<" if 0 <= b_low <= b_high < 62:
+        case "<<" if 0 <= b_low <= b_high < _UNBOUNDED_BITS:
             corners = [a_low << b_low, a_high << b_high]
         case "min":
             corners = [min(a_low, b_low), min(a_high, b_high)]
@@ -111,8 +114,10 @@ class _Simplifier:
         first, last = args[0], args[-1]
         if call.op in ("min", "max"):
             low, high = self.bounds(first - last)
-            if low >= 0 or high <= 0:
-                return first if (high <= 0) == (call.op == "min") else last
+            if high <= 0:
+                return first if call.op == "min" else last
+            if low >= 0:
+                return last if call.op == "min" else first
         if call.op in ("//", "%") and last.is_const and last.const > 0:
             whole, rest = first.divided(last.const)
             low, high = (end // last.const for end in self.bounds(rest))
@@ -128,7 +133,7 @@ def rejoined(offset: Expr) -> Expr:
             whole, divisor = atom.args
             quotient = whole // divisor * divisor * factor
             if quotient.terms and set(quotient.terms) <= set(offset.terms):
-                return rejoined(offset - quotient - linear([(atom, factor)]) + whole * factor)
+                return rejoined(offset - quotient - Expr.of(atom, factor) + whole * factor)
     return offset
 
 
@@ -158,15 +163,16 @@ def at_worst(value: Expr, extents: Extents) -> Expr:
 
 
 def _extreme(atom: Atom, box: Box, upper: bool) -> Expr | None:
-    whole = linear([(atom, 1)])
+    whole = Expr.of(atom)
     if whole.variables.isdisjoint(box):
         return whole
     if isinstance(atom, str):
-        return box[atom][upper]
+        first, last = box[atom]
+        return last if upper else first
     if atom.op in ("neg", "and", "select"):
         return _greatest_choice(atom, box) if upper else None
-    divides = atom.op == "//" and atom.args[1].is_const and atom.args[1].const > 0
-    if not divides and atom.op not in ("min", "max"):
+    rises_with_arguments = atom.op in ("min", "max") or (atom.op == "//" and atom.divisor)
+    if not rises_with_arguments:
         return None
     sign = 1 if upper else -1
     ends = [greatest(arg * sign, box) for arg in atom.args]
@@ -189,7 +195,6 @@ def holds_throughout(condition: Expr, box: Box) -> Expr:
     """A predicate which implies that `condition` holds all over the box."""
     parts = []
     for part in condition.conjuncts():
-        call = part.call
-        worst = greatest(call.args[0], box) if call and call.op == "neg" else None
+        worst = None if part.excess is None else greatest(part.excess, box)
         parts.append(FALSE if worst is None else worst < 0)
     return all_of(parts)

@@ -89,10 +89,12 @@ def shard_shape(shape: Sequence[Size], runs: ShardMap, sizes: Sizes) -> tuple[Si
     """None if a chip's elements are no block of this shape."""
     local = list(shape)
     for run, chips in zip(runs, sizes, strict=True):
-        if run:
-            if (dimension := cut_dimension(shape, run, chips)) is None:
-                return None
-            local[dimension] //= chips
+        if run == WHOLE:
+            continue
+        dimension = cut_dimension(shape, run, chips)
+        if dimension is None:
+            return None
+        local[dimension] //= chips
     return tuple(local) if are_apart(runs, sizes) else None
 
 
@@ -111,7 +113,9 @@ def run_in_whole(run: int, runs: ShardMap, sizes: Sizes) -> int:
 
 def elements_at(whole: Array, runs: ShardMap, sizes: Sizes, position: Position) -> Array:
     """A view of one chip's elements, in their order but not in their shape. `whole` must be contiguous."""
-    shape, index, left = list[int](), list[int | slice](), whole.size
+    shape: list[int] = []
+    index: list[int | slice] = []
+    left = whole.size
     for run, chips, place in sorted(zip(runs, sizes, position, strict=True), reverse=True):
         if run:
             shape += [left // (run * chips), chips]
@@ -138,7 +142,8 @@ def spelled(runs: ShardMap, shape: Sequence[Size], sizes: Sizes) -> str:
     """
     words, left = [], list(map(capacity, shape))
     for run, chips in zip(runs, sizes, strict=True):
-        if not run or (dimension := cut_dimension(shape, run, chips)) is None:
+        dimension = None if run == WHOLE else cut_dimension(shape, run, chips)
+        if dimension is None:
             words.append("-")
             continue
         block = run // math.prod(map(capacity, shape[dimension + 1 :]))
@@ -152,14 +157,22 @@ def spelled(runs: ShardMap, shape: Sequence[Size], sizes: Sizes) -> str:
 
 def from_spelling(text: str, shape: Sequence[Size], sizes: Sizes) -> ShardMap | None:
     """The inverse. None if it is no map of this shape."""
-    words, left, runs = text.replace(",", " ").split(), list(map(capacity, shape)), []
-    for word, chips in zip(words, sizes, strict=False):
-        cut = re.fullmatch(r"(\d)(?::(\d{1,12}))?", word)
-        if not cut or (dimension := int(cut[1])) >= len(shape):
+    words = text.replace(",", " ").split()
+    if len(words) != len(sizes):
+        return None
+    runs, left = [], list(map(capacity, shape))
+    for word, chips in zip(words, sizes, strict=True):
+        if word == "-":
             runs.append(WHOLE)
             continue
-        if not cut[2]:
+        cut = re.fullmatch(r"(?P<dimension>\d)(?::(?P<block>\d{1,12}))?", word)
+        if not cut or int(cut["dimension"]) >= len(shape):
+            return None
+        dimension = int(cut["dimension"])
+        if not cut["block"]:
             left[dimension] //= chips
-        runs.append(int(cut[2] or left[dimension]) * math.prod(map(capacity, shape[dimension + 1 :])))
-    is_whole_map = len(words) == len(sizes) and list(map(bool, runs)) == [word != "-" for word in words]
-    return tuple(runs) if is_whole_map and shard_shape(shape, tuple(runs), sizes) else None
+        run = int(cut["block"] or left[dimension]) * math.prod(map(capacity, shape[dimension + 1 :]))
+        if not run:
+            return None
+        runs.append(run)
+    return tuple(runs) if shard_shape(shape, tuple(runs), sizes) else None

@@ -3,7 +3,7 @@
 import math
 from itertools import permutations
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import Rewriter
 
 from meshfold.dtypes import DType
@@ -22,12 +22,18 @@ def widen_types(body: Block) -> None:
             if isinstance(op, tile.ValueOp):
                 changed |= _widen(op.result, op.needed_axes())
             if isinstance(op, tile.CarryingOp):
-                for position, following in enumerate(tile.yielded(op.block)):
-                    axes = axes_of(op.initial[position], op.block.args[position], following)
-                    blocks = [block for region in op.regions for block in region.blocks]
-                    holders = [arg for block in blocks for arg in block.args[position :: len(op.initial)]]
-                    for value in (*holders, op.final[position]):
-                        changed |= _widen(value, axes)
+                changed |= _widen_carried(op)
+
+
+def _widen_carried(op: tile.CarryingOp) -> bool:
+    changed = False
+    for position, following in enumerate(tile.yielded(op.block)):
+        axes = axes_of(op.initial[position], op.block.args[position], following)
+        # A combine takes two sets of what is carried.
+        arguments = [arg for block in op.blocks for arg in block.args[position :: len(op.initial)]]
+        for value in (*arguments, op.final[position]):
+            changed |= _widen(value, axes)
+    return changed
 
 
 def _widen(value: SSAValue, axes: frozenset[str]) -> bool:
@@ -43,7 +49,10 @@ def retype(value: SSAValue, axes: frozenset[str], dtype: DType) -> None:
 
 def simplify_block(body: Block) -> None:
     for op in tile.find(body, tile.ValueOp):
-        if simpler := _simpler(op):
+        if isinstance(op, tile.DotOp) and op.addend and constant_of(op.addend) == 0:
+            op.operands = [op.lhs, op.rhs]
+        simpler = _simpler(op) if isinstance(op, tile.MapOp) else None
+        if simpler:
             op.result.replace_all_uses_with(simpler)
     merge_equal(body)
     remove_dead(body)
@@ -67,21 +76,20 @@ def chosen_extreme(condition: SSAValue, chosen: SSAValue, other: SSAValue) -> st
     if dtype_of(chosen).is_float:
         either = permutations(arguments(condition, "or"), 2)
         tests = [test for test, nan in either if arguments(nan, "ne") == (chosen, chosen)]
-    orders = {"max": (other, chosen), "min": (chosen, other)}
-    return next((name for name, pair in orders.items() for test in tests if arguments(test, "lt", "le") == pair), "")
+    rising_pairs = [arguments(test, "lt", "le") for test in tests]
+    if (other, chosen) in rising_pairs:
+        return "max"
+    return "min" if (chosen, other) in rising_pairs else ""
 
 
-def _simpler(op: tile.ValueOp) -> SSAValue | None:
-    dtype = dtype_of(op.result)
-    if isinstance(op, tile.DotOp) and op.addend and constant_of(op.addend) == 0:
-        op.operands = [op.lhs, op.rhs]
-    if not isinstance(op, tile.MapOp):
-        return None
-    function, constants = op.function.data, [constant_of(argument) for argument in op.arguments]
+def _simpler(op: tile.MapOp) -> SSAValue | None:
+    function, dtype = op.function.data, dtype_of(op.result)
+    constants = [constant_of(argument) for argument in op.arguments]
     if function == "copy" and op.arguments[0].type == op.result.type:
         return op.arguments[0]
+    # Zero times anything else might be NaN.
     if function == "mul" and 0 in constants and _is_weight(op.arguments[1 - constants.index(0)]):
-        return _insert(op, tile.ConstantOp(0, dtype, axes_of(op.result)))
+        return tile.insert_before(op, tile.ConstantOp(0, dtype, axes_of(op.result)))
     # fmax and fmin are left alone: they turn NaN into their other operand.
     if function in COMBINES and not function.startswith("f"):
         for constant, other in zip(constants, reversed(op.arguments), strict=True):
@@ -92,22 +100,21 @@ def _simpler(op: tile.ValueOp) -> SSAValue | None:
 
 def _is_weight(value: SSAValue) -> bool:
     """Whether this is `exp((c - max(c, x)) * scale)`, an online softmax's first rescaling, which lies in [0, 1]."""
-    for exponent in arguments(value, "exp"):
-        if (factors := arguments(exponent, "mul")) and 0 < (constant_of(factors[1]) or 0) < math.inf:
-            exponent = factors[0]
-        if difference := arguments(exponent, "sub"):
-            floor = constant_of(difference[0])
-            return floor is not None and math.isfinite(floor) and difference[0] in arguments(difference[1], "max")
-    return False
-
-
-def _insert(before: Operation, op: tile.ValueOp) -> SSAValue:
-    assert before.parent is not None
-    before.parent.insert_op_before(like(before, op), before)
-    return op.result
+    if not arguments(value, "exp"):
+        return False
+    (exponent,) = arguments(value, "exp")
+    factors = arguments(exponent, "mul")
+    if factors and 0 < (constant_of(factors[1]) or 0) < math.inf:
+        exponent = factors[0]
+    if not arguments(exponent, "sub"):
+        return False
+    start, top = arguments(exponent, "sub")
+    floor = constant_of(start)
+    return floor is not None and math.isfinite(floor) and start in arguments(top, "max")
 
 
 def merge_equal(block: Block, outer: dict[object, SSAValue] | None = None) -> None:
+    """Common subexpression elimination. A load is forgotten once anything may have stored to its tensor."""
     seen = dict(outer or {})
     for op in block.ops:
         stored = {store.access.data.tensor for store in tile.find(op, tile.StoreOp)}
@@ -118,7 +125,8 @@ def merge_equal(block: Block, outer: dict[object, SSAValue] | None = None) -> No
                 merge_equal(inner, seen)
         if isinstance(op, tile.ValueOp):
             key = (op.name, tuple(op.operands), repr(op.properties), repr(op.attributes), op.result.type)
-            if (first := seen.setdefault(key, op.result)) is not op.result:
+            first = seen.setdefault(key, op.result)
+            if first is not op.result:
                 op.result.replace_all_uses_with(first)
 
 
@@ -162,9 +170,10 @@ def infer_combines(kernel: Kernel) -> None:
         if loop.combine.blocks or not functions or not starts_empty:
             continue
         block = Block(arg_types=[*loop.block.arg_types] * 2)
+        ours, theirs = block.args[: len(functions)], block.args[len(functions) :]
         merges = [
-            like(loop, tile.MapOp(str(function), block.args[position :: len(functions)], dtype_of(mine)))
-            for position, (function, mine) in enumerate(zip(functions, loop.block.args, strict=True))
+            like(loop, tile.MapOp(str(function), [one, other], dtype_of(one)))
+            for function, one, other in zip(functions, ours, theirs, strict=True)
         ]
         block.add_ops([*merges, tile.YieldOp([merge.result for merge in merges])])
         loop.combine.add_block(block)

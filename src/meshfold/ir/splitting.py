@@ -17,7 +17,7 @@ from meshfold.errors import verifying
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import AccessAttr, ExprAttr
-from meshfold.ir.expr import OUTSIDE, TRUE, Call, Expr, expr, linear, lookup, var
+from meshfold.ir.expr import OUTSIDE, TRUE, Call, Expr, expr, lookup, var
 from meshfold.ir.lengths import Size, capacity, varies
 from meshfold.ir.ranges import Extents, bounds, bounds_where, simplify
 from meshfold.ir.sharding import WHOLE, shard_shape
@@ -63,15 +63,24 @@ def with_loads_apart(kernel: Kernel) -> tuple[Kernel, dict[str, str]]:
 
     With the kernel comes each new name's old one.
     """
-    apart, aliases, names = kernel.clone(), dict[str, str](), dict[tuple[str, frozenset[str]], str]()
+    apart = kernel.clone()
+    aliases: dict[str, str] = {}
+    names: dict[tuple[str, frozenset[str]], str] = {}
+
+    def name_for(tensor: str) -> str:
+        is_first = tensor not in names.values()
+        if is_first or tensor in kernel.outputs or tensor in kernel.tables:
+            return tensor
+        numbered = (f"{tensor}_{number}" for number in count(2))
+        alias = next(name for name in numbered if name not in kernel.tensors and name not in aliases)
+        aliases[alias] = tensor
+        return alias
+
     for load in tile.find(apart, tile.LoadOp):
         access = load.access.data
-        if (key := (access.tensor, access.axes)) not in names:
-            is_first = access.tensor not in names.values() or access.tensor in (*kernel.outputs, *kernel.tables)
-            taken = *kernel.tensors, *aliases
-            fresh = next(name for number in count(2) if (name := f"{access.tensor}_{number}") not in taken)
-            names[key] = access.tensor if is_first else fresh
-            aliases |= {} if is_first else {fresh: access.tensor}
+        key = access.tensor, access.axes
+        if key not in names:
+            names[key] = name_for(access.tensor)
         load.access = AccessAttr(replace(access, tensor=names[key]))
     added = (Parameter.of(name, kernel.tensors[old]) for name, old in aliases.items())
     signature = kernel.signature.data
@@ -83,7 +92,7 @@ def resize(kernel: Kernel, extents: Mapping[str, int], shapes: Mapping[str, tupl
     """In place. A loop that ran to the end of an axis still does."""
     for loop in tile.find(kernel, tile.ForOp):
         axis = loop.axis.data
-        if axis in extents and loop.stop.data == expr(kernel.extents[axis]):
+        if axis in extents and kernel.runs_to_its_end(loop):
             loop.stop = ExprAttr(expr(extents[axis]))
     signature = kernel.signature.data
     tensors = (Parameter.of(name, Tensor(shapes.get(name, x.sizes), x.dtype)) for name, x in kernel.tensors.items())
@@ -95,7 +104,7 @@ def resize(kernel: Kernel, extents: Mapping[str, int], shapes: Mapping[str, tupl
 
 def plain_dimensions(kernel: Kernel, axis: str) -> dict[str, int] | None:
     """Where an axis does nothing but index whole dimensions, each tensor's. Its positions are then all alike."""
-    found: dict[str, set[int | None]] = {}
+    found: dict[str, int | None] = {}
     for op in tile.walk(kernel):
         if any(isinstance(held, ExprAttr) and axis in held.data.variables for held in op.properties.values()):
             return None
@@ -105,18 +114,21 @@ def plain_dimensions(kernel: Kernel, axis: str) -> dict[str, int] | None:
         is_plain = all(access.index[d] == var(axis) and sizes[d] == kernel.extents[axis] for d in moving)
         if not is_plain or len(moving) > 1 or axis in (*access.valid.variables, *access.repeats):
             return None
-        found.setdefault(access.tensor, set()).add(next(iter(moving), None))
-    if any(len(each) > 1 for each in found.values()):
-        return None
-    dimensions = {name: d for name, each in found.items() for d in each if d is not None}
+        dimension = moving[0] if moving else None
+        if found.setdefault(access.tensor, dimension) != dimension:
+            return None
+    dimensions = {name: dimension for name, dimension in found.items() if dimension is not None}
     return dimensions if kernel.tables.isdisjoint(dimensions) else None
 
 
 def _runs_by_section(kernel: Kernel, axis: str, step: int) -> dict[str, int]:
-    if (dimensions := plain_dimensions(kernel, axis)) is None:
+    dimensions = plain_dimensions(kernel, axis)
+    if dimensions is None:
         raise _Entangled
-    shapes = {name: tensor.shape for name, tensor in kernel.tensors.items()}
-    return dict.fromkeys(shapes, WHOLE) | {x: step * math.prod(shapes[x][d + 1 :]) for x, d in dimensions.items()}
+    runs = dict.fromkeys(kernel.tensors, WHOLE)
+    for name, dimension in dimensions.items():
+        runs[name] = step * math.prod(kernel.tensors[name].shape[dimension + 1 :])
+    return runs
 
 
 class _Splitter:
@@ -129,12 +141,8 @@ class _Splitter:
         self.found: dict[str, int] = {}
 
     def runs(self) -> dict[str, int]:
-        for op in tile.walk(self.kernel.body.block):
-            for key, held in op.properties.items():
-                if isinstance(held, AccessAttr):
-                    op.properties[key] = AccessAttr(self._access(held.data))
-                elif isinstance(held, ExprAttr):
-                    op.properties[key] = ExprAttr(self._same_on_all(held.data))
+        tile.replace_held(self.kernel, AccessAttr, self._access)
+        tile.replace_held(self.kernel, ExprAttr, self._same_on_all)
         return dict.fromkeys(self.kernel.tensors, WHOLE) | self.found
 
     def _access(self, access: Access) -> Access:
@@ -157,7 +165,8 @@ class _Splitter:
     def _index(
         self, tensor: str, index: tuple[Expr, ...], in_own_tables: Iterable[Expr], sizes: tuple[Size, ...], valid: Expr
     ) -> tuple[Expr, ...]:
-        moving = {d: distance for d, each in enumerate(index) if (distance := self._distance(each))}
+        """The index within a shard. It also records the tensor's run, on which all its accesses must agree."""
+        moving = {dimension: distance for dimension, distance in enumerate(map(self._distance, index)) if distance}
         own, run = list(in_own_tables), WHOLE
         for dimension, distance in moving.items():
             if len(moving) > 1 or distance < 0 or varies(sizes[dimension + 1 :]):
@@ -203,4 +212,4 @@ def _bounds_in_use(value: Expr, valid: Expr, extents: Extents) -> tuple[int, int
 
 def _when_inside(call: Call) -> Expr:
     is_guard = call.op == "select" and call.args[2] == expr(OUTSIDE)
-    return call.args[1] if is_guard else linear([(call, 1)])
+    return call.args[1] if is_guard else Expr.of(call)

@@ -44,8 +44,10 @@ class _Layers(NamedTuple):
 
 def pipelined(module: Module, stages: int, microbatches: int) -> Module:
     """Raises Indivisible if the batch cannot be cut so, or the Module has no like layers."""
-    parted, (once, repeated, _) = in_parts(module, microbatches), by_need_of_inputs(module)
-    runs = [parted.launches[len(once) + part * len(repeated) :][: len(repeated)] for part in range(microbatches)]
+    parted = in_parts(module, microbatches)
+    once, repeated, _ = by_need_of_inputs(module)
+    starts = (len(once) + part * len(repeated) for part in range(microbatches))
+    runs = [parted.launches[start : start + len(repeated)] for start in starts]
     layers = next(_like_layers(parted, runs, stages), None)
     if not layers or any(not launch.labels for launch in repeated):
         raise Indivisible(
@@ -59,7 +61,11 @@ def pipelined(module: Module, stages: int, microbatches: int) -> Module:
 def _like_layers(module: Module, runs: Sequence[Sequence[Launch]], stages: int) -> Iterator[_Layers]:
     """The longest first. A launch that reads an input, or writes an output, differs from one microbatch to the next."""
     launches = runs[0]
-    kinds = [id(x.kernel) if x.kernel is runs[-1][n].kernel else -n - 1 for n, x in enumerate(launches)]
+    # Such a launch is like no other.
+    kinds = [
+        first.kernel if first.kernel is last.kernel else object()
+        for first, last in zip(launches, runs[-1], strict=True)
+    ]
     for length in range(len(launches) // stages, 0, -1):
         for start in range(len(launches) - length * stages + 1):
             end = start + length * stages
@@ -79,7 +85,8 @@ def _wired_alike(
             by_stage = tuple(launch.bound[own] for launch in launches[number:end:length])
             if names.setdefault(name, by_stage) != by_stage:
                 return None
-            per_batch.update([name] * (runs[-1][number].bound[own] != name))
+            if runs[-1][number].bound[own] != name:
+                per_batch.add(name)
     written = {name for launch in launches[start : start + length] for name in launch.written}
     # What no stage changes, such as a mask, goes along with its microbatch.
     unchanged = {name for name in per_batch if len(set(names[name])) == 1}
@@ -118,21 +125,26 @@ class _Pipeline:
         self.launches += once
         before: dict[str, str] = {}
         for tick in range(last + stages):
-            self.launches += self.runs[tick][: layers.start] if tick <= last else ()
+            if tick <= last:
+                self.launches += self.runs[tick][: layers.start]
             now = {name: self._stack(name, tick) for name in sorted({*layers.handed_on, *self.written})}
             for name, giver in layers.handed_on.items():
                 self._hand_on(self._of_microbatch(name, min(tick, last)), before.get(giver), now[name])
             for launch in self.body:
-                stacks = {own: each for own, name in launch.bound.items() if (each := (weights | now).get(name))}
-                kernel = self._staged(launch.kernel, frozenset(stacks), stages)
-                self.launches.append(replace(launch, kernel=kernel, bound={**launch.bound, **stacks}))
-            if (done := tick - stages + 1) >= 0:
+                self._on_all_stages(launch, weights | now)
+            done = tick - stages + 1
+            if done >= 0:
                 self._finish(done, now)
             before = now
         used = {name for launch in self.launches for name in launch.bound.values()}
         used.update(self.module.parameters, (view.name for view in self.module.results))
         variables = {name: variable for name, variable in self.variables.items() if name in used}
         return replace(self.module, variables=variables, launches=self.launches)
+
+    def _on_all_stages(self, launch: Launch, stacks: Mapping[str, str]) -> None:
+        stacked = {own: stacks[name] for own, name in launch.bound.items() if name in stacks}
+        kernel = self._staged(launch.kernel, frozenset(stacked), self.stages)
+        self.launches.append(replace(launch, kernel=kernel, bound={**launch.bound, **stacked}))
 
     def _hand_on(self, fresh: str, earlier: str | None, stack: str) -> None:
         """At first every stage takes the first microbatch, so that none computes on nothing."""
@@ -145,7 +157,8 @@ class _Pipeline:
         rest = self.runs[microbatch][self.layers.start + self.layers.length * self.stages :]
         needed = {name for launch in rest for name in launch.bound.values()}
         for name in sorted(self.written):
-            if (result := self._of_microbatch(self.layers.names[name][-1], microbatch)) in needed:
+            result = self._of_microbatch(self.layers.names[name][-1], microbatch)
+            if result in needed:
                 kernel = copy_kernel(self.variables[name].tensor, source=(self.stages, expr(self.stages - 1)))
                 self._copy(kernel, stacks[name], result)
         self.launches += rest
@@ -164,16 +177,15 @@ class _Pipeline:
         return self._added(f"{name}_tick{tick}", replace(variable, is_written_whole=is_whole))
 
     def _stacked_weight(self, name: str, by_stage: Sequence[str]) -> str:
-        values = [value for each in by_stage if (value := self.variables[each].value)]
+        values = list(filter(None, (self.variables[each].value for each in by_stage)))
         value = _Stacked(values) if len(values) == self.stages else None
         return self._added(f"{name}_stages", replace(self.variables[name], value=value))
 
     def _added(self, name: str, variable: Variable) -> str:
         while name in self.variables:
             name += "_"
-        self.variables[name] = replace(
-            variable, tensor=Tensor((self.stages, *variable.tensor.shape), variable.tensor.dtype)
-        )
+        stacked = Tensor((self.stages, *variable.tensor.shape), variable.tensor.dtype)
+        self.variables[name] = replace(variable, tensor=stacked)
         return name
 
 
@@ -189,7 +201,7 @@ def _with_stages(kernel: Kernel, stacked: Collection[str], stages: int) -> Kerne
     staged, signature, stage = kernel.clone(), kernel.signature.data, var(STAGE)
 
     def own_table(table: str, offset: Expr) -> Expr:
-        return lookup(table, offset + stage * kernel.tensors[table].size * (table in stacked))
+        return lookup(table, offset + stage * kernel.tensors[table].size if table in stacked else offset)
 
     tile.rewrite(
         staged,

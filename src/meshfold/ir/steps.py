@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from meshfold.dtypes import DType, f32
-from meshfold.ir.expr import FALSE, Expr
+from meshfold.ir.expr import FALSE, ZERO, Expr
 
 UNPACKER, MATRIX, VECTOR, PACKER, SCALAR = "unpacker", "matrix", "vector", "packer", "scalar"
 """The units. The last is the processor that drives the unpacker. It does all of a group's steps, or none."""
@@ -60,7 +60,7 @@ class Step:
     result: int = 0
     operands: tuple[Operand, ...] = ()
     form: str = ""
-    position: Expr = FALSE
+    position: Expr = ZERO
     dtype: DType = f32
     scale: float = 1.0
     """What a fast exponential multiplies its argument by, at no cost."""
@@ -87,7 +87,8 @@ class Step:
     @property
     def registers(self) -> int:
         """How many it reaches up to. Drawing a line and reducing across tiles take the one after the result too."""
-        return self.result + 1 + (self.draws_line or self.form == "across")
+        takes_two = self.draws_line or self.form == "across"
+        return self.result + (2 if takes_two else 1)
 
 
 @dataclass(frozen=True)

@@ -75,13 +75,18 @@ def index_at(offset: Expr, shape: Sequence[Size]) -> tuple[Expr, ...]:
     """The inverse of `flat_offset`, for an offset within the shape."""
     index: list[Expr] = []
     for dimension in reversed(range(len(shape))):
-        size, is_outermost = shape[dimension], math.prod(shape[:dimension]) == 1
-        index.insert(0, expr(0) if size == 1 else offset if is_outermost else offset % size)
+        size = shape[dimension]
+        if size == 1:
+            index.insert(0, expr(0))
+        else:
+            is_outermost = math.prod(shape[:dimension]) == 1
+            index.insert(0, offset if is_outermost else offset % size)
         offset //= size
     return tuple(index)
 
 
 def have_same_tiles(one: Sequence[Size], other: Sequence[Size], height: int) -> bool:
     """For two shapes of one tensor, and tiles of this many rows."""
-    (rows, columns), (other_rows, other_columns) = (1, 1, *one)[-2:], (1, 1, *other)[-2:]
+    rows, columns = (1, 1, *one)[-2:]
+    other_rows, other_columns = (1, 1, *other)[-2:]
     return bool(columns == other_columns and (rows == other_rows or rows % height == other_rows % height == 0))

@@ -8,7 +8,7 @@ would be useless: for a long sum it exceeds the result itself.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,11 @@ TERMS_PER_SPILL = 16
 """The fewest terms that a unit sums at full precision before it rounds to a narrower accumulator."""
 
 EXACT = Block(np.zeros(()))
+
+
+def variance_within(bound: Any) -> Any:
+    """Of an error that is spread evenly from `-bound` to `bound`, as that of a rounding is."""
+    return bound * bound / 3
 
 
 class Estimate(NamedTuple):
@@ -57,9 +62,11 @@ class ErrorModel:
             return inherited
         held = self.accumulator if dtype is f32 else dtype
         error = held.rounding_error(result.values)
-        if isinstance(op, tile.MapOp) and (ulps := FUNCTIONS[op.function.data].ulps) > 0.5:
+        ulps = FUNCTIONS[op.function.data].ulps if isinstance(op, tile.MapOp) else 0.5
+        if ulps > 0.5:
+            # A rounding is half a unit in the last place. A result below the normal range may be flushed to zero.
             error = error + 2 * ulps * f32.rounding_error(result.values) + f32.range[0]
-        return _sum(inherited, Block(np.where(np.isfinite(error), error * error / 3, 0), result.layout))
+        return _sum(inherited, Block(np.where(np.isfinite(error), variance_within(error), 0), result.layout))
 
     def _dot(self, op: tile.DotOp, operands: Sequence[Estimate], result: Block, window: Window) -> Block | None:
         lhs, rhs, *addend = operands
@@ -101,10 +108,12 @@ class ErrorModel:
     ) -> Block | None:
         """Each addition rounds a partial sum, whose size is that of a random walk plus its drift."""
         terms = math.prod(window[axis][1] for axis in op.over.data)
-        per_size = terms * 4.0**-f32.significand / 3 + math.ceil(terms / TERMS_PER_SPILL) * self._unit(op)
+        in_f32 = terms * variance_within(2.0**-f32.significand)
+        in_accumulator = math.ceil(terms / TERMS_PER_SPILL) * self._unit(op)
         partial = _sum(squares, _square(result), start_squared)
         assert partial is not None
-        rounding = Block(partial.values * (per_size / 2), partial.layout)
+        # On average, a partial sum's square is half of the last one's.
+        rounding = Block(partial.values * ((in_f32 + in_accumulator) / 2), partial.layout)
         # Equal terms have equal errors, which add up instead of cancelling.
         coherent = of_terms and apply("mul", [_ratio(of_terms, squares), _square(result)])
         return _sum(rounding, of_terms, coherent)
@@ -112,7 +121,7 @@ class ErrorModel:
     def _unit(self, op: tile.ValueOp) -> Array:
         """The relative variance of one rounding of this operation's result."""
         significand = min(self.accumulator.significand, tile.dtype_of(op.result).significand)
-        return np.asarray(4.0**-significand / 3)
+        return np.asarray(variance_within(2.0**-significand))
 
 
 def _through(function: str, operands: Sequence[Estimate], result: Block) -> Block | None:
@@ -127,8 +136,10 @@ def _through(function: str, operands: Sequence[Estimate], result: Block) -> Bloc
         reach = Block(DEVIATIONS * np.sqrt(variance.values), variance.layout)
         if value.values.dtype.kind == "b":
             nudged = [apply("xor", [value, Block(reach.values > 0, reach.layout)])]
-        else:
-            nudged = [apply(way, [value, reach]) for way in (("add",) if smooth else ("add", "sub"))]
+        elif smooth:
+            nudged = [apply("add", [value, reach])]
+        else:  # A jump may lie on either side.
+            nudged = [apply("add", [value, reach]), apply("sub", [value, reach])]
         for moved in nudged:
             values, layout = apply(function, [*exact[:position], moved, *exact[position + 1 :]])
             if result.values.dtype.kind != "f":

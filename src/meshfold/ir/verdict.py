@@ -30,6 +30,8 @@ def judge(computed: Array, exact: Array, tolerance: Array, dtype: DType) -> Verd
     with np.errstate(all="ignore"):
         got = computed.astype(exact.dtype)
         error = np.abs(got.astype(np.float64, copy=False) - exact)
+        if exact.dtype.kind == "i":  # Past 2**53, integers that differ may be the same float.
+            error = np.maximum(error, got != exact)
         if not np.isfinite(error).all():
             # An exact value past the type's range rightly rounds to infinity, or to NaN in fp8.
             rounded = dtype.round(exact)
@@ -64,7 +66,9 @@ def _doubt(error: float, tolerance: float, size: float) -> str:
 
 
 def _share(part: float, whole: float) -> float:
-    return part / whole if whole else math.inf if part else 0.0
+    if whole:
+        return part / whole
+    return math.inf if part else 0.0
 
 
 def _norm(values: Array, beyond: Array | float = 0.0) -> float:

@@ -6,7 +6,7 @@ from meshfold.errors import Error
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import place_of
-from meshfold.ir.expr import TRUE, var
+from meshfold.ir.expr import TRUE, Expr, var
 from meshfold.ir.ranges import Extents, bounds, bounds_where, greatest
 from meshfold.ir.storage import flat_offset
 from meshfold.ir.tile import Kernel, names, refuse
@@ -29,8 +29,8 @@ def verify_kernel(kernel: Kernel) -> None:
         _check_axes(kernel, op)
     for access in kernel.accesses:
         check_bounds(access, kernel.tensors[access.access.data.tensor].shape, kernel.extents)
-    for table in sorted(kernel.tables.intersection(kernel.outputs)):
-        raise refuse(kernel, f"{table} is both used as an index and stored to. Store to a second tensor.")
+    if stored_tables := kernel.tables.intersection(kernel.outputs):
+        raise refuse(kernel, f"{min(stored_tables)} is both used as an index and stored to. Store to a second tensor.")
     for store in tile.find(kernel, tile.StoreOp):
         _check_store(kernel, store)
     for loop in tile.find(kernel, tile.ForOp):
@@ -65,11 +65,12 @@ def _check_axes(kernel: Kernel, op: Operation) -> None:
         used |= op.stop.data.variables
         if op.axis.data in (*kernel.grid, *open_loops):
             raise refuse(op, f"axis {op.axis.data} is already being iterated here. Give this loop its own.")
+    if undeclared := used.difference(kernel.axes):
+        raise refuse(op, f"the axes {names(undeclared)} are not declared.")
+    if isinstance(op, tile.ForOp):
         box = {axis: (var(axis), var(axis)) for axis in op.stop.data.variables if kernel.axes[axis].block != 1}
         if greatest(op.stop.data, box) is None:
             raise refuse(op, f"the loop's end, {op.stop.data}, must only rise or only fall along each axis.")
-    if undeclared := used.difference(kernel.axes):
-        raise refuse(op, f"the axes {names(undeclared)} are not declared.")
     if closed := used.intersection(kernel.loop_axes).difference(open_loops):
         raise refuse(op, f"axis {names(closed)} is used outside its loop.")
     if isinstance(op, tile.DotOp | tile.ReduceOp) and (parallel := set(op.over.data) & set(kernel.grid)):
@@ -81,9 +82,10 @@ def check_bounds(op: tile.LoadOp | tile.StoreOp, shape: tuple[int, ...], extents
     if len(shape) != len(access.index):
         raise refuse(op, f"{access.tensor} has {len(shape)} dimensions, and {len(access.index)} indices.")
     for dimension, (index, size) in enumerate(zip(access.index, shape, strict=True)):
-        low, high = bounds_where(index, access.valid, extents)
-        # Bounds are exact only for an affine index with no predicate. The simulator checks the rest.
-        if index.is_affine and access.valid == TRUE and (low < 0 or high >= size):
+        if not index.is_affine or access.valid != TRUE:
+            continue  # Its bounds would not be exact. The simulator checks it.
+        low, high = bounds(index, extents)
+        if low < 0 or high >= size:
             raise refuse(
                 op,
                 f"index {index} runs from {low} to {high}, but dimension {dimension} of {access.tensor} has "
@@ -92,33 +94,45 @@ def check_bounds(op: tile.LoadOp | tile.StoreOp, shape: tuple[int, ...], extents
 
 
 def _check_store(kernel: Kernel, store: tile.StoreOp) -> None:
+    tensor = store.access.data.tensor
+    others = [op for op in kernel.accesses if op is not store and op.access.data.tensor == tensor]
+    _check_indexed(kernel, store, is_alone=not others)
+    if tensor in kernel.signature.data.ordered:
+        return
+    for other in others:
+        if not _order_is_harmless(kernel, store, other):
+            raise Unordered(
+                f"{place_of(other)}: this access may touch elements of {tensor} that are stored at "
+                f"{place_of(store)}, and blocks run in no fixed order. Use a second tensor, or a second kernel."
+            )
+
+
+def _check_indexed(kernel: Kernel, store: tile.StoreOp, is_alone: bool) -> None:
+    """Each axis along which a store or its value changes must tell its elements apart."""
     access = store.access.data
-    indexed = frozenset(access.repeats).union(*(index.variables for index in access.index))
-    others = [op for op in kernel.accesses if op is not store and op.access.data.tensor == access.tensor]
+    changing = {loop.axis.data for loop in tile.loops_around(store)} | tile.axes_of(store.value)
     # Blocks of the grid may all write one value to one place, so long as nothing else touches it.
-    running = {
-        *(kernel.grid if others or access.combine else ()),
-        *(loop.axis.data for loop in tile.loops_around(store)),
-    }
-    varying = {axis for axis in running | tile.axes_of(store.value) if kernel.extents[axis] > 1}
-    if lost := {axis for axis in varying - indexed if not _fixed_by_predicate(access, axis)}:
+    if access.combine or not is_alone:
+        changing.update(kernel.grid)
+    indexed = frozenset(access.repeats).union(*(index.variables for index in access.index))
+    lost = {axis for axis in changing - indexed if kernel.extents[axis] > 1 and not _fixed_by_predicate(access, axis)}
+    if lost:
         raise Unordered(
             f"{place_of(store)}: every position along {names(lost)} writes the same elements of {access.tensor}. "
             "Index the store by that axis, or reduce over it."
         )
-    if access.tensor in kernel.signature.data.ordered:
-        return
-    earlier = kernel.accesses[: kernel.accesses.index(store)]
-    for other in others:
-        is_update = isinstance(other, tile.LoadOp) and other.access.data.index == access.index and other in earlier
-        if is_update and not access.repeats and not access.tables and _is_one_to_one(kernel, access):
-            continue
-        commutes = access.combine and other.access.data.combine == access.combine
-        if not commutes and not _disjoint(kernel, access, other.access.data):
-            raise Unordered(
-                f"{place_of(other)}: this access may touch elements of {access.tensor} that are stored at "
-                f"{place_of(store)}, and blocks run in no fixed order. Use a second tensor, or a second kernel."
-            )
+
+
+def _order_is_harmless(kernel: Kernel, store: tile.StoreOp, other: tile.LoadOp | tile.StoreOp) -> bool:
+    """For two accesses to one tensor: each lane updates an element of its own, or they commute, or they are apart."""
+    ours, theirs = store.access.data, other.access.data
+    if isinstance(other, tile.LoadOp) and theirs.index == ours.index:
+        loads_first = kernel.accesses.index(other) < kernel.accesses.index(store)
+        if loads_first and not ours.repeats and not ours.tables and _is_one_to_one(kernel, ours):
+            return True
+    if ours.combine and theirs.combine == ours.combine:
+        return True
+    return _disjoint(kernel, ours, theirs)
 
 
 def _is_one_to_one(kernel: Kernel, access: Access) -> bool:
@@ -133,20 +147,27 @@ def _is_one_to_one(kernel: Kernel, access: Access) -> bool:
 
 
 def _fixed_by_predicate(access: Access, axis: str) -> bool:
-    return any(part == var(axis).equals(0) for part in access.valid.conjuncts())
+    return var(axis).equals(0) in access.valid.conjuncts()
 
 
 def _disjoint(kernel: Kernel, first: Access, second: Access) -> bool:
-    shape = kernel.tensors[first.tensor].shape
+    """Whether they keep apart along some dimension, or in the flat tensor."""
+    shape, extents = kernel.tensors[first.tensor].shape, kernel.extents
     offsets = flat_offset(first.index, shape), flat_offset(second.index, shape)
     for one, other in (*zip(first.index, second.index, strict=True), offsets):
-        low, high = bounds_where(one, first.valid, kernel.extents)
-        other_low, other_high = bounds_where(other, second.valid, kernel.extents)
-        if high < other_low or other_high < low:
+        if _are_apart(bounds_where(one, first.valid, extents), bounds_where(other, second.valid, extents)):
             return True
-        # Interleaved accesses: what repeats with a long period may keep to different parts of it.
-        for period in {abs(factor) for _, factor in one.terms}:
-            (low, high), (other_low, other_high) = (bounds(x.divided(period)[1], kernel.extents) for x in (one, other))
-            if min(low, other_low) >= 0 and max(high, other_high) < period and (high < other_low or other_high < low):
-                return True
+        if any(_interleave(one, other, abs(factor), extents) for _, factor in one.terms):
+            return True
     return False
+
+
+def _interleave(one: Expr, other: Expr, period: int, extents: Extents) -> bool:
+    """Whether they keep to different parts of every period, as `2 * n` and `2 * n + 1` do."""
+    ours, theirs = (bounds(each.divided(period)[1], extents) for each in (one, other))
+    return all(0 <= end < period for end in (*ours, *theirs)) and _are_apart(ours, theirs)
+
+
+def _are_apart(one: tuple[int, int], other: tuple[int, int]) -> bool:
+    """For two ranges, each given by its least and its greatest value."""
+    return one[1] < other[0] or other[1] < one[0]

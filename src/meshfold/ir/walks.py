@@ -10,7 +10,6 @@ x[m + 16, n]                                  a band of strips, each of which is
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,7 +19,11 @@ from meshfold.ir.periods import is_inside
 from meshfold.ir.ranges import Extents, rejoined, simplify
 from meshfold.ir.tile import Axis
 
-LINE, BAND, _STRIP, _LANE = "walk.line", "walk.band", "walk.strip", "walk.lane"
+# The variables that count the parts of a walk.
+LINE = "walk.line"
+BAND = "walk.band"
+_STRIP = "walk.strip"
+_LANE = "walk.lane"
 _GROUP = "walk.group"
 
 
@@ -119,11 +122,18 @@ class Band(NamedTuple):
 def band_of(walk: RunWalk, band: Expr, line: Expr, rows: tuple[Expr, Expr], columns: tuple[Expr, Expr]) -> Band:
     """`rows` and `columns` are the block's origin and size along each, the rows as the bands count them."""
     assert walk.bands
-    (origin, size), period = rows, walk.bands.period
+    origin, size = rows
+    period = walk.bands.period
     first, stop = maximum(band * period, origin), minimum((band + 1) * period, origin + size)
     lane, length, offset, valid = (each.substitute({LINE: line}) for each in walk.bands.run(band, origin, size))
     offset += walk.run(line, *columns).lane - line * walk.period
-    return Band(first - origin, stop - first, minimum(lane, stop) - first, select(valid, maximum(length, 0), 0), offset)
+    return Band(
+        row=first - origin,
+        rows=stop - first,
+        skipped=minimum(lane, stop) - first,
+        taken=select(valid, maximum(length, 0), 0),
+        offset=offset,
+    )
 
 
 Walk = TileWalk | RunWalk
@@ -131,7 +141,7 @@ Walk = TileWalk | RunWalk
 
 def is_aligned(walk: RunWalk, columns: int, lanes: int) -> bool:
     """Whether each element lies as far past a multiple of so many lanes in its row, of `columns`, as in its slot."""
-    shift = walk.offset - var(LINE) * walk.period * (LINE in walk.offset.variables)
+    shift = walk.offset - var(LINE) * walk.period if LINE in walk.offset.variables else walk.offset
     return is_multiple(shift if columns % lanes == 0 else shift.divided(columns)[1], lanes)
 
 
@@ -144,11 +154,14 @@ def tile_walk(
         if axis == UNIT or extents[axis] == 1:
             continue
         lines = _Lines(axis, edge, extents, counter=f"{axis}.tile")
-        split = list(map(lines.split, [*corner, *tests]))
-        if [each and each.step for each in split] != [int(place == side) for place in range(len(split))]:
-            return None
-        starts = [each.start for each in split if each]
-        corner, tests = starts[:3], starts[3:]
+        starts = []
+        # Across a tile, this side's coordinate must step by one. The others, and the tests, must stay as they are.
+        for place, value in enumerate([*corner, *tests]):
+            spaced = lines.split(value)
+            if not spaced or spaced.step != (1 if place == side else 0):
+                return None
+            starts.append(spaced.start)
+        corner, tests = starts[: len(corner)], starts[len(corner) :]
     starts_on_tile = all(is_multiple(simplify(at, extents), edge) for at, edge in zip(corner[1:], tile, strict=True))
     return TileWalk(*coordinates) if starts_on_tile else None
 
@@ -156,7 +169,7 @@ def tile_walk(
 def run_walk(offset: Expr, valid: Expr, axis: str, extents: Extents, counter: str = LINE) -> RunWalk:
     """With the longest lines along `axis` in which the elements are evenly spaced and the valid ones adjacent."""
     extent = extents.get(axis, 1)
-    divisors = {*_divisors(offset, axis), *_divisors(valid, axis)}
+    divisors = offset.divisors(axis) | valid.divisors(axis)
     common = {math.gcd(one, other) for one in (extent, *divisors) for other in divisors}
     for period in sorted({extent, *(each for each in divisors | common if each < extent)}, reverse=True):
         if walk := _in_lines(offset, valid, _Lines(axis, period, extents, counter)):
@@ -240,30 +253,24 @@ def _factor_of(atom: Atom) -> int:
 
 
 def _in_lines(offset: Expr, valid: Expr, lines: "_Lines") -> RunWalk | None:
-    if not (spaced := lines.split(offset)):
+    spaced = lines.split(offset)
+    if not spaced:
         return None
     first, stop, tests = expr(0), expr(lines.lanes), []
     for test in valid.conjuncts():
         if uniform := lines.split(test):
             tests.append(uniform.start)
-        elif test.call and test.call.op == "neg" and (excess := lines.split(test.call.args[0])):
-            if excess.step > 0:
-                stop = minimum(stop, ceil_div(-excess.start, excess.step))
-            else:
-                first = maximum(first, excess.start // -excess.step + 1)
-        else:
+            continue
+        # An inequality that changes along the line cuts off one of its ends.
+        excess = None if test.excess is None else lines.split(test.excess)
+        if not excess:
             return None
+        if excess.step > 0:
+            stop = minimum(stop, ceil_div(-excess.start, excess.step))
+        else:
+            first = maximum(first, excess.start // -excess.step + 1)
     step = spaced.step if lines.lanes > 1 else 1
     return RunWalk(lines.lanes, rejoined(spaced.start), step, first, stop, all_of(tests), lines.counter)
-
-
-def _divisors(value: Expr, axis: str) -> Iterator[int]:
-    for atom, _ in value.terms:
-        if isinstance(atom, Call) and axis in atom.variables:
-            if atom.op in ("//", "%") and atom.args[1].is_const and atom.args[1].const > 0:
-                yield atom.args[1].const
-            for argument in atom.args:
-                yield from _divisors(argument, axis)
 
 
 class _Spaced(NamedTuple):
@@ -291,7 +298,8 @@ class _Lines:
             return _Spaced(value, 0)
         start, step = expr(value.const), 0
         for atom, k in value.terms:
-            if not (term := self._atom(atom)):
+            term = self._atom(atom)
+            if not term:
                 return None
             start, step = start + term.start * k, step + term.step * k
         return _Spaced(start, step)
@@ -307,8 +315,7 @@ class _Lines:
             return _Spaced(start, 0)
         if atom.op == "neg":
             return _Spaced(start, 0) if self._passes_no_multiple(parts[0], 0) else None
-        divides = atom.op in ("//", "%") and atom.args[1].is_const and atom.args[1].const > 0
-        if divides and self._passes_no_multiple(parts[0], atom.args[1].const):
+        if atom.divisor and self._passes_no_multiple(parts[0], atom.divisor):
             return _Spaced(start, parts[0].step if atom.op == "%" else 0)
         return None
 

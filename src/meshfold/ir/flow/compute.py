@@ -139,6 +139,16 @@ class ComputeOp(Statement):
         return self.body.block.last_op
 
     @property
+    def target(self) -> str:
+        """The buffer that it writes."""
+        return self.pack.slot.data.buffer
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it ever adds to what its target holds."""
+        return self.pack.accumulate.data != FALSE
+
+    @property
     def contraction(self) -> tile.DotOp | tile.ReduceOp | None:
         return next((op for op in self.body.ops if isinstance(op, tile.DotOp | tile.ReduceOp)), None)
 
@@ -194,6 +204,10 @@ class FillOp(Statement):
     fill = prop_def(NumberAttr)
     span = prop_def(SpanAttr)
     unit = opt_prop_def(StringAttr)
+
+    @property
+    def target(self) -> str:
+        return self.slot.data.buffer
 
     @property
     def is_scalar(self) -> bool:

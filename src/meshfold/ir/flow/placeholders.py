@@ -13,6 +13,8 @@ from meshfold.ir.flow.control import Scope, Statement
 
 
 class SiteOp(Statement):
+    """Where the kernel had an access. `insert-transfers` decides where its block really moves."""
+
     subject = prop_def(StringAttr)
     access = prop_def(AccessAttr)
     assembly_format: ClassVar[str] = "$subject $access attr-dict"

@@ -74,14 +74,18 @@ class Program(Scope):
 
     def declare(self, declaration: PlacedTensor | Buffer | Semaphore) -> None:
         """Adds a declaration. A buffer replaces the one of its name."""
-        if isinstance(declaration, Buffer):
-            for known in self.block.ops:
-                if isinstance(known, BufferOp) and known.buffer.data.name == declaration.name:
-                    known.buffer = BufferAttr(declaration)
-                    return
-            op: Operation = BufferOp(declaration)
-        else:
-            op = TensorOp(declaration) if isinstance(declaration, PlacedTensor) else SemaphoreOp(declaration)
+        op: Operation
+        match declaration:
+            case PlacedTensor():
+                op = TensorOp(declaration)
+            case Semaphore():
+                op = SemaphoreOp(declaration)
+            case Buffer():
+                for known in self.block.ops:
+                    if isinstance(known, BufferOp) and known.buffer.data.name == declaration.name:
+                        known.buffer = BufferAttr(declaration)
+                        return
+                op = BufferOp(declaration)
         self.block.insert_op_before(op, self.statements[0])
 
     def verify_(self) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from meshfold.dtypes import DType
 from meshfold.ir.access import UNIT
-from meshfold.ir.expr import FALSE, Expr
+from meshfold.ir.expr import ZERO, Expr
 from meshfold.ir.storage import TILES, Storage
 
 
@@ -110,7 +110,7 @@ class Slot:
 
     buffer: str
     end: str = ""
-    offset: Expr = FALSE
+    offset: Expr = ZERO
 
 
 class Extent(NamedTuple):
@@ -153,7 +153,7 @@ class Engine:
     level: str
     name: str
     active: Expr
-    network: Expr = FALSE
+    network: Expr = ZERO
     """Which of an array's networks it uses, by position in the machine file."""
     datapaths: int = 1
     """How many datapaths divide each block that it computes."""

@@ -30,7 +30,18 @@ from meshfold.ir.tile.operations import (
     yielded,
 )
 from meshfold.ir.tile.signature import Axis, Parameter, Signature, SignatureAttr
-from meshfold.ir.tile.traversal import expressions_in, find, loops_around, rewrite, sources_within, tables_in, walk
+from meshfold.ir.tile.traversal import (
+    detach_all,
+    expressions_in,
+    find,
+    insert_before,
+    loops_around,
+    replace_held,
+    rewrite,
+    sources_within,
+    tables_in,
+    walk,
+)
 from meshfold.ir.tile.values import BlockOf, TileType, axes_of, dtype_of, tile_type
 
 __all__ = [
@@ -56,12 +67,15 @@ __all__ = [
     "ValueOp",
     "YieldOp",
     "axes_of",
+    "detach_all",
     "dtype_of",
     "expressions_in",
     "find",
+    "insert_before",
     "loops_around",
     "names",
     "refuse",
+    "replace_held",
     "rewrite",
     "sources_within",
     "tables_in",

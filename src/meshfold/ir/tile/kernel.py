@@ -7,7 +7,7 @@ from xdsl.traits import NoTerminator
 
 from meshfold.dtypes import Tensor
 from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr, NumberAttr
-from meshfold.ir.expr import FALSE, Expr, expr
+from meshfold.ir.expr import Expr, expr
 from meshfold.ir.lengths import dims_of
 from meshfold.ir.tile.operations import (
     AllReduceOp,
@@ -58,7 +58,7 @@ class Kernel(IRDLOperation):
     @property
     def lengths(self) -> dict[str, Expr]:
         """For the axes whose lengths each call chooses."""
-        return {axis.name: axis.length for axis in self.signature.data.axes if axis.length != FALSE}
+        return {axis.name: axis.length for axis in self.signature.data.axes if axis.varies}
 
     @property
     def dims(self) -> dict[str, int]:
@@ -86,10 +86,14 @@ class Kernel(IRDLOperation):
             if any(loop.combine.blocks for loop in loops) and all(map(self._can_split, loops))
         }
 
+    def runs_to_its_end(self, loop: ForOp) -> bool:
+        """Whether a loop visits every block of its axis."""
+        return loop.stop.data == expr(self.extents[loop.axis.data])
+
     def _can_split(self, loop: ForOp) -> bool:
         """It gathers values that can be merged, or else each of its steps stores elements of its own."""
         axis, stores = loop.axis.data, [store.access.data for store in find(loop, StoreOp)]
-        if loop.parent_op() is not self or loop.stop.data != expr(self.extents[axis]):
+        if loop.parent_op() is not self or not self.runs_to_its_end(loop):
             return False
         if loop.initial:
             return bool(loop.combine.blocks) and not stores

@@ -231,6 +231,11 @@ class CarryingOp(IRDLOperation):
     def block(self) -> Block:
         return self.regions[0].block
 
+    @property
+    def blocks(self) -> list[Block]:
+        """Its body, and its combine if it has one."""
+        return [block for region in self.regions for block in region.blocks]
+
     def verify_(self) -> None:
         carried = self.block.args[: len(self.initial)]
         if not len(self.initial) == len(carried) == len(yielded(self.block)) == len(self.final):

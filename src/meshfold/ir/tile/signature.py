@@ -9,7 +9,7 @@ from xdsl.irdl import irdl_attr_definition
 
 from meshfold.dtypes import DType, Tensor
 from meshfold.ir.attributes import RecordAttr
-from meshfold.ir.expr import FALSE, Expr
+from meshfold.ir.expr import ZERO, Expr
 from meshfold.ir.lengths import Size, as_lengths, as_sizes, capacity
 
 
@@ -18,12 +18,16 @@ class Axis(NamedTuple):
     extent: int
     block: int = 0
     """The one block size for which the kernel is right, or 0 if it is right for all."""
-    length: Expr = FALSE
+    length: Expr = ZERO
     """If each call chooses how many elements there are. Then `extent` is the most."""
 
     @staticmethod
     def of(name: str, size: Size, block: int = 0) -> Axis:
         return Axis(name, capacity(size), block, *as_lengths([size]))
+
+    @property
+    def varies(self) -> bool:
+        return self.length != ZERO
 
 
 class Parameter(NamedTuple):

@@ -1,17 +1,18 @@
 """Ways to find and change the operations and expressions within a Kernel or a Program."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.ir.access import Access
-from meshfold.ir.attributes import AccessAttr, ExprAttr
+from meshfold.ir.attributes import AccessAttr, ExprAttr, RecordAttr, like
 from meshfold.ir.expr import Expr
-from meshfold.ir.tile.operations import ForOp
+from meshfold.ir.tile.operations import ForOp, ValueOp
 
 Kind = TypeVar("Kind")
+Held = TypeVar("Held")
 
 
 def walk(root: Operation | Block) -> list[Operation]:
@@ -36,6 +37,14 @@ def find(root: Operation | Block, kind: type[Kind]) -> Iterator[Kind]:
     return (op for op in walk(root) if isinstance(op, kind))
 
 
+def detach_all(ops: Iterable[Operation]) -> list[Operation]:
+    taken = list(ops)
+    for op in taken:
+        assert op.parent
+        op.parent.detach_op(op)
+    return taken
+
+
 def loops_around(op: Operation) -> list[ForOp]:
     """Outermost first."""
     parent = op.parent_op()
@@ -52,22 +61,32 @@ def expressions_in(root: Operation | Block) -> Iterator[Expr]:
             yield from (*held.data.index, held.data.valid)
 
 
-def rewrite(root: Operation | Block, value: Callable[[Expr], Expr], access: Callable[[Access], Access]) -> None:
-    """In place: every expression, those of accesses too, and then every access."""
+def replace_held(root: Operation | Block, kind: type[RecordAttr[Held]], changed: Callable[[Held], Held]) -> None:
+    """In place: what each attribute of one kind holds."""
     for op in walk(root):
         for key, held in op.properties.items():
-            if isinstance(held, ExprAttr):
-                op.properties[key] = ExprAttr(value(held.data))
-            elif isinstance(held, AccessAttr):
-                index, valid = tuple(map(value, held.data.index)), value(held.data.valid)
-                op.properties[key] = AccessAttr(access(replace(held.data, index=index, valid=valid)))
+            if type(held) is kind:
+                op.properties[key] = kind(changed(held.data))
+
+
+def rewrite(root: Operation | Block, value: Callable[[Expr], Expr], access: Callable[[Access], Access]) -> None:
+    """In place: every expression, those of accesses too, and then every access."""
+    replace_held(root, ExprAttr, value)
+    replace_held(root, AccessAttr, lambda each: access(each.with_expressions(value)))
+
+
+def insert_before(user: Operation, op: ValueOp) -> SSAValue:
+    """Puts `op` before `user`, at its source line, and gives its result."""
+    Rewriter.insert_op(like(user, op), InsertPoint.before(user))
+    return op.result
 
 
 def sources_within(loop: Operation, value: SSAValue) -> set[SSAValue]:
     """The value, and all that the loop computes it from."""
     sources, pending = set[SSAValue](), [value]
     while pending:
-        sources.add(each := pending.pop())
+        each = pending.pop()
+        sources.add(each)
         if isinstance(each.owner, Operation) and loop.is_ancestor(each.owner):
             pending += {operand for op in each.owner.walk() for operand in op.operands} - sources
     return sources
