@@ -175,4 +175,4 @@ def from_spelling(text: str, shape: Sequence[Size], sizes: Sizes) -> ShardMap | 
         if not run:
             return None
         runs.append(run)
-    return tuple(runs) if shard_shape(shape, tuple(runs), sizes) else None
+    return None if shard_shape(shape, tuple(runs), sizes) is None else tuple(runs)
