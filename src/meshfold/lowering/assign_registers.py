@@ -21,12 +21,11 @@ from meshfold.dtypes import BlockFloat, DType, bf16, boolean, f32
 from meshfold.ir import flow, tile
 from meshfold.ir.access import layout_of
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import FALSE
 from meshfold.ir.flow import Buffer, Program, Slot
 from meshfold.ir.lines import excess_of
 from meshfold.ir.steps import MATRIX, PACKER, SCALAR, VECTOR, Immediate, Operand, Register, Step
+from meshfold.ir.tile import detach_all
 from meshfold.lowering import symbols
-from meshfold.lowering.editing import detach_all
 from meshfold.lowering.selection import Choice, Selector
 from meshfold.plan.problem import Problem
 
@@ -39,8 +38,10 @@ def assign_registers(program: Program, problem: Problem) -> None:
     for group in tile.find(program, flow.ComputeOp):
         spills.start_group()
         _Allocator(group, spills, problem).run()
-    for op in tile.find(program, flow.FillOp) if problem.machine.has_packer else ():
-        buffer = spills.buffers[op.slot.data.buffer]
+    if not problem.machine.has_packer:
+        return
+    for op in tile.find(program, flow.FillOp):
+        buffer = spills.buffers[op.target]
         op.unit = StringAttr(SCALAR if buffer.dtype.is_integer else VECTOR)
         if isinstance(op, flow.MaskOp) and not op.is_scalar:
             _cut_along_lines(op, buffer)
@@ -72,7 +73,8 @@ class _Spills:
     def take(self, dtype: DType, layout: tuple[str, ...]) -> Slot:
         kind = Buffer("", layout, self.problem.held_as(dtype))
         self.taken[kind] += 1
-        if (key := (kind, self.taken[kind])) not in self.names:
+        key = kind, self.taken[kind]
+        if key not in self.names:
             self.names[key] = name = f"spill.{len(self.names)}"
             self.buffers[name] = replace(kind, name=name)
             self.program.declare(self.buffers[name])
@@ -82,7 +84,7 @@ class _Spills:
 class _Allocator:
     def __init__(self, group: flow.ComputeOp, spills: _Spills, problem: Problem) -> None:
         self.group, self.spills = group, spills
-        self.target = spills.buffers[group.pack.slot.data.buffer]
+        self.target = spills.buffers[group.target]
         self.selector = Selector(problem.units, spills.buffers, self.target)
         self.limit = max(problem.units.registers, _FEWEST_REGISTERS)
         self.has_packer = problem.machine.has_packer
@@ -90,6 +92,7 @@ class _Allocator:
         self.needs: dict[Choice, int] = {}
         """How many registers computing each takes."""
         self.contracting: set[Choice] = set()
+        """The group's dot or reduction, and all that is computed from it in registers."""
 
     def run(self) -> None:
         needs_processor = self.has_packer and self.target.dtype.is_integer
@@ -97,13 +100,10 @@ class _Allocator:
         self._fit(self.selector.no_finer_than(self.target.dtype, root))
         # A processor cannot write a block float, as each lane's bits depend on its neighbours.
         needs_units = isinstance(self.target.dtype, BlockFloat)
-        if needs_units if _is_scalar(root) else needs_processor:
+        cannot_write_target = needs_units if _is_scalar(root) else needs_processor
+        if cannot_write_target:
             root = self._spill(root, needs_processor)
-        if self.has_packer and (root.step.unit, root.step.instruction, root.operands) == (
-            VECTOR,
-            "fill",
-            [Immediate(0)],
-        ):
+        if self.has_packer and _is_on(root, VECTOR, "fill") and root.operands == [Immediate(0)]:
             root.step = replace(root.step, unit="")  # Fresh registers hold zeros.
         else:
             self._leave_relu_to_packer(root)
@@ -112,11 +112,12 @@ class _Allocator:
     def _leave_relu_to_packer(self, last: Choice) -> None:
         while not last.step.unit:  # A conversion that takes no work.
             (last,) = _in_registers(last)
-        is_relu = (last.step.unit, last.step.instruction) == (VECTOR, "max") and Immediate(0.0) in last.operands
-        if is_relu and self.packs_relu and self.group.pack.accumulate.data == FALSE:
+        is_relu = _is_on(last, VECTOR, "max") and Immediate(0.0) in last.operands
+        if is_relu and self.packs_relu and not self.group.accumulates:
             last.step = replace(last.step, unit=PACKER)
 
     def _fit(self, choice: Choice) -> None:
+        """Spills operands until it fits the registers, and runs wholly on the units or wholly on a processor."""
         for operand in _in_registers(choice):
             self._fit(operand)
             if _is_scalar(operand) != _is_scalar(choice):
@@ -129,6 +130,7 @@ class _Allocator:
             choice.operands[choice.operands.index(neediest)] = self._spill(neediest)
 
     def _measure(self, choice: Choice) -> int:
+        """Brings its `needs` and `contracting` up to date, from those of its operands."""
         operands = self._in_order(choice)
         if choice.step.instruction in ("dot", "reduce") or self.contracting.intersection(operands):
             self.contracting.add(choice)
@@ -148,8 +150,11 @@ class _Allocator:
         dtype, layout = tile.dtype_of(value), self.target.layout
         if _is_scalar(choice):  # It is slow, so it leaves any broadcast to the units.
             layout = layout_of(tile.axes_of(value), *layout[-2:])
-        is_float_to_units = dtype.is_integer and not for_processor
-        slot = self.spills.take(f32 if is_float_to_units else bf16 if isinstance(dtype, BlockFloat) else dtype, layout)
+        if dtype.is_integer and not for_processor:  # The units read only floats.
+            dtype = f32
+        elif isinstance(dtype, BlockFloat):
+            dtype = bf16
+        slot = self.spills.take(dtype, layout)
         reload = flow.UnpackOp(slot, value.type)
         value.replace_all_uses_with(reload.result)
         Rewriter.insert_op(reload, InsertPoint.before(choice.source))
@@ -161,7 +166,8 @@ class _Allocator:
             group.span = flow.SpanAttr(symbols.span(self.target.layout))
         self._schedule(earlier, choice)
         Rewriter.insert_op(earlier, InsertPoint.before(group))
-        self._fit(reloading := self.selector.choose(reload.result, for_processor))
+        reloading = self.selector.choose(reload.result, for_processor)
+        self._fit(reloading)
         return reloading
 
     def _schedule(self, group: flow.ComputeOp, root: Choice) -> None:
@@ -174,8 +180,8 @@ class _Allocator:
         registers = {operand: result + held for held, operand in enumerate(self._in_order(choice))}
         for operand, register in registers.items():
             self._append_steps(operand, register, steps)
-        adds_to_register = self.has_packer and (choice.step.unit, choice.step.instruction) == (MATRIX, "mul")
-        if adds_to_register and any(result < earlier.step.data.registers for earlier in steps):
+        adds_to_register = self.has_packer and _is_on(choice, MATRIX, "mul")
+        if adds_to_register and any(result < earlier.step.data.registers for earlier in steps):  # It is not clear.
             steps.append(like(choice.source, flow.StepOp(Step("fill", VECTOR, result, (Immediate(0.0),)))))
         operands: list[Operand] = [Register(registers[x]) if isinstance(x, Choice) else x for x in choice.operands]
         steps.append(like(choice.source, flow.StepOp(replace(choice.step, result=result, operands=tuple(operands)))))
@@ -183,6 +189,10 @@ class _Allocator:
 
 def _in_registers(choice: Choice) -> list[Choice]:
     return [operand for operand in choice.operands if isinstance(operand, Choice)]
+
+
+def _is_on(choice: Choice, unit: str, instruction: str) -> bool:
+    return choice.step.unit == unit and choice.step.instruction == instruction
 
 
 def _is_scalar(choice: Choice) -> bool:

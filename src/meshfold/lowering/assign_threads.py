@@ -16,18 +16,19 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import FALSE
 from meshfold.ir.flow import Program
 from meshfold.ir.steps import VECTOR, Immediate, Step
-from meshfold.lowering.editing import detach_all, work_in
+from meshfold.ir.tile import detach_all
+from meshfold.lowering.editing import work_in
 from meshfold.plan.problem import Problem
 
 
 def assign_threads(program: Program, problem: Problem) -> None:
     able = problem.machine.vector.from_packer
-    for group in tile.find(program, flow.ComputeOp) if problem.transfers.are_walked else ():
-        if _ends_on_vector_unit(group, able) and not group.contraction and group.pack.accumulate.data == FALSE:
-            _overlap_with_its_product(group, program)
+    if problem.transfers.are_walked:
+        for group in tile.find(program, flow.ComputeOp):
+            if _ends_on_vector_unit(group, able) and not group.contraction and not group.accumulates:
+                _overlap_with_its_product(group, program)
 
     alone = [op for op in work_in(program) if not isinstance(op.parent_op(), flow.OverlapOp)]
     groups = [op for op in alone if isinstance(op, flow.ComputeOp)]
@@ -42,14 +43,18 @@ def _ends_on_vector_unit(group: flow.ComputeOp, able: tuple[str, ...]) -> bool:
     """Whether it has vector work, all of which comes last, and is of kinds that the packer's thread can issue."""
     issued = [step for step in group.steps if step.is_issued_by_arithmetic]
     count = sum(step.unit == VECTOR for step in issued)
-    return 0 < count < len(issued) and all(_name(step) in able for step in issued[-count:])
+    return 0 < count < len(issued) and all(_kind_of(step) in able for step in issued[-count:])
 
 
-def _name(step: Step) -> str:
+def _kind_of(step: Step) -> str:
+    """As a machine file's `from_packer` names it."""
     if step.unit != VECTOR or step.form in ("row", "column"):
         return ""
-    is_scaling = step.instruction == "mul" and any(isinstance(operand, Immediate) for operand in step.operands)
-    return "relu" if step.is_relu else "scale" if is_scaling else step.instruction
+    if step.is_relu:
+        return "relu"
+    if step.instruction == "mul" and any(isinstance(operand, Immediate) for operand in step.operands):
+        return "scale"
+    return step.instruction
 
 
 def _give_to_packer(group: flow.ComputeOp) -> None:
@@ -60,17 +65,23 @@ def _give_to_packer(group: flow.ComputeOp) -> None:
 
 def _overlap_with_its_product(leader: flow.ComputeOp, program: Program) -> None:
     """What lies between the two goes before both, or if it needs the leader's result, after both."""
-    before, after, op = list[Operation](), list[Operation](), leader.next_op
+    before: list[Operation] = []
+    after: list[Operation] = []
+    op = leader.next_op
     while op and not _multiplies_by_rows(op, leader, program):
         if not isinstance(op, flow.ComputeOp | flow.LoadOp | flow.ReserveOp):
             return
-        (after if any(_conflict(op, earlier) for earlier in (leader, *after)) else before).append(op)
+        if any(_conflict(op, earlier) for earlier in (leader, *after)):
+            after.append(op)
+        else:
+            before.append(op)
         op = op.next_op
     if not isinstance(op, flow.ComputeOp) or any(_conflict(op, earlier) for earlier in after):
         return
     anchor, block = op.next_op, leader.parent
     assert block
-    overlap = like(leader, flow.OverlapOp(*detach_all([leader, op])))  # type: ignore[arg-type]
+    detach_all([leader, op])
+    overlap = like(leader, flow.OverlapOp(leader, op))
     ordered = [*detach_all(before), overlap, *detach_all(after)]
     Rewriter.insert_op(ordered, InsertPoint(block, anchor))
     _give_to_packer(leader)
@@ -80,7 +91,7 @@ def _multiplies_by_rows(op: Operation, leader: flow.ComputeOp, program: Program)
     """Whether it is a bare product, each row of which needs only that row of the leader's result."""
     if not isinstance(op, flow.ComputeOp) or [step.instruction for step in op.steps] != ["dot"] or op.is_scalar:
         return False
-    made, result = (program.buffers[group.pack.slot.data.buffer] for group in (leader, op))
+    made, result = (program.buffers[group.target] for group in (leader, op))
     has_its_rows = made.layout[:-1] == result.layout[:-1] and UNIT not in (*made.layout, *result.layout)
     assert op.contraction
     is_left = op.contracted[0] == made.name != op.contracted[1] and op.contraction.over.data == made.layout[-1:]
@@ -94,7 +105,7 @@ def _conflict(one: Operation, other: Operation) -> bool:
 
 def _written(op: Operation) -> str:
     assert isinstance(op, flow.ComputeOp | flow.LoadOp | flow.ReserveOp)
-    return op.pack.slot.data.buffer if isinstance(op, flow.ComputeOp) else op.subject.data
+    return op.target if isinstance(op, flow.ComputeOp) else op.subject.data
 
 
 def _touched(op: Operation) -> set[str]:

@@ -14,8 +14,9 @@ from meshfold.ir import flow, tile
 from meshfold.ir.attributes import ExprAttr, like
 from meshfold.ir.expr import Expr, expr
 from meshfold.ir.flow import Program
+from meshfold.ir.tile import detach_all
 from meshfold.lowering import symbols
-from meshfold.lowering.editing import detach_all, guard, guarded_in
+from meshfold.lowering.editing import guard, guarded_in
 from meshfold.lowering.subblocks import best_subblock, capacity, given_subblock, unit_of
 from meshfold.machine.machine import Machine
 from meshfold.plan.nest import Nest
@@ -29,7 +30,7 @@ def distribute(program: Program, nest: Nest) -> None:
         program.declare(replace(buffer, level=leaf, shape=nest.shape(buffer.layout, leaf)))
     _bind_symbols(program, nest)
     for op in tile.find(program, flow.ComputeOp):
-        buffer = program.buffers[op.pack.slot.data.buffer]
+        buffer = program.buffers[op.target]
         rows, columns = map(ceil_div, buffer.shape[-2:], unit_of(op, nest.machine))
         height, width = given_subblock(op, nest) or best_subblock(rows, columns, capacity(op, nest.problem))
         op.subblock = flow.CountsAttr((min(height, rows), min(width, columns)))
@@ -43,9 +44,10 @@ def distribute(program: Program, nest: Nest) -> None:
 
 
 def _match_heights(overlap: flow.OverlapOp, program: Program, problem: Problem) -> None:
+    """The follower reads a row of the leader's subblocks at a time, so both must be as tall."""
     leader, follower = overlap.groups
     height = follower.subblock.data[0]
-    columns = program.buffers[leader.pack.slot.data.buffer].shape[-1] // problem.machine.tile[1]
+    columns = program.buffers[leader.target].shape[-1] // problem.machine.tile[1]
     leader.subblock = flow.CountsAttr((height, min(columns, capacity(leader, problem) // height)))
 
 
@@ -65,12 +67,12 @@ def _bind_symbols(program: Program, nest: Nest) -> None:
         values |= {symbols.origin(axis): origin, symbols.size(axis): size}
     for axis in nest.problem.loop_axes:
         values[symbols.step(axis)] = sum(map(nest.counter, nest.steps((axis,))), expr(0))
-    for op in tile.walk(program):
-        for key, held in op.properties.items():
-            if isinstance(held, ExprAttr) and not held.data.variables.isdisjoint(values):
-                op.properties[key] = ExprAttr(nest.simplify(held.data.substitute(values)))
-            elif isinstance(held, flow.SpanAttr):
-                op.properties[key] = flow.SpanAttr(tuple(extents[each.axis] for each in held.data))
+
+    def bound(value: Expr) -> Expr:
+        return value if value.variables.isdisjoint(values) else nest.simplify(value.substitute(values))
+
+    tile.replace_held(program, ExprAttr, bound)
+    tile.replace_held(program, flow.SpanAttr, lambda span: tuple(extents[each.axis] for each in span))
 
 
 def _expand(loop: flow.ForOp, nest: Nest) -> None:

@@ -7,7 +7,8 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.ir import flow, tile
-from meshfold.ir.expr import TRUE, Expr
+from meshfold.ir.expr import ONE, Expr
+from meshfold.ir.tile import detach_all
 
 _ENGINE = "engine"
 Work = flow.ComputeOp | flow.MaskOp | flow.PadOp
@@ -23,6 +24,7 @@ def on(level: str, engine: str, ops: Iterable[Operation]) -> list[Operation]:
 
 
 def engine_of(op: Operation) -> str:
+    """As `LEVEL.MOVER`, or nothing for the compute engine."""
     given = op.attributes.get(_ENGINE)
     return given.data if isinstance(given, StringAttr) else ""
 
@@ -36,23 +38,27 @@ def guard(op: Operation, condition: Expr) -> None:
     test.block.add_ops(detach_all([op]))
 
 
-def detach_all(ops: Iterable[Operation]) -> list[Operation]:
-    taken = list(ops)
-    for op in taken:
-        assert op.parent
-        op.parent.detach_op(op)
-    return taken
-
-
 def runs_once(op: Operation) -> bool:
-    return isinstance(op, flow.ForOp) and op.count.data == TRUE
+    return isinstance(op, flow.ForOp) and op.count.data == ONE
 
 
 def packed_by(op: Operation) -> str:
     """The buffer that an operation writes through the packer, if it does."""
-    if not isinstance(op, Work) or op.is_scalar:
-        return ""
-    return (op.pack if isinstance(op, flow.ComputeOp) else op).slot.data.buffer
+    return op.target if isinstance(op, Work) and not op.is_scalar else ""
+
+
+def loops_around(op: Operation) -> dict[str, flow.ForOp]:
+    """By their variables, outermost first."""
+    parent = op.parent_op()
+    if parent is None:
+        return {}
+    outer = loops_around(parent)
+    return outer | {parent.variable.data: parent} if isinstance(parent, flow.ForOp) else outer
+
+
+def fetch_into(queue: str, read: flow.ReadOp) -> list[Operation]:
+    """A mover's part in filling one slot, if it shares the block with no other."""
+    return [flow.ReserveOp(queue), read, flow.AwaitOp("reads"), flow.PushOp(queue)]
 
 
 def guarded_in(root: Operation) -> list[Operation]:

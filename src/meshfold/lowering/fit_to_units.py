@@ -11,13 +11,14 @@ import math
 from collections.abc import Iterator
 from itertools import chain
 
-from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.ir import Operation, SSAValue, Use
+from xdsl.rewriter import Rewriter
 
 from meshfold.dtypes import bf16, boolean, f32
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
-from meshfold.ir.tile import Kernel, axes_of, dtype_of
+from meshfold.ir.simplify import arguments
+from meshfold.ir.tile import Kernel, axes_of, dtype_of, insert_before
 from meshfold.plan.units import Units
 
 _COMPARISONS = ("eq", "ne", "le", "lt")
@@ -32,35 +33,43 @@ def fit_to_units(kernel: Kernel, units: Units) -> None:
             _convert_operands(op)
         if isinstance(op, tile.ReduceOp) and dtype_of(op.result).is_float:
             _reduce_by_opposite(op, units)
-    uses = {op: list(_exact_uses(op.result, set())) for op in tile.find(kernel, tile.ReduceOp) if _is_cut(op, units)}
+    if units.options.accumulate != "bf16":
+        _keep_extremes_exact(kernel, units)
+
+
+def _keep_extremes_exact(kernel: Kernel, units: Units) -> None:
+    """Where a maximum's last bits matter, as in an argmax, it must be equal to the element that it came from."""
+    cut = [op for op in tile.find(kernel, tile.ReduceOp) if _is_cut(op, units)]
     # Another kernel may have found the extreme, and stored it.
-    loads = [op for op in tile.find(kernel, tile.LoadOp) if _is_wide(op.result) and units.options.accumulate != "bf16"]
-    found = chain(*uses.values(), *(_exact_uses(op.result, set()) for op in loads))
-    for user, side in dict(found).items():
+    loads = [op for op in tile.find(kernel, tile.LoadOp) if _is_wide(op.result)]
+    uses = {op: list(_exact_uses(op.result, set())) for op in (*cut, *loads)}
+    for user, side in dict(chain.from_iterable(uses.values())).items():
         if isinstance(user, tile.MapOp):
             _compare_by_difference(user, side)
-    for op in filter(uses.get, uses):
-        _reduce_twice(op)
+    for op in cut:
+        if uses[op]:
+            _reduce_twice(op)
 
 
 def _convert_operands(op: tile.MapOp | tile.DotOp | tile.ReduceOp) -> None:
     function = op.function.data if isinstance(op, tile.MapOp) else ""
-    values = [*op.operands[function == "select" :], op.result]
+    numbers = op.operands[1:] if function == "select" else op.operands
+    values = [*numbers, op.result]
     if function == "copy" or not any(dtype_of(value).is_float for value in values):
         return
     for position, value in enumerate(op.operands):
         if dtype_of(value).is_integer:
             op.operands[position] = _as_float(value, op)
     if isinstance(op, tile.MapOp) and dtype_of(op.result).is_integer:
-        in_floats = _before(op, tile.MapOp(function, op.arguments, f32))
+        in_floats = insert_before(op, tile.MapOp(function, op.arguments, f32))
         Rewriter.replace_op(op, like(op, tile.MapOp("copy", [in_floats], dtype_of(op.result), axes_of(op.result))))
 
 
 def _as_float(value: SSAValue, user: Operation) -> SSAValue:
-    dtype = bf16 if dtype_of(value).bits == 8 else f32
+    dtype = bf16 if dtype_of(value).bits == 8 else f32  # Every byte is a bf16.
     if isinstance(value.owner, tile.ConstantOp):
-        return _before(user, tile.ConstantOp(value.owner.value.data, dtype, axes_of(value)))
-    return _before(user, tile.MapOp("copy", [value], dtype))
+        return insert_before(user, tile.ConstantOp(value.owner.value.data, dtype, axes_of(value)))
+    return insert_before(user, tile.MapOp("copy", [value], dtype))
 
 
 def _reduce_by_opposite(op: tile.ReduceOp, units: Units) -> None:
@@ -68,17 +77,22 @@ def _reduce_by_opposite(op: tile.ReduceOp, units: Units) -> None:
     if units.reduces_on_matrix(op.combine.data) or not units.reduces_on_matrix(opposite):
         return
     dtype = dtype_of(op.result)
-    negated = _before(op, tile.MapOp("neg", [op.value], dtype))
-    extreme = _before(op, tile.ReduceOp(opposite, negated, op.over.data, dtype))
+    negated = insert_before(op, tile.MapOp("neg", [op.value], dtype))
+    extreme = insert_before(op, tile.ReduceOp(opposite, negated, op.over.data, dtype))
     Rewriter.replace_op(op, like(op, tile.MapOp("neg", [extreme], dtype, axes_of(op.result))))
 
 
 def _is_cut(op: tile.ReduceOp, units: Units) -> bool:
     """The matrix unit gives only as many bits of a maximum as bf16 has."""
-    value, is_wide = op.value, units.options.accumulate != "bf16" and _is_wide(op.value)
-    while is_wide and isinstance(value.owner, tile.MapOp) and value.owner.function.data in ("copy", "neg"):
-        is_wide = _is_wide(value := value.owner.arguments[0]) or not dtype_of(value).is_float
-    return is_wide and op.combine.data in _OPPOSITES.values() and units.reduces_on_matrix(op.combine.data)
+    is_maximum = op.combine.data in _OPPOSITES.values()
+    if not is_maximum or not units.reduces_on_matrix(op.combine.data) or not _is_wide(op.value):
+        return False
+    value = op.value
+    while sources := arguments(value, "copy", "neg"):
+        (value,) = sources
+        if dtype_of(value).is_float and not _is_wide(value):  # It was only widened, so it has no more bits.
+            return False
+    return True
 
 
 def _is_wide(value: SSAValue) -> bool:
@@ -89,46 +103,53 @@ def _exact_uses(value: SSAValue, seen: set[SSAValue]) -> Iterator[tuple[Operatio
     """The comparisons and stores that it may reach as it is, so that its last bit matters. With each, its side."""
     seen.add(value)
     for use in value.uses:
-        user, passed = use.operation, list[SSAValue]()
-        function = user.function.data if isinstance(user, tile.MapOp) else ""
-        if isinstance(user, tile.MapOp) and function in _COMPARISONS:
+        user = use.operation
+        if isinstance(user, tile.MapOp) and user.function.data in _COMPARISONS:
             other = user.arguments[1 - use.index]
             if not isinstance(other.owner, tile.ConstantOp) and axes_of(other) > axes_of(value):
                 yield user, use.index
         elif isinstance(user, tile.StoreOp):
             yield user, 0
-        elif function in _SELECTING or isinstance(user, tile.MaskOp | tile.ReduceOp):
-            passed = list(filter(_is_wide, user.results))
-        elif isinstance(carrier := user.parent_op() if isinstance(user, tile.YieldOp) else user, tile.CarryingOp):
-            passed = [carrier.block.args[use.index], carrier.final[use.index]]
-        for each in passed:
-            yield from _exact_uses(each, seen) if each not in seen else ()
+        for each in _passed_on(use):
+            if each not in seen:
+                yield from _exact_uses(each, seen)
+
+
+def _passed_on(use: Use) -> list[SSAValue]:
+    """The values that may hold the very bits that go into this use."""
+    user = use.operation
+    selects = isinstance(user, tile.MapOp) and user.function.data in _SELECTING
+    if selects or isinstance(user, tile.MaskOp | tile.ReduceOp):
+        return list(filter(_is_wide, user.results))
+    carrier = user.parent_op() if isinstance(user, tile.YieldOp) else user
+    if isinstance(carrier, tile.CarryingOp):
+        return [carrier.block.args[use.index], carrier.final[use.index]]
+    return []
 
 
 def _reduce_twice(op: tile.ReduceOp) -> None:
     """What the first maximum lost has so few bits that the second keeps them all."""
     combine, over = op.combine.data, op.over.data
-    top = _before(op, tile.ReduceOp(combine, op.value, over, f32))
-    lost = _before(op, tile.ReduceOp(combine, _before(op, tile.MapOp("sub", [op.value, top], f32)), over, f32))
-    whole = _before(op, tile.MapOp("add", [top, lost], f32))
+    top = insert_before(op, tile.ReduceOp(combine, op.value, over, f32))
+    above_top = insert_before(op, tile.MapOp("sub", [op.value, top], f32))
+    lost = insert_before(op, tile.ReduceOp(combine, above_top, over, f32))
+    whole = insert_before(op, tile.MapOp("add", [top, lost], f32))
     Rewriter.replace_op(op, like(op, tile.MapOp("select", [_is_finite(top, op), whole, top], dtype_of(op.result))))
 
 
 def _compare_by_difference(op: tile.MapOp, side: int) -> None:
     """The matrix unit cuts both operands of a difference alike. A broadcast, or a value in a register, may not be."""
     extreme, lanes, function = op.arguments[side], op.arguments[1 - side], op.function.data
-    sides = [_before(op, tile.MapOp("sub", [lanes, extreme], f32))]
-    sides.insert(side, _before(op, tile.ConstantOp(0, f32)))
-    by_difference, direct = (_before(op, tile.MapOp(function, each, boolean)) for each in (sides, op.arguments))
+    difference = insert_before(op, tile.MapOp("sub", [lanes, extreme], f32))
+    zero = insert_before(op, tile.ConstantOp(0, f32))
+    sides = [zero, difference] if side == 0 else [difference, zero]
+    by_difference = insert_before(op, tile.MapOp(function, sides, boolean))
+    direct = insert_before(op, tile.MapOp(function, op.arguments, boolean))
     chosen = tile.MapOp("select", [_is_finite(extreme, op), by_difference, direct], dtype_of(op.result))
     Rewriter.replace_op(op, like(op, chosen))
 
 
 def _is_finite(value: SSAValue, user: Operation) -> SSAValue:
-    size, infinity = _before(user, tile.MapOp("abs", [value], f32)), _before(user, tile.ConstantOp(math.inf, f32))
-    return _before(user, tile.MapOp("lt", [size, infinity], boolean))
-
-
-def _before(user: Operation, op: tile.ValueOp) -> SSAValue:
-    Rewriter.insert_op(like(user, op), InsertPoint.before(user))
-    return op.result
+    size = insert_before(user, tile.MapOp("abs", [value], f32))
+    infinity = insert_before(user, tile.ConstantOp(math.inf, f32))
+    return insert_before(user, tile.MapOp("lt", [size, infinity], boolean))

@@ -3,6 +3,8 @@
 A group may come out too large for the registers. `assign-registers` then splits it.
 """
 
+from dataclasses import dataclass
+
 from xdsl.ir import Operation, SSAValue
 
 from meshfold.ir import tile
@@ -22,43 +24,49 @@ def is_generated(value: SSAValue) -> bool:
     return isinstance(value.owner, tile.ConstantOp | tile.IndexOp)
 
 
+@dataclass
+class _Tree:
+    """An operation, with all that is computed in registers for it."""
+
+    temporaries: set[SSAValue]
+    """Those that it reads."""
+    contracts: bool
+    """Whether it has a dot or a reduction. A group holds at most one."""
+    depth: int = 0
+
+
 def values_in_registers(kernel: Kernel, problem: Problem, layouts: Layouts) -> set[SSAValue]:
     inner: set[SSAValue] = set()
-    contracting: set[Operation] = set()  # A group holds at most one dot or reduction.
-    depths: dict[Operation, int] = {}
-    temporaries: dict[Operation, set[SSAValue]] = {}  # Those that an operation's group would read.
+    trees: dict[Operation, _Tree] = {}
     most_temporaries = problem.machine.memory(problem.machine.leaf).max_buffers // _SHARE_OF_BUFFERS
     places = {op: place for place, op in enumerate(tile.walk(kernel))}
     for op in places:
-        if isinstance(op, tile.DotOp | tile.ReduceOp):
-            contracting.add(op)
-        temporaries[op] = {value for value in op.operands if _takes_a_buffer(value, problem)}
+        temporaries = {value for value in op.operands if _takes_a_buffer(value, problem)}
+        trees[op] = tree = _Tree(temporaries, contracts=isinstance(op, tile.DotOp | tile.ReduceOp))
         if starts_in_registers(op):
             inner.add(op.operands[2])
         if not isinstance(op, tile.MapOp | tile.StoreOp) or _wants_buffers(op, problem):
             continue
         wanted = layouts[op.result] if isinstance(op, tile.MapOp) else op.access.data.layout
         sources = [source for source in _movable_into(op) if layouts[source.result] == wanted]
-        while sources and len(_read_with(sources, op, temporaries)) > most_temporaries:
+        while sources and len(_read_with(sources, tree, trees)) > most_temporaries:
             # Computing the earliest where it stands frees its temporaries for the others.
             sources.remove(min(sources, key=places.__getitem__))
         for source in sources:
-            if (source in contracting and op in contracting) or depths.get(source, 0) == _DEEPEST:
+            branch = trees[source]
+            if (branch.contracts and tree.contracts) or branch.depth == _DEEPEST:
                 continue
             inner.add(source.result)
-            temporaries[op] = _read_with([source], op, temporaries)
-            depths[op] = max(depths.get(op, 0), depths.get(source, 0) + 1)
-            if source in contracting:
-                contracting.add(op)
+            tree.temporaries = _read_with([source], tree, trees)
+            tree.contracts |= branch.contracts
+            tree.depth = max(tree.depth, branch.depth + 1)
     return inner
 
 
-def _read_with(
-    sources: list[tile.ValueOp], op: Operation, temporaries: dict[Operation, set[SSAValue]]
-) -> set[SSAValue]:
-    """The temporaries that a group reads once it computes `sources` itself."""
-    own = temporaries[op].difference(source.result for source in sources)
-    return own.union(*(temporaries[source] for source in sources))
+def _read_with(sources: list[tile.ValueOp], tree: _Tree, trees: dict[Operation, _Tree]) -> set[SSAValue]:
+    """The temporaries that a tree reads once it computes `sources` itself."""
+    own = tree.temporaries.difference(source.result for source in sources)
+    return own.union(*(trees[source].temporaries for source in sources))
 
 
 def _takes_a_buffer(value: SSAValue, problem: Problem) -> bool:

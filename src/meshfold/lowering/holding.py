@@ -34,14 +34,17 @@ def limited_parts(tiling: Tiling, program: flow.Program, slots: Mapping[str, Cou
         if not all(isinstance(use.operation, tile.DotOp) for use in step.result.uses)
     }
     loaded = working = 0.0
-    padded = power_of_two_above if machine.core.datapath.blocks == "powers-of-two" else lambda size: size
     for name, buffer in program.buffers.items():
         if buffer.level not in ("", machine.leaf):
             continue
-        lanes = math.prod(map(padded, tiling.shape(buffer.layout, machine.leaf)))
-        loaded = loaded + lanes * buffer.dtype.bytes_per_element * slots.get(name, 0)
+        shape = tiling.shape(buffer.layout, machine.leaf)
+        if machine.core.datapath.blocks == "powers-of-two":
+            shape = tuple(map(power_of_two_above, shape))
+        block_bytes = math.prod(shape) * buffer.dtype.bytes_per_element
+        loaded = loaded + block_bytes * slots.get(name, 0)
+        # A product reads a loaded block where it lies. All other work is done in registers.
         if name not in slots or name in computed_on:
-            working = working + lanes * buffer.dtype.bytes_per_element
+            working = working + block_bytes
     parts = [
         Part("max_loaded_bytes", memory.max_loaded_bytes, loaded),
         Part("max_working_bytes", memory.max_working_bytes, working),

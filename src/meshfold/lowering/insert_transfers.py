@@ -11,16 +11,17 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from xdsl.ir import Block, Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import FALSE, Expr, all_of, expr
+from meshfold.ir.expr import ZERO, Expr, all_of
 from meshfold.ir.flow import Extent, PlacedTensor, Program, Slot, Span, when
 from meshfold.ir.lengths import as_lengths
-from meshfold.lowering.editing import guard, on
+from meshfold.lowering.editing import fetch_into, guard, loops_around, on, runs_once
 from meshfold.lowering.read_ahead import keeps_two_in_flight, read_ahead
 from meshfold.lowering.share_block import Phase, share_block
 from meshfold.lowering.take_turns import in_turn
@@ -31,14 +32,8 @@ from meshfold.plan.tiling import Loop
 
 
 def insert_transfers(program: Program, nest: Nest) -> None:
-    for name, tensor in nest.problem.tensors.items():
-        placement = nest.plan.tensors[name]
-        level = nest.problem.level_of(placement)
-        home = PlacedTensor(
-            name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch, lengths=as_lengths(tensor.sizes)
-        )
-        storage = nest.problem.transfers.storage[name]
-        program.declare(home if storage == home.stored else replace(home, storage=storage))
+    for name in nest.problem.tensors:
+        program.declare(_placed(name, nest))
     router, sites = _Router(program, nest), defaultdict(list)
     for site in tile.find(program, flow.SiteOp):
         sites[site.subject.data].append(site)
@@ -57,10 +52,38 @@ def insert_transfers(program: Program, nest: Nest) -> None:
         Rewriter.erase_op(site)
 
 
+def _placed(name: str, nest: Nest) -> PlacedTensor:
+    tensor, placement = nest.problem.tensors[name], nest.plan.tensors[name]
+    level, lengths = nest.problem.level_of(placement), as_lengths(tensor.sizes)
+    home = PlacedTensor(name, tensor.shape, tensor.dtype, level, placement.page, placement.pitch, lengths=lengths)
+    storage = nest.problem.transfers.storage[name]
+    return home if storage == home.stored else replace(home, storage=storage)
+
+
+class _Stay(NamedTuple):
+    """How a load's blocks come and go at one level. The loops are those that really run, outermost first."""
+
+    moving: list[Loop]
+    """Each of their steps needs another block."""
+    held: list[Loop]
+    """The blocks stay until these have ended."""
+
+    @property
+    def gathering(self) -> list[Loop]:
+        """The held loops that move: each of their steps has a slot of its own."""
+        return [loop for loop in self.held if loop in self.moving]
+
+    @property
+    def reusing(self) -> list[Loop]:
+        """The other held loops. Only their first pass loads anything."""
+        return [loop for loop in self.held if loop not in self.moving]
+
+
 class _Router:
     def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.nest, self.machine = program, nest, nest.machine
         self.fetches: defaultdict[tuple[Operation, str], list[tuple[int, list[Operation]]]] = defaultdict(list)
+        """The phases that each mover runs before an operation. They are gathered for a level, and then sorted."""
         self.waits: list[tuple[Operation, list[Operation]]] = []
         self.starts: dict[Operation, Operation] = {
             op: _first_load_beside(op) for op in tile.walk(program) if isinstance(op, flow.LoadOp | flow.ForOp)
@@ -72,38 +95,43 @@ class _Router:
         return self.nest.problem.path(self.nest.plan.tensors[access.access.tensor])
 
     def route_load(self, access: NamedAccess, sites: list[flow.SiteOp], level: str) -> None:
-        nest, move = self.nest, self.nest.levels[level].moves[access.name]
-        residency = nest.residency(access, level)
-        moving = residency.moving if access.is_ordered else self._running(residency.moving, sites[0])
-        moving = [loop for loop in moving if str(loop) in _loops_around(sites[0])]
-        last = residency.loops.index(moving[-1]) if moving else -1
-        held = self._running([loop for loop in residency.held if residency.loops.index(loop) <= last], sites[0])
-        offset = expr(0)
-        for loop in (loop for loop in held if loop in moving):
+        nest, stay = self.nest, self._stay(access, sites[0], level)
+        slots, offset = nest.trips(stay.gathering), ZERO
+        for loop in stay.gathering:
             offset = offset * nest.cuts[loop].trips + nest.counter(loop)
-        slots = nest.trips([loop for loop in held if loop in moving])
-        queue = self._declare(access, level, move.depth * slots)
-        self.needed[access.name, level] = Slot(queue, "front", offset)
+        queue = self._declare(access, level, nest.levels[level].moves[access.name].depth * slots)
+        self.needed[access.name, level] = needed = Slot(queue, "front", offset)
 
-        users = {self._block_of(moving, site): site for site in reversed(sites)}
+        # Sites within one block of the Program share a transfer, which goes before the first of them.
+        users = {self._block_of(stay.moving, site): site for site in reversed(sites)}
         for number, (block, site) in enumerate(reversed(users.items())):
             user = _ancestor_in(block, site)
-            if not number or not held:
-                self._fetch(access, level, user, moving, held)
+            if number == 0 or not stay.held:
+                self._fetch(access, level, user, stay)
             wait = self._as_inner(access, level, flow.WaitOp(queue, offset + 1))
             self.waits.append((user if level == self.machine.leaf else self.starts[user], wait))
-            if not held:
+            if not stay.held:
                 block.add_ops(self._as_inner(access, level, flow.PopOp(queue)))
-        if held:
+        if stay.held:
             pop = self._as_inner(access, level, flow.PopOp(queue, slots))
-            Rewriter.insert_op(pop, InsertPoint.after(_loops_around(sites[-1])[str(held[0])]))
-        pads = [pad for pad in tile.find(self.program, flow.PadOp) if pad.slot.data.buffer == queue]
+            Rewriter.insert_op(pop, InsertPoint.after(loops_around(sites[-1])[str(stay.held[0])]))
+
+        pads = [pad for pad in tile.find(self.program, flow.PadOp) if pad.target == queue]
         if len(pads) == 1 and len(sites) == 1:
-            guard(pads[0], self._first_pass(moving, held))  # A held block stays padded.
-        if level == self.machine.leaf and offset != FALSE:
-            for op in tile.walk(self.program):
-                if Slot(queue, "front") in flow.slots_of(op) and "slot" in op.properties:
-                    op.properties["slot"] = flow.SlotAttr(self.needed[access.name, level])
+            guard(pads[0], self._is_first_pass(stay))  # A held block stays padded.
+        if level == self.machine.leaf and offset != ZERO:
+            front = Slot(queue, "front")
+            tile.replace_held(self.program, flow.SlotAttr, lambda slot: needed if slot == front else slot)
+
+    def _stay(self, access: NamedAccess, site: flow.SiteOp, level: str) -> _Stay:
+        residency, around = self.nest.residency(access, level), loops_around(site)
+        if access.is_ordered:  # It stays within every loop, even one of a single step.
+            moving = [loop for loop in residency.moving if str(loop) in around]
+        else:
+            moving = self._running(residency.moving, site)
+        # The transfer is hoisted out of all loops within the innermost that moves, so those need no holding.
+        outer = residency.loops[: residency.loops.index(moving[-1]) + 1] if moving else []
+        return _Stay(moving, self._running([loop for loop in residency.held if loop in outer], site))
 
     def route_pool(self, access: NamedAccess, sites: list[flow.SiteOp]) -> None:
         """Each site is followed by a copy of its block, after which the slot is free for the next."""
@@ -112,42 +140,43 @@ class _Router:
         queue = self._declare(access, level, move.depth)
         for site in sites:
             read = like(site, flow.ReadOp(Slot(queue, "back"), site.access.data, self._span(access, level)))
-            fetch = on(level, move.mover, [flow.ReserveOp(queue), read, flow.AwaitOp("reads"), flow.PushOp(queue)])
+            fetch = on(level, move.mover, fetch_into(queue, read))
             assert site.next_op
             Rewriter.insert_op(flow.PopOp(queue), InsertPoint.after(site.next_op))
             Rewriter.insert_op([*fetch, flow.WaitOp(queue)], InsertPoint.before(site))
 
-    def _fetch(self, access: NamedAccess, level: str, user: Operation, moving: list[Loop], held: list[Loop]) -> None:
+    def _fetch(self, access: NamedAccess, level: str, user: Operation, stay: _Stay) -> None:
         nest, move = self.nest, self.nest.levels[level].moves[access.name]
         queue, outer, span = self._queue(access, level), self._outer(access, level), self._span(access, level)
         read: Operation = flow.ReadOp(Slot(queue, "back"), access.access, span)
         if outer:
             read = flow.CopyInOp(Slot(queue, "back"), self.needed[access.name, outer], span)
-        phases, fetches = share_block(self.program, nest, level, access, queue, moving)
+        phases, fetches = share_block(self.program, nest, level, access, queue, stay.moving)
         phases[Phase.LANDED] = when(fetches, flow.AwaitOp("reads"))
         like(access.sites[0], read)
-        has_room = held or move.depth > 1  # Holding a block that is hoisted anyway adds no slot.
-        loops = self._unbroken(access, user, moving, held) if move.ahead and has_room else []
+        has_room = stay.held or move.depth > 1  # Holding a block that is hoisted anyway adds no slot.
+        loops = self._unbroken(access, user, stay) if move.ahead and has_room else []
         if loops and isinstance(read, flow.ReadOp):
             overlaps = keeps_two_in_flight(nest, access, nest.plan.tensors[access.access.tensor])
             read_ahead(phases, nest, read, fetches, loops, bool(overlaps))
         else:
             phases[Phase.READ] = when(fetches, read)
-        first_pass = self._first_pass(moving, held)
+        first_pass = self._is_first_pass(stay)
         self.fetches[self.starts[user], move.mover] += [
             (phase, when(first_pass, *ops)) for phase, ops in phases.items()
         ]
 
-    def _first_pass(self, moving: list[Loop], held: list[Loop]) -> Expr:
-        return all_of(self.nest.counter(loop).equals(0) for loop in held if loop not in moving)
+    def _is_first_pass(self, stay: _Stay) -> Expr:
+        return all_of(self.nest.counter(loop).equals(0) for loop in stay.reusing)
 
-    def _unbroken(self, access: NamedAccess, user: Operation, moving: list[Loop], held: list[Loop]) -> list[flow.ForOp]:
+    def _unbroken(self, access: NamedAccess, user: Operation, stay: _Stay) -> list[flow.ForOp]:
         """The loops over which a block is sure to be followed by the next, with a slot free for it."""
-        around = _loops_around(user)
+        around = loops_around(user)
+        if stay.held:
+            return [around[str(loop)] for loop in stay.gathering]
         loops = [loop for name, loop in around.items() if self.nest.ranges[name] > 1]
-        if held:
-            return [around[str(loop)] for loop in held if loop in moving]
         if len(access.sites) > 1 or set(access.loops) & set(self.nest.problem.stops):
+            # Another pass, or an early end, comes between one run of the innermost loop and the next.
             return [loop for loop in loops[-1:] if loop.variable.data in map(str, self.nest.steps(access.loops))]
         return loops
 
@@ -204,7 +233,8 @@ class _Router:
 
     def _outer(self, access: NamedAccess, level: str) -> str:
         """The next staged level outward, or '' if blocks come straight from their tensors."""
-        return ("", *self.path(access))[self.path(access).index(level)]
+        path = self.path(access)
+        return "" if level == path[0] else path[path.index(level) - 1]
 
     def _as_inner(self, access: NamedAccess, level: str, op: Operation) -> list[Operation]:
         """`op`, run by whoever uses this level's queue from within."""
@@ -221,17 +251,18 @@ class _Router:
 
     def _running(self, loops: list[Loop], site: Operation) -> list[Loop]:
         """Those of `loops` that enclose `site` and take more than one step, or that a table may tell to take none."""
-        around, nest = _loops_around(site), self.nest
+        around, nest = loops_around(site), self.nest
         looked_up = [Loop(axis, self.machine.leaf) for axis, stop in nest.problem.stops.items() if stop.tables]
         return [loop for loop in loops if str(loop) in around and (nest.cuts[loop].trips > 1 or loop in looked_up)]
 
     def _block_of(self, moving: list[Loop], site: Operation) -> Block:
         """The outermost block in which the access has one window, short of entering any more loops."""
-        loops = _loops_around(site)
-        scope: flow.Scope = loops[str(moving[-1])] if moving else self.program
-        while isinstance(inner := _ancestor_in(scope.block, site), flow.ForOp) and inner.count.data == expr(1):
-            scope = inner
-        return scope.block
+        block = loops_around(site)[str(moving[-1])].block if moving else self.program.block
+        inner = _ancestor_in(block, site)
+        while runs_once(inner):
+            block = inner.regions[0].block
+            inner = _ancestor_in(block, site)
+        return block
 
 
 def _first_load_beside(op: Operation) -> Operation:
@@ -241,13 +272,6 @@ def _first_load_beside(op: Operation) -> Operation:
         start = earlier if isinstance(earlier, flow.LoadOp) else start
         earlier = earlier.prev_op
     return start
-
-
-def _loops_around(op: Operation) -> dict[str, flow.ForOp]:
-    parent = op.parent_op()
-    if parent is None:
-        return {}
-    return _loops_around(parent) | ({parent.variable.data: parent} if isinstance(parent, flow.ForOp) else {})
 
 
 def _ancestor_in(block: Block, op: Operation) -> Operation:

@@ -19,18 +19,19 @@ from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import TRUE, Expr
 from meshfold.ir.flow import Program
-from meshfold.lowering.editing import detach_all, engine_of
+from meshfold.ir.tile import detach_all
+from meshfold.lowering.editing import engine_of
 from meshfold.plan.nest import Nest
 
 
 def interleave_units(program: Program, nest: Nest) -> None:
     if not nest.machine.interleaves_units:
         return
-    for scope in [op for op in tile.walk(program) if isinstance(op, flow.ForOp)]:
+    for scope in tile.find(program, flow.ForOp):
         for groups in list(runs_in(scope.block, program)):
             products = [group for group in groups if is_product(group)]
             rows = nest.machine.matrix.shape[0] * max(group.subblock.data[0] for group in products)
-            if program.buffers[products[0].pack.slot.data.buffer].shape[-2] > rows:
+            if program.buffers[products[0].target].shape[-2] > rows:
                 _interleave(groups, rows_of(groups[0], program), rows)
 
 
@@ -39,7 +40,7 @@ def runs_in(block: Block, program: Program) -> Iterator[list[flow.ComputeOp]]:
     work = (_unguarded(op) for op in block.ops if not _can_go_first(op))
     for (axis, _), ops in groupby(work, lambda each: (rows_of(each[0], program), each[1])):
         groups = [op for op, _ in ops if isinstance(op, flow.ComputeOp)]
-        if axis and len(set(map(is_product, groups))) == 2:
+        if axis and any(map(is_product, groups)) and not all(map(is_product, groups)):
             yield groups
 
 
@@ -58,7 +59,7 @@ def rows_of(op: Operation, program: Program) -> str:
     """The axis along which a group can be cut into slices, if there is one."""
     if not isinstance(op, flow.ComputeOp) or op.is_scalar or any(x.instruction == "rearrange" for x in op.steps):
         return ""
-    axis = program.buffers[op.pack.slot.data.buffer].layout[-2]
+    axis = program.buffers[op.target].layout[-2]
     return "" if axis == UNIT or (op.contraction and axis in op.contraction.over.data) else axis
 
 
@@ -69,7 +70,8 @@ def _can_go_first(op: Operation) -> bool:
 
 def _interleave(groups: list[flow.ComputeOp], axis: str, rows: int) -> None:
     """The waits that lay between the groups are left before them. Of their equal tests, the last is kept."""
-    tests = [test for group in groups[:-1] if isinstance(test := group.parent_op(), flow.IfOp)]
-    place = InsertPoint(groups[-1].parent_block(), groups[-1].next_op)  # type: ignore[arg-type]
+    parents = (group.parent_op() for group in groups[:-1])
+    tests = [parent for parent in parents if isinstance(parent, flow.IfOp)]
+    place = InsertPoint.after(groups[-1])
     Rewriter.insert_op(like(groups[0], flow.InterleaveOp(axis, rows, detach_all(groups))), place)
     detach_all(tests)

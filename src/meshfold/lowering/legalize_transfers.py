@@ -17,7 +17,7 @@ from meshfold.ir.expr import FALSE, Expr, all_of, expr, product
 from meshfold.ir.flow import Extent, Program, Slot, when
 from meshfold.ir.ranges import holds_throughout
 from meshfold.ir.walks import TileWalk
-from meshfold.lowering.editing import on
+from meshfold.lowering.editing import fetch_into, on
 from meshfold.plan.nest import Nest
 from meshfold.plan.pages import tiles_together
 
@@ -44,7 +44,10 @@ def _take_tiles_within_mask(op: flow.TensorTransferOp, nest: Nest) -> None:
     """Only the blocks that a mask's edge crosses need go by runs."""
     transfers, is_store = nest.problem.transfers, isinstance(op, flow.WriteOp)
     unmasked = transfers.unmasked(op.access.data, is_store)
-    if not unmasked or (is_inside := _holds_in_block(op, nest)) == FALSE:
+    if not unmasked:
+        return
+    is_inside = _holds_in_block(op, nest)
+    if is_inside == FALSE:
         return
     whole = like(op, type(op)(op.slot.data, unmasked, op.span.data))
     whole.go_by(transfers.walk(unmasked, is_store))
@@ -62,14 +65,15 @@ def _holds_in_block(op: flow.TensorTransferOp, nest: Nest) -> Expr:
 
 
 def _holding(table: str, nest: Nest) -> list[Operation]:
+    """One mover reads the whole table, and every engine waits for it. It is never popped."""
     leaf, transfers = nest.machine.leaf, nest.problem.transfers
-    buffer, (access, walk) = transfers.held_tables[table], transfers.whole_table(table)
+    buffer = transfers.held_tables[table]
+    access, walk = transfers.whole_table(table)
     span = (Extent(buffer.layout[-1], expr(0), product(nest.problem.tensors[table].sizes)),)
     read = flow.ReadOp(Slot(buffer.name, "back"), access, span)
     read.go_by(walk)
-    fetch = [flow.ReserveOp(buffer.name), read, flow.AwaitOp("reads"), flow.PushOp(buffer.name)]
     movers = dict.fromkeys(move.mover for move in nest.levels[leaf].moves.values())
     able = nest.machine.movers(leaf, inward=True)
     fetcher = next((mover for mover in able if mover in movers), able[0])
     waits = [op for mover in movers for op in on(leaf, mover, [flow.WaitOp(buffer.name)])]
-    return [*on(leaf, fetcher, fetch), *waits, flow.WaitOp(buffer.name)]
+    return [*on(leaf, fetcher, fetch_into(buffer.name, read)), *waits, flow.WaitOp(buffer.name)]

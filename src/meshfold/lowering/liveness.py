@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from xdsl.ir import Block, Operation
 
 from meshfold.ir import flow
-from meshfold.ir.expr import FALSE
 
 Clashing = Callable[[Operation, set[str]], set[str]]
 """From an operation and the buffers that are live after it, those which its target must not overwrite."""
@@ -28,8 +27,8 @@ class Interference:
         for op in reversed(block.ops):
             if isinstance(op, flow.Scope):  # It may run any number of times, or not at all.
                 live = live | reads_of(op)
-                while not (entering := self._live_before(op.block, live)) <= live:
-                    live = live | entering
+                while newly_live := self._live_before(op.block, live) - live:
+                    live = live | newly_live
                 continue
             if written := _written(op):
                 self._add(written, self.clashing(op, live))
@@ -46,7 +45,7 @@ def reads_of(op: Operation) -> set[str]:
     match op:
         case flow.ComputeOp():
             unpacked = set(op.sources)
-            return unpacked if op.pack.accumulate.data == FALSE else unpacked | {op.pack.slot.data.buffer}
+            return unpacked | {op.target} if op.accumulates else unpacked
         case flow.StoreOp():
             return {op.subject.data}
         case flow.ExchangeOp():
@@ -55,6 +54,5 @@ def reads_of(op: Operation) -> set[str]:
 
 
 def _written(op: Operation) -> str:
-    if isinstance(op, flow.ComputeOp):
-        return op.pack.slot.data.buffer
-    return op.slot.data.buffer if isinstance(op, flow.MaskOp) else ""
+    """A pad changes no lane of a block, so it counts only as a read."""
+    return op.target if isinstance(op, flow.ComputeOp | flow.MaskOp) else ""

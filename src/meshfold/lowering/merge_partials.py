@@ -11,13 +11,12 @@ Where another pass follows, the root spreads its results to the group again, and
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
 from meshfold.ir import flow, tile
-from meshfold.ir.expr import Expr, all_of, power_of_two, var
+from meshfold.ir.expr import TRUE, Expr, ExprLike, power_of_two, var
 from meshfold.ir.flow import Peers, Program, Semaphore, Slot, when
 from meshfold.lowering.editing import guard, guarded_in, on
 from meshfold.lowering.peers import one_member, own_rank, whole_group
@@ -29,42 +28,49 @@ _READY, _VALID = "spread_ready", "spread_valid"
 
 def merge_partials(program: Program, nest: Nest) -> None:
     for merge in tile.find(program, flow.MergeOp):
-        following = merge.next_op
-        later = []
-        while following and not isinstance(following, flow.SpreadOp):
-            later += guarded_in(following)
-            following = following.next_op
-        for op in later:
+        for op in _work_until_spread(merge):
             guard(op, nest.is_root(nest.machine.leaf))
-        steps: list[Operation] = []
-        holders: list[Expr] = []
-        for level in reversed(nest.problem.levels):
-            if nest.levels[level].spread(merge.axis.data) > 1:
-                exchange = _Exchange(merge, nest, level)
-                for name in (exchange.room, exchange.sent):
-                    program.declare(Semaphore(name, nest.machine.leaf))
-                method = {"chain": exchange.chain, "tree": exchange.tree, "network": exchange.network}
-                steps += when(all_of(holders), *method[nest.levels[level].combine]())
-                holders.append(exchange.rank.equals(0))
-        Rewriter.replace_op(merge, steps)
+        Rewriter.replace_op(merge, _gather(merge, program, nest))
     for spread in tile.find(program, flow.SpreadOp):
         for name in (_READY, _VALID):
             program.declare(Semaphore(name, nest.machine.leaf))
         Rewriter.replace_op(spread, _Exchange(spread, nest, nest.machine.leaf).spread())
 
 
-@dataclass
-class _Exchange:
-    merge: flow.ExchangeOp
-    nest: Nest
-    level: str
+def _work_until_spread(merge: flow.MergeOp) -> list[Operation]:
+    """What only the root does, as only it has the results."""
+    work, following = [], merge.next_op
+    while following and not isinstance(following, flow.SpreadOp):
+        work += guarded_in(following)
+        following = following.next_op
+    return work
 
-    def __post_init__(self) -> None:
-        self.dimensions = self.nest.grids[self.level].dimensions_of(self.merge.axis.data)
-        self.size = self.nest.grids[self.level].size(self.dimensions)
-        self.rank = own_rank(self.nest, self.level, self.dimensions)
-        self.room, self.sent = f"{self.level}_merge_room", f"{self.level}_merge_sent"
-        self.partial, self.received = self.merge.partial.data, self.merge.received.data
+
+def _gather(merge: flow.MergeOp, program: Program, nest: Nest) -> list[Operation]:
+    """Level by level, from the innermost. Only the roots of one level take part in the next."""
+    steps: list[Operation] = []
+    takes_part = TRUE
+    for level in reversed(nest.problem.levels):
+        if nest.levels[level].spread(merge.axis.data) > 1:
+            exchange = _Exchange(merge, nest, level)
+            for name in (exchange.room, exchange.sent):
+                program.declare(Semaphore(name, nest.machine.leaf))
+            method = {"chain": exchange.chain, "tree": exchange.tree, "network": exchange.network}
+            steps += when(takes_part, *method[nest.levels[level].combine]())
+            takes_part &= exchange.rank.equals(0)
+    return steps
+
+
+class _Exchange:
+    """One instance's part in a merge or a spread, among those of `level` that split the axis."""
+
+    def __init__(self, merge: flow.ExchangeOp, nest: Nest, level: str) -> None:
+        self.merge, self.nest, self.level = merge, nest, level
+        self.dimensions = nest.grids[level].dimensions_of(merge.axis.data)
+        self.size = nest.grids[level].size(self.dimensions)
+        self.rank = own_rank(nest, level, self.dimensions)
+        self.room, self.sent = f"{level}_merge_room", f"{level}_merge_sent"
+        self.partial, self.received = merge.partial.data, merge.received.data
         pairs = zip(self.partial, self.received, strict=True)
         self.slots = [(Slot(mine, "front"), Slot(theirs, "back")) for mine, theirs in pairs]
 
@@ -94,12 +100,12 @@ class _Exchange:
             flow.AwaitOp("reads"),
             flow.SignalOp(self.room, others),
         ]
-        root = self._member(self.rank * 0)
+        root = self._member(0)
         offer = [flow.SignalOp(self.sent, root), flow.AcquireOp(self.room, root)]
         return [*when(self.rank.equals(0), *self._receive(collect)), *when(self.rank > 0, *self._send(offer))]
 
     def spread(self) -> list[Operation]:
-        root = self._member(self.rank * 0)
+        root = self._member(0)
         if self._can_multicast():
             others = whole_group(self.nest, self.level, self.dimensions)
             giving = [flow.AcquireOp(_READY, others, self.size - 1), *self._give(others)]
@@ -150,5 +156,5 @@ class _Exchange:
     def _on_mover(self, ops: list[Operation]) -> list[Operation]:
         return on(self.nest.machine.leaf, merging_mover(self.nest), ops)
 
-    def _member(self, rank: Expr) -> Peers:
+    def _member(self, rank: ExprLike) -> Peers:
         return one_member(self.nest, self.level, self.dimensions, rank)

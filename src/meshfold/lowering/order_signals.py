@@ -11,7 +11,8 @@ tensor whose accesses are ordered meet before each of them.
 The signals from one engine to another are a queue of empty blocks. Once they are in, no other queue ever blocks.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from xdsl.ir import Operation
@@ -27,6 +28,11 @@ from meshfold.machine.machine import COMPUTE, Machine
 from meshfold.plan.nest import Nest
 
 _UNREAD_SIGNALS = 1024
+"""The slots of a queue of signals. They take no room, so there are enough that a sender need not wait."""
+
+
+_Signal = Callable[[str, str], tuple[list[Operation], list[Operation]]]
+"""`_signal`, within one Program."""
 
 
 class _Queue(NamedTuple):
@@ -36,32 +42,44 @@ class _Queue(NamedTuple):
     """How many of the sets of blocks that the reader pops together fit in the queue."""
     set_size: int
     starts_set: Expr
+    """Whether the current block is the first of its set."""
 
 
 def order_signals(program: Program, nest: Nest) -> None:
     if nest.machine.header.signals != "ordered":
         return
-    queues, ops = _queues(program), list(tile.find(program, flow.CountingOp))
-    ordered = nest.problem.kernel.signature.data.ordered
+    queues, signal = _queues(program), partial(_signal, program, nest.machine)
+    for op in tile.find(program, flow.CountingOp):
+        if isinstance(op, flow.ReserveOp) and op.subject.data in queues:
+            _meet_for_room(op, queues[op.subject.data], signal)
+        elif isinstance(op, flow.PushOp) and op.subject.data in queues:
+            _meet_after_push(op, queues, signal)
+    _meet_before_ordered_transfers(program, nest.problem.kernel.signature.data.ordered, signal)
 
-    def signal(sender: str, receiver: str) -> tuple[list[Operation], list[Operation]]:
-        return _signal(program, nest.machine, sender, receiver)
 
-    for op in ops:
-        if (queue := queues.get(op.subject.data)) is None:
-            continue
-        if isinstance(op, flow.ReserveOp):
-            needs_room = _needs_room(queue, op.count.data.const)
-            if needs_room != FALSE:
-                send, receive = signal(queue.reader, queue.writer)
-                Rewriter.insert_op(when(needs_room, *send, *receive), InsertPoint.before(op))
-        elif isinstance(op, flow.PushOp):
-            run = [queues[push.subject.data] for push in _pushes_from(op, queues)]
-            if any(later[:2] == queue[:2] and later.sets >= min(queue.sets, 2) for later in run[1:]):
-                continue
-            pushed, seen = signal(queue.writer, queue.reader)
-            arrived, awaited = signal(queue.reader, queue.writer) if queue.sets > 1 else ([], [])
-            Rewriter.insert_op([*pushed, *arrived, *seen, *awaited], InsertPoint.after(op))
+def _meet_for_room(reserve: flow.ReserveOp, queue: _Queue, signal: _Signal) -> None:
+    needs_room = _needs_room(queue, reserve.count.data.const)
+    if needs_room != FALSE:
+        send, receive = signal(queue.reader, queue.writer)
+        Rewriter.insert_op(when(needs_room, *send, *receive), InsertPoint.before(reserve))
+
+
+def _meet_after_push(push: flow.PushOp, queues: dict[str, _Queue], signal: _Signal) -> None:
+    queue, *later = (queues[each.subject.data] for each in _pushes_from(push, queues))
+    if any(_meeting_serves(each, queue) for each in later):
+        return
+    pushed, seen = signal(queue.writer, queue.reader)
+    arrived, awaited = signal(queue.reader, queue.writer) if queue.sets > 1 else ([], [])
+    Rewriter.insert_op([*pushed, *arrived, *seen, *awaited], InsertPoint.after(push))
+
+
+def _meeting_serves(queue: _Queue, other: _Queue) -> bool:
+    """Whether the signals after a push to `queue` include all that one to `other` needs."""
+    joins_same_engines = queue.writer == other.writer and queue.reader == other.reader
+    return joins_same_engines and queue.sets >= min(other.sets, 2)
+
+
+def _meet_before_ordered_transfers(program: Program, ordered: Container[str], signal: _Signal) -> None:
     transfers = [op for op in tile.find(program, flow.TensorTransferOp) if op.access.data.tensor in ordered]
     for transfer in transfers:
         others = {engine_of(op) for op in transfers if op.access.data.tensor == transfer.access.data.tensor}
@@ -99,12 +117,21 @@ def _pushes_from(op: Operation | None, queues: dict[str, _Queue]) -> Iterator[fl
 
 def _signal(program: Program, machine: Machine, sender: str, receiver: str) -> tuple[list[Operation], list[Operation]]:
     """The sender's operations, and the receiver's."""
-    ends = [engine.split(".") if engine else [machine.leaf, COMPUTE] for engine in (sender, receiver)]
+    ends = [_level_and_name(engine, machine) for engine in (sender, receiver)]
     name = ".".join([*ends[0], "to", *ends[1]])
     level = min((level for level, _ in ends), key=machine.depth)
     program.declare(Buffer(name, (UNIT, UNIT), i8, queue=True, level=level, shape=(0, 0), slots=_UNREAD_SIGNALS))
-    sides: list[list[Operation]] = [[flow.ReserveOp(name), flow.PushOp(name)], [flow.WaitOp(name), flow.PopOp(name)]]
-    sending, receiving = (
-        ops if end[1] == COMPUTE else on(end[0], end[1], ops) for end, ops in zip(ends, sides, strict=True)
-    )
+    sending = _run_by(*ends[0], flow.ReserveOp(name), flow.PushOp(name))
+    receiving = _run_by(*ends[1], flow.WaitOp(name), flow.PopOp(name))
     return sending, receiving
+
+
+def _run_by(level: str, engine: str, *ops: Operation) -> list[Operation]:
+    return list(ops) if engine == COMPUTE else on(level, engine, ops)
+
+
+def _level_and_name(engine: str, machine: Machine) -> tuple[str, str]:
+    if not engine:
+        return machine.leaf, COMPUTE
+    level, name = engine.split(".")
+    return level, name

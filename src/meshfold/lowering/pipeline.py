@@ -109,7 +109,9 @@ def within_buffer_limit(problem: Problem) -> Problem:
     if machine.is_native or len(machine.staged) > 1 or _has_enough_buffers(problem):
         return problem
     pooled = replace(problem, pooling=Pooling.LIKE)
-    return pooled if _has_enough_buffers(pooled) or not machine.has_packer else replace(problem, pooling=Pooling.ALL)
+    if _has_enough_buffers(pooled) or not machine.has_packer:
+        return pooled
+    return replace(problem, pooling=Pooling.ALL)
 
 
 def _has_enough_buffers(problem: Problem) -> bool:

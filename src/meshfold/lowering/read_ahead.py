@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from meshfold.ir import flow
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, select, var
+from meshfold.ir.expr import ONE, TRUE, Expr, all_of, select, var
 from meshfold.ir.flow import when
 from meshfold.lowering.share_block import Phase, Phases
 from meshfold.plan.nest import Nest
@@ -45,20 +45,22 @@ def read_ahead(
     phases: Phases, nest: Nest, read: flow.ReadOp, fetches: Expr, loops: Sequence[flow.ForOp], overlaps: bool
 ) -> None:
     """`loops` are those whose steps follow each other without a break, outermost first."""
-    following, carry = {}, TRUE
+    following, carry = {}, TRUE  # The counters of the next step, found as an odometer would.
     for loop in reversed(loops):
         counter = var(loop.variable.data)
         wraps = carry & (counter + 1 >= loop.count.data)
-        following[loop.variable.data] = (
-            select(wraps, FALSE, counter + carry) if loop is not loops[0] else counter + carry
-        )
+        # Nothing is read after the outermost loop's last step, so that one need not wrap.
+        following[loop.variable.data] = counter + carry if loop is loops[0] else select(wraps, 0, counter + carry)
         carry = wraps
+    is_last = carry
     span = flow.substituted(read.span.data, following)
-    early = like(read, flow.ReadOp(replace(read.slot.data, offset=TRUE), read.access.data, span))
+    early = like(read, flow.ReadOp(replace(read.slot.data, offset=ONE), read.access.data, span))
     is_first = nest.simplify(all_of(var(name).equals(0) for name in following))
     phases[Phase.READ] = when(fetches & is_first, read)
     next_read = flow.ReserveOp(read.slot.data.buffer, 2), early
     if overlaps:
-        phases[Phase.LANDED] = when(~carry, *next_read, flow.AwaitOp("earlier")) + when(carry, flow.AwaitOp("reads"))
+        phases[Phase.LANDED] = when(~is_last, *next_read, flow.AwaitOp("earlier")) + when(
+            is_last, flow.AwaitOp("reads")
+        )
     else:
-        phases[Phase.READ_AHEAD] = when(~carry & fetches.substitute(following), *next_read)
+        phases[Phase.READ_AHEAD] = when(~is_last & fetches.substitute(following), *next_read)

@@ -41,10 +41,11 @@ class _Scheduler:
     def __init__(self, kernel: Kernel, problem: Problem) -> None:
         self.problem = problem
         self.layouts = Layouts(kernel)
-        self.inner = values_in_registers(kernel, problem, self.layouts)
+        self.in_registers = values_in_registers(kernel, problem, self.layouts)
         self.buffers: dict[str, Buffer] = {}
         self.slots: dict[SSAValue, Slot] = {}
         self.unawaited: dict[SSAValue, flow.LoadOp] = {}
+        """Loads are put off until their first use, so that computing need not wait for all of them."""
         self.emitted: list[Operation] = []
         self.source: Operation = kernel
 
@@ -70,14 +71,14 @@ class _Scheduler:
                     self._carry(op.values, carried)
                 case tile.MaskOp():
                     self._mask(op)
-                case tile.ValueOp() if op.result not in self.inner and not is_generated(op.result):
+                case tile.ValueOp() if op.result not in self.in_registers and not is_generated(op.result):
                     self._value(op)
         scheduled, self.emitted = self.emitted, outer
         return scheduled
 
     def _value(self, op: tile.ValueOp) -> None:
         target = self._scratch(op.result)
-        addend = op.addend if isinstance(op, tile.DotOp) and op.addend not in self.inner else None
+        addend = op.addend if isinstance(op, tile.DotOp) and op.addend not in self.in_registers else None
         if addend:
             self._compute(addend, target)
         self._compute(op.result, target, TRUE if addend else FALSE)
@@ -89,11 +90,12 @@ class _Scheduler:
         columns = buffer.layout[-1]
         shares = isinstance(buffer.dtype, BlockFloat) and self.problem.machine.tile[1] > 1 and columns != UNIT
         if shares and self._may_end_within(columns, EXPONENT_GROUP):
-            source = self._laid(value, buffer.layout)
+            source = self._in_layout(value, buffer.layout)
             self._emit(flow.PadOp(source, columns, 0.0, symbols.span(buffer.layout)))
             self._copy(source, target)
         elif buffer.format == ROWS:
-            self._compute(value, tiled := self._in_tiles(buffer))
+            tiled = self._in_tiles(buffer)
+            self._compute(value, tiled)
             self._copy(tiled, target)
         else:
             self._compute(value, target)
@@ -151,7 +153,7 @@ class _Scheduler:
             self.slots[op.block.args[position]] = self.slots[op.final[position]] = slot
         used_within = {operand for inner in op.walk() for operand in inner.operands}
         for value in [value for value in self.unawaited if value in used_within]:
-            self._stored(value)
+            self._slot_of(value)
         return carried
 
     def _carry(self, values: Sequence[SSAValue], carried: Sequence[Slot]) -> None:
@@ -159,8 +161,9 @@ class _Scheduler:
         sources: list[SSAValue | Slot] = []
         for value, slot in zip(values, carried, strict=True):
             if self.slots.get(value) in carried and self.slots[value] != slot:
-                sources.append(saved := self._scratch(value))
+                saved = self._scratch(value)
                 self._compute(value, saved)
+                sources.append(saved)
             else:
                 sources.append(value)
         for source, slot in zip(sources, carried, strict=True):
@@ -173,7 +176,7 @@ class _Scheduler:
         """Emits the group that leaves `value` in `target`."""
         layout = self.buffers[target.buffer].layout
         if value in self.slots and set(self.buffers[self.slots[value].buffer].axes) == set(layout) - {UNIT}:
-            self._copy(self._stored(value), target)
+            self._copy(self._slot_of(value), target)
             return
         body: list[Operation] = []
         axes = set(layout)
@@ -190,14 +193,16 @@ class _Scheduler:
         """Appends to a group's `body` the operations that bring `value` into registers."""
         op = value.owner
         if value in self.slots or not isinstance(op, tile.ValueOp):
-            return _unpack(self._laid(value, layout_of(axes_of(value), *layout[-2:])), value, body)
+            return _unpack(self._in_layout(value, layout_of(axes_of(value), *layout[-2:])), value, body)
         if isinstance(op, tile.DotOp | tile.ReduceOp):
             axes.update(op.over.data)
             operands = [_unpack(slot, side, body) for side, slot in self._contracted(op)]
         else:
             operands = [self._expand(operand, layout, body, axes) for operand in op.operands]
         if isinstance(op, tile.DotOp):
-            start = self._expand(op.addend, layout, body, axes) if op.addend and op.addend in self.inner else None
+            start = (
+                self._expand(op.addend, layout, body, axes) if op.addend and op.addend in self.in_registers else None
+            )
             body.append(like(op, tile.DotOp(operands[0], operands[1], op.over.data, dtype_of(value), start)))
         else:
             body.append(op.clone(dict(zip(op.operands, operands, strict=True))))
@@ -206,21 +211,21 @@ class _Scheduler:
     def _contracted(self, op: tile.DotOp | tile.ReduceOp) -> list[tuple[SSAValue, Slot]]:
         """The operands of a dot or a reduction, laid out for the unit, with their padding made harmless."""
         if isinstance(op, tile.ReduceOp):
-            sides = [(op.value, self._laid(op.value, self.layouts[op.value]))]
+            sides = [(op.value, self._in_layout(op.value, self.layouts[op.value]))]
             fill = identity(op.combine.data, dtype_of(op.value))
         else:
             rows, depth, columns = self.layouts.dot_axes(op)
             # The matrix unit can transpose its second operand as it reads it.
             plane = (columns, depth) if self.layouts[op.rhs][-2:] == (columns, depth) else (depth, columns)
             planes = ((op.lhs, (rows, depth)), (op.rhs, plane))
-            sides = [(side, self._laid(side, layout_of(axes_of(side), *wanted))) for side, wanted in planes]
+            sides = [(side, self._in_layout(side, layout_of(axes_of(side), *wanted))) for side, wanted in planes]
             fill = 0.0
         for _, slot in sides:
             layout = self.buffers[slot.buffer].layout
             for axis, edge in zip(layout[-2:], self.problem.machine.tile, strict=True):
-                is_ragged = axis in op.over.data and (
-                    self._may_end_within(axis, edge) or self.problem.granules[axis] % edge
-                )
+                if axis not in op.over.data:
+                    continue
+                is_ragged = self._may_end_within(axis, edge) or self.problem.granules[axis] % edge
                 if is_ragged and not self._is_padded(slot, axis, fill):
                     self._emit(flow.PadOp(slot, axis, fill, symbols.span(layout)))
         return sides
@@ -230,17 +235,18 @@ class _Scheduler:
         pads = (op for op in reversed(self.emitted) if isinstance(op, flow.PadOp) and op.slot.data == slot)
         return next(((op.axis.data, op.fill.data) == (axis, fill) for op in pads), False)
 
-    def _laid(self, value: SSAValue, layout: Layout) -> Slot:
+    def _in_layout(self, value: SSAValue, layout: Layout) -> Slot:
         """A slot that holds `value` in `layout`. Without tiles, a unit reads any layout."""
         if value in self.slots:
-            slot = self._stored(value)
+            slot = self._slot_of(value)
             if self.buffers[slot.buffer].layout == layout or self.problem.machine.tile == (1, 1):
                 return slot
         copy = self._scratch(value, layout)
         self._compute(value, copy)
         return copy
 
-    def _stored(self, value: SSAValue) -> Slot:
+    def _slot_of(self, value: SSAValue) -> Slot:
+        """The slot from which the units read a value. For a load's first use, this emits the load."""
         if load := self.unawaited.pop(value, None):
             self.emitted.append(load)
             queued, queue = self.slots[value], self.buffers[load.subject.data]
@@ -256,7 +262,7 @@ class _Scheduler:
         """A load is put off until its first use, but not past a store to its tensor."""
         stored = {store.access.data.tensor for store in tile.find(op, tile.StoreOp)}
         for value in [value for value, load in self.unawaited.items() if load.access.data.tensor in stored]:
-            self._stored(value)
+            self._slot_of(value)
 
     def _scratch(self, value: SSAValue, layout: Layout | None = None) -> Slot:
         name = self._fresh(value.name_hint or "t")
@@ -292,15 +298,20 @@ def _has_another_pass(merge: tile.AllReduceOp) -> bool:
     """Whether anything after it works along its axis."""
     assert merge.parent
     ops = tile.walk(merge.parent)
-    later = ops[ops.index(merge) + 1 :]
-    along = [op.access.data.axes if isinstance(op, tile.StoreOp) else axes_of(*op.results) for op in later]
-    return any(merge.axis.data in axes for axes in along) or any(
-        isinstance(op, tile.AllReduceOp) and op.axis == merge.axis for op in later
-    )
+    return any(_works_along(op, merge.axis.data) for op in ops[ops.index(merge) + 1 :])
+
+
+def _works_along(op: Operation, axis: str) -> bool:
+    if isinstance(op, tile.StoreOp):
+        return axis in op.access.data.axes
+    if isinstance(op, tile.AllReduceOp) and op.axis.data == axis:
+        return True
+    return axis in axes_of(*op.results)
 
 
 def _unpack(slot: Slot, value: SSAValue, body: list[Operation]) -> SSAValue:
-    body.append(unpack := flow.UnpackOp(slot, value.type))
+    unpack = flow.UnpackOp(slot, value.type)
+    body.append(unpack)
     return unpack.result
 
 

@@ -20,6 +20,7 @@ from meshfold.plan.units import Units
 _BROADCASTS = {(False, False): "", (True, False): "row", (False, True): "column", (True, True): "element"}
 """What repeats, by whether an operand lacks the result's rows and its columns."""
 _LEAST_SCALE = 2.0**-20
+"""A fast exponential takes in only factors between this and its reciprocal."""
 _LARGEST_EXACT = 256
 """Every integer up to this is a bf16."""
 
@@ -126,7 +127,7 @@ class Selector:
         """Whether the matrix unit can, and leaves the result as it is wanted."""
         plane = self.buffers[flow.unpacked_from(op.value)].layout[-2:]
         left = tuple(UNIT if axis in op.over.data else axis for axis in plane)
-        return self.units.reduces_on_matrix(op.combine.data) and plane != left == self.plane
+        return self.units.reduces_on_matrix(op.combine.data) and left != plane and left == self.plane
 
     def _unpacking(self, op: flow.UnpackOp) -> Step:
         source = self.buffers[op.slot.data.buffer]
@@ -152,7 +153,9 @@ class Selector:
         unpacks = [value.owner for value in op.arguments if isinstance(value.owner, flow.UnpackOp)]
         if not self.units.is_on_matrix(function) or len(unpacks) < len(op.arguments):
             return None
-        for order in (unpacks, unpacks[::-1]) if function in COMBINES else (unpacks,):
+        commutes = function in COMBINES
+        orders = [unpacks, unpacks[::-1]] if commutes else [unpacks]
+        for order in orders:
             *others, last = map(self._unpacking, order)
             if all(each.instruction == "unpack" for each in others) and last.instruction in ("unpack", "broadcast"):
                 return Choice(Step(function, MATRIX, form=last.form), op, [_tiles(each.result) for each in order])

@@ -70,7 +70,7 @@ class _Configurer:
         self.program, self.machine, self.buffers = program, nest.machine, program.buffers
         self.packing = [op for op in work_in(program) if packed_by(op)]
         self.groups = [op for op in self.packing if isinstance(op, flow.ComputeOp)]
-        self.accumulates = any(group.pack.accumulate.data != FALSE for group in self.groups)
+        self.accumulates = any(group.accumulates for group in self.groups)
         self.clips = any(map(_clips, self.groups))
         self.known: dict[str, str] = {}
         """The state of each part, where it is the same on every path to here."""
@@ -142,8 +142,12 @@ class _Configurer:
 
     def _switches(self, accumulate: Expr, relu: Expr) -> _Wants:
         """Those of the packer's that the Program ever turns on."""
-        used = [("accumulate", accumulate)] * self.accumulates + [("relu", relu)] * self.clips
-        return {part: _Want(str(is_on) if is_on.is_const else "", Setting(part, is_on=is_on)) for part, is_on in used}
+        wants = {}
+        if self.accumulates:
+            wants["accumulate"] = _switch("accumulate", accumulate)
+        if self.clips:
+            wants["relu"] = _switch("relu", relu)
+        return wants
 
     def _running(self, step: Step, group: flow.ComputeOp) -> _Wants:
         if not step.is_issued_by_arithmetic:  # The packer's thread sets its own mode, in each round.
@@ -176,7 +180,8 @@ class _Configurer:
         changes: list[Operation] = []
         for part, (state, setting) in wants.items():
             if not state or self.known.get(part) != state:
-                changes += [flow.ConfigureOp(setting)] if setting else []
+                if setting:
+                    changes.append(flow.ConfigureOp(setting))
                 self._forget(part)
                 self.known[part] = state
         return changes
@@ -200,6 +205,10 @@ class _Configurer:
         before = dict(self.known)
         yield
         self.known = {part: state for part, state in before.items() if self.known.get(part) == state}
+
+
+def _switch(part: str, is_on: Expr) -> _Want:
+    return _Want(str(is_on) if is_on.is_const else "", Setting(part, is_on=is_on))
 
 
 def _clips(group: flow.ComputeOp) -> bool:

@@ -11,16 +11,19 @@ from enum import IntEnum
 from xdsl.ir import Operation
 
 from meshfold.ir import flow
-from meshfold.ir.expr import FALSE, TRUE, Expr
-from meshfold.ir.flow import Program, Semaphore, Slot, when
+from meshfold.ir.expr import TRUE, ZERO, Expr
+from meshfold.ir.flow import Peers, Program, Semaphore, Slot, when
 from meshfold.lowering.peers import one_member, own_rank, whole_group
 from meshfold.machine.routes import direction_of
+from meshfold.plan.grid import Dimensions
 from meshfold.plan.nest import Nest
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Loop
 
 
 class Phase(IntEnum):
+    """`SEND`, `SENT` and `RECEIVE` come again for each further stage, which `PUSH` leaves room for."""
+
     RESERVE = 0
     READY = 1
     READ = 2
@@ -45,43 +48,62 @@ def share_block(
     The fetcher may change with the innermost `moving` loop.
     """
     grid, stages = nest.grids[level], nest.stages(access, level)
-    fetcher, slot = nest.levels[level].moves[access.name].fetcher, Slot(queue, "back")
+    fetcher = nest.levels[level].moves[access.name].fetcher
+    step, steps = sum(map(nest.counter, moving[-1:]), ZERO), nest.trips(moving[-1:])
     phases: Phases = defaultdict(list, {Phase.RESERVE: [flow.ReserveOp(queue)], Phase.PUSH: [flow.PushOp(queue)]})
     # Built from the last stage back: those who head a stage are those who take part in the one before.
     takes_part = TRUE
-    step, steps = sum(map(nest.counter, moving[-1:]), FALSE), nest.trips(moving[-1:])
     for number, stage in reversed(list(enumerate(stages))):
-        ready, valid = (f"{queue}_{role}{number or ''}" for role in ("ready", "valid"))
-        program.declare(Semaphore(ready, level))
-        program.declare(Semaphore(valid, level))
-        rank, size = own_rank(nest, level, stage.dimensions), grid.size(stage.dimensions)
         head = nest.simplify(grid.head(grid.own, stage, stages, fetcher, step, steps))
-        is_head, offset = takes_part & rank.equals(head), number * _PHASES_PER_STAGE
-        receives = takes_part & ~rank.equals(head)
-        # Signals without names are received in the order in which they were sent: every `ready` before any `valid`.
-        granted = Phase.GRANTED if nest.machine.header.signals == "ordered" else Phase.SEND + offset
+        handshake = _Handshake(nest, level, stage.dimensions, queue, number, head, takes_part)
+        program.declare(Semaphore(handshake.ready, level))
+        program.declare(Semaphore(handshake.valid, level))
         if stage.mode == "multicast":
-            source, targets = (
-                one_member(nest, level, stage.dimensions, head),
-                whole_group(nest, level, stage.dimensions),
-            )
-            phases[granted] += when(is_head, flow.AcquireOp(ready, targets, size - 1))
-            phases[Phase.SEND + offset] += when(is_head, flow.SendOp(slot, slot, targets))
-            phases[Phase.SENT + offset] = when(is_head, flow.AwaitOp("sends"), flow.SignalOp(valid, targets))
-            phases[Phase.RECEIVE + offset] = when(receives, flow.AcquireOp(valid, source))
+            handshake.add_multicast(phases)
         else:
-            onward = _way_of_chain(nest, level, access)
-            source, targets = (
-                one_member(nest, level, stage.dimensions, (rank + way) % size) for way in (-onward, onward)
-            )
-            passes_on = takes_part & ~rank.equals(nest.simplify((head - onward) % size))
-            send = [flow.SendOp(slot, slot, targets), flow.AwaitOp("sends"), flow.SignalOp(valid, targets)]
-            phases[Phase.SEND + offset] = when(receives, flow.AcquireOp(valid, source))
-            phases[granted] += when(passes_on, flow.AcquireOp(ready, targets))
-            phases[Phase.SEND + offset] += when(passes_on, *send)
-        phases[Phase.READY] += when(receives, flow.SignalOp(ready, source))
-        takes_part = is_head
+            handshake.add_chain(phases, _way_of_chain(nest, level, access))
+        takes_part = handshake.is_head
     return phases, takes_part
+
+
+class _Handshake:
+    """One stage, in which the member of rank `head` has the block and the rest of its group get it."""
+
+    def __init__(
+        self, nest: Nest, level: str, dimensions: Dimensions, queue: str, number: int, head: Expr, takes_part: Expr
+    ) -> None:
+        self.nest, self.level, self.dimensions = nest, level, dimensions
+        self.head, self.takes_part = head, takes_part
+        self.rank, self.size = own_rank(nest, level, dimensions), nest.grids[level].size(dimensions)
+        self.is_head = takes_part & self.rank.equals(head)
+        self.receives = takes_part & ~self.rank.equals(head)
+        self.slot = Slot(queue, "back")
+        self.ready, self.valid = (f"{queue}_{role}{number or ''}" for role in ("ready", "valid"))
+        self.offset = number * _PHASES_PER_STAGE
+        # Signals without names are received in the order in which they were sent: every `ready` before any `valid`.
+        self.granted = Phase.GRANTED if nest.machine.header.signals == "ordered" else Phase.SEND + self.offset
+
+    def add_multicast(self, phases: Phases) -> None:
+        source, group = self._member(self.head), whole_group(self.nest, self.level, self.dimensions)
+        phases[Phase.READY] += when(self.receives, flow.SignalOp(self.ready, source))
+        phases[self.granted] += when(self.is_head, flow.AcquireOp(self.ready, group, self.size - 1))
+        phases[Phase.SEND + self.offset] += when(self.is_head, flow.SendOp(self.slot, self.slot, group))
+        phases[Phase.SENT + self.offset] += when(self.is_head, flow.AwaitOp("sends"), flow.SignalOp(self.valid, group))
+        phases[Phase.RECEIVE + self.offset] += when(self.receives, flow.AcquireOp(self.valid, source))
+
+    def add_chain(self, phases: Phases, onward: int) -> None:
+        source = self._member((self.rank - onward) % self.size)
+        target = self._member((self.rank + onward) % self.size)
+        last = self.nest.simplify((self.head - onward) % self.size)
+        passes_on = self.takes_part & ~self.rank.equals(last)
+        send = [flow.SendOp(self.slot, self.slot, target), flow.AwaitOp("sends"), flow.SignalOp(self.valid, target)]
+        phases[Phase.READY] += when(self.receives, flow.SignalOp(self.ready, source))
+        phases[Phase.SEND + self.offset] += when(self.receives, flow.AcquireOp(self.valid, source))
+        phases[self.granted] += when(passes_on, flow.AcquireOp(self.ready, target))
+        phases[Phase.SEND + self.offset] += when(passes_on, *send)
+
+    def _member(self, rank: Expr) -> Peers:
+        return one_member(self.nest, self.level, self.dimensions, rank)
 
 
 def _way_of_chain(nest: Nest, level: str, access: NamedAccess) -> int:

@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.ir import flow, tile
 from meshfold.ir.attributes import ExprAttr
-from meshfold.ir.expr import FALSE, TRUE, var
+from meshfold.ir.expr import TRUE, var
 from meshfold.ir.flow import Program, Slot
 from meshfold.ir.ranges import bounds
 from meshfold.ir.simplify import constant_of
@@ -24,28 +24,17 @@ from meshfold.plan.problem import Problem
 
 def share_buffers(program: Program, problem: Problem) -> None:
     sharing = _Sharing(program)
-    copies = [op for op in tile.find(program, flow.ComputeOp) if sharing.copied(op)]
-    for copy in sorted(copies, key=lambda op: -_loop_depth(op)):
-        source, target = sharing.copied(copy), copy.pack.slot.data.buffer
-        if source == target or sharing.try_merge(target, source) or sharing.try_merge(source, target):
-            Rewriter.erase_op(copy)
+    sharing.coalesce_copies()
     # A short length may leave some of the cores that share its loop without a step.
     may_be_empty = problem.lengths.keys() & {merge.axis.data for merge in tile.find(program, flow.MergeOp)}
     for loop in tile.find(program, flow.ForOp):
         if bounds(loop.count.data, problem.extents)[0] > 0 and loop.variable.data not in may_be_empty:
             _skip_clearing(loop)
-    scratch = [name for name, buffer in sharing.buffers.items() if not buffer.queue]
-    for position, name in enumerate(scratch):
-        for earlier in scratch[:position]:
-            if earlier in sharing.buffers and sharing.try_merge(earlier, name):
-                break
+    sharing.reuse_scratch()
     for declaration in tile.find(program, flow.BufferOp):
         if declaration.buffer.data.name not in sharing.buffers:
             Rewriter.erase_op(declaration)
-    for name, sender in sharing.senders.items():
-        assert sender.parent
-        first = next(op for op in sender.parent.ops if name in _touched(op))
-        Rewriter.insert_op(flow.ReserveOp(name), InsertPoint.before(first))
+    sharing.reserve_outgoing_slots()
 
 
 class _Sharing:
@@ -55,11 +44,33 @@ class _Sharing:
         self.senders |= {name: op for op in tile.find(program, flow.ExchangeOp) for name in op.partial.data}
         self.interference = Interference(program, self._clashing)
 
-    def copied(self, op: flow.ComputeOp) -> str:
+    def coalesce_copies(self) -> None:
+        """Those in the deepest loops go first, as they cost the most."""
+        copies = [op for op in tile.find(self.program, flow.ComputeOp) if self._copied(op)]
+        for copy in sorted(copies, key=lambda op: -_loop_depth(op)):
+            source, target = self._copied(copy), copy.target
+            if source == target or self._try_merge(target, source) or self._try_merge(source, target):
+                Rewriter.erase_op(copy)
+
+    def reuse_scratch(self) -> None:
+        scratch = [name for name, buffer in self.buffers.items() if not buffer.queue]
+        for position, name in enumerate(scratch):
+            for earlier in scratch[:position]:
+                if earlier in self.buffers and self._try_merge(earlier, name):
+                    break
+
+    def reserve_outgoing_slots(self) -> None:
+        """Only now is it known where each is first written."""
+        for name, sender in self.senders.items():
+            assert sender.parent
+            first = next(op for op in sender.parent.ops if name in _touched(op))
+            Rewriter.insert_op(flow.ReserveOp(name), InsertPoint.before(first))
+
+    def _copied(self, op: flow.ComputeOp) -> str:
         """The buffer that `op` merely copies, if it does."""
         unpack, *middle, _ = op.body.ops
-        target = self.buffers[op.pack.slot.data.buffer]
-        if not isinstance(unpack, flow.UnpackOp) or op.pack.accumulate.data != FALSE:
+        target = self.buffers[op.target]
+        if not isinstance(unpack, flow.UnpackOp) or op.accumulates:
             return ""
         source = self.buffers[unpack.slot.data.buffer]
         alike = _kind(source) == _kind(target)
@@ -69,16 +80,14 @@ class _Sharing:
         )
         return source.name if alike and idle else ""
 
-    def try_merge(self, kept: str, dropped: str) -> bool:
+    def _try_merge(self, kept: str, dropped: str) -> bool:
         keeper, other = self.buffers[kept], self.buffers[dropped]
         if other.queue or dropped in self.interference.neighbours[kept] or _kind(keeper) != _kind(other):
             return False
         if keeper.queue and not (kept in self.senders and self._only_while_reserved(dropped, self.senders[kept])):
             return False
-        for op in tile.walk(self.program):
-            for key, held in op.properties.items():
-                if isinstance(held, flow.SlotAttr) and held.data.buffer == dropped:
-                    op.properties[key] = flow.SlotAttr(Slot(kept, "back" if keeper.queue else ""))
+        shared = Slot(kept, "back" if keeper.queue else "")
+        tile.replace_held(self.program, flow.SlotAttr, lambda slot: shared if slot.buffer == dropped else slot)
         self.interference.join(kept, dropped)
         del self.buffers[dropped]
         return True
@@ -94,7 +103,7 @@ class _Sharing:
         """A copy may lie on its source. So may any result that is made tile by tile, if the source dies."""
         if not isinstance(op, flow.ComputeOp):
             return live
-        return live | reads_of(op) if op.contraction else live - {self.copied(op)}
+        return live | reads_of(op) if op.contraction else live - {self._copied(op)}
 
 
 def _kind(buffer: flow.Buffer) -> tuple[object, ...]:
@@ -115,10 +124,11 @@ def _loop_depth(op: Operation) -> int:
 
 
 def _skip_clearing(loop: flow.ForOp) -> None:
+    """For a loop that is sure to take a step: the first overwrites an accumulator, in place of adding to zeros."""
     for update in loop.block.ops:
         if not isinstance(update, flow.ComputeOp) or update.pack.accumulate.data != TRUE:
             continue
-        name, before = update.pack.slot.data.buffer, loop.prev_op
+        name, before = update.target, loop.prev_op
         while before and name not in _touched(before):
             before = before.prev_op
         if isinstance(before, flow.ComputeOp) and constant_of(before.pack.value) == 0 and _mentions(name, [loop]) == 1:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import StringAttr
 
 from meshfold.ir import flow, tile
-from meshfold.ir.expr import TRUE
+from meshfold.ir.expr import ONE
 from meshfold.ir.flow import Program
 from meshfold.lowering.editing import engine_of
 from meshfold.plan.nest import Nest
@@ -38,7 +38,8 @@ def share_rings(program: Program, nest: Nest) -> None:
         uses[op.subject.data].append(op)
     rings: defaultdict[object, list[_Ring]] = defaultdict(list)
     for name, buffer in program.buffers.items():
-        if name in exchanged or buffer.shard or not (turns := _turns(uses[name])):
+        turns = _turns(uses[name])
+        if name in exchanged or buffer.shard or not turns:
             continue
         taken = {place for reserve, *_, pop in turns for place in range(places[reserve], places[pop])}
         writer, reader = engine_of(turns[0][0]), engine_of(turns[0][-1])
@@ -57,7 +58,7 @@ def _turns(uses: list[flow.CountingOp]) -> list[list[flow.CountingOp]]:
     """A queue's uses, block by block. There are none unless each block passes through alone, within one scope."""
     turns = [uses[start : start + len(_ONE_TURN)] for start in range(0, len(uses), len(_ONE_TURN))]
     for turn in turns:
-        is_plain = all(op.count.data == TRUE and op.parent is turn[0].parent for op in turn)
+        is_plain = all(op.count.data == ONE and op.parent is turn[0].parent for op in turn)
         if not is_plain or [type(op) for op in turn] != _ONE_TURN:
             return []
     return turns

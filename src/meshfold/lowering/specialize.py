@@ -10,15 +10,14 @@ is replaced by its body, after which much of an online algorithm simplifies away
 from collections.abc import Collection
 
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.dtypes import bf16
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.simplify import remove_dead, simplify_block
-from meshfold.ir.tile import Kernel
-from meshfold.lowering.editing import detach_all
+from meshfold.ir.tile import Kernel, detach_all
 from meshfold.lowering.fit_to_units import fit_to_units
 from meshfold.lowering.start_products import start_products
 from meshfold.plan.problem import ACCESS_NAME, Problem
@@ -32,10 +31,7 @@ def specialize(problem: Problem, single: Collection[str], split: Collection[str]
     for loop in tile.find(kernel, tile.ForOp):
         combine = loop.combine.detach_block(0) if loop.combine.blocks else None
         if combine and loop.axis.data in split:
-            merge = like(loop, tile.AllReduceOp(loop.axis.data, loop.final, combine))
-            for partial, merged in zip(loop.final, merge.final, strict=True):
-                partial.replace_uses_with_if(merged, lambda use: use.operation.parent is not None)
-            Rewriter.insert_op(merge, InsertPoint.after(loop))
+            _merge_after(loop, combine)
         elif combine:
             combine.erase(safe_erase=False)
         if loop.axis.data in single:
@@ -50,12 +46,18 @@ def specialize(problem: Problem, single: Collection[str], split: Collection[str]
     return kernel
 
 
+def _merge_after(loop: tile.ForOp, combine: Block) -> None:
+    merge = like(loop, tile.AllReduceOp(loop.axis.data, loop.final, combine))
+    for partial, merged in zip(loop.final, merge.final, strict=True):
+        partial.replace_uses_with_if(merged, lambda use: use.operation is not merge)
+    Rewriter.insert_op(merge, InsertPoint.after(loop))
+
+
 def _make_room_for_identity(op: tile.ReduceOp) -> None:
     """Padding is filled with an infinity before a maximum or minimum, and the narrowest floats have none."""
     dtype = tile.dtype_of(op.value)
     if dtype.is_float and not dtype.has_infinity and op.combine.data != "add":
-        Rewriter.insert_op(widened := like(op, tile.MapOp("copy", [op.value], bf16)), InsertPoint.before(op))
-        op.operands[0] = widened.result
+        op.operands[0] = tile.insert_before(op, tile.MapOp("copy", [op.value], bf16))
 
 
 def _inline(loop: tile.ForOp) -> None:
@@ -72,8 +74,6 @@ def _conformed(value: SSAValue, model: SSAValue, before: Operation) -> SSAValue:
     if value.type == model.type:
         return value
     dtype, axes = tile.dtype_of(model), tile.axes_of(model)
-    op: tile.ValueOp = tile.MapOp("copy", [value], dtype, axes)
     if isinstance(value.owner, tile.ConstantOp):
-        op = tile.ConstantOp(value.owner.value.data, dtype, axes)
-    Rewriter.insert_op(like(before, op), InsertPoint.before(before))
-    return op.result
+        return tile.insert_before(before, tile.ConstantOp(value.owner.value.data, dtype, axes))
+    return tile.insert_before(before, tile.MapOp("copy", [value], dtype, axes))

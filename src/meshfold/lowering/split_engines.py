@@ -9,9 +9,10 @@ from xdsl.ir import Block, Operation
 
 from meshfold.ir import flow
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import TRUE, Expr, expr, select, var
+from meshfold.ir.expr import Expr, expr, select, var
 from meshfold.ir.flow import Engine, Program, when
-from meshfold.lowering.editing import detach_all, engine_of
+from meshfold.ir.tile import detach_all
+from meshfold.lowering.editing import engine_of, runs_once
 from meshfold.machine.machine import COMPUTE
 from meshfold.plan.nest import Nest
 from meshfold.plan.problem import Neighbours
@@ -20,7 +21,8 @@ from meshfold.plan.problem import Neighbours
 def split_engines(program: Program, nest: Nest) -> None:
     machine, nest_of_all = nest.machine, Block(detach_all(program.statements))
     once = {str(loop) for loop, cut in nest.cuts.items() if cut.trips == 1}
-    places, (awaits, wakes) = _places(nest), nest.problem.neighbours or Neighbours({}, {})
+    places = _places(nest)
+    awaits, wakes = nest.problem.neighbours or Neighbours({}, {})
     for level in machine.staged:
         for mover in machine.levels[level].movers:
             engine = Engine(level, mover, nest.is_active(level), _network(nest, level, mover), places=places)
@@ -34,7 +36,8 @@ def split_engines(program: Program, nest: Nest) -> None:
 
 def _places(nest: Nest) -> tuple[tuple[int, int], ...]:
     grid = nest.grids[nest.machine.leaf]
-    return tuple(grid.at[index] for index in sorted(range(len(grid.at)), key=lambda index: grid.position(index)[::-1]))
+    in_row_order = sorted(range(len(grid.at)), key=lambda index: grid.position(index)[::-1])
+    return tuple(grid.at[index] for index in in_row_order)
 
 
 def _network(nest: Nest, level: str, mover: str) -> Expr:
@@ -51,7 +54,7 @@ def _keep(block: Block, engine: str, once: set[str]) -> list[Operation]:
     for op in list(block.ops):
         if isinstance(op, flow.ForOp):
             body = _keep(op.block, engine, once)
-            needless = not body or (op.variable.data in once and op.count.data == TRUE)
+            needless = not body or (op.variable.data in once and runs_once(op))
             kept += body if needless else [like(op, flow.ForOp(op.variable.data, op.count.data, body))]
         elif isinstance(op, flow.IfOp):
             _extend(kept, when(op.condition.data, *_keep(op.block, engine, once)))

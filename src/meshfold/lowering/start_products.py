@@ -32,22 +32,33 @@ def start_products(kernel: Kernel, problem: Problem) -> None:
         return
     layouts = Layouts(kernel)
     for dot in tile.find(kernel, tile.DotOp):
-        if dot.addend or not dtype_of(dot.result).is_float:
-            continue
-        depth = math.prod(problem.extents[axis] for axis in dot.over.data)
-        takes_whole_addends = problem.options.accumulate == "f32" or depth <= _DEEPEST_NARROW_SUM
-        last: SSAValue = dot.result
-        addends: list[SSAValue] = []
-        # One step of the matrix unit adds two operands from memory, of which one may repeat.
-        while len(addends) < 2 and (found := _added_to(last, layouts)):
-            total, addend = found
-            is_whole = axes_of(addend) == axes_of(total)
-            has_whole = any(axes_of(each) == axes_of(total) for each in addends)
-            if not (takes_whole_addends if is_whole else has_whole or not addends):
-                break
-            last, addends = total, [*addends, addend]
-        if addends:
-            _start_from(dot, addends, last)
+        if not dot.addend and dtype_of(dot.result).is_float:
+            addends, total = _addends_of(dot, problem, layouts)
+            if addends:
+                _start_from(dot, addends, total)
+
+
+def _addends_of(dot: tile.DotOp, problem: Problem, layouts: Layouts) -> tuple[list[SSAValue], SSAValue]:
+    """The loads that a product can start from, and its sum with them."""
+    depth = math.prod(problem.extents[axis] for axis in dot.over.data)
+    takes_whole_addends = problem.options.accumulate == "f32" or depth <= _DEEPEST_NARROW_SUM
+    total: SSAValue = dot.result
+    addends: list[SSAValue] = []
+    # One step of the matrix unit adds two operands from memory, of which one may repeat.
+    while len(addends) < 2:
+        found = _added_to(total, layouts)
+        if not found:
+            break
+        next_total, addend = found
+        if axes_of(addend) == axes_of(total):
+            fits = takes_whole_addends
+        else:
+            fits = all(axes_of(earlier) == axes_of(total) for earlier in addends)
+        if not fits:
+            break
+        total = next_total
+        addends.append(addend)
+    return addends, total
 
 
 def _added_to(value: SSAValue, layouts: Layouts) -> tuple[SSAValue, SSAValue] | None:

@@ -16,7 +16,8 @@ from meshfold.plan.problem import NamedAccess
 
 
 def in_turn(program: Program, nest: Nest, level: str, access: NamedAccess, writing: list[Operation]) -> list[Operation]:
-    if not (dimensions := nest.turn_takers(access, level)):
+    dimensions = nest.turn_takers(access, level)
+    if not dimensions:
         return writing
     turn = f"{access.access.tensor}_turn"
     if turn not in program.semaphores:

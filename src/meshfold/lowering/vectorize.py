@@ -4,7 +4,7 @@ None of this depends on block sizes, so the search prices the same sweeps that t
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +23,16 @@ from meshfold.support.forking import cached_property
 
 SPARSEST = 2
 """Lanes that are at most this far apart are loaded together, and then picked out."""
-FEW_ROWS = 4
+_FEW_ROWS = 4
+"""A product with no more rows than this is bound by reading its other operand, as in decoding."""
 UNROLLED = 4
 """The steps of a product in one turn of its innermost loop."""
 INDEPENDENT_SUMS = 8
 """So many keep both multipliers busy."""
-_MOST_ROWS = 14
-_MOST_VECTORS = 8
+_MOST_ROWS, _MOST_VECTORS = 14, 8
+"""Of a tile in registers. Of 32 registers, 14 rows by 2 vectors are the most that leave three for the operands."""
+_FULL_SHARE = 0.75
+"""A tile fills the registers if its sums take this much of them."""
 ROWS_OF_SUMS = 4
 """The rows that are summed together where lanes lie along the summed axis."""
 
@@ -82,22 +85,27 @@ class Vectors:
         self.lines: dict[str, int] = {}
         """The broadcast operands that lie in lines, as an image's windows do, each with the length of those."""
         for op, sweep in self.sweeps.items():
-            if isinstance(op.contraction, tile.DotOp) and not sweep.sums_lanes:
+            if not isinstance(op.contraction, tile.DotOp) or sweep.sums_lanes:
+                continue
+            if self.has_few_rows(sweep):
                 self._find_widening(op, sweep)
+            if op not in self.widenings:
                 self._find_lines(op, sweep)
 
     def _find_widening(self, op: flow.ComputeOp, sweep: Sweep) -> None:
-        for name in operands_of(op) if self.has_few_rows(sweep) else ():
-            is_computed = name in self.streamed and not self.buffers[name].queue
-            if is_computed and (widening := widening_of(name, op, sweep.summed[-1], self.problem)):
+        for name in operands_of(op):
+            if name not in self.streamed or self.buffers[name].queue:
+                continue
+            if widening := widening_of(name, op, sweep.summed[-1], self.problem):
                 self.widenings[op] = widening
 
     def _find_lines(self, op: flow.ComputeOp, sweep: Sweep) -> None:
-        accesses = self.problem.accesses
-        for name in operands_of(op) if op not in self.widenings else ():
-            is_broadcast_load = name in accesses and name not in self.streamed
-            if is_broadcast_load and (length := line_of(self.problem, accesses[name].access, sweep.summed[-1])):
-                self.lines[name], self.runs[name] = length, sweep.summed[-1]
+        accesses, depth = self.problem.accesses, sweep.summed[-1]
+        for name in operands_of(op):
+            if name not in accesses or name in self.streamed:
+                continue
+            if length := line_of(self.problem, accesses[name].access, depth):
+                self.lines[name], self.runs[name] = length, depth
 
     def narrow_dots(self, packs: Mapping[str, str]) -> dict[flow.ComputeOp, NarrowDot]:
         """The products that take several steps at once. Each operand must be packed for that, or already lie so.
@@ -141,7 +149,7 @@ class Vectors:
 
     def has_few_rows(self, sweep: Sweep) -> bool:
         """Whether one tile has them all, so that each of the streamed operand's vectors is read only once."""
-        return not sweep.sums_lanes and not sweep.outer and self.extents.get(sweep.rows, 1) <= FEW_ROWS
+        return not sweep.sums_lanes and not sweep.outer and self.extents.get(sweep.rows, 1) <= _FEW_ROWS
 
     def axes(self, buffer: str) -> tuple[str, ...]:
         return self._long(self.buffers[buffer].axes)
@@ -150,36 +158,26 @@ class Vectors:
         """A tensor's own, where it has one. Another buffer takes its last axis along which some tensor runs."""
         own = dict(self.panels)
         for name, named in problem.accesses.items():
+            if name not in self.buffers or name in own:
+                continue
             paces = {axis: pace for axis, pace in flat_offset(problem, named.access).terms if 0 < pace <= SPARSEST}
-            if (
-                name in self.buffers
-                and name not in own
-                and (near := [axis for axis in self.axes(name) if axis in paces])
-            ):
+            if near := [axis for axis in self.axes(name) if axis in paces]:
                 own[name] = min(reversed(near), key=paces.__getitem__)
-        return {
-            name: own.get(name) or (UNIT, *self.axes(name), *(a for a in self.axes(name) if a in own.values()))[-1]
-            for name in self.buffers
-        }
+        return {name: own.get(name) or _last(self.axes(name), preferring=own.values()) for name in self.buffers}
 
     def _long(self, axes: Iterable[str]) -> tuple[str, ...]:
         return tuple(axis for axis in axes if self.extents[axis] > 1)
 
     def _sweep(self, op: flow.ComputeOp) -> Sweep:
         assert op.contraction
-        target, operands = op.pack.slot.data.buffer, operands_of(op)
+        target, operands = op.target, operands_of(op)
         over, kept = op.contraction.over.data, self.axes(target)
-        order = sorted(self.axes(operands[0]), key=lambda axis: axis == self.runs[operands[0]])
-        # An operand may repeat along a summed axis that its buffer lacks.
-        summed = (
-            *(axis for axis in self._long(over) if axis not in order),
-            *(axis for axis in order if axis in over),
-        ) or (UNIT,)
+        summed = self._summed(over, operands[0])
         runs, lanes = {self.runs[name] for name in operands}, self.runs[target]
         # Only axes that one operand lacks let a loaded value serve several sums.
         reusing = [axis for axis in kept if sum(axis in self.axes(name) for name in operands) == 1]
         # With few rows, that does not repay turning the other operand round.
-        is_reused = len(reusing) > 1 and min(sorted(map(self.extents.__getitem__, reusing))[-2:]) > FEW_ROWS
+        is_reused = len(reusing) > 1 and min(sorted(map(self.extents.__getitem__, reusing))[-2:]) > _FEW_ROWS
         if len(operands) == 1:
             lanes = runs.pop()
         elif (len(reusing) < 2 and lanes == UNIT) or (not is_reused and runs == {summed[-1]}):
@@ -189,8 +187,21 @@ class Vectors:
             rows = self.runs[target]
         else:
             streamed = {axis for name in operands if lanes in self.axes(name) for axis in self.axes(name)}
-            rows = (UNIT, *others, *(axis for axis in others if axis in reusing and axis not in streamed))[-1]
+            rows = _last(others, preferring=set(reusing) - streamed)
         return Sweep(lanes, rows, tuple(axis for axis in others if axis != rows), summed)
+
+    def _summed(self, over: tuple[str, ...], operand: str) -> tuple[str, ...]:
+        """In the order in which an operand lies, so that its own run is the innermost."""
+        order = sorted(self.axes(operand), key=lambda axis: axis == self.runs[operand])
+        # It may repeat along a summed axis that its buffer lacks.
+        lacking = [axis for axis in self._long(over) if axis not in order]
+        present = [axis for axis in order if axis in over]
+        return tuple(lacking + present) or (UNIT,)
+
+
+def _last(axes: Sequence[str], preferring: Container[str]) -> str:
+    candidates = [axis for axis in axes if axis in preferring] or axes
+    return candidates[-1] if candidates else UNIT
 
 
 def operands_of(op: flow.ComputeOp) -> list[str]:
@@ -203,7 +214,8 @@ def usual_registers(machine: Machine) -> list[tuple[int, int]]:
     """The tiles that fill the registers, with room for one row of each operand. Fewest loads a sum first."""
     room = vector_registers(machine)
     tiles = [(min((room - vectors - 1) // vectors, _MOST_ROWS), vectors) for vectors in (2, 3, 4)]
-    return [(rows, vectors) for rows, vectors in tiles if rows * vectors * 4 >= room * 3] or [(1, 1)]
+    full = [(rows, vectors) for rows, vectors in tiles if rows * vectors >= room * _FULL_SHARE]
+    return full or [(1, 1)]
 
 
 def phases_of(sums: Count) -> Count:

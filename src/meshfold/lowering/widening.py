@@ -29,7 +29,7 @@ class Widening(NamedTuple):
 
     @property
     def buffer(self) -> str:
-        return self.group.pack.slot.data.buffer
+        return self.group.target
 
 
 def widening_of(buffer: str, product: flow.ComputeOp, axis: str, problem: Problem) -> Widening | None:

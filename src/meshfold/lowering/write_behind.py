@@ -12,7 +12,7 @@ from xdsl.ir import Operation
 from meshfold.ir import flow
 from meshfold.ir.expr import TRUE, Expr, all_of, select, var
 from meshfold.ir.flow import when
-from meshfold.lowering.editing import on
+from meshfold.lowering.editing import on, runs_once
 from meshfold.plan.nest import Nest
 from meshfold.plan.problem import NamedAccess
 from meshfold.plan.tiling import Tiling
@@ -33,18 +33,19 @@ def write_behind(
     """What stays at the store's site. `drain` writes the block of the wave whose counters it is given."""
     leaf, mover = nest.machine.leaf, nest.levels[nest.machine.leaf].moves[access.name].mover
     assert site.parent
-    loops = [op for op in site.parent.ops if isinstance(op, flow.ForOp) and op.count.data != TRUE]
+    loops = [op for op in site.parent.ops if isinstance(op, flow.ForOp) and not runs_once(op)]
     waves = [loop for loop in nest.waves() if nest.cuts[loop].trips > 1]
     if not loops or not waves:
         return on(leaf, mover, drain({}))
-    previous, borrow = {}, TRUE
+    previous, borrow = {}, TRUE  # The counters of the wave before, found as an odometer would.
     for wave in reversed(waves):
         counter = nest.counter(wave)
         wraps = borrow & counter.equals(0)
         previous[str(wave)] = select(wraps, nest.cuts[wave].trips - 1, counter - borrow)
         borrow = wraps
+    is_first = borrow
     step = var(f"{leaf}.y") * loops[0].count.data // nest.grids[leaf].shape[1]
-    is_due = nest.simplify(var(loops[0].variable.data).equals(step)) & ~borrow
+    is_due = nest.simplify(var(loops[0].variable.data).equals(step)) & ~is_first
     loops[0].block.add_ops(on(leaf, mover, when(is_due, *drain(previous))))
     is_last = all_of(nest.counter(wave).equals(nest.cuts[wave].trips - 1) for wave in waves)
     return on(leaf, mover, when(is_last, *drain({})))
