@@ -3,12 +3,18 @@
 import meshfold as mf
 from meshfold.ir import flow, tile
 from meshfold.lowering.pipeline import lower
+from meshfold.plan.legality import check_plan
 
 TWO_BY_TWO = {"target": "wormhole", "set": {"chip.array.shape": "2x2"}, "tune": False}
 
 
 def bf16(*shape):
     return mf.Tensor(shape, "bf16")
+
+
+def nest_of(source, *tensors, **keywords):
+    (launch,) = mf.compile(source, *tensors, **TWO_BY_TWO | keywords)._launches
+    return check_plan(launch.problem, launch.plan)
 
 
 def around(stage, source, *tensors, **keywords):
