@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from xdsl.rewriter import Rewriter
 
-from meshfold.dtypes import Array, DType, Tensor, i64
+from meshfold.dtypes import Array, DType, Tensor, f32, i64
 from meshfold.errors import Error
 from meshfold.ir import tile
 from meshfold.ir.attributes import ExprAttr, RecordAttr, like
@@ -233,7 +233,7 @@ def _compare(module: Module, lengths: Lengths, module_at: Callable[[Lengths], Mo
         raise _Unlike(f"at {at} the accesses differ from those at longer lengths") from None
     for ours, theirs in zip(found, expected, strict=True):
         tolerance = ours.tolerance.reshape(-1) + theirs.tolerance.reshape(-1)
-        if not judge(ours.values.reshape(-1), theirs.values.reshape(-1), tolerance, i64).ok:
+        if not judge(ours.values.reshape(-1), theirs.values.reshape(-1), tolerance, f32).ok:
             raise _Unlike(f"at {at} the host computes something else")
 
 

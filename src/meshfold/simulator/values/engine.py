@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation
 from meshfold.dtypes import Array
 from meshfold.errors import Error, Fault
 from meshfold.ir import flow
-from meshfold.ir.access import UNIT, Tables, Window, block_shape
+from meshfold.ir.access import UNIT, OutsideTensor, Tables, Window, block_shape
 from meshfold.ir.attributes import place_of
 from meshfold.ir.expr import TRUE
 from meshfold.ir.flow import Buffer, Slot
@@ -164,7 +164,7 @@ class Engine:
         def land() -> None:
             try:
                 move()
-            except IndexError as problem:
+            except OutsideTensor as problem:
                 if _escapes_verifier(op):
                     raise Error(f"{place_of(op)}: {problem}. Mask the access.") from None
                 raise
