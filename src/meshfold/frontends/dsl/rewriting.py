@@ -8,10 +8,11 @@ for k in LOOP:          steps = Steps(LOOP, ["total"])
                         steps.close()
 """
 
+import __future__
+
 import ast
 import inspect
 import sys
-import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -90,25 +91,42 @@ class _CarryVariables(ast.NodeTransformer):
 
 
 def with_carried_variables(function: Callable[..., Any]) -> Callable[..., Any]:
-    assert isinstance(function, FunctionType)
-    try:
-        lines, first_line = inspect.getsourcelines(function)
-    except OSError:
-        raise Error(f"the source of {function.__name__} cannot be read. Define it in a file.") from None
-    definition = ast.parse(textwrap.dedent("".join(lines))).body[0]
-    assert isinstance(definition, ast.FunctionDef)
-    definition.decorator_list = []
-    ast.increment_lineno(definition, first_line - 1)
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if not isinstance(function, FunctionType) or function.__code__.co_name == "<lambda>":
+        raise Error(f"mf.kernel takes a function that is written with `def`, not {function!r}.")
+    original = function.__code__
+    definition = _CarryVariables(original.co_freevars).visit(_definition_of(function))
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
     cells[_PREFIX] = CellType(_Steps)
-    # Compiled inside a function of its free variables, so that it can take the original's cells.
-    module = ast.parse(f"def enclosing({', '.join(cells)}): pass")
-    assert isinstance(module.body[0], ast.FunctionDef)
-    module.body[0].body = [_CarryVariables(function.__code__.co_freevars).visit(definition)]
-    code = compile(module, function.__code__.co_filename, "exec")
-    for name in ("enclosing", definition.name):
-        code = next(inner for inner in code.co_consts if isinstance(inner, CodeType) and inner.co_name == name)
+    code = _compiled(definition, cells, original)
     closure = tuple(cells[name] for name in code.co_freevars)
     rewritten = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     rewritten.__kwdefaults__ = function.__kwdefaults__
     return rewritten
+
+
+def _definition_of(function: FunctionType) -> ast.FunctionDef:
+    """Without its decorators, and with the line numbers of its file."""
+    try:
+        lines, first_line = inspect.getsourcelines(function)
+    except OSError:
+        raise Error(f"the source of {function.__name__} cannot be read. Define it in a file.") from None
+    # An indented definition is parsed under an `if`. To dedent it would fail at any comment or string in the margin.
+    opening = "if True:\n" if lines[0][0].isspace() else "\n"
+    module = ast.increment_lineno(ast.parse(opening + "".join(lines)), first_line - 2)
+    definition = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+    definition.decorator_list = []
+    return definition
+
+
+def _compiled(definition: ast.FunctionDef, free: Collection[str], original: CodeType) -> CodeType:
+    """It is compiled inside a function of its `free` variables, so that it can take the original's cells."""
+    module = ast.parse(f"def enclosing({', '.join(free)}): pass")
+    enclosing = module.body[0]
+    assert isinstance(enclosing, ast.FunctionDef)
+    # Under its own name, it would be a variable of `enclosing`, and hide what that name means to its body.
+    name, definition.name = definition.name, f"{_PREFIX}_kernel"
+    enclosing.body = [definition]
+    code = compile(module, original.co_filename, "exec", original.co_flags & __future__.annotations.compiler_flag)
+    for function in (enclosing, definition):
+        code = next(each for each in code.co_consts if isinstance(each, CodeType) and each.co_name == function.name)
+    return code.replace(co_name=name, co_qualname=original.co_qualname)
