@@ -126,6 +126,41 @@ def test_argmax_and_argmin_take_the_first_of_equals():
     assert not planned.problem.kernel.loop_axes
 
 
+def test_argmax_of_unsigned_integers():
+    @triton.jit
+    def kernel(x, y):
+        tl.store(y, tl.argmax(tl.load(x + tl.arange(0, 4)), 0))
+
+    x, y = np.array([1, 200, 7, 3], np.uint8), np.zeros(1, np.int32)
+    launch(kernel, (1,), x, y)
+    equal(y, [1])
+
+
+@triton.jit
+def the_later(earlier, later):
+    return later
+
+
+@triton.jit
+def larger_unless_tied(value, index, other_value, other_index):
+    chosen = tl.where(value > other_value, index, other_index)
+    return tl.where(value > other_value, value, other_value), tl.where(value == other_value, -1, chosen)
+
+
+def test_combines_that_compute_nothing_or_choose_a_constant():
+    @triton.jit
+    def kernel(x, last, largest):
+        row, at = tl.program_id(0), tl.arange(0, 4)
+        values = tl.load(x + row * 4 + at)
+        tl.store(last + row, tl.reduce(values, 0, the_later))
+        tl.store(largest + row, tl.reduce((values, at), 0, larger_unless_tied)[1])
+
+    x, last, largest = np.float32([[1, 5, 2, 3], [4, 0, 4, 1]]), np.zeros(2, np.float32), np.zeros(2, np.int32)
+    launch(kernel, (2,), x, last, largest)
+    equal(last, [3, 1])
+    equal(largest, [1, -1])
+
+
 def test_atomics():
     @triton.jit
     def kernel(x, bins, sums, counts, top, n):

@@ -189,6 +189,17 @@ def test_pointers_that_are_objects_or_entries_of_a_table():
     assert torch.equal(torch.cat([y, z[:32]]), torch.cat([a[:32], b[32:], b[:32]]) + c.flip(0)[:32].repeat(3))
 
 
+def test_a_table_may_point_only_at_tensors_that_are_arguments_too():
+    @triton.jit
+    def copied(sources, x, y):
+        i = tl.arange(0, 32)
+        tl.store(y + i, tl.load(tl.load(sources).to(x.dtype) + i))
+
+    x, y = torch.arange(32.0), torch.zeros(32)
+    launch(copied, (1,), torch.tensor([x.data_ptr()]), x, y)
+    assert torch.equal(y, x)
+
+
 @pytest.mark.parametrize("programs", [3, 8])
 def test_a_persistent_loop_with_a_second_counter_becomes_a_grid(programs):
     @triton.jit

@@ -53,7 +53,7 @@ def _drafted(
     draft = lift(tried)
     written = tile.tables_in(draft.body) & {op.access.data.tensor for op in tile.find(draft.body, tile.StoreOp)}
     if not written and len(tried.arrays) == len(arrays):
-        return draft, arrays
+        return draft, tried.arrays  # A table of addresses has been replaced in these.
     with_tables = dict(arrays)
     tensors = Tensors(with_tables, lambda each: _launch(_recovered(each, with_tables), with_tables, place), written)
     return lift(tensors), with_tables

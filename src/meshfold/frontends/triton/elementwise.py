@@ -60,7 +60,8 @@ _PREDICATES = {
     "arith.cmpi": dict(enumerate(("eq", "ne", *("lt", "le", "gt", "ge") * 2))),
     "arith.cmpf": {1: "eq", 2: "gt", 3: "ge", 4: "lt", 5: "le", 13: "ne"},
 }
-"""By MLIR's numbers. Those of `cmpi` from 6 on are unsigned."""
+"""By MLIR's numbers."""
+_FIRST_UNSIGNED_PREDICATE = 6
 
 
 def function_name(op: Operation) -> str:
@@ -102,10 +103,14 @@ def order_of(op: Operation) -> tuple[str, int] | None:
     return _ORDERS.get(_PREDICATES[name_of(op)].get(setting(op, "predicate"), ""))
 
 
+def compares_unsigned(op: Operation) -> bool:
+    return name_of(op) == "arith.cmpi" and setting(op, "predicate") >= _FIRST_UNSIGNED_PREDICATE
+
+
 def _compare(lifter: TtirLifter, op: Operation, *operands: Known) -> Known:
     if not (order := order_of(op)):
         raise lifter.refuse("this kind of comparison is not supported. Use <, <=, ==, !=, >= or >.")
-    if name_of(op) == "arith.cmpi" and setting(op, "predicate") >= 6:
+    if compares_unsigned(op):
         operands = tuple(in_unsigned_order(lifter, operand) for operand in operands)
     return lifter.apply(order[0], *operands[:: order[1]])
 

@@ -13,49 +13,68 @@ from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setti
 from meshfold.ir import tile
 from meshfold.ir.functions import COMBINES, FUNCTIONS, identity
 
+_ON_TRUTHS = {"or": "max", "and": "min", "max": "max", "min": "min"}
+_COMPARISONS = ("arith.cmpi", "arith.cmpf")
+_CHOICES = ("arith.select", "arith.andi", "arith.ori")
+
 
 def _plain_combine(lifter: TtirLifter, body: Block, value: Known) -> str:
     """The function that is all of a combine's body, if it is one that `tile.reduce` has."""
     if len(body.args) != 2:
         return ""
-    pair, source = Block(arg_types=[tile.tile_type((), lifter.dtype(body.args[0]))] * 2).args, lifter.source
+    source = lifter.source
+    pair = Block(arg_types=[tile.tile_type((), lifter.dtype(body.args[0]))] * 2).args
     with lifter.on_trial():
         (result,) = lifter.run(body, *(Data(each, (), ()) for each in pair))
-    lifter.source, op = source, result.value.owner if isinstance(result, Data) else None
-    function = op.function.data if isinstance(op, tile.MapOp) and set(op.arguments) == set(pair) else ""
+    lifter.source = source
+    op = result.value.owner if isinstance(result, Data) else None
+    if not isinstance(op, tile.MapOp) or set(op.arguments) != set(pair):
+        return ""
     if value.dtype is boolean:
-        function = {"or": "max", "and": "min"}.get(function, function * (function in ("max", "min")))
-    return function if function in COMBINES else ""
+        return _ON_TRUTHS.get(op.function.data, "")
+    return op.function.data if op.function.data in COMBINES else ""
 
 
 def _chosen_extreme(body: Block) -> tuple[str, str] | None:
-    """For a combine of (value, index) pairs that picks one: which value it prefers, and which index on a tie.
-
-    One that only compares like with like, and selects, is known by what it does in each order of its arguments.
-    """
-    *steps, end = body.ops
-    pairs = [set(body.args[0::2]), set(body.args[1::2])]
-    for step in steps:
-        is_comparison = (
-            name_of(step).startswith("arith.cmp") and set(step.operands) in pairs and elementwise.order_of(step)
-        )
-        if len(body.args) != 4 or not (is_comparison or name_of(step) in ("arith.select", "arith.andi", "arith.ori")):
-            return None
-
-    def picked(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, ...]:
-        values: dict[SSAValue, Array] = dict(zip(body.args, map(np.array, (*first, *second)), strict=True))
-        for step in steps:
-            order = elementwise.order_of(step) if name_of(step).startswith("arith.cmp") else None
-            function, way = order or (elementwise.FUNCTIONS[name_of(step)], 1)
-            values[step.results[0]] = FUNCTIONS[function].evaluate(*(values[each] for each in step.operands[::way]))
-        return tuple(int(values[each]) for each in end.operands)
-
-    cases = list(itertools.product(itertools.product((0, 1), (2, 3)), repeat=2))
-    for ways in itertools.product(("min", "max"), repeat=2):
-        signs = [1 if way == "max" else -1 for way in ways]
-        if all(picked(*case) == max(case, key=lambda p: (p[0] * signs[0], p[1] * signs[1])) for case in cases):
-            return ways[0], ways[1]
+    """For a combine of (value, index) pairs that picks one: which value it prefers, and which index on a tie."""
+    if not _only_chooses(body):
+        return None
+    # It sees only the order of the values and that of the indices, so two of each make every case.
+    pairs = list(itertools.product((0, 1), (2, 3)))
+    for by_value, by_index in itertools.product((min, max), repeat=2):
+        if all(
+            _picked(body, first, second) == (by_value if first[0] != second[0] else by_index)(first, second)
+            for first, second in itertools.product(pairs, repeat=2)
+        ):
+            return by_value.__name__, by_index.__name__
     return None
+
+
+def _only_chooses(body: Block) -> bool:
+    """Whether it takes two pairs and nothing else, compares like with like by the order of `max`, and selects."""
+    *steps, _ = body.ops
+    own = {*body.args, *(result for step in steps for result in step.results)}
+    if len(body.args) != 4 or not all(own.issuperset(op.operands) for op in body.ops):
+        return False
+    likes = set(body.args[0::2]), set(body.args[1::2])
+
+    def is_plain_comparison(op: Operation) -> bool:
+        if name_of(op) not in _COMPARISONS or set(op.operands) not in likes:
+            return False
+        return elementwise.order_of(op) is not None and not elementwise.compares_unsigned(op)
+
+    return all(name_of(step) in _CHOICES or is_plain_comparison(step) for step in steps)
+
+
+def _picked(body: Block, first: tuple[int, int], second: tuple[int, int]) -> tuple[int, ...]:
+    """What a combine that only chooses makes of two pairs."""
+    *steps, end = body.ops
+    values: dict[SSAValue, Array] = dict(zip(body.args, map(np.array, (*first, *second)), strict=True))
+    for step in steps:
+        order = elementwise.order_of(step) if name_of(step) in _COMPARISONS else None
+        function, direction = order or (elementwise.FUNCTIONS[name_of(step)], 1)
+        values[step.results[0]] = FUNCTIONS[function].evaluate(*(values[each] for each in step.operands[::direction]))
+    return tuple(int(values[each]) for each in end.operands)
 
 
 def _reduce(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
@@ -64,10 +83,14 @@ def _reduce(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
         return [reduced(lifter, combine, operands[0], axis)]
     if not (ways := _chosen_extreme(body)):
         return combined(lifter, lambda pairs: lifter.run(body, *pairs), operands, axis)
-    f, (values, indices) = lifter.apply, operands
-    extreme = reduced(lifter, ways[0], values, axis)
-    is_it = f("or", f("eq", values, lifter.moved(extreme, without(lanes(shape), axis), shape)), f("ne", values, values))
-    return [extreme, reduced(lifter, ways[1], f("select", is_it, indices, identity(ways[1], indices.dtype)), axis)]
+    f = lifter.apply
+    values, indices = operands
+    by_value, by_index = ways
+    extreme = reduced(lifter, by_value, values, axis)
+    in_each_lane = lifter.moved(extreme, without(lanes(shape), axis), shape)
+    is_extreme = f("or", f("eq", values, in_each_lane), f("ne", values, values))  # Any NaN is the extreme.
+    candidates = f("select", is_extreme, indices, identity(by_index, indices.dtype))
+    return [extreme, reduced(lifter, by_index, candidates, axis)]
 
 
 def _scan(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
