@@ -74,6 +74,48 @@ def test_a_carried_integer_must_hold_what_it_becomes():
         mf.compile(sums, x, "i32", **SMALL)
 
 
+def each_element(function, dtype, *arrays):
+    """`function(m, *tensors)` at each position `m` of the first array."""
+
+    @mf.kernel
+    def mapped(x, other=None):
+        y = mf.empty(x.shape, dtype)
+        for m in mf.grid(m=x.shape[0]):
+            y[m] = function(m, x) if other is None else function(m, x, other)
+        return y
+
+    return mf.compile(mapped, *arrays, tune=False, **SMALL)(*arrays)
+
+
+def test_integers_near_the_least_are_divided_as_python_does():
+    x = np.int32([-(2**31), -(2**31) + 5, -1000, -1, 0, 2**31 - 1])
+    np.testing.assert_array_equal(each_element(lambda m, x: x[m] // 1000, "i32", x), x // 1000)
+
+
+def test_an_index_wraps_as_an_unsigned_byte_does():
+    ids, table = np.int32([3, 200, 257, -1]), normal((256,), "f32")
+    found = each_element(lambda m, ids, table: table[ids[m].to("u8")], "f32", ids, table)
+    np.testing.assert_array_equal(found, table[ids.astype(np.uint8)])
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        lambda m, flags, x: x.load(m, fill=0.0, where=flags[m].to("bool") & (m < 3)),
+        lambda m, flags, x: x.load(m, fill=0.0, where=mf.where(flags[m], True, False) & (m < 3)),
+    ],
+    ids=["converted", "selected"],
+)
+def test_any_integer_but_zero_is_true(chosen):
+    flags = np.int32([2, 0, 1, 1])
+    np.testing.assert_array_equal(each_element(chosen, "f32", flags, np.ones(4, np.float32)), [1, 0, 1, 0])
+
+
+def test_a_product_of_whole_tensors_is_refused():
+    with pytest.raises(mf.Error, match="x is a whole tensor"):
+        each_element(lambda m, x: mf.dot(x, x, m), "f32", X[0])
+
+
 def test_other_shapes_are_refused():
     with pytest.raises(mf.Error, match="x is 40x69:f32, but this was compiled for 40x70:f32"):
         mf.compile(ranges, X, **SMALL)(X[:, 1:])

@@ -119,3 +119,29 @@ def test_a_part_of_a_buffer_is_copied_and_ties_round_to_even():
 
     x = np.arange(-64, 64, dtype=np.float32).reshape(8, 16) / 2
     np.testing.assert_array_equal(results(placed, x), np.pad(np.rint(x), ((4, 4), (16, 0))))
+
+
+@TARGETS
+def test_division_by_a_number_near_the_end_of_its_type(where):
+    prime = 2**31 - 1
+
+    @T.prim_func
+    def divided(x: T.Tensor((4,), "int32"), quotients: T.Tensor((4,), "int32"), remainders: T.Tensor((4,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                quotients[i] = x[i] // prime
+                remainders[i] = x[i] % prime
+
+    x = np.int32([5, -5, 2**30, -(2**31)])
+    np.testing.assert_array_equal(results(divided, x, where=where), np.divmod(x, prime))
+
+
+def test_arithmetic_on_unsigned_bytes_gives_an_index():
+    @T.prim_func
+    def decoded(codes: T.Tensor((4,), "uint8"), table: T.Tensor((256,), "float32"), y: T.Tensor((4,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                y[i] = table[T.cast(codes[i] ^ T.uint8(1), "int32")]
+
+    codes, table = np.uint8([5, 200, 128, 0]), normal((256,), "f32")
+    np.testing.assert_array_equal(results(decoded, codes, table), table[codes ^ 1])

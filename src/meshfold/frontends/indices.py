@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import cache
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from meshfold.dtypes import DType, boolean, i64
@@ -15,6 +16,18 @@ from meshfold.ir.lengths import Size
 from meshfold.ir.ranges import Extents, bounds, is_bounded, simplify
 
 Emit = Callable[[tile.ValueOp], object]
+
+TESTS = ("neg", "zero", "and", "or")
+"""The operations of an expression that are worth 0 or 1."""
+
+
+def is_condition(value: Expr) -> bool:
+    return value.call.op in TESTS if value.call else value in (TRUE, FALSE)
+
+
+def truth_of(value: Expr) -> Expr:
+    """1 where it is not 0. Conditions are joined bit by bit, so no other number may stand for one."""
+    return value if is_condition(value) else ~value.equals(0)
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
@@ -29,8 +42,11 @@ def _remainder(a: Expr, b: Expr) -> Expr:
 
 
 def _differs(a: Expr, b: Expr) -> Expr:
-    is_condition = a.call and a.call.op in ("neg", "zero", "and", "or")
-    return a if is_condition and b == FALSE else ~a.equals(b)
+    return truth_of(a) if b == FALSE else ~a.equals(b)
+
+
+def _choice(condition: Expr, a: Expr, b: Expr) -> Expr:
+    return truth_of(condition) if (a, b) == (TRUE, FALSE) else select(condition, a, b)
 
 
 _ON_INTEGERS: dict[str, Callable[..., Expr]] = {
@@ -48,7 +64,7 @@ _ON_INTEGERS: dict[str, Callable[..., Expr]] = {
     "le": operator.le,
     "eq": Expr.equals,
     "ne": _differs,
-    "select": lambda condition, a, b: condition if (a, b) == (TRUE, FALSE) else select(condition, a, b),
+    "select": _choice,
 }
 _ON_CONDITIONS: dict[str, Callable[..., Expr]] = {
     "and": operator.and_,
@@ -62,10 +78,13 @@ def on_indices(function: str, operands: list[Expr], dtype: DType, extents: Exten
     """One of `tile.map`'s functions as an expression, which does not wrap round. None if it is not one."""
     if dtype.is_float:
         return None
-    if function in _ON_CONDITIONS:
+    found: Expr | None = None
+    if function == "copy" and dtype is boolean:
+        found = truth_of(*operands)
+    elif function in _ON_CONDITIONS:
         found = _ON_CONDITIONS[function](*operands) if dtype is boolean else _bitwise(function, operands, extents)
-    else:
-        found = _ON_INTEGERS[function](*operands) if function in _ON_INTEGERS else None
+    elif function in _ON_INTEGERS:
+        found = _ON_INTEGERS[function](*operands)
     return None if found is None else simplify(found, extents)
 
 
@@ -88,14 +107,22 @@ def _bitwise(function: str, operands: list[Expr], extents: Extents) -> Expr | No
 
 def overflows(value: Expr, dtype: DType, extents: Extents) -> bool:
     """What is looked up is taken not to."""
-    low, high = bounds(value, extents)
     is_known = is_bounded(value, extents) or (not value.lookups and value.variables <= extents.keys())
-    return dtype is not boolean and is_known and max(high, -low - 1) >= 2 ** (dtype.bits - 1)
+    return dtype is not boolean and is_known and not _is_in_range(value, dtype, extents)
+
+
+def _is_in_range(value: Expr, dtype: DType, extents: Extents) -> bool:
+    low, high = bounds(value, extents)
+    limits = np.iinfo(dtype.numpy)
+    return limits.min <= low and high <= limits.max
 
 
 def _wrapped(value: Expr, dtype: DType) -> Expr:
-    half = 2 ** (dtype.bits - 1)
-    return value if dtype is i64 else (value + half) % (2 * half) - half
+    """As the type wraps round. Expressions are themselves evaluated in 64 bits."""
+    if dtype in (boolean, i64):
+        return value
+    least = np.iinfo(dtype.numpy).min
+    return (value - least) % (1 << dtype.bits) + least
 
 
 def as_index(
@@ -160,17 +187,18 @@ def as_index(
 
 
 def _fits(value: Expr, dtype: DType, extents: Extents, magnitudes: Mapping[str, int] | None) -> bool:
-    if magnitudes is None:
+    """Whether it stays within its type for any entries of those magnitudes."""
+    if magnitudes is None or dtype is boolean:
         return False
     ranges: dict[str, int] = {}
 
     def any_entry(table: str, _: Expr) -> Expr:
-        ranges[name := f"entry.{len(ranges)}"] = 2 * magnitudes[table] + 1
+        name = f"entry.{len(ranges)}"
+        ranges[name] = 2 * magnitudes[table] + 1
         return var(name) - magnitudes[table]
 
     anywhere = value.with_lookups(any_entry)
-    low, high = bounds(anywhere, {**extents, **ranges})
-    return bool(max(high, -low) < 2 ** (dtype.bits - 1))
+    return _is_in_range(anywhere, dtype, {**extents, **ranges})
 
 
 def _looked_up(access: Access, shape: tuple[Size, ...]) -> Expr:

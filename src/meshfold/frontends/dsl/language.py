@@ -6,6 +6,7 @@ from typing import Any
 from meshfold.dtypes import as_dtype, f32
 from meshfold.frontends.dsl.trace import current, refuse
 from meshfold.frontends.dsl.values import Index, Operand, TensorRef, Tile, apply, as_tile, axis_name, contract, varying
+from meshfold.frontends.indices import truth_of
 from meshfold.ir import tile
 from meshfold.ir.expr import var
 from meshfold.ir.functions import FUNCTIONS
@@ -44,15 +45,17 @@ def zeros(axes: Index | Sequence[Index], dtype: object = "f32") -> Tile:
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Tile:
     """Chooses lane by lane. A condition on indices costs nothing in blocks where it holds throughout."""
-    if isinstance(condition, Index) and isinstance(if_false, float) and (kept := as_tile(if_true)).dtype is f32:
-        op = current().emit(tile.MaskOp(kept.value, condition.expr, if_false))
-        return Tile(op.result, tuple(dict.fromkeys([*kept.axes, *sorted(condition.expr.variables)])))
+    if isinstance(condition, Index) and isinstance(if_false, float):
+        kept = as_tile(if_true)
+        if kept.dtype is f32:
+            op = current().emit(tile.MaskOp(kept.value, truth_of(condition.expr), if_false))
+            return Tile(op.result, tuple(dict.fromkeys([*kept.axes, *sorted(condition.expr.variables)])))
     return apply("select", condition, if_true, if_false)
 
 
 def dot(left: Tile, right: Tile, *axes: Index) -> Tile:
     """The sum of `left * right` over the axes, on the matrix unit."""
-    return contract(left, right, [axis_name(each) for each in axes])
+    return contract(as_tile(left), as_tile(right), [axis_name(each) for each in axes])
 
 
 def maximum(a: Operand, b: Operand) -> Tile:

@@ -15,7 +15,7 @@ from meshfold import dtypes
 from meshfold.dtypes import DType, Tensor
 from meshfold.errors import Error
 from meshfold.frontends.dsl.trace import current, refuse
-from meshfold.frontends.indices import as_index
+from meshfold.frontends.indices import as_index, is_condition
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, expr, var
@@ -77,13 +77,8 @@ class Index:
         raise refuse("an index differs from lane to lane, so `if` cannot test it. Use mf.where.")
 
 
-def _is_condition(value: Expr) -> bool:
-    call = value.call
-    return call.op in ("neg", "zero", "and", "or") if call else value.is_const and value.const in (0, 1)
-
-
 def _condition(value: Expr) -> Expr:
-    if not _is_condition(value):
+    if not is_condition(value):
         raise refuse(f"&, | and ~ combine comparisons, and {value} is not one.")
     return value
 
@@ -143,7 +138,10 @@ class Tile:
         """Of integers, by a positive number."""
         if self.dtype.is_float or not isinstance(divisor, int | Length) or divisor < 1:
             raise refuse(f"`//` and `%` divide integers by a positive number, not {self.dtype} values by {divisor}.")
-        return apply("quotient", self - apply("select", self < 0, divisor - 1, 0), divisor)
+        # `quotient` rounds toward zero. For a negative x, x // d is that of x + 1, less 1, and neither overflows.
+        is_negative = self < 0
+        quotient: Tile = apply("quotient", self + is_negative, divisor) - is_negative
+        return quotient
 
     def __mod__(self, divisor: int) -> Tile:
         remainder: Tile = self - self // divisor * divisor
@@ -253,7 +251,7 @@ def as_tile(operand: object) -> Tile:
         case Tile():
             return operand
         case Index(expr=index) | Length(expr=index):
-            op = tile.IndexOp(index, dtypes.boolean if _is_condition(index) else dtypes.i32)
+            op = tile.IndexOp(index, dtypes.boolean if is_condition(index) else dtypes.i32)
         case bool() | np.bool_():
             op = tile.ConstantOp(int(operand), dtypes.boolean)
         case int() | np.integer():

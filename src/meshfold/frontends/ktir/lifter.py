@@ -82,9 +82,7 @@ class Trace:
         return Asking(drafting or self.drafting(), site, counters=counters)
 
     def drafting(self) -> Drafting:
-        draft = self.draft
-        own = replace(draft, body=Block(), extents=dict(draft.extents), hints=dict(draft.hints), grid=list(draft.grid))
-        return Drafting(own, {name: memory.dtype for name, memory in self.memories.items()})
+        return Drafting(self.draft.with_body(Block()), {name: memory.dtype for name, memory in self.memories.items()})
 
 
 @dataclass

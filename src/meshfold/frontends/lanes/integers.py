@@ -91,5 +91,8 @@ def floor_divided(lifter: Lifter, a: Known, b: Known) -> tuple[Known, Known]:
     if isinstance(a, Symbolic) and isinstance(b, Symbolic):
         quotient, rest = (lifter.simple(each, shape) for each in (a.expr // b.expr, a.expr % b.expr))
         return Symbolic(quotient, shape, a.dtype), Symbolic(rest, shape, a.dtype)
-    remainder = f("remainder", f("add", f("remainder", a, b), b), b)
-    return f("quotient", f("sub", a, remainder), b), remainder
+    # The sum and the difference below may not fit the operands' own type.
+    dividend, divisor = (f("copy", each, dtype=i64) for each in (a, b))
+    remainder = f("remainder", f("add", f("remainder", dividend, divisor), divisor), divisor)
+    whole = f("quotient", f("sub", dividend, remainder), divisor)
+    return f("copy", whole, dtype=a.dtype), f("copy", remainder, dtype=a.dtype)
