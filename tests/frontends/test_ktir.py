@@ -85,6 +85,15 @@ def test_blocks_and_the_grid_are_freed(saved):
     assert [rows.extents[axis] for axis in rows.grid] == [99]
 
 
+def test_a_launch_that_keeps_its_blocks_leaves_those_of_the_next_free(saved):
+    text = Text("x y", grid=(3,)).view("x", (24,)).view("y", (3,))
+    text.add("%id = ktdp.get_compute_tile_id : index\nscf.for %i = %c0 to %c2 step %c1 {")
+    text.load("t", "x", "%id * 8", (8,)).add("%u = arith.addf %t, %t : T<8>").store("u", "x", "%id * 8", (8,)).add("}")
+    in_order, free = kernels_of(saved(text.load("v", "x", "%id * 8", (1,)).store("v", "y", "%id", (1,))))
+    assert in_order.signature.data.ordered
+    assert [(axis.extent, axis.block) for axis in free.axes.values()] == [(3, 0)]
+
+
 def test_work_is_fused_until_it_needs_memory(saved):
     (fused,) = kernels_of(saved(KERNELS["a_stored_tile_is_loaded_again"]()[0]))
     assert [op.name for op in fused.accesses] == ["tile.load", "tile.store", "tile.store"]
@@ -215,6 +224,13 @@ def test_refusals(old, new, message, saved):
 def test_wrong_arguments(given, message):
     with pytest.raises(mf.Error, match=re.escape(message)):
         kernels_of(SOFTMAX, **given)
+
+
+def test_an_argument_that_moves_only_some_tiles_of_a_tensor_is_asked_for(saved):
+    text = Text("x y first").view("x", (16,)).view("y", (8,))
+    text.load("a", "x", "0", (8,)).load("b", "x", "%first", (8,)).add("%sum = arith.addf %a, %b : T<8>")
+    with pytest.raises(mf.Error, match="needs the value of the argument first"):
+        kernels_of(saved(text.store("sum", "y", "0", (8,))))
 
 
 def test_a_loop_counts_in_the_type_of_its_bounds(tmp_path):

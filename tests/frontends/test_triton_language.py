@@ -161,6 +161,19 @@ def test_combines_that_compute_nothing_or_choose_a_constant():
     equal(largest, [1, -1])
 
 
+def test_a_running_maximum_of_integers():
+    @triton.jit
+    def kernel(x, y):
+        top = -100
+        for start in range(0, 32, 8):
+            top = tl.maximum(top, tl.max(tl.load(x + tl.program_id(0) * 32 + start + tl.arange(0, 8))))
+        tl.store(y + tl.program_id(0), top)
+
+    x, y = whole(3, 32, dtype=np.int32, low=-99, high=99), np.zeros(3, np.int32)
+    launch(kernel, (3,), x, y)
+    equal(y, x.max(1))
+
+
 def test_atomics():
     @triton.jit
     def kernel(x, bins, sums, counts, top, n):

@@ -145,3 +145,17 @@ def test_arithmetic_on_unsigned_bytes_gives_an_index():
 
     codes, table = np.uint8([5, 200, 128, 0]), normal((256,), "f32")
     np.testing.assert_array_equal(results(decoded, codes, table), table[codes ^ 1])
+
+
+@pytest.mark.parametrize(("count", "scale"), [(np.int64(2), 3.0), (2, 3)])
+def test_a_scalar_is_of_its_parameters_type(count, scale):
+    @T.prim_func
+    def scaled(x: T.Tensor((4, 8), "float32"), y: T.Tensor((4, 8), "float32"), rows: T.int32, factor: T.float32):
+        with T.Kernel(rows) as row:
+            for i in T.Parallel(8):
+                y[row, i] = x[row, i] * factor
+
+    x, y = normal((4, 8), "f32"), np.zeros((4, 8), np.float32)
+    with mf.on(**TWO_BY_TWO):
+        tilelang.compile(scaled)(x, y, count, scale)
+    np.testing.assert_array_equal(y, x * np.float32([[3], [3], [0], [0]]))

@@ -10,10 +10,10 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.frontends.draft import Draft
+from meshfold.frontends.writer import Writer
 from meshfold.ir import tile
-from meshfold.ir.attributes import like
 from meshfold.ir.functions import identity
-from meshfold.ir.simplify import constant_of, remove_dead
+from meshfold.ir.simplify import arguments, constant_of, remove_dead
 from meshfold.ir.tile import axes_of, dtype_of
 
 
@@ -24,48 +24,51 @@ class _Update(NamedTuple):
 
 
 def reduce_within_loops(draft: Draft) -> None:
-    for loop in list(tile.find(draft.body, tile.ForOp)):
+    for loop in draft.loops():
         for position, final in enumerate(loop.final):
             reduction = final.get_user_of_unique_use()
-            if isinstance(reduction, tile.ReduceOp) and (update := _update(loop, position, reduction)):
+            if not isinstance(reduction, tile.ReduceOp):
+                continue
+            if update := _update(loop, position, reduction):
                 _reduce_each_step(loop, position, reduction, update)
     remove_dead(draft.body)
-    draft.rewrite(lambda value: value)
+    draft.infer_axes()
 
 
 def _update(loop: tile.ForOp, position: int, reduction: tile.ReduceOp) -> _Update | None:
+    """How a carried value takes in terms, if it does so as the reduction does, and nothing else in the loop sees it."""
     carried, following = loop.block.args[position], tile.yielded(loop.block)[position]
-    combine, dtype, condition = reduction.combine.data, dtype_of(carried), None
-    is_alike = reduction.parent is loop.parent and dtype is dtype_of(reduction.result)
-    if not is_alike or constant_of(loop.initial[position]) != identity(combine, dtype) or not following.has_one_use():
+    combine, dtype = reduction.combine.data, dtype_of(carried)
+    if reduction.parent is not loop.parent or dtype is not dtype_of(reduction.result):
         return None
-    step = following.owner
-    if isinstance(step, tile.MapOp) and step.function.data == "select" and step.arguments[2] is carried:
-        condition, following, _ = step.arguments
-        step = following.owner
-    if not isinstance(step, tile.MapOp) or step.function.data != combine or not following.has_one_use():
+    if constant_of(loop.initial[position]) != identity(combine, dtype) or not following.has_one_use():
         return None
-    terms = [each for each in step.arguments if each is not carried]
-    is_unseen = len(terms) == 1 and carried.uses.get_length() == 1 + (condition is not None)
-    return _Update(terms[0], condition) if is_unseen and set(reduction.over.data) <= axes_of(terms[0]) else None
+
+    condition, own_uses = None, 1
+    choice = arguments(following, "select")
+    if choice and choice[2] is carried:
+        condition, following, _ = choice
+        own_uses = 2
+    terms = [each for each in arguments(following, combine) if each is not carried]
+    if len(terms) != 1 or not following.has_one_use() or carried.uses.get_length() != own_uses:
+        return None
+    return _Update(terms[0], condition) if axes_of(terms[0]).issuperset(reduction.over.data) else None
 
 
 def _reduce_each_step(loop: tile.ForOp, position: int, reduction: tile.ReduceOp, update: _Update) -> None:
-    combine, dtype, end = reduction.combine.data, dtype_of(reduction.result), loop.block.last_op
+    combine, dtype = reduction.combine.data, dtype_of(reduction.result)
+    nothing = identity(combine, dtype)
+    start = Writer(InsertPoint.before(loop), reduction, dtype).emit(tile.ConstantOp(nothing, dtype))
+
+    end = loop.block.last_op
     assert end
-    nothing = like(reduction, tile.ConstantOp(identity(combine, dtype), dtype))
-    Rewriter.insert_op(nothing, InsertPoint.before(loop))
-
-    def emit(op: tile.ValueOp) -> SSAValue:
-        Rewriter.insert_op(like(reduction, op), InsertPoint.before(end))
-        return op.result
-
-    term = update.term
-    if update.condition and isinstance(test := update.condition.owner, tile.IndexOp):
-        term = emit(tile.MaskOp(term, test.index.data, nothing.value.data))
-    elif update.condition:
-        term = emit(tile.MapOp("select", [update.condition, term, nothing.result], dtype))
-    part = emit(tile.ReduceOp(combine, term, reduction.over.data, dtype))
-    end.operands[position] = emit(tile.MapOp(combine, [loop.block.args[position], part], dtype))
-    loop.operands[position] = nothing.result
+    writer = Writer(InsertPoint.before(end), reduction, dtype)
+    term, condition = update
+    if condition and isinstance(condition.owner, tile.IndexOp):
+        term = writer.emit(tile.MaskOp(term, condition.owner.index.data, nothing))
+    elif condition:
+        term = writer.apply("select", condition, term, start)
+    part = writer.emit(tile.ReduceOp(combine, term, reduction.over.data, dtype))
+    end.operands[position] = writer.apply(combine, loop.block.args[position], part)
+    loop.operands[position] = start
     Rewriter.replace_op(reduction, [], [loop.final[position]])

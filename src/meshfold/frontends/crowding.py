@@ -8,30 +8,29 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from meshfold.frontends.draft import Draft
+from meshfold.frontends.draft import TILE_EDGE, Draft
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, layout_of
 from meshfold.ir.attributes import AccessAttr
 from meshfold.ir.layout import Layout
 
-_TILE_EDGE = 32
 _ROOM = 1 << 20
 """Bytes. Scratchpads of tiled cores have little more."""
 Layouts = Mapping[tile.LoadOp | tile.StoreOp, Layout]
 
 
 def relieve_crowding(draft: Draft) -> None:
-    sites = (op for op in draft.body.walk() if isinstance(op, tile.LoadOp | tile.StoreOp))
-    layouts: Layouts = {op: op.access.data.layout for op in sites}
+    layouts: Layouts = {op: op.access.data.layout for op in draft.accesses()}
     whole = set(draft.lanes())
 
     def need(layouts: Layouts) -> float:
         return _least_bytes(draft, whole, layouts)
 
-    while need(layouts) > _ROOM and need(best := min(_changes(layouts), key=need)) < need(layouts):
+    while need(layouts) > _ROOM:
+        best = min(_changes(layouts), key=need, default=layouts)
+        if need(best) >= need(layouts):
+            return  # Other planes move slowly, which is only worth it to fit.
         layouts = best
-    if need(layouts) > _ROOM:  # Other planes move slowly, which is only worth it to fit.
-        return
     for op, layout in layouts.items():
         if layout != op.access.data.layout:
             op.access = AccessAttr(replace(op.access.data, plane=layout[-2:]))
@@ -39,7 +38,6 @@ def relieve_crowding(draft: Draft) -> None:
 
 def _changes(layouts: Layouts) -> Iterator[Layouts]:
     """One axis leaves every plane, or all the accesses of one layout bring an axis into theirs."""
-    yield layouts
     for axis in _spanning(layouts):
         yield {
             op: _with_plane(layout, [UNIT if each == axis else each for each in layout[-2:]])
@@ -62,11 +60,12 @@ def _spanning(layouts: Layouts) -> list[str]:
 
 
 def _least_bytes(draft: Draft, whole: set[str], layouts: Layouts) -> float:
-    lanes = {axis: min(draft.extents[axis], _TILE_EDGE) for axis in _spanning(layouts)}
+    lanes = {axis: min(draft.extents[axis], TILE_EDGE) for axis in _spanning(layouts)}
     lanes |= {axis: draft.extents[axis] for axis in whole} | draft.fixed
     total = 0.0
     for op, (*stack, rows, columns) in layouts.items():
-        across = math.prod(-(-lanes.get(axis, 1) // _TILE_EDGE) for axis in (rows, columns))
+        tiles_in_plane = math.prod(-(-lanes.get(axis, 1) // TILE_EDGE) for axis in (rows, columns))
+        planes = math.prod(lanes.get(axis, 1) for axis in stack)
         dtype = tile.dtype_of(op.result if isinstance(op, tile.LoadOp) else op.value)
-        total += across * math.prod(lanes.get(axis, 1) for axis in stack) * dtype.nbytes(_TILE_EDGE**2)
+        total += planes * tiles_in_plane * dtype.nbytes(TILE_EDGE**2)
     return total

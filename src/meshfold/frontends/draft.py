@@ -16,6 +16,11 @@ from meshfold.ir.attributes import AccessAttr, ExprAttr, NamesAttr
 from meshfold.ir.expr import Expr, var
 from meshfold.ir.simplify import retype, widen_types
 
+MAX_PROGRAMS = 1 << 24
+"""In the grid of a source. Its ids may be evaluated all at once."""
+TILE_EDGE = 32
+"""A draft is made before its machine is known, so its accesses are shaped for the usual tile."""
+
 
 def change_expressions(op: Operation, change: Callable[[Expr], Expr]) -> None:
     for key, held in op.properties.items():
@@ -28,6 +33,25 @@ def change_expressions(op: Operation, change: Callable[[Expr], Expr]) -> None:
             op.properties[key] = AccessAttr(replace(access, index=index, valid=change(access.valid), repeats=repeats))
 
 
+def rename_visited_axes(op: Operation, values: Mapping[str, Expr]) -> None:
+    """Those that it sums or loops over. Each of them that is among `values` must become a single axis."""
+    if isinstance(op, tile.DotOp | tile.ReduceOp):
+        op.over = NamesAttr(tuple(sorted(str(values.get(axis, axis)) for axis in op.over.data)))
+    elif isinstance(op, tile.ForOp):
+        op.axis = StringAttr(str(values.get(op.axis.data, op.axis.data)))
+
+
+def substitute_in_type(value: SSAValue, values: Mapping[str, Expr]) -> None:
+    axes = frozenset().union(*(values.get(axis, var(axis)).variables for axis in tile.axes_of(value)))
+    retype(value, axes, tile.dtype_of(value))
+
+
+def values_defined_by(op: Operation) -> list[SSAValue]:
+    """Its results, and the arguments of its regions."""
+    blocks = [block for region in op.regions for block in region.blocks]
+    return [*op.results, *(argument for block in blocks for argument in block.args)]
+
+
 @dataclass
 class Draft:
     title: str
@@ -38,6 +62,7 @@ class Draft:
     """What the source calls each axis."""
     grid: list[str] = field(default_factory=list)
     fixed: dict[str, int] = field(default_factory=dict)
+    """The block size that the result depends on, as `Axis.block` has it."""
     scalars: dict[Expr, str] = field(default_factory=dict)
     """The scalar integers that the source computes, with their names."""
     origins: dict[SSAValue, Expr] = field(default_factory=dict)
@@ -56,14 +81,22 @@ class Draft:
     """Whether the steps of a loop have become programs, which loses their order."""
 
     def copy(self) -> "Draft":
-        holder = Region(self.body)
+        holder = Region(self.body)  # xDSL clones a block only as part of a region.
         body = holder.clone().detach_block(0)
         holder.detach_block(0)
         return self.with_body(body)
 
     def with_body(self, body: Block) -> "Draft":
-        extents, hints, fixed, grid = dict(self.extents), dict(self.hints), dict(self.fixed), list(self.grid)
-        return replace(self, body=body, extents=extents, hints=hints, fixed=fixed, grid=grid, origins={})
+        """A draft with the same axes, which it may change without changing these."""
+        return replace(
+            self,
+            body=body,
+            extents=dict(self.extents),
+            hints=dict(self.hints),
+            fixed=dict(self.fixed),
+            grid=list(self.grid),
+            origins={},
+        )
 
     def new_axis(self, hint: str, extent: int) -> str:
         name = f"axis{len(self.hints)}"
@@ -71,11 +104,13 @@ class Draft:
         return name
 
     def unite(self, axes: Sequence[str]) -> str:
+        """Makes one axis of these, and gives its name."""
         roots = sorted({str(self.resolved(var(axis))) for axis in axes})
         self.same |= {root: var(roots[0]) for root in roots[1:]}
         return roots[0] if roots else ""
 
     def resolved(self, value: Expr) -> Expr:
+        """Without the axes that have turned out to be others."""
         while not value.variables.isdisjoint(self.same):
             value = value.substitute(self.same)
         return value
@@ -85,8 +120,10 @@ class Draft:
 
     def extend_grid(self, axis: str, hint: str, extent: int) -> Expr:
         """Replaces a grid axis by a longer one, round which it wraps."""
-        longer = self.grid[self.grid.index(axis)] = self.new_axis(hint, extent)
-        self.same[axis], self.is_regridded = var(longer) % self.extents[axis], True
+        longer = self.new_axis(hint, extent)
+        self.grid[self.grid.index(axis)] = longer
+        self.same[axis] = var(longer) % self.extents[axis]
+        self.is_regridded = True
         return var(longer)
 
     @contextmanager
@@ -96,54 +133,65 @@ class Draft:
         yield
         self.same, self.distinct, self.scalars = kept
 
+    def loops(self) -> list[tile.ForOp]:
+        return list(tile.find(self.body, tile.ForOp))
+
+    def stores(self) -> list[tile.StoreOp]:
+        return list(tile.find(self.body, tile.StoreOp))
+
+    def stored_tensors(self) -> set[str]:
+        return {store.access.data.tensor for store in self.stores()}
+
+    def accesses(self, tensor: str | None = None) -> list[tile.LoadOp | tile.StoreOp]:
+        """The loads and stores of one tensor, or of all."""
+        ops = (op for op in tile.walk(self.body) if isinstance(op, tile.LoadOp | tile.StoreOp))
+        return [op for op in ops if tensor in (None, op.access.data.tensor)]
+
     def expressions(self) -> list[Expr]:
-        found: list[Expr] = []
-        for op in self.body.walk():
-            for held in op.properties.values():
-                if isinstance(held, ExprAttr):
-                    found.append(held.data)
-                elif isinstance(held, AccessAttr):
-                    found += [*held.data.index, held.data.valid, *map(var, held.data.repeats)]
-        return found
+        repeated = (var(axis) for op in self.accesses() for axis in op.access.data.repeats)
+        return [*tile.expressions_in(self.body), *repeated]
 
     def rewrite(self, change: Callable[[Expr], Expr]) -> None:
-        """Changes every expression, and works out the values' axes afresh."""
-        for op in self.body.walk():
+        """Changes every expression."""
+        for op in tile.walk(self.body):
             change_expressions(op, change)
-            for value in (
-                *op.results,
-                *(arg for region in op.regions for block in region.blocks for arg in block.args),
-            ):
-                if not isinstance(op, tile.ConstantOp) and tile.axes_of(value):
-                    retype(value, frozenset(), tile.dtype_of(value))
+        self.infer_axes()
+
+    def infer_axes(self) -> None:
+        """Works out each value's axes afresh, which may be fewer than it had. Only a constant's are its own."""
+        for op in tile.walk(self.body):
+            if isinstance(op, tile.ConstantOp):
+                continue
+            for value in filter(tile.axes_of, values_defined_by(op)):
+                retype(value, frozenset(), tile.dtype_of(value))
         widen_types(self.body)
 
     def substitute(self, values: Mapping[str, Expr]) -> None:
         """Replaces axes. One that is summed over or looped over must become a single axis."""
-        for op in self.body.walk():
-            if isinstance(op, tile.DotOp | tile.ReduceOp):
-                op.over = NamesAttr(tuple(sorted(str(values.get(axis, axis)) for axis in op.over.data)))
-            elif isinstance(op, tile.ForOp):
-                op.axis = StringAttr(str(values.get(op.axis.data, op.axis.data)))
-            elif isinstance(op, tile.ConstantOp):
-                axes = frozenset().union(*(values.get(axis, var(axis)).variables for axis in tile.axes_of(op.result)))
-                retype(op.result, axes, tile.dtype_of(op.result))
+        for op in tile.walk(self.body):
+            rename_visited_axes(op, values)
+            if isinstance(op, tile.ConstantOp):
+                substitute_in_type(op.result, values)
         self.rewrite(lambda value: value.substitute(values))
 
+    def iterated_axes(self) -> set[str]:
+        """Those of the grid and of loops."""
+        return {*self.grid, *(loop.axis.data for loop in self.loops())}
+
     def used_axes(self) -> list[str]:
-        used = set().union(
-            *(tile.axes_of(*op.results) for op in self.body.walk()), *(e.variables for e in self.expressions())
-        )
-        used |= {*self.grid, *(op.axis.data for op in self.body.walk() if isinstance(op, tile.ForOp))}
+        used = self.iterated_axes()
+        used.update(*(tile.axes_of(*op.results) for op in tile.walk(self.body)))
+        used.update(*(value.variables for value in self.expressions()))
         return [axis for axis in self.extents if axis in used]
 
     def lanes(self) -> list[str]:
         """The axes that are taken whole."""
-        iterated = {*self.grid, *(loop.axis.data for loop in tile.find(self.body, tile.ForOp))}
+        iterated = self.iterated_axes()
         return [axis for axis in self.used_axes() if axis not in iterated]
 
     def reductions(self, axis: str) -> list[tile.DotOp | tile.ReduceOp]:
-        return [op for op in self.body.walk() if isinstance(op, tile.DotOp | tile.ReduceOp) and axis in op.over.data]
+        ops = (op for op in tile.walk(self.body) if isinstance(op, tile.DotOp | tile.ReduceOp))
+        return [op for op in ops if axis in op.over.data]
 
     def name_axes(self) -> None:
         """Gives the axes names that a reader of the source would expect: `pid_m` becomes `m`."""

@@ -1,12 +1,14 @@
-"""Gives a draft's flat tensors their dimensions: the view of each in which its blocks move best."""
+"""Gives a draft's flat tensors their dimensions: the view of each in which its blocks move best.
+
+x[m * 64 + n]      =>      x[m, n]
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from operator import itemgetter
 from typing import NamedTuple
 
-from meshfold.frontends.draft import Draft
+from meshfold.frontends.draft import TILE_EDGE, Draft
 from meshfold.frontends.strided import Strided, delinearised, divided
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
@@ -16,36 +18,40 @@ from meshfold.ir.tile import Parameter
 from meshfold.ir.verify import check_bounds
 
 _ROW_WIDTHS = (1024, 512, 256, 128, 64, 32)
-
-
-def accesses_of(draft: Draft, tensor: str) -> list[tile.LoadOp | tile.StoreOp]:
-    return [
-        op for op in draft.body.walk() if isinstance(op, tile.LoadOp | tile.StoreOp) and op.access.data.tensor == tensor
-    ]
+"""For a vector that is made a matrix: whole tiles, the longest rows first."""
+_TIE_BREAK = 1 / 1000
+"""Less than the thinness of a whole tile's rows differs from that of one row fewer, which is 1/31 - 1/32."""
 
 
 def split_flat_axes(draft: Draft, arrays: dict[str, Strided]) -> None:
     """A parallel axis that runs through whole tensors becomes rows and columns, and vectors become matrices."""
     for axis in [axis for axis in draft.grid if axis not in draft.fixed]:
-        extent, offsets = (
-            draft.extents[axis],
-            {name: {op.access.data.index[0] for op in accesses_of(draft, name)} for name in arrays},
-        )
+        extent = draft.extents[axis]
+        offsets = {name: {op.access.data.index[0] for op in draft.accesses(name)} for name in arrays}
         flat = [name for name, array in arrays.items() if var(axis) in offsets[name] and array.is_dense]
-        widths = [arrays[name].shape[-1] for name in flat if len(arrays[name].shape) > 1]
-        if flat and len(draft.used_axes()) - sum(draft.extents[other] == 1 for other in draft.used_axes()) == 1:
-            widths += [width for width in _ROW_WIDTHS if extent >= 32 * width]
-        if width := next((width for width in widths if 1 < width < extent and extent % width == 0), 0):
-            rows, columns = draft.new_axis("row", extent // width), draft.new_axis("column", width)
-            draft.grid[draft.grid.index(axis) : draft.grid.index(axis) + 1] = rows, columns
-            draft.substitute({axis: var(rows) * width + var(columns)})
-            for name in flat:
-                if arrays[name].shape == (extent,) and len(offsets[name]) == 1:
-                    arrays[name] = arrays[name].with_shape((extent // width, width))
+        width = _row_width(draft, extent, [arrays[name] for name in flat])
+        if width is None:
+            continue
+
+        rows, columns = draft.new_axis("row", extent // width), draft.new_axis("column", width)
+        place = draft.grid.index(axis)
+        draft.grid[place : place + 1] = rows, columns
+        draft.substitute({axis: var(rows) * width + var(columns)})
+        for name in flat:
+            if arrays[name].shape == (extent,) and len(offsets[name]) == 1:
+                arrays[name] = arrays[name].with_shape((extent // width, width))
 
 
-class _Awkwardness(NamedTuple):
-    """Of a view of a tensor, the worst first."""
+def _row_width(draft: Draft, extent: int, flat: list[Strided]) -> int | None:
+    """That of one of the tensors. Else, if the kernel has no other axis, any that leaves a tile's worth of rows."""
+    widths = [array.shape[-1] for array in flat if len(array.shape) > 1]
+    if flat and sum(draft.extents[axis] != 1 for axis in draft.used_axes()) == 1:
+        widths += [width for width in _ROW_WIDTHS if extent >= TILE_EDGE * width]
+    return next((width for width in widths if 1 < width < extent and extent % width == 0), None)
+
+
+class _Cost(NamedTuple):
+    """Of a view of a tensor. The fields are compared in order."""
 
     gathers: int
     stacks_in_tiles: int
@@ -53,17 +59,17 @@ class _Awkwardness(NamedTuple):
     thinness: float
 
 
+class _Indexing(NamedTuple):
+    view: Strided
+    indices: list[tuple[Expr, ...] | None]
+    """For each access, if it is a window of the view."""
+    cost: _Cost
+
+
 def index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
     """Gives a tensor's accesses an index for each dimension: windows where they can be, else gathers."""
-    ops = accesses_of(draft, name)
-
-    def best_of(views: Iterable[Strided]) -> tuple[_Awkwardness, Strided, list[tuple[Expr, ...] | None]]:
-        tried = ((view, [delinearised(op.access.data, view, draft.extents) for op in ops]) for view in views)
-        return min(((_awkwardness(draft, found), view, found) for view, found in tried), key=itemgetter(0))
-
-    usual, view, indices = best_of(array.views())
-    if usual.stacks_in_tiles and array.is_dense and (thin := best_of(array.thin_views()))[0][:2] < usual[:2]:
-        _, view, indices = thin
+    ops = draft.accesses(name)
+    view, indices, _ = _best_indexing(draft, [op.access.data for op in ops], array)
     for op, index in zip(ops, indices, strict=True):
         if index is None:
             if not array.is_dense:
@@ -76,14 +82,30 @@ def index_tensor(draft: Draft, name: str, array: Strided) -> Parameter:
     return Parameter(name, view.shape, array.dtype)
 
 
+def _best_indexing(draft: Draft, accesses: list[Access], array: Strided) -> _Indexing:
+    def indexing(view: Strided) -> _Indexing:
+        indices = [delinearised(access, view, draft.extents) for access in accesses]
+        return _Indexing(view, indices, _cost(draft, indices))
+
+    def best_of(views: Iterable[Strided]) -> _Indexing:
+        return min(map(indexing, views), key=lambda each: each.cost)
+
+    usual = best_of(array.views())
+    if not usual.cost.stacks_in_tiles or not array.is_dense:
+        return usual
+    # Thin views leave their tiles nearly empty, so thinness alone is no reason to take one.
+    thin = best_of(array.thin_views())
+    return thin if thin.cost._replace(thinness=0) < usual.cost._replace(thinness=0) else usual
+
+
 def _with_lanes_for_rows(draft: Draft, access: Access) -> Access:
     """A block has one lane of some axes. Its tiles would be nearly empty if that was their only row."""
     *stack, rows, columns = access.layout
     others = [axis for axis in stack if draft.fixed.get(axis) != 1 and axis not in _stacked_axes(draft)]
     is_thin = draft.fixed.get(rows) == 1 and any(index.lookups for index in access.index)
-    return (
-        replace(access, plane=(max(others, key=draft.extents.__getitem__), columns)) if is_thin and others else access
-    )
+    if not is_thin or not others:
+        return access
+    return replace(access, plane=(max(others, key=draft.extents.__getitem__), columns))
 
 
 def _stacked_axes(draft: Draft) -> set[str]:
@@ -92,14 +114,15 @@ def _stacked_axes(draft: Draft) -> set[str]:
     return {axis for dot in dots for axis in tile.axes_of(dot.lhs) & tile.axes_of(dot.rhs) & tile.axes_of(dot.result)}
 
 
-def _awkwardness(draft: Draft, indices: Sequence[tuple[Expr, ...] | None]) -> _Awkwardness:
-    windows = [index for index in indices if index is not None]
+def _cost(draft: Draft, indices: list[tuple[Expr, ...] | None]) -> _Cost:
+    windows = [Access("", index) for index in indices if index is not None]
     stacked = _stacked_axes(draft)
-    by_element = sum(_has_tile_for_each_lane(draft, Access("", index), stacked) for index in windows)
-    spanned = (axis for index in windows for axis in Access("", index).layout[-2:])
-    spoilt = sum(axis in stacked and not draft.fixed.get(axis) for axis in spanned)
-    return _Awkwardness(
-        len(indices) - len(windows) + by_element, spoilt, sum(_thinness(draft, index) for index in windows if index)
+    by_element = sum(_has_tile_for_each_lane(draft, window, stacked) for window in windows)
+    spanned = [axis for window in windows for axis in window.layout[-2:]]
+    return _Cost(
+        gathers=len(indices) - len(windows) + by_element,
+        stacks_in_tiles=sum(axis in stacked and not draft.fixed.get(axis) for axis in spanned),
+        thinness=sum(_thinness(draft, window) for window in windows if window.index),
     )
 
 
@@ -109,8 +132,8 @@ def _has_tile_for_each_lane(draft: Draft, access: Access, stacked: set[str]) -> 
     return bool(lanes) and access.layout[-2:] == (UNIT, UNIT)
 
 
-def _thinness(draft: Draft, index: tuple[Expr, ...]) -> float:
+def _thinness(draft: Draft, access: Access) -> float:
     """Blocks move best as many long rows. Lanes make better rows than programs, which may be dealt one to a core."""
-    rows = (None, *Access("", index).runs)[-2]
+    rows = access.runs[-2] if len(access.runs) > 1 else None
     height = 1 if rows is None else draft.fixed.get(rows) or draft.extents[rows]
-    return 1 / min(height, _ROW_WIDTHS[-1]) + (rows in draft.grid) / 1000
+    return 1 / min(height, TILE_EDGE) + (_TIE_BREAK if rows in draft.grid else 0)

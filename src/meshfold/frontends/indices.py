@@ -1,6 +1,5 @@
 """Integers as index expressions, and as data: each form from the other."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -14,6 +13,7 @@ from meshfold.ir.access import Access
 from meshfold.ir.expr import FALSE, TRUE, Call, Expr, expr, linear, lookup, maximum, minimum, select, var
 from meshfold.ir.lengths import Size
 from meshfold.ir.ranges import Extents, bounds, is_bounded, simplify
+from meshfold.ir.storage import flat_offset
 
 Emit = Callable[[tile.ValueOp], object]
 
@@ -45,6 +45,12 @@ def _differs(a: Expr, b: Expr) -> Expr:
     return truth_of(a) if b == FALSE else ~a.equals(b)
 
 
+def _exactly_one(a: Expr, b: Expr) -> Expr:
+    if b.is_const:
+        return ~a if b.const else a
+    return ~a.equals(b)
+
+
 def _choice(condition: Expr, a: Expr, b: Expr) -> Expr:
     return truth_of(condition) if (a, b) == (TRUE, FALSE) else select(condition, a, b)
 
@@ -69,9 +75,10 @@ _ON_INTEGERS: dict[str, Callable[..., Expr]] = {
 _ON_CONDITIONS: dict[str, Callable[..., Expr]] = {
     "and": operator.and_,
     "or": operator.or_,
-    "xor": lambda a, b: (~a if b.const else a) if b.is_const else ~a.equals(b),
+    "xor": _exactly_one,
 }
 _MOST_BITS = 12
+"""That are worked out one by one. Each is a term of the expression."""
 
 
 def on_indices(function: str, operands: list[Expr], dtype: DType, extents: Extents) -> Expr | None:
@@ -92,17 +99,28 @@ def _bitwise(function: str, operands: list[Expr], extents: Extents) -> Expr | No
     a, b = sorted(operands, key=lambda operand: operand.is_const)
     if a.is_const:
         return expr(getattr(operator, f"__{function}__")(a.const, b.const))
-    if function == "and" and b.is_const and b.const >= 0 and b.const & (b.const + 1) == 0:
-        common = a % (b.const + 1)
-    elif b.is_const and b.const < 0 and b.const & -b.const == -b.const:
-        common = a - a % -b.const
-    else:
-        reach = min((high for low, high in (bounds(x, extents) for x in (a, b)) if low >= 0), default=1 << 62)
-        if reach >> _MOST_BITS:
-            return None
-        bits = (1 << place for place in range(reach.bit_length()))
-        common = sum(((a // bit % 2) * (b // bit % 2) * bit for bit in bits), expr(0))
+    if function == "and" and b.is_const and _is_power_of_two(b.const + 1):  # All the low bits.
+        return a % (b.const + 1)
+    common = _common_bits(a, b, extents)
+    if common is None:
+        return None
     return {"and": common, "or": a + b - common, "xor": a + b - common * 2}[function]
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number > 0 and number.bit_count() == 1
+
+
+def _common_bits(a: Expr, b: Expr, extents: Extents) -> Expr | None:
+    """`a & b`, if `b` is all the high bits, or either is small."""
+    if b.is_const and _is_power_of_two(-b.const):
+        return a - a % -b.const
+    spans = [bounds(each, extents) for each in (a, b)]
+    widths = [high.bit_length() for low, high in spans if low >= 0]
+    if not widths or min(widths) > _MOST_BITS:
+        return None
+    bits = (1 << place for place in range(min(widths)))
+    return sum(((a // bit % 2) * (b // bit % 2) * bit for bit in bits), expr(0))
 
 
 def overflows(value: Expr, dtype: DType, extents: Extents) -> bool:
@@ -161,29 +179,36 @@ def as_index(
                 return op.index.data
             case tile.LoadOp() if magnitudes is None or op.access.data.tensor in magnitudes:
                 return _looked_up(op.access.data, shapes.get(op.access.data.tensor, (1,)))
-            case tile.MaskOp() if (kept := convert(op.value)) is not None:
-                return select(op.keep.data, kept, int(op.fill.data))
+            case tile.MaskOp():
+                kept = convert(op.value)
+                return None if kept is None else select(op.keep.data, kept, int(op.fill.data))
             case tile.MapOp():
-                is_ring = op.function.data in ("add", "sub", "mul", "neg") and dtype.bits >= 32
-                operands = [(convert if is_ring else settled)(argument) for argument in op.arguments]
-                known = [operand for operand in operands if operand is not None]
-                found = on_indices(op.function.data, known, dtype, extents) if len(known) == len(operands) else None
-                is_narrow = dtype.bits < 32 and dtype is not boolean
-                return (
-                    found
-                    if found is None or not (is_narrow or overflows(found, dtype, extents))
-                    else _wrapped(found, dtype)
-                )
+                return by_function(op, dtype)
         return None
 
-    def settled(value: SSAValue) -> Expr | None:
-        found = convert(value)
-        if found is None or is_bounded(found, extents) or _fits(found, tile.dtype_of(value), extents, magnitudes):
+    def by_function(op: tile.MapOp, dtype: DType) -> Expr | None:
+        # Sums and products come out the same whether their operands wrap or only their result does.
+        is_narrow = dtype.bits < 32
+        may_wrap_later = op.function.data in ("add", "sub", "mul", "neg") and not is_narrow
+        operands = [convert(each) if may_wrap_later else in_its_type(each) for each in op.arguments]
+        known = [operand for operand in operands if operand is not None]
+        found = on_indices(op.function.data, known, dtype, extents) if len(known) == len(operands) else None
+        if found is None:
+            return None
+        return _wrapped(found, dtype) if is_narrow or overflows(found, dtype, extents) else found
+
+    def in_its_type(value: SSAValue) -> Expr | None:
+        found, dtype = convert(value), tile.dtype_of(value)
+        if found is None or is_bounded(found, extents) or _fits(found, dtype, extents, magnitudes):
             return found
-        scaled = (atom for atom, k in found.terms if isinstance(atom, Call) and (abs(k) > 1 or atom.op == "*"))
-        return _wrapped(found, tile.dtype_of(value)) if any(linear([(atom, 1)]).lookups for atom in scaled) else found
+        return _wrapped(found, dtype) if _scales_a_lookup(found) else found
 
     return convert(root)
+
+
+def _scales_a_lookup(value: Expr) -> bool:
+    scaled = (atom for atom, k in value.terms if isinstance(atom, Call) and (abs(k) > 1 or atom.op == "*"))
+    return any(linear([(atom, 1)]).lookups for atom in scaled)
 
 
 def _fits(value: Expr, dtype: DType, extents: Extents, magnitudes: Mapping[str, int] | None) -> bool:
@@ -202,8 +227,7 @@ def _fits(value: Expr, dtype: DType, extents: Extents, magnitudes: Mapping[str, 
 
 
 def _looked_up(access: Access, shape: tuple[Size, ...]) -> Expr:
-    offset = sum((index * math.prod(shape[d + 1 :]) for d, index in enumerate(access.index)), expr(0))
-    return select(access.valid, lookup(access.tensor, offset), int(access.fill))
+    return select(access.valid, lookup(access.tensor, flat_offset(access.index, shape)), int(access.fill))
 
 
 def as_data(index: Expr, dtype: DType, tables: Mapping[str, DType], emit: Emit) -> SSAValue:
@@ -236,7 +260,7 @@ def as_data(index: Expr, dtype: DType, tables: Mapping[str, DType], emit: Emit) 
             return apply("lt" if call.op == "neg" else "eq", args[0], convert(expr(0)), kind=boolean)
         if call.op == "select":
             return apply("select", apply("copy", args[0], kind=boolean), *args[1:])
-        if call.op in ("//", "%"):
+        if call.op in ("//", "%"):  # These round down, and `tile.map`'s round toward zero.
             rest = apply("remainder", apply("add", apply("remainder", *args), args[1]), args[1])
             return rest if call.op == "%" else apply("quotient", apply("sub", args[0], rest), args[1])
         return apply({"*": "mul"}.get(call.op, call.op), *args)

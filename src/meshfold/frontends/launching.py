@@ -41,12 +41,27 @@ def current_launcher() -> Launcher | None:
     return _launcher.get()
 
 
+def take_over(kind: type, method: str, ours: Callable[..., Any]) -> None:
+    """From now on. A call outside meshfold has no launcher, and so still reaches the class's own method."""
+    theirs = getattr(kind, method)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (ours if current_launcher() else theirs)(*args, **kwargs)
+
+    setattr(kind, method, either)
+
+
+def defined_at(function: Callable[..., Any]) -> str:
+    return f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+
+
 def is_torch(value: object) -> bool:
     return _is_torch_type(type(value))  # type: ignore[arg-type]
 
 
 @cache
 def _is_torch_type(own: type) -> bool:
+    """By name, so that PyTorch need not be imported."""
     return any(kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in own.__mro__)
 
 
@@ -69,7 +84,8 @@ def as_array(value: Any) -> Array:
     if value.layout != torch.strided or value.is_neg():
         raise Error("a tensor is sparse, or negated lazily. Pass its .to_dense().resolve_neg().")
     dtype = as_dtype(value.dtype)
-    array: Array = value.detach().view(getattr(torch, f"int{dtype.bits}")).numpy().view(dtype.numpy)
+    bits = value.detach().view(getattr(torch, f"int{dtype.bits}"))  # PyTorch gives NumPy no bf16 or fp8.
+    array: Array = bits.numpy().view(dtype.numpy)
     return array
 
 

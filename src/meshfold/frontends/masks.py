@@ -9,12 +9,11 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.indexing import accesses_of
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import Expr, all_of, var
-from meshfold.ir.simplify import constant_of, widen_types
+from meshfold.ir.simplify import arguments, constant_of, widen_types
 
 
 class Mask(NamedTuple):
@@ -25,15 +24,19 @@ class Mask(NamedTuple):
 
 def as_mask(draft: Draft, value: SSAValue, single: Set[str]) -> Mask | None:
     """A mask may look up only by the `single` axes, of which a block has one lane."""
-    if isinstance(op := value.owner, tile.MaskOp):
+    op = value.owner
+    if isinstance(op, tile.MaskOp):
         return Mask(op.value, op.keep.data, op.fill.data)
-    if not isinstance(op, tile.MapOp) or op.function.data != "select":
+    choice = arguments(value, "select")
+    if not choice:
         return None
-    condition, (_, first, second) = draft.as_index(op.arguments[0]), op.arguments
+    test, first, second = choice
+    condition = draft.as_index(test)
     if condition is None or not condition.looked_up_by <= single:
         return None
     for kept, other, keep in ((first, second, condition), (second, first, ~condition)):
-        if (fill := constant_of(other)) is not None and tile.dtype_of(kept) is tile.dtype_of(value):
+        fill = constant_of(other)
+        if fill is not None and tile.dtype_of(kept) is tile.dtype_of(value):
             return Mask(kept, keep, fill)
     return None
 
@@ -41,8 +44,9 @@ def as_mask(draft: Draft, value: SSAValue, single: Set[str]) -> Mask | None:
 def mask_by_lookups(draft: Draft) -> None:
     """A selection by integers that are the same throughout a block is a mask, and those need not be data."""
     single = {axis for axis, extent in draft.extents.items() if extent == 1 or draft.fixed.get(axis) == 1}
-    for op in list(tile.find(draft.body, tile.MapOp)):
-        if tile.dtype_of(op.result).is_float and (mask := as_mask(draft, op.result, single)) and mask.keep.lookups:
+    for op in tile.find(draft.body, tile.MapOp):
+        mask = as_mask(draft, op.result, single) if tile.dtype_of(op.result).is_float else None
+        if mask and mask.keep.lookups:
             Rewriter.replace_op(op, like(op, tile.MaskOp(*mask)))
     widen_types(draft.body)
 
@@ -51,27 +55,38 @@ def join_stores_of_branches(draft: Draft) -> None:
     """Where a program stores a constant in place of its result, as for an absent expert, one store does both."""
     for first, second in permutations([op for op in draft.body.ops if isinstance(op, tile.StoreOp)], 2):
         fill, access = constant_of(first.value), second.access.data
-        if fill is None or set(accesses_of(draft, access.tensor)) != {first, second}:
+        if fill is None or set(draft.accesses(access.tensor)) != {first, second}:
             continue
-        if (test := _branching(draft, first.access.data, access)) is not None:
-            masked = like(second, tile.MaskOp(second.value, test, fill))
-            either = replace(access, valid=all_of(part for part in access.valid.conjuncts() if part != test))
-            Rewriter.replace_op(second, [masked, like(second, tile.StoreOp(masked.result, either))])
-            Rewriter.erase_op(first)
-            draft.fixed |= dict.fromkeys(test.looked_up_by, 1)
+        test = _branching(draft, first.access.data, access)
+        if test is None:
+            continue
+        masked = like(second, tile.MaskOp(second.value, test, fill))
+        either = replace(access, valid=all_of(part for part in access.valid.conjuncts() if part != test))
+        Rewriter.replace_op(second, [masked, like(second, tile.StoreOp(masked.result, either))])
+        Rewriter.erase_op(first)
+        draft.fixed |= dict.fromkeys(test.looked_up_by, 1)
 
 
 def _branching(draft: Draft, other: Access, own: Access) -> Expr | None:
     """The test on a program's ids that alone decides which of two stores it makes, if they have the same addresses."""
-    theirs, ours = (sorted(one.axes - two.axes) for one, two in ((other, own), (own, other)))
-    if own.tensor != other.tensor or own.combine or other.combine or len(ours) != len(theirs):
+    renaming = _same_addresses(draft, other, own)
+    if own.combine or other.combine or renaming is None:
         return None
+    tests, others = set(own.valid.conjuncts()), set(other.valid.substitute(renaming).conjuncts())
+    if len(tests - others) != 1 or len(others - tests) != 1:
+        return None
+    (test,), (opposite,) = tests - others, others - tests
+    are_opposite = test == ~opposite or opposite == ~test
+    return test if are_opposite and test.variables <= set(draft.grid) else None
+
+
+def _same_addresses(draft: Draft, other: Access, own: Access) -> dict[str, Expr] | None:
+    """Each store has lanes of its own. This renames the other's, so that its addresses become the same."""
+    theirs, ours = sorted(other.axes - own.axes), sorted(own.axes - other.axes)
     for lanes in permutations(ours):
-        renaming = {axis: var(lane) for axis, lane in zip(theirs, lanes, strict=True)}
-        is_alike = all(draft.extents[axis] == draft.extents[lane] for axis, lane in zip(theirs, lanes, strict=True))
-        if is_alike and tuple(index.substitute(renaming) for index in other.index) == own.index:
-            tests, others = set(own.valid.conjuncts()), set(other.valid.substitute(renaming).conjuncts())
-            for test, opposite in zip(tests - others, others - tests, strict=False):
-                is_only = len(tests ^ others) == 2 and test.variables <= set(draft.grid)
-                return test if is_only and (test == ~opposite or opposite == ~test) else None
+        if [draft.extents[axis] for axis in theirs] != [draft.extents[lane] for lane in lanes]:
+            continue
+        renaming = dict(zip(theirs, map(var, lanes), strict=True))
+        if tuple(index.substitute(renaming) for index in other.index) == own.index:
+            return renaming
     return None

@@ -1,27 +1,30 @@
 """Refuses a launch in which one program touches elements that another stores, where that can be told."""
 
-import math
-
 import numpy as np
 
 from meshfold.dtypes import Array
+from meshfold.frontends.positions import count_positions, every_position
 from meshfold.ir import tile
+from meshfold.ir.access import Access
 from meshfold.ir.tile import Kernel
 
 _MOST_LANES = 1 << 24
+_NOBODY = -1
 
 
 def check_races(kernel: Kernel) -> None:
     """Addresses that depend on data, and very large launches, are taken on trust, as a GPU takes all."""
     for tensor in kernel.signature.data.ordered:
         sites = [op for op in kernel.accesses if op.access.data.tensor == tensor]
-        touched = {op: found for op in sites if (found := _touched(kernel, op))}
-        owners = np.full(kernel.tensors[tensor].size, -1)
+        touched = {op: _touched(kernel, op.access.data) for op in sites if _can_be_listed(kernel, op.access.data)}
+        owners = np.full(kernel.tensors[tensor].size, _NOBODY)
         for op, (elements, programs) in touched.items():
             if isinstance(op, tile.StoreOp) and not op.access.data.combine:
                 owners[elements] = programs
         for op, (elements, programs) in touched.items():
-            if (shared := elements[(owners[elements] >= 0) & (owners[elements] != programs)]).size:
+            stored_by = owners[elements]
+            shared = elements[(stored_by != _NOBODY) & (stored_by != programs)]
+            if shared.size:
                 raise tile.refuse(
                     op,
                     f"this touches element {shared[0]} of {tensor}, which another program stores, and programs "
@@ -29,13 +32,13 @@ def check_races(kernel: Kernel) -> None:
                 )
 
 
-def _touched(kernel: Kernel, op: tile.LoadOp | tile.StoreOp) -> tuple[Array, Array] | None:
+def _can_be_listed(kernel: Kernel, access: Access) -> bool:
+    return not access.tables and count_positions(sorted(access.axes.union(kernel.grid)), kernel.extents) <= _MOST_LANES
+
+
+def _touched(kernel: Kernel, access: Access) -> tuple[Array, Array]:
     """Each lane's element, and the block of the grid that it belongs to."""
-    access = op.access.data
-    axes = sorted(access.axes.union(kernel.grid))
-    if access.tables or math.prod(kernel.extents[axis] for axis in axes) > _MOST_LANES:
-        return None
-    lanes = dict(zip(axes, np.ix_(*(np.arange(kernel.extents[axis]) for axis in axes)), strict=True))
+    lanes = every_position(sorted(access.axes.union(kernel.grid)), kernel.extents)
     element = program = np.zeros((), np.int64)
     for index, size in zip(access.index, kernel.tensors[access.tensor].shape, strict=True):
         element = element * size + index.evaluate(lanes)

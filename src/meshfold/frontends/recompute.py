@@ -6,14 +6,11 @@ needs a value reshaped, shifted or along a second axis computes it there instead
 
 from collections.abc import Callable, Mapping
 
-from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
-from meshfold.frontends.draft import change_expressions
+from meshfold.frontends.draft import change_expressions, rename_visited_axes, substitute_in_type, values_defined_by
 from meshfold.ir import tile
-from meshfold.ir.attributes import NamesAttr
-from meshfold.ir.expr import Expr, var
-from meshfold.ir.simplify import retype
+from meshfold.ir.expr import Expr
 from meshfold.ir.tile import axes_of
 
 
@@ -30,7 +27,7 @@ def recomputation(value: SSAValue, positions: Mapping[str, Expr]) -> list[Operat
             return False
         if op.regions and not renames and not all(_is_lane_wise(inner, positions) for inner in op.walk()):
             return False
-        if isinstance(op, tile.IndexOp | tile.MaskOp) and any(position.lookups for position in positions.values()):
+        if not _can_stand_at(op, positions):
             return False
         operands = (operand for inner in op.walk() for operand in inner.operands)
         if not all(visit(operand) for operand in operands if not op.is_ancestor(operand.owner)):
@@ -51,6 +48,11 @@ def _is_lane_wise(op: Operation, positions: Mapping[str, Expr]) -> bool:
         return positions.keys().isdisjoint(op.over.data)
     if isinstance(op, tile.ForOp):
         return positions.keys().isdisjoint(op.stop.data.variables)
+    return _can_stand_at(op, positions)
+
+
+def _can_stand_at(op: Operation, positions: Mapping[str, Expr]) -> bool:
+    """Only an access may look up its lanes' positions."""
     return not isinstance(op, tile.IndexOp | tile.MaskOp) or not any(at.lookups for at in positions.values())
 
 
@@ -61,11 +63,13 @@ def recompute(
     copies: dict[SSAValue, SSAValue] | None = None,
 ) -> SSAValue:
     """`value` where each axis stands at its new position. `copies` shares the work between calls."""
-    copies, ops = {} if copies is None else copies, recomputation(value, positions)
+    copies = {} if copies is None else copies
+    ops = recomputation(value, positions)
     assert ops is not None
     for op in ops:
         if op.results[0] not in copies:
-            emit(copy := op.clone(copies))
+            copy = op.clone(copies)
+            emit(copy)
             for inner in list(copy.walk()):
                 _move(inner, positions)
             copies.update(zip(op.results, copy.results, strict=True))
@@ -74,10 +78,6 @@ def recompute(
 
 def _move(op: Operation, positions: Mapping[str, Expr]) -> None:
     change_expressions(op, lambda value: value.substitute(positions))
-    if isinstance(op, tile.DotOp | tile.ReduceOp):
-        op.over = NamesAttr(tuple(sorted(str(positions.get(axis, axis)) for axis in op.over.data)))
-    elif isinstance(op, tile.ForOp):
-        op.axis = StringAttr(str(positions.get(op.axis.data, op.axis.data)))
-    for each in (*op.results, *(arg for region in op.regions for block in region.blocks for arg in block.args)):
-        axes = frozenset().union(*(positions.get(axis, var(axis)).variables for axis in axes_of(each)))
-        retype(each, axes, tile.dtype_of(each))
+    rename_visited_axes(op, positions)
+    for value in values_defined_by(op):
+        substitute_in_type(value, positions)

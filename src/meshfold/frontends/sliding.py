@@ -16,10 +16,12 @@ class Sliding(NamedTuple):
 
     @property
     def result(self) -> tuple[int, ...]:
-        return tuple(
-            (n + first + last - (k - 1) * gap - 1) // step + 1
-            for n, k, step, first, last, gap in zip(*self, strict=True)
-        )
+        """The sides of the image that it makes."""
+        sides = []
+        for size, window, stride, before, after, dilation in zip(*self, strict=True):
+            span = (window - 1) * dilation + 1
+            sides.append((before + size + after - span) // stride + 1)
+        return tuple(sides)
 
     @property
     def is_pointwise(self) -> bool:
@@ -48,10 +50,10 @@ class Sliding(NamedTuple):
         """
         pixel, inside, result = position * 0, position >= 0, self.result
         for side, size in enumerate(self.image):
-            line, pitch = position // math.prod(result[side + 1 :]), math.prod(self.image[side + 1 :])
-            shift = (
-                tap // math.prod(self.window[side + 1 :]) % self.window[side] * self.dilation[side] - self.before[side]
-            )
+            line = position // math.prod(result[side + 1 :])
+            pitch = math.prod(self.image[side + 1 :])
+            in_window = tap // math.prod(self.window[side + 1 :]) % self.window[side]
+            shift = in_window * self.dilation[side] - self.before[side]
             at = line % result[side] * self.stride[side] + shift
             inside &= (at >= 0) & (at < size)
             # Without the remainder, the lines cancel wherever this is a plain shift of the position.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshfold.dtypes import Array, DType
+from meshfold.frontends.positions import dense_strides
 from meshfold.ir.access import Access
 from meshfold.ir.expr import Expr, expr
 from meshfold.ir.ranges import Extents, bounds_where
@@ -24,19 +25,21 @@ class Strided:
     def of(array: Array, dtype: DType) -> "Strided":
         dims = [(size, stride // array.itemsize) for size, stride in zip(array.shape, array.strides, strict=True)]
         if not array.flags.c_contiguous:
-            dims = sorted((dim for dim in dims if dim[0] != 1 and dim[1]), key=lambda dim: -dim[1])
+            dims = [(size, stride) for size, stride in dims if size != 1 and stride != 0]
+            dims.sort(key=lambda dim: -dim[1])
         return Strided(tuple(size for size, _ in dims), tuple(stride for _, stride in dims), dtype)
 
+    @staticmethod
+    def dense(shape: tuple[int, ...], dtype: DType) -> "Strided":
+        return Strided(shape, dense_strides(shape), dtype)
+
     def with_shape(self, shape: tuple[int, ...]) -> "Strided":
-        strides = tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
-        return self if shape == self.shape else Strided(shape, strides, self.dtype)
+        return self if shape == self.shape else Strided.dense(shape, self.dtype)
 
     @property
     def is_dense(self) -> bool:
-        return all(
-            n == 1 or stride == math.prod(self.shape[d + 1 :])
-            for d, (n, stride) in enumerate(zip(self.shape, self.strides, strict=True))
-        )
+        dims = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in dims)
 
     def views(self) -> Iterator["Strided"]:
         """Itself, then with more and more leading dimensions joined, then those with their last two joined."""
@@ -54,10 +57,8 @@ class Strided:
 
     def view(self, array: Array, shape: tuple[int, ...]) -> Array:
         strides = [stride * array.itemsize for stride in self.with_shape(shape).strides]
-        raw = np.lib.stride_tricks.as_strided(
-            array.view(f"uint{8 * array.itemsize}"), shape, strides, writeable=array.flags.writeable
-        )
-        return raw.view(array.dtype)
+        bits = array.view(f"uint{8 * array.itemsize}")  # `as_strided` knows only NumPy's own types.
+        return np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=array.flags.writeable).view(array.dtype)
 
 
 def delinearised(access: Access, array: Strided, extents: Extents) -> tuple[Expr, ...] | None:
@@ -78,5 +79,6 @@ def delinearised(access: Access, array: Strided, extents: Extents) -> tuple[Expr
 
 
 def divided(offset: Expr, array: Strided) -> tuple[Expr, ...]:
-    quotients = [offset // math.prod(array.shape[d + 1 :]) for d in range(len(array.shape))]
+    """The index for any offset. Its outermost part does not wrap, so that one past the end is still reported."""
+    quotients = [offset // stride for stride in dense_strides(array.shape)]
     return tuple(quotient % array.shape[d] if d else quotient for d, quotient in enumerate(quotients))

@@ -11,6 +11,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.recompute import recomputation, recompute
+from meshfold.frontends.writer import Writer
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import expr, var
@@ -18,14 +19,14 @@ from meshfold.ir.functions import identity
 from meshfold.ir.simplify import remove_dead
 from meshfold.ir.tile import axes_of, dtype_of
 
-LONGEST_WHOLE = 256
+_LONGEST_WHOLE = 256
 _LONGEST_CARRIED = 1024
 """Each block of an axis that a loop carries runs that loop again, so it is cut only where it could hardly fit."""
 
 
 def subdivide(draft: Draft) -> None:
     for axis in draft.lanes():
-        stores = [op for op in tile.find(draft.body, tile.StoreOp) if axis in op.access.data.axes]
+        stores = [op for op in draft.stores() if axis in op.access.data.axes]
         reductions = draft.reductions(axis)
         if not _is_too_long(draft, axis) or not all(_may_recompute_for(op, axis, draft) for op in reductions + stores):
             continue
@@ -42,13 +43,13 @@ def subdivide(draft: Draft) -> None:
 
 
 def _is_too_long(draft: Draft, axis: str) -> bool:
-    loops = list(tile.find(draft.body, tile.ForOp))
+    loops = draft.loops()
     if any(axis in loop.stop.data.variables for loop in loops):
         return False
     carrying = [loop for loop in loops if axis in axes_of(*loop.final)]
     if any(loop.is_ancestor(op) for loop in carrying for op in draft.reductions(axis)):
         return False
-    return draft.extents[axis] > (_LONGEST_CARRIED if carrying else LONGEST_WHOLE)
+    return draft.extents[axis] > (_LONGEST_CARRIED if carrying else _LONGEST_WHOLE)
 
 
 def _may_recompute_for(user: Operation, axis: str, draft: Draft) -> bool:
@@ -89,14 +90,16 @@ def _reduce_in_steps(op: tile.DotOp | tile.ReduceOp, axis: str, extent: int) -> 
     combine = op.combine.data if isinstance(op, tile.ReduceOp) else "add"
     start = like(op, tile.ConstantOp(identity(combine, dtype), dtype, axes_of(op.result)))
     operands = _within(body, op, axis, {})
+    writer, (total,) = Writer(InsertPoint.at_end(body), op, dtype), body.args
+    first: SSAValue = start.result
     if isinstance(op, tile.DotOp):
-        steps: list[tile.ValueOp] = [tile.DotOp(operands[0], operands[1], op.over.data, dtype, body.args[0])]
+        first = op.addend or first
+        following = writer.emit(tile.DotOp(operands[0], operands[1], op.over.data, dtype, total))
     else:
-        steps = [part := tile.ReduceOp(combine, operands[0], op.over.data, dtype)]
-        steps.append(tile.MapOp(combine, [body.args[0], part.result], dtype))
-    body.add_ops([*(like(op, step) for step in steps), tile.YieldOp([steps[-1].result])])
-    loop = like(op, tile.ForOp(axis, expr(extent), [*op.operands[2:], start.result][:1], body))
-    Rewriter.replace_op(op, [start, loop])
+        part = writer.emit(tile.ReduceOp(combine, operands[0], op.over.data, dtype))
+        following = writer.apply(combine, total, part)
+    body.add_op(tile.YieldOp([following]))
+    Rewriter.replace_op(op, [start, like(op, tile.ForOp(axis, expr(extent), [first], body))])
 
 
 def _store_in_steps(stores: list[tile.StoreOp], axis: str, extent: int, place: InsertPoint) -> None:

@@ -9,7 +9,8 @@ import operator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from meshfold.frontends.ktir.elementwise import NAMED, ON_UNSIGNED
+from meshfold.frontends.arith import ON_UNSIGNED
+from meshfold.frontends.ktir.elementwise import NAMED
 from meshfold.frontends.ktir.syntax import Op, Region, Use
 from meshfold.ir.functions import COMBINES
 from meshfold.support.mlir_syntax import Constant
@@ -35,7 +36,8 @@ def combining(op: Op, region: Region, accumulator: int, result: int) -> tuple[Co
         running = region.arguments[accumulator][0].name
         following = region.yielded[result]
         folding = _dependants(region, running)
-        if found := _one_operation(folding, running, following) or _choice(region, folding, running, following):
+        found = _one_operation(folding, running, following) or _choice(region, folding, running, following)
+        if found:
             combiner, term = found
             rest = [each for each in region.ops if each not in folding]
             return combiner, replace(region, ops=rest, yielded=[term])

@@ -9,10 +9,11 @@ from meshfold.dtypes import boolean
 from meshfold.frontends.ktir.elementwise import checked, mapped
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.syntax import Op
-from meshfold.frontends.ktir.values import MAX_EXTENT, Asking, Carried, Element, Index, Loop, Site, Tensor
+from meshfold.frontends.ktir.values import Asking, Carried, Element, Index, Loop, Site, Tensor
 from meshfold.ir import tile
-from meshfold.ir.expr import FALSE, Expr, ceil_div, maximum, var
+from meshfold.ir.expr import FALSE, ceil_div, expr, maximum, var
 from meshfold.ir.ranges import bounds, is_bounded
+from meshfold.ir.verify import MAX_EXTENT
 
 
 def _results(op: Op, yielded: Sequence[object]) -> list[Tensor]:
@@ -28,10 +29,12 @@ def _if(lifter: Lifter, op: Op) -> list[Tensor]:
     if condition.shape or condition.dtype is not boolean:
         raise op.error(f"the condition of scf.if must be an i1, not {condition}.")
     has_effects = any(each.name.startswith("ktdp.") for region in op.regions for each in region.walk())
-    test = lifter.index(op.operands[0]) if has_effects and lifter.body is not None else None
+    conditions = [lifter.reached] * 2
+    if has_effects and lifter.body is not None:
+        test = lifter.index(op.operands[0])
+        conditions = [lifter.simplify(lifter.reached & taken) for taken in (test, ~test)]
     branches = []
-    for region, taken in zip(op.regions, (None, None) if test is None else (test, ~test), strict=True):
-        reached = lifter.reached if taken is None else lifter.simplify(lifter.reached & taken)
+    for region, reached in zip(op.regions, conditions, strict=True):
         if reached != FALSE:
             with lifter.changed(reached=reached):
                 branches.append(_results(op, lifter.run(region, [], op)))
@@ -43,22 +46,26 @@ def _if(lifter: Lifter, op: Op) -> list[Tensor]:
 
 def _for(lifter: Lifter, op: Op) -> list[Tensor]:
     start, end = map(lifter.index, op.operands[:2])
-    (step,), initial = lifter.numbers(op, [op.operands[2].name], "step"), _results(op, lifter.operands(op)[3:])
+    (step,) = lifter.numbers(op, [op.operands[2].name], "step")
+    initial = _results(op, lifter.operands(op)[3:])
     if step < 1:
         raise op.error(f"this loop's step is {step}, and must be positive.")
-    trips, region = lifter.simplify(maximum(ceil_div(end - start, step), 0)), op.regions[0]
+    trips = lifter.simplify(maximum(ceil_div(end - start, step), 0))
+    if trips == expr(0):
+        return initial
+
+    (region,) = op.regions
     counter = region.arguments[0][0].name
     counts_in = lifter.get(op.operands[0], Tensor).dtype
-    if trips == FALSE:
-        return initial
-    if trips.is_const and (
-        trips.const == 1 or (not initial and counter not in op.mentions and _repeats_itself(lifter, op))
-    ):
+    may_repeat_itself = trips.is_const and not initial and counter not in op.mentions
+    if trips == expr(1) or (may_repeat_itself and _repeats_itself(lifter, op)):
         return _results(op, lifter.run(region, [lifter.scalar(start, counts_in), *initial], op))
+
     extents = lifter.trace.draft.extents
-    if not is_bounded(trips, extents) or bounds(trips, extents)[1] > MAX_EXTENT:
+    most = bounds(trips, extents)[1]
+    if not is_bounded(trips, extents) or most > MAX_EXTENT:
         raise op.error(f"this loop's trips must have a bound below {MAX_EXTENT:,}. Clamp its end with arith.minsi.")
-    axis = lifter.trace.draft.new_axis(counter[1:], max(1, bounds(trips, extents)[1]))
+    axis = lifter.trace.draft.new_axis(counter.removeprefix("%"), max(1, most))
     loop = Loop(lifter.site, axis, trips, initial=initial)
     assert lifter.body is not None
     lifter.body.append(loop)
@@ -79,11 +86,13 @@ def _for(lifter: Lifter, op: Op) -> list[Tensor]:
 
 def _repeats_itself(lifter: Lifter, op: Op) -> bool:
     """Whether a loop that ignores its counter reads nothing that an earlier step stored, so that one step is enough."""
-    if op not in (trace := lifter.trace).repeating:
+    trace = lifter.trace
+    if op not in trace.repeating:
         trial = replace(trace, stores=[], loads=[], order={}, draft=trace.drafting().draft)
         first = lifter.get(op.operands[0], Tensor)
         replace(lifter, trace=trial, body=[], latest={}).run(op.regions[0], [first], op)
-        trace.repeating[op] = {name for name, _ in trial.loads}.isdisjoint(each.access.tensor for each in trial.stores)
+        loaded = {load.tensor for load in trial.loads}
+        trace.repeating[op] = loaded.isdisjoint(store.access.tensor for store in trial.stores)
     return trace.repeating[op]
 
 
@@ -92,9 +101,7 @@ def _carried(loop: Loop, number: int, site: Site, is_final: bool) -> Tensor:
     like, op = loop.initial[number], loop.site.op
 
     def recipe(index: Index, ask: Asking) -> Element:
-        own: Expr = ask.own(loop.trips)
-        around = {each.axis for each in loop.site.loops}
-        if not ask.variables(index).intersection(ask.counters) <= around or own != loop.trips:
+        if ask.moves_with_other_loops(index, loop.site) or ask.own(loop.trips) != loop.trips:
             raise op.error(
                 "a value that this loop carries is used at an index that changes with another loop's steps, or by "
                 "a program whose loop has other trips. That is not supported."
@@ -102,11 +109,11 @@ def _carried(loop: Loop, number: int, site: Site, is_final: bool) -> Tensor:
         known, key = ask.drafting.carried[loop], (number, index, ask.program)
         if key not in known:
             kind, body = tile.tile_type(ask.variables(index), like.dtype), ask.drafting.bodies[loop]
+            # It is entered first, as its next value will ask for this one.
             known[key] = carried = Carried(body.insert_arg(kind, len(body.args)), Block(arg_types=[kind]).args[0])
             carried.initial = replace(ask, site=loop.site).data(like, index)
-            carried.following = (
-                replace(ask, site=loop.end or site).data(loop.yielded[number], index) if loop.end else None
-            )
+            if loop.end:
+                carried.following = replace(ask, site=loop.end).data(loop.yielded[number], index)
         return known[key].final if is_final else known[key].now
 
     return Tensor(like.shape, like.dtype, site, recipe)

@@ -6,40 +6,30 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from meshfold.dtypes import DType, boolean, i64
+from meshfold.frontends import arith
 from meshfold.frontends.indices import on_indices, overflows
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.syntax import Op
 from meshfold.frontends.ktir.values import Asking, Element, Index, Tensor, dtype_of, refuse_missing, shape_of
 from meshfold.ir import tile
-from meshfold.ir.expr import Expr, ceil_div, expr, maximum, minimum
+from meshfold.ir.expr import Expr, all_of, ceil_div, expr, maximum, minimum
 from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.ranges import bounds, is_bounded
 from meshfold.ir.simplify import constant_of
 from meshfold.support.mlir_syntax import AffineMap, Constant, Type
 
 MAX_LISTED = 64
-_ARITH = {
-    **{f"{name}{kind}": name for name in ("add", "sub", "mul") for kind in "if"},
-    **{f"{name}i": name for name in ("and", "or", "xor")},
-    **dict.fromkeys(("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "index_cast"), "copy"),
-    **{"divf": "div", "divsi": "quotient", "remsi": "remainder", "remf": "remainder", "negf": "neg"},
-    **{"maxsi": "max", "minsi": "min", "maximumf": "max", "minimumf": "min", "maxnumf": "fmax", "minnumf": "fmin"},
-    "select": "select",
-}
-_UNSIGNED = dict.fromkeys(("extui", "uitofp", "index_castui"), "copy")
-_UNSIGNED |= {"divui": "quotient", "remui": "remainder", "maxui": "max", "minui": "min"}
 _MATHS = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil")
-_LINALG = ("add", "sub", "mul", "div", "max", "min", "abs", "select", "copy", *(x for x in _MATHS if x[-1] != "2"))
+_LINALG = ("add", "sub", "mul", "div", "max", "min", "abs", "select", "copy")
 NAMED = {
-    **{f"arith.{name}": function for name, function in (_ARITH | _UNSIGNED).items()},
+    **arith.PLAIN,
+    **arith.ON_UNSIGNED,
     **{f"math.{name}": name for name in _MATHS},
     **{"math.absf": "abs", "math.absi": "abs", "math.powf": "pow"},
-    **{f"linalg.{name}": name for name in _LINALG},
+    **{f"linalg.{name}": name for name in (*_LINALG, *_MATHS) if name not in ("exp2", "log2")},
     **{"linalg.negf": "neg", "linalg.reciprocal": "recip", "linalg.powf": "pow"},
 }
 """The function of `tile.map` that each operation is."""
-ON_UNSIGNED = {f"arith.{name}" for name in _UNSIGNED}
-_ORDERS = {"eq": ("eq", 1), "ne": ("ne", 1), "lt": ("lt", 1), "le": ("le", 1), "gt": ("lt", -1), "ge": ("le", -1)}
 _PREDICATES = {
     "arith.cmpi": {"eq": "eq", "ne": "ne"} | {sign + name: name for sign in "su" for name in ("lt", "le", "gt", "ge")},
     "arith.cmpf": {"une": "ne"} | {f"o{name}": name for name in ("eq", "lt", "le", "gt", "ge")},
@@ -47,6 +37,7 @@ _PREDICATES = {
 _OPPOSITES = {"ult": "oge", "ule": "ogt", "ugt": "ole", "uge": "olt", "ueq": "one", "uno": "ord"}
 """Each of these predicates of `arith.cmpf` holds for NaN, and so is the negation of one that does not."""
 _ON_FLOATS = {"div", "pow", "recip", "fmax", "fmin", *_MATHS}
+_ON_INTEGERS = {"and", "or", "xor", "quotient"}
 _NOT_ON_TRUTHS = {"add", "sub", "neg", "lt", "le", "max", "min"}
 """An i1 wraps, and as a signed number true is -1."""
 
@@ -61,7 +52,7 @@ def apply(ask: Asking, function: str, operands: Sequence[tuple[Element, DType]],
     keep, *choices = elements
     if function == "select" and isinstance(keep, Expr):
         if keep.is_const:
-            return choices[not keep.const]
+            return choices[0] if keep.const else choices[1]
         fill = constant_of(choices[1]) if isinstance(choices[1], SSAValue) else None
         if fill is not None and not keep.lookups:
             refuse_missing(ask.site.op, keep)
@@ -69,22 +60,16 @@ def apply(ask: Asking, function: str, operands: Sequence[tuple[Element, DType]],
     return ask.made(tile.MapOp(function, [ask.as_data(*operand) for operand in operands], dtype))
 
 
+def select(ask: Asking, condition: Element, chosen: Element, other: Element, dtype: DType) -> Element:
+    return apply(ask, "select", [(condition, boolean), (chosen, dtype), (other, dtype)], dtype)
+
+
 def mapped(
     lifter: Lifter, op: Op, function: str, operands: Sequence[Tensor], dtype: DType, unsigned: bool = False
 ) -> Tensor:
     if len(operands) != FUNCTIONS[function].arity:
         raise op.error(f"{op.name} takes {FUNCTIONS[function].arity} operands, not {len(operands)}.")
-    conditions, alike = (operands[:1], operands[1:]) if function == "select" else ([], operands)
-    shape = alike[0].shape
-    fits = all((x.shape, x.dtype) == (shape, alike[0].dtype) for x in alike)
-    fits &= all(x.dtype is boolean and x.shape in ((), shape) for x in conditions)
-    fits &= function == "copy" or function in _ORDERS or dtype is alike[0].dtype
-    fits &= (
-        dtype.is_float
-        if function in _ON_FLOATS
-        else not dtype.is_float or function not in ("and", "or", "xor", "quotient")
-    )
-    if not fits or (alike[0].dtype is boolean and function in _NOT_ON_TRUTHS and not unsigned):
+    if not _is_well_typed(function, operands, dtype, unsigned):
         raise op.error(f"{op.name} cannot make {dtype} of {' and '.join(map(str, operands))}.")
 
     def recipe(index: Index, ask: Asking) -> Element:
@@ -95,7 +80,21 @@ def mapped(
             )
         return apply(ask, function, elements, dtype)
 
-    return lifter.tensor(shape, dtype, recipe)
+    return lifter.tensor(operands[-1].shape, dtype, recipe)
+
+
+def _is_well_typed(function: str, operands: Sequence[Tensor], dtype: DType, unsigned: bool) -> bool:
+    conditions, values = (operands[:1], operands[1:]) if function == "select" else ([], operands)
+    shape, given = values[0].shape, values[0].dtype
+    if any((each.shape, each.dtype) != (shape, given) for each in values):
+        return False
+    if any(each.dtype is not boolean or each.shape not in ((), shape) for each in conditions):
+        return False
+    if dtype is not given and function != "copy" and not FUNCTIONS[function].gives_truth:
+        return False
+    if given is boolean and function in _NOT_ON_TRUTHS and not unsigned:
+        return False
+    return function not in (_ON_INTEGERS if dtype.is_float else _ON_FLOATS)
 
 
 def _is_natural(element: Element, dtype: DType, ask: Asking) -> bool:
@@ -113,11 +112,11 @@ def checked(op: Op, result: Tensor, kind: Type | None = None) -> Tensor:
 
 
 def _function(lifter: Lifter, op: Op) -> list[Tensor]:
-    operands, dtype, short = lifter.operands(op), dtype_of(op.types[0], op), op.name.partition(".")[2]
-    result = mapped(lifter, op, NAMED[op.name], operands, dtype, op.name in ON_UNSIGNED)
-    if short in ("extsi", "sitofp", "index_cast") and operands[0].dtype is boolean:
+    operands, dtype = lifter.operands(op), dtype_of(op.types[0], op)
+    result = mapped(lifter, op, NAMED[op.name], operands, dtype, op.name in arith.ON_UNSIGNED)
+    if op.name in ("arith.extsi", "arith.sitofp", "arith.index_cast") and operands[0].dtype is boolean:
         result = mapped(lifter, op, "neg", [result], dtype)  # As a signed number, true is -1.
-    if short == "trunci" and dtype is boolean:
+    if op.name == "arith.trunci" and dtype is boolean:
         raise op.error("arith.trunci to i1 is not supported. Compare instead.")
     return [checked(op, result)]
 
@@ -131,12 +130,12 @@ def _compare(lifter: Lifter, op: Op) -> list[Tensor]:
 
     def holds(predicate: str) -> Tensor:
         if predicate in plain:
-            function, direction = _ORDERS[plain[predicate]]
+            comparison = arith.COMPARISONS[plain[predicate]]
             is_unsigned = op.name == "arith.cmpi" and predicate[0] == "u"
-            return mapped(lifter, op, function, operands[::direction], boolean, is_unsigned)
+            return mapped(lifter, op, comparison.function, comparison.in_order(operands), boolean, is_unsigned)
         if predicate in _OPPOSITES:
             opposite = holds(_OPPOSITES[predicate])
-            true = constant(lifter, 1, boolean).rearranged(opposite.shape, lambda index: ())
+            true = constant(lifter, 1, boolean).spread(opposite.shape)
             return mapped(lifter, op, "xor", [opposite, true], boolean)
         return mapped(lifter, op, "or", [holds("olt"), holds("ogt" if predicate == "one" else "oge")], boolean)
 
@@ -168,8 +167,10 @@ def _fma(lifter: Lifter, op: Op) -> list[Tensor]:
 def constant(lifter: Lifter, number: float, dtype: DType) -> Tensor:
     if dtype.is_float:
         return lifter.tensor((), dtype, lambda index, ask: ask.made(tile.ConstantOp(float(number), dtype)))
-    half = 1 << dtype.bits - 1
-    return lifter.scalar(expr(int(number) % 2 if dtype is boolean else (int(number) + half) % (2 * half) - half), dtype)
+    if dtype is boolean:
+        return lifter.scalar(expr(int(number) % 2), dtype)
+    half = 1 << (dtype.bits - 1)  # MLIR's integers have no sign, so 255 is an i8 too.
+    return lifter.scalar(expr((int(number) + half) % (2 * half) - half), dtype)
 
 
 def _constant(lifter: Lifter, op: Op) -> list[Tensor]:
@@ -180,7 +181,7 @@ def _constant(lifter: Lifter, op: Op) -> list[Tensor]:
         raise op.error("arith.constant needs a number and its type.")
     shape, dtype = shape_of(value.type, op), dtype_of(value.type, op)
     if not isinstance(value.value, tuple):
-        return [constant(lifter, value.value, dtype).rearranged(shape, lambda index: ())]
+        return [constant(lifter, value.value, dtype).spread(shape)]
     numbers = np.array(value.value, object)
     if numbers.shape != shape or numbers.size > MAX_LISTED or any(isinstance(each, tuple) for each in numbers.flat):
         raise op.error(f"a constant must list all of {value.type}, and at most {MAX_LISTED} elements.")
@@ -194,24 +195,26 @@ def listed(lifter: Lifter, scalars: Sequence[Tensor], shape: tuple[int, ...], dt
     def recipe(index: Index, ask: Asking) -> Element:
         found = ask.element(choices[0][1], ())
         for at, choice in choices[1:]:
-            is_there = expr(1)
-            for position, wanted in zip(index, at, strict=True):
-                is_there &= position.equals(wanted)
-            found = apply(ask, "select", [(is_there, boolean), (ask.element(choice, ()), dtype), (found, dtype)], dtype)
+            is_there = all_of(position.equals(wanted) for position, wanted in zip(index, at, strict=True))
+            found = select(ask, is_there, ask.element(choice, ()), found, dtype)
         return found
 
     return lifter.tensor(shape, dtype, recipe)
 
 
 def _bitcast(lifter: Lifter, op: Op) -> list[Tensor]:
-    (source,), dtype = lifter.operands(op, 1), dtype_of(op.types[0], op)
-    if source.dtype.is_float or source.dtype.bits != dtype.bits or not (bits := lifter.index(op.operands[0])).is_const:
+    (source,) = lifter.operands(op, 1)
+    dtype = dtype_of(op.types[0], op)
+    is_alike = not source.dtype.is_float and source.dtype.bits == dtype.bits
+    bits = lifter.index(op.operands[0]) if is_alike else None
+    if bits is None or not bits.is_const:
         raise op.error("arith.bitcast is supported only from a constant integer of the same width.")
     return [constant(lifter, np.array(bits.const, source.dtype.numpy).view(dtype.numpy).item(), dtype)]
 
 
 def _affine(lifter: Lifter, op: Op) -> list[Tensor]:
-    function, extreme = op.setting("map", AffineMap), maximum if op.name == "affine.max" else minimum
+    function = op.setting("map", AffineMap)
+    extreme = maximum if op.name == "affine.max" else minimum  # That of `affine.apply`'s one result is itself.
     lifter.operands(op, len(function.dims + function.symbols))
     if not function.results or (op.name == "affine.apply" and function.results[1:]):
         raise op.error(f"{op.name}'s map has {len(function.results)} results.")

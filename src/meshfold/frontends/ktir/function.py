@@ -13,9 +13,9 @@ import numpy as np
 from xdsl.ir import Block
 
 from meshfold import dtypes
-from meshfold.dtypes import Array, boolean, i64
+from meshfold.dtypes import Array, DType, boolean, i64
 from meshfold.errors import Error, unknown
-from meshfold.frontends.draft import Draft
+from meshfold.frontends.draft import MAX_PROGRAMS, Draft
 from meshfold.frontends.ktir import control, elementwise, launches, memory, programs, shapes, structured, tiles, views
 from meshfold.frontends.ktir.lifter import Lifter, Trace
 from meshfold.frontends.ktir.parameters import Parameters
@@ -30,7 +30,6 @@ from meshfold.ir.tile import Kernel
 from meshfold.support.files import read_text
 from meshfold.support.mlir_syntax import Constant, Type
 
-MAX_PROGRAMS = 1 << 24
 _MOST_SWIZZLED = 1 << 12
 _DEEPEST_RECURSION = 20_000
 _HANDLERS = {
@@ -59,9 +58,8 @@ class KtirFunction:
         self.function, self.parameters = function, Parameters(function)
         self.op = Op("func.func", function.place, [])
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        self.__signature__ = inspect.Signature(
-            [inspect.Parameter(x, kind, default=None) for x in self.parameters.names]
-        )
+        optional = [inspect.Parameter(name, kind, default=None) for name in self.parameters.names]
+        self.__signature__ = inspect.Signature(optional)
         self.__name__ = function.name
         self.may_shift = False
         """Whether an integer argument may go without a value, if all that it does is move addresses."""
@@ -72,12 +70,10 @@ class KtirFunction:
         """Returns the tensors that are written."""
         arguments, launcher = self.__signature__.bind(*args, **kwargs).arguments, current_launcher()
         assert launcher
-        arrays = {
-            name: np.zeros(tensor.shape, tensor.dtype.numpy)
-            if arguments.get(name) is None
-            else as_array(arguments[name])
-            for name, tensor in self.tensors_for(arguments).items()
-        }
+        arrays = {}
+        for name, tensor in self.tensors_for(arguments).items():
+            given = arguments.get(name)
+            arrays[name] = np.zeros(tensor.shape, tensor.dtype.numpy) if given is None else as_array(given)
         kernels = self.kernels(arguments)
         written = [name for name in arrays if any(name in kernel.outputs for kernel in kernels)]
         self._check_arrays(arrays, written)
@@ -90,8 +86,9 @@ class KtirFunction:
         trace, arrays = self._trace(arguments), {}
         for name, tensor in self.tensors_for(arguments).items():
             own = trace.memories[name].tensor
-            arrays[name] = Strided((), (), own.dtype).with_shape((own if tensor.size == own.size else tensor).shape)
-        if (key := self._scalars(arguments) + repr(arrays)) not in self._kernels:
+            arrays[name] = Strided.dense(own.shape if tensor.size == own.size else tensor.shape, own.dtype)
+        key = self._scalars(arguments) + repr(arrays)
+        if key not in self._kernels:
             with self._deep_recursion():
                 self._kernels[key] = launches.kernels(trace, arrays)
         return self._kernels[key]
@@ -101,7 +98,10 @@ class KtirFunction:
         memories, found = self._trace(arguments).memories, {}
         for name in (name for name in self.parameters.tensors if name in memories):
             known, given = memories[name], arguments.get(name)
-            given = known.tensor if given is None else describe(given) if is_tensor(given) else given
+            if given is None:
+                given = known.tensor
+            elif is_tensor(given):
+                given = describe(given)
             least = 1 if known.is_gathered else known.reach
             if not isinstance(given, dtypes.Tensor) or given.dtype is not known.dtype or given.size < least:
                 raise self.op.error(
@@ -140,10 +140,12 @@ class KtirFunction:
     def _start_addresses(self, arguments: Arguments) -> dict[str, Expr]:
         """In elements, as expressions of the arguments. An address in a scratchpad is not kept."""
         memories, fixed = self._trace(arguments).memories, self.parameters.addresses
-        plain, starts = {ARGUMENT + name: var(name) for name in self.parameters.scalars}, {}
+        plain = {ARGUMENT + name: var(name) for name in self.parameters.scalars}
+        starts = {}
         for name in self.tensors_for(arguments):
             start = expr(fixed[name]) if name in fixed and not memories[name].is_local else var(name)
-            starts[name] = start if (shift := memories[name].shift) is None else start + shift.substitute(plain)
+            shift = memories[name].shift
+            starts[name] = start if shift is None else start + shift.substitute(plain)
         return starts
 
     def _check_arrays(self, arrays: Mapping[str, Array], written: list[str]) -> None:
@@ -157,7 +159,8 @@ class KtirFunction:
         return repr([arguments.get(name) for name in self.parameters.scalars])
 
     def _trace(self, arguments: Arguments) -> Trace:
-        if (key := self._scalars(arguments)) not in self._traces:
+        key = self._scalars(arguments)
+        if key not in self._traces:
             with self._deep_recursion():
                 self._traces[key] = self._lift(arguments)
         return self._traces[key]
@@ -198,10 +201,7 @@ class KtirFunction:
             return lifter.scalar(FALSE, i64)
         if given is None:
             return lifter.tensor((), dtype, refuse) if dtype.is_float else lifter.scalar(var(ARGUMENT + name), dtype)
-        half = 1 << (64 if dtype.is_float else dtype.bits) - 1
-        allowed = range(2) if dtype is boolean else range(-half, half)
-        fits = isinstance(given, int | np.integer | np.bool_) and int(given) in allowed
-        if not fits and not (dtype.is_float and isinstance(given, float | np.floating)):
+        if not _is_number_of(dtype, given):
             shown = describe(given) if is_tensor(given) else repr(given)
             raise self.op.error(f"{name} is {shown}, which is no {kind}.")
         return elementwise.constant(lifter, given, dtype)
@@ -217,3 +217,14 @@ class KtirFunction:
             raise self.op.error("a chain of operations here is too long. Split the kernel in two.") from None
         finally:
             sys.setrecursionlimit(limit)
+
+
+def _is_number_of(dtype: DType, given: object) -> bool:
+    if isinstance(given, float | np.floating):
+        return dtype.is_float
+    if not isinstance(given, int | np.integer | np.bool_):
+        return False
+    if dtype is boolean:
+        return int(given) in (0, 1)
+    limits = np.iinfo((i64 if dtype.is_float else dtype).numpy)
+    return limits.min <= int(given) <= limits.max

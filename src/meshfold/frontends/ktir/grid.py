@@ -1,13 +1,14 @@
 """A KTIR grid has a program for each core. This makes of it, and of the lanes, the axes of the tensors themselves."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from meshfold.dtypes import Array
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir.memory import steps_clear
+from meshfold.frontends.positions import count_positions, every_position
 from meshfold.frontends.strided import Strided
 from meshfold.ir import tile
 from meshfold.ir.access import Access
@@ -24,18 +25,23 @@ def drop_idle_programs(draft: Draft) -> None:
     for axis in draft.grid:
         if not any(axis in value.variables for value in draft.expressions()) and not _is_touched_twice(draft):
             draft.extents[axis] = 1
-        tests = [
-            all_of(part for part in store.valid.conjuncts() if part.variables == {axis} and not part.lookups)
-            for store in _stores(draft)
-        ]
         if draft.extents[axis] > _MOST_TESTED:
             continue
-        programs = np.arange(draft.extents[axis])
-        is_busy = np.any([np.broadcast_to(test.evaluate({axis: programs}), programs.shape) for test in tests], axis=0)
-        busy = programs[is_busy]
-        if 0 < len(busy) < len(programs) and len(steps := np.unique(np.diff(busy))) <= 1:
+        busy = _busy_programs(draft, axis)
+        gaps = np.unique(np.diff(busy)).tolist() or [0]
+        if 0 < len(busy) < draft.extents[axis] and len(gaps) == 1:
             draft.extents[axis] = len(busy)
-            _replace(draft, axis, var(axis) * int(steps.sum()) + int(busy[0]))
+            _replace(draft, axis, var(axis) * gaps[0] + int(busy[0]))
+
+
+def _busy_programs(draft: Draft, axis: str) -> Array:
+    """The ids along one axis that some store's mask does not rule out."""
+    programs = np.arange(draft.extents[axis])
+    is_busy = np.zeros(programs.shape, bool)
+    for store in _stores(draft):
+        test = all_of(part for part in store.valid.conjuncts() if part.variables == {axis} and not part.lookups)
+        is_busy |= test.evaluate({axis: programs}) != 0
+    return programs[is_busy]
 
 
 def split_lanes(draft: Draft) -> None:
@@ -52,7 +58,7 @@ def split_lanes(draft: Draft) -> None:
 
 def _divided_lanes(draft: Draft) -> Iterator[tuple[str, int]]:
     """Each with the number of its positions that share a quotient."""
-    constants = tile.axes_of(*(op.result for op in tile.find(draft.body, tile.ConstantOp)))
+    constants = _axes_of_constants(draft)
     free = [lane for lane in draft.lanes() if lane not in constants and not draft.reductions(lane)]
     calls = (atom for access in _accesses(draft) for atom, _ in access.index[0].terms if isinstance(atom, Call))
     for call in calls:
@@ -68,29 +74,31 @@ def _divided_lanes(draft: Draft) -> Iterator[tuple[str, int]]:
 
 def widen_grid(draft: Draft, arrays: Mapping[str, Strided]) -> None:
     """Raises Unordered if blocks of the new grid could store to one element."""
-    if not any(map(tile.loops_around, tile.find(draft.body, tile.StoreOp))):
+    if not any(map(tile.loops_around, draft.stores())):
         in_all = frozenset.intersection(*(store.index[0].variables for store in _stores(draft)))
         draft.grid += [lane for lane in draft.lanes() if lane in in_all and not draft.reductions(lane)]
-    while True:
-        pairs = itertools.permutations(_joinable(draft), 2)
-        if (found := next(((*pair, step) for pair in pairs if (step := _step(draft, arrays, *pair))), None)) is None:
-            break
+    while found := next(_joins(draft, arrays), None):
         _join(draft, *found)
     if not all(_lanes_stay_apart(draft, store) for store in _stores(draft)):
         raise Unordered
 
 
 def _accesses(draft: Draft) -> list[Access]:
-    return [op.access.data for op in draft.body.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)]
+    return [op.access.data for op in draft.accesses()]
 
 
 def _stores(draft: Draft) -> list[Access]:
-    return [op.access.data for op in tile.find(draft.body, tile.StoreOp)]
+    return [op.access.data for op in draft.stores()]
+
+
+def _axes_of_constants(draft: Draft) -> frozenset[str]:
+    """These are in types alone, which `_replace` leaves as they are."""
+    return tile.axes_of(*(op.result for op in tile.find(draft.body, tile.ConstantOp)))
 
 
 def _is_touched_twice(draft: Draft) -> bool:
     """Whether any tensor that is stored to has another access."""
-    stored = {store.tensor for store in _stores(draft)}
+    stored = draft.stored_tensors()
     return sum(access.tensor in stored for access in _accesses(draft)) > len(stored)
 
 
@@ -98,11 +106,14 @@ def _replace(draft: Draft, axis: str, value: Expr) -> None:
     draft.rewrite(lambda each: simplify(each.substitute({axis: value}), draft.extents))
 
 
-def _joinable(draft: Draft) -> list[str]:
-    stops = frozenset().union(*(loop.stop.data.variables for loop in tile.find(draft.body, tile.ForOp)))
-    constants = tile.axes_of(*(op.result for op in tile.find(draft.body, tile.ConstantOp)))
+def _joins(draft: Draft, arrays: Mapping[str, Strided]) -> Iterator[tuple[str, str, int]]:
+    """Each inner and outer axis that could be one, with the outer's step."""
+    bound = _axes_of_constants(draft).union(*(loop.stop.data.variables for loop in draft.loops()))
     summed = [lane for lane in draft.lanes() if draft.reductions(lane)]
-    return [axis for axis in (*draft.grid, *summed) if draft.extents[axis] > 1 and axis not in stops | constants]
+    axes = [axis for axis in (*draft.grid, *summed) if draft.extents[axis] > 1 and axis not in bound]
+    for inner, outer in itertools.permutations(axes, 2):
+        if step := _step(draft, arrays, inner, outer):
+            yield inner, outer, step
 
 
 def _step(draft: Draft, arrays: Mapping[str, Strided], inner: str, outer: str) -> int:
@@ -140,8 +151,9 @@ def _lanes_stay_apart(draft: Draft, store: Access) -> bool:
     (offset,), axes = store.index, sorted(store.axes)
     if store.tables or (offset.is_affine and steps_clear(offset, {a: draft.extents[a] for a in offset.variables})):
         return True
-    if math.prod(draft.extents[axis] for axis in axes) > _MOST_TESTED:
+    if count_positions(axes, draft.extents) > _MOST_TESTED:
         return False
-    lanes = dict(zip(axes, np.ix_(*(np.arange(draft.extents[axis]) for axis in axes)), strict=True))
+    lanes = every_position(axes, draft.extents)
     elements, valid = np.broadcast_arrays(offset.evaluate(lanes), store.valid.evaluate(lanes))
-    return len(np.unique(written := elements[valid != 0])) == len(written)
+    written = elements[valid != 0]
+    return len(np.unique(written)) == len(written)

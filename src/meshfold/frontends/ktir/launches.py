@@ -9,19 +9,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from xdsl.ir import Block
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import InsertPoint
 
 from meshfold.dtypes import boolean
 from meshfold.frontends.coordinates import recover_coordinates
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir.grid import drop_idle_programs, split_lanes, widen_grid
 from meshfold.frontends.ktir.lifter import Store, Trace
-from meshfold.frontends.ktir.values import Drafting, Loop, Site
+from meshfold.frontends.ktir.values import Drafting, Load, Loop, Site
 from meshfold.frontends.ktir.views import at
 from meshfold.frontends.recover import recover
 from meshfold.frontends.strided import Strided
+from meshfold.frontends.writer import Writer
 from meshfold.ir import tile
-from meshfold.ir.attributes import location
 from meshfold.ir.expr import expr
 from meshfold.ir.ranges import simplify
 from meshfold.ir.simplify import remove_dead
@@ -49,13 +49,20 @@ def _cut(trace: Trace) -> list[list[Store]]:
     groups: list[list[Store]] = []
     for _, members in itertools.groupby(trace.stores, lambda store: _statement(store.site)):
         stores = list(members)
-        written = {store.access.tensor: trace.order[store.site] for store in groups[-1]} if groups else {}
-        last = trace.order[stores[-1].site]
-        is_read = any(written.get(name, last) < trace.order[site] < last for name, site in trace.loads)
-        if not groups or is_read or any(store.access.tensor in written for store in stores):
-            groups.append([])
-        groups[-1] += stores
+        if groups and not _must_wait_for(trace, groups[-1], stores):
+            groups[-1] += stores
+        else:
+            groups.append(stores)
     return groups
+
+
+def _must_wait_for(trace: Trace, earlier: list[Store], stores: list[Store]) -> bool:
+    """Whether a tensor of the `earlier` stores is stored to again, or loaded before the last of these."""
+    written = {store.access.tensor: trace.order[store.site] for store in earlier}
+    last = trace.order[stores[-1].site]
+    loads = (load for load in trace.loads if load.tensor in written)
+    is_read = any(written[load.tensor] < trace.order[load.site] < last for load in loads)
+    return is_read or any(store.access.tensor in written for store in stores)
 
 
 def _kernel(trace: Trace, stores: list[Store], before: list[list[Store]], arrays: Mapping[str, Strided]) -> Kernel:
@@ -80,13 +87,8 @@ def _draft(trace: Trace, stores: list[Store], earlier: list[Store], parallel: Se
     draft = drafting.draft
     _assemble(drafting, trace.body, draft.body, parallel)
     tables = tile.tables_in(draft.body)
-    for name, site, is_moved in (*drafting.loads, *((*load, False) for load in trace.loads if load[0] in tables)):
-        if any(each.access.tensor == name and trace.order[each.site] > trace.order[site] for each in earlier):
-            raise _Stale
-        if is_moved and any(each.access.tensor == name for each in trace.stores):
-            raise site.op.error(
-                f"a slice of this load moves with a later loop, and {name} is also stored to. Load there."
-            )
+    for load in (*drafting.loads, *(load for load in trace.loads if load.tensor in tables)):
+        _check_order(trace, load, earlier)
     draft.grid += [loop.axis for loop in parallel]
     draft.is_regridded = True
     remove_dead(draft.body)
@@ -96,16 +98,25 @@ def _draft(trace: Trace, stores: list[Store], earlier: list[Store], parallel: Se
     return draft
 
 
+def _check_order(trace: Trace, load: Load, earlier: list[Store]) -> None:
+    """A load runs where its elements are asked for, and must find there what it would have at its own site."""
+    sites = (store.site for store in earlier if store.access.tensor == load.tensor)
+    if any(trace.order[site] > trace.order[load.site] for site in sites):
+        raise _Stale
+    if load.is_moved and any(store.access.tensor == load.tensor for store in trace.stores):
+        raise load.site.op.error(
+            f"a slice of this load moves with a later loop, and {load.tensor} is also stored to. Load there."
+        )
+
+
 def _spread_terms(body: Block) -> None:
     """A term that has turned out not to vary along a reduced axis still counts once for each position."""
     for op in [op for op in body.walk() if isinstance(op, tile.DotOp | tile.ReduceOp)]:
         for side, term in enumerate(op.operands[:2]):
             if not tile.axes_of(term).issuperset(op.over.data):
-                everywhere = tile.ConstantOp(1, boolean, op.over.data)
-                spread = tile.MapOp("select", [everywhere.result, term, term], tile.dtype_of(term))
-                everywhere.location = spread.location = op.location
-                Rewriter.insert_op([everywhere, spread], InsertPoint.before(op))
-                op.operands[side] = spread.result
+                writer = Writer(InsertPoint.before(op), op, tile.dtype_of(term))
+                everywhere = writer.emit(tile.ConstantOp(1, boolean, op.over.data))
+                op.operands[side] = writer.apply("select", everywhere, term, term)
 
 
 def _assemble(drafting: Drafting, items: Sequence[Site | Loop], block: Block, parallel: Sequence[Loop]) -> None:
@@ -121,7 +132,7 @@ def _assemble(drafting: Drafting, items: Sequence[Site | Loop], block: Block, pa
             # A loop that carries nothing masks its accesses, and so takes the same steps in every program.
             stop = item.trips if item.initial else expr(drafting.draft.extents[item.axis])
             loop = tile.ForOp(item.axis, stop, [each.initial for each in carried if each.initial], body)
-            loop.location = location(item.site.op.place.file, item.site.op.place.line)
+            loop.location = item.site.location
             block.add_op(loop)
             for each, final in zip(carried, loop.final, strict=True):
                 each.final.replace_all_uses_with(final)

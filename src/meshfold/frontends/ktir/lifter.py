@@ -17,7 +17,7 @@ from meshfold.dtypes import DType
 from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.ktir.syntax import Op, Region, Use
-from meshfold.frontends.ktir.values import Asking, Drafting, Element, Index, Loop, Site, Tensor, refuse_missing
+from meshfold.frontends.ktir.values import Asking, Drafting, Element, Index, Load, Loop, Site, Tensor, refuse_missing
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, expr, linear
 from meshfold.ir.ranges import simplify
@@ -58,7 +58,7 @@ class Store:
     site: Site
     value: Tensor
     access: Access
-    """Of a flat tensor, in terms of the lanes `views.lane`."""
+    """Of a flat tensor, in terms of the value's lanes."""
 
 
 @dataclass
@@ -68,10 +68,11 @@ class Trace:
     draft: Draft
     """Has only the axes of program ids and of loops."""
     bases: Mapping[Op, tuple[str, int]]
+    """As `Parameters.bases`."""
     body: list[Site | Loop] = field(default_factory=list)
     memories: dict[str, Memory] = field(default_factory=dict)
     stores: list[Store] = field(default_factory=list)
-    loads: list[tuple[str, Site]] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
     """Those that no store has handed its value to."""
     order: dict[Site, int] = field(default_factory=dict)
     repeating: dict[Op, bool] = field(default_factory=dict)
@@ -128,8 +129,9 @@ class Lifter:
                 results = self.handlers[op.name](self, op)
                 if op.results and len(op.results) != len(results):
                     raise op.error(f"{op.name} has {len(results)} results, and {len(op.results)} are named.")
-                for name in self.values.maps[0].keys() & op.results:
-                    raise op.error(f"{name} is defined twice.")
+                for name in op.results:
+                    if name in self.values.maps[0]:
+                        raise op.error(f"{name} is defined twice.")
                 self.values.update(zip(op.results, results, strict=False))
             return [self.get(use, object) for use in region.yielded]
 
@@ -143,6 +145,7 @@ class Lifter:
 
     @contextmanager
     def changed(self, **fields: Any) -> Iterator[None]:
+        """Sets some of its own fields, and afterwards puts them back."""
         kept = {name: getattr(self, name) for name in fields}
         vars(self).update(fields)
         yield

@@ -17,9 +17,9 @@ import numpy as np
 
 from meshfold.dtypes import Array
 from meshfold.frontends.ktir.syntax import Op
-from meshfold.frontends.ktir.values import MAX_EXTENT
 from meshfold.ir.expr import Expr, expr, var
 from meshfold.ir.ranges import bounds
+from meshfold.ir.verify import MAX_EXTENT
 
 MAX_POINTS = 1 << 22
 

@@ -20,6 +20,7 @@ class Parameters:
         self._at_address: dict[str, str] = {}
         counted = [op.mentions for op in self._ops if not op.regions and op.name not in (*_SUMS, _VIEW)]
         self._pointers = self.of_arguments.keys() - set().union(*counted)
+        """The arguments that serve for nothing but addresses."""
         self.bases = {op: self._base(op) for op in self._ops if op.name == _VIEW}
         """For each memory view, its tensor and the value of that tensor's address."""
         viewed = {name for name, _ in self.bases.values()}
@@ -39,7 +40,8 @@ class Parameters:
         made = {name: op for op in self._ops if op.place < view.place for name in op.results}
         terms, pending = dict[str, None](), [view.operands[0].name]
         while pending:
-            if (value := pending.pop()) not in terms:
+            value = pending.pop()
+            if value not in terms:
                 terms[value] = None
                 if value in made and made[value].name in _SUMS:
                     pending += [use.name for use in reversed(made[value].operands)]
@@ -56,7 +58,8 @@ class Parameters:
 
     def _at(self, address: int, view: Op, value: str) -> str:
         """Each memory has addresses of its own."""
-        if (key := f"{address} in {view.settings.get('memory_space')}") not in self._at_address:
+        key = f"{address} in {view.settings.get('memory_space')}"
+        if key not in self._at_address:
             self._at_address[key] = self._fresh(value)
             self.addresses[self._at_address[key]] = address
         return self._at_address[key]

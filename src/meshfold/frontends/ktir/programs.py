@@ -49,7 +49,8 @@ def _members(lifter: Lifter, op: Op, key: str, groups: Array) -> Array:
 
 
 def _program_count(lifter: Lifter, op: Op) -> int:
-    if (count := lifter.programs) > MAX_COOPERATING:
+    count = lifter.programs
+    if count > MAX_COOPERATING:
         raise op.error(f"the grid has {count:,} programs, and at most {MAX_COOPERATING:,} can reduce together.")
     return count
 
@@ -64,6 +65,10 @@ def _group_of(lifter: Lifter, op: Op, members: Array) -> Expr:
     raise op.error("each group must be one run of programs, or every so many of them, and no program may be in two.")
 
 
+def _spacing(numbers: Array) -> int:
+    return int(numbers[1] - numbers[0]) if len(numbers) > 1 else 0
+
+
 def _produce(lifter: Lifter, op: Op) -> list[Future]:
     sets = [each.value for each in op.types[0].parameters if isinstance(each, Pair) and each.key == "groups"]
     if not sets or not isinstance(sets[0], AffineSet):
@@ -75,10 +80,8 @@ def _produce(lifter: Lifter, op: Op) -> list[Future]:
     sizes = set(members.sum(axis=1).tolist())
     if len(sizes) != 1 or 0 in sizes or len(set(np.diff(groups).tolist())) > 1:
         raise op.error(f"the groups must be evenly numbered and of one size; they have {sorted(sizes)} producers.")
-    step = int(groups[1] - groups[0]) if len(groups) > 1 else 0
-    yielded = lifter.run(
-        op.regions[0], [lifter.scalar(_group_of(lifter, op, members) * step + int(groups[0]), i64)], op
-    )
+    group = _group_of(lifter, op, members) * _spacing(groups) + int(groups[0])
+    yielded = lifter.run(op.regions[0], [lifter.scalar(group, i64)], op)
     partials = [each for each in yielded if isinstance(each, Tensor)]
     if not partials or len(partials) < len(yielded):
         raise op.error("ktdp.inter_tile_produce must yield tensors.")
@@ -94,18 +97,16 @@ def _reduce(lifter: Lifter, op: Op) -> list[Tensor]:
         raise op.error(
             f"this future holds {count} values, so the reduction needs as many results and pairs of arguments."
         )
-    group, size = (
-        _group_of(lifter, op, _members(lifter, op, "consumer_tiles_per_group", future.groups)),
-        producers.shape[1],
-    )
-    first = int(producers[0, 0])
-    apart, step = (int(line[min(1, len(line) - 1)]) - first for line in (producers[:, 0], producers[0]))
-    if not np.array_equal(producers, first + np.add.outer(np.arange(len(producers)) * apart, np.arange(size) * step)):
+    group = _group_of(lifter, op, _members(lifter, op, "consumer_tiles_per_group", future.groups))
+    groups, size = producers.shape
+    first, apart, step = int(producers[0, 0]), _spacing(producers[:, 0]), _spacing(producers[0])
+    if not np.array_equal(producers, first + np.add.outer(np.arange(groups) * apart, np.arange(size) * step)):
         raise op.error("the groups' producers must be evenly spaced.")
     strides, extents = lifter.strides, lifter.trace.draft.extents
 
     def result(number: int) -> Tensor:
-        partial, (combiner, rest) = future.partials[number], combining(op, region, number, number)
+        partial = future.partials[number]
+        combiner, rest = combining(op, region, number, number)
         if rest.yielded[0].name != region.arguments[count + number][0].name:
             raise op.error("ktdp.inter_tile_reduce must combine its two arguments, and nothing else.")
 

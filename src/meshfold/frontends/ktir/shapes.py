@@ -4,29 +4,29 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from meshfold.dtypes import boolean, i64
-from meshfold.frontends.ktir.elementwise import apply, checked, constant, listed
+from meshfold.dtypes import i64
+from meshfold.frontends.ktir.elementwise import checked, constant, listed, select
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.syntax import Op
 from meshfold.frontends.ktir.values import Asking, Element, Index, Site, Tensor, dtype_of, shape_of
-from meshfold.ir.expr import FALSE, Expr, all_of, expr, maximum, minimum
+from meshfold.frontends.positions import unravelled
+from meshfold.ir.expr import Expr, all_of, expr, maximum, minimum
 from meshfold.ir.ranges import bounds
+from meshfold.ir.storage import flat_offset
 
 
 def reshaped(op: Op, source: Tensor, shape: tuple[int, ...]) -> Tensor:
     if math.prod(shape) != math.prod(source.shape):
         raise op.error(f"{op.name} cannot make {'x'.join(map(str, shape))} elements of {source}.")
-
-    def source_index(index: Index) -> list[Expr]:
-        offset = sum((each * math.prod(shape[d + 1 :]) for d, each in enumerate(index)), FALSE)
-        return [offset // math.prod(source.shape[d + 1 :]) % size for d, size in enumerate(source.shape)]
-
-    return source.rearranged(shape, source_index)
+    return source.rearranged(shape, lambda index: unravelled(flat_offset(index, shape), source.shape))
 
 
 def inputs_and_output(lifter: Lifter, op: Op, inputs: int | None = None) -> tuple[list[Tensor], Tensor]:
     """Of a `linalg` operation with one result."""
-    *ins, out = operands = lifter.operands(op) or [lifter.operands(op, 1)[0]]
+    operands = lifter.operands(op)
+    if not operands:
+        raise op.error(f"{op.name} has no ins and no outs here.")
+    *ins, out = operands
     if op.settings["outs"] != len(operands) - 1 or inputs not in (None, len(ins)):
         raise op.error(f"{op.name} has {op.settings['outs']} ins and {len(operands) - op.settings['outs']} outs here.")
     return ins, checked(op, out) if op.types else out
@@ -40,13 +40,13 @@ def _like(op: Op, result: Tensor, out: Tensor) -> list[Tensor]:
 
 def _empty(lifter: Lifter, op: Op) -> list[Tensor]:
     zero = constant(lifter, 0, dtype_of(op.types[0], op))
-    return [replace(zero.rearranged(shape_of(op.types[0], op), lambda index: ()), is_undefined=True)]
+    return [replace(zero.spread(shape_of(op.types[0], op)), is_undefined=True)]
 
 
 def _spread(op: Op, scalar: Tensor, shape: tuple[int, ...]) -> Tensor:
     if scalar.shape:
         raise op.error(f"{op.name} takes a scalar, not {scalar}.")
-    return scalar.rearranged(shape, lambda index: ())
+    return scalar.spread(shape)
 
 
 def _splat(lifter: Lifter, op: Op) -> list[Tensor]:
@@ -83,7 +83,8 @@ def _from_elements(lifter: Lifter, op: Op) -> list[Tensor]:
 
 
 def _transpose(lifter: Lifter, op: Op) -> list[Tensor]:
-    ((source,), out), order = inputs_and_output(lifter, op, 1), op.integers("permutation")
+    (source,), out = inputs_and_output(lifter, op, 1)
+    order = op.integers("permutation")
     if sorted(order) != list(range(len(source.shape))):
         raise op.error(f"{order} is not a permutation of the dimensions of {source}.")
     shape = [source.shape[d] for d in order]
@@ -104,7 +105,9 @@ def _window(lifter: Lifter, op: Op, whole: Tensor) -> tuple[list[Expr], tuple[in
     if len(lists) != (1 if op.name == "tensor.extract" else 3) or any(len(each) != rank for each in lists):
         raise op.error(f"{op.name}'s lists do not fit {whole}.")
     offsets = [lifter.affine(op, each) for each in lists[0]]
-    sizes, strides = (lifter.numbers(op, each, "sizes and strides") for each in lists[1:] or [[1] * rank] * 2)
+    sizes = strides = (1,) * rank
+    if op.name != "tensor.extract":
+        sizes, strides = (lifter.numbers(op, each, "sizes and strides") for each in lists[1:])
     for offset, size, stride, limit in zip(offsets, sizes, strides, whole.shape, strict=True):
         low, high = bounds(offset, lifter.trace.draft.extents)
         if min(size, stride) < 1 or (offset.is_affine and (low < 0 or high + (size - 1) * stride >= limit)):
@@ -119,16 +122,13 @@ def _extract(lifter: Lifter, op: Op) -> list[Tensor]:
     offsets, sizes, strides = _window(lifter, op, source)
 
     def recipe(index: Index, ask: Asking) -> Element:
-        return ask.element(
-            source, [ask.own(at) + i * step for at, i, step in zip(offsets, index, strides, strict=True)]
-        )
+        moved = [ask.own(offset) + at * stride for offset, at, stride in zip(offsets, index, strides, strict=True)]
+        return ask.element(source, moved)
 
     part = lifter.tensor(sizes, source.dtype, recipe)
-    return [
-        reshaped(op, part, ())
-        if op.name == "tensor.extract"
-        else checked(op, reshaped(op, part, shape_of(op.types[0], op)))
-    ]
+    if op.name == "tensor.extract":
+        return [reshaped(op, part, ())]
+    return [checked(op, reshaped(op, part, shape_of(op.types[0], op)))]
 
 
 def _extract_within_element(lifter: Lifter, op: Op, source: Tensor) -> Tensor:
@@ -159,11 +159,12 @@ def _insert_slice(lifter: Lifter, op: Op) -> list[Tensor]:
         tests: list[Expr] = []
         nearest = []
         for position, offset, size, stride in zip(index, offsets, sizes, strides, strict=True):
-            step = (position - ask.own(offset)) // stride
-            tests += [step >= 0, step < size, ((position - ask.own(offset)) % stride).equals(0)]
-            nearest.append(maximum(minimum(step, size - 1), 0))
-        choices = [(ask.element(each, at), whole.dtype) for each, at in ((part, nearest), (whole, index))]
-        return apply(ask, "select", [(ask.simplify(all_of(tests)), boolean), *choices], whole.dtype)
+            distance = position - ask.own(offset)
+            step = distance // stride
+            tests += [step >= 0, step < size, (distance % stride).equals(0)]
+            nearest.append(maximum(minimum(step, size - 1), 0))  # So that the part's loads keep within their tensors.
+        inserted, kept = ask.element(part, nearest), ask.element(whole, index)
+        return select(ask, ask.simplify(all_of(tests)), inserted, kept, whole.dtype)
 
     return [checked(op, lifter.tensor(whole.shape, whole.dtype, recipe))]
 

@@ -8,8 +8,9 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from meshfold.dtypes import DType, boolean, f32
+from meshfold.frontends.arith import ON_UNSIGNED
 from meshfold.frontends.ktir.combiners import Combiner, combining
-from meshfold.frontends.ktir.elementwise import NAMED, ON_UNSIGNED, apply, checked, mapped
+from meshfold.frontends.ktir.elementwise import NAMED, apply, checked, mapped, select
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.orders import box_point, images, invert
 from meshfold.frontends.ktir.shapes import element_of_region, inputs_and_output, position
@@ -19,7 +20,7 @@ from meshfold.ir import tile
 from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, var
 from meshfold.ir.functions import COMBINES, identity
 from meshfold.ir.ranges import bounds
-from meshfold.ir.simplify import constant_of
+from meshfold.ir.simplify import arguments, constant_of
 from meshfold.support.mlir_syntax import AffineMap, Parametric
 
 _PRODUCTS = {
@@ -32,17 +33,19 @@ _PRODUCTS = {
     "linalg.batch_matmul": "bmk bkn bmn",
     "linalg.contract": "",
 }
+"""The dimensions of each one's two factors and its result, unless it has maps of its own."""
 Term = Callable[[Sequence[Tensor], Index, Asking], Tensor]
 """Takes each operand's element at a point of the nest, and that point."""
 
 
 def reduced(ask: Asking, function: str, term: SSAValue, over: Sequence[str], dtype: DType) -> SSAValue:
     """`term` combined along some axes. Narrow floats are summed in f32, and rounded once."""
-    op, wide = term.owner, f32 if dtype.is_float and function in ("add", "mul") else dtype
     if not over:
         return term
-    if function == "add" and isinstance(op, tile.MapOp) and op.function.data == "mul":
-        lhs, rhs = map(_before_widening, op.arguments)
+    op = term.owner
+    wide = f32 if dtype.is_float and function in ("add", "mul") else dtype
+    if function == "add" and arguments(term, "mul"):
+        lhs, rhs = map(_before_widening, arguments(term, "mul"))
         if all(tile.axes_of(side).issuperset(over) for side in (lhs, rhs)) and tile.axes_of(lhs) != tile.axes_of(rhs):
             return ask.made(tile.DotOp(lhs, rhs, over, dtype))
     if function == "add" and isinstance(op, tile.DotOp) and all(tile.axes_of(x).issuperset(over) for x in op.operands):
@@ -53,57 +56,61 @@ def reduced(ask: Asking, function: str, term: SSAValue, over: Sequence[str], dty
 
 
 def _before_widening(value: SSAValue) -> SSAValue:
-    op = value.owner
-    if isinstance(op, tile.MapOp) and op.function.data == "copy":
-        narrow, wide = map(tile.dtype_of, (op.arguments[0], value))
+    for source in arguments(value, "copy"):
+        narrow, wide = tile.dtype_of(source), tile.dtype_of(value)
         if narrow.is_float == wide.is_float and narrow.bits < wide.bits and narrow is not boolean:
-            return op.arguments[0]
+            return source
     return value
 
 
 def _after_start(ask: Asking, combiner: Combiner, start: SSAValue, total: SSAValue, dtype: DType) -> Element:
     """A reduction's first running value, combined with the total of its terms."""
     function, number = combiner.function, constant_of(start)
-    if number == identity(function, dtype) and function[0] != "f":
+    if number == identity(function, dtype) and function not in ("fmax", "fmin"):  # Those replace a total that is NaN.
         return total
     combined = apply(ask, function, [(start, dtype), (total, dtype)], dtype)
     if combiner.nan_start is None or (number is not None and not math.isnan(number)):
         return combined
     is_number = apply(ask, "eq", [(start, dtype), (start, dtype)], boolean)
     otherwise = start if combiner.nan_start == "kept" else total
-    return apply(ask, "select", [(is_number, boolean), (combined, dtype), (otherwise, dtype)], dtype)
+    return select(ask, is_number, combined, otherwise, dtype)
 
 
 @dataclass
 class _Nest:
+    """Its `maps` take each point of the loops to an element of each operand."""
+
     lifter: Lifter
     op: Op
     operands: list[Tensor]
     maps: Sequence[AffineMap]
 
     def __post_init__(self) -> None:
-        op, maps = self.op, self.maps
-        if len(maps) != len(self.operands) or not all(
-            isinstance(each, AffineMap)
-            and not each.symbols
-            and len(each.dims) == len(maps[0].dims)
-            and len(each.results) == len(x.shape)
-            for each, x in zip(maps, self.operands, strict=True)
-        ):
-            raise op.error(f"{op.name}'s indexing maps do not fit {', '.join(map(str, self.operands))}.")
-        sizes: dict[int, set[int]] = {d: set() for d in range(len(maps[0].dims))}
-        for each, operand in zip(maps, self.operands, strict=True):
+        op, operands = self.op, ", ".join(map(str, self.operands))
+        if len(self.maps) != len(self.operands) or not all(map(self._fits, self.maps, self.operands)):
+            raise op.error(f"{op.name}'s indexing maps do not fit {operands}.")
+        sizes = self._sizes()
+        self.extents = {name: max(found, default=0) for name, found in zip(_dims(len(sizes)), sizes, strict=True)}
+        if any(len(found) != 1 for found in sizes) or not all(map(self._stays_within, self.maps, self.operands)):
+            raise op.error(f"the sizes of {op.name}'s operands disagree: {operands}.")
+
+    def _fits(self, each: object, operand: Tensor) -> bool:
+        if not isinstance(each, AffineMap) or each.symbols:
+            return False
+        return len(each.dims) == len(self.maps[0].dims) and len(each.results) == len(operand.shape)
+
+    def _sizes(self) -> list[set[int]]:
+        """For each loop, those of the dimensions that it alone indexes."""
+        sizes: list[set[int]] = [set() for _ in self.maps[0].dims]
+        for each, operand in zip(self.maps, self.operands, strict=True):
             for result, size in zip(each.results, operand.shape, strict=True):
                 if result in each.dims:
                     sizes[each.dims.index(str(result))].add(size)
-        self.extents = {f"d{d}": max(found, default=0) for d, found in sizes.items()}
-        spans = (
-            (bounds(expr(index), self.extents), size)
-            for each, operand in zip(maps, self.operands, strict=True)
-            for index, size in zip(each(*map(var, self.extents)), operand.shape, strict=True)
-        )
-        if any(len(found) != 1 for found in sizes.values()) or any(low < 0 or high >= n for (low, high), n in spans):
-            raise op.error(f"the sizes of {op.name}'s operands disagree: {', '.join(map(str, self.operands))}.")
+        return sizes
+
+    def _stays_within(self, each: AffineMap, operand: Tensor) -> bool:
+        spans = [bounds(expr(index), self.extents) for index in each(*map(var, self.extents))]
+        return all(low >= 0 and high < size for (low, high), size in zip(spans, operand.shape, strict=True))
 
     def kept(self, output: int) -> list[int]:
         """The dimensions of the nest that an operand's indices depend on."""
@@ -148,8 +155,7 @@ class _Nest:
             found = written(index, list(map(ask.simplify, coordinates)), ask)
             if is_written == TRUE:
                 return found
-            choices = [(found, out.dtype), (ask.element(out, index), out.dtype)]
-            return apply(ask, "select", [(ask.simplify(is_written), boolean), *choices], out.dtype)
+            return select(ask, ask.simplify(is_written), found, ask.element(out, index), out.dtype)
 
         def written(index: Index, coordinates: Sequence[Expr], ask: Asking) -> Element:
             lanes = ask.drafting.lanes([extents[d] for d in others], ask.site, ask.variables(index))
@@ -159,7 +165,8 @@ class _Nest:
                 _element(x, [expr(i) for i in each(*point)], ask)
                 for each, x in zip(self.maps, self.operands, strict=True)
             ]
-            if (found := term(scalars, point, ask)).dtype is not out.dtype:
+            found = term(scalars, point, ask)
+            if found.dtype is not out.dtype:
                 raise self.op.error(f"{self.op.name} gives {found.dtype} here, but its outs is {out}.")
             if combiner is None:
                 return ask.element(found, ())
@@ -170,21 +177,20 @@ class _Nest:
         return self.lifter.tensor(out.shape, out.dtype, recipe)
 
     def through_region(self, inputs: int) -> list[Tensor]:
-        op, inner, results = self.op, self.lifter.for_elements(), []
-        for number, output in enumerate(range(inputs, len(self.operands))):
-            combiner, owner, result = None, op, number
-            if len(self.kept(output)) < len(self.extents):
-                combiner, region = combining(op, op.regions[0], output, number)
-                owner, result = replace(op, regions=[region]), 0
+        """The results, whose terms the operation's own region computes."""
+        return [self._by_region(output, output - inputs) for output in range(inputs, len(self.operands))]
 
-            def term(
-                scalars: Sequence[Tensor], point: Index, ask: Asking, owner: Op = owner, result: int = result
-            ) -> Tensor:
-                with inner.changed(position=point):
-                    return element_of_region(inner, owner, scalars[: len(owner.regions[0].arguments)], result, ask)
+    def _by_region(self, output: int, yielded: int) -> Tensor:
+        op, inner, combiner = self.op, self.lifter.for_elements(), None
+        if len(self.kept(output)) < len(self.extents):
+            combiner, region = combining(op, op.regions[0], output, yielded)
+            op, yielded = replace(op, regions=[region]), 0
 
-            results.append(self.result(output, combiner, term))
-        return results
+        def term(scalars: Sequence[Tensor], point: Index, ask: Asking) -> Tensor:
+            with inner.changed(position=point):
+                return element_of_region(inner, op, scalars[: len(op.regions[0].arguments)], yielded, ask)
+
+        return self.result(output, combiner, term)
 
 
 def _element(source: Tensor, index: Sequence[Expr], ask: Asking) -> Tensor:
@@ -220,6 +226,18 @@ def _payload(op: Op) -> str:
     return NAMED[op.settings["payload"]]
 
 
+def _function_of(op: Op) -> str:
+    if op.name == "linalg.map":
+        return _payload(op)
+    if op.name != "linalg.elementwise":
+        return NAMED[op.name]
+    kind, *_ = op.setting("kind", Parametric).parameters or [""]
+    name = f"linalg.{kind}".removesuffix("_signed")
+    if name not in NAMED:
+        raise op.error(f"{name} is not supported.")
+    return NAMED[name]
+
+
 def _reduce(lifter: Lifter, op: Op) -> list[Tensor]:
     (source,), out = inputs_and_output(lifter, op, 1)
     dims = _dims(len(source.shape))
@@ -229,7 +247,8 @@ def _reduce(lifter: Lifter, op: Op) -> list[Tensor]:
     nest = _Nest(lifter, op, [source, out], [_map_of(dims, dims), _map_of(dims, kept)])
     if op.regions:
         return nest.through_region(1)
-    if (function := _payload(op)) not in COMBINES:
+    function = _payload(op)
+    if function not in COMBINES:
         raise op.error(f"linalg.reduce combines by a sum, a product, a maximum or a minimum, not {function}.")
     return [nest.result(1, Combiner(function), lambda scalars, point, ask: scalars[0])]
 
@@ -240,13 +259,9 @@ def _named(lifter: Lifter, op: Op) -> list[Tensor]:
     nest = _Nest(lifter, op, [*ins, out], op.setting("indexing_maps", tuple, (_map_of(dims, dims),) * (len(ins) + 1)))
     if op.regions:
         return nest.through_region(len(ins))
-    name = op.name
-    if name == "linalg.elementwise":
-        name = f"linalg.{(op.setting('kind', Parametric).parameters or [''])[0]}".removesuffix("_signed")
-        if name not in NAMED:
-            raise op.error(f"{name} is not supported.")
-    function = _payload(op) if name == "linalg.map" else NAMED[name]
-    function = "quotient" if function == "div" and not out.dtype.is_float else function
+    function = _function_of(op)
+    if function == "div" and not out.dtype.is_float:
+        function = "quotient"
     inner = lifter.for_elements()
 
     def term(scalars: Sequence[Tensor], point: Index, ask: Asking) -> Tensor:

@@ -83,6 +83,8 @@ def read_functions(text: str, file: str, known: Collection[str]) -> list[Functio
 
 
 class _KtirReader(Reader):
+    """The rest of `dialect.name` is read by the method `_dialect_name` if there is one, and else by `_dialect`."""
+
     def __init__(self, text: str, file: str, known: Collection[str]) -> None:
         super().__init__(text, file)
         self.known = known
@@ -128,14 +130,16 @@ class _KtirReader(Reader):
             raise self.expected(f"'{openers[0]}'")
         self.skip_bracketed()
 
+    def _accept_any(self, *texts: str) -> bool:
+        return any(map(self.accept, texts))
+
     def _generic(self) -> Error | None:
         is_generic = self.token.kind == "string"
         return self.error("this operation is in generic form. Print it in its custom form.") if is_generic else None
 
     def _function(self) -> list[Function]:
         place = self.place(self.advance())
-        if self.at("private", "public"):
-            self.advance()
+        self._accept_any("private", "public")
         name = self.symbol()
         arguments = self.bracketed("(", lambda: self._argument() if self.token.kind == "value" else self.type())
         if self.accept("->") and self.result_types():
@@ -162,8 +166,9 @@ class _KtirReader(Reader):
 
     def take(self, kind: str) -> Any:
         token = super().take(kind)
-        for op in self._open if kind == "value" else ():
-            op.mentions.add(token.text)
+        if kind == "value":
+            for op in self._open:
+                op.mentions.add(token.text)
         return token
 
     def _uses(self) -> list[Use]:
@@ -173,12 +178,13 @@ class _KtirReader(Reader):
         region = Region(arguments or [], [], [])
         self.expect("{")
         with self.nested():
-            if self.token.kind == "block" and self.advance():
+            if self.token.kind == "block":
+                self.advance()
                 region.arguments += self.bracketed("(", self._argument) if self.at("(") else []
                 self.expect(":")
             while not self.at("}", "return", *TERMINATORS):
                 region.ops.append(self._operation())
-            if not self.at("}") and self.advance():
+            if self._accept_any("return", *TERMINATORS):
                 region.yielded = self._typed_uses()
                 self.skip_location()
         self.expect("}")
@@ -194,7 +200,8 @@ class _KtirReader(Reader):
         name = self.take("value").text
         if not self.accept(":"):
             return [name]
-        if not 0 < (count := self.integer()) <= MAX_RESULTS:
+        count = self.integer()
+        if not 0 < count <= MAX_RESULTS:
             raise self.error(f"an operation has 1 to {MAX_RESULTS} results.")
         return [f"{name}#{number}" for number in range(count)]
 
@@ -222,7 +229,7 @@ class _KtirReader(Reader):
         op.settings |= self.optional_dictionary()
         self.expect(":")
         op.types = self.separated(self._short_type)
-        if self.at(*separators) and self.advance():
+        if self._accept_any(*separators):
             op.types = self.result_types() if self.at("(") else self.separated(self._short_type)
 
     def _short_type(self) -> Type:
@@ -236,11 +243,8 @@ class _KtirReader(Reader):
             while not parameters or self.accept(","):
                 parameters.append(tuple(self.bracketed("(", self.type)) if self.at("(") else self._parameter())
         self.expect(">")
-        return (
-            parameters[0]
-            if isinstance(parameters[0], Type) and not parameters[0].name
-            else Type("future", parameters=tuple(parameters))
-        )
+        first = parameters[0]
+        return first if isinstance(first, Type) and not first.name else Type("future", parameters=tuple(parameters))
 
     def _clause(self, op: Op, key: str) -> None:
         self.expect(key, "=")
@@ -255,10 +259,10 @@ class _KtirReader(Reader):
             op.settings["predicate"] = self.take("word").text
             self.expect(",")
         op.operands = self._uses()
-        if self.at(*_FLAGS) and self.advance():
+        if self._accept_any(*_FLAGS):
             self._skip("<")
         self._finish(op, "to")
-        del op.types[:-1]
+        del op.types[:-1]  # `arith.select` may give its condition's type first.
 
     _math = _arith
 
@@ -296,7 +300,7 @@ class _KtirReader(Reader):
         op.regions = [self._region(), self._region() if self.accept("else") else Region([], [], [])]
 
     def _linalg(self, op: Op) -> None:
-        if self.at("{") and op.name in ("linalg.reduce", "linalg.map") and self.advance():
+        if op.name in ("linalg.reduce", "linalg.map") and self.accept("{"):
             op.settings["payload"] = self.take("word").text
             self.optional_dictionary()
             self.expect("}")
@@ -305,7 +309,7 @@ class _KtirReader(Reader):
             if self.at("indexing_maps", "kind"):
                 self._clause(op, self.token.text)
         for clause in ("ins", "outs"):
-            op.settings[clause] = len(op.operands)
+            op.settings[clause] = len(op.operands)  # Where its operands begin.
             if self.accept(clause):
                 self.expect("(")
                 op.operands += self._typed_uses()

@@ -9,14 +9,16 @@ from meshfold.dtypes import DType
 from meshfold.frontends.ktir.lifter import Handler, Lifter
 from meshfold.frontends.ktir.orders import box_point, images, invert
 from meshfold.frontends.ktir.syntax import Op, Subscript
-from meshfold.frontends.ktir.values import MAX_EXTENT, refuse_missing, shape_of
-from meshfold.frontends.ktir.views import MemoryView, at, lane, lanes_of, least, membership, without_missing
+from meshfold.frontends.ktir.values import Load, refuse_missing, shape_of, without_missing
+from meshfold.frontends.ktir.views import MemoryView, at, least, membership
+from meshfold.frontends.positions import lane, lane_extents, lanes
 from meshfold.ir.access import Access
 from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, expr, lookup, var
+from meshfold.ir.verify import MAX_EXTENT
 from meshfold.support.mlir_syntax import AffineMap, AffineSet
 
-_WIDEST_STEP = 256
-_SAMPLED = 1 << 10
+_SAMPLED, _WIDEST_STEP = 1 << 10, 256
+"""A set's spacing is found by trying values: enough for this many points, which are at most that far apart."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ def _points(lifter: Lifter, op: Op, prefix: str) -> tuple[tuple[int, ...], list[
             first, step = _progression(op, inside, name, shape[side])
             point.append(var(lane(side)) * step + first)
     else:
-        point = [lifter.simplify(each, lanes_of(shape)) for each in _sorted_points(op, prefix, inside, names, shape)]
+        point = [
+            lifter.simplify(each, lane_extents(shape)) for each in _sorted_points(op, prefix, inside, names, shape)
+        ]
     return shape, point, inside.substitute(dict(zip(names, point, strict=True)))
 
 
@@ -59,7 +63,7 @@ def _sorted_points(op: Op, prefix: str, inside: Expr, names: Sequence[str], shap
     what, sides = f"{prefix}_order", list(map(len, ranges))
     order = op.setting(what, AffineMap)
     keys = images(op, what, list(map(expr, order(*in_set(box_point(len(names)))))), sides)
-    return in_set(invert(op, what, keys, sides, shape).point_at(list(map(var, lanes_of(shape)))))
+    return in_set(invert(op, what, keys, sides, shape).point_at(lanes(shape)))
 
 
 def _progression(op: Op, inside: Expr, name: str, count: int) -> tuple[int, int]:
@@ -80,30 +84,39 @@ def _progression(op: Op, inside: Expr, name: str, count: int) -> tuple[int, int]
     return int(allowed[0]), max(steps, default=1)
 
 
+def _check_rank(op: Op, view: MemoryView, indices: int) -> None:
+    if indices != len(view.shape):
+        raise op.error(f"the view has {len(view.shape)} dimensions, and this tile gives {indices} indices.")
+
+
 def _tile(
     lifter: Lifter, op: Op, view: MemoryView, shape: tuple[int, ...], index: Sequence[Expr], inside: Expr
 ) -> Tile:
-    if len(index) != len(view.shape):
-        raise op.error(f"the view has {len(view.shape)} dimensions, and this tile gives {len(index)} indices.")
-    parts = []
+    extents, parts = lane_extents(shape), []
     for whole in view.parts:
         part = at(replace(whole, valid=whole.valid & view.coordinates), index)
-        offset, memory = lifter.simplify(part.index[0], lanes_of(shape)), lifter.trace.memories[part.tensor]
-        shift = offset - without_missing(offset)
-        if not shift.is_affine or memory.shift not in (None, shift) or (shift.variables and len(view.parts) > 1):
-            refuse_missing(op, shift, memory.shift or FALSE)
-        memory.shift = shift
+        offset = _without_shift(lifter, op, view, part.tensor, lifter.simplify(part.index[0], extents))
         # A table's indices are not masked, so that one which leaves the tensor is reported.
         is_masked = op.name == "ktdp.construct_access_tile" or len(view.parts) > 1
         tests = [test for test in part.valid.conjuncts() if is_masked or not test.lookups]
         # A tile that only a missing argument moves is taken to stay within its view.
-        refuse_missing(op, *(test for test in tests if lifter.simplify(without_missing(test), lanes_of(shape)) != TRUE))
-        valid = lifter.simplify(without_missing(all_of(tests)) & inside, lanes_of(shape))
+        refuse_missing(op, *(test for test in tests if lifter.simplify(without_missing(test), extents) != TRUE))
+        valid = lifter.simplify(without_missing(all_of(tests)) & inside, extents)
         if valid != FALSE:
-            parts.append(Access(part.tensor, (offset - shift,), valid))
+            parts.append(Access(part.tensor, (offset,), valid))
     if not parts and lifter.reached != FALSE:
         raise op.error("this tile lies wholly outside its view.")
     return Tile(shape, view.dtype, tuple(parts))
+
+
+def _without_shift(lifter: Lifter, op: Op, view: MemoryView, tensor: str, offset: Expr) -> Expr:
+    """What arguments without a value add to an offset goes to the tensor's address. All its tiles must agree on it."""
+    memory = lifter.trace.memories[tensor]
+    shift = offset - without_missing(offset)
+    if not shift.is_affine or memory.shift not in (None, shift) or (shift.variables and len(view.parts) > 1):
+        refuse_missing(op, shift, FALSE if memory.shift is None else memory.shift)
+    memory.shift = shift
+    return offset - shift
 
 
 def _access_tile(lifter: Lifter, op: Op) -> list[Tile]:
@@ -115,6 +128,7 @@ def _access_tile(lifter: Lifter, op: Op) -> list[Tile]:
     shape, point, inside = _points(lifter, op, "access_tile")
     if len(anchor) != len(point):
         raise op.error(f"{op.types[0]} has {len(point)} dimensions, and {len(anchor)} indices.")
+    _check_rank(op, view, len(point))
     return [_tile(lifter, op, view, shape, [a + b for a, b in zip(anchor, point, strict=True)], inside)]
 
 
@@ -124,8 +138,9 @@ def _indirect_tile(lifter: Lifter, op: Op) -> list[Tile]:
     if len(variables) != len(point):
         raise op.error(f"{op.types[0]} has {len(point)} dimensions, and {len(variables)} intermediate variables.")
     bound = {use.name: each for use, each in zip(variables, point, strict=True)}
-    subscripts = zip(op.settings["subscripts"], (*view.shape, *[1] * len(op.settings["subscripts"])), strict=False)
-    index = [_subscript(lifter, op, subscript, bound, size) for subscript, size in subscripts]
+    subscripts = op.settings["subscripts"]
+    _check_rank(op, view, len(subscripts))
+    index = [_subscript(lifter, op, each, bound, size) for each, size in zip(subscripts, view.shape, strict=True)]
     for part in view.parts:
         lifter.trace.memories[part.tensor].is_gathered = True
     return [_tile(lifter, op, view, shape, index, inside)]
@@ -141,8 +156,9 @@ def _subscript(lifter: Lifter, op: Op, subscript: Subscript, bound: Mapping[str,
     entry = at(table.parts[0], index)
     refuse_missing(op, *entry.index)
     memory = lifter.trace.memories[entry.tensor]
-    memory.is_read, memory.indexes = True, min(memory.indexes or size, size)
-    lifter.trace.loads.append((entry.tensor, lifter.site))
+    memory.is_read = True
+    memory.indexes = min(memory.indexes or size, size)
+    lifter.trace.loads.append(Load(entry.tensor, lifter.site))
     return lookup(entry.tensor, entry.index[0])
 
 

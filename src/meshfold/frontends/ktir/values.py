@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from meshfold.dtypes import DTYPES, DType, boolean, fp8, i8, i32, i64
@@ -18,11 +19,11 @@ from meshfold.ir import tile
 from meshfold.ir.attributes import location
 from meshfold.ir.expr import Expr, expr, var
 from meshfold.ir.ranges import simplify
+from meshfold.ir.verify import MAX_EXTENT
 from meshfold.support.mlir_syntax import Type
 
 MAX_OPERATIONS = 4000
 MAX_RANK = 8
-MAX_EXTENT = 1 << 31
 ARGUMENT = "argument."
 """Begins the name of the variable for an integer argument that was given no value."""
 _ELEMENTS = {name: DTYPES[name] for name in ("f32", "f16", "bf16", "i8", "i32", "i64")}
@@ -39,6 +40,17 @@ class Site:
 
     op: Op
     loops: tuple[Loop, ...]
+
+    @property
+    def location(self) -> LocationAttr:
+        return location(self.op.place.file, self.op.place.line)
+
+
+class Load(NamedTuple):
+    tensor: str
+    site: Site
+    is_moved: bool = False
+    """Whether it has gone from its site into a later loop."""
 
 
 @dataclass(eq=False)
@@ -72,6 +84,10 @@ class Tensor:
 
         return replace(self, shape=tuple(shape), recipe=recipe)
 
+    def spread(self, shape: Sequence[int]) -> Tensor:
+        """This scalar in every element."""
+        return self.rearranged(shape, lambda index: ())
+
 
 def dtype_of(kind: Type, op: Op) -> DType:
     element = kind.element or kind
@@ -88,8 +104,13 @@ def shape_of(kind: Type, op: Op) -> tuple[int, ...]:
 
 
 def refuse_missing(op: Op, *values: Expr) -> None:
-    for name in sorted(name for value in values for name in value.variables if name.startswith(ARGUMENT)):
-        raise missing(op, name.removeprefix(ARGUMENT))
+    needed = [name for value in values for name in value.variables if name.startswith(ARGUMENT)]
+    if needed:
+        raise missing(op, min(needed).removeprefix(ARGUMENT))
+
+
+def without_missing(value: Expr) -> Expr:
+    return value.substitute({name: 0 for name in value.variables if name.startswith(ARGUMENT)})
 
 
 def missing(op: Op, argument: str) -> Error:
@@ -115,8 +136,7 @@ class Drafting:
         self.carried: defaultdict[Loop, dict[object, Carried]] = defaultdict(dict)
         self.bodies: defaultdict[Loop, Block] = defaultdict(Block)
         self.known: dict[object, Element] = {}
-        self.loads: list[tuple[str, Site, bool]] = []
-        """The tensor and the site of each load, and whether it was moved from there into a later loop."""
+        self.loads: list[Load] = []
         self.count = 0
         self._lanes: defaultdict[object, list[str]] = defaultdict(list)
 
@@ -124,11 +144,15 @@ class Drafting:
         """A variable for each extent. Those of one loop are used again, so that equal work is seen to be equal."""
         found: list[Expr] = []
         for extent in extents:
+            if extent == 1:
+                found.append(expr(0))
+                continue
             pool = self._lanes[site.loops[-1:], extent]
-            free = [axis for axis in pool if axis not in taken and var(axis) not in found]
-            if not free and extent > 1:
-                pool.append(self.draft.new_axis("lane", extent))
-            found.append(var((free or pool[-1:])[0]) if extent > 1 else expr(0))
+            axis = next((axis for axis in pool if axis not in taken and var(axis) not in found), None)
+            if axis is None:
+                axis = self.draft.new_axis("lane", extent)
+                pool.append(axis)
+            found.append(var(axis))
         return tuple(found)
 
 
@@ -147,13 +171,16 @@ class Asking:
         drafting = self.drafting
         index = tuple(map(self.simplify, index))
         # A value from outside a loop, at an index that moves with the loop, is made again inside it.
-        visible = {loop.axis for loop in tensor.site.loops}
-        is_moved = not self.variables(index).intersection(self.counters) <= visible
-        site = self.site if is_moved else tensor.site
-        if (key := (tensor, index, self.program, site)) not in drafting.known:
+        site = self.site if self.moves_with_other_loops(index, tensor.site) else tensor.site
+        key = tensor, index, self.program, site
+        if key not in drafting.known:
             self._count()
             drafting.known[key] = tensor.recipe(index, replace(self, site=site))
         return drafting.known[key]
+
+    def moves_with_other_loops(self, index: Index, site: Site) -> bool:
+        """Than those around the site."""
+        return not self.variables(index).intersection(self.counters) <= {loop.axis for loop in site.loops}
 
     def data(self, tensor: Tensor, index: Sequence[Expr]) -> SSAValue:
         return self.as_data(self.element(tensor, index), tensor.dtype)
@@ -189,7 +216,7 @@ class Asking:
         return frozenset().union(*(each.variables for each in (*index, *dict(self.program).values())))
 
     def emit(self, op: Operation) -> None:
-        op.location = location(self.site.op.place.file, self.site.op.place.line)
+        op.location = self.site.location
         self.drafting.ops[self.site].append(op)
 
     def made(self, op: tile.ValueOp) -> SSAValue:

@@ -10,25 +10,20 @@ import numpy as np
 from meshfold.dtypes import DType
 from meshfold.frontends.ktir.lifter import Handler, Lifter, Memory
 from meshfold.frontends.ktir.syntax import Op
-from meshfold.frontends.ktir.values import ARGUMENT, MAX_EXTENT, Asking, dtype_of, shape_of
+from meshfold.frontends.ktir.values import Asking, dtype_of, shape_of, without_missing
+from meshfold.frontends.positions import lane, lane_extents, lanes
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr, all_of, expr, linear, var
 from meshfold.ir.ranges import bounds, is_bounded
+from meshfold.ir.verify import MAX_EXTENT
 from meshfold.support.mlir_syntax import AffineSet, Parametric
 
 _LOCAL_SPACES = ("ct_local", "LX")
 
 
-def lane(dimension: int) -> str:
-    """The variable for a position along one dimension of a view or of a tile."""
-    return f"lane.d{dimension}"
-
-
-def lanes_of(shape: Sequence[int]) -> dict[str, int]:
-    return {lane(d): size for d, size in enumerate(shape)}
-
-
 def at(access: Access, index: Sequence[Expr], ask: Asking | None = None) -> Access:
+    """With `index` in place of its lanes, and as the program that is asked about sees it."""
+
     def placed(value: Expr) -> Expr:
         own = ask.own(value) if ask else value
         moved = own.substitute({lane(d): each for d, each in enumerate(index)})
@@ -48,7 +43,7 @@ class MemoryView:
 
 
 def _inside(shape: Sequence[int]) -> Expr:
-    return all_of((var(name) >= 0) & (var(name) < size) for name, size in lanes_of(shape).items())
+    return all_of((var(name) >= 0) & (var(name) < size) for name, size in lane_extents(shape).items())
 
 
 def membership(op: Op, points: AffineSet, coordinates: Sequence[Expr], symbols: Sequence[Expr]) -> Expr:
@@ -66,15 +61,20 @@ def least(condition: Expr, name: str) -> int:
     """The first value of a variable that the condition's plain bounds allow."""
     found = []
     for part in condition.conjuncts():
-        if (call := part.call) and call.args[0].is_affine and call.args[0].variables == {name}:
-            factor, constant = call.args[0].coefficient(name), call.args[0].const
-            if call.op == "zero" or (call.op == "neg" and factor < 0):
-                found.append(-constant // factor if call.op == "zero" else constant // -factor + 1)
+        call = part.call
+        if not call or not call.args[0].is_affine or call.args[0].variables != {name}:
+            continue
+        factor, constant = call.args[0].coefficient(name), call.args[0].const
+        if call.op == "zero":
+            found.append(-constant // factor)
+        elif call.op == "neg" and factor < 0:
+            found.append(constant // -factor + 1)
     return max(found, default=0)
 
 
 def _memory_view(lifter: Lifter, op: Op) -> list[MemoryView]:
-    kind, (name, address) = op.types[0], lifter.trace.bases[op]
+    kind = op.types[0]
+    name, address = lifter.trace.bases[op]
     sizes, strides = (lifter.numbers(op, op.settings[key], key) for key in ("sizes", "strides"))
     declared = tuple(size if given is None else given for size, given in zip(sizes, kind.shape, strict=False))
     if not len(sizes) == len(strides) == len(kind.shape) or declared != sizes or min((*sizes, *strides, 0)) < 0:
@@ -90,13 +90,13 @@ def _memory_view(lifter: Lifter, op: Op) -> list[MemoryView]:
         dynamic = [
             expr(size) for size, given in zip(shape, op.settings["sizes"], strict=True) if type(given) is not int
         ]
-        coordinates = membership(op, op.setting("coordinate_set", AffineSet), list(map(var, lanes_of(shape))), dynamic)
+        coordinates = membership(op, op.setting("coordinate_set", AffineSet), lanes(shape), dynamic)
     return [MemoryView(shape, dtype, (Access(name, (offset,), _inside(shape)),), coordinates)]
 
 
 def _placed(lifter: Lifter, op: Op, memory: Memory, start: Expr, within: Expr, shape: tuple[int, ...]) -> Expr:
     """A view's offsets in its tensor, which grows to hold them."""
-    extents, space = lifter.trace.draft.extents | lanes_of(shape), op.settings.get("memory_space")
+    extents, space = lifter.trace.draft.extents | lane_extents(shape), op.settings.get("memory_space")
     known = without_missing(start + within)
     low, high = bounds(within if start.lookups and not is_bounded(known, extents) else known, extents)
     if low < 0 or high >= MAX_EXTENT:
@@ -111,13 +111,10 @@ def _placed(lifter: Lifter, op: Op, memory: Memory, start: Expr, within: Expr, s
             memory.strides.insert(0, memory.tensor.size)
         if high >= memory.strides[0]:
             raise op.error("this view of a program's scratchpad reaches past the first on its base. Put it first.")
-        start, high = start + lifter.program * memory.strides[0], high + (lifter.programs - 1) * memory.strides[0]
+        start += lifter.program * memory.strides[0]
+        high += (lifter.programs - 1) * memory.strides[0]
     memory.reach = max(memory.reach, high + 1)
     return start + within
-
-
-def without_missing(value: Expr) -> Expr:
-    return value.substitute({name: 0 for name in value.variables if name.startswith(ARGUMENT)})
 
 
 def _distributed_view(lifter: Lifter, op: Op) -> list[MemoryView]:
@@ -134,10 +131,12 @@ def _distributed_view(lifter: Lifter, op: Op) -> list[MemoryView]:
     parts, covered = [], 0
     for view, corner, end in zip(views, corners, ends, strict=True):
         own = view.coordinates.substitute({lane(d): var(lane(d)) + start for d, start in enumerate(corner)})
-        is_box = lifter.simplify(own, lanes_of(view.shape)) == TRUE
+        is_box = lifter.simplify(own, lane_extents(view.shape)) == TRUE
         part = at(view.parts[0], [var(lane(d)) - start for d, start in enumerate(corner)])
         parts.append(part if is_box else replace(part, valid=part.valid & view.coordinates))
-        covered += math.prod(view.shape) * (is_box and min(corner, default=0) >= 0 and all(np.less_equal(end, shape)))
+        if is_box and min(corner, default=0) >= 0 and all(np.less_equal(end, shape)):
+            covered += math.prod(view.shape)
+    # Parts that fill the view, and lie in one tensor just as they do in the view, are one part.
     if covered == math.prod(shape) and len({(part.tensor, part.index) for part in parts}) == 1:
         parts = [replace(parts[0], valid=_inside(shape))]
     return [MemoryView(shape, dtype, tuple(parts))]

@@ -9,6 +9,9 @@ from typing import NamedTuple
 from meshfold.dtypes import DType, boolean, f32, i32
 from meshfold.frontends.lanes.values import Apply, Known
 
+_LARGEST_STEP = 64
+"""Of an exponent. Two to the power of 128 is past f32."""
+
 
 class _Format(NamedTuple):
     fraction_bits: int
@@ -20,12 +23,12 @@ class _Format(NamedTuple):
 
     @property
     def least_exponent(self) -> int:
-        return 2 - (1 << self.exponent_bits - 1)
+        return 2 - (1 << (self.exponent_bits - 1))
 
     @property
     def steps(self) -> list[int]:
         """Falling powers of two, some of which add up to any exponent."""
-        return [1 << place for place in reversed(range(min(self.exponent_bits, 7)))]
+        return [1 << place for place in reversed(range(self.exponent_bits)) if 1 << place <= _LARGEST_STEP]
 
     @property
     def infinity(self) -> int:
@@ -34,14 +37,14 @@ class _Format(NamedTuple):
     @property
     def magnitude(self) -> int:
         """All bits but the sign's. As a float, that is NaN."""
-        return (1 << self.exponent_bits + self.fraction_bits) - 1
+        return (1 << (self.exponent_bits + self.fraction_bits)) - 1
 
 
 def bits_of(f: Apply, value: Known, dtype: DType) -> Known:
     """`dtype` is the signed integer of the same width."""
     form, x = _Format.of(value.dtype), f("copy", value, dtype=f32)
     size = f("abs", x)
-    exponent = f("select", f("eq", size, size), 0, 0, dtype=f32)
+    exponent = f("select", f("eq", size, size), 0, 0, dtype=f32)  # Zeros, along the same axes.
     for step in form.steps:  # The size comes to lie from 1 to 2, or lower at the least exponent.
         is_large = f("le", 2.0**step, size)
         is_small = f("and", f("lt", size, 2.0 ** (1 - step)), f("le", form.least_exponent + step, exponent))
@@ -69,5 +72,6 @@ def from_bits(f: Apply, bits: Known, dtype: DType) -> Known:
         size = f("select", f("eq", f("and", distance, step), 0), size, f("mul", size, factor))
     if dtype.has_infinity:
         size = f("select", f("eq", magnitude, form.infinity), math.inf, size)
-    size = f("select", f("lt", form.infinity if dtype.has_infinity else form.magnitude - 1, magnitude), math.nan, size)
+    last_number = form.infinity if dtype.has_infinity else form.magnitude - 1
+    size = f("select", f("lt", last_number, magnitude), math.nan, size)
     return f("copy", f("select", f("lt", bits, 0), f("neg", size), size), dtype=dtype)

@@ -8,18 +8,21 @@ from meshfold.frontends.lanes.values import Data, Known, Symbolic
 from meshfold.ir import tile
 from meshfold.ir.expr import expr
 from meshfold.ir.ranges import bounds
+from meshfold.ir.simplify import arguments
 
 _MOST_PLACES = 62
+"""Two to this power is the largest that is positive in 64 bits."""
 
 
 def unsigned(lifter: Lifter, value: Known) -> Known:
-    value = lifter.data(value) if isinstance(value, Data) else value
+    """The number that the same bits spell without a sign, in a type that holds it."""
+    value = lifter.with_bits_worked_out(value)
     if value.dtype is boolean:
         return value
-    if isinstance(value, Data) and isinstance(op := value.value.owner, tile.MapOp) and op.function.data == "copy":
-        (source,) = op.arguments
-        if tile.dtype_of(source) is u8 and value.dtype.is_integer:
-            return replace(value, value=source)
+    if isinstance(value, Data) and value.dtype.is_integer:
+        for source in arguments(value.value, "copy"):
+            if tile.dtype_of(source) is u8:  # It was unsigned until it was loaded.
+                return replace(value, value=source)
     if value.dtype is i64:
         if not _is_never_negative(lifter, value):
             raise lifter.refuse("this needs all 64 bits of an unsigned integer, which is not supported. Use int64.")
@@ -55,9 +58,9 @@ def shifted_right_with_zeros(lifter: Lifter, value: Known, places: Known, dtype:
 
 
 def _power_of_two(lifter: Lifter, places: Known) -> Known:
-    """Up to the largest that is positive in 64 bits."""
-    f = lifter.apply
-    if (count := lifter.number(places)) is not None:
+    """Of up to `_MOST_PLACES`."""
+    f, count = lifter.apply, lifter.number(places)
+    if count is not None:
         return Symbolic(expr(1 << min(max(int(count), 0), _MOST_PLACES)), (), i64)
     return f("pow", 2, f("min", f("max", f("copy", places, dtype=i64), 0), _MOST_PLACES))
 
@@ -78,7 +81,8 @@ def shifted_left(lifter: Lifter, value: Known, places: Known, dtype: DType) -> K
 def shifted_right(lifter: Lifter, value: Known, places: Known, dtype: DType) -> Known:
     f, factor = lifter.apply, _power_of_two(lifter, places)
     wide = f("copy", value, dtype=i64)
-    shifted = f("quotient", f("sub", wide, f("and", wide, f("sub", factor, 1))), factor)
+    lost = f("and", wide, f("sub", factor, 1))  # Without these bits, it does not matter which way a quotient rounds.
+    shifted = f("quotient", f("sub", wide, lost), factor)
     if _may_reach_sign(lifter, places, dtype):
         sign = f("select", f("lt", wide, 0), -1, 0, dtype=i64)
         shifted = f("select", f("lt", _MOST_PLACES, places), sign, shifted)

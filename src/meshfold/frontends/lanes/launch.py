@@ -1,6 +1,7 @@
 """From a launch's arguments to the launcher: its tensors are named, and its draft becomes a Kernel."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,6 @@ from meshfold.frontends.strided import Strided
 from meshfold.ir import tile
 from meshfold.ir.tile import Kernel
 
-MAX_PROGRAMS = 1 << 24
 _LAUNCHES_KEPT = 256
 
 
@@ -25,6 +25,7 @@ class _Lifted(NamedTuple):
     strided: dict[str, Strided]
     tensors: dict[str, Tensor]
     outputs: list[str]
+    """The kernel's own, which are slow to work out at each launch."""
 
 
 _recent: dict[object, _Lifted] = {}
@@ -34,7 +35,8 @@ _recent: dict[object, _Lifted] = {}
 def launch_lifted(source: Hashable, lift: Callable[[Tensors], Draft], arrays: Mapping[str, Array], place: str) -> None:
     """`source` is all that decides the draft, beside how the arrays lie."""
     key = source, *((array.shape, array.strides, array.dtype) for array in arrays.values())
-    if not (known := _recent.get(key)):
+    known = _recent.get(key)
+    if known is None:
         draft, arrays = _drafted(lift, arrays, place)
         arrays = widen_views(draft, arrays)
         known = _recovered(draft, arrays)
@@ -51,12 +53,15 @@ def _drafted(
     """With the arrays come the tables that it needs. A first try tells if it does, and which integers it stores to."""
     tried = Tensors(dict(arrays), launch=lambda _: None)
     draft = lift(tried)
-    written = tile.tables_in(draft.body) & {op.access.data.tensor for op in tile.find(draft.body, tile.StoreOp)}
+    written = tile.tables_in(draft.body) & draft.stored_tensors()
     if not written and len(tried.arrays) == len(arrays):
         return draft, tried.arrays  # A table of addresses has been replaced in these.
     with_tables = dict(arrays)
-    tensors = Tensors(with_tables, lambda each: _launch(_recovered(each, with_tables), with_tables, place), written)
-    return lift(tensors), with_tables
+
+    def launch_earlier(earlier: Draft) -> None:
+        _launch(_recovered(earlier, with_tables), with_tables, place)
+
+    return lift(Tensors(with_tables, launch_earlier, written)), with_tables
 
 
 def _recovered(draft: Draft, arrays: Mapping[str, Array]) -> _Lifted:
@@ -73,15 +78,6 @@ def _launch(lifted: _Lifted, arrays: Mapping[str, Array], place: str) -> None:
     launcher = current_launcher()
     assert launcher
     launcher(kernel, views)
-
-
-def check_types(arguments: Mapping[str, Any], place: str) -> None:
-    for name, value in arguments.items():
-        try:
-            if is_tensor(value):
-                as_dtype(value.dtype)
-        except Error as error:
-            raise Error(f"{place}: {name}: {error}") from None
 
 
 def _view(array: Array, strided: Strided, tensor: Tensor) -> Array:
@@ -101,13 +97,22 @@ def named_tensors(passed: Sequence[tuple[str, Any]], place: str) -> tuple[list[A
         array = array if array.size else np.zeros(1, array.dtype)  # Every access to it is masked.
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             raise Error(f"{place}: {argument} has the strides {array.strides}. Pass a contiguous copy.")
-        same = [name for name, other in arrays.items() if _is_same(other, array)]
-        short = argument.removesuffix("_ptr")
-        name = argument if short in dict(passed) or not short else short
-        unused = f"{name}{len(arrays)}" if name in arrays else name
-        values.append(same[0] if same else unused)
-        arrays.setdefault(values[-1], array)
+        name = next((name for name, other in arrays.items() if _is_same(other, array)), None)
+        if name is None:
+            name = _name_for(argument, dict(passed), arrays)
+            arrays[name] = array
+        values.append(name)
     return values, arrays
+
+
+def _name_for(argument: str, arguments: Collection[str], taken: Collection[str]) -> str:
+    """`x_ptr` is `x`. The tensors of a tuple share their argument, and are numbered."""
+    short = argument.removesuffix("_ptr")
+    name = stem = argument if short in arguments or not short else short
+    numbers = count(len(taken))
+    while name in taken:
+        name = f"{stem}{next(numbers)}"
+    return name
 
 
 def _is_same(one: Array, other: Array) -> bool:

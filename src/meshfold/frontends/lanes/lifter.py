@@ -7,7 +7,6 @@ lines two dimensions up makes their axes one. Tensors are still flat, and blocks
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,18 +20,19 @@ from meshfold.errors import Error
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.indices import as_data, on_indices, overflows
 from meshfold.frontends.lanes.bits import bits_of
-from meshfold.frontends.lanes.tables import Tensors, sources_of, tabulated
-from meshfold.frontends.lanes.values import Data, Known, Shape, Symbolic, lane, lanes
+from meshfold.frontends.lanes.tables import Tensors, tabulated
+from meshfold.frontends.lanes.values import Data, Known, Shape, Symbolic
+from meshfold.frontends.positions import lane, lane_extents, lanes, unravelled
 from meshfold.frontends.recompute import only_renames, recomputation, recompute
 from meshfold.ir import tile
 from meshfold.ir.attributes import like
 from meshfold.ir.expr import TRUE, Expr, expr, var
-from meshfold.ir.functions import identity
+from meshfold.ir.functions import FUNCTIONS, identity
 from meshfold.ir.ranges import simplify
 from meshfold.ir.simplify import chosen_extreme, constant_of, retype
+from meshfold.ir.storage import flat_offset
 
 Op = TypeVar("Op", bound=Operation)
-_COMPARISONS = ("lt", "le", "eq", "ne")
 _MOST_RECOMPUTED = 200
 """Operations. A sorting network would double them at each stage."""
 _MOST_PICKED_FROM = 256
@@ -47,7 +47,9 @@ class Lifter:
     def __init__(self, title: str, source: Operation, grid: Sequence[int], tensors: Tensors) -> None:
         self.source = source
         """Its location is the line that is being lifted."""
-        self.tensors, self.arrays, self.block = tensors, tensors.arrays, Block()
+        self.tensors, self.arrays = tensors, tensors.arrays
+        self.block = Block()
+        """Where operations are being recorded."""
         self.draft = Draft(title, self.block, source.location, magnitudes=tensors.magnitudes())
         self.ids = [self.draft.new_axis(f"program{axis}", count) for axis, count in enumerate(grid)]
         self.draft.grid += self.ids
@@ -69,8 +71,8 @@ class Lifter:
     @contextmanager
     def on_trial(self) -> Iterator[Block]:
         """Records into a block that is thrown away, and forgets what is learnt there."""
-        stores = len(self.stores)
-        with self.within(block := Block()), self.draft.on_trial():
+        stores, block = len(self.stores), Block()
+        with self.within(block), self.draft.on_trial():
             yield block
         del self.stores[stores:]
 
@@ -104,44 +106,73 @@ class Lifter:
         return Data(self.emit(tile.ConstantOp(float(number), dtype)).result, shape, ("",) * len(shape))
 
     def extents(self, shape: Shape) -> dict[str, int]:
-        return self.draft.extents | {lane(d): size for d, size in enumerate(shape)}
+        return self.draft.extents | lane_extents(shape)
 
     def simple(self, value: Expr, shape: Shape = ()) -> Expr:
         return simplify(value, self.extents(shape))
 
     def apply(self, function: str, *operands: Known | float, dtype: DType | None = None) -> Known:
         """An element-wise function. Numbers take the type of the other operands, and scalars their shape."""
-        operands = tuple(self.data(each) if isinstance(each, Data) else each for each in operands)
-        given = [each for each in operands if not isinstance(each, int | float)]
-        shape, common = max((each.shape for each in given), key=len), given[-1].dtype
-        known = [self.constant(each, dtype or common) if isinstance(each, int | float) else each for each in operands]
-        dtype = dtype or (boolean if function in _COMPARISONS else common)
-        if function == "copy" and dtype.is_float and (number := self.number(known[0])) is not None:
-            held = common.round(np.array(number)) if common.is_float else np.array(number)
-            return self.constant(float(dtype.round(held)), dtype, shape)
-        symbolic = [each for each in known if isinstance(each, Symbolic)]
-        if any(each.tensor for each in symbolic):
+        settled = [each if isinstance(each, int | float) else self.with_bits_worked_out(each) for each in operands]
+        typed = [each for each in settled if not isinstance(each, int | float)]
+        shape, common = max((each.shape for each in typed), key=len), typed[-1].dtype
+        known = [self.constant(each, dtype or common) if isinstance(each, int | float) else each for each in settled]
+        dtype = dtype or (boolean if FUNCTIONS[function].gives_truth else common)
+        if any(isinstance(each, Symbolic) and each.tensor for each in known):
             raise self.refuse("pointers can only be offset, loaded from and stored to.")
-        if len(symbolic) == len(known):
-            # Expressions do not wrap round, so what overflows its type is computed as data.
-            found = on_indices(function, [each.expr for each in symbolic], dtype, self.extents(shape))
-            if found is not None and not overflows(found, dtype, self.extents(shape)):
-                return Symbolic(found, shape, dtype)
-        condition, fill = known[0], self.number(known[-1])
-        if function == "select" and isinstance(condition, Symbolic) and fill is not None and not condition.expr.lookups:
-            (keep,), dims = self.on_axes([condition.expr], shape)
-            (kept,), dims = self.line_up([known[1]], shape, dims)
-            return Data(self.emit(tile.MaskOp(kept.value, keep, fill)).result, shape, dims)
-        data, dims = self.line_up(known, shape)
+        return (
+            self._as_constant(function, known, shape, dtype)
+            or self._as_expression(function, known, shape, dtype)
+            or self._as_mask(function, known, shape)
+            or self._as_map(function, known, shape, dtype)
+        )
+
+    def _as_constant(self, function: str, operands: Sequence[Known], shape: Shape, dtype: DType) -> Known | None:
+        """A constant that is converted to a float is one still, so that it can be a mask's fill."""
+        source = operands[0]
+        number = self.number(source)
+        if function != "copy" or not dtype.is_float or number is None:
+            return None
+        held = source.dtype.round(np.array(number)) if source.dtype.is_float else np.array(number)
+        return self.constant(float(dtype.round(held)), dtype, shape)
+
+    def _as_expression(self, function: str, operands: Sequence[Known], shape: Shape, dtype: DType) -> Symbolic | None:
+        """Expressions do not wrap round, so what overflows its type is left to be computed as data."""
+        indices = [each.expr for each in operands if isinstance(each, Symbolic)]
+        if len(indices) < len(operands):
+            return None
+        extents = self.extents(shape)
+        found = on_indices(function, indices, dtype, extents)
+        return None if found is None or overflows(found, dtype, extents) else Symbolic(found, shape, dtype)
+
+    def _as_mask(self, function: str, operands: Sequence[Known], shape: Shape) -> Data | None:
+        """A selection by position, between anything and a constant."""
+        if function != "select":
+            return None
+        condition, chosen, other = operands
+        fill = self.number(other)
+        if not isinstance(condition, Symbolic) or condition.expr.lookups or fill is None:
+            return None
+        (keep,), dims = self.on_axes([condition.expr], shape)
+        (kept,), dims = self.line_up([chosen], shape, dims)
+        return Data(self.emit(tile.MaskOp(kept.value, keep, fill)).result, shape, dims)
+
+    def _as_map(self, function: str, operands: Sequence[Known], shape: Shape, dtype: DType) -> Data:
+        data, dims = self.line_up(operands, shape)
         values = [each.value for each in data]
-        if function == "select" and (extreme := chosen_extreme(*values)):
-            function, values = extreme, values[1:]
-        return Data(self.emit(tile.MapOp(function, values, dtype)).result, shape, dims)
+        extreme = chosen_extreme(*values) if function == "select" else ""
+        op = tile.MapOp(extreme, values[1:], dtype) if extreme else tile.MapOp(function, values, dtype)
+        return Data(self.emit(op).result, shape, dims)
+
+    def with_bits_worked_out(self, known: Known) -> Known:
+        """Floats that the source sees as integers become those integers."""
+        if not isinstance(known, Data) or not known.as_bits:
+            return known
+        return self.data(bits_of(self.apply, replace(known, as_bits=False), as_dtype(f"i{known.dtype.bits}")))
 
     def data(self, known: Known) -> Data:
+        known = self.with_bits_worked_out(known)
         if isinstance(known, Data):
-            if known.as_bits:
-                return self.data(bits_of(self.apply, replace(known, as_bits=False), as_dtype(f"i{known.dtype.bits}")))
             return known
         (index,), dims = self.on_axes([known.expr], known.shape)
         return Data(self._as_data(index, known.dtype), known.shape, dims)
@@ -161,8 +192,9 @@ class Lifter:
         return None if found is None else self.draft.resolved(found).substitute(by_lanes)
 
     def index(self, known: Known, role: str) -> Expr:
-        known = self.data(known) if isinstance(known, Data) else known
-        if (found := self.try_index(known, self.tabulated)) is None:
+        """What is no expression is looked up in a table. A refusal calls it by its `role`."""
+        found = self.try_index(self.with_bits_worked_out(known), self.tabulated)
+        if found is None:
             raise self.refuse(
                 f"{role} here is computed within a loop, or from what the kernel has stored, which is not supported. "
                 "Store it as integers in one kernel, and load it in the next."
@@ -170,12 +202,7 @@ class Lifter:
         return found
 
     def tabulated(self, value: SSAValue) -> Expr | None:
-        loaded = {op.access.data.tensor for op in sources_of(value) if isinstance(op, tile.LoadOp)}
-        if not loaded.isdisjoint(self.stores) or (found := tabulated(self.draft, self.tensors, value)) is None:
-            return None
-        self.draft.origins[value] = found
-        self.draft.magnitudes.update(self.tensors.magnitudes())
-        return found
+        return tabulated(self.draft, self.tensors, value, self.stores)
 
     def number(self, known: Known) -> float | None:
         if isinstance(known, Data):
@@ -183,6 +210,7 @@ class Lifter:
         return known.expr.const if known.expr.is_const else None
 
     def on_axes(self, exprs: Sequence[Expr], shape: Shape) -> tuple[list[Expr], tuple[str, ...]]:
+        """The expressions with a new axis for each lane that they use, and those axes by dimension."""
         used = frozenset().union(*(each.variables for each in exprs))
         dims = tuple(self.draft.new_axis("lane", size) if lane(d) in used else "" for d, size in enumerate(shape))
         return [each.substitute({lane(d): var(dim) for d, dim in enumerate(dims) if dim}) for each in exprs], dims
@@ -206,20 +234,19 @@ class Lifter:
             moved = known.expr.substitute({lane(d): at for d, at in enumerate(positions)})
             return replace(known, expr=self.simple(moved, shape), shape=shape)
         wanted = {d: self.simple(at, shape) for d, at in enumerate(positions) if known.dims[d]}
+        # A transpose or a broadcast only gives each axis another dimension. Anything else is computed again.
         own = {at: d for d, at in enumerate(lanes(shape))}
         places = {own[at]: known.dims[d] for d, at in wanted.items() if at in own and shape[own[at]] == known.shape[d]}
         if len(places) == len(wanted):
             return replace(known, shape=shape, dims=tuple(places.get(d, "") for d in range(len(shape))))
         targets, dims = self.on_axes(list(wanted.values()), shape)
-        return Data(self.recomputed(known, dict(zip(wanted, targets, strict=True))), shape, dims)
+        return Data(self._recomputed(known, dict(zip(wanted, targets, strict=True))), shape, dims)
 
     def reshaped(self, known: Known, shape: Shape) -> Known:
-        flat = self.simple(sum((at * math.prod(shape[d + 1 :]) for d, at in enumerate(lanes(shape))), expr(0)), shape)
-        return self.moved(
-            known, [flat // math.prod(known.shape[d + 1 :]) % n for d, n in enumerate(known.shape)], shape
-        )
+        offset = self.simple(flat_offset(lanes(shape), shape), shape)
+        return self.moved(known, unravelled(offset, known.shape), shape)
 
-    def recomputed(self, data: Data, positions: Mapping[int, Expr]) -> SSAValue:
+    def _recomputed(self, data: Data, positions: Mapping[int, Expr]) -> SSAValue:
         if self._can_recompute(data, positions):
             return recompute(data.value, self._by_axis(data, positions), self.emit)
         return self._picked(data, positions)
@@ -236,14 +263,17 @@ class Lifter:
             value = self.emit(tile.ReduceOp("max", self.emit(picked).result, [data.dims[d]], data.dtype)).result
         return value
 
-    def afresh(self, data: Data, by_picking: bool = False) -> Data:
+    def _afresh(self, data: Data, by_picking: bool) -> Data:
         """The same values along axes of their own."""
         dims = tuple(dim and self.draft.new_axis("lane", size) for dim, size in zip(data.dims, data.shape, strict=True))
-        return Data((self._picked if by_picking else self.recomputed)(data, _in_place(dims)), data.shape, dims)
+        value = self._picked(data, _in_place(dims)) if by_picking else self._recomputed(data, _in_place(dims))
+        return Data(value, data.shape, dims)
 
     def _by_axis(self, data: Data, positions: Mapping[int, Expr]) -> dict[str, Expr]:
+        """The positions, under every name that each dimension's axis goes by."""
         by_root = {self.root(data.dims[d]): at for d, at in positions.items()}
-        return {axis: by_root[root] for axis in self.draft.extents if (root := self.root(axis)) in by_root}
+        roots = {axis: self.root(axis) for axis in self.draft.extents}
+        return {axis: by_root[root] for axis, root in roots.items() if root in by_root}
 
     def _can_recompute(self, data: Data, positions: Mapping[int, Expr]) -> bool:
         by_axis = self._by_axis(data, positions)
@@ -257,6 +287,11 @@ class Lifter:
         """Whether the kernel has stored to a tensor that they load."""
         loads = (load for op in ops for load in tile.find(op, tile.LoadOp))
         return any(load.access.data.tensor in self.stores[self.stores_before.get(load, 0) :] for load in loads)
+
+    def along(self, known: Known, shape: Shape, dims: tuple[str, ...]) -> Data:
+        """As data whose axes are these, wherever they are given."""
+        (data,), _ = self.line_up([known], shape, dims)
+        return data
 
     def line_up(
         self,
@@ -273,36 +308,46 @@ class Lifter:
         data = [self.data(each) for each in operands]
         places = places or [range(len(each.dims)) for each in data]
 
-        def columns(fresh: Sequence[int], by_picking: bool = False) -> tuple[list[Data], list[list[str]]]:
-            lined = [self.afresh(each, by_picking) if number in fresh else each for number, each in enumerate(data)]
+        def renewed(fresh: Sequence[int], by_picking: bool = False) -> list[Data]:
+            return [self._afresh(each, by_picking) if number in fresh else each for number, each in enumerate(data)]
+
+        def axes_by_dimension(lined: Sequence[Data]) -> list[list[str]]:
             found = [[dim] if dim else [] for dim in fixed or ("",) * len(shape)]
             for each, place in zip(lined, places, strict=True):
                 for dim, d in zip(each.dims, place, strict=True):
-                    found[d] += [dim] if dim else []
-            return lined, found
-
-        def is_dear(fresh: Sequence[int]) -> bool:
-            return not all(self._can_recompute(data[n], _in_place(data[n].dims)) for n in fresh)
+                    if dim:
+                        found[d].append(dim)
+            return found
 
         def will_do(fresh: Sequence[int]) -> bool:
-            if not fresh:
-                return not self._clashes(columns(())[1])
             with self.on_trial():
-                return not self._clashes(columns(fresh)[1])
+                return not self._clashes(axes_by_dimension(renewed(fresh)))
 
-        numbers = range(len(data))[::-1]
-        choices = [each for count in range(len(data) + 1) for each in itertools.combinations(numbers, count)]
-        fresh = () if will_do(()) else next(filter(will_do, sorted(choices, key=is_dear)), None)
-        lined, found = columns(numbers, by_picking=True) if fresh is None else columns(fresh)
-        self._keep_apart(dims := tuple(map(self.draft.unite, found)))
+        lined = data
+        if self._clashes(axes_by_dimension(data)):
+            fresh = next(filter(will_do, self._cheapest_first(data)), None)
+            lined = renewed(range(len(data)), by_picking=True) if fresh is None else renewed(fresh)
+        dims = tuple(map(self.draft.unite, axes_by_dimension(lined)))
+        self._keep_apart(dims)
         return lined, dims
 
-    def _clashes(self, columns: list[list[str]]) -> bool:
-        """Whether making each column one axis would join two dimensions of some value."""
-        roots = [{self.root(axis) for axis in column} for column in columns]
-        joined = {root: str(number) for number, column in enumerate(roots) for root in column}
+    def _cheapest_first(self, data: Sequence[Data]) -> list[tuple[int, ...]]:
+        """Each set of operands that might get new axes, the smallest first. Those that must pick lanes come last."""
+        must_pick = [not self._can_recompute(each, _in_place(each.dims)) for each in data]
+        numbers = range(len(data))[::-1]
+        choices = [each for count in range(1, len(data) + 1) for each in itertools.combinations(numbers, count)]
+        return sorted(choices, key=lambda choice: any(must_pick[number] for number in choice))
+
+    def _clashes(self, groups: list[list[str]]) -> bool:
+        """Whether making each group one axis would join two dimensions of some value."""
+        roots = [set(map(self.root, group)) for group in groups]
+        joined = {root: str(number) for number, group in enumerate(roots) for root in group}
         if len(joined) < sum(map(len, roots)):
             return True
-        known = {dims for dims, _ in self.draft.distinct} if any(len(column) > 1 for column in roots) else ()
-        after = ([joined.get(root, root) for root in map(self.root, filter(None, dims))] for dims in known)
-        return any(len(set(axes)) < len(axes) for axes in after)
+        if all(len(group) <= 1 for group in roots):
+            return False
+        for dims, _ in self.draft.distinct:
+            after = [joined.get(root, root) for root in map(self.root, dims)]
+            if len(set(after)) < len(after):
+                return True
+        return False

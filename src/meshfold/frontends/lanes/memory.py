@@ -12,6 +12,7 @@ from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.expr import TRUE, Expr
 from meshfold.ir.functions import identity
+from meshfold.ir.simplify import arguments
 
 
 class _Site(NamedTuple):
@@ -23,13 +24,14 @@ class _Site(NamedTuple):
 
 def split_condition(lifter: Lifter, condition: Known) -> tuple[Expr, tuple[Data, ...]]:
     """The terms of a conjunction that are expressions, and those that are data."""
-    if (whole := lifter.try_index(condition)) is not None:
+    whole = lifter.try_index(condition)
+    if whole is not None:
         return whole, ()
     assert isinstance(condition, Data)
-    op = condition.value.owner
-    if not isinstance(op, tile.MapOp) or op.function.data != "and":
+    terms = arguments(condition.value, "and")
+    if not terms:
         return TRUE, (condition,)
-    (one, first), (other, second) = (split_condition(lifter, _part(lifter, condition, each)) for each in op.arguments)
+    (one, first), (other, second) = (split_condition(lifter, _part(lifter, condition, each)) for each in terms)
     return one & other, first + second
 
 
@@ -49,7 +51,8 @@ def _site(lifter: Lifter, pointer: Symbolic, mask: Known | None, scatters: bool 
     guard: Known | None = None
     for term in (*guards, *lifter.guards):
         guard = lifter.apply("and", guard, term) if guard else term
-    if guard and scatters and (looked_up := lifter.try_index(guard, lifter.tabulated)) is not None:
+    looked_up = lifter.try_index(guard, lifter.tabulated) if guard and scatters else None
+    if looked_up is not None:
         valid, guard = valid & looked_up, None
     if guard:
         reach = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
@@ -65,7 +68,8 @@ def _read(lifter: Lifter, pointer: Symbolic, site: _Site, fill: float = 0.0) -> 
 
 
 def load(lifter: Lifter, pointer: Symbolic, mask: Known | None = None, other: Known | None = None) -> Known:
-    site, fill = _site(lifter, pointer, mask), 0.0 if other is None else lifter.number(other)
+    site = _site(lifter, pointer, mask)
+    fill = 0.0 if other is None else lifter.number(other)
     loaded = _read(lifter, pointer, site, fill or 0.0)
     if mask and (site.guard or fill is None):
         return lifter.apply("select", mask, loaded, other or 0)
@@ -78,8 +82,9 @@ def store(lifter: Lifter, pointer: Symbolic, value: Known, mask: Known | None = 
         if site.access.tables:
             raise lifter.refuse("a store whose address is loaded cannot also be masked by floats within a loop.")
         # The lanes that are masked off write back what they find.
-        value, lifter.draft.in_order = lifter.apply("select", site.guard, value, _read(lifter, pointer, site)), True
-    (data,), _ = lifter.line_up([value], pointer.shape, site.dims)
+        value = lifter.apply("select", site.guard, value, _read(lifter, pointer, site))
+        lifter.draft.in_order = True
+    data = lifter.along(value, pointer.shape, site.dims)
     lifter.emit(tile.StoreOp(data.value, site.access))
 
 
@@ -88,5 +93,5 @@ def combine_into(lifter: Lifter, pointer: Symbolic, combine: str, value: Known, 
     if site.guard:
         value = lifter.apply("select", site.guard, value, identity(combine, value.dtype))
     repeated = [d for d, size in enumerate(pointer.shape) if size > 1 and not site.dims[d]]
-    (data,), _ = lifter.line_up([lifter.varying(value, *repeated)], pointer.shape, site.dims)
+    data = lifter.along(lifter.varying(value, *repeated), pointer.shape, site.dims)
     lifter.emit(tile.StoreOp(data.value, replace(site.access, combine=combine)))

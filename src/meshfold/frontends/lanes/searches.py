@@ -35,9 +35,7 @@ def searched(lifter: Lifter, initial: Sequence[Known], test: Step, body: Step) -
     def shortened(final: Symbolic) -> Symbolic:
         if final.expr.operations <= _LONGEST_INLINE or final.tensor:
             return final
-        data = lifter.data(final)
-        del lifter.draft.origins[data.value]
-        found = lifter.tabulated(data.value)
+        found = lifter.tabulated(lifter.data(final).value)
         return final if found is None else replace(final, expr=found)
 
     return list(map(shortened, finals))
@@ -51,7 +49,8 @@ class _Search:
     def settled(self, values: Sequence[Known]) -> list[Symbolic]:
         found = []
         for value in values:
-            if value.shape or (index := self.lifter.try_index(value)) is None or len(self.lifter.stores) > self.stores:
+            index = None if value.shape else self.lifter.try_index(value)
+            if index is None or len(self.lifter.stores) > self.stores:
                 raise _NoSearch
             found.append(value if isinstance(value, Symbolic) else Symbolic(index, (), value.dtype))
         return found
@@ -59,7 +58,8 @@ class _Search:
     def ends_of(self, state: list[Symbolic], depth: int) -> list[Symbolic]:
         if depth > _DEEPEST or next(self.steps) > _MOST_STEPS:
             raise _NoSearch
-        if (fork := next((each for value in state for each in _forks(value.expr)), None)) is not None:
+        fork = next((each for value in state for each in _forks(value.expr)), None)
+        if fork is not None:
             ways = ([replace(x, expr=x.expr.replaced(fork, truth)) for x in state] for truth in (TRUE, FALSE))
             return _chosen(fork, *(self.ends_of(way, depth + 1) for way in ways))
         condition, *passed = self.settled(self.test(list(state)))

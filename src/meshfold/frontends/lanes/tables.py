@@ -1,8 +1,9 @@
 """Integers that a kernel computes as data, and then uses as an index. An earlier launch stores them in a table."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
@@ -12,10 +13,12 @@ from meshfold.frontends.draft import Draft
 from meshfold.ir import tile
 from meshfold.ir.access import Access
 from meshfold.ir.attributes import like
-from meshfold.ir.expr import Expr, expr, lookup, var
+from meshfold.ir.expr import Expr, lookup, var
+from meshfold.ir.storage import flat_offset
 
 _LARGEST_TABLE = 1 << 24
 _USUAL_MAGNITUDE = 1 << 22
+"""Of an entry in a later call. Times a stride of under 512, it still fits 32 bits."""
 
 
 @dataclass
@@ -35,48 +38,49 @@ class Tensors:
 
 
 def _magnitude(table: Array) -> int:
-    if 1 << 8 * table.itemsize <= _USUAL_MAGNITUDE:  # So quantised weights are not read through at every launch.
+    if 256**table.itemsize <= _USUAL_MAGNITUDE:  # So quantised weights are not read through at every launch.
         return _USUAL_MAGNITUDE
     return max(_USUAL_MAGNITUDE, int(table.max()), -int(table.min()))
 
 
-def sources_of(value: SSAValue) -> set[Operation]:
-    found, pending = set[Operation](), [value]
-    while pending:
-        if isinstance(op := pending.pop().owner, Operation) and op not in found:
-            found.update(op.walk())
-            pending += (operand for inner in op.walk() for operand in inner.operands)
-    return found
-
-
-def tabulated(draft: Draft, tensors: Tensors, value: SSAValue) -> Expr | None:
-    """The lookup that stands for a value. None for one that is made within a loop, or by one that stores."""
-    sources, last = sources_of(value), value.owner
+def tabulated(draft: Draft, tensors: Tensors, value: SSAValue, stored: Collection[str]) -> Expr | None:
+    """The lookup that stands for a value, once its table is filled. The kernel has so far `stored` to some tensors."""
+    last = value.owner
+    if not isinstance(last, Operation) or last.parent is not draft.body:
+        return None
     axes = sorted(frozenset().union(*(draft.resolved(var(axis)).variables for axis in tile.axes_of(value))))
     shape = [draft.extents[axis] for axis in axes]
-    is_pure = not any(isinstance(op, tile.StoreOp) for op in sources)
-    if (
-        not isinstance(last, Operation)
-        or last.parent is not draft.body
-        or not is_pure
-        or math.prod(shape) > _LARGEST_TABLE
-    ):
+    ops = _slice_for(draft.body, value)
+    if math.prod(shape) > _LARGEST_TABLE or not all(_can_run_earlier(op, stored) for op in ops):
         return None
-    name, dtype = next(_unused_names(tensors)), i64 if tile.dtype_of(value) is i64 else i32
-    offset = sum((var(axis) * math.prod(shape[d + 1 :]) for d, axis in enumerate(axes)), expr(0))
 
+    name = next(name for name in map("indices{}".format, count()) if name not in tensors.arrays)
+    dtype = i64 if tile.dtype_of(value) is i64 else i32
+    offset = flat_offset([var(axis) for axis in axes], shape)
     copies: dict[SSAValue, SSAValue] = {}
-    body = Block([op.clone(copies) for op in draft.body.ops if op in sources])
-    stored = like(last, tile.MapOp("copy", [copies[value]], dtype))
-    body.add_ops([stored, like(last, tile.StoreOp(stored.result, Access(name, (offset,))))])
+    body = Block([op.clone(copies) for op in ops])
+    entry = like(last, tile.MapOp("copy", [copies[value]], dtype))
+    body.add_ops([entry, like(last, tile.StoreOp(entry.result, Access(name, (offset,))))])
     earlier = replace(draft.with_body(body), title=f"{draft.title}_{name}", distinct=[], in_order=False)
     earlier.grid = [axis for axis in draft.grid if axis in axes] or [earlier.new_axis("program", 1)]
 
     tensors.arrays[name] = np.zeros(shape or 1, dtype.numpy)
     tensors.launch(earlier)
-    return lookup(name, offset) > 0 if tile.dtype_of(value) is boolean else lookup(name, offset)
+    draft.magnitudes.update(tensors.magnitudes())
+    draft.origins[value] = lookup(name, offset) > 0 if tile.dtype_of(value) is boolean else lookup(name, offset)
+    return draft.origins[value]
 
 
-def _unused_names(tensors: Tensors) -> Iterator[str]:
-    names = (f"indices{number}" for number in range(len(tensors.arrays) + 1))
-    return (name for name in names if name not in tensors.arrays)
+def _slice_for(body: Block, value: SSAValue) -> list[Operation]:
+    """The operations that it is computed by, in their order."""
+    needed, found = {value}, []
+    for op in reversed(body.ops):
+        if not needed.isdisjoint(op.results):
+            found.append(op)
+            needed.update(operand for inner in tile.walk(op) for operand in inner.operands)
+    return found[::-1]
+
+
+def _can_run_earlier(op: Operation, stored: Collection[str]) -> bool:
+    loads = tile.find(op, tile.LoadOp)
+    return not any(tile.find(op, tile.StoreOp)) and not any(load.access.data.tensor in stored for load in loads)

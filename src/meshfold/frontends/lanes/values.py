@@ -7,18 +7,9 @@ from xdsl.ir import SSAValue
 
 from meshfold.dtypes import DType
 from meshfold.ir import tile
-from meshfold.ir.expr import Expr, var
+from meshfold.ir.expr import Expr
 
 Shape = tuple[int, ...]
-
-
-def lane(dimension: int) -> str:
-    """The variable for a position along one dimension of a block."""
-    return f"lane.d{dimension}"
-
-
-def lanes(shape: Shape) -> list[Expr]:
-    return [var(lane(d)) for d in range(len(shape))]
 
 
 @dataclass(frozen=True)
@@ -51,3 +42,5 @@ Apply = Callable[..., Known]
 """As `Lifter.apply`."""
 Step = Callable[[list[Known]], list[Known]]
 """A loop's body: the carried values in, and their next values out."""
+NumberedStep = Callable[[Expr, list[Known]], list[Known]]
+"""The same, given the number of the step too."""

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from meshfold.dtypes import Array, as_dtype
 from meshfold.frontends.draft import Draft
-from meshfold.frontends.indexing import accesses_of
 from meshfold.frontends.launching import allocation_of
 from meshfold.frontends.strided import Strided, delinearised
 from meshfold.ir import tile
@@ -16,10 +15,9 @@ from meshfold.ir.expr import expr
 
 def widen_views(draft: Draft, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The arrays, with the whole in place of each view that is only loaded from, at addresses that may leave it."""
-    widened, tables = dict(arrays), tile.tables_in(draft.body)
-    stored = {op.access.data.tensor for op in tile.find(draft.body, tile.StoreOp)}
-    for name in arrays.keys() - stored - tables:
-        loads = accesses_of(draft, name)
+    widened = dict(arrays)
+    for name in arrays.keys() - draft.stored_tensors() - tile.tables_in(draft.body):
+        loads = draft.accesses(name)
         if any(_may_leave(draft, op.access.data, arrays[name]) for op in loads):
             widened[name] = whole = allocation_of(arrays[name])
             start = (arrays[name].ctypes.data - whole.ctypes.data) // whole.itemsize
@@ -37,8 +35,6 @@ def _may_leave(draft: Draft, access: Access, array: Array) -> bool:
         resolved = replace(access, index=(draft.resolved(offset),), valid=draft.resolved(access.valid))
         return delinearised(resolved, view, draft.extents) is None
     origin = dict.fromkeys(offset.variables, 0)
-    at_zero, at_one = (
-        offset.with_lookups(lambda *_: expr(0)).at(origin),
-        offset.with_lookups(lambda *_: expr(1)).at(origin),
-    )
+    at_zero = offset.with_lookups(lambda *_: expr(0)).at(origin)
+    at_one = offset.with_lookups(lambda *_: expr(1)).at(origin)
     return at_one - at_zero >= array.size

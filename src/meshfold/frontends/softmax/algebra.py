@@ -35,7 +35,7 @@ def added(one: Sum, other: Sum, factor: float = 1) -> Sum:
     total = dict(one)
     for value, own in other.items():
         before = total.pop(value, 0)
-        if not math.isclose(before, -own * factor, rel_tol=_CLOSE):
+        if not is_close(before, -own * factor):
             total[value] = before + own * factor
     return total
 
@@ -46,14 +46,21 @@ def is_close(one: float, other: float) -> bool:
 
 def scaled(value: SSAValue) -> tuple[SSAValue, float] | None:
     """What a value is a constant multiple of, or is rounded from, and that constant."""
-    if (inner := arguments(value, "copy")) and all(tile.dtype_of(each).is_float for each in (value, *inner)):
-        return inner[0], 1.0
+    for source in arguments(value, "copy"):
+        if tile.dtype_of(value).is_float and tile.dtype_of(source).is_float:
+            return source, 1.0
     for kept, other in permutations(arguments(value, "mul"), 2):
-        if (factor := constant_of(other)) and math.isfinite(factor):
+        if factor := _finite_constant(other):
             return kept, factor
-    if (pair := arguments(value, "div")) and (divisor := constant_of(pair[1])) and math.isfinite(divisor):
-        return pair[0], 1 / divisor
+    if pair := arguments(value, "div"):
+        divisor = _finite_constant(pair[1])
+        return (pair[0], 1 / divisor) if divisor else None
     return None
+
+
+def _finite_constant(value: SSAValue) -> float | None:
+    number = constant_of(value)
+    return number if number is not None and math.isfinite(number) else None
 
 
 class Guard(NamedTuple):
@@ -65,16 +72,18 @@ class Guard(NamedTuple):
 
 
 def guard_of(value: SSAValue) -> Guard | None:
-    if not (parts := arguments(value, "select")):
+    """If it is a selection by `x == -inf`, `x != -inf` or `-inf < x`."""
+    parts = arguments(value, "select")
+    if not parts:
         return None
     condition, when_true, when_false = parts
     sides = arguments(condition, "eq", "ne", "lt")
     tested = [each for each in sides if constant_of(each) != -math.inf]
-    if len(tested) != 1 or arguments(condition, "lt")[:1] == (tested[0],):
+    if len(tested) != 1 or (arguments(condition, "lt") and sides[0] is tested[0]):
         return None
     stand_in, kept = (when_true, when_false) if arguments(condition, "eq") else (when_false, when_true)
-    number = constant_of(stand_in)
-    return None if number is None or not math.isfinite(number) else Guard(tested[0], kept, number)
+    number = _finite_constant(stand_in)
+    return None if number is None else Guard(tested[0], kept, number)
 
 
 class Reader:
@@ -85,7 +94,8 @@ class Reader:
         self.guards: list[Guard] = []
 
     def unguarded(self, value: SSAValue) -> SSAValue:
-        if (guard := guard_of(value)) and guard.tested is guard.value and guard.value in self.maxima:
+        guard = guard_of(value)
+        if guard and guard.tested is guard.value and guard.value in self.maxima:
             self.guards.append(guard)
             return guard.value
         return value
@@ -102,13 +112,16 @@ class Reader:
     def product_of(self, value: SSAValue, emptied: Set[SSAValue]) -> Product:
         """It is 0 anyway where one of the `emptied` maxima is -inf, or else multiplies nothing there."""
         guard = guard_of(value)
-        is_zeroed = guard and guard.stand_in == 0 and self.unguarded(guard.tested) in emptied
-        if guard and is_zeroed and (product := self.product_of(guard.value, emptied)).exponent:
-            self.guards.append(guard)
-            return product
-        rounded = arguments(value, "copy") if tile.dtype_of(value).is_float else ()
-        if rounded and (product := self.product_of(rounded[0], emptied)).exponent:  # Any other keeps its rounding.
-            return product
+        if guard and guard.stand_in == 0 and self.unguarded(guard.tested) in emptied:
+            product = self.product_of(guard.value, emptied)
+            if product.exponent:
+                self.guards.append(guard)
+                return product
+        rounded = arguments(value, "copy")
+        if rounded and tile.dtype_of(value).is_float:
+            product = self.product_of(rounded[0], emptied)
+            if product.exponent:  # Any other keeps its rounding.
+                return product
         for function, rate in _RATES.items():
             if inner := arguments(value, function):
                 return Product(added({}, self.sum_of(inner[0]), rate), {})

@@ -5,7 +5,7 @@ Causal attention is often written so: the blocks before the diagonal need no mas
 
 from itertools import pairwise
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from meshfold.frontends.draft import Draft, change_expressions
@@ -19,7 +19,7 @@ from meshfold.ir.ranges import bounds, is_bounded, simplify
 
 
 def fuse_softmaxes(draft: Draft) -> None:
-    for first, second in pairwise(list(tile.find(draft.body, tile.ForOp))):
+    for first, second in pairwise(draft.loops()):
         goes_on = tuple(second.initial) == tuple(first.final) and all(each.has_one_use() for each in first.final)
         if goes_on and first.parent is second.parent:
             one, other = (find_softmax(draft, loop, loop.stop.data.looked_up_by) for loop in (first, second))
@@ -55,10 +55,10 @@ class _Comparison:
             return False
         pairs = [(one.scores.value, other.scores.value)]
         for total, same in zip(one.totals, other.totals, strict=True):
-            sides = [(*x.factors, *x.gathering.operands[:2][1 - x.weighed :][:1]) for x in (total, same)]
-            if (total.weighed, total.divisor, len(sides[0])) != (same.weighed, same.divisor, len(sides[1])):
+            terms, others = total.multiplied_by, same.multiplied_by
+            if (total.weighed, total.divisor, len(terms)) != (same.weighed, same.divisor, len(others)):
                 return False
-            pairs += zip(*sides, strict=True)
+            pairs += zip(terms, others, strict=True)
         is_masked_alike = self._agree(one.scores.keep, other.scores.keep)
         has_same_fill = not one.scores.keep.conjuncts() or one.scores.fill == other.scores.fill
         return is_masked_alike and has_same_fill and all(self._are_same(*pair) for pair in pairs)
@@ -70,21 +70,19 @@ class _Comparison:
         """In all the first loop's steps."""
         differing = set(condition.conjuncts()) ^ set(self._moved(other).conjuncts())
         block = max(map(self.extents.__getitem__, self.lanes))
-        return all(implies((self.step - self.trips + 1) * block < 1, part, self.extents) for part in differing)
+        # This is `step < trips`, in lanes, as masks are.
+        is_in_first_loop = (self.step + 1) * block <= self.trips * block
+        return all(implies(is_in_first_loop, part, self.extents) for part in differing)
 
     def _are_same(self, value: SSAValue, other: SSAValue) -> bool:
         op, twin = value.owner, other.owner
         if value is other:
             return True
-        if (
-            not isinstance(op, tile.ValueOp)
-            or type(op) is not type(twin)
-            or tile.dtype_of(value) != tile.dtype_of(other)
-        ):
+        if not isinstance(op, tile.ValueOp) or not isinstance(twin, type(op)):
             return False
-        assert isinstance(twin, Operation)
         return (
-            len(op.operands) == len(twin.operands)
+            tile.dtype_of(value) is tile.dtype_of(other)
+            and len(op.operands) == len(twin.operands)
             and all(self._is_same_property(held, twin.properties[key]) for key, held in op.properties.items())
             and all(map(self._are_same, op.operands, twin.operands))
         )

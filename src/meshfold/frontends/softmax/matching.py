@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
+from meshfold.dtypes import DType
 from meshfold.frontends.draft import Draft
 from meshfold.frontends.masks import Mask, as_mask
 from meshfold.frontends.softmax.algebra import Product, Reader, Sum, added, is_close, scaled
@@ -42,6 +43,12 @@ class Total(NamedTuple):
     divisor: int | None
     """The position of another total, if the source keeps this one divided by it."""
 
+    @property
+    def multiplied_by(self) -> tuple[SSAValue, ...]:
+        """The factors, and the other side of a product."""
+        sides = self.gathering.operands[:2]
+        return *self.factors, *sides[: self.weighed], *sides[self.weighed + 1 :]
+
 
 class Softmax(NamedTuple):
     loop: tile.ForOp
@@ -68,15 +75,20 @@ def find_softmax(draft: Draft, loop: tile.ForOp, single: Set[str]) -> Softmax | 
     if any(tile.find(loop, tile.StoreOp)):
         return None
     _separate_masks(loop)
-    return next(filter(None, (_with_top(draft, loop, position, single) for position in range(len(loop.initial)))), None)
+    for position in range(len(loop.initial)):
+        if softmax := _with_top(draft, loop, position, single):
+            return softmax
+    return None
 
 
 def _separate_masks(loop: tile.ForOp) -> None:
     """One that a product starts from is added to it instead."""
     for dot in tile.find(loop, tile.DotOp):
-        if dot.addend and isinstance(mask := dot.addend.owner, tile.MaskOp) and constant_of(mask.value) == 0:
-            product = tile.DotOp(dot.lhs, dot.rhs, dot.over.data, dtype := tile.dtype_of(dot.result))
-            masked = tile.MapOp("add", [product.result, dot.addend], dtype)
+        start = dot.addend
+        if start and isinstance(start.owner, tile.MaskOp) and constant_of(start.owner.value) == 0:
+            dtype = tile.dtype_of(dot.result)
+            product = tile.DotOp(dot.lhs, dot.rhs, dot.over.data, dtype)
+            masked = tile.MapOp("add", [product.result, start], dtype)
             Rewriter.replace_op(dot, [like(dot, product), like(dot, masked)])
 
 
@@ -96,7 +108,7 @@ def _maximum(loop: tile.ForOp, position: int) -> _Maximum | None:
     reader = Reader({*arguments(following, "select"), *(op.result for op in _peaks(loop))})
     new = reader.unguarded(following)
     pair = arguments(new, "max", "fmax")
-    if old not in pair or tile.dtype_of(old).range[1] < -LOWEST:
+    if old not in pair or not _can_hold_lowest(tile.dtype_of(old)):
         return None
     candidate = reader.sum_of(pair[1 - pair.index(old)])
     peak = next((op for op in _peaks(loop) if candidate.keys() == {op.result}), None)
@@ -109,71 +121,94 @@ def _maximum(loop: tile.ForOp, position: int) -> _Maximum | None:
     return _Maximum(old, new, peak, candidate[peak.result], of_nothing)
 
 
+def _can_hold_lowest(dtype: DType) -> bool:
+    return dtype.is_float and dtype.range[1] >= -LOWEST
+
+
 def _peaks(loop: tile.ForOp) -> list[tile.ReduceOp]:
     return [op for op in tile.find(loop, tile.ReduceOp) if op.combine.data.endswith("max")]
 
 
 def _with_top(draft: Draft, loop: tile.ForOp, position: int, single: Set[str]) -> Softmax | None:
-    if not (top := _maximum(loop, position)):
+    """If the carried value at `position` is a running maximum, and all the others are its totals."""
+    top = _maximum(loop, position)
+    if top is None:
         return None
     reader = Reader({top.old, top.new, top.peak.result})
     others = [n for n in range(len(loop.initial)) if n != position]
-    found = list(filter(None, (next(_totals(loop, n, top, reader), None) for n in others)))
-    if not found or len(found) < len(others):
+    readings = [next(_totals(loop, n, top, reader), None) for n in others]
+    if not readings or None in readings:
         return None
-    totals, rates = zip(*found, strict=True)
-    plain = {total.position for total in totals if total.divisor is None}
-    if not all(is_close(rate, rates[0]) for rate in rates) or any(x.divisor not in (None, *plain) for x in totals):
+    totals, rates = zip(*filter(None, readings), strict=True)
+    undivided = {total.position for total in totals if total.divisor is None}
+    if any(total.divisor not in (None, *undivided) for total in totals):
         return None
+    if not all(is_close(rate, rates[0]) for rate in rates):
+        return None
+
     first_lane = dict.fromkeys((loop.axis.data, *top.peak.over.data), 0)
     scores = _Unmasking(draft, single, first_lane).scores(top.peak.value)
-    unit, is_guarded = top.scale * scores.factor, reader.guards or top.of_nothing > -math.inf
-    return Softmax(
-        loop, position, top.peak, scores, unit, rates[0] * unit, totals, top.of_nothing if is_guarded else None
-    )
+    unit = top.scale * scores.factor
+    is_guarded = reader.guards or top.of_nothing > -math.inf
+    top_of_nothing = top.of_nothing if is_guarded else None
+    return Softmax(loop, position, top.peak, scores, unit, rates[0] * unit, totals, top_of_nothing)
 
 
 def _totals(loop: tile.ForOp, position: int, top: _Maximum, reader: Reader) -> Iterator[tuple[Total, float]]:
-    """Each way to read a carried value as a sum of weights, with their rate in the units of the source's maximum."""
-    total, followings = loop.block.args[position], tile.yielded(loop.block)
+    """Each way to read a carried value as a sum of weights, with their rate in the units of the source's maximum.
+
+    Its next value must be `total * exp(rate * fading) + sum(exp(rate * weighing) * ...)`.
+    """
+    old, followings = loop.block.args[position], tile.yielded(loop.block)
     fading = added({top.old: 1}, {top.new: -1})
     weighing = added({top.new: -1}, reader.sum_of(top.peak.value), top.scale)
     of_this_step = {top.new, top.peak.result}
     for kept, term in _updates(followings[position]):
-        faded = reader.product_of(kept, {top.old, top.new}).times(Product({}, {total: 1}), -1)
+        fade = reader.product_of(kept, {top.old, top.new}).times(Product({}, {old: 1}), -1)
+        rate = _rate(fade.exponent, fading)
         outer = reader.product_of(term, of_this_step)
-        gatherings = [op for value, power in outer.powers.items() if power == 1 and (op := _gathering(value, kept))]
-        if not (rate := _rate(faded.exponent, fading)) or len(gatherings) != 1:
+        gatherings = [op for value, power in outer.powers.items() if power == 1 for op in _gathering(value, kept)]
+        if not rate or len(gatherings) != 1:
             continue
+        divisor = _divisor(loop, position, fade)
+        if divisor is None and fade.powers:
+            continue
+
+        # What multiplies the sum could as well multiply each of its terms.
         (gathering,) = gatherings
-        divisors = (n for n, old in enumerate(loop.block.args) if faded.powers == {old: 1, followings[n]: -1})
-        divisor = next(divisors, None) if constant_of(loop.initial[position]) == 0 else None
-        if divisor is None and faded.powers:
-            continue
         undone = {gathering.result: 1} | ({} if divisor is None else {followings[divisor]: -1})
-        sides = gathering.operands[:2]
-        for weighed, side in enumerate(sides):
+        for weighed, side in enumerate(gathering.operands[:2]):
             weights = reader.product_of(side, of_this_step).times(outer).times(Product({}, undone), -1)
-            rest = *weights.powers, *sides[:weighed], *sides[weighed + 1 :]
-            is_plain = set(weights.powers.values()) <= {1} and not any(_is_carried(each, loop) for each in rest)
-            if is_plain and is_close(_rate(weights.exponent, weighing), rate):
-                yield Total(position, gathering, weighed, tuple(weights.powers), divisor), rate
+            total = Total(position, gathering, weighed, tuple(weights.powers), divisor)
+            if set(weights.powers.values()) - {1} or any(_is_carried(each, loop) for each in total.multiplied_by):
+                continue
+            if is_close(_rate(weights.exponent, weighing), rate):
+                yield total, rate
+
+
+def _divisor(loop: tile.ForOp, position: int, fade: Product) -> int | None:
+    """A total that is kept divided by another is multiplied by that one's old value, and divided by its next."""
+    if constant_of(loop.initial[position]) != 0:
+        return None
+    carried = zip(loop.block.args, tile.yielded(loop.block), strict=True)
+    return next((n for n, (old, following) in enumerate(carried) if fade.powers == {old: 1, following: -1}), None)
 
 
 def _updates(following: SSAValue) -> Sequence[tuple[SSAValue, SSAValue]]:
     """What may be kept of a total, and what is added to that."""
-    if isinstance(dot := following.owner, tile.DotOp):
+    dot = following.owner
+    if isinstance(dot, tile.DotOp):
         return [(dot.addend, following)] if dot.addend else []
     return list(permutations(arguments(following, "add"), 2))
 
 
-def _gathering(value: SSAValue, kept: SSAValue) -> tile.DotOp | tile.ReduceOp | None:
+def _gathering(value: SSAValue, kept: SSAValue) -> Iterator[tile.DotOp | tile.ReduceOp]:
+    """The sum over lanes that gives a value, if one does."""
     match op := value.owner:
         case tile.DotOp() if op.addend in (None, kept):
-            return op
+            yield op
         case tile.ReduceOp() if op.combine.data == "add":
-            return op
-    return None
+            yield op
 
 
 def _rate(exponent: Sum, wanted: Sum) -> float:
@@ -194,15 +229,17 @@ class _Unmasking(NamedTuple):
 
     def scores(self, value: SSAValue) -> Scores:
         """Without their scales and masks, in whatever order those come."""
-        if (multiple := scaled(value)) and multiple[1] > 0:
+        multiple = scaled(value)
+        if multiple and multiple[1] > 0:
             inner = self.scores(multiple[0])
             return inner._replace(factor=inner.factor * multiple[1])
         for (kept, keep, fill), is_added in self._masks(value):
+            # If every row keeps its first score, a finite fill is never the maximum, and weighs nothing.
             has_first = simplify(keep.substitute(self.first_lane), self.draft.extents) == TRUE
             if fill == -math.inf or (fill <= VANISHING and (has_first or not is_added)):
                 inner = self.scores(kept)
                 fill = -math.inf if has_first else fill / inner.factor
-                if inner.keep != TRUE and inner.fill != fill:
+                if inner.keep != TRUE and inner.fill != fill:  # Masks of different fills cannot be one.
                     inner, fill = Scores(kept, 1.0), fill * inner.factor
                 return inner._replace(keep=inner.keep & keep, fill=fill)
         return Scores(value, 1.0)
@@ -212,5 +249,6 @@ class _Unmasking(NamedTuple):
         if mask := as_mask(self.draft, value, self.single):
             yield mask, False
         for kept, bias in permutations(arguments(value, "add"), 2):
-            if (mask := as_mask(self.draft, bias, self.single)) and constant_of(mask.value) == 0:
+            mask = as_mask(self.draft, bias, self.single)
+            if mask and constant_of(mask.value) == 0:
                 yield mask._replace(value=kept), True

@@ -2,14 +2,14 @@
 
 import math
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshfold.dtypes import DType, boolean
 from meshfold.frontends.softmax.algebra import is_close
 from meshfold.frontends.softmax.matching import LOWEST, Softmax, Total
+from meshfold.frontends.writer import Writer
 from meshfold.ir import tile
-from meshfold.ir.attributes import like
 from meshfold.ir.expr import TRUE, Expr
 from meshfold.ir.simplify import constant_of
 from meshfold.ir.tile import axes_of, dtype_of
@@ -18,19 +18,12 @@ _LOWEST_FILL = LOWEST / 2
 """A finite mask stays above where the maximum starts, or its row would seem to have no score."""
 
 
-class _Writer:
-    """Its operations have the line of the loop's own maximum, and that type unless they are given another."""
+class _Writer(Writer):
+    """Its operations have the line and the type of the loop's own maximum."""
 
     def __init__(self, softmax: Softmax, at: InsertPoint) -> None:
-        self.softmax, self.at, self.dtype = softmax, at, dtype_of(softmax.loop.initial[softmax.top])
-
-    def emit(self, op: tile.ValueOp, line: Operation | None = None) -> SSAValue:
-        Rewriter.insert_op(like(line or self.softmax.peak, op), self.at)
-        return op.result
-
-    def apply(self, function: str, *operands: SSAValue | float, dtype: DType | None = None) -> SSAValue:
-        values = [x if isinstance(x, SSAValue) else self.emit(tile.ConstantOp(x, self.dtype)) for x in operands]
-        return self.emit(tile.MapOp(function, values, dtype or self.dtype))
+        super().__init__(at, softmax.peak, dtype_of(softmax.loop.initial[softmax.top]))
+        self.softmax = softmax
 
     def filled(self, number: float, like_value: SSAValue) -> SSAValue:
         return self.emit(tile.ConstantOp(number, dtype_of(like_value), axes_of(like_value)))
@@ -54,7 +47,8 @@ def rewrite(softmax: Softmax, counts: Expr, has_steps: Expr) -> None:
 
 
 def _rewrite_step(softmax: Softmax, counts: Expr) -> None:
-    block, (scores, _, keep, fill) = softmax.loop.block, softmax.scores
+    block = softmax.loop.block
+    scores, _, keep, fill = softmax.scores
     end = block.last_op
     assert end
     writer = _Writer(softmax, InsertPoint.before(end))
@@ -78,9 +72,8 @@ def _gathered(writer: _Writer, total: Total, weights: SSAValue, kept: SSAValue) 
     for factor in total.factors:
         weights = writer.apply("mul", weights, factor)
     if isinstance(op, tile.ReduceOp):
-        return writer.apply(
-            "add", kept, writer.emit(tile.ReduceOp("add", weights, op.over.data, dtype), op), dtype=dtype
-        )
+        part = writer.emit(tile.ReduceOp("add", weights, op.over.data, dtype), op)
+        return writer.apply("add", kept, part, dtype=dtype)
     sides = [op.lhs, op.rhs]
     sides[total.weighed] = writer.apply("copy", weights, dtype=dtype_of(sides[total.weighed]))
     return writer.emit(tile.DotOp(sides[0], sides[1], op.over.data, dtype, kept), op)
@@ -101,7 +94,8 @@ def _rewrite_ends(softmax: Softmax, starts_empty: bool, has_steps: Expr) -> None
     """What follows the loop sees the source's own values, in rows that have no score too."""
     loop = softmax.loop
     assert loop.next_op
-    writer, uses = _Writer(softmax, InsertPoint.before(loop.next_op)), [list(final.uses) for final in loop.final]
+    writer = _Writer(softmax, InsertPoint.before(loop.next_op))
+    uses = [list(final.uses) for final in loop.final]  # Before the writer adds its own.
     is_empty = writer.apply("le", loop.final[softmax.top], LOWEST, dtype=boolean)
 
     def if_empty(position: int, value: SSAValue, guarded: float | None) -> SSAValue:
@@ -137,7 +131,9 @@ def _sources_top(writer: _Writer) -> SSAValue:
     scaled = writer.times(top, softmax.unit)
     if not -math.inf < fill < _LOWEST_FILL:
         return scaled
-    return writer.apply("select", writer.apply("le", top, LOWEST / 4, dtype=boolean), fill * softmax.unit, scaled)
+    # The fill was raised to `_LOWEST_FILL`. Half of that tells it from any score, however it has been rounded.
+    is_fill = writer.apply("le", top, _LOWEST_FILL / 2, dtype=boolean)
+    return writer.apply("select", is_fill, fill * softmax.unit, scaled)
 
 
 def _divided(writer: _Writer, value: SSAValue, total: SSAValue, dtype: DType) -> SSAValue:
@@ -154,8 +150,10 @@ def _multiply_by_reciprocal(softmax: Softmax, total: SSAValue) -> None:
 
 def _add_combine(softmax: Softmax) -> None:
     loop, count = softmax.loop, len(softmax.loop.initial)
-    loop.combine.add_block(block := Block(arg_types=[*loop.block.arg_types] * 2))
-    writer, runs = _Writer(softmax, InsertPoint.at_end(block)), (block.args[:count], block.args[count:])
+    block = Block(arg_types=[*loop.block.arg_types] * 2)
+    loop.combine.add_block(block)
+    writer = _Writer(softmax, InsertPoint.at_end(block))
+    runs = block.args[:count], block.args[count:]
     top = writer.apply("max", *(run[softmax.top] for run in runs))
     fades = [writer.weight(run[softmax.top], top) for run in runs]
 

@@ -6,6 +6,7 @@ from typing import Any
 from tvm import tirx
 
 from meshfold.dtypes import DType, boolean
+from meshfold.frontends.arith import COMPARISONS
 from meshfold.frontends.lanes.integers import floor_divided, shifted_left, shifted_right
 from meshfold.frontends.lanes.values import Known
 from meshfold.frontends.tilelang.program import THREAD_LEVEL, Program
@@ -13,8 +14,7 @@ from meshfold.ir.expr import Expr
 from meshfold.ir.functions import FUNCTIONS
 
 _OF_TWO = {"Add": "add", "Sub": "sub", "Mul": "mul", "And": "and", "Or": "or", "Mod": "remainder"}
-_OF_TWO |= {"LT": "lt", "LE": "le", "EQ": "eq", "NE": "ne"}
-_REVERSED = {"GT": "lt", "GE": "le"}
+_SHIFTS = {"shift_left": shifted_left, "shift_right": shifted_right}
 _CALLED = {
     "fabs": "abs",
     "nearbyint": "rint",
@@ -22,8 +22,10 @@ _CALLED = {
     "fmod": "remainder",
     "isfinite": "finite",
     "pow_of_int": "pow",
+    "if_then_else": "select",
+    "likely": "copy",
+    **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
 }
-_CALLED |= {"if_then_else": "select", "likely": "copy", **{f"bitwise_{name}": name for name in ("and", "or", "xor")}}
 
 
 def value_of(program: Program, node: Any) -> Known:
@@ -52,13 +54,17 @@ def value_of(program: Program, node: Any) -> Known:
         case "Div":
             return f("div" if dtype.is_float else "quotient", *of(node.a, node.b))
         case "FloorDiv" | "FloorMod" if not dtype.is_float:
-            return floor_divided(program, *of(node.a, node.b))[kind == "FloorMod"]
-        case "Min" | "Max":  # As CUDA's, these pass over a NaN.
-            return f("f" * dtype.is_float + kind.lower(), *of(node.a, node.b))
-        case "Mul" if _is_infinity(node.a) and isinstance(node.b, tirx.FloatImm):
+            quotient, remainder = floor_divided(program, *of(node.a, node.b))
+            return quotient if kind == "FloorDiv" else remainder
+        case "Min":  # As CUDA's, these two pass over a NaN.
+            return f("fmin" if dtype.is_float else "min", *of(node.a, node.b))
+        case "Max":
+            return f("fmax" if dtype.is_float else "max", *of(node.a, node.b))
+        case "Mul" if _is_infinity(node.a) and isinstance(node.b, tirx.FloatImm):  # That is how it spells -inf.
             return program.constant(math.inf * node.b.value, dtype)
-        case _ if kind in _REVERSED:
-            return f(_REVERSED[kind], *of(node.b, node.a))
+        case "EQ" | "NE" | "LT" | "LE" | "GT" | "GE":
+            comparison = COMPARISONS[kind.lower()]
+            return f(comparison.function, *of(*comparison.in_order([node.a, node.b])))
         case _ if kind in _OF_TWO:
             return f(_OF_TWO[kind], *of(node.a, node.b))
     raise program.refuse(f"TileLang's {kind} is not supported. See docs/tilelang.md for what is.")
@@ -69,7 +75,8 @@ def index_of(program: Program, nodes: Any) -> list[Expr]:
 
 
 def constant(program: Program, node: Any, role: str) -> int:
-    if (number := program.number(value_of(program, node))) is None:
+    number = program.number(value_of(program, node))
+    if number is None:
         raise program.refuse(f"{role} here differs from program to program. Make it a constant.")
     return int(number)
 
@@ -86,13 +93,13 @@ def _called(program: Program, call: Any, dtype: DType) -> Known:
     name = _CALLED.get(name_of(call), name_of(call))
     if name == "infinity":
         return program.constant(math.inf, dtype)
-    if name not in (*FUNCTIONS, "shift_left", "shift_right", "bitwise_not"):
+    if name not in (*FUNCTIONS, *_SHIFTS, "bitwise_not"):
         raise program.refuse(
             f"T.{name} is not supported here. It may be code for single threads; see docs/tilelang.md."
         )
     operands = [program.spread(value_of(program, each)) for each in call.args]
-    if name in ("shift_left", "shift_right"):
-        return (shifted_left if name == "shift_left" else shifted_right)(program, operands[0], operands[1], dtype)
+    if name in _SHIFTS:
+        return _SHIFTS[name](program, operands[0], operands[1], dtype)
     if name == "bitwise_not":
         return program.apply("xor", *operands, dtype.all_ones)
     if name == "pow":

@@ -17,7 +17,8 @@ from meshfold.errors import Error
 from meshfold.frontends.lanes import memory
 from meshfold.frontends.lanes.lifter import Lifter
 from meshfold.frontends.lanes.tables import Tensors
-from meshfold.frontends.lanes.values import Known, Shape, Symbolic, lane, lanes
+from meshfold.frontends.lanes.values import Known, Shape, Symbolic
+from meshfold.frontends.positions import dense_strides, lane, lanes
 from meshfold.ir import tile
 from meshfold.ir.attributes import location
 from meshfold.ir.expr import Expr, all_of, expr, maximum, minimum, var
@@ -54,9 +55,11 @@ class Program(Lifter):
         self.numbers = numbers
         self.variables: dict[Any, Known] = {}
         self.names: dict[Any, str] = {}
+        """Of the buffers that are tensors, by their memory, which a buffer's views share."""
         self.contents: dict[Any, Known] = {}
-        """A tensor's name, and what any other buffer holds. Both are by its memory, which its views share."""
+        """What any other buffer holds, by its memory too."""
         self.shape: Shape = ()
+        """Of the lanes that are open."""
         self.mask: Known | None = None
         """The lanes in which the current statement runs, if they are not all."""
 
@@ -98,9 +101,8 @@ class Program(Lifter):
     def write(self, buffer: Any, index: Sequence[Expr], value: Known, combine: str = "") -> None:
         value = self.spread(self.apply("copy", value, dtype=self.dtype_named(buffer.dtype)))
         if buffer.data not in self.names:
-            self._write_locally(
-                buffer, index, self.apply(combine, self.read(buffer, index), value) if combine else value
-            )
+            combined = self.apply(combine, self.read(buffer, index), value) if combine else value
+            self._write_locally(buffer, index, combined)
             return
         pointer, mask = self._pointer(buffer, index)
         if combine:
@@ -110,7 +112,7 @@ class Program(Lifter):
 
     def _pointer(self, buffer: Any, index: Sequence[Expr]) -> tuple[Symbolic, Known]:
         shape = self.sizes(buffer.shape)
-        strides = self.sizes(buffer.strides) or tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+        strides = self.sizes(buffer.strides) or dense_strides(shape)
         offset = sum((at * stride for at, stride in zip(index, strides, strict=True)), expr(0))
         inside = Symbolic(self.simple(_inside(index, shape), self.shape), self.shape, boolean)
         pointer = Symbolic(offset, self.shape, self.dtype_named(buffer.dtype), self.names[buffer.data])
@@ -148,7 +150,10 @@ class Program(Lifter):
         self.contents[buffer.data] = value
 
     def _writers(self, buffer: Any, index: Sequence[Expr], shape: Shape) -> tuple[list[Expr], Expr]:
-        """For each element of a buffer, the lane that writes it, and whether any does."""
+        """For each element of a buffer, the lane that writes it, and whether any does.
+
+        For `buffer[3 + i * 8 + j]`, element `e` is written by `i = (e - 3) // 8` and `j = (e - 3) % 8`.
+        """
         names = [lane(d) for d in range(len(self.shape))]
         writers = {name: expr(0) for name, size in zip(names, self.shape, strict=True) if size == 1}
         tests = []

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from tvm import tirx
 
 from meshfold.frontends.lanes.reductions import dot, reduced, scanned
-from meshfold.frontends.lanes.values import Known, Shape, lanes
+from meshfold.frontends.lanes.values import Known, Shape
+from meshfold.frontends.positions import lanes
 from meshfold.frontends.tilelang.expressions import constant, index_of, name_of, value_of
 from meshfold.frontends.tilelang.program import Program
 from meshfold.ir.expr import Expr
@@ -72,10 +73,12 @@ def _transpose(program: Program, *nodes: Any) -> None:
 
 
 def _gemm(program: Program, *nodes: Any) -> None:
-    *sides, target = (_Region.of(program, each) for each in nodes[:3])
+    a, b, c, transposes_a, transposes_b, _m, _n, _k, _policy, clears_node, *_ = nodes
+    *sides, target = (_Region.of(program, each) for each in (a, b, c))
     lhs, rhs = (side.read(program, side.extents[-2:]) for side in sides)
-    lhs, rhs = (_transposed(program, x) if turns.value else x for x, turns in zip((lhs, rhs), nodes[3:5], strict=True))
-    shape, clears = (lhs.shape[0], rhs.shape[1]), value_of(program, nodes[9])
+    lhs = _transposed(program, lhs) if transposes_a.value else lhs
+    rhs = _transposed(program, rhs) if transposes_b.value else rhs
+    shape, clears = (lhs.shape[0], rhs.shape[1]), value_of(program, clears_node)
     addend = program.constant(0, program.dtype_named(target.buffer.dtype), shape)
     if program.number(clears) == 0:
         addend = target.read(program, shape)

@@ -1,6 +1,7 @@
 """TIR's statements. Hints about threads, stages and layouts are passed over."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from tvm import tirx
 from meshfold.dtypes import i32
 from meshfold.frontends.lanes.loops import branches, counted, while_holding
 from meshfold.frontends.lanes.values import Known, Symbolic
+from meshfold.frontends.positions import is_lane
 from meshfold.frontends.tilelang import regions
 from meshfold.frontends.tilelang.expressions import constant, index_of, name_of, value_of
 from meshfold.frontends.tilelang.program import THREAD_LEVEL, Program, line_of
-from meshfold.ir.expr import Expr, ceil_div, maximum, var
+from meshfold.ir.expr import Expr, ceil_div, expr, maximum, var
 
 _HINTS = ("tvm_storage_sync", "assume", "device_assert", "device_assert_with_msg", "ptx_commit_group", "ptx_wait_group")
 _TILELANG = str(Path(tilelang.__file__).parent)
@@ -64,10 +66,14 @@ def run(program: Program, node: Any) -> None:
             program.write(node.buffer, index_of(program, node.indices), value_of(program, node.value))
         case "Evaluate":
             _evaluate(program, node.value)
+        case "For" if node.kind == tirx.ForKind.PARALLEL:
+            _parallel(program, node)
         case "For":
-            (_parallel if node.kind == tirx.ForKind.PARALLEL else _serial)(program, node)
+            _serial(program, node)
         case "While":
             _while(program, node)
+        case "IfThenElse" if program.shape:
+            _if_by_lane(program, node)
         case "IfThenElse":
             _if(program, node)
         case "AssertStmt" | "AllocBuffer" | "DeclBuffer":
@@ -106,7 +112,7 @@ def _serial(program: Program, loop: Any) -> None:
         raise program.refuse(f"this loops over threads, {THREAD_LEVEL}")
     start, extent = index_of(program, [loop.min, loop.extent])
     stride = 1 if loop.step is None else constant(program, loop.step, "a loop's step")
-    if any(name.startswith("lane.") for name in extent.variables):
+    if any(map(is_lane, extent.variables)):
         raise program.refuse("this loop's count differs from lane to lane. Run to the largest, under an `if`.")
     carried = _carried_by(program, loop)
 
@@ -115,7 +121,7 @@ def _serial(program: Program, loop: Any) -> None:
         return _with_contents(program, carried, state, lambda: run(program, loop.body))
 
     trips = program.simple(maximum(ceil_div(extent, stride), 0))
-    if trips.is_const and trips.const == 1:  # What it leaves in any buffer is then known.
+    if trips == expr(1):  # What it leaves in any buffer is then known.
         program.variables[loop.loop_var] = Symbolic(start, program.shape, i32)
         run(program, loop.body)
         return
@@ -161,16 +167,19 @@ def _with_contents(program: Program, buffers: Any, state: Sequence[Known], actio
     return [program.shaped_like(after[data], first) for data, first in zip(buffers, state, strict=True)]
 
 
+def _if_by_lane(program: Program, node: Any) -> None:
+    """Within T.Parallel, both sides run, each under a mask."""
+    condition, outer = value_of(program, node.condition), program.mask
+    for test, side in ((condition, node.then_case), (program.apply("xor", condition, 1), node.else_case)):
+        program.mask = program.apply("and", program.spread(outer), program.spread(test)) if outer else test
+        if side is not None:
+            run(program, side)
+    program.mask = outer
+
+
 def _if(program: Program, node: Any) -> None:
-    condition, before, sides = value_of(program, node.condition), program.contents, (node.then_case, node.else_case)
-    if program.shape:
-        outer = program.mask
-        for test, side in zip((condition, program.apply("xor", condition, 1)), sides, strict=True):
-            program.mask = program.apply("and", program.spread(outer), program.spread(test)) if outer else test
-            if side is not None:
-                run(program, side)
-        program.mask = outer
-        return
+    """Each side runs on buffers of its own, and the condition then selects between those."""
+    condition, before = value_of(program, node.condition), program.contents
 
     def after(side: Any) -> dict[Any, Known]:
         program.contents = dict(before)
@@ -178,12 +187,9 @@ def _if(program: Program, node: Any) -> None:
             run(program, side)
         return program.contents
 
-    taken, other = (
-        each or {} for each in branches(program, condition, [lambda side=side: after(side) for side in sides])
-    )
+    sides = [partial(after, node.then_case), partial(after, node.else_case)]
+    taken, other = (contents or {} for contents in branches(program, condition, sides))
     program.contents = other | taken
-    for data in taken:
-        if taken[data] is not other.get(data, taken[data]):
-            program.contents[data] = program.apply(
-                "select", condition, taken[data], program.shaped_like(other[data], taken[data])
-            )
+    for data, held in taken.items():
+        if data in other and other[data] is not held:
+            program.contents[data] = program.apply("select", condition, held, program.shaped_like(other[data], held))

@@ -1,20 +1,36 @@
 """TTIR's atomics. Those that commute combine into their tensor. For any other, the programs run one after another."""
 
 from dataclasses import replace
+from enum import IntEnum
 
 from xdsl.ir import Block, Operation
 
 from meshfold.frontends.lanes import memory
 from meshfold.frontends.lanes.values import Data, Known, Symbolic
-from meshfold.frontends.triton.elementwise import order_of
+from meshfold.frontends.triton.elementwise import comparison_of
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setting
 from meshfold.frontends.triton.memory import targets
 
-_COMMUTING = {4: "add", 5: "add", 6: "max", 7: "min"}
-_ON_BITS = {6: "max", 9: "max", 7: "min", 8: "min"}
-"""By Triton's numbers. It takes a float's maximum as two atomics on its bits, masked by its sign."""
-_IN_ORDER = _COMMUTING | {1: "and", 2: "or", 3: "xor"}
-_EXCHANGE = 10
+
+class _Kind(IntEnum):
+    """Triton's `RMWOp`."""
+
+    AND = 1
+    OR = 2
+    XOR = 3
+    ADD = 4
+    FADD = 5
+    MAX = 6
+    MIN = 7
+    UMAX = 8
+    UMIN = 9
+    XCHG = 10
+
+
+_COMMUTING = {_Kind.ADD: "add", _Kind.FADD: "add", _Kind.MAX: "max", _Kind.MIN: "min"}
+_ON_BITS = {_Kind.MAX: "max", _Kind.UMIN: "max", _Kind.MIN: "min", _Kind.UMAX: "min"}
+"""Triton takes a float's maximum as two atomics on its bits, masked by its sign. Negative floats' run backwards."""
+_IN_ORDER = _COMMUTING | {_Kind.AND: "and", _Kind.OR: "or", _Kind.XOR: "xor"}
 
 
 def needs_order(op: Operation) -> bool:
@@ -24,10 +40,11 @@ def needs_order(op: Operation) -> bool:
 
 
 def _update(lifter: TtirLifter, op: Operation, pointer: Symbolic, value: Known, mask: Known | None = None) -> Known:
-    kind = setting(op, "atomic_rmw_op")
-    if needs_order(op) and kind in (*_IN_ORDER, _EXCHANGE):
+    kind = _Kind(setting(op, "atomic_rmw_op"))
+    if needs_order(op) and kind in (*_IN_ORDER, _Kind.XCHG):
         old = _read(lifter, pointer, mask)
-        memory.store(lifter, pointer, value if kind == _EXCHANGE else lifter.apply(_IN_ORDER[kind], old, value), mask)
+        new = value if kind is _Kind.XCHG else lifter.apply(_IN_ORDER[kind], old, value)
+        memory.store(lifter, pointer, new, mask)
         return old
     combine = _COMMUTING.get(kind)
     if isinstance(value, Data) and value.as_bits:
@@ -64,7 +81,8 @@ def takes_lock(lifter: TtirLifter, test: Block, body: Block) -> bool:
     *_, swap, comparison, _ = test.ops
     lifter.run(test)
     lock, free, held = (lifter.known[each] for each in swap.operands)
-    awaited = {"eq": held, "ne": free}.get((order_of(comparison) or ("", 0))[0])
+    relation = comparison_of(comparison)
+    awaited = {"eq": held, "ne": free}.get(relation.function) if relation else None
     is_spin = awaited == lifter.known[comparison.operands[1]] and free != held
     return is_spin and isinstance(lock, Symbolic) and bool((lifter.arrays[lock.tensor] == lifter.number(free)).all())
 

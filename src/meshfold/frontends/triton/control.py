@@ -1,12 +1,15 @@
 """TTIR's program ids, branches and loops."""
 
-from xdsl.ir import Operation
+from functools import partial
+
+from xdsl.ir import Block, Operation, Region
 
 from meshfold.dtypes import i32
-from meshfold.frontends.lanes.loops import advanced, advances_of, branches, counted, while_holding
-from meshfold.frontends.lanes.values import Data, Known, Symbolic
+from meshfold.frontends.lanes.induction import Induction, find_induction
+from meshfold.frontends.lanes.loops import branches, counted, while_holding
+from meshfold.frontends.lanes.values import Data, Known, NumberedStep, Symbolic
 from meshfold.frontends.triton.atomics import takes_lock
-from meshfold.frontends.triton.elementwise import select_pointer
+from meshfold.frontends.triton.elementwise import selected
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setting
 from meshfold.ir import tile
 from meshfold.ir.expr import Expr, ceil_div, expr, maximum, var
@@ -23,23 +26,20 @@ def _programs(lifter: TtirLifter, op: Operation) -> Known:
 
 
 def _if(lifter: TtirLifter, op: Operation, condition: Known) -> list[Known]:
-    sides = [lambda region=region: lifter.run(region.block) if region.blocks else [] for region in op.regions]
-    taken, other = branches(lifter, condition, sides)
+    def run(region: Region) -> list[Known]:
+        return lifter.run(region.block) if region.blocks else []
+
+    taken, other = branches(lifter, condition, [partial(run, region) for region in op.regions])
     if taken is None or other is None:
         return taken or other or []
-    return [
-        select_pointer(lifter, condition, *pair)
-        if isinstance(pair[0], Symbolic) and pair[0].tensor
-        else lifter.apply("select", condition, *pair)
-        for pair in zip(taken, other, strict=True)
-    ]
+    return [selected(lifter, condition, *pair) for pair in zip(taken, other, strict=True)]
 
 
 def _jump_if(lifter: TtirLifter, op: Operation, condition: Known, *passed: Known) -> list[Known]:
     """An early return. What follows it runs once for each way of getting there."""
     split = len(op.successors[0].args)
     sides = zip(op.successors, (passed[:split], passed[split:]), strict=True)
-    branches(lifter, condition, [lambda side=side: lifter.run(side[0], *side[1]) for side in sides])
+    branches(lifter, condition, [partial(lifter.run, block, *arguments) for block, arguments in sides])
     return []
 
 
@@ -57,54 +57,55 @@ def _for(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     def step(counter: Expr, state: list[Known]) -> list[Known]:
         return lifter.run(body, Symbolic(counter, (), operands[0].dtype), *state)
 
-    hint, program = (
-        body.args[0].name_hint or "i",
-        next((i for i in lifter.draft.grid if i in lifter.ids and start == var(i)), None),
-    )
+    hint = body.args[0].name_hint or "i"
     trips = lifter.simple(maximum(ceil_div(end - start, stride), 0))
     repeats = not (trips.is_const and trips.const <= 1)
-    if program and repeats and (advances := _as_more_programs(lifter, op, program, end, stride, initial)) is not None:
+    program = _persistent_id(lifter, op, start, end, stride) if repeats else None
+    induction = _as_more_programs(lifter, initial, step, end.const, stride.const) if program else None
+    if program and induction:
         counter = lifter.draft.extend_grid(program, hint, end.const)
-        return step(counter, [advanced(first, advances[n] * (counter // stride)) for n, first in enumerate(initial)])
+        return step(counter, induction.after(counter // stride))
     return _named(op, counted(lifter, hint, trips, initial, lambda number, state: step(start + number * stride, state)))
 
 
-def _as_more_programs(
-    lifter: TtirLifter, op: Operation, program: str, end: Expr, stride: Expr, initial: list[Known]
-) -> dict[int, Expr] | None:
-    """If a persistent kernel's loop only stands in for more programs: by how much each further counter advances."""
-    stores = [sum(name_of(each) in _WRITES for each in root.walk()) for root in (op, lifter.function)]
-    is_last = not any(result.first_use for result in op.results)
-    is_whole_kernel = op.parent_op() is lifter.function and is_last and stores[0] == stores[1]
-    if not (is_whole_kernel and end.is_const and end.const > 0 and stride == expr(lifter.draft.extents[program])):
+def _persistent_id(lifter: TtirLifter, loop: Operation, start: Expr, end: Expr, stride: Expr) -> str | None:
+    """The grid's axis, if the whole kernel is `for i in range(program_id, N, num_programs)`."""
+    program = next((axis for axis in lifter.draft.grid if axis in lifter.ids and start == var(axis)), None)
+    if program is None or stride != expr(lifter.draft.extents[program]) or not end.is_const or end.const <= 0:
         return None
-    body, counter = op.regions[0].block, var(lifter.draft.new_axis("", end.const))
+    is_last = loop.parent_op() is lifter.function and not any(result.first_use for result in loop.results)
+    return program if is_last and _count_writes(loop) == _count_writes(lifter.function) else None
 
-    def step(state: list[Known]) -> list[Known]:
-        return lifter.run(body, Symbolic(counter, (), lifter.dtype(body.args[0])), *state)
 
-    advances = advances_of(lifter, initial, step, set(counter.variables))
-    if len(advances) < len(initial):
+def _count_writes(root: Operation | Block) -> int:
+    return sum(name_of(op) in _WRITES for op in root.walk())
+
+
+def _as_more_programs(
+    lifter: TtirLifter, initial: list[Known], step: NumberedStep, end: int, stride: int
+) -> Induction | None:
+    """If each step of a persistent loop could be a program of its own. It may carry nothing but further counters."""
+    counter = var(lifter.draft.new_axis("", end))
+    induction = find_induction(lifter, initial, partial(step, counter), counter.variables)
+    if induction.others(initial):
         return None
     # What a program stores in a place of its own, it stores again in each step, so their order matters.
     with lifter.on_trial() as block:
-        step([advanced(first, advances[n] * (counter // stride)) for n, first in enumerate(initial)])
+        step(counter, induction.after(counter // stride))
     accesses = (store.access.data for store in tile.find(block, tile.StoreOp))
-    return advances if all(x.combine or counter.variables <= x.index[0].variables for x in accesses) else None
+    return induction if all(x.combine or counter.variables <= x.index[0].variables for x in accesses) else None
 
 
 def _while(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     before, after = (region.block for region in op.regions)
-    if any(name_of(each) in _WRITES for each in before.walk()):
+    if _count_writes(before):
         if takes_lock(lifter, before, after):
             return []
         raise lifter.refuse(
             "the test of a `while` loop may store only to take a lock that starts free, as in "
             "`while tl.atomic_cas(lock, 0, 1) == 1: pass`."
         )
-    return _named(
-        op, while_holding(lifter, operands, lambda x: lifter.run(before, *x), lambda x: lifter.run(after, *x))
-    )
+    return _named(op, while_holding(lifter, operands, lifter.step_of(before), lifter.step_of(after)))
 
 
 def _named(op: Operation, finals: list[Known]) -> list[Known]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from xdsl.ir import Operation
 
 from meshfold.dtypes import boolean, f32, i64
+from meshfold.frontends import arith
 from meshfold.frontends.lanes.bits import from_bits
 from meshfold.frontends.lanes.integers import (
     high_product,
@@ -18,27 +19,10 @@ from meshfold.frontends.lanes.values import Data, Known, Symbolic
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, parse_number, setting, shape_of
 from meshfold.ir import functions
 
-_ARITH = {
-    **{f"{name}{kind}": name for name in ("add", "sub", "mul") for kind in "if"},
-    **{f"{name}i": name for name in ("and", "or", "xor")},
-    **dict.fromkeys(("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi"), "copy"),
-    "divf": "div",
-    "divsi": "quotient",
-    "remsi": "remainder",
-    "remf": "remainder",
-    "negf": "neg",
-    "maxsi": "max",
-    "minsi": "min",
-    "maximumf": "max",
-    "minimumf": "min",
-    "maxnumf": "fmax",
-    "minnumf": "fmin",
-    "select": "select",
-}
 _OTHERWISE_IN_LIBM = ("remainder",)
 """libm's rounds the quotient to the nearest, and ours towards zero."""
 FUNCTIONS = {
-    **{f"arith.{name}": function for name, function in _ARITH.items()},
+    **arith.PLAIN,
     **{name: name for name in functions.FUNCTIONS if name not in _OTHERWISE_IN_LIBM},
     "nearbyint": "rint",
     **dict.fromkeys(("absf", "absi", "abs", "fabs"), "abs"),
@@ -47,21 +31,14 @@ FUNCTIONS = {
     "tt.precise_sqrt": "sqrt",
     "tt.fp_to_fp": "copy",
 }
-_ON_UNSIGNED = {
-    "extui": "copy",
-    "uitofp": "copy",
-    "divui": "quotient",
-    "remui": "remainder",
-    "maxui": "max",
-    "minui": "min",
-}
-_ORDERS = {"eq": ("eq", 1), "ne": ("ne", 1), "lt": ("lt", 1), "le": ("le", 1), "gt": ("lt", -1), "ge": ("le", -1)}
-_PREDICATES = {
+_ROUND_TO_NEAREST = 1
+PREDICATES = {
     "arith.cmpi": dict(enumerate(("eq", "ne", *("lt", "le", "gt", "ge") * 2))),
     "arith.cmpf": {1: "eq", 2: "gt", 3: "ge", 4: "lt", 5: "le", 13: "ne"},
 }
 """By MLIR's numbers."""
 _FIRST_UNSIGNED_PREDICATE = 6
+_SHIFTS = {"arith.shli": shifted_left, "arith.shrsi": shifted_right, "arith.shrui": shifted_right_with_zeros}
 
 
 def function_name(op: Operation) -> str:
@@ -73,23 +50,28 @@ def function_name(op: Operation) -> str:
 
 
 def function(lifter: TtirLifter, op: Operation, *operands: Known) -> Known:
-    name, dtype = function_name(op), lifter.dtype(op.results[0]) if op.results else f32
+    """The handler of every operation that has no other."""
+    name = function_name(op)
+    dtype = lifter.dtype(op.results[0]) if op.results else f32
     if name in functions.FUNCTIONS and functions.FUNCTIONS[name].gives_truth:  # libdevice gives it as an integer.
         return lifter.apply("copy", lifter.apply(name, *operands, dtype=boolean), dtype=dtype)
     if name == "arith.fptoui" and dtype is not i64:
         return lifter.apply("copy", lifter.apply("copy", *operands, dtype=i64), dtype=dtype)
-    if on_unsigned := _ON_UNSIGNED.get(name.removeprefix("arith.")):
+    if name in arith.ON_UNSIGNED:
         widened = [unsigned(lifter, operand) for operand in operands]
-        return lifter.apply("copy", lifter.apply(on_unsigned, *widened), dtype=dtype)
-    if name not in FUNCTIONS or ("rounding" in op.properties and setting(op, "rounding") != 1):
+        return lifter.apply("copy", lifter.apply(arith.ON_UNSIGNED[name], *widened), dtype=dtype)
+    if name not in FUNCTIONS or ("rounding" in op.properties and setting(op, "rounding") != _ROUND_TO_NEAREST):
         raise lifter.refuse(f"Triton's {name} is not supported here. See docs/triton.md for what is.")
-    if name == "arith.select" and isinstance(first := operands[1], Symbolic) and first.tensor:
-        return select_pointer(lifter, *operands)
+    if name == "arith.select":
+        return selected(lifter, *operands)
     return lifter.apply(FUNCTIONS[name], *operands, dtype=dtype)
 
 
-def select_pointer(lifter: TtirLifter, condition: Known, *pointers: Known) -> Known:
-    one, other = (pointer for pointer in pointers if isinstance(pointer, Symbolic))
+def selected(lifter: TtirLifter, condition: Known, one: Known, other: Known) -> Known:
+    """Between values, or between pointers into one tensor."""
+    if not isinstance(one, Symbolic) or not one.tensor:
+        return lifter.apply("select", condition, one, other)
+    assert isinstance(other, Symbolic)
     if one.tensor != other.tensor:
         raise lifter.refuse(
             f"this chooses between pointers into {one.tensor} and {other.tensor}. Load from both instead."
@@ -98,9 +80,9 @@ def select_pointer(lifter: TtirLifter, condition: Known, *pointers: Known) -> Kn
     return replace(one, expr=other.expr + chosen * (one.expr - other.expr))
 
 
-def order_of(op: Operation) -> tuple[str, int] | None:
-    """A comparison's function, and -1 if that takes the operands the other way round."""
-    return _ORDERS.get(_PREDICATES[name_of(op)].get(setting(op, "predicate"), ""))
+def comparison_of(op: Operation) -> arith.Comparison | None:
+    relation = PREDICATES[name_of(op)].get(setting(op, "predicate"))
+    return arith.COMPARISONS[relation] if relation else None
 
 
 def compares_unsigned(op: Operation) -> bool:
@@ -108,20 +90,20 @@ def compares_unsigned(op: Operation) -> bool:
 
 
 def _compare(lifter: TtirLifter, op: Operation, *operands: Known) -> Known:
-    if not (order := order_of(op)):
+    comparison = comparison_of(op)
+    if comparison is None:
         raise lifter.refuse("this kind of comparison is not supported. Use <, <=, ==, !=, >= or >.")
     if compares_unsigned(op):
         operands = tuple(in_unsigned_order(lifter, operand) for operand in operands)
-    return lifter.apply(order[0], *operands[:: order[1]])
+    return lifter.apply(comparison.function, *comparison.in_order(operands))
 
 
 def _shift(lifter: TtirLifter, op: Operation, value: Known, places: Known) -> Known:
     f, dtype, count = lifter.apply, lifter.dtype(op.results[0]), lifter.number(places)
     if isinstance(value, Data) and value.as_bits and name_of(op) == "arith.shrui" and count == dtype.bits - 1:
-        return f("copy", f("signbit", replace(value, as_bits=False), dtype=boolean), dtype=dtype)
-    if name_of(op) == "arith.shli":
-        return shifted_left(lifter, value, places, dtype)
-    return (shifted_right_with_zeros if name_of(op) == "arith.shrui" else shifted_right)(lifter, value, places, dtype)
+        # A float's sign needs none of its other bits worked out.
+        return f("copy", f("signbit", replace(value, as_bits=False)), dtype=dtype)
+    return _SHIFTS[name_of(op)](lifter, value, places, dtype)
 
 
 def _constant(lifter: TtirLifter, op: Operation) -> Known:
@@ -136,8 +118,8 @@ def _undefined(lifter: TtirLifter, op: Operation) -> Known:
 
 
 def _clamp(lifter: TtirLifter, op: Operation, x: Known, low: Known, high: Known) -> Known:
-    prefix = "" if setting(op, "propagateNan") else "f"
-    return lifter.apply(f"{prefix}min", lifter.apply(f"{prefix}max", x, low), high)
+    smaller, larger = ("min", "max") if setting(op, "propagateNan") else ("fmin", "fmax")
+    return lifter.apply(smaller, lifter.apply(larger, x, low), high)
 
 
 def _bitcast(lifter: TtirLifter, op: Operation, value: Known) -> Known:
@@ -165,6 +147,6 @@ HANDLERS: dict[str, Handler] = {
     "tt.clampf": _clamp,
     "tt.bitcast": _bitcast,
     "tt.mulhiui": _high_product,
-    **dict.fromkeys(_PREDICATES, _compare),
-    **dict.fromkeys(("arith.shli", "arith.shrsi", "arith.shrui"), _shift),
+    **dict.fromkeys(PREDICATES, _compare),
+    **dict.fromkeys(_SHIFTS, _shift),
 }

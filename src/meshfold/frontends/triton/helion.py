@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from meshfold.errors import Error
-from meshfold.frontends.launching import as_torch, current_launcher
+from meshfold.frontends.launching import as_torch, defined_at, take_over
 from meshfold.frontends.triton.ttir import stands_for
 from meshfold.frontends.triton.variants import Other, with_variants
 
@@ -22,13 +22,7 @@ _ORIGIN = re.compile(r"\s*# src\[([^:\]]+):(\d+)")
 
 @cache
 def intercept() -> None:
-    """From now on. A call outside meshfold has no launcher, and so still reaches Helion's own code."""
-    theirs = helion.Kernel.__call__
-
-    def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        return (_call if current_launcher() else theirs)(kernel, *args, **kwargs)
-
-    helion.Kernel.__call__ = call  # type: ignore[method-assign, assignment, unused-ignore]
+    take_over(helion.Kernel, "__call__", _call)
 
 
 def as_host_function(kernel: Any) -> Callable[..., Any]:
@@ -42,8 +36,7 @@ def _call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         config = kernel.configs[0] if kernel.configs else bound.config_spec.default_config()
         host = _generated(bound, config)
     except helion.exc.Base as error:
-        code = kernel.fn.__code__
-        raise Error(f"{code.co_filename}:{code.co_firstlineno}: Helion cannot compile this: {error}") from None
+        raise Error(f"{defined_at(kernel.fn)}: Helion cannot compile this: {error}") from None
     return with_variants(partial(host, *given), _others(bound, config, given))
 
 

@@ -10,10 +10,9 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from meshfold.errors import Error
-from meshfold.frontends.lanes.launch import MAX_PROGRAMS, launch_lifted, named_tensors
-from meshfold.frontends.launching import (
-    current_launcher,
-)
+from meshfold.frontends.draft import MAX_PROGRAMS
+from meshfold.frontends.lanes.launch import launch_lifted, named_tensors
+from meshfold.frontends.launching import defined_at, take_over
 from meshfold.frontends.triton.lift import Address, lift
 from meshfold.frontends.triton.pointers import Pointer
 from meshfold.frontends.triton.ttir import runtime_arguments, signature_of, specialisation, trace
@@ -26,13 +25,8 @@ _GROWTH = (2, 4)
 
 @cache
 def intercept() -> None:
-    """From now on. A launch outside meshfold has no launcher, and so still reaches Triton's own code."""
-    for kind, ours in ((JITFunction, _launch), (Autotuner, _launch_tuned)):
-
-        def run(self: Any, *args: Any, _ours: Any = ours, _theirs: Any = kind.run, **kwargs: Any) -> Any:
-            return (_ours if current_launcher() else _theirs)(self, *args, **kwargs)
-
-        kind.run = run
+    take_over(JITFunction, "run", _launch)
+    take_over(Autotuner, "run", _launch_tuned)
 
 
 def refuse_bare_kernel(function: Any) -> Error:
@@ -63,8 +57,7 @@ def _launch_tuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _launch(function: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
-    code = function.fn.__code__
-    place = f"{code.co_filename}:{code.co_firstlineno}"
+    place = defined_at(function.fn)
     arguments = _bound(function, args, kwargs, place)
     if warmup:
         return
@@ -89,10 +82,12 @@ def _other_blocks(function: Any, arguments: Mapping[str, Any]) -> Iterator[dict[
     """Larger values for the constants that look like blocks: for all of them, then for each alone."""
     constants = {each.name: arguments[each.name] for each in function.params if each.is_constexpr}
     blocks = {name: size for name, size in constants.items() if _BLOCK.search(name) and type(size) is int}
-    for factor in _GROWTH if blocks else ():
-        yield {name: size * factor for name, size in blocks.items()}
-    for name in blocks if len(blocks) > 1 else ():
-        yield blocks | {name: blocks[name] * _GROWTH[-1]}
+    if blocks:
+        for factor in _GROWTH:
+            yield {name: size * factor for name, size in blocks.items()}
+    if len(blocks) > 1:
+        for name, size in blocks.items():
+            yield blocks | {name: size * _GROWTH[-1]}
 
 
 def _launch_bound(function: Any, place: str, arguments: Mapping[str, Any], counts: tuple[int, ...]) -> None:
@@ -114,7 +109,7 @@ def _launch_bound(function: Any, place: str, arguments: Mapping[str, Any], count
 def _bound(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: str) -> dict[str, Any]:
     names = function.arg_names
     given = {key: value for key, value in kwargs.items() if key in names}
-    if given.keys() == set(names[len(args) :]) and len(args) <= len(names):
+    if given.keys() == set(names[len(args) :]) and len(args) <= len(names):  # The usual launch, without a slow `bind`.
         return dict(zip(names, args, strict=False)) | given
     try:
         bound = function.signature.bind(*args, **given)

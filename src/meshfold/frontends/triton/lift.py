@@ -16,10 +16,10 @@ from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of
 from meshfold.frontends.triton.pointers import resolve_tables
 from meshfold.ir.expr import expr
 
-_IGNORED = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return", "tt.print")
-_IGNORED_HINTS = ("tt.assert", "llvm.intr.assume", "ttg.barrier", "gpu.barrier")
+_TERMINATORS = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
+_WITHOUT_EFFECT = ("tt.print", "tt.assert", "llvm.intr.assume", "ttg.barrier", "gpu.barrier")
 _HANDLERS: dict[str, Handler] = {
-    **dict.fromkeys((*_IGNORED, *_IGNORED_HINTS), lambda *operands: []),
+    **dict.fromkeys((*_TERMINATORS, *_WITHOUT_EFFECT), lambda *operands: []),
     **atomics.HANDLERS,
     **control.HANDLERS,
     **elementwise.HANDLERS,

@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from meshfold.dtypes import DTYPES, DType, boolean, fp8
 from meshfold.frontends.lanes.lifter import Lifter
 from meshfold.frontends.lanes.tables import Tensors
-from meshfold.frontends.lanes.values import Known, Shape, Symbolic
+from meshfold.frontends.lanes.values import Known, Shape, Step, Symbolic
 from meshfold.ir.expr import Expr
 
 Handler = Callable[..., Known | list[Known]]
@@ -26,7 +26,9 @@ def setting(op: Operation, key: str) -> Any:
     held = op.properties[key]
     if isinstance(held, DenseArrayBase):
         return held.get_values()
-    return held.value.data if isinstance(held, IntegerAttr) else held.data if isinstance(held, StringAttr) else held
+    if isinstance(held, IntegerAttr):
+        return held.value.data
+    return held.data if isinstance(held, StringAttr) else held
 
 
 def shape_of(value: SSAValue) -> Shape:
@@ -34,12 +36,9 @@ def shape_of(value: SSAValue) -> Shape:
     return tuple(map(int, re.findall(r"\d+", sizes[1]))) if sizes else ()
 
 
-def element_name(value: SSAValue) -> str:
+def _element_name(value: SSAValue) -> str:
+    """That of a pointer is what it points to."""
     return re.sub(r"^tensor<(\d+x)*|!tt\.ptr<|>+$", "", str(value.type))
-
-
-def element_of(value: SSAValue) -> DType | None:
-    return _ELEMENTS.get(element_name(value))
 
 
 def parse_number(text: str, dtype: DType) -> float:
@@ -75,17 +74,24 @@ class TtirLifter(Lifter):
             results = self.handler_of(name_of(op))(self, op, *(self.known[operand] for operand in op.operands))
             self.known.update(zip(op.results, results if isinstance(results, list) else [results], strict=True))
             for value in op.results:
-                if isinstance(known := self.known[value], Symbolic) and not known.tensor and not known.shape:
-                    self.draft.scalars[known.expr] = value.name_hint or self.draft.scalars.get(known.expr, "")
+                self._note_scalar(value)
         assert block.last_op
         return [self.known[operand] for operand in block.last_op.operands]
 
+    def _note_scalar(self, value: SSAValue) -> None:
+        """It may prove to be a coordinate of the grid, which then takes its name."""
+        known, scalars = self.known[value], self.draft.scalars
+        if isinstance(known, Symbolic) and not known.tensor and not known.shape:
+            scalars[known.expr] = value.name_hint or scalars.get(known.expr, "")
+
+    def step_of(self, block: Block) -> Step:
+        return lambda arguments: self.run(block, *arguments)
+
     def dtype(self, value: SSAValue) -> DType:
-        if dtype := element_of(value):
-            return dtype
-        raise self.refuse(
-            f"the type {element_name(value)} is not supported. Use f32, f16, bf16, fp8 (e4m3) or an integer."
-        )
+        name = _element_name(value)
+        if name not in _ELEMENTS:
+            raise self.refuse(f"the type {name} is not supported. Use f32, f16, bf16, fp8 (e4m3) or an integer.")
+        return _ELEMENTS[name]
 
     def symbolic(self, value: Expr, like_value: SSAValue) -> Symbolic:
         return Symbolic(self.simple(value, shape_of(like_value)), shape_of(like_value), self.dtype(like_value))

@@ -10,7 +10,7 @@ from meshfold.frontends.lanes import memory
 from meshfold.frontends.lanes.values import Known, Symbolic
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setting
 from meshfold.frontends.triton.pointers import TENSOR_SPAN
-from meshfold.ir.expr import Expr, linear
+from meshfold.ir.expr import Expr, expr, linear
 
 _FROM_TABLE = "*"
 """Stands for the tensor of a pointer that was loaded from a table. Its expression is in elements from address 0."""
@@ -59,14 +59,14 @@ def targets(lifter: TtirLifter, pointer: Symbolic, mask: Known | None) -> Iterat
 
 def _offset_in(lifter: TtirLifter, table: str, entry: Expr, number: int) -> Expr:
     """In bytes. Most tables point at the start of each tensor."""
-    return entry - number * TENSOR_SPAN if (lifter.arrays[table] % TENSOR_SPAN).any() else entry * 0
+    return entry - number * TENSOR_SPAN if (lifter.arrays[table] % TENSOR_SPAN).any() else expr(0)
 
 
 def _load(
     lifter: TtirLifter, op: Operation, pointer: Symbolic, mask: Known | None = None, other: Known | None = None
 ) -> Known:
     for own, own_mask in targets(lifter, pointer, mask):
-        other = memory.load(lifter, own, own_mask, other)
+        other = memory.load(lifter, own, own_mask, other)  # Each tensor fills the lanes that point into it.
     assert other
     return other
 

@@ -76,14 +76,17 @@ def resolve_tables(arrays: dict[str, Array]) -> Mapping[str, list[str]]:
         owners = {address: _owner_of(address, living) for address in map(int, np.unique(addresses)) if address}
         if not owners or any(owner is None for owner in owners.values()):
             continue
-        arrays[table], pointees[table] = np.zeros(addresses.shape, np.int64), []
-        for position in filter(addresses.__getitem__, np.ndindex(addresses.shape)):
-            memory = _memory_of(owners[int(addresses[position])])
-            known = (name for name, array in arrays.items() if _is_same_memory(array, memory))
-            arrays.setdefault(name := next(known, f"{table}_{len(pointees[table])}"), memory)
-            pointees[table] += [name] * (name not in pointees[table])
-            offset = addresses[position] - memory.ctypes.data
-            arrays[table][position] = (pointees[table].index(name) + 1) * TENSOR_SPAN + offset
+        names = pointees[table] = []
+        entries = arrays[table] = np.zeros(addresses.shape, np.int64)
+        for position, address in np.ndenumerate(addresses):
+            if not address:
+                continue
+            memory = _memory_of(owners[int(address)])
+            name = _name_among(arrays, memory) or f"{table}_{len(names)}"
+            arrays.setdefault(name, memory)
+            if name not in names:
+                names.append(name)
+            entries[position] = (names.index(name) + 1) * TENSOR_SPAN + (address - memory.ctypes.data)
     return pointees
 
 
@@ -98,5 +101,8 @@ def _owner_of(address: int, largest_first: list[Any]) -> Any:
     return next((each for each in largest_first if 0 <= address - each.data_ptr() < each.nbytes), None)
 
 
-def _is_same_memory(one: Array, other: Array) -> bool:
-    return (one.ctypes.data, one.nbytes, one.dtype) == (other.ctypes.data, other.nbytes, other.dtype)
+def _name_among(arrays: Mapping[str, Array], memory: Array) -> str | None:
+    for name, array in arrays.items():
+        if (array.ctypes.data, array.nbytes, array.dtype) == (memory.ctypes.data, memory.nbytes, memory.dtype):
+            return name
+    return None

@@ -6,15 +6,15 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from meshfold.dtypes import Array, boolean
-from meshfold.frontends.lanes.reductions import combined, dot, lane_by_lane, reduced, scanned, without
-from meshfold.frontends.lanes.values import Data, Known, lanes
+from meshfold.frontends.lanes.reductions import dot, reduced, reduced_by, scanned, scanned_by, without
+from meshfold.frontends.lanes.values import Data, Known
+from meshfold.frontends.positions import lanes
 from meshfold.frontends.triton import elementwise
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, name_of, setting
 from meshfold.ir import tile
 from meshfold.ir.functions import COMBINES, FUNCTIONS, identity
 
 _ON_TRUTHS = {"or": "max", "and": "min", "max": "max", "min": "min"}
-_COMPARISONS = ("arith.cmpi", "arith.cmpf")
 _CHOICES = ("arith.select", "arith.andi", "arith.ori")
 
 
@@ -59,9 +59,9 @@ def _only_chooses(body: Block) -> bool:
     likes = set(body.args[0::2]), set(body.args[1::2])
 
     def is_plain_comparison(op: Operation) -> bool:
-        if name_of(op) not in _COMPARISONS or set(op.operands) not in likes:
+        if name_of(op) not in elementwise.PREDICATES or set(op.operands) not in likes:
             return False
-        return elementwise.order_of(op) is not None and not elementwise.compares_unsigned(op)
+        return elementwise.comparison_of(op) is not None and not elementwise.compares_unsigned(op)
 
     return all(name_of(step) in _CHOICES or is_plain_comparison(step) for step in steps)
 
@@ -71,9 +71,14 @@ def _picked(body: Block, first: tuple[int, int], second: tuple[int, int]) -> tup
     *steps, end = body.ops
     values: dict[SSAValue, Array] = dict(zip(body.args, map(np.array, (*first, *second)), strict=True))
     for step in steps:
-        order = elementwise.order_of(step) if name_of(step) in _COMPARISONS else None
-        function, direction = order or (elementwise.FUNCTIONS[name_of(step)], 1)
-        values[step.results[0]] = FUNCTIONS[function].evaluate(*(values[each] for each in step.operands[::direction]))
+        operands = [values[each] for each in step.operands]
+        if name_of(step) in _CHOICES:
+            result = FUNCTIONS[elementwise.FUNCTIONS[name_of(step)]].evaluate(*operands)
+        else:
+            comparison = elementwise.comparison_of(step)
+            assert comparison
+            result = FUNCTIONS[comparison.function].evaluate(*comparison.in_order(operands))
+        values[step.results[0]] = result
     return tuple(int(values[each]) for each in end.operands)
 
 
@@ -81,8 +86,9 @@ def _reduce(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
     body, axis, shape = op.regions[0].block, setting(op, "axis"), operands[0].shape
     if combine := _plain_combine(lifter, body, operands[0]):
         return [reduced(lifter, combine, operands[0], axis)]
-    if not (ways := _chosen_extreme(body)):
-        return combined(lifter, lambda pairs: lifter.run(body, *pairs), operands, axis)
+    ways = _chosen_extreme(body)
+    if ways is None:
+        return reduced_by(lifter, lifter.step_of(body), operands, axis)
     f = lifter.apply
     values, indices = operands
     by_value, by_index = ways
@@ -94,11 +100,10 @@ def _reduce(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
 
 
 def _scan(lifter: TtirLifter, op: Operation, *operands: Known) -> list[Known]:
-    body, axis, shape = op.regions[0].block, setting(op, "axis"), operands[0].shape
-    backward = bool(setting(op, "reverse"))
-    if not (combine := _plain_combine(lifter, body, operands[0])):
-        return lane_by_lane(lifter, lambda pairs: lifter.run(body, *pairs), operands, axis, shape, backward)
-    return [scanned(lifter, combine, operands[0], axis, backward)]
+    body, axis, backward = op.regions[0].block, setting(op, "axis"), bool(setting(op, "reverse"))
+    if combine := _plain_combine(lifter, body, operands[0]):
+        return [scanned(lifter, combine, operands[0], axis, backward)]
+    return scanned_by(lifter, lifter.step_of(body), operands, axis, backward)
 
 
 HANDLERS: dict[str, Handler] = {

@@ -3,7 +3,8 @@
 from xdsl.ir import Operation
 
 from meshfold.dtypes import boolean
-from meshfold.frontends.lanes.values import Known, Shape, Symbolic, lane, lanes
+from meshfold.frontends.lanes.values import Known, Shape, Symbolic
+from meshfold.frontends.positions import lane, lanes
 from meshfold.frontends.triton.lifter import Handler, TtirLifter, setting, shape_of
 from meshfold.ir.expr import expr, var
 
@@ -17,9 +18,8 @@ def _range(lifter: TtirLifter, op: Operation) -> Known:
 
 
 def _broadcast(lifter: TtirLifter, op: Operation, value: Known) -> Known:
-    return lifter.moved(
-        value, [at * (size > 1) for at, size in zip(lanes(value.shape), value.shape, strict=True)], _result(op)
-    )
+    positions = [at if size > 1 else expr(0) for at, size in zip(lanes(value.shape), value.shape, strict=True)]
+    return lifter.moved(value, positions, _result(op))
 
 
 def _expand_dims(lifter: TtirLifter, op: Operation, value: Known) -> Known:
@@ -36,7 +36,8 @@ def _reshape(lifter: TtirLifter, op: Operation, value: Known) -> Known:
 
 
 def _join(lifter: TtirLifter, op: Operation, *halves: Known) -> Known:
-    *kept, last = lanes(shape := _result(op))
+    shape = _result(op)
+    *kept, last = lanes(shape)
     is_first = Symbolic(last.equals(0), shape, boolean)
     return lifter.apply("select", is_first, *(lifter.moved(half, kept, shape) for half in halves))
 

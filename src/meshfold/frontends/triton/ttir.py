@@ -23,6 +23,7 @@ from xdsl.ir import Operation
 from xdsl.parser import Parser
 
 from meshfold.errors import Error
+from meshfold.frontends.launching import defined_at
 from meshfold.frontends.triton import stand_ins
 from meshfold.frontends.triton.pointers import as_pointer, is_pointer
 
@@ -43,7 +44,7 @@ def trace(function: Any, signature: dict[str, Any], arguments: Mapping[str, Any]
         raise _refusal(function, error) from None
     context = Context(allow_unregistered=True)
     context.load_dialect(Builtin)
-    traced = Parser(context, _plain(text)).parse_module().body.block.first_op
+    traced = Parser(context, _with_quoted_constants(_with_users_lines(text))).parse_module().body.block.first_op
     assert traced
     return traced
 
@@ -115,8 +116,7 @@ def _type_of(function: Any, parameter: Any, value: Any) -> Any:
         try:
             return "*" + as_pointer(value).element
         except Error as error:
-            code = function.fn.__code__
-            raise Error(f"{code.co_filename}:{code.co_firstlineno}: {parameter.name}: {error}") from None
+            raise Error(f"{defined_at(function.fn)}: {parameter.name}: {error}") from None
     raise Error(f"{function.__name__}: {parameter.name} is a {type(value).__name__}. Pass a tensor or a number.")
 
 
@@ -127,7 +127,7 @@ def _narrowest_integer(value: int) -> str:
 
 
 def _compile(function: Any, signature: dict[str, str], constants: dict[str, Any]) -> str:
-    target = GPUTarget("cuda", 90, 32)
+    target = GPUTarget("cuda", arch=90, warp_size=32)  # An H100, which has fp8 and descriptors. None need be here.
     backend, context = make_backend(target), ir.context()
     options = backend.parse_options({"sanitize_overflow": False})
     ir.load_dialects(context)
@@ -164,8 +164,8 @@ def _decorator_lines(function: Any) -> int:
     return next(number for number, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))
 
 
-def _plain(text: str) -> str:
-    """Puts the user's own line on each operation, and quotes constants, as xDSL misreads hexadecimal floats."""
+def _with_users_lines(text: str) -> str:
+    """Each location is a tree of aliases, names and call sites. It becomes the first line in that of the user's own."""
     aliases = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", text, re.MULTILINE))
 
     @cache
@@ -177,11 +177,15 @@ def _plain(text: str) -> str:
         return next(filter(None, (users_line(aliases[inner]) for inner in re.findall(r"#loc\d*", location))), "")
 
     text = re.sub(r"^#loc.*\n", "", text, flags=re.MULTILINE)
-    text = re.sub(
+    return re.sub(
         r'loc\("[^"]*"\((#loc\d*)\)\)|loc\((callsite\([^()]*\)|#loc\d*)\)',
         lambda m: f"loc({users_line(m[1] or m[2]) or 'unknown'})",
         text,
     )
+
+
+def _with_quoted_constants(text: str) -> str:
+    """xDSL misreads hexadecimal floats."""
     return re.sub(
         r'("arith.constant"\(\) <\{value = )(?:dense<([^>]*)>|([^ }]+))[^}]*', lambda m: f'{m[1]}"{m[2] or m[3]}"', text
     )
