@@ -116,6 +116,27 @@ def test_a_product_of_whole_tensors_is_refused():
         each_element(lambda m, x: mf.dot(x, x, m), "f32", X[0])
 
 
+def test_an_axis_that_comes_again_with_other_blocks_is_refused_for_those():
+    def summed_twice(m, x):
+        mf.loop(n=70)
+        mf.loop(n=70, block=32)
+
+    with pytest.raises(mf.Error, match="axis n has 70 elements, and here 70 elements in blocks of 32"):
+        each_element(summed_twice, "f32", X[0])
+
+
+def test_an_argument_may_be_annotated_as_several_numbers():
+    @mf.kernel
+    def corner(x, sides: tuple[int, int]):
+        y = mf.empty(sides, x.dtype)
+        for m, n in mf.grid(m=sides[0], n=sides[1]):
+            y[m, n] = x[m, n]
+        return y
+
+    with mf.on(**SMALL, tune=False):
+        np.testing.assert_array_equal(corner(X, (3, 5)), X[:3, :5])
+
+
 def test_other_shapes_are_refused():
     with pytest.raises(mf.Error, match="x is 40x69:f32, but this was compiled for 40x70:f32"):
         mf.compile(ranges, X, **SMALL)(X[:, 1:])

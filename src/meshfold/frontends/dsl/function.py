@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from types import NoneType
-from typing import Any, get_args
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Union, get_args, get_origin
 
 import numpy as np
 
-from meshfold.dtypes import Array, BlockFloat, Tensor
+from meshfold.dtypes import Array, BlockFloat
 from meshfold.errors import Error
 from meshfold.frontends.dsl import trace as tracing
 from meshfold.frontends.dsl.rewriting import with_carried_variables
@@ -21,6 +21,7 @@ from meshfold.frontends.launching import (
     as_torch,
     check_written,
     current_launcher,
+    defined_at,
     describe,
     is_tensor,
     is_torch,
@@ -50,7 +51,7 @@ class Traced:
 
     def call(self, arguments: Mapping[str, Any], launcher: Launcher) -> Any:
         given = {name: as_array(value) for name, value in arguments.items() if is_tensor(value)}
-        outputs, arrays = self.kernel.outputs, dict[str, Array]()
+        arrays: dict[str, Array] = {}
         for name, tensor in self.kernel.tensors.items():
             if name not in given:
                 arrays[name] = np.zeros(tensor.shape, tensor.dtype.numpy)
@@ -58,10 +59,11 @@ class Traced:
                 arrays[name] = tensor.dtype.round(given[name].reshape(tensor.shape))
             else:
                 arrays[name] = given[name].astype(tensor.dtype.numpy, copy=False).reshape(tensor.shape)
-        for name in given.keys() & set(outputs):
+        written = [name for name in self.kernel.outputs if name in given]
+        for name in written:
             check_written(name, given, self.kernel.title.data)
         launcher(self.kernel, arrays)
-        for name in given.keys() & set(outputs):
+        for name in written:
             given[name][...] = arrays[name].reshape(given[name].shape)
 
         def result(value: Any) -> Any:
@@ -75,22 +77,32 @@ class Traced:
         return result(self.returned)
 
 
+class _Kind(NamedTuple):
+    words: str
+    accepts: Callable[[Any], bool]
+
+
+_KINDS = {
+    TensorRef: _Kind("a tensor, such as 64x64:bf16", is_tensor),
+    bool: _Kind("true or false", lambda value: isinstance(value, Integral) and value in (0, 1)),
+    int: _Kind("a whole number", lambda value: isinstance(value, Integral)),
+    float: _Kind("a number", lambda value: isinstance(value, Real)),
+    NoneType: _Kind("None", lambda value: value is None),
+}
+"""By annotation."""
+
+
 def _check_kinds(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     """Where the function's annotations say what an argument is, as the library's do."""
     for name, hint in inspect.get_annotations(function).items():
-        kinds, value = get_args(hint) or (hint,), arguments.get(name)
-        if name not in arguments or not set(kinds) <= {TensorRef, bool, int, float, NoneType}:
+        origin: object = get_origin(hint)
+        options = get_args(hint) if origin in (Union, UnionType) else (hint,)
+        if name not in arguments or not all(isinstance(each, type) and each in _KINDS for each in options):
             continue
-        fits = {
-            TensorRef: is_tensor(value),
-            NoneType: value is None,
-            bool: isinstance(value, Integral) and value in (0, 1),
-        }
-        fits |= {int: isinstance(value, Integral), float: isinstance(value, Real)}
-        if not any(fits[kind] for kind in kinds):
-            wanted = {TensorRef: "a tensor, such as 64x64:bf16", bool: "true or false", int: "a whole number"}
+        value = arguments[name]
+        if not any(_KINDS[each].accepts(value) for each in options):
             given = describe(value) if is_tensor(value) else repr(value)
-            raise Error(f"{function.__name__}: {name} is {given}. Pass {wanted.get(kinds[0], 'a number')}.")
+            raise Error(f"{function.__name__}: {name} is {given}. Pass {_KINDS[options[0]].words}.")
 
 
 def _check_lengths(kernel: Kernel) -> None:
@@ -131,23 +143,31 @@ class KernelFunction:
         return self.trace(arguments).call(arguments, launcher)
 
     def trace(self, arguments: Mapping[str, Any]) -> Traced:
-        trace, code = tracing.Trace(), self._function.__code__
-        tensors: dict[str, Tensor] = {name: describe(value) for name, value in arguments.items() if is_tensor(value)}
         _check_kinds(self._function, arguments)
-        trace.names += tensors
+        tensors = {name: describe(value) for name, value in arguments.items() if is_tensor(value)}
         refs = {name: TensorRef(name, varying(tensor.sizes), tensor.dtype) for name, tensor in tensors.items()}
         bound = inspect.BoundArguments(inspect.signature(self._function), {**arguments, **refs})
+        trace = tracing.Trace()
+        trace.names += tensors
         token = tracing.active.set(trace)
         try:
             returned = self._rewritten(*bound.args, **bound.kwargs)
         finally:
             tracing.active.reset(token)
-        place = f"{code.co_filename}:{code.co_firstlineno}"
+
+        traced = Traced(self._kernel_of(trace), returned)
+        for value in traced.results:
+            if isinstance(value, TensorRef) and value.name not in (*tensors, *traced.kernel.outputs):
+                raise Error(f"{defined_at(self._function)}: {value.name} is returned, but nothing is stored to it.")
+        return traced
+
+    def _kernel_of(self, trace: tracing.Trace) -> Kernel:
         if trace.grid is None or trace.open_blocks:
-            raise Error(f"{place}: a kernel runs `for ... in mf.grid(...)` once, to its end.")
+            raise Error(f"{defined_at(self._function)}: a kernel runs `for ... in mf.grid(...)` once, to its end.")
         parameters = tuple(trace.tensors[name] for name in trace.names if name in trace.tensors)
         signature = Signature(parameters, tuple(trace.axes.values()), trace.grid)
         kernel = Kernel(self._function.__name__, signature, trace.body)
+        code = self._function.__code__
         kernel.location = location(code.co_filename, code.co_firstlineno)
         widen_types(trace.body)
         simplify_block(trace.body)
@@ -155,11 +175,7 @@ class KernelFunction:
         _check_lengths(kernel)
         check_block_independence(with_lengths(kernel, kernel.dims) if kernel.dims else kernel)
         infer_combines(kernel)
-        traced = Traced(kernel, returned)
-        for value in traced.results:
-            if isinstance(value, TensorRef) and value.name not in (*tensors, *kernel.outputs):
-                raise Error(f"{place}: {value.name} is returned, but nothing is stored to it.")
-        return traced
+        return kernel
 
 
 def kernel(function: Callable[..., Any]) -> KernelFunction:

@@ -20,9 +20,8 @@ def empty(shape: Sequence[int], dtype: object, name: str = "out") -> TensorRef:
         number += 1
         unique = f"{name}{number}"
     trace.names.append(unique)
-    return TensorRef(
-        unique, varying(size if isinstance(size, Length) else int(size) for size in shape), as_dtype(dtype)
-    )
+    sizes = (size if isinstance(size, Length) else int(size) for size in shape)
+    return TensorRef(unique, varying(sizes), as_dtype(dtype))
 
 
 def axis(**axes: int) -> Any:
@@ -74,7 +73,8 @@ def require(condition: bool, message: str) -> None:
 
 def _elementwise(function: str) -> Callable[..., Tile]:
     def call(x: Operand, *more: Operand) -> Tile:
-        if 1 + len(more) != (arity := FUNCTIONS[function].arity):
+        arity = FUNCTIONS[function].arity
+        if 1 + len(more) != arity:
             raise refuse(f"mf.{function} takes {arity} values, not {1 + len(more)}.")
         return apply(function, x, *more, floats=True)
 

@@ -16,6 +16,7 @@ from xdsl.ir import Block, SSAValue
 
 from meshfold.dtypes import boolean
 from meshfold.errors import Error
+from meshfold.frontends.draft import values_defined_by
 from meshfold.frontends.dsl.state import Snapshot, changes, snapshot
 from meshfold.frontends.dsl.trace import block_of, current, refuse
 from meshfold.frontends.dsl.values import Index, Tile, arithmetic_type, as_tile, index_expr, is_always
@@ -37,7 +38,8 @@ class Grid:
             raise refuse("a kernel has one mf.grid. Call a second kernel from a plain function.")
         for name, extent in self.axes.items():
             trace.declare(name, extent)
-        trace.grid, indices = tuple(self.axes), tuple(Index(var(name)) for name in self.axes)
+        trace.grid = tuple(self.axes)
+        indices = tuple(Index(var(name)) for name in self.axes)
         trace.open_blocks.append(trace.body)
         yield indices[0] if len(indices) == 1 else indices
         trace.open_blocks.pop()
@@ -52,6 +54,8 @@ class _Rehearsal:
 
 
 class Loop:
+    """`rewriting` makes the `for` statement call `enter` and `leave` round its body, in each of the `passes`."""
+
     def __init__(self, axis: str, stop: Expr, combine: Combine | None) -> None:
         self.axis, self.stop, self.combine = axis, stop, combine
 
@@ -80,7 +84,8 @@ class Loop:
             self.initial = {
                 name: as_tile(value) for name, value in variables.items() if name in assigned and _can_start(value)
             }
-            self.shared, self.shared_places = shared, snapshot(shared()).keys()
+            self.shared = shared
+            self.shared_places = snapshot(shared()).keys()
             self.state = self._other_state(variables)
         self.block = Block(arg_types=[first.value.type for first in self.initial.values()])
         arguments = zip(self.initial.items(), self.block.args, strict=True)
@@ -99,10 +104,7 @@ class Loop:
             self.rehearsal = _Rehearsal(self.block, state, changes(self.state, state))
             trace.rehearsed[self.block] = self._not_carried(self.rehearsal.changed)
             return {}
-        if drifting := changes(self.rehearsal.state, state, is_own=lambda held: not _can_start(held)):
-            raise self._not_carried(drifting)
-        if _fingerprint(self.rehearsal.block) != _fingerprint(self.block):
-            raise self._not_carried(self.rehearsal.changed)
+        self._check_against(self.rehearsal, state)
         del trace.rehearsed[self.rehearsal.block]
         for op in self.rehearsal.block.walk():
             op.operands = []  # The values from outside must not count it among their users.
@@ -113,6 +115,13 @@ class Loop:
         for name, final in zip(results, loop.final, strict=True):
             final.name_hint = name if name.isascii() else None
         return {name: Tile(final, results[name].axes) for name, final in zip(results, loop.final, strict=True)}
+
+    def _check_against(self, rehearsal: _Rehearsal, state: Snapshot) -> None:
+        """The recording must have left the same state as the rehearsal, and done the same."""
+        if drifting := changes(rehearsal.state, state, is_own=lambda held: not _can_start(held)):
+            raise self._not_carried(drifting)
+        if _fingerprint(rehearsal.block) != _fingerprint(self.block):
+            raise self._not_carried(rehearsal.changed)
 
     def _other_state(self, variables: Mapping[str, Any]) -> Snapshot:
         """What is shared may grow, as a log or a cache does, but not change."""
@@ -157,7 +166,8 @@ class Loop:
     def _trace_combine(self, results: Mapping[str, Tile]) -> Block | None:
         if self.combine is None:
             return None
-        trace, names, block = current(), list(results), Block(arg_types=[*self.block.arg_types] * 2)
+        trace, names = current(), list(results)
+        block = Block(arg_types=[*self.block.arg_types] * 2)
         tiles = [Tile(argument, results[name].axes) for argument, name in zip(block.args, names * 2, strict=True)]
         sides = [_State(zip(names, half, strict=True)) for half in (tiles[: len(names)], tiles[len(names) :])]
         outer, trace.open_blocks = trace.open_blocks, [block]
@@ -194,8 +204,7 @@ def _fingerprint(block: Block) -> list[object]:
     for op in block.walk():
         operands = [numbers.get(operand, operand) for operand in op.operands]
         steps.append((op.name, repr(op.properties), op.result_types, operands))
-        arguments = [argument for region in op.regions for inner in region.blocks for argument in inner.args]
-        for value in (*op.results, *arguments):
+        for value in values_defined_by(op):
             numbers[value] = len(numbers)
     return steps
 
@@ -221,6 +230,6 @@ def loop(
     axes = current().axes
     is_whole = stop is None or (isinstance(stop, Length) and is_always(stop, extent))
     end = expr(axes[name].extent) if is_whole else index_expr(stop)
-    for other in (other for found in end.lookups for other in found.args[0].variables):
+    for other in end.looked_up_by:
         axes[other] = axes[other]._replace(block=1)  # A block must have one end.
     return Loop(name, end, combine)

@@ -126,7 +126,8 @@ def _compiled(definition: ast.FunctionDef, free: Collection[str], original: Code
     # Under its own name, it would be a variable of `enclosing`, and hide what that name means to its body.
     name, definition.name = definition.name, f"{_PREFIX}_kernel"
     enclosing.body = [definition]
-    code = compile(module, original.co_filename, "exec", original.co_flags & __future__.annotations.compiler_flag)
+    flags = original.co_flags & __future__.annotations.compiler_flag
+    code: CodeType = compile(module, original.co_filename, "exec", flags)
     for function in (enclosing, definition):
         code = next(each for each in code.co_consts if isinstance(each, CodeType) and each.co_name == function.name)
     return code.replace(co_name=name, co_qualname=original.co_qualname)

@@ -56,8 +56,14 @@ class Trace:
         if not hasattr(extent, "__index__") or lengths.capacity(extent) < 1:
             raise refuse(f"axis {name} needs a whole number of elements, 1 or more; it was given {extent!r}.")
         axis = Axis.of(name, extent, block)
-        if (known := self.axes.setdefault(name, axis)) != axis:
-            raise refuse(f"axis {name} has {known.extent} elements, and here {axis.extent}. Use another name.")
+        known = self.axes.setdefault(name, axis)
+        if known != axis:
+            raise refuse(f"axis {name} has {_in_words(known)}, and here {_in_words(axis)}. Use another name.")
+
+
+def _in_words(axis: Axis) -> str:
+    count = lengths.in_words(axis.length) if axis.length.dims else axis.extent
+    return f"{count} elements" + (f" in blocks of {axis.block}" if axis.block else "")
 
 
 def block_of(value: SSAValue) -> Block | None:

@@ -18,13 +18,14 @@ from meshfold.frontends.dsl.trace import current, refuse
 from meshfold.frontends.indices import as_index, is_condition
 from meshfold.ir import tile
 from meshfold.ir.access import Access
-from meshfold.ir.expr import TRUE, Expr, expr, var
+from meshfold.ir.expr import TRUE, Expr, all_of, expr
+from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.lengths import Length, Size, as_size
 from meshfold.ir.periods import is_inside
 from meshfold.ir.ranges import bounds, simplify
 
 Operand: TypeAlias = "Tile | Index | Length | float"
-_COMPARISONS = ("lt", "le", "eq", "ne")
+_BITWISE = ("and", "or", "xor")
 
 
 def _index_method(combine: Callable[[Expr, Expr], Expr], on_tiles: str) -> Callable[[Index, Any], Any]:
@@ -90,7 +91,8 @@ def index_expr(index: object) -> Expr:
         return expr(int(index))
     if isinstance(index, Tile):
         shapes = {name: parameter.tensor.sizes for name, parameter in current().tensors.items()}
-        if (found := as_index(index.value, shapes, current().extents)) is not None:
+        found = as_index(index.value, shapes, current().extents)
+        if found is not None:
             return found
         raise refuse("a tile can be an index only if it is made of loaded integers and axes, with no reduction.")
     raise refuse(f"an index is made of axes and integers, not of {type(index).__name__}.")
@@ -98,9 +100,10 @@ def index_expr(index: object) -> Expr:
 
 def axis_name(axis: object) -> str:
     value = index_expr(axis)
-    if len(value.variables) != 1 or value != var(next(iter(value.variables))):
-        raise refuse(f"expected an axis from mf.grid, mf.loop or mf.axis, and got {value}.")
-    return next(iter(value.variables))
+    match value.terms, value.const:
+        case ((str(name), 1),), 0:
+            return name
+    raise refuse(f"expected an axis from mf.grid, mf.loop or mf.axis, and got {value}.")
 
 
 def _tile_method(function: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -114,7 +117,7 @@ class Tile:
     value: SSAValue
     axes: tuple[str, ...]
 
-    __array_priority__ = 100
+    __array_priority__ = 100  # So that NumPy's scalars leave the operation to the tile.
     __add__, __radd__ = _tile_method("add"), _tile_method("add", swapped=True)
     __sub__, __rsub__ = _tile_method("sub"), _tile_method("sub", swapped=True)
     __mul__, __rmul__ = _tile_method("mul"), _tile_method("mul", swapped=True)
@@ -267,22 +270,35 @@ def as_tile(operand: object) -> Tile:
 
 def apply(function: str, *operands: Operand, floats: bool = False) -> Tile:
     tiles = [as_tile(operand) for operand in operands]
-    kinds = [each.dtype for each in tiles[function == "select" :]]
-    dtype = dtypes.f32 if floats or function in ("div", "pow") else arithmetic_type(kinds)
-    logical = function in ("and", "or", "xor", "select") and set(kinds) == {dtypes.boolean}
-    if function in _COMPARISONS or logical:
-        dtype = dtypes.boolean
-    elif function in ("and", "or", "xor") and dtype.is_float:
-        raise refuse(f"`{function}` needs integers or conditions, not {dtype} values.")
+    dtype = dtypes.f32 if floats else _result_type(function, [each.dtype for each in tiles])
     op = current().emit(tile.MapOp(function, [each.value for each in tiles], dtype))
     widest_first = sorted(tiles, key=lambda each: -len(each.axes))
     return Tile(op.result, tuple(dict.fromkeys(axis for each in widest_first for axis in each.axes)))
+
+
+def _result_type(function: str, operands: Sequence[DType]) -> DType:
+    values = operands[1:] if function == "select" else operands
+    keeps_truths = function in (*_BITWISE, "select") and set(values) == {dtypes.boolean}
+    if keeps_truths or FUNCTIONS[function].gives_truth:
+        return dtypes.boolean
+    dtype = dtypes.f32 if function in ("div", "pow") else arithmetic_type(values)
+    if function in _BITWISE and dtype.is_float:
+        raise refuse(f"`{function}` needs integers or conditions, not {dtype} values.")
+    return dtype
 
 
 def _predicate(where: Index | Tile | None) -> Expr:
     if isinstance(where, Tile) and where.dtype is dtypes.boolean:
         return index_expr(where)
     return TRUE if where is None else simplify(_condition(index_expr(where)), current().extents)
+
+
+def _within(position: Expr, size: Size) -> Expr:
+    """`0 <= position < size`, without either test if it always holds."""
+    trace = current()
+    low, high = bounds(position, trace.extents)
+    ends_within = high < size if isinstance(size, int) else is_inside(position, TRUE, size, tuple(trace.axes.values()))
+    return (TRUE if low >= 0 else position >= 0) & (TRUE if ends_within else position < size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -307,10 +323,10 @@ class TensorRef:
     def reshape(self, *shape: Any) -> TensorRef:
         """The same elements in row-major order. A kernel sees each tensor in one shape."""
         wanted = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        size, known = math.prod(plain(self.shape)), math.prod(extent for extent in plain(wanted) if extent != -1)
-        filled = Tensor(
-            [size // (known or 1) if extent == -1 else extent for extent in plain(wanted)], self.dtype
-        ).sizes
+        size = math.prod(plain(self.shape))
+        known = math.prod(extent for extent in plain(wanted) if extent != -1)
+        extents = [size // (known or 1) if extent == -1 else extent for extent in plain(wanted)]
+        filled = Tensor(extents, self.dtype).sizes
         if math.prod(filled) != size:
             count = size if isinstance(size, Length) else f"{size:,}"
             raise refuse(f"{self.name} has {count} elements, so it cannot take the shape {wanted}.")
@@ -323,17 +339,11 @@ class TensorRef:
         """Lanes where `where` fails give `fill`. Without `where`, so do positions outside the tensor."""
         index, valid = self._index(key), _predicate(where)
         if fill is not None and where is None:
-            for position, size in zip(index, self.tensor.sizes, strict=True):
-                low, high = bounds(position, current().extents)
-                ends_within = high < size if isinstance(size, int) else self._is_inside(position, size)
-                valid &= (position >= 0 if low < 0 else TRUE) & (TRUE if ends_within else position < size)
+            valid = all_of(map(_within, index, self.tensor.sizes))
         access = Access(self.name, index, valid, fill if fill is not None and valid != TRUE else 0.0)
         op = current().emit(tile.LoadOp(access, self.dtype))
         axes = (axis for each in (*index, valid) for axis in sorted(each.variables))
         return Tile(op.result, tuple(dict.fromkeys(axes)))
-
-    def _is_inside(self, position: Expr, size: Size) -> bool:
-        return is_inside(position, TRUE, size, tuple(current().axes.values()))
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         self.store(key, value)
@@ -351,7 +361,8 @@ class TensorRef:
         if len(parts) != self.ndim:
             raise refuse(f"{self.name} is {self}, so it takes {self.ndim} indices, not {len(parts)}.")
         parameter = tile.Parameter.of(self.name, self.tensor)
-        if (seen := current().tensors.setdefault(self.name, parameter)) != parameter:
+        seen = current().tensors.setdefault(self.name, parameter)
+        if seen != parameter:
             raise refuse(f"{self.name} is used as {seen.tensor} and as {self}. Use one shape throughout.")
         return tuple(
             index if index.is_affine else simplify(index, current().extents) for index in map(index_expr, parts)
