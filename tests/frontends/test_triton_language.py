@@ -265,6 +265,15 @@ def test_a_program_reads_back_what_it_stored():
     equal(y, expected[:, 2])
 
 
+def test_a_kernel_without_a_store_is_refused():
+    @triton.jit
+    def kernel(x):
+        tl.load(x + tl.program_id(0))
+
+    with pytest.raises(mf.Error, match="stores nothing"):
+        launch(kernel, (8,), whole(9))
+
+
 def test_a_race_between_programs_is_refused():
     @triton.jit
     def kernel(x):

@@ -42,6 +42,26 @@ def test_floats_and_their_bits(kind):
     np.testing.assert_array_equal(back.astype(np.float32), floats.astype(np.float32))
 
 
+@pytest.mark.parametrize("use", ["flip", "sums", "high product"])
+def test_a_floats_bits_are_integers_to_every_operation(use):
+    @triton.jit
+    def of_bits(x, y, USE: tl.constexpr):
+        i = tl.arange(0, 8)
+        bits = tl.load(x + i).to(tl.int32, bitcast=True)
+        if USE == "flip":
+            tl.store(y + i, tl.flip(bits, 0))
+        elif USE == "sums":
+            tl.store(y + i, tl.cumsum(bits, 0))
+        else:
+            tl.store(y + i, tl.umulhi(bits, bits))
+
+    x, y = np.abs(normal((8,), "f32")), np.zeros(8, np.int32)
+    launch(of_bits, (1,), x, y, use, where={"target": "cpu", "tune": False})
+    bits = x.view(np.int32)
+    expected = {"flip": bits[::-1], "sums": bits.cumsum(dtype=np.int32), "high product": bits.astype(int) ** 2 >> 32}
+    np.testing.assert_array_equal(y, expected[use])
+
+
 @pytest.mark.parametrize("kind", [np.int16, np.uint16, np.uint32])
 @pytest.mark.parametrize("where", [TWO_BY_TWO, {"target": "cpu", "tune": False}], ids=["wormhole", "cpu"])
 def test_integers_wrap_and_divide_as_their_type_does(kind, where):

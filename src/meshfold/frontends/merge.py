@@ -113,7 +113,8 @@ def _end_of_scores(draft: Draft, keep: Expr, position: Expr, reached: Expr, stor
 
 def _needed_to_store(draft: Draft) -> set[Expr]:
     """The tests that are in every store's mask."""
-    return set.intersection(*(set(store.access.data.valid.conjuncts()) for store in draft.stores()))
+    masks = [set(store.access.data.valid.conjuncts()) for store in draft.stores()]
+    return set.intersection(*masks) if masks else set()
 
 
 def _is_of_rows(draft: Draft, condition: Expr, single: Set[str]) -> bool:

@@ -168,7 +168,7 @@ class Lifter:
         """Floats that the source sees as integers become those integers."""
         if not isinstance(known, Data) or not known.as_bits:
             return known
-        return self.data(bits_of(self.apply, replace(known, as_bits=False), as_dtype(f"i{known.dtype.bits}")))
+        return self.data(bits_of(self.apply, known.held, known.dtype))
 
     def data(self, known: Known) -> Data:
         known = self.with_bits_worked_out(known)
@@ -240,7 +240,8 @@ class Lifter:
         if len(places) == len(wanted):
             return replace(known, shape=shape, dims=tuple(places.get(d, "") for d in range(len(shape))))
         targets, dims = self.on_axes(list(wanted.values()), shape)
-        return Data(self._recomputed(known, dict(zip(wanted, targets, strict=True))), shape, dims)
+        value = self._recomputed(known.held, dict(zip(wanted, targets, strict=True)))
+        return replace(known, value=value, shape=shape, dims=dims)
 
     def reshaped(self, known: Known, shape: Shape) -> Known:
         offset = self.simple(flat_offset(lanes(shape), shape), shape)

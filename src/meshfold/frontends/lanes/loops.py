@@ -81,7 +81,8 @@ def while_holding(lifter: Lifter, initial: Sequence[Known], test: Step, body: St
         if not lifter.number(condition):
             return passed
         state = body(passed)
-    if (found := searched(lifter, state, test, body)) is not None:
+    found = searched(lifter, state, test, body)
+    if found is not None:
         return found
     lifter.source = source
     raise lifter.refuse(

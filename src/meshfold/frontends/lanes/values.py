@@ -1,11 +1,11 @@
 """What the lifter knows of a value: an expression of where it stands, or data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
-from meshfold.dtypes import DType
+from meshfold.dtypes import DType, as_dtype
 from meshfold.ir import tile
 from meshfold.ir.expr import Expr
 
@@ -34,7 +34,14 @@ class Data:
 
     @property
     def dtype(self) -> DType:
-        return tile.dtype_of(self.value)
+        """As the source sees it."""
+        held = tile.dtype_of(self.value)
+        return as_dtype(f"i{held.bits}") if self.as_bits else held
+
+    @property
+    def held(self) -> "Data":
+        """The values themselves, which for bits are the floats."""
+        return replace(self, as_bits=False)
 
 
 Known = Symbolic | Data

@@ -50,7 +50,8 @@ def _update(lifter: TtirLifter, op: Operation, pointer: Symbolic, value: Known, 
     if isinstance(value, Data) and value.as_bits:
         is_by_sign = mask and memory.split_condition(lifter, mask)[1]
         combine = _ON_BITS.get(kind) if is_by_sign else None
-        pointer, value = replace(pointer, dtype=value.dtype), replace(value, as_bits=False)
+        value = value.held
+        pointer = replace(pointer, dtype=value.dtype)
     if not combine or needs_order(op):
         raise lifter.refuse("an atomic maximum or minimum of unsigned integers is not supported. Use signed ones.")
     for own, own_mask in targets(lifter, pointer, mask):

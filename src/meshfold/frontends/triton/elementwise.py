@@ -102,7 +102,7 @@ def _shift(lifter: TtirLifter, op: Operation, value: Known, places: Known) -> Kn
     f, dtype, count = lifter.apply, lifter.dtype(op.results[0]), lifter.number(places)
     if isinstance(value, Data) and value.as_bits and name_of(op) == "arith.shrui" and count == dtype.bits - 1:
         # A float's sign needs none of its other bits worked out.
-        return f("copy", f("signbit", replace(value, as_bits=False)), dtype=dtype)
+        return f("copy", f("signbit", value.held), dtype=dtype)
     return _SHIFTS[name_of(op)](lifter, value, places, dtype)
 
 
@@ -127,12 +127,10 @@ def _bitcast(lifter: TtirLifter, op: Operation, value: Known) -> Known:
     dtype = lifter.dtype(op.results[0])
     if isinstance(value, Symbolic) and value.tensor:
         return replace(value, dtype=dtype)
-    if dtype is value.dtype:
-        return replace(value, as_bits=False) if isinstance(value, Data) else value
-    if isinstance(value, Data) and value.dtype.is_float and not dtype.is_float:
-        return replace(value, as_bits=True)
+    if isinstance(value, Data) and value.held.dtype is dtype:
+        return value.held
     bits = replace(value, as_bits=True) if isinstance(value, Data) and value.dtype.is_float else value
-    return from_bits(lifter.apply, lifter.data(bits), dtype)
+    return from_bits(lifter.apply, lifter.data(bits), dtype) if dtype.is_float else bits
 
 
 def _high_product(lifter: TtirLifter, op: Operation, a: Known, b: Known) -> Known:
