@@ -119,3 +119,43 @@ def test_a_part_of_a_buffer_is_copied_and_ties_round_to_even():
 
     x = np.arange(-64, 64, dtype=np.float32).reshape(8, 16) / 2
     np.testing.assert_array_equal(results(placed, x), np.pad(np.rint(x), ((4, 4), (16, 0))))
+
+
+@TARGETS
+def test_division_by_a_number_near_the_end_of_its_type(where):
+    prime = 2**31 - 1
+
+    @T.prim_func
+    def divided(x: T.Tensor((4,), "int32"), quotients: T.Tensor((4,), "int32"), remainders: T.Tensor((4,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                quotients[i] = x[i] // prime
+                remainders[i] = x[i] % prime
+
+    x = np.int32([5, -5, 2**30, -(2**31)])
+    np.testing.assert_array_equal(results(divided, x, where=where), np.divmod(x, prime))
+
+
+def test_arithmetic_on_unsigned_bytes_gives_an_index():
+    @T.prim_func
+    def decoded(codes: T.Tensor((4,), "uint8"), table: T.Tensor((256,), "float32"), y: T.Tensor((4,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                y[i] = table[T.cast(codes[i] ^ T.uint8(1), "int32")]
+
+    codes, table = np.uint8([5, 200, 128, 0]), normal((256,), "f32")
+    np.testing.assert_array_equal(results(decoded, codes, table), table[codes ^ 1])
+
+
+@pytest.mark.parametrize(("count", "scale"), [(np.int64(2), 3.0), (2, 3)])
+def test_a_scalar_is_of_its_parameters_type(count, scale):
+    @T.prim_func
+    def scaled(x: T.Tensor((4, 8), "float32"), y: T.Tensor((4, 8), "float32"), rows: T.int32, factor: T.float32):
+        with T.Kernel(rows) as row:
+            for i in T.Parallel(8):
+                y[row, i] = x[row, i] * factor
+
+    x, y = normal((4, 8), "f32"), np.zeros((4, 8), np.float32)
+    with mf.on(**TWO_BY_TWO):
+        tilelang.compile(scaled)(x, y, count, scale)
+    np.testing.assert_array_equal(y, x * np.float32([[3], [3], [0], [0]]))

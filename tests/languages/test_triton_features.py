@@ -42,6 +42,26 @@ def test_floats_and_their_bits(kind):
     np.testing.assert_array_equal(back.astype(np.float32), floats.astype(np.float32))
 
 
+@pytest.mark.parametrize("use", ["flip", "sums", "high product"])
+def test_a_floats_bits_are_integers_to_every_operation(use):
+    @triton.jit
+    def of_bits(x, y, USE: tl.constexpr):
+        i = tl.arange(0, 8)
+        bits = tl.load(x + i).to(tl.int32, bitcast=True)
+        if USE == "flip":
+            tl.store(y + i, tl.flip(bits, 0))
+        elif USE == "sums":
+            tl.store(y + i, tl.cumsum(bits, 0))
+        else:
+            tl.store(y + i, tl.umulhi(bits, bits))
+
+    x, y = np.abs(normal((8,), "f32")), np.zeros(8, np.int32)
+    launch(of_bits, (1,), x, y, use, where={"target": "cpu", "tune": False})
+    bits = x.view(np.int32)
+    expected = {"flip": bits[::-1], "sums": bits.cumsum(dtype=np.int32), "high product": bits.astype(int) ** 2 >> 32}
+    np.testing.assert_array_equal(y, expected[use])
+
+
 @pytest.mark.parametrize("kind", [np.int16, np.uint16, np.uint32])
 @pytest.mark.parametrize("where", [TWO_BY_TWO, {"target": "cpu", "tune": False}], ids=["wormhole", "cpu"])
 def test_integers_wrap_and_divide_as_their_type_does(kind, where):
@@ -187,6 +207,17 @@ def test_pointers_that_are_objects_or_entries_of_a_table():
     tables = (torch.tensor([each.data_ptr() for each in row]) for row in ((a, b[32:], b), (y, y[32:], z)))
     launch(added, (3,), *tables, Within(c, 63))
     assert torch.equal(torch.cat([y, z[:32]]), torch.cat([a[:32], b[32:], b[:32]]) + c.flip(0)[:32].repeat(3))
+
+
+def test_a_table_may_point_only_at_tensors_that_are_arguments_too():
+    @triton.jit
+    def copied(sources, x, y):
+        i = tl.arange(0, 32)
+        tl.store(y + i, tl.load(tl.load(sources).to(x.dtype) + i))
+
+    x, y = torch.arange(32.0), torch.zeros(32)
+    launch(copied, (1,), torch.tensor([x.data_ptr()]), x, y)
+    assert torch.equal(y, x)
 
 
 @pytest.mark.parametrize("programs", [3, 8])

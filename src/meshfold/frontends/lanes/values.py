@@ -1,24 +1,15 @@
 """What the lifter knows of a value: an expression of where it stands, or data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
-from meshfold.dtypes import DType
+from meshfold.dtypes import DType, as_dtype
 from meshfold.ir import tile
-from meshfold.ir.expr import Expr, var
+from meshfold.ir.expr import Expr
 
 Shape = tuple[int, ...]
-
-
-def lane(dimension: int) -> str:
-    """The variable for a position along one dimension of a block."""
-    return f"lane.d{dimension}"
-
-
-def lanes(shape: Shape) -> list[Expr]:
-    return [var(lane(d)) for d in range(len(shape))]
 
 
 @dataclass(frozen=True)
@@ -43,7 +34,14 @@ class Data:
 
     @property
     def dtype(self) -> DType:
-        return tile.dtype_of(self.value)
+        """As the source sees it."""
+        held = tile.dtype_of(self.value)
+        return as_dtype(f"i{held.bits}") if self.as_bits else held
+
+    @property
+    def held(self) -> "Data":
+        """The values themselves, which for bits are the floats."""
+        return replace(self, as_bits=False)
 
 
 Known = Symbolic | Data
@@ -51,3 +49,5 @@ Apply = Callable[..., Known]
 """As `Lifter.apply`."""
 Step = Callable[[list[Known]], list[Known]]
 """A loop's body: the carried values in, and their next values out."""
+NumberedStep = Callable[[Expr, list[Known]], list[Known]]
+"""The same, given the number of the step too."""
