@@ -49,3 +49,41 @@ def test_one_way_links_wrap_round(network, hops):
 def test_bad_files_are_refused_with_the_place(old, new, message):
     with pytest.raises(Error, match=message):
         parse_machine(TEXTS["ring"].replace(old, new), "m.toml")
+
+
+def test_an_empty_table_adds_a_mover_to_a_base():
+    machine = parse_machine('base = "softhier"\n[core.movers.third]\n[core.vector]', "m.toml")
+    assert (list(machine.core.movers), machine.vector.lanes) == (["reader", "writer", "third"], 64)
+
+
+def test_a_table_that_is_set_stays_as_it_was_given():
+    memory = {"name": "dram", "size": "1 GiB", "bytes_per_cycle": 8, "banks": "west"}
+    for rows in (2, 3):
+        assert load_machine("softhier", {"chip.memory": memory, "chip.array.shape": [2, rows]}).banks("chip") == rows
+
+
+def test_a_quoted_key_has_its_line():
+    with pytest.raises(Error, match=r"m\.toml:3: core\.vector\.lanes is 0"):
+        parse_machine('base = "softhier"\n["core"]\nvector . "lanes" = 0', "m.toml")
+
+
+def test_the_two_blackholes_differ_only_in_their_array():
+    changes = {"chip.array.shape": "11x10", "chip.array.disabled_columns": [15, 16], "name": "", "description": ""}
+    assert load_machine("blackhole", changes).fingerprint() == load_machine("blackhole-120", changes).fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"core.movers": {f"m{n}": {} for n in range(65)}}, "movers has too many entries. Give at most 64"),
+        ({"chip.networks": {f"n{n}": {"bytes_per_cycle": 1} for n in range(65)}}, "at most 64"),
+        ({"core.kinds": {f"k{n}": {"columns": 0} for n in range(17)}}, "kinds has too many entries. Give at most 16"),
+        ({"chip.memory.banks": "each " * 129}, "132,096 banks; the limit is 131,072"),
+        ({"chip.array.disabled_rows": [0] * 2049}, "at most 2,048"),
+        ({"process.fill": 1e-320}, "process.fill is 1e-320"),
+        ({"core.matrix.shape": [2**30] * 3, "core.kinds.k": {"rows": 1, "matrix": False}}, "kinds.k.matrix.cycles"),
+    ],
+)
+def test_limits(changes, message):
+    with pytest.raises(Error, match=message):
+        load_machine("softhier", changes)

@@ -95,9 +95,8 @@ class _Translation:
         spaces = entries_of(self.device.attributes.get("mem_space_mapping"))
         mapped = [kind for space, kind in spaces if isinstance(space, Parametric) and "global" in space.parameters]
         depth = min(len(memory.group) for memory in memories)
-        candidates = [each for each in memories if each.name in mapped] or [
-            m for m in memories if len(m.group) == depth
-        ]
+        outermost = [memory for memory in memories if len(memory.group) == depth]
+        candidates = [memory for memory in memories if memory.name in mapped] or outermost
         sizes = [number_of(memory.attributes.get("size")) or 0 for memory in candidates]
         return candidates[sizes.index(max(sizes)) if all(sizes) else 0]
 
@@ -130,7 +129,8 @@ class _Translation:
     def text(self) -> str:
         first = self.routes[0]
         middle = [_identifier(memory.name).lower() + "_group" for memory in first.memories[1:-1]]
-        levels = ["chip", *(name + "_" * middle[:n].count(name) for n, name in enumerate(middle)), "core"]
+        distinct = [name + "_" * middle[:place].count(name) for place, name in enumerate(middle)]
+        levels = ["chip", *distinct, "core"]
         for depth, level in enumerate(levels):
             self._memory(level, depth)
             if depth:
@@ -139,22 +139,20 @@ class _Translation:
                 self._array(level, depth)
         self._datapath()
         header = {"name": _identifier(self.device.name), "clock_ghz": 1.0, "levels": levels, "signals": "ordered"}
-        tables = {"": header | {"assumed": self.assumed}} | {
-            f"\n[{name}]\n": keys for name, keys in self.tables.items()
-        }
-        return "".join(
-            title + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
-            for title, keys in tables.items()
-        )
+        sections = [_as_lines(header | {"assumed": self.assumed})]
+        sections += [f"[{name}]\n{_as_lines(keys)}" for name, keys in self.tables.items()]
+        return "\n".join(sections)
 
     def _set(self, table: str, key: str, given: object, assumed: object = None) -> Any:
+        """To what the device gives, or else to what is assumed. Returns the value."""
         if given is None:
             self.assumed.append(f"{table}.{key}")
         return self.tables.setdefault(table, {}).setdefault(key, assumed if given is None else given)
 
     def _memory(self, level: str, depth: int) -> None:
         route, table = self.routes[0], f"{level}.memory"
-        memory, legs = route.memories[depth], (route.inward[max(depth - 1, 0)], route.outward[max(depth - 1, 0)])
+        feeding = max(depth - 1, 0)  # Nothing feeds the home, so it has the legs that leave it.
+        memory, legs = route.memories[depth], (route.inward[feeding], route.outward[feeding])
         self._set(table, "name", _identifier(memory.name))
         size = _ASSUMED_SCRATCHPAD if depth else _ASSUMED_HOME["size"]
         self._set(table, "size", number_of(memory.attributes.get("size")), size)
@@ -171,29 +169,26 @@ class _Translation:
         movers = [
             leg.unit.name if leg.unit else f"{inner.name}_{way}" for leg, way in zip(legs, ("in", "out"), strict=True)
         ]
+        # Refuses a memory that several units fill.
         self._count(lambda route: route.memories[depth], lambda route: route.inward[depth - 1].unit, most=1)
-        for mover, direction in zip(movers, ("in", "out"), strict=True):
-            self._set(
-                f"{level}.movers.{_identifier(mover)}", "direction", "both" if movers[0] == movers[1] else direction
-            )
+        directions = ("both", "both") if movers[0] == movers[1] else ("in", "out")
+        for mover, direction in zip(movers, directions, strict=True):
+            self._set(f"{level}.movers.{_identifier(mover)}", "direction", direction)
 
     def _array(self, level: str, depth: int) -> None:
         count = self._count(lambda route: route.memories[depth], lambda route: route.memories[depth + 1], MAX_SIDE)
         outer, inner = self.routes[0].memories[depth : depth + 2]
         near = shortest_paths(inner, lambda node: node.type != "memory" and node not in self.computing)
-        is_joined = any(route.memories[depth + 1] in near.keys() - {inner} for route in self.routes)
+        siblings = {route.memories[depth + 1] for route in self.routes} - {inner}
+        is_joined = not siblings.isdisjoint(near)
         rate = _slowest((self.routes[0].inward[depth], self.routes[0].outward[depth]))
         self._set(f"{level}.array", "shape", [count, 1])
         table = f"{level}.networks.{_identifier(outer.name)}_paths"
         self._set(table, "peers", is_joined)
         self._set(table, "topology", None if is_joined else "mesh", "torus")
         # Without a ring, each instance has a path of its own, so only the ports at the ends can be full.
-        self._set(
-            table,
-            "bytes_per_cycle",
-            rate and rate * (1 if is_joined else count),
-            _ASSUMED_RATE * (1 if is_joined else count),
-        )
+        paths = 1 if is_joined else count
+        self._set(table, "bytes_per_cycle", rate and rate * paths, _ASSUMED_RATE * paths)
         self._set(table, "hop_cycles", None if is_joined else 0, 1)
 
     def _datapath(self) -> None:
@@ -226,6 +221,11 @@ class _Translation:
                 limit = f"the one at line {first.place.line} has {count}" if own != count else f"the limit is {most}"
                 raise Error(f"{other.place}: this {other.name} serves {own} memories or units, but {limit}.")
         return count
+
+
+def _as_lines(keys: dict[str, Any]) -> str:
+    """JSON spells these values as TOML does."""
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
 
 
 def _legs(path: list[Node]) -> list[_Leg]:

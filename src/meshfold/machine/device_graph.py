@@ -197,6 +197,7 @@ class _DeviceReader(Reader):
 
 
 def _joins(matrix: Attribute, row: int, column: int) -> bool:
+    """Whether a switch's `connectivity` joins two ports. It is sparse, dense, or absent if all are joined."""
     if isinstance(matrix, Parametric):
         return any(isinstance(points, tuple) and (row, column) in points for points in matrix.parameters[:1])
     entry = matrix.value if isinstance(matrix, Constant) else True

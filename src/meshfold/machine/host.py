@@ -22,6 +22,13 @@ class InstructionSet(NamedTuple):
     registers: int
 
 
+class _Cache(NamedTuple):
+    size: int
+    line_bytes: int
+    ways: int
+    shared_by: int
+
+
 INSTRUCTION_SETS = {
     "avx512": InstructionSet(
         "x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512f,+avx512vl,+avx512bw,+avx512dq,+f16c", 16, 32
@@ -32,9 +39,16 @@ INSTRUCTION_SETS = {
 TARGETS = ("cpu", *(f"cpu-{name}" for name in INSTRUCTION_SETS))
 
 _CPU = Path("/sys/devices/system/cpu/cpu0")
-_USUAL_CACHES = {1: (32 << 10, 64, 8, 1), 2: (512 << 10, 64, 8, 1), 3: (8 << 20, 64, 16, 4)}
-"""By level: bytes, bytes in a line, ways, and cores that share it. For systems that do not say."""
+_USUAL_CACHES = {1: _Cache(32 << 10, 64, 8, 1), 2: _Cache(512 << 10, 64, 8, 1), 3: _Cache(8 << 20, 64, 16, 4)}
+"""By level. These and the next two are for systems that do not say."""
+_USUAL_TLB_ENTRIES = 1536
+_USUAL_GHZ = 3.0
 _BYTES_PER_CYCLE = {1: 64, 2: 28, 3: 14}
+"""Of a cache, by its level."""
+_PEAK_RATE_OF_A_THREAD = 128
+"""In bytes a cycle. No plan beats it, even on tensors that start in the nearest cache."""
+_DRAM_RATE_OF_A_THREAD, _DRAM_RATE = 5, 32
+"""The bytes a cycle that one thread sustains from DRAM, and the most that all do."""
 
 _TEMPLATE = """\
 # Cores, caches and the instruction set are this computer's. Rates are assumed.
@@ -107,9 +121,13 @@ def own_instruction_set() -> InstructionSet:
     from llvmlite import binding
 
     features = binding.get_host_cpu_features()
-    known = (each for each in INSTRUCTION_SETS.values() if all(features.get(f[1:]) for f in each.features.split(",")))
     triple = binding.get_process_triple()
-    lanes, registers = next(known, (4, 32 if triple.startswith(("aarch64", "arm64")) else 16))[-2:]
+    # Any other processor has vectors of 128 bits.
+    lanes, registers = 4, 32 if triple.startswith(("aarch64", "arm64")) else 16
+    for known in INSTRUCTION_SETS.values():
+        if all(features.get(name.removeprefix("+")) for name in known.features.split(",")):
+            lanes, registers = known.lanes, known.registers
+            break
     return InstructionSet(triple, binding.get_host_cpu_name(), features.flatten(), lanes, registers)
 
 
@@ -128,7 +146,10 @@ def host_text(target: str) -> str:
     isa = INSTRUCTION_SETS.get(target.removeprefix("cpu-")) or own_instruction_set()
     if not lacking(isa.triple, isa.features):
         isa = isa._replace(triple=own_instruction_set().triple)
-    threads, tlb = _threads(), re.search(r"TLB size\s*: (\d+) 4K", _read(Path("/proc/cpuinfo")))
+    threads = _threads()
+    peak_rate = _PEAK_RATE_OF_A_THREAD * threads
+    dram_rate = min(_DRAM_RATE_OF_A_THREAD * threads, _DRAM_RATE)
+    tlb = re.search(r"TLB size\s*: (\d+) 4K", _read(Path("/proc/cpuinfo")))
     caches = [
         f'    {{ name = "l{level}", size = {size}, line_bytes = {line}, ways = {ways}, shared_by = {cores}, '
         f"bytes_per_cycle = {_BYTES_PER_CYCLE[level]} }},"
@@ -138,13 +159,13 @@ def host_text(target: str) -> str:
         name=target,
         description=f"this computer, natively: {threads} threads, {isa.model}, {isa.lanes} lanes",
         clock=_clock_ghz(),
-        peak=128 * threads,
-        efficiency=round(min(5 * threads, 32) / (128 * threads), 6),
+        peak=peak_rate,
+        efficiency=round(dram_rate / peak_rate, 6),
         threads=threads,
         isa=isa,
         register_bytes=4 * isa.lanes * isa.registers,
         columns=2 * isa.lanes,
-        tlb_reach=4096 * (int(tlb[1]) if tlb else 1536),
+        tlb_reach=4096 * (int(tlb[1]) if tlb else _USUAL_TLB_ENTRIES),
         caches="\n".join(caches),
     )
 
@@ -164,7 +185,7 @@ def _threads() -> int:
     return min(len(cores), MAX_SIDE, math.ceil(int(quota[1]) / int(quota[2])) if quota else MAX_SIDE)
 
 
-def _caches() -> dict[int, tuple[int, int, int, int]]:
+def _caches() -> dict[int, _Cache]:
     found = {}
     for folder in _CPU.glob("cache/index*"):
         names = ("level", "size", "coherency_line_size", "ways_of_associativity")
@@ -173,7 +194,7 @@ def _caches() -> dict[int, tuple[int, int, int, int]]:
             level, kibibytes, line, ways = map(int, figures)
             sharers = int(_read(folder / "shared_cpu_map").replace(",", "") or "1", 16).bit_count()
             if level in _BYTES_PER_CYCLE:
-                found[level] = kibibytes << 10, line, ways, max(sharers, 1)
+                found[level] = _Cache(kibibytes << 10, line, ways, max(sharers, 1))
     return found
 
 
@@ -181,4 +202,4 @@ def _clock_ghz() -> float:
     if (kilohertz := _read(_CPU / "cpufreq/cpuinfo_max_freq")).isdecimal():
         return round(int(kilohertz) / 1e6, 1)
     megahertz = re.search(r"cpu MHz\s*: (\d+)", _read(Path("/proc/cpuinfo")))
-    return round(int(megahertz[1]) / 1e3, 1) if megahertz else 3.0
+    return round(int(megahertz[1]) / 1e3, 1) if megahertz else _USUAL_GHZ

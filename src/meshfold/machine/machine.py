@@ -39,18 +39,22 @@ class Machine:
         """A machine for each kind of core, with those cores where they stand and all else as it is."""
         if not self.kinds:
             return (self,)
-        side = int(any(kind.rows for kind in self.kinds.values()))
+        side = 1 if any(kind.rows for kind in self.kinds.values()) else 0
         counts = {name: kind.columns + kind.rows for name, kind in self.kinds.items()}
-        counts = {self.leaf: self.array(self.leaf).shape[side] - sum(counts.values())} | counts
+        usual_count = self.array(self.leaf).shape[side] - sum(counts.values())
         parts, first = [], 0
-        for name, count in counts.items():
-            parts += [self._part(name, side, slice(first, first + count))] if count else []
+        for name, count in {self.leaf: usual_count, **counts}.items():
+            if count:
+                parts.append(self._part(name, side, slice(first, first + count)))
             first += count
         return tuple(parts)
 
     def _part(self, kind: str, side: int, lines: slice) -> "Machine":
+        """With only some of the columns, if `side` is 0, or else of the rows."""
         array, outer = self.array(self.leaf), self.parent(self.leaf)
-        columns, rows = (tuple(at[lines] if n == side else at) for n, at in enumerate(array.positions))
+        positions = list(array.positions)
+        positions[side] = positions[side][lines]
+        columns, rows = map(tuple, positions)
         array = Array(
             shape=(len(columns), len(rows)),
             columns=columns,
@@ -220,6 +224,7 @@ class Machine:
         return cycles / (self.header.clock_ghz * 1e9)
 
     def fingerprint(self) -> str:
+        """Text that differs wherever two machines do, for the keys of caches."""
         if self.whole:
             return self.whole.fingerprint() + self.kind
         tables = (self.header, *self.levels.values(), *self.kinds.values())

@@ -20,9 +20,9 @@ class Mesh:
 
     @staticmethod
     def of(machine: Machine) -> "Mesh | None":
-        system, level, leaf = (*machine.names, "")[:3]
-        if not (settings := machine.levels[system].chips):
+        if not (settings := machine.levels[machine.names[0]].chips):
             return None
+        system, level, leaf = machine.names
         memory, scratchpad = machine.memory(level), machine.memory(leaf)
         dram = memory.model_copy(update={"name": machine.memory(machine.home).name, "size": settings.memory})
         scratchpad = scratchpad.model_copy(update={"reserved": scratchpad.reserved + settings.reserved})

@@ -31,6 +31,10 @@ def _crossings(size: int, wraps: bool, direction: int) -> Array:
     return used.reshape(size, size, -1)
 
 
+def _crossings_on(network: Network, size: int) -> Array:
+    return _crossings(size, network.topology == "torus", direction_of(network))
+
+
 def link_loads(network: Network, sources: Array, sinks: Array) -> Array:
     """The bytes on each link when one byte is spread over all pairs of a source and a sink.
 
@@ -39,7 +43,7 @@ def link_loads(network: Network, sources: Array, sinks: Array) -> Array:
     sources, sinks = (weights.astype(np.float32) / weights.sum() for weights in (sources, sinks))
     if network.order == "yx":
         sources, sinks = sources.T, sinks.T
-    first, second = (_crossings(n, network.topology == "torus", direction_of(network)) for n in sources.shape)
+    first, second = (_crossings_on(network, size) for size in sources.shape)
     # The first leg runs in the source's line, the second in the sink's.
     first_leg = sources.T @ (sinks.sum(axis=1) @ first)
     second_leg = sinks @ np.tensordot(sources.sum(axis=0), second, 1)
@@ -55,15 +59,17 @@ def links_between(network: Network, routers: tuple[int, int], start: Position, e
 def links_of_sets(network: Network, routers: tuple[int, int], starts: Array, ends: Array) -> Array:
     """For each set of routes, how many of them take each link. Positions are indexed [set, route, x or y]."""
     order = [1, 0] if network.order == "yx" else [0, 1]
-    (across, start_line), (end_line, down) = starts[..., order].transpose(2, 0, 1), ends[..., order].transpose(2, 0, 1)
-    first, second = (_crossings(routers[side], network.topology == "torus", direction_of(network)) for side in order)
+    # A route runs along its start's line to its end's line, and then along that.
+    start_place, start_line = starts[..., order].transpose(2, 0, 1)
+    end_line, end_place = ends[..., order].transpose(2, 0, 1)
+    first, second = (_crossings_on(network, routers[side]) for side in order)
     legs = (
-        np.eye(len(second), dtype=np.float32)[start_line].swapaxes(1, 2) @ first[across, end_line],
-        np.eye(len(first), dtype=np.float32)[end_line].swapaxes(1, 2) @ second[start_line, down],
+        np.eye(len(second), dtype=np.float32)[start_line].swapaxes(1, 2) @ first[start_place, end_line],
+        np.eye(len(first), dtype=np.float32)[end_line].swapaxes(1, 2) @ second[start_line, end_place],
     )
     return np.concatenate([leg.reshape(len(starts), -1) for leg in legs], axis=1)
 
 
 def hops_between(network: Network, routers: tuple[int, int], starts: Array, ends: Array) -> Array:
-    crossings = (_crossings(size, network.topology == "torus", direction_of(network)).sum(axis=2) for size in routers)
+    crossings = (_crossings_on(network, size).sum(axis=2) for size in routers)
     return np.asarray(sum(hops[starts[..., side], ends[..., side]] for side, hops in enumerate(crossings)))

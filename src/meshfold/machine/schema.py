@@ -12,10 +12,16 @@ from meshfold.support.documents import parse_sides
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+LEAST_RATE = 1e-3
 MAX_SIDE = 1024
+MAX_BANKS = 1 << 17
+"""Room for one at each core of the largest machine, and more along its edges."""
+MAX_PARTS = 64
+"""Of a level's networks, and of its movers. The search tries each for every operand."""
 
 
 def parse_size(value: Any) -> Any:
+    """Text such as `1.5 MiB` as bytes. Anything else is left for its field to check."""
     if not isinstance(value, str):
         return value
     parts = re.fullmatch(r"\s*(\d[\d_]{0,30}(?:\.\d*)?)\s*([a-z]*)\s*", value.lower())
@@ -39,11 +45,13 @@ def _keyed_by_type(table: dict[str, Any]) -> dict[str, Any]:
 Entry = TypeVar("Entry")
 Bytes = Annotated[int, BeforeValidator(parse_size), Field(ge=0, le=2**50)]
 Count = Annotated[int, Field(gt=0, le=2**30)]
-Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
+Rate = Annotated[float, Field(ge=LEAST_RATE, le=1e9)]
 Cycles = Annotated[float, Field(ge=0, le=1e9)]
 Energy = Annotated[float, Field(ge=0, le=1e9)]
 Coordinate = Annotated[int, Field(ge=0, lt=2 * MAX_SIDE)]
+Coordinates = Annotated[tuple[Coordinate, ...], Field(max_length=2 * MAX_SIDE)]
 Position = tuple[Coordinate, Coordinate]
+Banks = Annotated[tuple[Position, ...], Field(max_length=MAX_BANKS)]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 Shape = Annotated[tuple[Side, Side], BeforeValidator(parse_sides)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
@@ -51,7 +59,7 @@ Mechanism = Literal[
     "dram", "unicast", "multicast", "reduction", "matrix", "f32-accumulation", "vector", "issue", "lanes", "latency",
     "collectives",
 ]  # fmt: skip
-Efficiency = Annotated[float, Field(gt=0, le=1)]
+Efficiency = Annotated[float, Field(ge=1e-6, le=1)]
 ByPasses = Rate | Annotated[tuple[Rate, ...], Field(min_length=1)]
 """One figure, or one for each count of the matrix unit's passes."""
 ByType = Annotated[dict[str, Entry], AfterValidator(_keyed_by_type)]
@@ -74,7 +82,7 @@ class Memory(Table):
     latency_cycles: Cycles = 0
     access_cycles: Cycles = 0
     request_cycles: Cycles = 0
-    banks: Annotated[tuple[Position, ...], Field(min_length=1)] = ((0, 0),)
+    banks: Annotated[Banks, Field(min_length=1)] = ((0, 0),)
     page_bytes: Count = 512
     picojoules_per_byte: Energy = 0
     alignment: Count = 32
@@ -103,10 +111,10 @@ class Memory(Table):
 
 class Array(Table):
     shape: Shape
-    columns: tuple[Coordinate, ...] = ()
-    rows: tuple[Coordinate, ...] = ()
-    disabled_columns: tuple[Coordinate, ...] = ()
-    disabled_rows: tuple[Coordinate, ...] = ()
+    columns: Coordinates = ()
+    rows: Coordinates = ()
+    disabled_columns: Coordinates = ()
+    disabled_rows: Coordinates = ()
     routers: Shape | None = None
     gateway: Position = (0, 0)
 
@@ -150,7 +158,7 @@ class Network(Table):
     reduction: bool = False
     picojoules_per_byte: Energy = 0
     peers: bool = True
-    banks: tuple[Position, ...] = ()
+    banks: Banks = ()
 
     def loss(self, is_reply: bool) -> float:
         """Writes keep to one virtual channel, to stay in order. Replies to reads may have several, and block less."""
@@ -293,9 +301,9 @@ class Processor(Table):
 class Level(Table):
     memory: Memory | None = None
     array: Array | None = None
-    networks: dict[Name, Network] = {}
+    networks: Annotated[dict[Name, Network], Field(max_length=MAX_PARTS)] = {}
     chips: Chips | None = None
-    movers: dict[Name, Mover] = {}
+    movers: Annotated[dict[Name, Mover], Field(max_length=MAX_PARTS)] = {}
     datapath: Datapath = Datapath()
     matrix: Matrix | None = None
     vector: Vector | None = None

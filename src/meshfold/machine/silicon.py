@@ -42,8 +42,10 @@ def silicon_of(machine: Machine) -> Silicon:
     machine = machine.whole or machine
     mesh = Mesh.of(machine)
     chip = mesh.chip if mesh else machine
-    process, dies = machine.process, mesh.count if mesh else machine.instances(machine.home)
     copies = mesh.count if mesh else 1
+    # Without a table of chips, each instance that has a home memory of its own is still a die.
+    dies = mesh.count if mesh else machine.instances(machine.home)
+    process = machine.process
 
     areas: defaultdict[str, float] = defaultdict(float)
     for part, mm2 in _areas(chip):
@@ -52,7 +54,7 @@ def silicon_of(machine: Machine) -> Silicon:
     area = sum(areas.values())
 
     static_watts = area * process.static_watts_per_mm2
-    switching_watts = copies * _picojoules_a_cycle(chip) * machine.header.clock_ghz / 1000
+    switching_watts = copies * _picojoules_a_cycle(chip) * machine.header.clock_ghz / 1000  # pJ x GHz is mW
     dram_gigabytes = copies * chip.instances(chip.home) * chip.memory(chip.home).size / 1e9
     dollars = area * _dollars_per_mm2(process, area / dies) + dram_gigabytes * process.dram_dollars_per_gigabyte
     return Silicon(dict(areas), static_watts, static_watts + switching_watts, dollars)
@@ -63,14 +65,17 @@ def _logic(process: Process, transistors: float) -> float:
 
 
 def _sram(process: Process, nbytes: float) -> float:
-    return 8 * nbytes * process.sram_cell_um2 * 1e-6 / process.sram_efficiency / process.fill
+    cells_mm2 = 8 * nbytes * process.sram_cell_um2 * 1e-6
+    return cells_mm2 / process.sram_efficiency / process.fill
 
 
 def _multipliers(machine: Machine) -> float:
     """Of one datapath: its multiply-adds of bf16 in a cycle."""
     matrix = machine.matrix
+    if not matrix.is_unit:
+        return 0
     passes = matrix.passes(for_type(matrix.default_fidelity, bf16))
-    return math.prod(matrix.shape) / for_type(matrix.cycles, bf16) / passes * matrix.is_unit
+    return math.prod(matrix.shape) / for_type(matrix.cycles, bf16) / passes
 
 
 def _areas(machine: Machine) -> Iterator[tuple[str, float]]:
@@ -85,10 +90,8 @@ def _areas(machine: Machine) -> Iterator[tuple[str, float]]:
     for level in machine.staged[:-1]:
         memory, count = machine.memory(level), machine.instances(level)
         yield memory.name, _sram(process, count * memory.size)
-        yield (
-            "network",
-            _logic(process, machine.banks(level) * memory.bytes_per_cycle * process.router_transistors_per_byte),
-        )
+        port_width = machine.banks(level) * memory.bytes_per_cycle
+        yield "network", _logic(process, port_width * process.router_transistors_per_byte)
     for level in machine.names[machine.depth(machine.home) + 1 :]:
         networks = machine.levels[machine.parent(level)].networks.values()
         width = sum(network.bytes_per_cycle for network in networks if network.hop_cycles)
@@ -111,7 +114,8 @@ def _picojoules_a_cycle(machine: Machine) -> float:
         total += machine.banks(level) * memory.bytes_per_cycle * memory.picojoules_per_byte
     for cores in machine.parts:
         memory = cores.memory(cores.leaf)
-        units = cores.matrix.picojoules_a_cycle * cores.matrix.is_unit + cores.vector.picojoules_a_cycle
+        matrix = cores.matrix.picojoules_a_cycle if cores.matrix.is_unit else 0
+        units = matrix + cores.vector.picojoules_a_cycle
         port = memory.bytes_per_cycle * memory.picojoules_per_byte
         total += cores.instances(cores.leaf) * (cores.core.datapath.count * units + port)
     return total

@@ -82,11 +82,9 @@ def _mover_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]:
     movers, outer = machine.levels[name].movers, machine.parent(name)
     if not movers:
         yield f"{name}.movers", f"is missing: nothing can bring data from {outer} to {machine.memory(name).name}"
-    inner, source = (
-        machine.memory(name).name,
-        machine.memory((machine.home, *machine.staged)[machine.staged.index(name)]),
-    )
-    for inward, ends in ((True, f"{source.name} to {inner}"), (False, f"{inner} to {source.name}")):
+    fed_by = dict(zip(machine.staged, (machine.home, *machine.staged), strict=False))
+    source, inner = machine.memory(fed_by[name]).name, machine.memory(name).name
+    for inward, ends in ((True, f"{source} to {inner}"), (False, f"{inner} to {source}")):
         if not machine.movers(name, inward):
             yield f"{name}.movers", f"has no mover whose direction lets it take data from {ends}"
     if COMPUTE in movers:
@@ -106,6 +104,7 @@ def _position_problems(machine: Machine, name: str) -> Iterator[tuple[str, str]]
         if x >= width or y >= height:
             yield f"{outer}.array.routers", f"is {width}x{height}, which does not reach position ({x}, {y})"
     memory = machine.levels[outer].memory
+    count = len(memory.banks) if memory else 0
     for label, network in machine.levels[outer].networks.items():
-        if network.banks and len(network.banks) != (count := len(memory.banks) if memory else 0):
+        if network.banks and len(network.banks) != count:
             yield f"{outer}.networks.{label}.banks", f"has {len(network.banks)} positions for {count} banks"

@@ -1,5 +1,7 @@
-"""What machine files, plan files and dotted keys share: parsing, and errors that name the place."""
+"""What machine, plan and sweep files and dotted keys share: parsing, and errors that name the place."""
 
+import copy
+import itertools
 import json
 import re
 import tomllib
@@ -13,6 +15,13 @@ from meshfold.errors import Error, unknown
 
 Model = TypeVar("Model")
 MAX_DEPTH = 32
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_PLAINER_REASONS = {
+    **dict.fromkeys(("tuple_type", "list_type"), "expected a list, in square brackets"),
+    **dict.fromkeys(("model_type", "dataclass_type", "dict_type"), "expected a table of keys"),
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "expected a whole number"),
+}
+"""By pydantic's type of error. Its own words for these are Python's, and not a file's."""
 
 
 def parse_toml(text: str, file: str) -> dict[str, Any]:
@@ -30,15 +39,21 @@ def parse_json(text: str, file: str) -> Any:
 
 def _parse(loads: Callable[[str], Any], language: str, text: str, file: str) -> Any:
     try:
-        inner = [document := loads(text)]
+        document = loads(text)
     except (ValueError, RecursionError) as error:
         raise Error(f"{file}: this is not valid {language}: {error}.") from None
-    for _ in range(MAX_DEPTH):
-        holders = (x.values() if isinstance(x, dict) else x for x in inner if isinstance(x, dict | list))
-        inner = [value for holder in holders for value in holder]
-    if inner:
+    if _is_too_deep(document):
         raise Error(f"{file}: its tables and lists are nested over {MAX_DEPTH} deep.")
     return document
+
+
+def _is_too_deep(document: Any) -> bool:
+    """Goes down a depth at a time, as recursion is what a deep document would break."""
+    values = [document]
+    for _ in range(MAX_DEPTH):
+        holders = (x.values() if isinstance(x, dict) else x for x in values if isinstance(x, dict | list))
+        values = [value for holder in holders for value in holder]
+    return bool(values)
 
 
 def parse_value(text: str) -> Any:
@@ -73,19 +88,38 @@ def flatten(document: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def assign(document: dict[str, Any], dotted: str, value: Any) -> None:
-    """A `*` in the key stands for every table at that place."""
-    *tables, last = dotted.strip().split(".")
-    for depth, key in enumerate(tables):
+    """A `*` in the key stands for every table at that place. Each gets a copy, which later keys may change."""
+    *path, last = dotted.strip().split(".")
+    for table in _tables_at(document, path, dotted):
+        table[last] = copy.deepcopy(value)
+
+
+def overlay(document: dict[str, Any], differences: Mapping[str, Any], prefix: str = "") -> None:
+    """Assigns each value in `differences`, and adds its tables. An empty one, such as a mover's, counts too."""
+    for key, value in differences.items():
+        dotted = prefix + key
+        if not isinstance(value, Mapping):
+            assign(document, dotted, value)
+        elif value:
+            overlay(document, value, f"{dotted}.")
+        else:
+            _tables_at(document, dotted.split("."), dotted)
+
+
+def _tables_at(document: dict[str, Any], path: Sequence[str], dotted: str) -> list[dict[str, Any]]:
+    """Makes those that are missing."""
+    tables = [document]
+    for depth, key in enumerate(path, 1):
         if key == "*":
-            if not (inner := [table for table in document.values() if isinstance(table, dict)]):
+            found = [[inner for inner in table.values() if isinstance(inner, dict)] for table in tables]
+            if not all(found):
                 raise Error(f"cannot set {dotted}: there is no table where the * stands.")
-            for table in inner:
-                assign(table, ".".join([*tables[depth + 1 :], last]), value)
-            return
-        document = document.setdefault(key, {})
-        if not isinstance(document, dict):
-            raise Error(f"cannot set {dotted}: {'.'.join(tables[: depth + 1])} is a value, not a table.")
-    document[last] = value
+            tables = list(itertools.chain.from_iterable(found))
+        else:
+            tables = [table.setdefault(key, {}) for table in tables]
+            if not all(isinstance(table, dict) for table in tables):
+                raise Error(f"cannot set {dotted}: {'.'.join(path[:depth])} is a value, not a table.")
+    return tables
 
 
 @cache
@@ -107,38 +141,44 @@ def validate(kind: type[Model], data: Any, file: str, text: str = "", within: Se
         raise unknown(f"key of {table}", path[-1], _keys_at(kind, problem["loc"][:-1]), place)
     if problem["type"] == "missing":
         raise Error(f"{place}: {key} is missing. Add it.")
-    reason = _PLAINER.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+    if problem["type"] == "too_long":
+        raise Error(f"{place}: {key} has too many entries. Give at most {problem['ctx']['max_length']:,}.")
+    reason = _PLAINER_REASONS.get(problem["type"], problem["msg"].removeprefix("Value error, "))
     given = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}"
     raise Error(f"{place}: {key}{given}: {reason[0].lower()}{reason[1:]}.")
 
 
-_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
-_PLAINER = dict.fromkeys(("tuple_type", "list_type"), "expected a list, in square brackets")
-_PLAINER |= dict.fromkeys(("model_type", "dataclass_type", "dict_type"), "expected a table of keys")
-_PLAINER |= dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "expected a whole number")
-
-
 def locate(file: str, text: str, path: Sequence[str]) -> str:
-    """`file:line` of the key at `path` in TOML text, or just `file`."""
+    """`file:line` of the key at `path` in TOML text, or just `file`. No TOML parser keeps its keys' lines."""
+    wanted = _key_parts(".".join(path))
     table: list[str] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        if header := re.match(r"\s*\[([\w. -]+)\]", line):
-            table = here = [part.strip() for part in header[1].split(".")]
-        elif key := re.match(r"\s*([\w.-]+)\s*=", line):
-            here = [*table, *key[1].split(".")]
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := re.match(r"\s*\[([^][,]+)\]\s*(#|$)", line):
+            table = here = _key_parts(header[1])
+        elif key := re.match(r"""([\w\s.*"'-]+)=""", line):
+            here = [*table, *_key_parts(key[1])]
         else:
             continue
-        if here[: len(path)] == list(path) or (not header and here == list(path[: len(here)])):
+        is_at_or_under = here[: len(wanted)] == wanted
+        is_inside_its_value = not header and here == wanted[: len(here)]
+        if is_at_or_under or is_inside_its_value:
             return f"{file}:{number}"
     return file
 
 
+def _key_parts(dotted: str) -> list[str]:
+    return [part.strip(" \t\"'") for part in dotted.split(".")] if dotted else []
+
+
 def _keys_at(kind: Any, path: Sequence[int | str]) -> list[str]:
+    """Those that the table at `path` in a `kind` may have."""
     for step in path:
-        if get_origin(kind) in (dict, list, tuple):
-            kind = get_args(kind)[get_origin(kind) is dict]
+        if get_origin(kind) is dict:
+            _, kind = get_args(kind)
+        elif get_origin(kind) in (list, tuple):
+            kind = get_args(kind)[0]
         else:
             kind = get_type_hints(kind)[str(step)]
-        if type(None) in get_args(kind):
+        if type(None) in get_args(kind):  # The table is optional.
             kind = get_args(kind)[0]
     return list(getattr(kind, "model_fields", None) or kind.__dataclass_fields__)
