@@ -29,7 +29,7 @@ def test_python_examples_pass_their_own_assertions(page, tmp_path, monkeypatch):
 
 def test_the_sweep(tmp_path):
     (path := tmp_path / "sweep.toml").write_text(blocks("exploring.md", "toml")[0])
-    assert len(read_sweep(path)[1]) == 4
+    assert read_sweep(path).count == 4
 
 
 def test_a_new_mesh_takes_under_40_lines(tmp_path):

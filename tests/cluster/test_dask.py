@@ -64,3 +64,15 @@ def test_a_point_that_ends_its_worker_is_a_row(monkeypatch, request, tmp_path):
     assert client.wait(300) == 0
     reasons = {(row["workload"], "ended its worker" in row["reason"]) for row in rows_of(tmp_path / "out")}
     assert reasons == {("sound", False), ("fatal", True)}
+
+
+def test_a_search_chooses_the_machines_that_it_does_locally(start, address, tmp_path):
+    text = SWEEP.replace("[4, 32]", "{ from = 4, to = 32, step = 4 }").replace("512x512", "128x128")
+    sweep = written(tmp_path, f"{text}[goal]\npoints = 6\nbatch = 2")
+    for _ in range(2):
+        start("dask", "worker", "--nthreads", 1, "--no-nanny", *LOCAL)
+    explore(sweep, tmp_path / "cluster", scheduler=address)
+    explore(sweep, tmp_path / "local", processes=1)
+    rows = rows_of(tmp_path / "cluster")
+    assert rows == rows_of(tmp_path / "local")
+    assert len(rows) == 6 and any(row["cycles"] for row in rows)

@@ -12,8 +12,10 @@ from support.runs import meshfold
 from support.sweeps import NAME, SWEEP, rows_of, with_a_fatal_workload, written
 
 import meshfold as mf
-from meshfold.explore.front import beaten, pareto_front
-from meshfold.explore.points import Point, Row, Workload, plan_point, read_sweep
+from meshfold.explore.dominance import beaten, pareto_front
+from meshfold.explore.file import Workload
+from meshfold.explore.planning import Point, Row, plan_point
+from meshfold.explore.points import read_sweep
 from meshfold.explore.reuse import with_plans_reused
 from meshfold.explore.sweep import explore
 
@@ -46,11 +48,7 @@ def test_a_row_leads_to_its_machine_and_its_plan(done):
 
 
 def test_a_search_from_a_hint_keeps_its_decisions_and_fits_its_blocks(done):
-    small, large = (
-        point
-        for point in read_sweep(done / "my sweep.toml")[1]
-        if list(point.fields.values()) in (["256 KiB", 32], ["1 MiB", 32])
-    )
+    small, large = (read_sweep(done / "my sweep.toml").at(design, NAME) for design in ((1, 1), (2, 1)))
     odd = large.workload.model_copy(update={"pin": {"fold": "m:4", "blocks.k": 512}})
     hint = plan_point(replace(large, workload=odd)).plan
     (level,) = json.loads(plan_point(replace(small, hints=(hint,))).plan)["launches"][0]["levels"].values()
@@ -83,8 +81,13 @@ def test_the_front():
     rows = [Row("w", {"size": size, "hop_cycles": hops}, seconds=seconds) for size, hops, seconds in figures]
     assert pareto_front(rows, "w") == [rows[1], rows[0], rows[4]]
     assert list(beaten(rows, "w")) == [(3, rows[1])]
-    roomy, cramped = (Row("w", {"core.memory.reserved": size}, seconds=1.0) for size in (0, 4096))
-    assert pareto_front([roomy, cramped], "w") == [cramped]
+    assert pareto_front(rows, "w", noise=1.3) == [rows[0], rows[4]]
+
+
+@pytest.mark.parametrize("key", ["core.memory.reserved", "core.datapath.pack_stall"])
+def test_more_of_a_drawback_is_less_hardware(key):
+    better, worse = (Row("w", {key: value}, seconds=1.0) for value in (0, 1))
+    assert pareto_front([better, worse], "w") == [worse]
 
 
 def test_a_machine_that_a_loan_does_not_help_is_tuned_and_lends_its_plan_on():
@@ -142,7 +145,7 @@ def test_a_worker_sees_that_a_source_has_changed(tmp_path):
     text = 'machine = "wormhole"\n[vary]\nclock_ghz = [1]\n[workloads.w]\nsource = "k.py:f"\ninputs.x = "32x32:bf16"'
     for reason in ("old", "newer"):
         (tmp_path / "k.py").write_text(f"def f(x): raise ValueError('{reason}')")
-        assert plan_point(*read_sweep(written(tmp_path, text))[1]).reason.endswith(reason)
+        assert plan_point(read_sweep(written(tmp_path, text)).at((0,), "w")).reason.endswith(reason)
 
 
 @pytest.mark.slow

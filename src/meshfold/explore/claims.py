@@ -2,10 +2,10 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from meshfold.explore.front import NOISE
+from meshfold.explore.dominance import NOISE
 from meshfold.explore.points import Design
 from meshfold.explore.study import Study, View
 
@@ -31,17 +31,17 @@ class Effect(NamedTuple):
 def front(study: Study, view: View, first: str, second: str) -> list[Design]:
     """From the least of the second measure to the least of the first, with no step that is within the noise."""
     figures = {x: (study.value(x, view, second), study.value(x, view, first)) for x in study.fitting(view)}
-    level, gain = (NOISE if measure in PLANNED else 1.0 for measure in (second, first))
+    second_noise, first_noise = (NOISE if measure in PLANNED else 1.0 for measure in (second, first))
     kept: list[Design] = []
-    anchor = 0.0
+    step_start = 0.0
     for design in sorted(figures, key=figures.__getitem__):
-        spent, got = figures[design]
-        if kept and got * gain >= figures[kept[-1]][1]:
+        of_second, of_first = figures[design]
+        if kept and of_first * first_noise >= figures[kept[-1]][1]:
             continue
-        if kept and spent <= anchor * level:  # It costs no more than the last one, as far as can be told.
+        if kept and of_second <= step_start * second_noise:  # It costs no more than the last, as far as can be told.
             kept.pop()
         else:
-            anchor = spent
+            step_start = of_second
         kept.append(design)
     return kept
 
@@ -65,15 +65,16 @@ def others(design: Design, field: int) -> Design:
     return design[:field] + design[field + 1 :]
 
 
+def _across(line: Sequence[Design], values: Mapping[Design, float]) -> Gap:
+    return Gap(max(line, key=values.__getitem__), min(line, key=values.__getitem__))
+
+
 def widest_gaps(study: Study, view: View) -> Iterator[Gap]:
     """For each field, where it seems to matter most, and how much it does at the best machine."""
     ranked = study.ranked(view)
     values = {design: study.value(design, view) for design in ranked}
     for field in range(len(study.points.sizes)):
-        gaps = {
-            key: Gap(max(line, key=values.__getitem__), min(line, key=values.__getitem__))
-            for key, line in lines(ranked, field).items()
-        }
+        gaps = {key: _across(line, values) for key, line in lines(ranked, field).items()}
         if gaps:
             yield max(gaps.values(), key=lambda gap: values[gap.worse] / values[gap.better])
         if ranked and others(ranked[0], field) in gaps:
@@ -88,6 +89,13 @@ def is_confirmed(study: Study, view: View, gap: Gap) -> bool:
     return all(((gap.worse, name), gap.better) in study.compared for name in view)
 
 
+def _sound_gaps(study: Study, view: View, line: Sequence[Design], values: Mapping[Design, float]) -> list[Gap]:
+    if not study.sweep.confirm:
+        return [_across(line, values)]
+    gaps = (Gap(*pair) for pair in itertools.permutations(line, 2))
+    return [gap for gap in gaps if values[gap.worse] >= values[gap.better] and is_confirmed(study, view, gap)]
+
+
 def effects(study: Study, view: View) -> list[Effect]:
     """The largest first. Each is the widest gap that is confirmed, unless the sweep confirms nothing."""
     fitting, found = study.fitting(view), []
@@ -95,10 +103,8 @@ def effects(study: Study, view: View) -> list[Effect]:
         fitting = [design for design in fitting if study.is_tuned(design, view)]
     values = {design: study.value(design, view) for design in fitting}
     for field in range(len(study.points.sizes)):
-        pairs = (pair for line in lines(fitting, field).values() for pair in itertools.permutations(line, 2))
-        gaps = (Gap(*pair) for pair in pairs if values[pair[0]] >= values[pair[1]])
-        sound = (gap for gap in gaps if not study.sweep.confirm or is_confirmed(study, view, gap))
-        widest = max(sound, key=lambda gap: values[gap.worse] / values[gap.better], default=None)
+        gaps = (gap for line in lines(fitting, field).values() for gap in _sound_gaps(study, view, line, values))
+        widest = max(gaps, key=lambda gap: values[gap.worse] / values[gap.better], default=None)
         ratio = values[widest.worse] / values[widest.better] if widest else 1.0
         found.append(Effect(field, ratio if ratio > NOISE else 1.0, widest))
     return sorted(found, key=lambda effect: (-effect.ratio, effect.gap is None))

@@ -11,46 +11,49 @@ from meshfold.explore.study import Cell, Purpose, Study, View
 
 _CONTENDERS = 3
 """The best machines, any of which tuning might put first."""
-_LOOKS = 3
+_ROUNDS_OF_GAPS = 3
 """Tuning narrows a field's widest gap, and another may then seem wider. So many are tried."""
 
 
 def confirm(study: Study) -> None:
+    """Tuning moves the fronts and the gaps, so this goes round until they rest on tuned plans alone."""
     gaps: dict[tuple[View, Gap], None] = {}
-    for look in itertools.count():
+    for rounds in itertools.count():
         _lend_plans(study)
         if not study.sweep.confirm:
             return
-        if look < _LOOKS:
+        if rounds < _ROUNDS_OF_GAPS:
             gaps |= {(view, gap): None for view in study.views for gap in widest_gaps(study, view)}
-        if not (lessons := _lessons(study, gaps)):
+        if not (unconfirmed := _unconfirmed(study, gaps)):
             return
-        study.tune(lessons)
+        study.tune(unconfirmed)
 
 
-def _lessons(study: Study, gaps: Iterable[tuple[View, Gap]]) -> dict[Cell, set[Design]]:
+def _unconfirmed(study: Study, gaps: Iterable[tuple[View, Gap]]) -> dict[Cell, set[Design]]:
     """What is still to be tuned, with the machines whose plans each should start from."""
-    lessons: dict[Cell, set[Design]] = {}
+    found: dict[Cell, set[Design]] = {}
 
-    def learn(design: Design, view: View, teachers: Iterable[Design], again: bool = False) -> None:
+    def add(design: Design, view: View, lenders: Iterable[Design], even_if_tuned: bool = False) -> None:
         for cell in ((design, name) for name in view):
-            if again or cell not in study.tuned:
-                lessons.setdefault(cell, set()).update(teachers)
+            if even_if_tuned or cell not in study.tuned:
+                found.setdefault(cell, set()).update(lenders)
 
     for view in study.views:
         contenders = study.ranked(view)[:_CONTENDERS]
         for design in (*contenders, *as_good_as_best(study, view)[:1]):
-            learn(design, view, contenders)
+            add(design, view, contenders)
         for members in (front(study, view, *pair) for pair in PAIRS if pair[0] in PLANNED):
             for place, design in enumerate(members):
-                learn(design, view, members[max(place - 1, 0) : place + 2])
-    for view, seen in gaps:
-        gap = Gap(*sorted(seen, key=lambda design: study.value(design, view), reverse=True))
+                neighbours = members[max(place - 1, 0) : place + 2]
+                add(design, view, neighbours)
+    for view, earlier in gaps:
+        # Tuning may have turned it round.
+        gap = Gap(*sorted(earlier, key=lambda design: study.value(design, view), reverse=True))
         if not study.is_tuned(gap.better, view):
-            learn(gap.better, view, [gap.worse])
+            add(gap.better, view, [gap.worse])
         elif not is_confirmed(study, view, gap):
-            learn(gap.worse, view, [gap.better], again=True)
-    return lessons
+            add(gap.worse, view, [gap.better], even_if_tuned=True)
+    return found
 
 
 def _lend_plans(study: Study) -> None:

@@ -1,9 +1,10 @@
 """The tables of a sweep file. `docs/exploring.md` explains each key."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
 
 from meshfold.errors import Error
 from meshfold.explore.ranges import values_in
@@ -11,9 +12,19 @@ from meshfold.machine.schema import Table
 from meshfold.support import documents
 
 FORMAT = 1
+MAX_FIELDS = 64
+
+
+def _checked_limit(given: Any) -> Any:
+    is_positive = type(given) in (int, float) and 0 < given <= sys.float_info.max
+    if not is_positive and given != "base":
+        raise ValueError('give a positive number without a unit, or "base"')
+    return given
+
+
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Limit = Any
-"""A number, or `base` for the figure of the machine before any field is varied."""
+Limit = Annotated[float | str | None, PlainValidator(_checked_limit)]
+"""`base` is the figure of the machine before any field is varied."""
 
 
 class Workload(Table):
@@ -27,10 +38,11 @@ class Workload(Table):
     exp: str = "accurate"
     storage: str | dict[str, str] | None = None
     entry: Literal["prefill", "decode"] | None = None
-    weight: Positive = 1.0
+    weight: Annotated[float, Field(ge=1e-15, le=1e15)] = 1.0
 
     @property
     def steering(self) -> dict[str, Any]:
+        """Its keys that are `Settings`."""
         return self.model_dump(exclude={"source", "inputs", "entry", "weight"})
 
 
@@ -67,13 +79,11 @@ def parse_sweep(text: str, file: str) -> Sweep:
     if isinstance(document.get("set"), dict):
         document["set"] = dict(documents.flatten(document["set"]))
     if isinstance(document.get("vary"), dict):
-        document["vary"] = dict(_varied(document["vary"], "", file))
-    sweep = documents.validate(Sweep, document, file, text)
-    for name, limit in sweep.limits:
-        if limit not in (None, "base") and not (type(limit) in (int, float) and limit > 0):
-            place = documents.locate(file, text, ["limits", name])
-            raise Error(f'{place}: limits.{name} is {limit!r}. Give a positive number without a unit, or "base".')
-    return sweep
+        fields = list(_varied(document["vary"]))
+        if len(fields) > MAX_FIELDS:
+            raise Error(f"{file} varies {len(fields):,} fields, and the limit is {MAX_FIELDS}. Move some to [set].")
+        document["vary"] = {key: _values(given, key, file, text) for key, given in fields}
+    return documents.validate(Sweep, document, file, text)
 
 
 def _is_range(table: Mapping[str, Any]) -> bool:
@@ -81,12 +91,19 @@ def _is_range(table: Mapping[str, Any]) -> bool:
     return any(key in ("from", "to") or (key in ("min", "max") and type(x) is not list) for key, x in table.items())
 
 
-def _varied(table: Mapping[str, Any], prefix: str, file: str) -> Iterator[tuple[str, Any]]:
-    """Dotted keys, with ranges written out as lists."""
+def _varied(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys, each with its list or its range."""
     for key, value in table.items():
-        if not isinstance(value, dict):
-            yield prefix + key, value
-        elif _is_range(value):
-            yield prefix + key, values_in(value, f"{file}: the range of {prefix}{key}")
+        if isinstance(value, dict) and not _is_range(value):
+            yield from _varied(value, f"{prefix}{key}.")
         else:
-            yield from _varied(value, f"{prefix}{key}.", file)
+            yield prefix + key, value
+
+
+def _values(given: Any, key: str, file: str, text: str) -> Any:
+    if not isinstance(given, dict):
+        return given
+    try:
+        return values_in(given, f"the range of {key}")
+    except Error as error:
+        raise Error(f"{documents.locate(file, text, ['vary', key])}: {error}") from None

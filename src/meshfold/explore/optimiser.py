@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import optuna
 
-from meshfold.explore.front import quantity
+from meshfold.explore.dominance import quantity
 from meshfold.explore.points import Design
 from meshfold.explore.study import Study
 
@@ -19,25 +19,30 @@ _SHARE_OF_SAMPLING = 0.5
 """Of the budget. TPE finds the region, and steps of one value find the best machine in it sooner than TPE would."""
 _ASKS_FOR_A_POINT = 6
 """A machine that is known or over a limit costs no point, but each slows the sampler."""
+_VAIN_ASKS = 500
+"""After so many in a row, the sampler is given up. A limit that no machine meets then costs seconds, at any budget."""
 _LOOKS_FOR_A_BATCH = 2000
-"""The neighbours whose area and cost are worked out, at some milliseconds each."""
+"""The neighbours whose area and cost are worked out, at about a millisecond each."""
+_STEPS_OF_A_TRADE = 16
+"""How far down one field goes to pay for a step in another."""
 _UNFIT = 1e3
 """In place of the logarithm of a time or an energy."""
 
 
-def optimise(study: Study, budget: int) -> None:
+def optimise(study: Study) -> None:
     """The guides' plans are paid for from the budget too."""
-    search = _Search(study, budget)
+    search = _Search(study)
     search.sample(math.ceil(search.left * _SHARE_OF_SAMPLING))
     while batch := search.fresh(search.neighbours()):
         search.plan(batch)
 
 
 class _Search:
-    def __init__(self, study: Study, budget: int) -> None:
+    def __init__(self, study: Study) -> None:
         self.study, self.goal, self.view = study, study.sweep.goal, study.views[0]
         self.guides = {guide for guides in study.guides.values() for guide in guides}
-        self.left = budget - len(self.guides)
+        self.left = study.points.budget - len(self.guides)
+        """Of the budget."""
         self.random = random.Random(self.goal.seed)
         self.amounts = [[quantity(value) for value in values] for values in study.sweep.vary.values()]
         self.orders = [sorted(range(len(x)), key=lambda place: x[place] or 0) for x in self.amounts]
@@ -51,6 +56,7 @@ class _Search:
         return design not in self.study.designs and not self.study.obstacle(design)
 
     def fresh(self, designs: Iterator[Design]) -> list[Design]:
+        """A batch of the first that are not planned yet, and are within the limits."""
         batch: dict[Design, None] = {}
         unplanned = (design for design in designs if design not in self.study.designs)
         for design in itertools.islice(unplanned, _LOOKS_FOR_A_BATCH):
@@ -70,17 +76,21 @@ class _Search:
             optuna.logging.set_verbosity(verbosity)
 
     def _sample(self, trials: optuna.Study, until: int, asks: int) -> None:
+        """Until only so much of the budget is left, or the asks run out."""
+        vain = 0
         while self.left > until and asks:
             batch: dict[Design, optuna.Trial] = {}
             while len(batch) < min(self.goal.batch, self.left - until) and asks:
-                asks -= 1
-                design = self._suggested(trial := trials.ask())
+                trial = trials.ask()
+                design = self._suggested(trial)
+                vain += 1
                 if design in batch:
                     trials.tell(trial, state=optuna.trial.TrialState.FAIL)
                 elif self._is_fresh(design):
-                    batch[design] = trial
+                    batch[design], vain = trial, 0
                 else:
                     self._tell(trials, trial, design)
+                asks = asks - 1 if vain < _VAIN_ASKS else 0
             self.plan(list(batch))
             for design, trial in batch.items():
                 self._tell(trials, trial, design)
@@ -94,12 +104,14 @@ class _Search:
         return tuple(map(place, self.study.sweep.vary, self.amounts, self.orders))
 
     def _tell(self, trials: optuna.Study, trial: optuna.Trial, design: Design) -> None:
+        """Optuna takes a constraint above 0 for one that is broken."""
         study, figures = self.study, self.study.limited(design)
         for name, limit in study.limits.items():
             trial.set_constraint(name, figures.get(name, limit) / max(limit, 1e-9) - 1)
         is_planned = design in study.designs
         runs = is_planned and not any(study.rows[design, name].reason for name in self.view)
-        trial.set_constraint("runs", float(not runs if is_planned else isinstance(study.silicon(design), str)))
+        is_no_machine = isinstance(study.silicon(design), str)
+        trial.set_constraint("runs", float(is_no_machine or (is_planned and not runs)))
         trials.tell(trial, math.log(study.value(design, self.view)) if runs else _UNFIT)
 
     def neighbours(self) -> Iterator[Design]:
@@ -132,13 +144,17 @@ class _Search:
 
     def _trades(self, design: Design) -> Iterator[Design]:
         """At a limit, more of one thing needs less of another: the least less that brings it within."""
-        for step in self._steps(design):
-            for field, order in enumerate(self.orders):
-                if step[field] == design[field] and self.study.obstacle(step):
-                    lesser = (_moved(step, field, place) for place in reversed(order[: order.index(step[field])]))
-                    yield from itertools.islice(
-                        itertools.filterfalse(self.study.obstacle, itertools.islice(lesser, 16)), 1
-                    )
+        for step in filter(self.study.obstacle, self._steps(design)):
+            for field in range(len(design)):
+                if step[field] == design[field] and (traded := self._lowered(step, field)):
+                    yield traded
+
+    def _lowered(self, design: Design, field: int) -> Design | None:
+        """In one field, just until it is within the limits."""
+        order = self.orders[field]
+        below = order[: order.index(design[field])]
+        lesser = (_moved(design, field, place) for place in reversed(below[-_STEPS_OF_A_TRADE:]))
+        return next((each for each in lesser if not self.study.obstacle(each)), None)
 
 
 def _moved(design: Design, field: int, place: int) -> Design:

@@ -6,18 +6,21 @@ from typing import Any
 
 from meshfold.explore import results
 from meshfold.explore.claims import MEASURES, PAIRS, Effect, as_good_as_best, effects, front, lines, others
-from meshfold.explore.front import NOISE
+from meshfold.explore.dominance import NOISE
 from meshfold.explore.points import Design
 from meshfold.explore.study import Study, View
-from meshfold.machine.load import load_machine
 from meshfold.machine.silicon import Silicon
 from meshfold.report.charts import Scale
 from meshfold.report.html import fill
 
 _MOST_SHOWN = 2000
-_MOST_RANKED, _MOST_LEVEL = 25, 5
+_MOST_RANKED = 25
+_MOST_TIED = 5
+"""Of the ranking's rows, those that go to machines which are as good as the best."""
 _MOST_REFUSED = 200
 _MOST_CELLS_A_SIDE = 12
+_CURVE_BOTTOM, _CURVE_TOP = 170, 8
+"""In the units of the template's drawing."""
 
 
 def designs_shown(study: Study) -> dict[Design, int]:
@@ -33,21 +36,17 @@ def designs_shown(study: Study) -> dict[Design, int]:
 def to_page(name: str, study: Study, shown: dict[Design, int]) -> str:
     sweep, views = study.sweep, [_view(study, view, shown) for view in study.views]
     labels = [[results.label(key, value) for value in values] for key, values in sweep.vary.items()]
-    some = next(iter(shown), None)
-    is_one_process = some is not None and not any(key.startswith("process") for key in sweep.vary)
     return fill(
         "sweep.html",
         name=name,
         sweep=sweep,
         keys=list(sweep.vary),
         labels=labels,
-        space=math.prod(study.points.sizes),
+        space=study.points.count,
         planned=len({design for (design, _), row in study.rows.items() if row.plan}),
         tuned=len({design for design, name in study.tuned if study.rows[design, name].plan}),
         limits=study.limits,
-        node=load_machine(study.points.machine, study.points.changes(some)).process.node
-        if some and is_one_process
-        else "",
+        node=_common_node(study, shown),
         unit=results.UNITS[sweep.goal.minimize],
         noise=NOISE - 1,
         measures=MEASURES,
@@ -59,6 +58,13 @@ def to_page(name: str, study: Study, shown: dict[Design, int]) -> str:
             "views": [view["data"] for view in views],
         },
     )
+
+
+def _common_node(study: Study, shown: Collection[Design]) -> str:
+    """The process of every machine, if they have but one."""
+    if not shown or any(key.startswith("process") for key in study.sweep.vary):
+        return ""
+    return study.points.machine(study.points.fields(next(iter(shown)))).process.node
 
 
 def _machine(study: Study, design: Design) -> dict[str, Any]:
@@ -83,39 +89,32 @@ def _machine(study: Study, design: Design) -> dict[str, Any]:
 def _view(study: Study, view: View, shown: dict[Design, int]) -> dict[str, Any]:
     ranked, found = study.ranked(view), effects(study, view)
     values = {design: study.value(design, view) for design in ranked}
-    fitting = set(ranked)
-    refused = [design for design in sorted(study.designs) if design not in fitting]
+    refused = [design for design in sorted(study.designs) if design not in values]
     dots = [
         {"machine": shown[x], **{measure: study.value(x, view, measure) for measure in MEASURES}}
         for x in ranked
         if x in shown
     ]
     fronts = {" ".join(pair): [shown[design] for design in front(study, view, *pair)] for pair in PAIRS}
-    level = [design for design in as_good_as_best(study, view) if design in shown]
-    # Among those that are level with the best, only the area tells.
-    listed = [
-        *ranked[:1],
-        *level[:_MOST_LEVEL],
-        *(x for x in ranked[:_MOST_SHOWN] if values[x] > values[ranked[0]] * NOISE),
-    ]
+    tied = [design for design in as_good_as_best(study, view) if design in shown]
+    behind = [design for design in ranked[:_MOST_SHOWN] if values[design] > values[ranked[0]] * NOISE]
+    # Among those that are tied with the best, only the area tells.
+    listed = [*ranked[:1], *tied[:_MOST_TIED], *behind]
     return {
         "title": results.title(view),
         "workloads": view,
         "ranking": _ranking(study, view, list(dict.fromkeys(listed)), shown),
-        "level": len(level),
-        "smallest": level and {"machine": shown[level[0]], "area": study.value(level[0], view, "area")},
+        "tied": len(tied),
+        "smallest": tied and {"machine": shown[tied[0]], "area": study.value(tied[0], view, "area")},
+        "why_none_fits": "" if ranked else study.why_none_fits(view),
         "ranks": {design: rank for rank, design in enumerate(ranked, 1)},
         "effects": [_effect(study, view, effect, values) for effect in found],
         "order": [effect.field for effect in found],
         "table": _table(study, view, found, values, shown),
-        "refused": [(design, _why_refused(study, view, design)) for design in refused[:_MOST_REFUSED]],
+        "refused": [(design, study.reason(design, view)) for design in refused[:_MOST_REFUSED]],
         "refused_count": len(refused),
         "data": {"dots": dots, "fronts": fronts},
     }
-
-
-def _why_refused(study: Study, view: View, design: Design) -> str:
-    return next(filter(None, (results.reason(study, design, study.rows[design, name]) for name in view)))
 
 
 def _ranking(study: Study, view: View, ranked: Sequence[Design], shown: dict[Design, int]) -> list[dict[str, Any]]:
@@ -148,7 +147,7 @@ def _effect(study: Study, view: View, effect: Effect, values: dict[Design, float
     }
     heights = [value for curve in curves.values() for _, value, _ in curve]
     places = sorted({place for curve in curves.values() for place, _, _ in curve})
-    return {**effect._asdict(), "curves": curves, "places": places, "y": Scale(heights, 170, 8)}
+    return {**effect._asdict(), "curves": curves, "places": places, "y": Scale(heights, _CURVE_BOTTOM, _CURVE_TOP)}
 
 
 def _table(
@@ -160,8 +159,8 @@ def _table(
     down, across = found[0].field, found[1].field
     cells: dict[tuple[int, int], dict[str, Any]] = {}
     for design, value in values.items():
-        limit = study.rows[design, view[0]].bottleneck if len(view) == 1 else ""
-        cell = {"value": value, "bottleneck": limit, "machine": shown.get(design)}
+        bottleneck = study.rows[design, view[0]].bottleneck if len(view) == 1 else ""
+        cell = {"value": value, "bottleneck": bottleneck, "machine": shown.get(design)}
         cells.setdefault((design[down], design[across]), cell)
     best = next(iter(values))
     rows, columns = (_thinned({x[field] for x in study.designs}, best[field]) for field in (down, across))
@@ -170,4 +169,5 @@ def _table(
 
 
 def _thinned(places: Collection[int], kept: int) -> list[int]:
+    """Evenly, to about as many as the table has room for."""
     return sorted({*sorted(places)[:: math.ceil(len(places) / _MOST_CELLS_A_SIDE)], kept})

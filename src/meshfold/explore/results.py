@@ -9,37 +9,40 @@ from typing import Any
 
 from meshfold.driver.settings import FLAGS, Settings
 from meshfold.explore.claims import Effect, as_good_as_best, effects, front
-from meshfold.explore.front import NOISE, pareto_front
-from meshfold.explore.points import Design, Row
+from meshfold.explore.dominance import NOISE, pareto_front
+from meshfold.explore.points import Design
 from meshfold.explore.study import Study, View
 from meshfold.machine.load import changed_text
 from meshfold.report.charts import short
 from meshfold.report.words import amount
 
 _FIGURES = (
-    *("cycles", "seconds", "bound_cycles", "utilization", "dram_bytes", "scratchpad_bytes", "estimated_joules"),
+    "cycles", "seconds", "bound_cycles", "utilization", "dram_bytes", "scratchpad_bytes", "estimated_joules",
     "bottleneck",
-)
+)  # fmt: skip
 _SILICON = ("area_mm2", "static_watts", "peak_watts", "dollars")
 UNITS = {"time": "s", "energy": "J", "edp": "J s"}
 
 
+def _stem(study: Study, design: Design) -> str:
+    """It follows from the machine's values, so it stays when a sweep grows."""
+    values = study.sweep.set | study.points.fields(design)
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:10]
+
+
 def machine_file(study: Study, design: Design) -> str:
-    """Its name follows from its values, so it stays when a sweep grows."""
-    digest = hashlib.sha256(repr(study.points.changes(design)).encode()).hexdigest()
-    return f"machines/{digest[:10]}.toml"
+    return f"machines/{_stem(study, design)}.toml"
 
 
 def plan_file(study: Study, design: Design, name: str) -> str:
-    stem = machine_file(study, design).removeprefix("machines/").removesuffix(".toml")
-    return f"plans/{stem}-{list(study.points.workloads).index(name) + 1}.json"
+    return f"plans/{_stem(study, design)}-{list(study.points.workloads).index(name) + 1}.json"
 
 
 def files_of(study: Study, designs: Iterable[Design]) -> dict[str, str]:
-    files = {}
+    points, files = study.points, {}
     for design in designs:
-        files[machine_file(study, design)] = changed_text(study.points.machine, study.points.changes(design))
-        for name in study.points.workloads:
+        files[machine_file(study, design)] = changed_text(points.target, points.changes(points.fields(design)))
+        for name in points.workloads:
             if plan := study.rows[design, name].plan:
                 files[plan_file(study, design, name)] = plan
     return files
@@ -52,7 +55,8 @@ def command(study: Study, name: str) -> str:
     for key, value in workload.inputs.items():
         words += ["-i", f"{key}={str(value).lower() if isinstance(value, bool) else value}"]
     for setting, given in workload.steering.items():
-        if given and given != getattr(Settings(), setting) and setting not in ("pin", "baseline"):
+        is_in_the_plan = setting in ("pin", "baseline")
+        if given and given != getattr(Settings(), setting) and not is_in_the_plan:
             typed = [f"{key}={value}" for key, value in given.items()] if isinstance(given, dict) else [given]
             words += [word for each in typed for word in (FLAGS[setting].name, each)]
     return shlex.join(words)
@@ -63,35 +67,42 @@ def to_csv(study: Study, with_files: Collection[Design]) -> str:
     for name in study.points.workloads:
         rows = {design: study.rows[design, name] for design in sorted(study.designs)}
         within_limits = [row for design, row in rows.items() if not study.obstacle(design)]
-        frugal = set(map(id, pareto_front(within_limits, name, NOISE)))
+        pareto = set(map(id, pareto_front(within_limits, name, NOISE)))
         on_front = set(front(study, (name,), "time", "area"))
         for design, row in rows.items():
-            figures = {key: getattr(row, key) for key in _FIGURES} | {"pareto": int(id(row) in frugal)}
-            figures |= {"estimated_static_joules": row.estimated_static_joules, "front": int(design in on_front)}
-            figures |= {"tuned": int((design, name) in study.tuned)}
-            figures |= {"plan_file": plan_file(study, design, name) if design in with_files else ""}
-            cells = {"workload": name, **row.fields, **(dict.fromkeys(figures, "") if row.reason else figures)}
-            lines.append(cells | _of_machine(study, design, with_files) | {"reason": reason(study, design, row)})
+            figures = {
+                **{key: getattr(row, key) for key in _FIGURES},
+                "pareto": int(id(row) in pareto),
+                "estimated_static_joules": row.estimated_static_joules,
+                "front": int(design in on_front),
+                "tuned": int((design, name) in study.tuned),
+                "plan_file": plan_file(study, design, name) if design in with_files else "",
+            }
+            if row.reason:
+                figures = dict.fromkeys(figures, "")
+            machine = _of_machine(study, design, with_files)
+            lines.append(
+                {"workload": name, **row.fields, **figures, **machine, "reason": study.reason(design, (name,))}
+            )
     return _as_csv(lines, ["workload", *study.sweep.vary, "reason"])
-
-
-def reason(study: Study, design: Design, row: Row) -> str:
-    return row.reason or study.obstacle(design)
 
 
 def ranking_csv(study: Study, with_files: Collection[Design]) -> str:
     """The machines that run every workload within the limits, best first."""
-    view, lines = study.views[0], []
+    view = study.views[0]
     ranked = study.ranked(view)
-    for rank, design in enumerate(ranked, 1):
-        cells = {"rank": rank, **study.points.fields(design)}
-        cells |= {"over_best": study.value(design, view) / study.value(ranked[0], view)}
-        cells |= {
+    lines = [
+        {
+            "rank": rank,
+            **study.points.fields(design),
+            "over_best": study.value(design, view) / study.value(ranked[0], view),
             "seconds": study.value(design, view, "time"),
             "estimated_total_joules": study.value(design, view, "energy"),
+            "tuned": int(study.is_tuned(design, view)),
+            **_of_machine(study, design, with_files),
         }
-        cells |= {"tuned": int(study.is_tuned(design, view))}
-        lines.append(cells | _of_machine(study, design, with_files))
+        for rank, design in enumerate(ranked, 1)
+    ]
     return _as_csv(lines, ["rank", *study.sweep.vary])
 
 
@@ -115,6 +126,7 @@ def _as_text(cell: Any) -> Any:
 
 
 def label(key: str, value: Any) -> str:
+    """A field's value in words: bytes as a size, and a shape as `8x4`."""
     if type(value) is int and key.endswith((".size", ".registers", ".reserved")):
         return amount(value)
     return "x".join(map(str, value)) if isinstance(value, list) and all(type(x) is int for x in value) else str(value)
@@ -128,11 +140,12 @@ def findings(study: Study) -> Iterator[str]:
     goal, keys = study.sweep.goal.minimize, list(study.sweep.vary)
     for view in study.views:
         if not (ranked := study.ranked(view)):
-            yield f"{title(view)}: no machine that was tried runs it within the limits."
+            yield f"{title(view)}: no machine that was tried runs it within the limits. {study.why_none_fits(view)}"
             continue
         method = "simulated" if goal == "time" else "estimated"
-        best, area = short(study.value(ranked[0], view), UNITS[goal]), study.value(ranked[0], view, "area")
-        yield f"{title(view)}: the least {goal} is {best.replace('µ', 'u')} ({method}), on {area:,.0f} mm2 (estimated)"
+        best = short(study.value(ranked[0], view), UNITS[goal]).replace("µ", "u")  # Any terminal can show it.
+        area = study.value(ranked[0], view, "area")
+        yield f"{title(view)}: the least {goal} is {best} ({method}), on {area:,.0f} mm2 (estimated)"
         yield f"  best     {_listed(study.points.fields(ranked[0]))}"
         if (smallest := as_good_as_best(study, view)[0]) != ranked[0]:
             less = study.value(smallest, view, "area")

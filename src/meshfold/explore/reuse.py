@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from meshfold.explore.front import NOISE, beaten, nearest_first
-from meshfold.explore.points import Point, Row
+from meshfold.explore.dominance import NOISE, beaten, nearest_first
+from meshfold.explore.planning import Point, Row
 
 _NEIGHBOURS = 12
 """The plans of other machines that one tries, which together take about as long as tuning it."""
@@ -16,6 +16,7 @@ def with_plans_reused(
 ) -> list[Row]:
     """Each machine that a lesser one beats tries its next remedy, until none is left to try."""
     rows, tried = list(found), {point.key for point in points}
+    # A baseline's plan is fixed by its rule.
     searched = dict.fromkeys(point.name for point in points if not point.workload.baseline)
     while True:
         fresh = {}
@@ -34,6 +35,7 @@ def with_plans_reused(
 
 
 def _remedies(point: Point, own: Row, lender: Row, rows: Sequence[Row]) -> Iterator[Point]:
+    """The cheapest first. `lender` is the lesser machine that is faster."""
     yield replace(point, plan=lender.plan)
     if own.seconds <= lender.seconds * NOISE:
         return

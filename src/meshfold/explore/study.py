@@ -8,9 +8,9 @@ from dataclasses import replace
 from enum import Enum
 
 from meshfold.errors import Error
-from meshfold.explore.front import is_amount
-from meshfold.explore.points import Design, Point, Points, Row
-from meshfold.machine.load import load_machine
+from meshfold.explore.dominance import is_amount
+from meshfold.explore.planning import Point, Row
+from meshfold.explore.points import Design, Points
 from meshfold.machine.silicon import Silicon, silicon_of
 
 
@@ -23,7 +23,7 @@ class Purpose(Enum):
     RETRY = "trying again on"
 
 
-Plan = Callable[[list[Point], Purpose], list[Row]]
+PlanPoints = Callable[[list[Point], Purpose], list[Row]]
 Cell = tuple[Design, str]
 """A machine and a workload's name."""
 View = tuple[str, ...]
@@ -33,19 +33,21 @@ _GUIDES = ((0.5, 0.5), (0.2, 0.2), (0.9, 0.9), (0.2, 0.9), (0.9, 0.2))
 """How far along their lists the odd and the even fields of each guide stand."""
 _POINTS_FOR_A_GUIDE = 5
 """With fewer, tuning the guides would cost more than they save."""
+_MACHINES_AT_ONCE = 1024
+"""Each is loaded for its area before any is planned, which for so many takes about a second."""
 
 
 class Study:
     """In a large sweep a few machines, the guides, are tuned first, and the others start from their plans."""
 
-    def __init__(self, points: Points, plan: Plan) -> None:
+    def __init__(self, points: Points, plan: PlanPoints) -> None:
         self.points, self.sweep, self.plan = points, points.sweep, plan
         self.rows: dict[Cell, Row] = {}
         self.tuned: set[Cell] = set()
         self.designs: dict[Design, None] = {}
         """Those that have rows."""
         self.compared: set[tuple[Cell, Design]] = set()
-        """Each cell has been tuned from the plan that the machine beside it had once that was tuned."""
+        """Each cell that has been tuned from another machine's tuned plan, with that machine."""
         self._silicon: dict[Design, Silicon | str] = {}
         self.limits = {name: self._limit(name, given) for name, given in self.sweep.limits if given}
         self._is_amount = [all(is_amount(key, x) for x in values) for key, values in self.sweep.vary.items()]
@@ -61,15 +63,14 @@ class Study:
         """Or why these values make no machine."""
         if design not in self._silicon:
             try:
-                machine = load_machine(self.points.machine, self.points.changes(design))
-                self._silicon[design] = silicon_of(machine)
+                self._silicon[design] = silicon_of(self.points.machine(self.points.fields(design)))
             except Error as error:
                 self._silicon[design] = str(error)
         return self._silicon[design]
 
     def _limit(self, name: str, given: float | str) -> float:
         if given == "base":
-            return float(getattr(silicon_of(load_machine(self.points.machine, self.sweep.set)), name))
+            return float(getattr(silicon_of(self.points.machine({})), name))
         return float(given)
 
     def limited(self, design: Design) -> dict[str, float]:
@@ -87,12 +88,30 @@ class Study:
         over = {name: figure for name, figure in self.limited(design).items() if figure > self.limits[name]}
         return " ".join(f"{name} is {x:,.5g}, over the limit of {self.limits[name]:,.5g}." for name, x in over.items())
 
+    def why_none_fits(self, view: View) -> str:
+        """The limits that every machine is over, with the least that any had. Else why the first one fails."""
+        figures = [limited for design in self._silicon if (limited := self.limited(design))]
+        unmet = []
+        for name, limit in self.limits.items():
+            least = min((each[name] for each in figures if each[name]), default=0.0)  # 0 is for `watts` not known.
+            if least > limit:
+                unmet.append(f"limits.{name} is {limit:,.5g}, and the least that any had is {least:,.5g}.")
+        if unmet:
+            return " ".join([*unmet, "Raise the limit, or vary the machine further."])
+        # One that was planned says more than one that was over a limit.
+        first = min(self._silicon, key=lambda design: bool(self.obstacle(design)), default=None)
+        return "" if first is None else f"For one of them: {self.reason(first, view)}"
+
+    def reason(self, design: Design, view: View) -> str:
+        """Why a machine is not among those that fit, if it is not."""
+        rows = (self.rows.get((design, name)) for name in view)
+        return next((row.reason for row in rows if row and row.reason), "") or self.obstacle(design)
+
     def is_tuned(self, design: Design, view: View) -> bool:
         return all((design, name) in self.tuned for name in view)
 
     def fitting(self, view: View) -> list[Design]:
-        runs = (design for design in self.designs if not any(self.rows[design, name].reason for name in view))
-        return [design for design in runs if not self.obstacle(design)]
+        return [design for design in self.designs if not self.reason(design, view)]
 
     def value(self, design: Design, view: View, measure: str = "") -> float:
         """Over several workloads, the weighted geometric mean. By default the measure is the goal's."""
@@ -111,7 +130,11 @@ class Study:
 
     def measure(self, designs: Iterable[Design]) -> None:
         """Gives them rows. One that is over a limit is not planned."""
-        fresh = [design for design in dict.fromkeys(designs) if design not in self.designs]
+        waiting = (design for design in designs if design not in self.designs)
+        while batch := dict.fromkeys(itertools.islice(waiting, _MACHINES_AT_ONCE)):
+            self._measure_batch(batch)
+
+    def _measure_batch(self, fresh: Collection[Design]) -> None:
         obstacles = {design: self.obstacle(design) for design in fresh}
         cells = [(design, name) for name in self.points.workloads for design in fresh]
         planned = [cell for cell in cells if not obstacles[cell[0]]]
@@ -123,23 +146,24 @@ class Study:
             self.rows[design, name] = Row(name, self.points.fields(design), obstacles[design])
         self.designs |= dict.fromkeys(fresh)
 
-    def tune(self, lessons: Mapping[Cell, Collection[Design]]) -> None:
+    def tune(self, lenders: Mapping[Cell, Collection[Design]]) -> None:
         """Each cell is searched in full, from its own plan and from those of some other machines."""
         tries = []
-        for (design, name), teachers in lessons.items():
-            hints = dict.fromkeys(self.rows[each, name].plan for each in (design, *sorted(teachers)))
+        for (design, name), others in lenders.items():
+            hints = dict.fromkeys(self.rows[each, name].plan for each in (design, *sorted(others)))
             tries.append(replace(self.points.at(design, name), tune=True, hints=tuple(hints)))
-        self.compared |= {(cell, x) for cell, others in lessons.items() for x in others if (x, cell[1]) in self.tuned}
-        self.tuned.update(lessons)
+            self.compared |= {((design, name), other) for other in others if (other, name) in self.tuned}
+        self.tuned.update(lenders)
         goal = self.sweep.goal.minimize
-        for cell, row in zip(lessons, self.plan(tries, Purpose.CONFIRMATION), strict=True):
+        for cell, row in zip(lenders, self.plan(tries, Purpose.CONFIRMATION), strict=True):
             if not row.reason and row.measure(goal) < self.rows[cell].measure(goal):
                 self.rows[cell] = row
 
     def _first_try(self, cell: Cell) -> Point:
         design, name = cell
         point, guides = self.points.at(design, name), self._guides_of(design)
-        if design in guides or (not guides and self.sweep.tune is None):
+        is_small_sweep = not guides and self.sweep.tune is None
+        if design in guides or is_small_sweep:
             return replace(point, tune=True)
         plans = (self._guide_rows[guide, name].plan for guide in guides)
         return replace(point, hints=tuple(dict.fromkeys(filter(None, plans))))
@@ -150,25 +174,26 @@ class Study:
         self._guide_rows |= zip(cells, self.plan(tries, Purpose.GUIDE), strict=True)
 
     def _guides_of(self, design: Design) -> Sequence[Design]:
-        return self.guides.get(self._build_of(design), ())
+        return self.guides.get(self._family_of(design), ())
 
-    def _build_of(self, design: Design) -> Design:
+    def _family_of(self, design: Design) -> Design:
         """Its values of the fields that are no amounts, such as shapes. Plans seldom carry over between those."""
         return tuple(place for place, is_amount in zip(design, self._is_amount, strict=True) if not is_amount)
 
     def _guides(self) -> dict[Design, list[Design]]:
+        """By family. There are none if the sweep says whether to tune, or is small enough to tune whole."""
         sizes = self.points.sizes
-        builds = [range(1 if is_amount else size) for size, is_amount in zip(sizes, self._is_amount, strict=True)]
-        machines = min(math.prod(sizes), self.sweep.goal.points or math.inf)
-        if self.sweep.tune is not None or machines < math.prod(map(len, builds)) * len(_GUIDES) * _POINTS_FOR_A_GUIDE:
+        places = [range(1 if is_amount else size) for size, is_amount in zip(sizes, self._is_amount, strict=True)]
+        guides = math.prod(map(len, places)) * len(_GUIDES)
+        if self.sweep.tune is not None or self.points.budget < guides * _POINTS_FOR_A_GUIDE:
             return {}
 
-        def guide(build: Design, shares: tuple[float, float]) -> Design:
+        def guide(first: Design, shares: tuple[float, float]) -> Design:
             turns = itertools.cycle(shares)
-            fields = zip(build, sizes, self._is_amount, strict=True)
+            fields = zip(first, sizes, self._is_amount, strict=True)
             return tuple(int(next(turns) * size) if is_amount else place for place, size, is_amount in fields)
 
         return {
-            self._build_of(build): list(dict.fromkeys(guide(build, shares) for shares in _GUIDES))
-            for build in itertools.product(*builds)
+            self._family_of(first): list(dict.fromkeys(guide(first, shares) for shares in _GUIDES))
+            for first in itertools.product(*places)
         }

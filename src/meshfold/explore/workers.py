@@ -11,8 +11,9 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from meshfold.errors import Error, missing_extra
-from meshfold.explore.points import Point, Row, plan_point
+from meshfold.explore.planning import Point, Row, plan_point
 
+_MOST_PROCESSES = 4096
 _CONNECT_SECONDS = 10
 
 
@@ -32,7 +33,7 @@ class Processes:
     """They last from one batch of points to the next, as each takes seconds to start."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
+        self.count = min(count, _MOST_PROCESSES)
         self._pool: futures.ProcessPoolExecutor | None = None
 
     def plan(self, points: Sequence[Point]) -> Generator[Done]:
@@ -42,7 +43,7 @@ class Processes:
         waiting = deque(points)
         while waiting:
             suspects = yield from self._until_a_worker_dies(waiting)
-            for suspect in suspects:
+            for suspect in suspects:  # Only by itself does a point show that it is the fatal one.
                 if (yield from self._until_a_worker_dies(deque([suspect]))):
                     yield _fatal(suspect)
 
@@ -65,6 +66,7 @@ class Processes:
 
     def close(self) -> None:
         if pool := self._pool:
+            # Before Python 3.14, a pool has no public way to stop a point that is under way.
             for process in (pool._processes or {}).values():
                 process.terminate()
             pool.shutdown(cancel_futures=True)
@@ -74,7 +76,7 @@ class Processes:
 def _prepare() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000)  # Planning makes many objects, and few cycles.
 
 
 def _end_with_parent() -> None:

@@ -19,7 +19,7 @@ _Kinds = Annotated[dict[Name, Any], Field(max_length=MAX_KINDS)]
 
 def read_kinds(given: Any, usual: dict[str, Any], leaf: str, process: Process, file: str, text: str) -> dict[str, Kind]:
     """Those that have any cores. `usual` is the table of the array's other cores."""
-    tables: dict[str, Any] = documents.validate(_Kinds, given, file, text, [leaf, "kinds"])  # type: ignore[arg-type]
+    tables: dict[str, Any] = documents.validate(_Kinds, given, file, text, [leaf, "kinds"])
     kinds = {
         name: _read_kind(table, usual, process, [leaf, "kinds", name], file, text) for name, table in tables.items()
     }

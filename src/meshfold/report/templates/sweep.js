@@ -1,5 +1,7 @@
 // Draws each view's front, and the machine that is chosen. Users' names only ever become text nodes.
 const HUES = ["#1f6fb2", "#6fa6d1", "#e0a458", "#5fae8f", "#a58bc9", "#d9857b", "#b9c1cb"];
+const PLOT = { left: 66, right: 545, top: 8, bottom: 352 }; // Within the viewBox of svg.front.
+const MARGIN = 1.06; // The factor by which an axis reaches past its values.
 
 function metric(value, unit) {
   const power = Math.max(-4, Math.min(4, Math.floor(Math.log10(value || 1) / 3)));
@@ -23,8 +25,8 @@ function add(parent, tag, attributes = {}, text = "") {
 
 // A logarithmic axis, with the roundest ticks whose labels have room.
 function axis(values, start, end) {
-  const low = Math.max(Math.min(...values), 1e-30) / 1.06;
-  const high = Math.max(...values, 1e-30) * 1.06;
+  const low = Math.max(Math.min(...values), 1e-30) / MARGIN;
+  const high = Math.max(...values, 1e-30) * MARGIN;
   const at = (value) => start + ((end - start) * Math.log(Math.max(value, low) / low)) / Math.log(high / low);
   const fine = Array.from({ length: 90 }, (_, step) => 1 + step / 10);
   const ticks = [];
@@ -43,16 +45,16 @@ function axis(values, start, end) {
 function drawFront(article, view) {
   const [up, across] = [".up", ".across"].map((name) => article.querySelector(name).value);
   const svg = article.querySelector("svg.front");
-  const x = axis(view.dots.map((dot) => dot[across]), 66, 545);
-  const y = axis(view.dots.map((dot) => dot[up]), 352, 8);
+  const x = axis(view.dots.map((dot) => dot[across]), PLOT.left, PLOT.right);
+  const y = axis(view.dots.map((dot) => dot[up]), PLOT.bottom, PLOT.top);
   svg.replaceChildren();
   for (const tick of x.ticks) {
-    add(svg, "path", { class: "grid", d: `M${x.at(tick)} 8V352` });
-    add(svg, "text", { x: x.at(tick), y: 370, "text-anchor": "middle" }, SAY[across](tick));
+    add(svg, "path", { class: "grid", d: `M${x.at(tick)} ${PLOT.top}V${PLOT.bottom}` });
+    add(svg, "text", { x: x.at(tick), y: PLOT.bottom + 18, "text-anchor": "middle" }, SAY[across](tick));
   }
   for (const tick of y.ticks) {
-    add(svg, "path", { class: "grid", d: `M66 ${y.at(tick)}H545` });
-    add(svg, "text", { x: 60, y: y.at(tick) + 4, "text-anchor": "end" }, SAY[up](tick));
+    add(svg, "path", { class: "grid", d: `M${PLOT.left} ${y.at(tick)}H${PLOT.right}` });
+    add(svg, "text", { x: PLOT.left - 6, y: y.at(tick) + 4, "text-anchor": "end" }, SAY[up](tick));
   }
   const members = new Set(view.fronts[`${up} ${across}`] ?? view.fronts[`${across} ${up}`] ?? []);
   const front = view.dots.filter((dot) => members.has(dot.machine)).sort((a, b) => a[across] - b[across]);
