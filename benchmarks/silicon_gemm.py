@@ -11,7 +11,8 @@ from pathlib import Path
 from meshfold import Error
 from meshfold.calibration.fitting import spread_of
 from meshfold.calibration.products import with_blocks
-from meshfold.calibration.rows import Row, read_rows
+from meshfold.calibration.reading import read_rows
+from meshfold.calibration.rows import Row
 
 
 def chip_of(row: Row) -> str:
@@ -27,7 +28,7 @@ def main() -> None:
     parser.add_argument("table", type=Path, nargs="?", default=Path(__file__).parent / "silicon/gemm.csv")
     parser.add_argument("--predict", action="store_true")
     flags = parser.parse_args()
-    rows = read_rows(flags.table)
+    rows = read_rows(flags.table, ("m", "k", "n"))
     if flags.predict:
         print("".join(f"{round(math_cycles(row))}\n" for row in rows), end="")
         return

@@ -6,6 +6,7 @@ import pytest
 from support.stages import TWO_BY_TWO, bf16
 
 import meshfold as mf
+from meshfold.machine.load import load_machine
 
 MINE = """format = 1
 name = "mine"
@@ -73,6 +74,14 @@ def test_rows_of_another_chip_or_a_larger_grid_have_no_time(call, tmp_path):
     assert status == 0 and out.split()[:2] == ["nan", "nan"] and out.split()[2] == out.split()[3] != "nan", err
 
 
+def test_a_fitted_file_in_another_folder_finds_its_process(call, measured, tmp_path):
+    (tmp_path / "node.toml").write_text('node = "5nm"\nwafer_dollars = 1')
+    (machine := tmp_path / "mine.toml").write_text(f'process = "node.toml"\n{MINE}')
+    output = tmp_path / "fitted/mine.toml"
+    assert call("calibrate", machine, measured / "times.csv", "-o", output, "--keep", "*")[0] == 0
+    assert load_machine(output).process.wafer_dollars == 1
+
+
 def test_a_table_is_never_overwritten(call, measured):
     table, before = measured / "times.csv", (measured / "times.csv").read_text()
     assert call("calibrate", measured / "mine.toml", table, "-o", table)[0] == 2 and table.read_text() == before
@@ -83,7 +92,7 @@ def test_a_table_is_never_overwritten(call, measured):
     [
         ("source,inputs,plan,time_us\n", "has no rows"),
         ("source,inputs,time_us\nmatmul,a=1,2", "has no column plan"),
-        ('source,inputs,plan,time_us\nmatmul,a=1,p.json,"1,5"', r"bad.csv:2: time_us is '1,5'"),
+        ('source,inputs,plan,time_us\nmatmul,a=1,p.json,"1,500"', r"bad.csv:2: time_us is '1,500'"),
         ("source,inputs,plan,time_us\nmatmul,a=1,p.json,1,5", "bad.csv:2: this has 5 cells"),
         ("source,inputs,plan,time_us\nmatmul,a=32x32 b=32x32,gone.json,1", "gone.json"),
         ('source,inputs,plan,time_us,note\nmatmul,a=1,p.json,1,"cold\nmatmul,a=2,p.json,1,', "each quote is closed"),

@@ -44,6 +44,7 @@ def test_one_way_links_wrap_round(network, hops):
         ("[core.movers.load]\n[core.movers.store]", "", "nothing can bring data from chip to l1"),
         ("clock_ghz = 1", "format = 2", "format 2 is not one"),
         ("clock_ghz = 1", "clock_ghz = ", "not valid TOML.*line 1"),
+        ("clock_ghz = 1", "clock_ghz =\N{NO-BREAK SPACE}1", r"The line is 'clock_ghz =\\xa01'"),
     ],
 )
 def test_bad_files_are_refused_with_the_place(old, new, message):

@@ -40,24 +40,19 @@ def _with_links(target: str) -> str:
 
 
 def label(row: Row) -> str:
-    return row["op"].lower().replace("_", "-")
+    return row.word("op").replace("_", "-")
 
 
 def replay(row: Row, target: str) -> Replay:
     machine = machine_with(_with_links(target), {})
     if not (mesh := Mesh.of(machine)):
         raise Unrebuildable(f"{row}: it is of several chips, and {machine.name} has no table of chips.")
-    kinds, topology = (
-        _KINDS.get(row["op"].lower().replace("-", "_")),
-        _TOPOLOGIES.get(row["topology"].lower() or "line"),
-    )
+    kinds = _KINDS.get(row.word("op").replace("-", "_"))
+    topology = _TOPOLOGIES.get(row.word("topology") or "line")
     if not kinds or not topology:
         raise Unrebuildable(f"{row}: meshfold has {', '.join(_KINDS)}, each on a line or a ring.")
-    chips, nbytes, links = (
-        row.count("chips"),
-        row.count("whole_tensor_bytes"),
-        row.count("links", mesh.settings.links_used),
-    )
+    chips, nbytes = row.count("chips"), row.count("whole_tensor_bytes")
+    links = row.count("links", mesh.settings.links_used)
     if not 2 <= chips <= _MOST_CHIPS:
         raise Unrebuildable(f"{row}: chips is {chips}, and a line has 2 to {_MOST_CHIPS}.")
 

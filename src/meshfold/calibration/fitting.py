@@ -23,8 +23,14 @@ _EVENTS = 30_000_000
 _MOST_OF_A_CLASS = 60
 _FULL_WEIGHT = 20
 """A class counts as this many rows at most, so that none drowns the others."""
-_WIDTH, _LONGEST_STEP, _STEPS = 0.2, 0.5, 6
+_PROBE = 0.2
+"""The step over which a slope is found, in logarithms."""
+_PROBES_IN_A_RANGE = 20
+"""A constant whose bounds are near each other has a shorter probe, and is trusted more in proportion."""
+_LONGEST_STEP = 0.5
 """In logarithms."""
+_STEPS = 6
+_REWEIGHTINGS = 20
 _TRUST = 0.7
 """How far a constant is expected to be from the file's, in logarithms."""
 _DETERMINED = 0.5
@@ -71,7 +77,8 @@ def split(measurements: Sequence[Measurement]) -> tuple[list[Measurement], list[
     left_out = {(kind, shape) for kind, own in shapes.items() for shape in sorted(own)[1::2]}
     others = [each for each in measurements if (each.kind, each.shape) not in left_out]
     fitted = [each for each in others if not each.is_timed_on_host] or others
-    return fitted, [each for each in measurements if each not in fitted]
+    in_fit = set(fitted)
+    return fitted, [each for each in measurements if each not in in_fit]
 
 
 def spread_of(errors: Iterable[float]) -> tuple[float, float]:
@@ -85,9 +92,14 @@ def as_changes(values: Mapping[Constant, float]) -> dict[str, float]:
 
 
 class _Loss(NamedTuple):
+    """Huber's loss of the rows' errors, and a penalty for each constant that has `moved` from the file's value."""
+
     weights: Array
+    """Of each row."""
     noise: Array
+    """The error of each row beyond which it counts in proportion, and not as its square."""
     trust: Array
+    """How far each constant is expected to move."""
 
     def __call__(self, errors: Array, moved: Array) -> float:
         sizes = np.abs(errors) / self.noise
@@ -105,7 +117,7 @@ class _Loss(NamedTuple):
     def step(self, slopes: Array, errors: Array, moved: Array) -> Array:
         """To the least loss if the slopes held, by reweighted least squares."""
         step = np.zeros(len(moved))
-        for _ in range(20):
+        for _ in range(_REWEIGHTINGS):
             scales = self.weights / np.sqrt(self.noise * np.maximum(np.abs(errors + slopes @ step), self.noise))
             system = np.vstack([slopes * scales[:, None], np.diag(1 / self.trust)])
             step = np.linalg.lstsq(system, -np.concatenate([errors * scales, moved / self.trust]))[0]
@@ -133,6 +145,7 @@ def _fit_near(
     advance: Callable[[float], None],
     earlier: Mapping[str, float] | None = None,
 ) -> Fit:
+    """A point has the logarithm of each constant plus its unit. The slopes are found once, at the start."""
     units, given = np.array([x.unit for x in constants]), np.array([x.value for x in constants])
     least, most = np.array([x.least for x in constants]), np.array([x.most for x in constants])
     start, lowest, highest = np.log(given + units), np.log(least + units), np.log(most + units)
@@ -147,10 +160,11 @@ def _fit_near(
         return np.log([score(each, changes).simulated / each.cycles for each in rows])
 
     errors = errors_at(start)
-    widths = np.minimum(_WIDTH, (highest - lowest) / 20)
+    widths = np.minimum(_PROBE, (highest - lowest) / _PROBES_IN_A_RANGE)
     probes = np.diag(np.where(start + widths <= highest, widths, -widths))
     slopes = np.column_stack([(errors_at(start + probe) - errors) / probe.sum() for probe in probes])
-    trust = _TRUST * widths / _WIDTH
+
+    trust = _TRUST * widths / _PROBE
     counts = Counter(each.label for each in rows)
     weights = np.array([min(1, _FULL_WEIGHT / counts[each.label]) ** 0.5 for each in rows])
     loss = _Loss(weights, np.array([each.kind.noise for each in rows]), trust)
@@ -166,12 +180,14 @@ def _fit_near(
         trial_errors = errors_at(trial)
         if loss(trial_errors, trial - start) < loss(errors, point - start):
             point, errors = trial, trial_errors
-        else:
-            reach = np.abs((trial - point) / reach).max() * reach / 3 + 1e-9
+        else:  # The slopes do not hold so far. The next step is a third as long, and its reach is never 0.
+            share_taken = np.abs((trial - point) / reach).max()
+            reach = share_taken * reach / 3 + 1e-9
     return Fit(values_at(point), [constants[index] for index in np.flatnonzero(~is_free).tolist()])
 
 
 def _tidy(value: float) -> float:
+    """Three digits, and no more than three decimals."""
     return round(float(f"{value:.3g}"), 3)
 
 
@@ -182,7 +198,7 @@ def _affordable(measurements: Sequence[Measurement]) -> list[Measurement]:
         classes[each.label].append(each)
     rows = []
     for own in classes.values():
-        sample = own[:: -(-len(own) // _MOST_OF_A_CLASS)]
+        sample = own[:: math.ceil(len(own) / _MOST_OF_A_CLASS)]
         scores = sorted((score(each, {}) for each in sample), key=lambda each: each.events)
         affordable = np.cumsum([each.events for each in scores]) <= _EVENTS / len(classes)
         rows += [each.measurement for each in scores[: max(2, affordable.sum())]]

@@ -35,8 +35,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": mf.erf,
     "copy": lambda x: x,
 }
+_BINARY = ("add", "sub", "mul", "div")
 _TILES_IN_FLIGHT = 16
-BY_ROWS = ("softmax", "rms_norm", "layer_norm", "mean")
+_BY_ROWS = ("softmax", "rms_norm", "layer_norm", "mean")
 _COLUMNS = {"x": "", "other": "other_", "y": "out_", "out": "out_"}
 """How the columns that describe each tensor begin."""
 
@@ -63,32 +64,50 @@ def column_means(x: TensorRef) -> TensorRef:
     return y
 
 
+def label(row: Row) -> str:
+    name = row.word("operator")
+    if name == "copy":
+        return "tilise and untilise" if ROWS in row.word("memory") + row.word("out_memory") else "reshard"
+    if name in _BY_ROWS:
+        return "norms and reductions"
+    return name if name in ("attention", "decode") else "element-wise"
+
+
 def replay(row: Row, target: str) -> Replay:
     setup = part_of(target, row, _grid(row, machine_with(target, part_of(target, row))))
-    machine, name = machine_with(target, setup), row["operator"].lower()
+    machine, name = machine_with(target, setup), row.word("operator")
     require_tensix(row, machine)
     if name in ("attention", "decode"):
         return Replay([_attention(row, machine, name)], setup)
-    return Replay([_by_rows(row, machine, name) if name in BY_ROWS else _elementwise(row, machine)], setup)
+    return Replay([_by_rows(row, machine, name) if name in _BY_ROWS else _elementwise(row, machine)], setup)
 
 
 def _grid(row: Row, machine: Machine) -> tuple[int, ...]:
     """A count of cores is a grid of its own if it is nearly square, and otherwise the first rows of the array."""
     cores, (columns, rows) = row.count("cores", 0), machine.array(machine.leaf).shape
+    if cores <= 1:
+        return ()
     down = math.isqrt(cores)
-    is_square = cores > 1 and cores % down == 0 and cores // down - down <= 1
-    return (cores // down, down) if is_square and cores // down <= columns and down <= rows else ()
+    across, left_over = divmod(cores, down)
+    is_nearly_square = not left_over and across - down <= 1
+    return (across, down) if is_nearly_square and across <= columns and down <= rows else ()
+
+
+def _as_matrix(row: Row) -> tuple[int, int]:
+    """The height and the width of a row's tensor, with the matrices of its stack padded to tiles, one below another."""
+    if not (sides := row.sides("shape")):
+        raise row.refusal("shape", "Give sizes, such as 8x8.")
+    *stack, rows, columns = (1, *sides)
+    return math.prod(stack) * ceil_div(rows, TILE) * TILE, columns
 
 
 def _problem(row: Row, kernel: Kernel, machine: Machine, exp: str = "accurate") -> Problem:
-    return Problem.of(kernel, machine, Options(row["fidelity"], row["accumulate"] or "bf16", row["exp"] or exp))
+    return Problem.of(kernel, machine, Options(row["fidelity"], row["accumulate"] or "bf16", row.word("exp") or exp))
 
 
 def _attention(row: Row, machine: Machine, name: str) -> Run:
-    q, k = (
-        Tensor(row.sides("shape"), row["dtype"]),
-        Tensor(row.sides("other_shape"), row["other_dtype"] or row["dtype"]),
-    )
+    q = Tensor(row.sides("shape"), row["dtype"])
+    k = Tensor(row.sides("other_shape"), row["other_dtype"] or row["dtype"])
     causal = {"causal": row.holds("causal")} if name == "attention" else {}
     problem = _problem(row, KERNELS[name].trace({"q": q, "k": k, "v": k, **causal}).kernel, machine, "fast")
     if not row["q_chunk"]:
@@ -99,8 +118,8 @@ def _attention(row: Row, machine: Machine, name: str) -> Run:
 
 def _by_rows(row: Row, machine: Machine, name: str) -> Run:
     """A core takes whole rows, a tile high. A mean down the columns takes them a tile at a time."""
-    *stack, rows, columns = row.sides("shape")
-    x = Tensor((math.prod(stack) * ceil_div(rows, TILE) * TILE, columns), row["dtype"])
+    height, columns = _as_matrix(row)
+    x = Tensor((height, columns), row["dtype"])
     vectors = {"rms_norm": ["weight"], "layer_norm": ["weight", "bias"]}.get(name, [])
     tensors = {"x": x, **dict.fromkeys(vectors, Tensor((columns,), row["dtype"]))}
     problem = _problem(row, (column_means if name == "mean" else KERNELS[name]).trace(tensors).kernel, machine)
@@ -111,12 +130,16 @@ def _by_rows(row: Row, machine: Machine, name: str) -> Run:
 
 
 def _elementwise(row: Row, machine: Machine) -> Run:
-    for name in set(row["operator"].split()) - _FUNCTIONS.keys():
+    functions = row.word("operator").split()
+    for name in sorted(set(functions or [""]) - _FUNCTIONS.keys()):
         raise Unrebuildable(f"{row}: meshfold has no replay of the operator '{name}'.")
-    *stack, rows, columns = (1, *row.sides("shape"))
-    in_rows = [name for name, start in _COLUMNS.items() if row[f"{start}memory"].endswith(ROWS)]
-    shard = row.sides("shard") or row.sides("out_shard")
-    height = math.prod(stack) * ceil_div(rows, TILE) * TILE
+    if set(functions[1:]) & set(_BINARY):
+        raise row.refusal("operator", "Only the first function may take two operands.")
+    if (functions[0] in _BINARY) != bool(row["other_shape"]):
+        raise row.refusal("other_shape", f"Give it for {', '.join(_BINARY)}, and for no other operator.")
+    height, columns = _as_matrix(row)
+    in_rows = [name for name, start in _COLUMNS.items() if row.word(f"{start}memory").endswith(ROWS)]
+    shard = row.sides("shard", 2) or row.sides("out_shard", 2)
     # Interleaved tiles are walked in the order of their pages, so they are one column here.
     shape = (height, columns) if shard or in_rows else (height * ceil_div(columns, TILE), TILE)
     tensors = {"x": Tensor(shape, row["dtype"])}
@@ -124,7 +147,7 @@ def _elementwise(row: Row, machine: Machine) -> Run:
         if row.sides("other_shape") != row.sides("shape"):
             raise Unrebuildable(f"{row}: TTNN broadcasts an operand with its mover's processor, and no plan does.")
         tensors["other"] = Tensor(shape, row["other_dtype"] or row["dtype"])
-    arguments = {"functions": row["operator"], "dtype": row["out_dtype"] or row["dtype"], **tensors}
+    arguments = {"functions": row.word("operator"), "dtype": row["out_dtype"] or row["dtype"], **tensors}
     problem = _problem(row, elementwise.trace(arguments).kernel, machine)
     storage = {name: Storage.of(x, ROWS) for name, x in problem.tensors.items() if name in in_rows}
     problem = replace(problem, given_storage=storage)
@@ -160,7 +183,7 @@ def _plan(problem: Problem, row: Row, blocks: dict[str, int], spread: dict[str, 
 def _placement(problem: Problem, row: Row, tensor: str) -> Placement:
     """A memory is `dram`, `l1_interleaved` or `l1`, which is sharded. The first two may end in `_rows`."""
     start, default = _COLUMNS.get(tensor, "none_"), problem.default_placement(tensor)
-    memory, local = row[f"{start}memory"].lower(), problem.machine.memory(problem.machine.leaf).name
+    memory, local = row.word(f"{start}memory"), problem.machine.memory(problem.machine.leaf).name
     if memory != "l1":
         return replace(default, memory=local) if memory.startswith("l1") else default
     if len(page := row.sides(f"{start}shard") or row.sides("shard")) != 2:

@@ -29,6 +29,8 @@ _USUAL_DEPTH = 8
 """The most that Tenstorrent's compiler takes, for a row that gives none."""
 _MINIMAL_BLOCK = 8
 """`minimal_matmul`'s own default, along each axis."""
+MAX_BLOCK = 1 << 16
+"""Tiles along a side. No scratchpad holds as many."""
 _SETTINGS = {"", "in0_block_w", "in0_cores", "packer_l1_acc", "per_core", "per_core_m", "per_core_n", "out_block"}
 _SETTINGS |= {"subblock", "m_block", "k_block", "n_block", "block_mnk", "parts_mnk"}
 _MAY_RELOAD = ("1d_mcast_in0", "1d_mcast_in1", "2d_mcast", "ttnn_default", "ttnn_auto_v2")
@@ -39,25 +41,24 @@ def with_blocks(row: Row, target: str) -> Replay:
     """A multicast program in one type, with a column for each of its blocks. Its time is the math thread's."""
     setup = part_of(target, row, (row.count("grid_x"), row.count("grid_y")))
     problem = _problem(row, target, setup, [row["dtype"]] * 3, "bf16")
-    if row["program"] not in ("mcast_2d", "mcast_1d_in0", "mcast_1d_in1"):
+    if (program := row.word("program")) not in ("mcast_2d", "mcast_1d_in0", "mcast_1d_in1"):
         raise Unrebuildable(f"{row}: meshfold has no plan for the program '{row['program']}'.")
-    share, block = (
-        (row.count(a), row.count(b)) for a, b in (("per_core_m", "per_core_n"), ("out_block_h", "out_block_w"))
-    )
-    config = Config(row["program"], share, block, row.count("in0_block_w"))  # type: ignore[arg-type]
+    share = row.count("per_core_m"), row.count("per_core_n")
+    block = row.count("out_block_h"), row.count("out_block_w")
+    config = Config(program, share, block, row.count("in0_block_w"))  # type: ignore[arg-type]
     in_l1 = frozenset(name for name, key in zip("abc", ("in0", "in1", "out"), strict=True) if _is_in_l1(row[key]))
     subblock = tuple(row.count(column) for column in ("out_subblock_h", "out_subblock_w") if row[column])
-    plan = _with_subblock(problem, matmul_plan(problem, config, in_l1), subblock)
+    plan = _with_subblock(problem, _multicast_plan(problem, row, config, in_l1), subblock)
     return Replay([Run.of(problem, plan)], setup, lambda trace: trace.math_cycles)
 
 
 def with_config(row: Row, target: str) -> Replay:
     """Any of the programs, with its settings in one cell. Those that it leaves out are the program's usual ones."""
-    if (program := row["program"].lower()) not in _PROGRAMS:
+    if (program := row.word("program")) not in _PROGRAMS:
         raise Unrebuildable(f"{row}: meshfold has no plan for the program '{row['program']}'.")
-    setup, left = part_of(target, row, row.sides("grid", 2)), row["a_dtype"] or "bf16"
+    setup, a_dtype = part_of(target, row, row.sides("grid", 2)), row["a_dtype"] or "bf16"
     is_wide = row.holds("fp32_acc") if row["fp32_acc"] else program in ("minimal_matmul", "small_m_matmul")
-    types = [left, row["b_dtype"] or left, row["out_dtype"] or left]
+    types = [a_dtype, row["b_dtype"] or a_dtype, row["out_dtype"] or a_dtype]
     given = row.settings("config")
     if _is_in_l1(row["b_memory"]):
         raise Unrebuildable(f"{row}: meshfold has no replay of '{row['program']}' with its weights in L1.")
@@ -75,6 +76,12 @@ def with_config(row: Row, target: str) -> Replay:
         if _is_in_l1(row[key])
     }
     return Replay([Run.of(problem, replace(plan, tensors=plan.tensors | shards))], setup)
+
+
+def _multicast_plan(problem: Problem, row: Row, config: Config, in_l1: frozenset[str] = frozenset()) -> Plan:
+    if max(config.block) > MAX_BLOCK:
+        raise Unrebuildable(f"{row}: its block has {max(config.block):,} tiles a side, and the limit is {MAX_BLOCK:,}.")
+    return matmul_plan(problem, config, in_l1)
 
 
 def _with_subblock(problem: Problem, plan: Plan, sides: tuple[int, ...]) -> Plan:
@@ -101,11 +108,14 @@ def _usual_depth(problem: Problem, block: tuple[int, int]) -> int:
 def _one_dimensional(problem: Problem, row: Row, given: Row) -> Plan:
     m, _, n = tiles_of(problem)
     cores = row.count("cores", problem.machine.instances(problem.machine.leaf))
-    if row["program"].lower().endswith("in1"):
-        config = Config("mcast_1d_in1", share := (given.count("per_core_m", ceil_div(m, cores)), n), share, 0)
+    shares_weights = row.word("program").endswith("in1")
+    if shares_weights:
+        share = given.count("per_core_m", ceil_div(m, cores)), n
     else:
-        config = Config("mcast_1d_in0", share := (m, given.count("per_core_n", ceil_div(n, cores))), share, 0)
-    return matmul_plan(problem, config._replace(depth=given.count("in0_block_w", _usual_depth(problem, share))))
+        share = m, given.count("per_core_n", ceil_div(n, cores))
+    depth = given.count("in0_block_w", _usual_depth(problem, share))
+    config = Config("mcast_1d_in1" if shares_weights else "mcast_1d_in0", share, share, depth)
+    return _multicast_plan(problem, row, config)
 
 
 def _two_dimensional(problem: Problem, row: Row, given: Row) -> Plan:
@@ -114,7 +124,7 @@ def _two_dimensional(problem: Problem, row: Row, given: Row) -> Plan:
     rows, columns = given.sides("per_core", 2) or usual
     height, width = given.sides("out_block", 2) or (rows, columns)
     depth = given.count("in0_block_w", _usual_depth(problem, (height, width)))
-    return matmul_plan(problem, Config("mcast_2d", (rows, columns), (height, width), depth))
+    return _multicast_plan(problem, row, Config("mcast_2d", (rows, columns), (height, width), depth))
 
 
 def _dram_sharded(problem: Problem, row: Row, given: Row) -> Plan:
@@ -143,7 +153,7 @@ def _summa(problem: Problem, row: Row, given: Row) -> Plan:
     (height, width, depth), (down, across, ways) = given.sides("block_mnk"), given.sides("parts_mnk")
     m, _, n = tiles_of(problem)
     share = ceil_div(m, down * height) * height, ceil_div(n, across * width) * width
-    plan = matmul_plan(problem, Config("mcast_2d", share, (height, width), depth))
+    plan = _multicast_plan(problem, row, Config("mcast_2d", share, (height, width), depth))
     return experts.with_split(plan, problem, ways) if ways > 1 else plan
 
 

@@ -23,6 +23,7 @@ Changes = Mapping[str, Any]
 _BOARD_BANKS = {"p100": 7, "p100a": 7}
 """The boards that have fewer than their chip."""
 _BOARD_CORES = 11, 10
+"""Of those boards, for a row that gives no grid."""
 
 
 class Run(NamedTuple):
@@ -83,7 +84,7 @@ def part_of(target: str, row: Row, grid: tuple[int, ...] = ()) -> dict[str, Any]
     """The changes for a row's board, its clock and its grid of cores."""
     machine = machine_with(target, {})
     chip, changes = machine.parent(machine.leaf), dict[str, Any]()
-    if banks := _BOARD_BANKS.get((row["board"] or row["chip"].rpartition("_")[2]).lower()):
+    if banks := _BOARD_BANKS.get(row.word("board") or row.word("chip").rpartition("_")[2]):
         grid = grid or _BOARD_CORES
         changes[f"{chip}.memory.banks"] = machine.memory(chip).banks[:banks]
         networks = machine.levels[chip].networks.items()

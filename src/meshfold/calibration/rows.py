@@ -1,17 +1,17 @@
-"""A table of measurements, as rows whose cells name their place when they are wrong."""
+"""A row of a table of measurements, whose cells name their place when they are wrong."""
 
-import csv
-import io
 import math
 import re
-from dataclasses import dataclass
-from itertools import chain, repeat
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from meshfold.calibration.numbers import readings
 from meshfold.errors import Error
-from meshfold.support.files import read_text
+from meshfold.support.documents import parse_sides
 
-_YES, _NO = ("1", "1.0", "true", "yes"), ("", "0", "0.0", "false", "no")
+MAX_ELEMENTS = 1 << 32
+_LEAST, _GREATEST = 1e-6, 1e15
+_YES, _NO = ("true", "yes"), ("", "false", "no")
 
 
 class Unrebuildable(Error):
@@ -24,6 +24,10 @@ class Row:
     line: int
     cells: dict[str, str]
     """By their columns' names, in lower case."""
+    decimal_mark: str
+    """Empty if the table does not show which it has."""
+    has_semicolons: bool
+    """Between its cells, as a spreadsheet writes where a point stands between thousands."""
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -31,55 +35,64 @@ class Row:
     def __str__(self) -> str:
         return f"{self.table}:{self.line}"
 
+    def refusal(self, column: str, remedy: str) -> Error:
+        if column not in self.cells:
+            return Error(f"{self}: it has no {column}. {remedy}")
+        return Error(f"{self}: {column} is '{self[column]}'. {remedy}")
+
+    def word(self, column: str) -> str:
+        """A keyword, which may be typed in any case."""
+        return self[column].lower()
+
+    def _value(self, column: str, is_count: bool = False) -> float | None:
+        """None if the cell is no number."""
+        values = readings(self[column])
+        if len(set(values.values())) < 2:
+            return next(iter(values.values()), None)
+        if self.decimal_mark:
+            return values[self.decimal_mark]
+        if "." in self[column] and not self.has_semicolons:
+            return values["."]
+        less, more = sorted(values.values())
+        if is_count and not less.is_integer():
+            return more
+        raise self.refusal(column, f"It may mean {less:g} or {more:g}. Write {less:.4f}, or {more:g}.")
+
     def number(self, column: str) -> float:
-        try:
-            value = float(self[column])
-        except ValueError:
-            value = math.nan
-        if not 0 < value < math.inf:
-            raise Error(f"{self}: {column} is '{self[column]}'. Give a positive number, with a point for its decimals.")
+        value = self._value(column)
+        if value is None or not _LEAST <= value <= _GREATEST:
+            raise self.refusal(column, f"Give a number from {_LEAST:g} to {_GREATEST:g}, without a unit.")
         return value
 
     def count(self, column: str, default: int | None = None) -> int:
-        if default is not None and self[column] in ("", "0"):
+        """An empty cell, or 0, stands for any default."""
+        value = self._value(column, is_count=True) if self[column] else 0.0
+        if default is not None and value == 0:
             return default
-        if not self.number(column).is_integer():
-            raise Error(f"{self}: {column} is '{self[column]}'. Give a whole number.")
-        return int(self.number(column))
+        if value is None or not value.is_integer() or not 0 < value <= _GREATEST:
+            raise self.refusal(column, f"Give a whole number from 1 to {_GREATEST:g}.")
+        return int(value)
 
     def sides(self, column: str, count: int = 0) -> tuple[int, ...]:
         """Of a cell such as `8x4`. It has none if it is empty, and otherwise `count` if that is given."""
-        later = f"{{{count - 1}}}" if count else "*"
-        if not re.fullmatch(rf"([1-9]\d{{0,9}}(x[1-9]\d{{0,9}}){later})?", text := self[column].lower()):
-            raise Error(f"{self}: {column} is '{self[column]}'. Give sizes, such as {'x'.join('8' * (count or 2))}.")
-        return tuple(map(int, text.split("x"))) if text else ()
+        if not self[column]:
+            return ()
+        sides = parse_sides(self[column])
+        if not all(re.fullmatch(r" *[1-9]\d{0,9} *", side) for side in sides) or count not in (0, len(sides)):
+            raise self.refusal(column, f"Give sizes, such as {'x'.join('8' * (count or 2))}.")
+        sizes = tuple(map(int, sides))
+        if math.prod(map(float, sizes)) > MAX_ELEMENTS:
+            raise self.refusal(column, f"Give sizes whose product is at most {MAX_ELEMENTS:,}.")
+        return sizes
 
     def holds(self, column: str) -> bool:
-        if self[column].lower() not in (*_YES, *_NO):
-            raise Error(f"{self}: {column} is '{self[column]}'. Give 1 or 0.")
-        return self[column].lower() in _YES
+        if self.word(column) in (*_YES, *_NO):
+            return self.word(column) in _YES
+        if (value := self._value(column)) not in (0, 1):
+            raise self.refusal(column, "Give 1 or 0.")
+        return value == 1
 
     def settings(self, column: str) -> "Row":
         """Those in a cell such as `depth=8;block=2x3`."""
         pairs = (part.partition("=") for part in self[column].split(";"))
-        return Row(self.table, self.line, {key.strip().lower(): value.strip() for key, _, value in pairs})
-
-
-def read_rows(table: Path) -> list[Row]:
-    text = re.sub(r"\Asep=.", "", read_text(table))  # Excel's own note of the delimiter.
-    heading = next((line for line in text.splitlines() if line.strip()), "")
-    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=heading.count), skipinitialspace=True, strict=True)
-    try:
-        filled = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-    except csv.Error as error:
-        raise Error(f"{table}:{reader.line_num}: {error}. Check that each quote is closed at its cell's end.") from None
-    (_, names), *lines = filled or [(0, [])]
-    columns = [name.lower() for name in names]
-    for name in (name for name in columns if name and columns.count(name) > 1):
-        raise Error(f"{table}: there are two columns called {name}. Keep one.")
-    for line, cells in lines:
-        if any(cells[len(columns) :]):
-            raise Error(
-                f"{table}:{line}: this has {len(cells)} cells, and there are {len(columns)} columns. Quote any commas."
-            )
-    return [Row(table, line, dict(zip(columns, chain(cells, repeat("")), strict=False))) for line, cells in lines]
+        return replace(self, cells={key.strip().lower(): value.strip() for key, _, value in pairs})

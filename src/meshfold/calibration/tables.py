@@ -1,14 +1,15 @@
 """The kinds of table, each known by its columns, and their rows as measurements."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from meshfold.calibration import collectives, launches, operators, products, transfers
+from meshfold.calibration.reading import read_rows
 from meshfold.calibration.replay import Replay, machine_with
-from meshfold.calibration.rows import Row, Unrebuildable, read_rows
+from meshfold.calibration.rows import Row, Unrebuildable
 from meshfold.errors import Error, Infeasible
 from meshfold.support.forking import cached_property
 
@@ -20,6 +21,8 @@ _LEAST_ON_HOST = 150
 
 
 class Kind(NamedTuple):
+    """Of table."""
+
     columns: tuple[str, ...]
     """Those that it must have, beside its time."""
     time: str
@@ -27,53 +30,66 @@ class Kind(NamedTuple):
     """Rows that agree in these are all in the fit, or all left out."""
     replay: Callable[[Row, str], Replay]
     label: Callable[[Row], str]
+    """A row's class, by which errors are reported and rows are weighted."""
     noise: float = 0.05
     """How near a replay can be expected to come. It is less for rows that say more about their program."""
 
 
-def _operator_label(row: Row) -> str:
-    name = row["operator"]
-    if name == "copy":
-        return "tilise and untilise" if "rows" in row["memory"] + row["out_memory"] else "reshard"
-    if name in operators.BY_ROWS:
-        return "norms and reductions"
-    return name if name in ("attention", "decode") else "element-wise"
-
-
-def _transfer_label(row: Row) -> str:
-    who = "all cores" if row["pattern"].startswith("all") else "one core"
-    return f"{'multicasts' if 'multicast' in row['pattern'] else 'reads and writes'}, {who}"
-
-
 KINDS = (
-    Kind(("source", "inputs", "plan"), "time_us", ("source", "inputs"), launches.of_source, lambda row: row["source"]),
-    Kind(("program_file",), "time_us", ("program_file",), launches.of_program, lambda row: "emitted launches"),
     Kind(
-        ("program", "m", "k", "n", "per_core_m"),
-        "math_cycles",
-        ("m", "k", "n"),
-        products.with_blocks,
-        lambda row: "gemm",
+        columns=("source", "inputs", "plan"),
+        time="time_us",
+        shape=("source", "inputs"),
+        replay=launches.of_source,
+        label=lambda row: row["source"],
+    ),
+    Kind(
+        columns=("program_file",),
+        time="time_us",
+        shape=("program_file",),
+        replay=launches.of_program,
+        label=lambda row: "emitted launches",
+    ),
+    Kind(
+        columns=("program", "m", "k", "n", "per_core_m"),
+        time="math_cycles",
+        shape=("m", "k", "n"),
+        replay=products.with_blocks,
+        label=lambda row: "gemm",
         noise=0.03,
     ),
-    Kind(("program", "m", "k", "n"), "time_us", ("m", "k", "n"), products.with_config, lambda row: row["program"]),
     Kind(
-        ("op", "chips", "whole_tensor_bytes"),
-        "time_us",
-        ("whole_tensor_bytes",),
-        collectives.replay,
-        collectives.label,
+        columns=("program", "m", "k", "n"),
+        time="time_us",
+        shape=("m", "k", "n"),
+        replay=products.with_config,
+        label=lambda row: row.word("program"),
     ),
-    Kind(("pattern", "bytes", "count"), "cycles", ("bytes", "count"), transfers.replay, _transfer_label, noise=0.15),
     Kind(
-        ("operator", "shape", "dtype"),
-        "nanoseconds",
-        ("shape", "q_chunk"),
-        operators.replay,
-        _operator_label,
+        columns=("op", "chips", "whole_tensor_bytes"),
+        time="time_us",
+        shape=("whole_tensor_bytes",),
+        replay=collectives.replay,
+        label=collectives.label,
+    ),
+    Kind(
+        columns=("pattern", "bytes", "count"),
+        time="cycles",
+        shape=("bytes", "count"),
+        replay=transfers.replay,
+        label=transfers.label,
+        noise=0.15,
+    ),
+    Kind(
+        columns=("operator", "shape", "dtype"),
+        time="nanoseconds",
+        shape=("shape", "q_chunk"),
+        replay=operators.replay,
+        label=operators.label,
         noise=0.15,
     ),
 )
+"""A table is of the first whose columns it has."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,18 +109,19 @@ class Measurement:
 
     @property
     def is_timed_on_host(self) -> bool:
-        return self.row["time_measured_by"].lower().startswith("host")
+        return self.row.word("time_measured_by").startswith("host")
 
     @property
     def is_of_device(self) -> bool:
         """Whether it is a run, and its time is mostly the device's."""
         is_too_short = self.is_timed_on_host and self.row.number(self.kind.time) < _LEAST_ON_HOST
-        return self.row["kind"].lower() in ("", "run") and not is_too_short
+        return self.row.word("kind") in ("", "run") and not is_too_short
 
     @cached_property
     def replay(self) -> Replay | Unrebuildable:
         chip, name = _chip_of(self), machine_with(self.target, {}).name
-        if chip in _CHIPS and chip not in name and any(other in name for other in _CHIPS):
+        named_after = [each for each in _CHIPS if each in name.lower()]
+        if chip in _CHIPS and named_after and chip not in named_after:
             return Unrebuildable(f"{self.row}: it was measured on {chip}, and the machine is {name}.")
         try:
             return self.kind.replay(self.row, self.target)
@@ -134,19 +151,23 @@ def read_measurements(tables: Sequence[Path], target: str) -> list[Measurement]:
         raise Error(f"{target} is measured, not simulated, so there is nothing to calibrate. Give an accelerator.")
     measurements = []
     for table in tables:
-        if not (rows := read_rows(table)):
-            raise Error(f"{table} has no rows under its heading.")
-        columns = rows[0].cells.keys()
-        if not (kind := next((kind for kind in KINDS if columns >= set(kind.columns)), None)):
-            nearest = min(KINDS, key=lambda kind: -len(columns & set(kind.columns)))
-            missing = ", ".join(name for name in nearest.columns if name not in columns)
-            raise Error(f"{table} has no column {missing}. Give {', '.join(nearest.columns)} and {nearest.time}.")
+        rows = read_rows(table, known={name for kind in KINDS for name in (*kind.columns, kind.time)})
+        kind = _kind_of(table, rows[0].cells.keys())
         measurements += [Measurement(row, kind, target) for row in rows]
     return measurements
 
 
+def _kind_of(table: Path, columns: Set[str]) -> Kind:
+    for kind in KINDS:
+        if columns >= set(kind.columns):
+            return kind
+    nearest = max(KINDS, key=lambda kind: len(columns & set(kind.columns)))
+    missing = ", ".join(name for name in nearest.columns if name not in columns)
+    raise Error(f"{table} has no column {missing}. Give {', '.join(nearest.columns)} and {nearest.time}.")
+
+
 def _chip_of(measurement: Measurement) -> str:
-    return measurement.row["chip"].partition("_")[0].lower()
+    return measurement.row.word("chip").partition("_")[0]
 
 
 def of_own_chip(measurements: Sequence[Measurement], target: str) -> list[Measurement]:

@@ -19,7 +19,7 @@ _SHARE_OF_SAMPLING = 0.5
 """Of the budget. TPE finds the region, and steps of one value find the best machine in it sooner than TPE would."""
 _ASKS_FOR_A_POINT = 6
 """A machine that is known or over a limit costs no point, but each slows the sampler."""
-_VAIN_ASKS = 500
+_VAIN_ASKS = 200
 """After so many in a row, the sampler is given up. A limit that no machine meets then costs seconds, at any budget."""
 _LOOKS_FOR_A_BATCH = 2000
 """The neighbours whose area and cost are worked out, at about a millisecond each."""

@@ -15,6 +15,7 @@ from meshfold.errors import Error, unknown
 
 Model = TypeVar("Model")
 MAX_DEPTH = 32
+_LONGEST_QUOTE = 120
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _PLAINER_REASONS = {
     **dict.fromkeys(("tuple_type", "list_type"), "expected a list, in square brackets"),
@@ -41,10 +42,19 @@ def _parse(loads: Callable[[str], Any], language: str, text: str, file: str) -> 
     try:
         document = loads(text)
     except (ValueError, RecursionError) as error:
-        raise Error(f"{file}: this is not valid {language}: {error}.") from None
+        raise Error(f"{file}: this is not valid {language}: {error}.{_line_at_fault(error, text)}") from None
     if _is_too_deep(document):
         raise Error(f"{file}: its tables and lists are nested over {MAX_DEPTH} deep.")
     return document
+
+
+def _line_at_fault(error: Exception, text: str) -> str:
+    """With its escapes, as the fault may be a character that does not show, such as a no-break space."""
+    if not (place := re.search(r"\(at line (\d+), column", str(error))):
+        return ""
+    number = int(place[1])
+    line = text.split("\n", number)[number - 1]
+    return f" The line is {line[:_LONGEST_QUOTE]!r}."
 
 
 def _is_too_deep(document: Any) -> bool:
