@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -111,14 +112,23 @@ def beaten(rows: Sequence[Row], workload: str) -> Iterator[tuple[int, Row]]:
                 yield place, best
 
 
-def nearest_first(rows: Sequence[Row], own: Row) -> list[Row]:
-    """The machines that run the same workload and differ only in amounts, by how many times those differ."""
-    ours = _Hardware.of(own)
+class Neighbours:
+    """Finds the rows that run the same workload and differ only in amounts, by how many times those differ."""
 
-    def distance(theirs: _Hardware) -> float:
-        pairs = zip(theirs.amounts, ours.amounts, strict=True)
-        return sum(abs(math.log1p(abs(their)) - math.log1p(abs(our))) for their, our in pairs)
+    def __init__(self, rows: Sequence[Row]) -> None:
+        hardware = [_Hardware.of(row) for row in rows]
+        self._groups = [(row.workload, each.family) for row, each in zip(rows, hardware, strict=True)]
+        self._logarithms = [[math.log1p(abs(amount)) for amount in each.amounts] for each in hardware]
+        members = defaultdict(list)
+        for place, group in enumerate(self._groups):
+            members[group].append(place)
+        self._members = {
+            group: (np.array(places), np.array([self._logarithms[place] for place in places]))
+            for group, places in members.items()
+        }
 
-    machines = ((row, _Hardware.of(row)) for row in rows if _runs(row, own.workload))
-    relatives = [(row, distance(hardware)) for row, hardware in machines if hardware.family == ours.family]
-    return [row for row, _ in sorted(relatives, key=lambda pair: pair[1])]
+    def nearest_first(self, place: int) -> Iterator[int]:
+        """The places of rows, from that of one."""
+        places, logarithms = self._members[self._groups[place]]
+        distances = np.abs(logarithms - self._logarithms[place]).sum(axis=1)
+        return map(int, places[distances.argsort(kind="stable")])
