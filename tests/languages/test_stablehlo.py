@@ -112,3 +112,11 @@ def test_a_gelu_that_is_spelt_out_is_one_function(cubic, is_gelu):
 
     (launch,) = assert_agrees(spelt, X, **TWO_BY_TWO)._launches
     assert ("gelu_tanh" in str(launch.written)) == is_gelu
+
+
+def test_a_window_s_sum_of_integers_is_exact():
+    def sums(x):
+        return lax.reduce_window(x, 0, lax.add, (2, 3), (1, 1), "VALID")
+
+    x = np.arange(24, dtype=np.int32).reshape(4, 6) ** 2 + 2**25
+    np.testing.assert_array_equal(mf.compile(jax.jit(sums), x, target="cpu", tune=False)(x), sums(x))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from meshfold.errors import Error
 from meshfold.frontends.graph import layers
-from meshfold.frontends.graph.graph import Graph, broadcast_shape, own
+from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.nodes import Node
+from meshfold.frontends.graph.shapes import broadcast_shape, lanes_of
 
 _UNNAMED = "0123456789"
 """Stand for the dimensions of an ellipsis, counted from its end."""
@@ -41,7 +42,7 @@ def _arranged(g: Graph, x: Node, letters: str, wanted: str) -> tuple[Node, str]:
     kept = "".join(dict.fromkeys(letter for letter in wanted if letter in letters))
     order = "".join(dict.fromkeys(kept + letters))
     shape = [x.shape[letters.index(letter)] for letter in order]
-    x = g.reindex(x, shape, [own(shape)[order.index(letter)] for letter in letters])
+    x = g.reindex(x, shape, [lanes_of(shape)[order.index(letter)] for letter in letters])
     return (g.reduce("add", x, range(len(kept), len(order))) if order != kept else x), kept
 
 

@@ -8,13 +8,13 @@ that is not in use is never read.
 
 import numpy as np
 
-from meshfold.dtypes import boolean, f32, i32
-from meshfold.frontends.graph import layers
-from meshfold.frontends.graph.extremes import CHUNK, type_for
-from meshfold.frontends.graph.graph import Graph, own
+from meshfold.dtypes import f32, i32
+from meshfold.frontends.graph import gathers, layers
+from meshfold.frontends.graph.extremes import CHUNK, earlier_than, type_for
+from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.nodes import Node, Product, dimension, gathered
 from meshfold.frontends.graph.scatters import scatter_points
-from meshfold.ir.expr import TRUE
+from meshfold.frontends.graph.shapes import ceil_div
 from meshfold.ir.lengths import capacity
 
 _SHARE_THAT_SELDOM_MEETS = 4
@@ -24,8 +24,10 @@ _SHARE_THAT_SELDOM_MEETS = 4
 def matmul(g: Graph, a: Node, b: Node) -> Node:
     """As `layers.matmul`, for operands of which one may be chosen from a stack."""
     for chosen, vectors, is_left in ((a, b, True), (b, a, False)):
-        stack, ids, axis = g.remarks.get(("gather", chosen), (chosen, chosen, None))
-        if axis != 0 or (stack.rank, ids.rank, vectors.rank) != (3, 1, 3) or g.is_as_released:
+        if g.is_as_released or chosen not in g.origins.gathers:
+            continue
+        stack, ids, axis = g.origins.gathers[chosen]
+        if axis != 0 or (stack.rank, ids.rank) != (3, 1):
             continue
         count, depth = ids.shape[0], stack.shape[2 if is_left else 1]
         if vectors.shape == ((count, depth, 1) if is_left else (count, 1, depth)):
@@ -38,16 +40,17 @@ def matmul(g: Graph, a: Node, b: Node) -> Node:
 def _by_experts(g: Graph, x: Node, matrices: Node, ids: Node) -> Node:
     (count, depth), (experts, _, width) = x.shape, matrices.shape
     if capacity(count) <= max(2, experts // _SHARE_THAT_SELDOM_MEETS) or depth == 1:
-        return layers.product(g, g.reshape(x, (count, 1, depth)), g.gather(matrices, ids, 0))
+        return layers.product(g, g.reshape(x, (count, 1, depth)), gathers.gather(g, matrices, ids, 0))
     ids = g.map("select", g.map("lt", ids, 0), g.map("add", ids, experts), ids)
     ranks, totals = _ranks(g, ids, experts)
-    g.typical[totals] = np.full(experts, -(-capacity(count) // experts))
-    tokens = scatter_points(g, g.broadcast(g.constant(0, i32), (experts, count)), [ids, ranks], g.arange(count, i32))
+    g.typical[totals] = np.full(experts, ceil_div(capacity(count), experts))
+    unused = g.broadcast(g.constant(0, i32), (experts, count))
+    tokens = scatter_points(g, unused, [ids, ranks], g.arange(count, i32))
     shape = experts, count, width
     in_use = g.broadcast(g.reshape(totals, (experts, 1, 1)), shape)
-    grouped = g.add(Product(shape, x.dtype, (g.gather(x, tokens, 0, wraps=False), matrices, in_use)))
-    tables = (g.broadcast(g.reshape(table, (count, 1)), (count, width)) for table in (ids, ranks))
-    return g.reindex(grouped, (count, width), [gathered(0), gathered(1), own((count, width))[1]], TRUE, 0.0, *tables)
+    grouped = g.add(Product(shape, x.dtype, (gathers.gather(g, x, tokens, 0, wraps=False), matrices, in_use)))
+    tables = [g.broadcast(g.reshape(table, (count, 1)), (count, width)) for table in (ids, ranks)]
+    return g.reindex(grouped, (count, width), [gathered(0), gathered(1), dimension(1)], tables=tables)
 
 
 def _ranks(g: Graph, ids: Node, experts: int) -> tuple[Node, Node]:
@@ -58,16 +61,17 @@ def _ranks(g: Graph, ids: Node, experts: int) -> tuple[Node, Node]:
     (count,), kind = ids.shape, type_for(experts)
     width = count if capacity(count) <= CHUNK else CHUNK
     chunks = (count + CHUNK - 1) // CHUNK
-    chosen = g.reshape(g.pad(g.cast(ids, kind), (0,), (chunks * width - count,), -1), (chunks, 1, width))
+    filled = g.pad_along(g.cast(ids, kind), 0, 0, chunks * width - count, fill=-1)
+    chosen = g.reshape(filled, (chunks, 1, width))
 
     def how_many(truths: Node) -> Node:
         return g.cast(g.reduce("add", g.cast(truths, f32), [2]), i32)
 
-    is_earlier = g.cast(g.index((width, width), dimension(1) < dimension(0)), boolean)
+    is_earlier = earlier_than(g, width)
     within = how_many(g.map("and", g.map("eq", g.reshape(chosen, (chunks, width, 1)), chosen), is_earlier))
     totals = how_many(g.map("eq", g.reshape(g.arange(experts, kind), (experts, 1)), chosen))
     ranks = g.stride(g.reshape(within, (-1,)), 0, 0, count)
     if chunks != 1:
         earlier = layers.running_sum(g, totals, 0, exclusive=True)
-        ranks = g.map("add", ranks, g.reindex(earlier, (count,), [dimension(0) // CHUNK, gathered()], TRUE, 0.0, ids))
+        ranks = g.map("add", ranks, g.reindex(earlier, (count,), [dimension(0) // CHUNK, gathered()], tables=[ids]))
     return ranks, g.reduce("add", totals, [0])

@@ -10,15 +10,17 @@ import numpy as np
 
 from meshfold.dtypes import DType, boolean, f32, i32, i64
 from meshfold.errors import Error
-from meshfold.frontends.graph.graph import Graph, axis_of, own, with_size
+from meshfold.frontends.graph import gathers
+from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.nodes import Node, dimension, gathered
-from meshfold.ir.expr import TRUE, minimum
+from meshfold.frontends.graph.shapes import TILE_EDGE, along, axis_of, ceil_div, lanes_of, round_up
+from meshfold.ir.expr import minimum
 from meshfold.ir.functions import identity
 from meshfold.ir.lengths import Size, capacity, varies
 
 CHUNK = 256
 """Every position up to this is exact in the narrowest accumulator."""
-_NARROWEST_CHUNK = 32
+_NARROWEST_CHUNK = TILE_EDGE
 _MOST_BY_DIGITS = 4096
 """Up to this length, three passes over a row take less than cutting it into chunks does."""
 
@@ -34,14 +36,14 @@ def arg_extreme(g: Graph, combine: str, x: Node, axis: int, last: bool = False) 
     if is_long:
         return _first_by_digits(g, is_it, axis)
     kind = i64 if g.is_as_released else type_for(size)
-    places = g.reshape(g.arange(size, kind), with_size((1,) * x.rank, axis, size)[: x.rank])
+    places = g.reshape(g.arange(size, kind), along(axis, x.rank, size))
     candidates = g.map("select", is_it, places, 0 if last else capacity(size))
     return g.cast(g.reduce("max" if last else "min", candidates, [axis], keep=True), i64)
 
 
 def _first_by_digits(g: Graph, truths: Node, axis: int) -> Node:
     """The position of the first that holds, as two digits, each of which is an exact float."""
-    f, shape = g.map, with_size((1,) * truths.rank, axis, truths.shape[axis])
+    f, shape = g.map, along(axis, truths.rank, truths.shape[axis])
     highs, lows = (g.constant(digit.reshape(shape), f32) for digit in divmod(np.arange(shape[axis]), CHUNK))
     high = g.reduce("min", f("select", truths, highs, CHUNK), [axis], keep=True)
     low = g.reduce("min", f("select", f("and", truths, f("eq", highs, high)), lows, CHUNK), [axis], keep=True)
@@ -49,22 +51,26 @@ def _first_by_digits(g: Graph, truths: Node, axis: int) -> Node:
 
 
 def _in_long_rows(g: Graph, combine: str, rows: Node) -> Node:
+    """Each row is cut into at most `CHUNK` chunks. The best of those is found, and then the best within it."""
     (count, length), f = rows.shape, g.map
-    width = -(-length // CHUNK**2) * CHUNK
+    width = round_up(ceil_div(length, CHUNK), CHUNK)
     best = arg_extreme(g, combine, reduced_chunks(g, combine, rows, width), 1)
+
     # The last chunk is moved back to lie within the row. What it then takes in of the one before cannot win.
-    (row, place), step = own(shape := (count, width)), math.gcd(width, length)
+    shape = count, width
+    row, place = lanes_of(shape)
+    step = math.gcd(width, length)  # Counting in these shows that every chunk starts at a multiple of it.
     column = minimum(gathered() * (width // step), (length - width) // step) * step + place
-    g.barriers.add(chunk := g.reindex(rows, shape, [row, column], TRUE, 0.0, g.broadcast(best, shape)))
-    return f("add", f("min", f("mul", best, width), length - width), arg_extreme(g, combine, chunk, 1))
+    chunk = g.barrier(g.reindex(rows, shape, [row, column], tables=[g.broadcast(best, shape)]))
+    start = f("min", f("mul", best, width), length - width)
+    return f("add", start, arg_extreme(g, combine, chunk, 1))
 
 
 def reduced_chunks(g: Graph, combine: str, rows: Node, width: int) -> Node:
     """A row for each row, with a number for each chunk. While they are reduced, the rows stay down the tiles."""
-    filled = g.pad(rows, (0, 0), (0, -rows.shape[1] % width), identity(combine, rows.dtype))
+    filled = g.pad_along(rows, 1, 0, -rows.shape[1] % width, identity(combine, rows.dtype))
     chunks = g.transpose(g.reshape(filled, (rows.shape[0], -1, width)), (1, 0, 2))
-    g.barriers.add(by_row := g.transpose(g.reduce(combine, chunks, [2]), (1, 0)))
-    return by_row
+    return g.barrier(g.transpose(g.reduce(combine, chunks, [2]), (1, 0)))
 
 
 def top_k(g: Graph, x: Node, count: int, axis: int, largest: bool = True) -> list[Node]:
@@ -75,18 +81,23 @@ def top_k(g: Graph, x: Node, count: int, axis: int, largest: bool = True) -> lis
     rows = _as_rows(g, x, axis)
     keys = g.map("select", g.map("ne", rows, rows), math.inf, rows) if x.dtype.is_float else rows
     places = _from_rows(g, _best(g, keys, count, "max" if largest else "min"), x, axis)
-    return [g.gather_elements(x, places, axis, wraps=False), places]
+    return [gathers.gather_elements(g, x, places, axis, wraps=False), places]
 
 
 def _best(g: Graph, keys: Node, count: int, combine: str) -> Node:
+    """The best `count` elements lie in the `count` chunks whose own best are the best."""
     length = int(keys.shape[1])
-    width = max(_NARROWEST_CHUNK, math.isqrt(length // max(count, 1)) // _NARROWEST_CHUNK * _NARROWEST_CHUNK)
+    # At this width there are as many chunks to choose from as elements in the chosen ones.
+    balanced = math.isqrt(length // max(count, 1))
+    width = max(_NARROWEST_CHUNK, balanced - balanced % _NARROWEST_CHUNK)
     if length <= max(CHUNK, 2 * count * width):
         return _best_by_rank(g, keys, count, combine)
+
     chosen = _best(g, reduced_chunks(g, combine, keys, width), count, combine)
-    in_order = g.gather_elements(chosen, _best_by_rank(g, chosen, count, "min"), 1, wraps=False)  # For the ties.
+    # They are put in the row's own order, so that the first of equal elements still comes first.
+    in_order = gathers.gather_elements(g, chosen, _best_by_rank(g, chosen, count, "min"), 1, wraps=False)
     within = _best(g, picked_chunks(g, keys, in_order, width, identity(combine, keys.dtype)), count, combine)
-    chunk = g.gather_elements(in_order, g.map("quotient", within, width), 1, wraps=False)
+    chunk = gathers.gather_elements(g, in_order, g.map("quotient", within, width), 1, wraps=False)
     return g.map("add", g.map("mul", chunk, width), g.map("remainder", within, width))
 
 
@@ -94,19 +105,22 @@ def _best_by_rank(g: Graph, keys: Node, count: int, combine: str) -> Node:
     """Each element's rank is the number of those that beat it."""
     (rows, length), f = keys.shape, g.map
     each, other = g.reshape(keys, (rows, length, 1)), g.reshape(keys, (rows, 1, length))
-    is_earlier = g.cast(g.index((length, length), dimension(1) < dimension(0)), boolean)
-    beats = f(
-        "or",
-        f("lt", each, other) if combine == "max" else f("lt", other, each),
-        f("and", f("eq", each, other), is_earlier),
-    )
+    is_earlier = earlier_than(g, length)
+    is_better = f("lt", each, other) if combine == "max" else f("lt", other, each)
+    beats = f("or", is_better, f("and", f("eq", each, other), is_earlier))
     # A rank that is too large to be exact is also too large to be chosen.
     ranks = g.reduce("add", g.cast(beats, type_for(count)), [2])
     is_it = f("eq", g.reshape(ranks, (rows, 1, length)), g.reshape(g.arange(count, ranks.dtype), (count, 1)))
     return g.cast(g.reduce("max", f("select", is_it, g.arange(length, type_for(length)), 0), [2]), i64)
 
 
+def earlier_than(g: Graph, length: Size) -> Node:
+    """For each position of a row, which of the others come before it."""
+    return g.cast(g.index((length, length), dimension(1) < dimension(0)), boolean)
+
+
 def type_for(most: Size) -> DType:
+    """In which to count up to a number: floats if they are exact, as every vector unit has them."""
     return f32 if capacity(most) <= CHUNK else i32
 
 
@@ -121,10 +135,10 @@ def _from_rows(g: Graph, rows: Node, like: Node, axis: int) -> Node:
 
 def picked_chunks(g: Graph, rows: Node, chosen: Node, width: int, fill: float) -> Node:
     """For each row, its chosen chunks, one after another."""
-    filled = g.pad(rows, (0, 0), (0, -rows.shape[1] % width), fill)
+    filled = g.pad_along(rows, 1, 0, -rows.shape[1] % width, fill)
     if filled is not rows:
         g.barriers.add(filled)  # A mask cannot be looked up.
-    row, place = own(shape := (rows.shape[0], chosen.shape[1] * width))
+    shape = rows.shape[0], chosen.shape[1] * width
+    row, place = lanes_of(shape)
     chunks = g.reindex(chosen, shape, [row, place // width])
-    g.barriers.add(picked := g.reindex(filled, shape, [row, gathered() * width + place % width], TRUE, 0.0, chunks))
-    return picked
+    return g.barrier(g.reindex(filled, shape, [row, gathered() * width + place % width], tables=[chunks]))

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from meshfold.frontends.graph.graph import Graph, own
+from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.growth import Growth, loaded_operands
 from meshfold.frontends.graph.nodes import (
     Attention,
@@ -31,6 +31,7 @@ from meshfold.frontends.graph.nodes import (
     runs,
 )
 from meshfold.frontends.graph.positions import Position
+from meshfold.frontends.graph.shapes import TILE_EDGE, lanes_of
 from meshfold.ir.costs import function_cycles
 from meshfold.ir.expr import TRUE, Expr, var
 from meshfold.ir.walks import run_walk
@@ -40,8 +41,8 @@ LONGEST_WHOLE = 256
 """The most elements of a head that a kernel takes at once."""
 _LAUNCH_CYCLES = 2000
 """What a kernel's filling and draining costs, roughly."""
-_TILE_EDGE, _BLOCK = 32, 512
-"""The narrowest and a typical block of a product. Each block across it computes an inline operand again."""
+_BLOCK = 512
+"""The side of a typical block of a product. Each block across it computes an inline operand again."""
 _MOST_REPEATS_OF_ROWS = 8
 """How often a kernel may compute what needs a row's statistics, before storing it is cheaper."""
 _OPERATIONS_ON_A_ROW, _LAUNCHES_FOR_A_ROW = 4, 8
@@ -167,7 +168,7 @@ class _Fusion:
             if node in self.homes or not (isinstance(node, Reshape) or (isinstance(node, Reindex) and node.order)):
                 return
             views = [*views, node]
-            offset = stored_at(views, Position(anchor.shape, tuple(own(anchor.shape))), extents).offset(extents)
+            offset = stored_at(views, Position(anchor.shape, tuple(lanes_of(anchor.shape))), extents).offset(extents)
             if offset.operations > self.graph.limits.operations:
                 return
             if isinstance(node, Reindex) and self._can_store_as(node, offset, extents):
@@ -181,7 +182,7 @@ class _Fusion:
         if not self.graph.moves_by_runs or view not in self.graph.barriers:
             return False
         walk = run_walk(offset, TRUE, columns, extents)
-        return walk.step == 1 and walk.period % (_TILE_EDGE // 2) == 0
+        return walk.step == 1 and walk.period % (TILE_EDGE // 2) == 0
 
     def _take_scores(self, group: Group, scores: Node) -> None:
         """The chain from a product of heads to the scores is computed a block at a time, and never stored."""
@@ -241,7 +242,7 @@ class _Fusion:
             side = user.operands.index(node)
             across = 1 if isinstance(user, Attention) and side == 0 else user.shape[-1 - side]
             cores = self.machine.instances(self.machine.leaf)
-            blocks_across = min(across / _TILE_EDGE, max(math.sqrt(cores), across / _BLOCK))
+            blocks_across = min(across / TILE_EDGE, max(math.sqrt(cores), across / _BLOCK))
             return float(node.size * max(1, blocks_across))
         return float(
             self.times[user] * node.size / user.size if isinstance(user, Reduce) or _spreads(user) else self.times[user]

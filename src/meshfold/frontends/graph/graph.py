@@ -8,7 +8,7 @@ import builtins
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from itertools import accumulate, zip_longest
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +32,20 @@ from meshfold.frontends.graph.nodes import (
     Shape,
     Widen,
     dimension,
-    gathered,
     in_order,
 )
+from meshfold.frontends.graph.origins import Origins, Swap
+from meshfold.frontends.graph.shapes import (
+    axis_of,
+    broadcast_shape,
+    by_dimension,
+    extents_of,
+    flat,
+    lanes_of,
+    with_size,
+)
 from meshfold.frontends.graph.spelling import gelu_of
-from meshfold.ir.expr import OUTSIDE, TRUE, Expr, all_of, expr, select
+from meshfold.ir.expr import TRUE, Expr, all_of, expr, select
 from meshfold.ir.functions import identity
 from meshfold.ir.lengths import Length, Size, capacity, least, varies
 from meshfold.ir.ranges import simplify
@@ -44,10 +53,15 @@ from meshfold.ir.ranges import simplify
 Operand = Node | Length | float
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
+"""The right operand that leaves the left one as it is."""
+_COMMUTATIVE = ("add", "mul")
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt", -1: "recip"}
+"""The powers that have functions of their own."""
 _SWAP = 0, 2, 1, 3
-_SMALL = 64
+_MOST_COMPARED = 64
+"""Constants of up to so many elements are one node if they are equal. Larger ones are weights, and are not read."""
 _WORTH_KEEPING_NARROW = 1024
-"""Elements of a weight."""
+"""A weight of fewer elements than a tile's saves nothing by staying narrow."""
 
 
 class Unsupported(Error):
@@ -63,6 +77,7 @@ class Entry(NamedTuple):
 
 class Graph:
     def __init__(self, name: str, fuses: bool = True, limits: Limits | None = None, run_alignment: int = 0) -> None:
+        # What it is built for.
         self.name, self.fuses, self.limits = name, fuses, limits or Limits()
         self.run_alignment = run_alignment
         """In bytes, if the machine's movers fetch what is not whole tiles in runs, which should then be long."""
@@ -71,8 +86,10 @@ class Graph:
         self.uses_winograd = False
         self.batch_parts = 1
         """Into how many a batch may be cut: one for each chip, and those that the user asks for."""
-        self.widths: dict[Node, int] = {}
-        """For stored nodes whose readers need rows of just that length."""
+        self.integer_bits: Callable[[str], int] = lambda name: 0
+        """To how many bits a product's weight is quantised, by its name. With 0 it is not."""
+
+        # What it takes, gives and owns.
         self.inputs: list[Node] = []
         self.outputs: list[Node] = []
         self.updates: dict[Node, Node] = {}
@@ -85,10 +102,8 @@ class Graph:
         """What the source calls its weights."""
         self.weights: Callable[[str], Array] | None = None
         """Gives absent weights by name, if they can be had later."""
-        self.integer_bits: Callable[[str], int] = lambda name: 0
-        """To how many bits a product's weight is quantised, by its name. With 0 it is not."""
         self.quantised: list[str] = []
-        """The weights that have been."""
+        """The names of the weights that have been quantised."""
         self.given: dict[Node, Array] = {}
         """The values of inputs, where they are known before the run."""
         self.typical: dict[Node, Array] = {}
@@ -97,6 +112,8 @@ class Graph:
         """Tensors that the model owns and that may change between calls, each with a way to read it."""
         self.relied_on: set[Node] = set()
         """The inputs whose values have decided a shape."""
+
+        # What is noted of nodes as they are made.
         self.label = ""
         """The name of the operator that is being imported."""
         self.labels: dict[Node, str] = {}
@@ -104,8 +121,9 @@ class Graph:
         """The nodes that are results of the source's own operators."""
         self.barriers: set[Node] = set()
         """Nodes that are stored whatever fusion would prefer."""
-        self.remarks: dict[tuple[str, Node], Any] = {}
-        """How a node was made, for the rewrites that look back at that."""
+        self.widths: dict[Node, int] = {}
+        """For stored nodes whose readers need rows of just that length."""
+        self.origins = Origins()
         self._nodes: dict[object, Node] = {}
 
     @property
@@ -141,19 +159,21 @@ class Graph:
         return self.names[max(named, key=lambda each: each.size)] if named else ""
 
     def add(self, node: Node) -> Node:
-        key = (type(node), *(str(held) if isinstance(held, float) else held for held in self._parts(node)))
-        self.labels.setdefault(known := self._nodes.setdefault(key, node), self.label)
-        return known
+        """The node, or an equal one that was added before."""
+        first = self._nodes.setdefault(_likeness(node), node)
+        self.labels.setdefault(first, self.label)
+        return first
 
-    @staticmethod
-    def _parts(node: Node) -> list[object]:
-        if isinstance(node, Constant):
-            return [node.shape, node.dtype, node.array.tobytes() if node.size <= _SMALL else node]
-        return [getattr(node, each.name) for each in fields(node)]
+    def barrier(self, node: Node) -> Node:
+        """The same node, which will be stored."""
+        self.barriers.add(node)
+        return node
 
     def input(self, name: str, shape: Sequence[Size], dtype: DType, value: Array | None = None) -> Node:
-        self.inputs.append(node := Input(tuple(shape), dtype, (), name))
-        self.given |= {} if value is None else {node: value}
+        node = Input(tuple(shape), dtype, (), name)
+        self.inputs.append(node)
+        if value is not None:
+            self.given[node] = value
         return node
 
     def owned(self, name: str, shape: Sequence[Size], dtype: DType, read: Callable[[], Array] | None) -> Node:
@@ -163,8 +183,8 @@ class Graph:
 
     def constant(self, value: Any, dtype: DType | None = None) -> Node:
         array = np.asarray(value)
-        if array.dtype == object and varies(array.flat):
-            place = flat(own(array.shape), array.shape)
+        if array.dtype == object and varies(array.flat):  # It holds lengths, as a tensor's shape does.
+            place = flat(lanes_of(array.shape), array.shape)
             chosen = sum((select(place.equals(n), size, 0) for n, size in enumerate(array.flat)), expr(0))
             return self.cast(self.index(array.shape, chosen), dtype or i64)
         dtype = dtype or type_of(np.dtype(np.float32) if array.dtype == np.float64 else array.dtype)
@@ -205,30 +225,41 @@ class Graph:
     def map(self, function: str, *operands: Operand, dtype: DType | None = None) -> Node:
         """Broadcasts. Numbers take the type of the last node."""
         nodes = [each for each in operands if isinstance(each, Node)]
-        shape, common = broadcast_shape(*(node.shape for node in nodes)), dtype or nodes[-1].dtype
+        shape = broadcast_shape(*(node.shape for node in nodes))
+        common = dtype or nodes[-1].dtype
         given = [each if isinstance(each, Node) else self.constant(each, common) for each in operands]
         dtype = dtype or (boolean if function in _COMPARISONS else common)
-        last = number_of(given[-1]) if not given[0].is_constant else None
-        if function == "pow" and last in (2, 3, 0.5, -0.5, -1) and dtype.is_float and given[0].dtype is dtype:
-            base = self.broadcast(given[0], shape)
-            if last > 1:
-                return self.map("mul", base if last == 2 else self.map("mul", base, base), base)
-            return self.map({0.5: "sqrt", -0.5: "rsqrt", -1: "recip"}[last], base)
-        if function == "div" and last and dtype is f32 and _has_reciprocal(last) and abs(math.frexp(last)[0]) == 0.5:
-            function, given[1] = "mul", self.constant(1 / last, dtype)
-        for kept, other in (given, given[::-1])[: 1 + (function in ("add", "mul"))] if function in _NEUTRAL else ():
-            if kept.dtype is dtype and not kept.is_constant and number_of(other) == _NEUTRAL[function]:
-                return self.broadcast(kept, shape)
-        gelu = gelu_of(given) if function == "mul" and not self.is_as_released else None
-        if gelu and (gelu[1].shape, gelu[1].dtype) == (shape, dtype):
-            return self.map(*gelu)
-        if function == "select" and (choice := number_of(given[0])) is not None:
-            return self.broadcast(self.cast(given[2 - bool(choice)], dtype), shape)
-        return self._map(function, given, shape, dtype)
+        return self._simplified(function, given, shape, dtype) or self._map(function, given, shape, dtype)
+
+    def _simplified(self, function: str, operands: list[Node], shape: Shape, dtype: DType) -> Node | None:
+        """The same for less work, if the numbers among the operands allow it."""
+        first, last = operands[0], operands[-1]
+        if kept := _unchanged_by(function, operands, dtype):
+            return self.broadcast(kept, shape)
+        if function == "select" and (choice := number_of(first)) is not None:
+            return self.broadcast(self.cast(operands[1] if choice else last, dtype), shape)
+        if function == "pow" and not first.is_constant and dtype.is_float and first.dtype is dtype:
+            return self._power(first, number_of(last), shape)
+        if function == "div" and not first.is_constant and dtype is f32:
+            reciprocal = _exact_reciprocal(number_of(last))
+            return self.map("mul", self.broadcast(first, shape), reciprocal, dtype=dtype) if reciprocal else None
+        if function == "mul" and not self.is_as_released and (gelu := gelu_of(operands)):
+            name, argument = gelu
+            return self.map(name, argument) if (argument.shape, argument.dtype) == (shape, dtype) else None
+        return None
+
+    def _power(self, x: Node, exponent: float | None, shape: Shape) -> Node | None:
+        if exponent in _ROOTS:
+            return self.map(_ROOTS[exponent], self.broadcast(x, shape))
+        if exponent not in (2, 3):
+            return None
+        base = self.broadcast(x, shape)
+        square = self.map("mul", base, base)
+        return square if exponent == 2 else self.map("mul", square, base)
 
     def _map(self, function: str, operands: list[Node], shape: Shape, dtype: DType) -> Node:
         spread = [self.broadcast(each, shape) for each in operands]
-        if together := next(filter(None, map(self.images_together, spread)), 0):
+        if together := self._first_together(spread):
             turned = [self.channels_last(each, together) for each in spread]
             return self.channels_first(self._before_swap(function, turned, dtype), together)
         return self._before_swap(function, spread, dtype)
@@ -236,17 +267,21 @@ class Graph:
     def swapped(self, x: Node, parts: Shape, shape: Sequence[Size]) -> Node:
         """`x` in four `parts`, with the middle two swapped. Element-wise work on it is done before the swap."""
         view = self.reshape(self.transpose(self.reshape(x, parts), _SWAP), shape)
-        self.remarks["swapped", view] = x.shape, parts
+        self.origins.swaps[view] = Swap(x.shape, parts)
         return view
 
     def _before_swap(self, function: str, operands: list[Node], dtype: DType) -> Node:
-        remarks = (self.remarks.get(("swapped", each)) for each in operands)
-        if not (remark := next(filter(None, remarks), None)):
+        swaps = [self.origins.swaps[each] for each in operands if each in self.origins.swaps]
+        if not swaps:
             return self.add(Map(operands[0].shape, dtype, tuple(operands), function))
-        shape, parts = remark
-        turned = (self.transpose(self.reshape(each, [parts[d] for d in _SWAP]), _SWAP) for each in operands)
-        before = tuple(self.reshape(each, shape) for each in turned)
-        return self.swapped(self.add(Map(shape, dtype, before, function)), parts, operands[0].shape)
+        shape, parts = swaps[0]
+
+        def unswapped(x: Node) -> Node:
+            in_parts = self.reshape(x, [parts[d] for d in _SWAP])
+            return self.reshape(self.transpose(in_parts, _SWAP), shape)
+
+        before = self.add(Map(shape, dtype, tuple(map(unswapped, operands)), function))
+        return self.swapped(before, parts, operands[0].shape)
 
     def channels_last(self, x: Node, together: int = 1) -> Node:
         """With `together`, the images go in sets of so many, and the last side has each pixel of a set in turn."""
@@ -266,12 +301,16 @@ class Graph:
             sets = self.reshape(x, (count, *sides, last // together, together, channels))
             turned = self.transpose(sets, [0, -2, -1, *range(1, x.rank - 1)])
             view = self.reshape(turned, (count * together, *turned.shape[2:]))
-        self.remarks["channels last", view] = together
+        self.origins.channels_last[view] = together
         return view
 
     def images_together(self, x: Node) -> int:
-        """How many share each pixel, if it lies with its channels last. Otherwise 0."""
-        return 0 if x.is_constant else int(self.remarks.get(("channels last", x), 0))
+        """How many images share each pixel, if it lies with its channels last. Otherwise 0."""
+        return 0 if x.is_constant else self.origins.channels_last.get(x, 0)
+
+    def _first_together(self, nodes: Sequence[Node]) -> int:
+        """The same for the first of these that lies so."""
+        return next(filter(None, map(self.images_together, nodes)), 0)
 
     def cast(self, x: Node, dtype: DType) -> Node:
         if x.dtype is dtype:
@@ -282,41 +321,46 @@ class Graph:
         return self.map("ne", x, 0) if dtype is boolean else self.map("copy", x, dtype=dtype)
 
     def reshape(self, x: Node, shape: Sequence[Size]) -> Node:
-        known = math.prod(size for size in shape if size != -1)
-        filled = tuple(
-            x.size // (known or 1) if size == -1 else size if varies([size]) else int(size) for size in shape
-        )
+        """A size of -1 stands for what the others leave."""
+        given = [size if varies([size]) else int(size) for size in shape]
+        others = math.prod(size for size in given if size != -1)
+        filled = tuple(x.size // (others or 1) if size == -1 else size for size in given)
         if math.prod(filled) != x.size:
             raise Error(f"a tensor of shape {x.shape} cannot take the shape {tuple(shape)}")
         x = x.operands[0] if isinstance(x, Reshape) else x
         return x if x.shape == filled else self.add(Reshape(filled, x.dtype, (x,)))
 
     def reindex(
-        self, x: Node, shape: Sequence[Size], index: Sequence[Expr], valid: Expr = TRUE, fill: float = 0.0, *by: Node
+        self,
+        x: Node,
+        shape: Sequence[Size],
+        index: Sequence[Expr],
+        valid: Expr = TRUE,
+        fill: float = 0.0,
+        tables: Sequence[Node] = (),
     ) -> Node:
-        extents = {f"d{d}": max(capacity(size), 1) for d, size in enumerate(shape)}
-        if isinstance(x, Reindex) and x.valid == TRUE and len(x.operands) == 1:
-            at = {f"d{d}": each for d, each in enumerate(index)}
+        """See `Reindex`. It is joined with a plain one below it, and is a reshape if it moves nothing."""
+        if isinstance(x, Reindex) and x.valid == TRUE and not x.tables:
+            at = by_dimension(index)
             joined = [each.substitute(at) for each in x.index]
             if sum(each.operations for each in joined) <= self.limits.operations:
                 index, x = joined, x.operands[0]
-        index, valid = [each if each.is_affine else simplify(each, extents) for each in index], simplify(valid, extents)
-        if (
-            valid == TRUE
-            and math.prod(shape) == x.size
-            and flat(index, x.shape, extents) == flat(own(shape), shape, extents)
-        ):
+        extents = extents_of(shape)
+        index = [each if each.is_affine else simplify(each, extents) for each in index]
+        valid = simplify(valid, extents)
+        has_all = valid == TRUE and math.prod(shape) == x.size
+        if has_all and flat(index, x.shape, extents) == flat(lanes_of(shape), shape, extents):
             return self.reshape(x, shape)
-        return self.add(Reindex(tuple(shape), x.dtype, (x, *by), tuple(index), valid, fill))
+        return self.add(Reindex(tuple(shape), x.dtype, (x, *tables), tuple(index), valid, fill))
 
     def broadcast(self, x: Node, shape: Sequence[Size]) -> Node:
         if x.shape == tuple(shape):
             return x
         if broadcast_shape(x.shape, tuple(shape)) != tuple(shape):
             raise Error(f"a tensor of shape {x.shape} cannot be broadcast to {tuple(shape)}")
-        lanes = own(shape)[len(shape) - x.rank :]
+        lanes = lanes_of(shape)[len(shape) - x.rank :]
         view = self.reindex(x, shape, [at * (size != 1) for at, size in zip(lanes, x.shape, strict=True)])
-        self.remarks["broadcast", view] = x
+        self.origins.broadcasts[view] = x
         return view
 
     def transpose(self, x: Node, order: Sequence[int]) -> Node:
@@ -333,7 +377,7 @@ class Graph:
         return self.stride(x, axis, *self.steps_of(part, x.shape[axis]))
 
     def stride(self, x: Node, axis: int, start: Size, count: Size, step: int = 1) -> Node:
-        index = own(x.shape)
+        index = lanes_of(x.shape)
         index[axis] = index[axis] * step + start
         return self.reindex(x, with_size(x.shape, axis, count), index)
 
@@ -343,49 +387,55 @@ class Graph:
             kept = range(size)[part]
             return kept.start, len(kept), kept.step
         step = part.step or 1
-        first, last = (0, size) if step > 0 else (-1, size - 1)
+        is_forward = step > 0
+        lowest, highest = (0, size) if is_forward else (-1, size - 1)
 
-        def place(at: Size | None, default: Size) -> Size:
+        def clamped(at: Size | None, default: Size) -> Size:
             if at is None:
                 return default
-            return first if capacity(at + size) < 0 else at + size if capacity(at) < 0 else least(at, last)
+            if capacity(at + size) < 0:
+                return lowest
+            return at + size if capacity(at) < 0 else least(at, highest)
 
-        start = place(part.start, first if step > 0 else last)
+        start = clamped(part.start, lowest if is_forward else highest)
         if count is None:
-            count = (place(part.stop, last if step > 0 else first) - start + step - (1 if step > 0 else -1)) // step
+            stop = clamped(part.stop, highest if is_forward else lowest)
+            count = (stop - start + step - (1 if is_forward else -1)) // step
         for end in (expr(start), expr(start + (count - 1) * step)):
             self.require((end >= 0) & (end < size))
         return start, count, step
 
     def split(self, x: Node, axis: int, sizes: Sequence[Size]) -> list[Node]:
-        return [
-            self.slice(x, axis, slice(start, start + size))
-            for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
-        ]
+        return [self.slice(x, axis, slice(start, stop)) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def tile(self, x: Node, shape: Sequence[Size]) -> Node:
         """Repeats `x` to fill a shape, which may have more dimensions."""
-        sides = zip(own(shape)[len(shape) - x.rank :], x.shape, shape[len(shape) - x.rank :], strict=True)
+        added = len(shape) - x.rank
+        sides = zip(lanes_of(shape)[added:], x.shape, shape[added:], strict=True)
         return self.reindex(x, shape, [at if size == whole else at % (size or 1) for at, size, whole in sides])
 
     def pad(self, x: Node, before: Sequence[int], after: Sequence[int], fill: float = 0.0) -> Node:
         shape = [sum(sizes) for sizes in zip(x.shape, before, after, strict=True)]
-        index = [at - first for at, first in zip(own(shape), before, strict=True)]
-        starts = (at >= 0 for at, added in zip(index, before, strict=True) if added)
-        inside = all_of([*starts, *(at < size for at, size, added in zip(index, x.shape, after, strict=True) if added)])
-        return self.reindex(x, shape, index, inside, fill)
+        index = [at - first for at, first in zip(lanes_of(shape), before, strict=True)]
+        starts = [at >= 0 for at, added in zip(index, before, strict=True) if added]
+        ends = [at < size for at, size, added in zip(index, x.shape, after, strict=True) if added]
+        return self.reindex(x, shape, index, all_of([*starts, *ends]), fill)
+
+    def pad_along(self, x: Node, axis: int, before: Size, after: Size, fill: float = 0.0) -> Node:
+        none = (0,) * x.rank
+        return self.pad(x, with_size(none, axis, before), with_size(none, axis, after), fill)
 
     def concatenate(self, parts: Sequence[Node], axis: int) -> Node:
         parts = [part for part in parts if part.size] or parts[:1]
         axis = axis_of(parts[0], axis)
         if len({with_size(part.shape, axis, 0) for part in parts}) > 1:
             raise Error(f"tensors of shapes {[part.shape for part in parts]} cannot be joined along dimension {axis}")
-        together = next(filter(None, map(self.images_together, parts)), 0)
+        together = self._first_together(parts)
         if together and all(part.shape[0] % together == 0 for part in parts):
             turned = [self.channels_last(part, together) for part in parts]
             if not any(map(self.images_together, turned)):
-                joined_last = self.concatenate(turned, (0, -1, *range(1, parts[0].rank))[axis])
-                return self.channels_first(joined_last, together)
+                turned_axis = (0, -1, *range(1, parts[0].rank))[axis]
+                return self.channels_first(self.concatenate(turned, turned_axis), together)
         most = self.limits.loads
         if len(parts) > most:
             # Each part is padded to the whole, so many are joined a few at a time.
@@ -393,67 +443,23 @@ class Graph:
             joined_runs = [self.concatenate(run, axis) for run in runs]
             self.barriers.update(run for run in joined_runs if isinstance(run, Map) and not run.is_constant)
             return self.concatenate(joined_runs, axis)
-        total, start, joined, none = sum(part.shape[axis] for part in parts), 0, None, (0,) * parts[0].rank
-        for part in parts:
-            end = start + part.shape[axis]
-            padded = self.pad(part, with_size(none, axis, start), with_size(none, axis, total - end))
-            function = "or" if part.dtype is boolean else "add"
-            joined, start = self._map(function, [joined, padded], padded.shape, part.dtype) if joined else padded, end
-        assert joined
+        return self._overlaid(parts, axis)
+
+    def _overlaid(self, parts: Sequence[Node], axis: int) -> Node:
+        """The sum of the parts, each padded with zeros to where it lies in the whole."""
+        total = sum(part.shape[axis] for part in parts)
+        end = parts[0].shape[axis]
+        joined = self.pad_along(parts[0], axis, 0, total - end)
+        for part in parts[1:]:
+            start, end = end, end + part.shape[axis]
+            padded = self.pad_along(part, axis, start, total - end)
+            joined = self._map("or" if part.dtype is boolean else "add", [joined, padded], padded.shape, part.dtype)
         return joined
 
-    def gather(self, x: Node, ids: Node, axis: int, wraps: bool = True) -> Node:
-        """As `numpy.take`. With `wraps`, negative ids count from the end."""
-        axis = axis_of(x, axis)
-        size, shape = x.shape[axis], (*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :])
-        lanes = own(shape)
-        if varies([size]) and ids.size == 1 and (only := sizes_in(ids)) is not None:
-            start, *_ = self.steps_of(slice(only.item(), None), size, count=1)
-            return self.reshape(self.stride(x, axis, start, 1), shape)
-        if ids.is_constant and ids.size and not ids.is_absent and not varies([size]):
-            places = np.where(wraps & (value_of(ids) < 0), value_of(ids) + size, value_of(ids)).ravel()
-            if not 0 <= places.min() <= places.max() < size:
-                raise Error(f"indices from {places.min()} to {places.max()} reach outside a dimension of {size}")
-            if len(steps := set(np.diff(places).tolist()) or {0}) == 1:
-                place = flat(lanes[axis : axis + ids.rank], ids.shape) * steps.pop() + int(places[0])
-                return self.reindex(x, shape, [*lanes[:axis], place, *lanes[axis + ids.rank :]])
-        spread = self.reindex(
-            self.cast(ids, i64) if ids.dtype is boolean else ids, shape, lanes[axis : axis + ids.rank]
-        )
-        result = self._gather(x, spread, [*lanes[:axis], None, *lanes[axis + ids.rank :]], wraps)
-        self.remarks["gather", result] = x, ids, axis
-        return result
-
-    def gather_elements(self, x: Node, ids: Node, axis: int, wraps: bool = True) -> Node:
-        """As `numpy.take_along_axis`."""
-        index = [None if d == axis_of(x, axis) else at for d, at in enumerate(own(ids.shape))]
-        return self._gather(x, ids, index, wraps)
-
-    def gather_points(self, x: Node, ids: Sequence[Node], axis: int) -> Node:
-        """As NumPy's indexing by several tensors of positions, for the dimensions from `axis` on."""
-        if len(ids) == 1:
-            return self.gather(x, ids[0], axis)
-        f, joined = self.map, self.constant(0, i64)
-        for each, size in zip(ids, x.shape[axis:], strict=False):
-            place = self.cast(each, i64)
-            place = f("select", f("lt", place, 0), f("add", place, size), place)
-            checked = f("select", f("and", f("le", 0, place), f("lt", place, size)), place, x.size)
-            joined = f("add", f("mul", joined, size), checked)
-        return self.gather(self.reshape(x, (*x.shape[:axis], -1, *x.shape[axis + len(ids) :])), joined, axis, False)
-
-    def _gather(self, x: Node, ids: Node, index: Sequence[Expr | None], wraps: bool = True) -> Node:
-        """A node of the shape of `ids`, whose elements stand for the None in `index`."""
-        axis = [at is None for at in index].index(True)
-        place, size = gathered(), x.shape[axis]
-        place = select(place < 0, place + size, place) if wraps else place
-        if math.prod(x.shape[:axis]) != 1 or varies([size]):
-            place = select((place >= 0) & (place < size), place, OUTSIDE)
-        return self.reindex(x, ids.shape, [place if at is None else at for at in index], TRUE, 0.0, ids)
-
     def reduce(self, combine: str, x: Node, axes: Sequence[int], keep: bool = False) -> Node:
-        axes = sorted({axis_of(x, axis) for axis in axes})[: x.rank]
+        axes = sorted({axis_of(x, axis) for axis in axes}) if x.rank else []
         others = [d for d in range(x.rank) if d not in axes]
-        rows, columns = (math.prod(x.shape[d] for d in part) for part in (others, axes))
+        rows, columns = math.prod(x.shape[d] for d in others), math.prod(x.shape[d] for d in axes)
         shape = [1 if d in axes else size for d, size in enumerate(x.shape) if keep or d not in axes]
         if columns == 0:
             return self.broadcast(self.constant(identity(combine, x.dtype), x.dtype), shape)
@@ -461,9 +467,31 @@ class Graph:
         return self.reshape(matrix if columns == 1 else self.add(Reduce((rows,), x.dtype, (matrix,), combine)), shape)
 
 
-def _has_reciprocal(number: float) -> bool:
-    """Whether one over it is well within the range of f32."""
-    return 1e-30 < abs(number) < 1e30
+def _likeness(node: Node) -> tuple[object, ...]:
+    """What equal nodes share."""
+    if isinstance(node, Constant):
+        return node.shape, node.dtype, node.array.tobytes() if node.size <= _MOST_COMPARED else node
+    held = (getattr(node, each.name) for each in fields(node))
+    # As text, a NaN equals itself, and the two zeros differ.
+    return type(node), *(str(value) if isinstance(value, float) else value for value in held)
+
+
+def _unchanged_by(function: str, operands: Sequence[Node], dtype: DType) -> Node | None:
+    """The operand that is the result, as the other is neutral. Constants are folded in any case."""
+    if function not in _NEUTRAL:
+        return None
+    orders = (operands, operands[::-1]) if function in _COMMUTATIVE else (operands,)
+    for kept, other in orders:
+        if kept.dtype is dtype and not kept.is_constant and number_of(other) == _NEUTRAL[function]:
+            return kept
+    return None
+
+
+def _exact_reciprocal(number: float | None) -> float | None:
+    """That of a power of two, if it is well within the range of f32."""
+    if number is None or abs(math.frexp(number)[0]) != 0.5:
+        return None
+    return 1 / number if 1e-30 < abs(number) < 1e30 else None
 
 
 def type_of(spelling: object) -> DType:
@@ -471,29 +499,3 @@ def type_of(spelling: object) -> DType:
         return as_dtype(spelling)
     except Error:
         raise Unsupported(f"the type {spelling} is not supported") from None
-
-
-def own(shape: Sequence[Size]) -> list[Expr]:
-    return [dimension(d) for d in range(len(shape))]
-
-
-def flat(index: Sequence[Expr], shape: Sequence[Size], extents: dict[str, int] | None = None) -> Expr:
-    offset = sum((at * math.prod(shape[d + 1 :]) for d, at in enumerate(index)), expr(0))
-    return simplify(offset, extents) if extents else offset
-
-
-def with_size(shape: Sequence[Size], axis: int, size: Size) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def axis_of(x: Node, axis: int) -> int:
-    if not -max(x.rank, 1) <= axis < max(x.rank, 1):
-        raise Error(f"a tensor of shape {x.shape} has no dimension {axis}")
-    return int(axis) % max(x.rank, 1)
-
-
-def broadcast_shape(*shapes: Shape) -> Shape:
-    found = [set(sizes) - {1} or {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(sizes) > 1 for sizes in found):
-        raise Error(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
-    return tuple(sizes.pop() for sizes in reversed(found))

@@ -7,9 +7,10 @@ from meshfold.dtypes import DType, boolean, f32
 from meshfold.errors import Error
 from meshfold.frontends.graph import quantised
 from meshfold.frontends.graph.folding import number_of
-from meshfold.frontends.graph.graph import Graph, axis_of, broadcast_shape, own, with_size
+from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.indexing import Reader
 from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reindex, Reshape, dimension
+from meshfold.frontends.graph.shapes import axis_of, broadcast_shape, lanes_of, with_size
 from meshfold.ir.expr import TRUE, Expr, all_of
 from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.lengths import capacity, varies
@@ -34,7 +35,7 @@ def matmul(g: Graph, a: Node, b: Node, dtype: DType | None = None) -> Node:
         scores, causal = _without_causal_mask(g, scores)
         mixed = Attention((*scores.shape[:-1], columns), dtype or a.dtype, (scores, values), causal, safe=safe)
         return g.reshape(g.add(mixed), shape)
-    repeated = right if g.is_as_released else g.remarks.get(("broadcast", right), right)
+    repeated = right if g.is_as_released else g.origins.broadcasts.get(right, right)
     if repeated.shape[-2:] == (depth, columns) and left.shape[:-2] == batch:  # As PyTorch has a strided input's weight.
         right = repeated
     if math.prod(right.shape[:-2]) == 1:
@@ -55,7 +56,7 @@ def _without_causal_mask(g: Graph, scores: Node) -> tuple[Node, bool]:
     """And whether they had one. Each row keeps a score, beside which those that are masked weigh nothing."""
     match scores:
         case Map(function="select", operands=(mask, kept, dropped)) if not g.is_as_released:
-            row, column = own(scores.shape)[-2:]
+            row, column = lanes_of(scores.shape)[-2:]
             if (number_of(dropped) or 0) <= _AS_GOOD_AS_MASKED and _edges(g, mask) == (column <= row, [], True):
                 return kept, True
     return scores, False
@@ -69,7 +70,7 @@ def _scores_of(g: Graph, weights: Node) -> tuple[Node | None, bool]:
         case Map(function="select", operands=(Map(function="ne", operands=tested), zero, inner)):
             if tested == (inner, inner) and number_of(zero) == 0:
                 return _scores_of(g, inner)[0], True
-    return g.remarks.get(("softmax", weights)), False
+    return g.origins.softmaxes.get(weights), False
 
 
 def softmax(g: Graph, x: Node, axis: int, log: bool = False) -> Node:
@@ -79,7 +80,7 @@ def softmax(g: Graph, x: Node, axis: int, log: bool = False) -> Node:
         return g.cast(g.map("sub", shifted, _log_of_sum(g, weights, axis)), x.dtype)
     result = g.map("mul", weights, g.map("recip", g.reduce("add", weights, [axis], keep=True)))
     if axis_of(x, axis) == x.rank - 1:
-        g.remarks["softmax", result] = x
+        g.origins.softmaxes[result] = x
     return g.cast(result, x.dtype)
 
 
@@ -98,7 +99,7 @@ def attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if g.is_as_released:
         if q.rank > 2 and 1 < k.shape[-3] < q.shape[-3]:
-            index = own(q.shape)
+            index = lanes_of(q.shape)
             index[-3] //= q.shape[-3] // k.shape[-3]
             k, v = (g.reindex(x, (*x.shape[:-3], q.shape[-3], *x.shape[-2:]), index) for x in (k, v))
         return _attention(g, q, k, v, mask, causal, scale)
@@ -155,8 +156,8 @@ def _unrepeated(g: Graph, x: Node) -> Node:
 
 def _edges(g: Graph, mask: Node) -> tuple[Expr, list[Node], bool]:
     """The terms of a mask that are straight edges across each matrix, their tables, and whether that is all of it."""
-    reader, (row, column) = Reader(mask.shape), map(str, own(mask.shape)[-2:])
-    tests = reader.read(mask, own(mask.shape)).conjuncts()
+    reader, (row, column) = Reader(mask.shape), map(str, lanes_of(mask.shape)[-2:])
+    tests = reader.read(mask, lanes_of(mask.shape)).conjuncts()
     uniform = {
         str(variable)
         for (_, position), variable in reader.tables.items()
@@ -228,7 +229,7 @@ def running_sum(g: Graph, x: Node, axis: int, exclusive: bool = False, reverse: 
     axis = axis_of(x, axis)
     if capacity(x.shape[axis]) > g.limits.running_sum:
         return _running_sum_by_blocks(g, x, axis, exclusive, reverse)
-    *index, other = own(shape := (*x.shape, x.shape[axis]))
+    *index, other = lanes_of(shape := (*x.shape, x.shape[axis]))
     margin = (other - index[axis]) * (-1 if reverse else 1)
     terms = g.reindex(x, shape, [*index[:axis], other, *index[axis + 1 :]], margin < (not exclusive))
     return g.reduce("add", terms, [-1])

@@ -12,7 +12,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from meshfold.frontends.graph.graph import Entry, Graph, own
+from meshfold.frontends.graph.graph import Entry, Graph
 from meshfold.frontends.graph.nodes import (
     Attention,
     Factors,
@@ -28,6 +28,7 @@ from meshfold.frontends.graph.nodes import (
     in_order,
     runs,
 )
+from meshfold.frontends.graph.shapes import lanes_of
 from meshfold.ir.expr import TRUE, Expr, all_of
 from meshfold.ir.lengths import capacity, quotient, varies
 from meshfold.ir.ranges import bounds
@@ -130,7 +131,7 @@ class _Padding:
     def _reshaped(self, node: Reshape, operand: Node) -> Node:
         if factors := _regrouped(operand, node.shape):
             return self._made(node, factors, [operand.operands[0] if isinstance(operand, Reshape) else operand])
-        index = index_at(flat_offset(own(node.shape), node.shape), node.operands[0].shape)
+        index = index_at(flat_offset(lanes_of(node.shape), node.shape), node.operands[0].shape)
         return self._reindexed(Reindex(node.shape, node.dtype, node.operands, index), [operand])
 
     def _reindexed(self, node: Reindex, operands: list[Node]) -> Node:
@@ -162,7 +163,7 @@ class _Padding:
             and all(differing.isdisjoint(x.variables) for x in node.expressions)
         ):
             return self._made(node, wanted, node.operands)
-        sides = zip(own(node.shape), had, wanted, strict=True)
+        sides = zip(lanes_of(node.shape), had, wanted, strict=True)
         index = tuple(at if theirs == ours else _physical(_logical(at, ours), theirs) for at, theirs, ours in sides)
         return self._made(Reindex(node.shape, node.dtype, (node,), index), wanted, [node])
 

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from meshfold.frontends.graph.body import Body
+from meshfold.frontends.graph.shapes import TILE_EDGE
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access, layout_of
 from meshfold.ir.attributes import AccessAttr
 from meshfold.ir.walks import run_walk
 
-TILE_EDGE = 32
 _WIDEST_BLOCK = 1024
 """No run is longer than a block is wide."""
 Site = tile.LoadOp | tile.StoreOp

@@ -12,8 +12,9 @@ from meshfold.dtypes import Tensor
 from meshfold.errors import verifying
 from meshfold.frontends.graph.body import Body, write_copy
 from meshfold.frontends.graph.nodes import Input, Node, Shape
-from meshfold.frontends.graph.planes import TILE_EDGE, align_planes, plane_for
+from meshfold.frontends.graph.planes import align_planes, plane_for
 from meshfold.frontends.graph.positions import Position
+from meshfold.frontends.graph.shapes import TILE_EDGE
 from meshfold.ir import tile
 from meshfold.ir.access import UNIT, Access
 from meshfold.ir.attributes import AccessAttr, location

@@ -9,9 +9,10 @@ import math
 import numpy as np
 
 from meshfold.dtypes import Array, f32
-from meshfold.frontends.graph.graph import Graph, own
+from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.layers import product
 from meshfold.frontends.graph.nodes import Node, Product
+from meshfold.frontends.graph.shapes import ceil_div, lanes_of
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.lengths import varies
 
@@ -33,21 +34,23 @@ def suits(x: Node, w: Node, sliding: Sliding, groups: int) -> bool:
 def convolved(g: Graph, pixels: Node, w: Node, sliding: Sliding) -> Node:
     """From a row of channels for each pixel of a batch of images, to the same for the result."""
     (filters, channels, *_), batch = w.shape, pixels.shape[0] // math.prod(sliding.image)
-    large_tiles = batch * math.prod(-(-size // 4) for size in sliding.result)
+    large_tiles = batch * math.prod(ceil_div(size, 4) for size in sliding.result)
     side = 4 if large_tiles >= _FEWEST_LARGE_TILES else 2
     of_patch, of_filter, to_tile = (g.constant(np.kron(each, each), f32) for each in _transforms(side))
 
     patches = _patches(g, pixels, sliding, side)
     at_points = g.transpose(product(g, of_patch, patches), (1, 0, 2))
     taps = g.reshape(g.transpose(w, (2, 3, 1, 0)), (_TAPS**2, channels * filters))
+    # It is folded ahead of time, so its operands must not be taken for weights to quantise.
     weights = g.add(Product((of_filter.shape[0], channels * filters), f32, (of_filter, taps)))
     products = product(g, at_points, g.reshape(weights, (-1, channels, filters)))
     tiles = product(g, to_tile, g.transpose(products, (1, 0, 2)))
 
-    down, across = (-(-size // side) for size in sliding.result)
-    image, y, x, filter = own(shape := (batch, *sliding.result, filters))
+    down, across = (ceil_div(size, side) for size in sliding.result)
+    shape = batch, *sliding.result, filters
+    image, y, x, which = lanes_of(shape)
     tile = (image * down + y // side) * across + x // side
-    return g.reshape(g.reindex(tiles, shape, [tile, y % side * side + x % side, filter]), (-1, filters))
+    return g.reshape(g.reindex(tiles, shape, [tile, y % side * side + x % side, which]), (-1, filters))
 
 
 def _patches(g: Graph, pixels: Node, sliding: Sliding, side: int) -> Node:
@@ -55,7 +58,8 @@ def _patches(g: Graph, pixels: Node, sliding: Sliding, side: int) -> Node:
     reach, batch = side + _TAPS - 1, pixels.shape[0] // math.prod(sliding.image)
     after = tuple(last + -size % side for last, size in zip(sliding.after, sliding.result, strict=True))
     by_tiles = sliding._replace(window=(reach, reach), stride=(side, side), after=after).over_batch(batch)
-    tile, tap, channel = own(shape := (math.prod(by_tiles.result), reach**2, pixels.shape[1]))
+    shape = math.prod(by_tiles.result), reach**2, pixels.shape[1]
+    tile, tap, channel = lanes_of(shape)
     pixel, inside = by_tiles.pixel(tile, tap)
     return g.reindex(pixels, shape, [pixel, channel], inside)
 

@@ -8,9 +8,19 @@ from typing import Any, NamedTuple
 import torch
 
 from meshfold.dtypes import DType, boolean, f32, i8
-from meshfold.frontends.graph import experts, extremes, images, layers, quantised, scatters
-from meshfold.frontends.graph.graph import Graph, Operand, Unsupported, own, type_of, with_size
+from meshfold.frontends.graph import (
+    convolutions,
+    experts,
+    extremes,
+    gathers,
+    layers,
+    pooling,
+    quantised,
+    scatters,
+)
+from meshfold.frontends.graph.graph import Graph, Operand, Unsupported, type_of
 from meshfold.frontends.graph.nodes import Node, Shape
+from meshfold.frontends.graph.shapes import lanes_of, with_size
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.lengths import Length
 
@@ -151,7 +161,7 @@ def _product_of_nibbles(call: Call, x: Node, packed: Node, group: int, scales_an
         weights = torch.from_numpy(g.known(packed, "weight").copy())
         unpacked = torch.ops.aten._weight_int4pack_mm_for_cpu(torch.eye(depth), weights, group, plain)
         codes = g.named(g.name_of(packed), g.constant(unpacked.numpy(), i8))
-    row, column = own((depth, columns))
+    row, column = lanes_of((depth, columns))
     scales, zeros = (g.reshape(each, (-1, columns)) for each in g.split(scales_and_zeros, -1, [1, 1]))
     scales, zeros = (g.reindex(each, codes.shape, [row // group, column]) for each in (scales, zeros))
     return layers.matmul(
@@ -174,7 +184,7 @@ def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
     given = {d: ids for d, ids in enumerate(indices) if ids is not None}
     if max(given) - min(given) >= len(given) or any(ids.dtype is boolean for ids in given.values()):
         raise Unsupported("its indices are masks, or are not adjacent")
-    return call.graph.gather_points(x, list(given.values()), min(given))
+    return gathers.gather_points(call.graph, x, list(given.values()), min(given))
 
 
 def _addmm(call: Call, c: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
@@ -195,30 +205,30 @@ def _convolution(call: Call, x: Node, w: Node, bias: Node | None, *settings: Any
     *numbers, transposed, extra, groups = settings
     sliding = _sliding(x, w.rank - 2, w.shape[2:], *numbers)
     if transposed:
-        return images.transposed_convolution(call.graph, x, w, bias, sliding, _each(extra, w.rank - 2), groups)
-    return images.convolution(call.graph, x, w, bias, sliding, groups)
+        return convolutions.transposed_convolution(call.graph, x, w, bias, sliding, _each(extra, w.rank - 2), groups)
+    return convolutions.convolution(call.graph, x, w, bias, sliding, groups)
 
 
 def _max_pool(
     rank: int, call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,), ceil_mode: bool = False,
 ) -> list[Node]:  # fmt: skip
-    return [images.pool(call.graph, x, "max", _sliding(x, rank, window, stride, padding, dilation), ceil_mode)]
+    return [pooling.pool(call.graph, x, "max", _sliding(x, rank, window, stride, padding, dilation), ceil_mode)]
 
 
 def _average_pool(
     rank: int, call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
     ceil_mode: bool = False, count_include_pad: bool = True,
 ) -> Node:  # fmt: skip
-    return images.pool(
-        call.graph, x, "add", _sliding(x, rank, window, stride, padding, (1,)), ceil_mode, count_include_pad
+    return pooling.pool(
+        call.graph, x, "mean", _sliding(x, rank, window, stride, padding, (1,)), ceil_mode, count_include_pad
     )
 
 
 def _batch_norm(
     call: Call, x: Node, weight: Node, bias: Node, mean: Node, variance: Node, _: float, eps: float
 ) -> list[Node]:
-    return [images.batch_norm(call.graph, x, weight, bias, mean, variance, eps)]
+    return [convolutions.batch_norm(call.graph, x, weight, bias, mean, variance, eps)]
 
 
 def _batch_norm_in_mode(call: Call, *operands: Any) -> list[Node]:
@@ -337,10 +347,12 @@ OPERATORS: dict[str, Handler] = {
     "cat": lambda call, parts, dim=0: _reshape(call, call.graph.concatenate(call.typed(*parts), dim)),
     "constant_pad_nd": _pad,
     "repeat": lambda call, x, _: call.graph.tile(x, call.shape),
-    "embedding": lambda call, table, ids, *_: call.graph.gather(table, ids, 0, wraps=False),
-    "index_select": lambda call, x, dim, ids: _reshape(call, call.graph.gather(x, ids, dim, wraps=False)),
+    "embedding": lambda call, table, ids, *_: gathers.gather(call.graph, table, ids, 0, wraps=False),
+    "index_select": lambda call, x, dim, ids: _reshape(call, gathers.gather(call.graph, x, ids, dim, wraps=False)),
     "index": _index,
-    "gather": lambda call, x, dim, ids, sparse_grad=False: call.graph.gather_elements(x, ids, dim, wraps=False),
+    "gather": lambda call, x, dim, ids, sparse_grad=False: gathers.gather_elements(
+        call.graph, x, ids, dim, wraps=False
+    ),
     "cumsum": lambda call, x, dim, dtype=None: layers.running_sum(call.graph, call.typed(x)[0], dim),
     **dict.fromkeys(("mm", "bmm"), lambda call, a, b: experts.matmul(call.graph, a, b)),
     "_weight_int8pack_mm": _product_of_bytes,

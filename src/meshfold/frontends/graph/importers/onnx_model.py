@@ -89,7 +89,8 @@ def _weight(graph: Graph, tensor: onnx.TensorProto) -> Node:
         return graph.named(tensor.name, graph.constant(values))
     # It is a node of its own, as an equal constant of 8 bits has another range.
     node = Constant(values.shape, i8, (), values.astype(np.int8))
-    graph.labels[node], graph.remarks["codes", node] = graph.label, codes
+    graph.labels[node] = graph.label
+    graph.origins.code_ranges[node] = codes
     return graph.named(tensor.name, node)
 
 

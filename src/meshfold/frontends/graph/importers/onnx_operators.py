@@ -10,9 +10,21 @@ from onnx import helper
 
 from meshfold.dtypes import boolean, f32, i8, i32, i64, u8
 from meshfold.errors import Error
-from meshfold.frontends.graph import einsum, experts, extremes, images, layers, quantised, resampling, scatters
-from meshfold.frontends.graph.graph import Graph, Unsupported, axis_of, broadcast_shape, own, type_of, with_size
+from meshfold.frontends.graph import (
+    convolutions,
+    einsum,
+    experts,
+    extremes,
+    gathers,
+    layers,
+    pooling,
+    quantised,
+    resampling,
+    scatters,
+)
+from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
 from meshfold.frontends.graph.nodes import Node
+from meshfold.frontends.graph.shapes import axis_of, broadcast_shape, lanes_of, with_size
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.expr import Expr, maximum, minimum
 from meshfold.ir.functions import FUNCTIONS
@@ -178,7 +190,7 @@ def _pad(
 
     shape = [sum(sizes) for sizes in zip(x.shape, before, after, strict=True)]
     return op.graph.reindex(
-        x, shape, [source(at - first, n) for at, first, n in zip(own(shape), before, x.shape, strict=True)]
+        x, shape, [source(at - first, n) for at, first, n in zip(lanes_of(shape), before, x.shape, strict=True)]
     )
 
 
@@ -189,7 +201,7 @@ def _tile(op: Operator, x: Node, repeats: Node) -> Node:
 
 
 def _triangle(op: Operator, x: Node, k: Node | None = None, upper: int = 1) -> Node:
-    *_, row, column = index = own(x.shape)
+    *_, row, column = index = lanes_of(x.shape)
     diagonal = row + sum(op.integers(k, "diagonal"))
     return op.graph.reindex(x, x.shape, index, column >= diagonal if upper else column <= diagonal)
 
@@ -200,7 +212,7 @@ def _gather_points(op: Operator, x: Node, ids: Node, batch_dims: int = 0) -> Nod
         g.constant(np.arange(n).reshape(with_size((1,) * len(shape), d, n))) for d, n in enumerate(shape[:batch_dims])
     ]
     places = [g.reshape(each, shape) for each in g.split(ids, -1, [1] * ids.shape[-1])]
-    return g.gather_points(x, [*batch, *places], 0)
+    return gathers.gather_points(g, x, [*batch, *places], 0)
 
 
 def _gemm(
@@ -235,7 +247,7 @@ def _sliding(
 
 def _convolution(op: Operator, x: Node, w: Node, bias: Node | None = None, group: int = 1, **window: Any) -> Node:
     window["kernel_shape"] = w.shape[2:]
-    return images.convolution(op.graph, x, w, bias, _sliding(x, **window), group)
+    return convolutions.convolution(op.graph, x, w, bias, _sliding(x, **window), group)
 
 
 def _transposed_convolution(
@@ -251,7 +263,7 @@ def _transposed_convolution(
         before = [max(0, total // 2 if auto_pad == "SAME_UPPER" else total - total // 2) for total in totals]
         after = (total - first for total, first in zip(totals, before, strict=True))
         sliding = sliding._replace(before=tuple(before), after=tuple(after))
-    return images.transposed_convolution(op.graph, x, w, bias, sliding, extra, group)
+    return convolutions.transposed_convolution(op.graph, x, w, bias, sliding, extra, group)
 
 
 def _pool(
@@ -264,7 +276,7 @@ def _pool(
     **window: Any,
 ) -> Node:
     ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") == "NOTSET"
-    return images.pool(op.graph, x, combine, _sliding(x, **window), ceil, bool(count_include_pad))
+    return pooling.pool(op.graph, x, combine, _sliding(x, **window), ceil, bool(count_include_pad))
 
 
 def _batch_norm(
@@ -279,7 +291,7 @@ def _batch_norm(
     if training_mode or not spatial:
         raise Unsupported("it is training" if training_mode else "it is not spatial")
     weight, bias, centre, variance = rest
-    return images.batch_norm(op.graph, x, weight, bias, centre, variance, epsilon)
+    return convolutions.batch_norm(op.graph, x, weight, bias, centre, variance, epsilon)
 
 
 def _norm(
@@ -394,7 +406,7 @@ def _spread(op: Operator, given: Node, x: Node, axis: int, block_size: int) -> N
         return op.graph.reshape(given, ())
     if not block_size:
         return op.graph.reshape(given, with_size((1,) * x.rank, axis_of(x, axis), -1))
-    index = own(x.shape)
+    index = lanes_of(x.shape)
     index[axis] //= block_size
     return op.graph.reindex(given, x.shape, index)
 
@@ -424,7 +436,8 @@ def _quantise(
     steps = g.map("add", steps, g.cast(_spread(op, zero, x, axis, block_size), f32)) if zero else steps
     if dtype.is_float:
         return _cast(op, steps, g.constant(0, dtype), saturate)
-    held = g.remarks.get(("codes", zero or x)) or range(np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max + 1)
+    limits = np.iinfo(dtype.numpy)
+    held = (zero and g.origins.code_ranges.get(zero)) or range(limits.min, limits.max + 1)
     return g.cast(layers.clip(g, steps, held[0], held[-1]), dtype)
 
 
@@ -450,7 +463,7 @@ def _product_of_few_bits(
         return g.named(g.name_of(node), g.constant(codes.T, i8))
 
     def by_block(node: Node) -> Node:
-        row, column = own((K, N))
+        row, column = lanes_of((K, N))
         return g.reindex(node, (K, N), [row // block_size, column])
 
     weight = quantised.widened(g, unpacked(packed, K), a.dtype)
@@ -524,8 +537,8 @@ OPERATORS: dict[str, Handler] = {
     "Pad": _pad,
     "Tile": _tile,
     "Trilu": _triangle,
-    "Gather": lambda op, x, ids, axis=0: op.graph.gather(x, ids, axis),
-    "GatherElements": lambda op, x, ids, axis=0: op.graph.gather_elements(x, ids, axis),
+    "Gather": lambda op, x, ids, axis=0: gathers.gather(op.graph, x, ids, axis),
+    "GatherElements": lambda op, x, ids, axis=0: gathers.gather_elements(op.graph, x, ids, axis),
     "GatherND": _gather_points,
     "CumSum": _running_sum,
     "MatMul": lambda op, a, b: experts.matmul(op.graph, a, b),
@@ -542,7 +555,7 @@ OPERATORS: dict[str, Handler] = {
     "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,
     "MaxPool": partial(_pool, "max"),
-    "AveragePool": partial(_pool, "add"),
+    "AveragePool": partial(_pool, "mean"),
     "GlobalMaxPool": lambda op, x: _reduce("max", op, x, range(2, x.rank)),
     "GlobalAveragePool": lambda op, x: _reduce("mean", op, x, range(2, x.rank)),
     "BatchNormalization": _batch_norm,

@@ -1,6 +1,5 @@
 """Reads a StableHLO module into a graph: its functions, its control flow, and the operators that have regions."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,12 +10,13 @@ from jax.interpreters.mlir import make_ir_context
 
 from meshfold.dtypes import Tensor, boolean, f32
 from meshfold.errors import Error
-from meshfold.frontends.graph import extremes, images, layers
-from meshfold.frontends.graph.graph import Graph, Unsupported, own
+from meshfold.frontends.graph import extremes, layers, pooling
+from meshfold.frontends.graph.graph import Graph, Unsupported
 from meshfold.frontends.graph.importers.stablehlo_operators import OPERATORS, Call, tensor_of
 from meshfold.frontends.graph.importers.stablehlo_values import Reduction, Value, inverse, mapped
 from meshfold.frontends.graph.nodes import Node
 from meshfold.frontends.graph.scatters import scatter_points
+from meshfold.frontends.graph.shapes import lanes_of
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.functions import identity
 
@@ -169,7 +169,9 @@ def _arg_extreme(call: Call, x: Value, places: Value, *starts: Value) -> list[No
     g, axes, steps = call.g, call.integers("dimensions"), list(call.op.regions[0].blocks[0].operations)
     tests = [op.attributes["comparison_direction"] for op in steps if op.operation.name == "stablehlo.compare"]
     directions = [stablehlo.ComparisonDirectionAttr(each).value for each in tests]
-    is_of_positions = len(axes) == 1 and places.node is g.cast(g.index(x.shape, own(x.shape)[axes[0]]), places.dtype)
+    is_of_positions = len(axes) == 1 and places.node is g.cast(
+        g.index(x.shape, lanes_of(x.shape)[axes[0]]), places.dtype
+    )
     if len(starts) != 2 or not is_of_positions or directions not in ([way, "NE", "EQ", "LT"] for way in ("GT", "LT")):
         raise Unsupported("it reduces several tensors, and is no argmax or argmin")
     combine, values = {"GT": "max", "LT": "min"}[directions[0]], x.plain(g)
@@ -199,10 +201,10 @@ def _reduce_window(call: Call, x: Value, start: Value, *others: Value) -> Value:
     if min(*sliding.before, *sliding.after) < 0:
         raise Unsupported("its padding is negative")
     lying = [*(d for d in range(rank) if d not in moving), *moving]
-    pooled = images.pool(
+    pooled = pooling.pool(
         g, x.arranged(g, lying), combine, Sliding(*(tuple(sides[d] for d in moving) for sides in sliding))
     )
-    return Value(g.map("mul", pooled, math.prod(window)) if combine == "add" else pooled, inverse(lying))
+    return Value(pooled, inverse(lying))
 
 
 def _scatter(call: Call, x: Value, ids: Value, updates: Value, *others: Value) -> Node:

@@ -10,12 +10,14 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from meshfold.dtypes import Array, Tensor, boolean, f32
-from meshfold.frontends.graph import extremes, images, layers
-from meshfold.frontends.graph.graph import Graph, Unsupported, own, type_of
+from meshfold.frontends.graph import convolutions, extremes, layers
+from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
 from meshfold.frontends.graph.importers.stablehlo_values import Value, broadcast_in_dim, inverse, mapped, uncast
 from meshfold.frontends.graph.nodes import Map, Node, gathered
+from meshfold.frontends.graph.origins import Shift
+from meshfold.frontends.graph.shapes import lanes_of
 from meshfold.frontends.sliding import Sliding
-from meshfold.ir.expr import TRUE, Expr, all_of, expr, maximum, minimum
+from meshfold.ir.expr import Expr, all_of, expr, maximum, minimum
 from meshfold.ir.functions import identity
 
 _ELEMENTS = {"i1": "bool", "ui8": "uint8", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
@@ -78,7 +80,7 @@ def _elements(held: Any, tensor: Tensor) -> Array:
 
 def iota(call: Call) -> Node:
     shape = call.result.shape
-    return call.g.cast(call.g.index(shape, own(shape)[call.integer("iota_dimension")]), call.result.dtype)
+    return call.g.cast(call.g.index(shape, lanes_of(shape)[call.integer("iota_dimension")]), call.result.dtype)
 
 
 def elementwise(function: str, call: Call, *operands: Value) -> Value:
@@ -95,18 +97,20 @@ def extreme(function: str, call: Call, one: Value, other: Value) -> Value:
 def subtract(call: Call, x: Value, other: Value) -> Value:
     difference = elementwise("sub", call, x, other)
     if other.is_spread("max", x) and other.reduction:
-        call.g.remarks["below its maximum", difference.node] = x, other.reduction.axes
+        call.g.origins.shifts[difference.node] = Shift(x.node, x.order, other.reduction.axes)
     return difference
 
 
 def divide(call: Call, x: Value, other: Value) -> Value:
+    """`exp(s - max(s)) / sum(exp(s - max(s)))` becomes the graph's own softmax, which a product can take in."""
     g, weights = call.g, uncast(x.node)
     if not x.dtype.is_float:
         return elementwise("quotient", call, x, other)
     if isinstance(weights, Map) and weights.function == "exp" and other.is_spread("add", x) and other.reduction:
-        scores, axes = g.remarks.get(("below its maximum", uncast(weights.operands[0])), (x, ()))
-        if axes == other.reduction.axes and scores.order == x.order:
-            return Value(g.cast(layers.softmax(g, scores.node, scores.order[axes[0]]), x.dtype), x.order)
+        shift = g.origins.shifts.get(uncast(weights.operands[0]))
+        if shift and (shift.order, shift.axes) == (x.order, other.reduction.axes):
+            softmax = layers.softmax(g, shift.scores, shift.order[shift.axes[0]])
+            return Value(g.cast(softmax, x.dtype), x.order)
     return elementwise("div", call, x, other)
 
 
@@ -153,13 +157,13 @@ def concatenate(call: Call, *parts: Value) -> Node:
 
 def sliced(call: Call, x: Value) -> Node:
     shape, steps = call.result.shape, zip(call.integers("start_indices"), call.integers("strides"), strict=True)
-    index = [at * step + start for at, (start, step) in zip(own(shape), steps, strict=True)]
+    index = [at * step + start for at, (start, step) in zip(lanes_of(shape), steps, strict=True)]
     return call.g.reindex(x.plain(call.g), shape, index)
 
 
 def reverse(call: Call, x: Value) -> Node:
     turned, shape = call.integers("dimensions"), x.shape
-    index = [shape[d] - 1 - at if d in turned else at for d, at in enumerate(own(shape))]
+    index = [shape[d] - 1 - at if d in turned else at for d, at in enumerate(lanes_of(shape))]
     return call.g.reindex(x.plain(call.g), shape, index)
 
 
@@ -172,7 +176,7 @@ def pad(call: Call, x: Value, fill: Value) -> Node:
 
 def _spaced(g: Graph, x: Node, shape: Sequence[int], before: Sequence[int], steps: Sequence[int], fill: float) -> Node:
     index, tests = [], []
-    for at, size, first, step in zip(own(shape), x.shape, before, steps, strict=True):
+    for at, size, first, step in zip(lanes_of(shape), x.shape, before, steps, strict=True):
         index.append((at - first) // step)
         tests += [at >= first, at - first <= (size - 1) * step, ((at - first) % step).equals(0)]
     return g.reindex(x, shape, index, all_of(tests), fill)
@@ -196,22 +200,22 @@ def dynamic_slice(call: Call, x: Value, *starts: Value) -> Node:
     g, shape = call.g, call.result.shape
     rooms = [whole - size for whole, size in zip(x.shape, shape, strict=True)]
     places, tables = _starts(g, [start.node for start in starts], rooms, shape)
-    return g.reindex(x.plain(g), shape, list(map(Expr.__add__, own(shape), places)), TRUE, 0.0, *tables)
+    return g.reindex(x.plain(g), shape, list(map(Expr.__add__, lanes_of(shape), places)), tables=tables)
 
 
 def dynamic_update_slice(call: Call, x: Value, update: Value, *starts: Value) -> Node:
     g, shape = call.g, x.shape
     rooms = [whole - size for whole, size in zip(shape, update.shape, strict=True)]
     places, tables = _starts(g, [start.node for start in starts], rooms, shape)
-    index = list(map(Expr.__sub__, own(shape), places))
+    index = list(map(Expr.__sub__, lanes_of(shape), places))
     inside = all_of(test for at, size in zip(index, update.shape, strict=True) for test in (at >= 0, at < size))
-    is_new = g.reindex(g.constant(1, boolean), shape, [], inside, 0, *tables)
-    return g.map("select", is_new, g.reindex(update.plain(g), shape, index, inside, 0.0, *tables), x.plain(g))
+    is_new = g.reindex(g.constant(1, boolean), shape, [], inside, 0, tables)
+    return g.map("select", is_new, g.reindex(update.plain(g), shape, index, inside, 0.0, tables), x.plain(g))
 
 
 def gather(call: Call, x: Value, ids: Value) -> Node:
     g, shape, sizes = call.g, call.result.shape, call.integers("slice_sizes")
-    numbers, lanes = stablehlo.GatherDimensionNumbers(call.attribute("dimension_numbers")), own(shape)
+    numbers, lanes = stablehlo.GatherDimensionNumbers(call.attribute("dimension_numbers")), lanes_of(shape)
     batch = [at for d, at in enumerate(lanes) if d not in numbers.offset_dims]
     vector, table = numbers.index_vector_dim, ids.plain(g)
     in_table = [*batch[:vector], None, *batch[vector:]][: table.rank]
@@ -227,7 +231,7 @@ def gather(call: Call, x: Value, ids: Value) -> Node:
     places, tables = _starts(g, starts, [x.shape[d] - sizes[d] for d in moved], shape)
     for d, place in zip(moved, places, strict=True):
         index[d] += place
-    return g.reindex(x.plain(g), shape, index, TRUE, 0.0, *tables)
+    return g.reindex(x.plain(g), shape, index, tables=tables)
 
 
 class _Side(NamedTuple):
@@ -255,7 +259,7 @@ def dot_general(call: Call, lhs: Value, rhs: Value) -> Value:
         _Side(lhs, numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions),
         _Side(rhs, numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions),
     )
-    is_swapped = ("softmax", uncast(rhs.node)) in g.remarks or (lhs.node.is_constant and not rhs.node.is_constant)
+    is_swapped = uncast(rhs.node) in g.origins.softmaxes or (lhs.node.is_constant and not rhs.node.is_constant)
     left, right = sides[::-1] if is_swapped else sides
 
     batch, depth = left.sizes(left.batch), math.prod(left.sizes(left.summed))
@@ -301,7 +305,7 @@ def convolution(call: Call, x: Value, w: Value) -> Value:
         before = after = (0,) * rank
     strides, dilation = call.integers("window_strides", rank), call.integers("rhs_dilation", rank)
     sliding = Sliding(image.shape[2:], filters.shape[2:], strides, before, after, dilation)
-    node = images.convolution(g, image, filters, None, sliding, call.integer("feature_group_count"))
+    node = convolutions.convolution(g, image, filters, None, sliding, call.integer("feature_group_count"))
     lying = numbers.output_batch_dimension, numbers.output_feature_dimension, *numbers.output_spatial_dimensions
     return Value(g.cast(node, call.result.dtype), inverse(lying))
 

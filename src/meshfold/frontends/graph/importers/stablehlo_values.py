@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from meshfold.dtypes import DType
 from meshfold.frontends.graph.folding import number_of
-from meshfold.frontends.graph.graph import Graph, own
+from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.nodes import Map, Node, Shape
+from meshfold.frontends.graph.shapes import lanes_of
 
 
 class Reduction(NamedTuple):
@@ -81,15 +82,15 @@ def mapped(g: Graph, function: str, *operands: Value, dtype: DType | None = None
 
 
 def is_broadcast(g: Graph, value: Value) -> bool:
-    return ("spread", value.node) in g.remarks
+    return value.node in g.origins.repeats
 
 
 def broadcast_in_dim(g: Graph, x: Value, shape: Shape, dimensions: Sequence[int]) -> Value:
-    lanes = own(shape)
+    lanes = lanes_of(shape)
     index = [lanes[dimensions[d]] * (x.shape[d] != 1) for d in inverse(x.order)]
     node = g.reindex(x.node, shape, index)
     if node.size > x.node.size or is_broadcast(g, x):
-        g.remarks["spread", node] = True
+        g.origins.repeats.add(node)
     reduction = x.reduction
     if reduction:
         kept = dict(zip(dimensions, reduction.kept, strict=True))
