@@ -81,3 +81,16 @@ def test_gathers_of_gathers_stay_small(tmp_path):
         return sum(len(to_text(kernel)) for kernel in kernels_of(saved(tmp_path, "float[5,9] v0", "float[] y", body)))
 
     assert rolls(12) < 3 * rolls(6)
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [("Pad({}, pads)", lambda x: np.pad(x, ((0, 0), (350, 0)))[:, :360]), ("Trilu({})", np.triu)],
+    ids=["a mask that grows", "a mask that stays"],
+)
+@pytest.mark.slow
+def test_a_long_chain_of_masked_views_is_cut(step, expected, tmp_path):
+    steps = " ".join(f"v{n + 1} = {step.format(f'v{n}')}" for n in range(350))
+    path = saved(tmp_path, "float[2,360] v0", "float[] v350", f"{integers('pads', 0, 1, 0, -1)} {steps}")
+    x = np.arange(720, dtype=np.float32).reshape(2, 360) + 1
+    np.testing.assert_array_equal(mf.compile(path, x, target="cpu", tune=False)(x), expected(x))

@@ -40,6 +40,11 @@ class Body:
     def batch(self) -> list[str]:
         return [axis for axis in self.grid if axis.startswith("b")]
 
+    @property
+    def accesses(self) -> list[tile.LoadOp | tile.StoreOp]:
+        """In order, so the store of its result is the last."""
+        return [op for op in tile.walk(self.block) if isinstance(op, tile.LoadOp | tile.StoreOp)]
+
     @cached_property
     def reduces_its_products(self) -> bool:
         """Whether one loop both multiplies and reduces, as an attention's does. It then keeps much for each row."""
@@ -47,9 +52,14 @@ class Body:
         return any(any(tile.find(loop, tile.DotOp)) and any(tile.find(loop, tile.ReduceOp)) for loop in loops)
 
 
+def axis_names(rank: int) -> list[str]:
+    """Those of a batch, and then the rows and the columns."""
+    return [*(f"b{d}" for d in range(rank - 2)), *"mn"[:rank]]
+
+
 def write_copy(source: Node, target: Node, space: Shape) -> Body:
     """Copies the elements in order, as blocks of `space`."""
-    names = [f"b{d}" for d in range(len(space) - 2)] + ["m", "n"]
+    names = axis_names(len(space))
     extents = {name: size for name, size in zip(names, space, strict=True) if size > 1}
     position = Position(space, tuple(var(name) * (name in extents) for name in names))
     extents = extents or {"m": 1}

@@ -8,7 +8,7 @@ by planes       with the channels first, everywhere else
 import math
 from collections.abc import Sequence
 
-from meshfold.dtypes import f32
+from meshfold.dtypes import DType, f32
 from meshfold.errors import Error
 from meshfold.frontends.graph import stretches, winograd
 from meshfold.frontends.graph.graph import Graph
@@ -32,11 +32,14 @@ _FEW_TAPS = 25
 """Up to so many, copying each pixel's taps costs less than turning the image into planes and back."""
 
 
-def convolution(g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int) -> Node:
+def convolution(
+    g: Graph, x: Node, w: Node, bias: Node | None, sliding: Sliding, groups: int, dtype: DType | None = None
+) -> Node:
+    """The result has the image's type, unless another is given."""
     channels, (filters, depth, *_) = x.shape[1], w.shape
     if depth * groups != channels or filters % groups or min(sliding.result) < 1:
         raise Error(f"filters of shape {w.shape} in {groups} groups do not fit an image of shape {x.shape}")
-    layer = Convolution(x, w, bias, sliding, groups)
+    layer = Convolution(x, w, bias, sliding, groups, dtype or x.dtype)
     if stretch := stretches.length_for(g, layer):
         result = stretches.convolved(g, layer, stretch)
     elif g.has_channels_last and not (g.is_for_vectors and _suits_planes(layer)):
@@ -56,7 +59,7 @@ def _suits_planes(layer: Convolution) -> bool:
 
 def _by_planes(g: Graph, layer: Convolution) -> Node:
     """The filters are the rows of each product, and the result's pixels its columns."""
-    x, w, bias, sliding, groups = layer
+    x, w, bias, sliding, groups, dtype = layer
     (batch, channels, *_), (filters, depth, *_) = x.shape, w.shape
     taps = math.prod(sliding.window)
     shape = batch, groups, depth * taps, math.prod(sliding.result)
@@ -64,7 +67,7 @@ def _by_planes(g: Graph, layer: Convolution) -> Node:
     pixel, inside = sliding.pixel(position, k % taps)
     planes = g.reshape(x, (batch * channels, -1))
     windows = g.reindex(planes, shape, [image * channels + group * depth + k // taps, pixel], inside)
-    y = product(g, g.reshape(w, (groups, filters // groups, -1)), windows)
+    y = product(g, g.reshape(w, (groups, filters // groups, -1)), windows, dtype)
     if bias:
         y = g.map("add", y, g.reshape(bias, (groups, -1, 1)))
     return g.reshape(y, (batch, filters, *sliding.result))
@@ -72,7 +75,7 @@ def _by_planes(g: Graph, layer: Convolution) -> Node:
 
 def _by_pixels(g: Graph, layer: Convolution) -> Node:
     """Each way takes a row of channels for each pixel of the batch, and gives a row of filters for each."""
-    x, w, bias, sliding, groups = layer
+    x, w, bias, sliding, groups, dtype = layer
     (batch, channels, *_), (filters, depth, *_) = x.shape, w.shape
     if g.is_for_vectors and channels <= FEW_CHANNELS and min(sliding.before + sliding.after) >= 0:
         x, sliding = _with_padding_written(g, x, sliding)
@@ -80,13 +83,13 @@ def _by_pixels(g: Graph, layer: Convolution) -> Node:
     pixels, over_batch = as_pixels(g, x, sliding, together), sliding.over_batch(batch, together)
 
     if g.uses_winograd and winograd.suits(x, w, sliding, groups):
-        y = winograd.convolved(g, pixels, w, sliding)
+        y = g.cast(winograd.convolved(g, pixels, w, sliding), dtype)
     elif groups == 1:
-        y = _dense(g, pixels, w, over_batch, together)
+        y = _dense(g, pixels, w, over_batch, together, dtype)
     elif depth == 1:
-        y = _depthwise(g, pixels, w, over_batch)
+        y = _depthwise(g, pixels, w, over_batch, dtype)
     else:
-        y = _in_groups(g, pixels, w, over_batch, groups)
+        y = _in_groups(g, pixels, w, over_batch, groups, dtype)
 
     y = g.reshape(y, (math.prod(over_batch.result), filters))
     if bias:
@@ -109,9 +112,9 @@ def _filters_by_tap(g: Graph, w: Node, groups: int) -> Node:
     return g.reshape(turned, (groups, taps * depth, filters // groups))
 
 
-def _dense(g: Graph, pixels: Node, w: Node, sliding: Sliding, together: int) -> Node:
+def _dense(g: Graph, pixels: Node, w: Node, sliding: Sliding, together: int, dtype: DType) -> Node:
     filters = _filters_by_tap(g, w, 1)
-    return product(g, _windows(g, pixels, sliding, together), g.reshape(filters, filters.shape[1:]))
+    return product(g, _windows(g, pixels, sliding, together), g.reshape(filters, filters.shape[1:]), dtype)
 
 
 def _windows(g: Graph, pixels: Node, sliding: Sliding, together: int) -> Node:
@@ -144,24 +147,24 @@ def _windows(g: Graph, pixels: Node, sliding: Sliding, together: int) -> Node:
     return windows if g.is_for_vectors or are_strips else stored_copy(g, windows)
 
 
-def _depthwise(g: Graph, pixels: Node, w: Node, sliding: Sliding) -> Node:
+def _depthwise(g: Graph, pixels: Node, w: Node, sliding: Sliding, dtype: DType) -> Node:
     """Each channel's taps, weighted by its own filter. A product would fill one column of each tile."""
     taps = taps_of(g, pixels, sliding, 0.0, repeats=w.shape[0] // pixels.shape[1])
     weights, summed = g.reshape(w, taps.shape[1:]), -1
     if g.is_for_vectors:  # Lanes lie along the last axis, so that had better be the channels.
         taps, summed = g.transpose(taps, (0, 2, 1)), 1
         weights = g.map("copy", g.transpose(weights, (1, 0)))
-    terms = g.map("mul", taps, weights, dtype=f32 if taps.dtype.is_float else taps.dtype)
-    return g.cast(g.reduce("add", terms, [summed]), taps.dtype)
+    terms = g.map("mul", taps, weights, dtype=f32 if dtype.is_float else dtype)
+    return g.cast(g.reduce("add", terms, [summed]), dtype)
 
 
-def _in_groups(g: Graph, pixels: Node, w: Node, sliding: Sliding, groups: int) -> Node:
+def _in_groups(g: Graph, pixels: Node, w: Node, sliding: Sliding, groups: int, dtype: DType) -> Node:
     filters, depth = _filters_by_tap(g, w, groups), w.shape[1]
     shape = groups, math.prod(sliding.result), filters.shape[1]
     group, position, k = lanes_of(shape)
     pixel, inside = sliding.pixel(position, k // depth)
     windows = g.reindex(pixels, shape, [pixel, group * depth + k % depth], inside)
-    return g.transpose(product(g, windows, filters), (1, 0, 2))
+    return g.transpose(product(g, windows, filters, dtype), (1, 0, 2))
 
 
 def transposed_convolution(
@@ -172,7 +175,7 @@ def transposed_convolution(
     `sliding` has the padding that is taken off the result, and `extra` what is added after it.
     """
     channels, filters, *window = w.shape
-    if channels != x.shape[1] or channels % groups:
+    if channels != x.shape[1] or groups < 1 or channels % groups:
         raise Error(f"filters of shape {w.shape} in {groups} groups do not fit an image of shape {x.shape}")
     sides = tuple((size - 1) * step + 1 for size, step in zip(sliding.image, sliding.stride, strict=True))
     shape = (*x.shape[:2], *sides)
@@ -204,4 +207,4 @@ def batch_norm(
     w = layer.w
     scaled = g.cast(g.map("mul", g.cast(w, f32), g.reshape(scale, along(0, w.rank))), w.dtype)
     shifted = affine(g, scale, layer.bias, shift) if layer.bias else shift
-    return convolution(g, layer.x, scaled, g.cast(shifted, w.dtype), layer.sliding, layer.groups)
+    return convolution(g, layer.x, scaled, g.cast(shifted, w.dtype), layer.sliding, layer.groups, layer.dtype)

@@ -15,7 +15,8 @@ _UNNAMED = "0123456789"
 
 def einsum(g: Graph, equation: str, operands: Sequence[Node]) -> Node:
     left, arrow, right = equation.replace(" ", "").partition("->")
-    if len(terms := left.split(",")) != len(operands):
+    terms = left.split(",")
+    if len(terms) != len(operands):
         raise Error(f"'{equation}' has {len(terms)} operands, and it is given {len(operands)}")
     terms = [_spelled_out(term, x.rank) for term, x in zip(terms, operands, strict=True)]
     unnamed = "".join(sorted({letter for term in terms for letter in term if letter in _UNNAMED}, reverse=True))
@@ -26,12 +27,13 @@ def einsum(g: Graph, equation: str, operands: Sequence[Node]) -> Node:
     x, letters = _arranged(g, operands[0], terms[0], wanted + "".join(terms[1:]))
     for number in range(1, len(terms)):
         later = wanted + "".join(terms[number + 1 :])
-        x, letters = _product(g, x, letters, *_arranged(g, operands[number], terms[number], later + letters), later)
+        other, other_letters = _arranged(g, operands[number], terms[number], later + letters)
+        x, letters = _product(g, x, letters, other, other_letters, later)
     return _arranged(g, x, letters, wanted)[0]
 
 
 def _spelled_out(term: str, rank: int) -> str:
-    spelled = term.replace("...", _UNNAMED[: max(0, rank - len(term) + 3)][::-1])
+    spelled = term.replace("...", _UNNAMED[: max(0, rank - len(term.replace("...", "")))][::-1])
     if len(spelled) != rank:
         raise Error(f"'{term}' does not name the {rank} dimensions of its operand")
     return spelled
@@ -47,9 +49,11 @@ def _arranged(g: Graph, x: Node, letters: str, wanted: str) -> tuple[Node, str]:
 
 
 def _product(g: Graph, a: Node, ours: str, b: Node, theirs: str, later: str) -> tuple[Node, str]:
-    shared = [letter for letter in ours if letter in theirs]
-    batch, depth = ("".join(x for x in shared if (x in later) == is_kept) for is_kept in (True, False))
-    rows, columns = ("".join(x for x in letters if x not in shared) for letters in (ours, theirs))
+    """Summed over the letters that both have, but for those that are needed `later`."""
+    rows, columns = _without(ours, theirs), _without(theirs, ours)
+    shared = _without(ours, rows)
+    depth = _without(shared, later)
+    batch = _without(shared, depth)
     sizes = dict(zip(ours, a.shape, strict=True))
     sizes |= {x: broadcast_shape((size,), (sizes.get(x, 1),))[0] for x, size in zip(theirs, b.shape, strict=True)}
 
@@ -60,3 +64,7 @@ def _product(g: Graph, a: Node, ours: str, b: Node, theirs: str, later: str) -> 
 
     product = layers.matmul(g, matrices(a, ours, rows, depth), matrices(b, theirs, depth, columns))
     return g.reshape(product, [sizes[letter] for letter in batch + rows + columns]), batch + rows + columns
+
+
+def _without(letters: str, others: str) -> str:
+    return "".join(letter for letter in letters if letter not in others)

@@ -26,7 +26,8 @@ from meshfold.frontends.graph.nodes import (
 from meshfold.ir.expr import TRUE
 from meshfold.ir.functions import COMBINES, FUNCTIONS, identity
 
-_SMALL = 1 << 16
+_MOST_KEPT = 1 << 16
+"""The values of a constant of more elements are a weight's, which are neither kept nor searched."""
 _values: WeakKeyDictionary[Node, Array] = WeakKeyDictionary()
 
 
@@ -46,9 +47,9 @@ def value_of(node: Node, inputs: Mapping[Node, Array] | None = None) -> Array:
             with np.errstate(all="ignore"):
                 value = np.asarray(_computed(each, [found[operand] for operand in each.operands]))
                 found[each] = np.broadcast_to(value.astype(each.dtype.numpy, copy=False), each.shape)
-            if each.is_constant and each.size <= _SMALL:
+            if each.is_constant and each.size <= _MOST_KEPT:
                 _values[each] = found[each]
-        for operand in each.operands:
+        for operand in each.operands:  # A weight's many steps would otherwise all be in memory at once.
             if last_users[operand] is each:
                 found.pop(operand, None)
     return found[node]
@@ -81,13 +82,23 @@ def _computed(node: Node, operands: list[Array]) -> Array:
         empty = identity(node.combine, node.dtype)
         return np.asarray(COMBINES[node.combine].reduce(wide[0], -1, initial=wide[0].dtype.type(empty)))
     if isinstance(node, Attention):
-        scores = np.where(np.tri(*wide[0].shape[-2:]) + (not node.causal), wide[0], -np.inf)
-        scores = np.where(node.keep.evaluate(_lanes(scores.shape, wide[2:])), scores, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        wide[0] = weights / weights.sum(-1, keepdims=True)
-        wide[0] = np.where(node.safe & (scores == -np.inf), 0, wide[0])
-    assert isinstance(node, Product | Attention)
+        return np.asarray(_attention_weights(node, wide[0], wide[2:]) @ wide[1])
+    assert isinstance(node, Product)
     return np.asarray(wide[0] @ wide[1])
+
+
+def _attention_weights(node: Attention, scores: Array, tables: Sequence[Array]) -> Array:
+    if node.causal:
+        scores = np.where(np.tri(*scores.shape[-2:]), scores, -np.inf)
+    scores = np.where(node.keep.evaluate(_lanes(scores.shape, tables)), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    weights /= weights.sum(-1, keepdims=True)
+    return np.where(node.safe & (scores == -np.inf), 0, weights)
+
+
+def _check_inside(index: Sequence[Array], shape: Sequence[int]) -> None:
+    if any(((at < 0) | (at >= size)).any() for at, size in zip(index, shape, strict=True)):
+        raise Error(f"a constant index is outside a tensor of shape {shape}.")
 
 
 def _reindexed(node: Reindex, source: Array, *tables: Array) -> Array:
@@ -96,8 +107,8 @@ def _reindexed(node: Reindex, source: Array, *tables: Array) -> Array:
     lanes = _lanes(node.shape, tables)
     valid = node.valid.evaluate(lanes) != 0
     index = tuple(np.where(valid, each.evaluate(lanes), 0) for each in node.index)
-    if any(((at < 0) | (at >= size)).any() for at, size in zip(index, source.shape, strict=True)) and source.size:
-        raise Error(f"a constant index is outside a tensor of shape {source.shape}.")
+    if source.size:
+        _check_inside(index, source.shape)
     picked = source[index] if source.size else np.zeros((), source.dtype)
     return np.asarray(picked if node.valid == TRUE else np.where(valid, picked, source.dtype.type(node.fill)))
 
@@ -105,8 +116,7 @@ def _reindexed(node: Reindex, source: Array, *tables: Array) -> Array:
 def _scattered(node: Scatter, base: Array, values: Array, *tables: Array) -> Array:
     result, lanes = base.copy(), _lanes(values.shape, tables)
     index = tuple(np.broadcast_to(each.evaluate(lanes), values.shape) for each in node.index)
-    if any(((at < 0) | (at >= size)).any() for at, size in zip(index, base.shape, strict=True)):
-        raise Error(f"a constant index is outside a tensor of shape {base.shape}.")
+    _check_inside(index, base.shape)
     if node.combine:
         COMBINES[node.combine].at(result, index, values)
     else:
@@ -118,7 +128,7 @@ def number_of(node: Node) -> float | None:
     """The one number that all of a node's elements are, if that is plain to see."""
     while isinstance(node, Reshape) or (isinstance(node, Reindex) and node.valid == TRUE):
         node = node.operands[0]
-    if not node.is_constant or node.is_absent or not 0 < node.size <= _SMALL:
+    if not node.is_constant or node.is_absent or not 0 < node.size <= _MOST_KEPT:
         return None
     values = value_of(node)
     first = values.flat[0]

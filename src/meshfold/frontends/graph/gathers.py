@@ -19,6 +19,8 @@ from meshfold.ir.lengths import varies
 
 def gather(g: Graph, x: Node, ids: Node, axis: int, wraps: bool = True) -> Node:
     """As `numpy.take`. With `wraps`, negative ids count from the end."""
+    if not x.rank:
+        raise Error("a scalar has no dimension to gather along")
     axis = axis_of(x, axis)
     size = x.shape[axis]
     shape = (*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :])

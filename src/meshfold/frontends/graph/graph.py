@@ -65,7 +65,10 @@ _WORTH_KEEPING_NARROW = 1024
 
 
 class Unsupported(Error):
-    """An operator, or a use of one, that the graph cannot hold."""
+    """An operator, or a use of one, that the graph cannot hold. It has no text if the operator is unknown."""
+
+    def of(self, operator: str) -> str:
+        return f"{operator} ({self})" if str(self) else operator
 
 
 class Entry(NamedTuple):

@@ -19,8 +19,9 @@ Needs = dict[Node, dict[tuple[Expr, Expr], Position]]
 
 
 def loaded_operands(node: Node) -> list[Node]:
-    """The others are plain numbers."""
-    return [operand for operand in node.operands[isinstance(node, Scatter) :] if number_of(operand) is None]
+    """The others are plain numbers, or the base that a scatter only writes."""
+    read = node.operands[1:] if isinstance(node, Scatter) else node.operands
+    return [operand for operand in read if number_of(operand) is None]
 
 
 class Growth(Generic[Group]):
@@ -34,9 +35,12 @@ class Growth(Generic[Group]):
 
     def allows(self, group: Group, node: Node) -> bool:
         before, after = self.loads[group], self._with(group, node)
-        new_offsets = (offset for operand in node.operands for offset, _ in after.get(operand, ()))
-        is_simple = all(offset.operations <= self.limits.operations for offset in new_offsets)
+        is_simple = all(self._is_simple(*access) for operand in node.operands for access in after.get(operand, ()))
         return is_simple and _count(after) <= max(self.limits.loads, _count(before))
+
+    def _is_simple(self, offset: Expr, valid: Expr) -> bool:
+        """Every padding adds a test to the predicate, though it may leave the offset as plain as it was."""
+        return max(offset.operations, len(valid.conjuncts())) <= self.limits.operations
 
     def join(self, group: Group, node: Node) -> None:
         self.loads[group] = self._with(group, node)
@@ -46,9 +50,7 @@ class Growth(Generic[Group]):
         positions = list(loads.pop(node, {}).values()) or [self._anywhere_in(node)]
         for operand in loaded_operands(node):
             if isinstance(node, Reindex) and operand is node.operands[0]:
-                needed = [
-                    position.through(node, self.extents, self._gathered(node, position))[0] for position in positions
-                ]
+                needed = [self._through(node, position) for position in positions]
             elif isinstance(node, Map | Reshape | Reindex):
                 needed = positions
             else:
@@ -57,9 +59,10 @@ class Growth(Generic[Group]):
             loads[operand] = loads.get(operand, {}) | by_offset
         return loads
 
-    def _gathered(self, node: Reindex, position: Position) -> list[Expr]:
+    def _through(self, node: Reindex, position: Position) -> Position:
         """A gather's index has its position within it, so gathers of gathers grow too."""
-        return [lookup("ids", position.offset(self.extents)) for _ in node.tables]
+        elements = [lookup("ids", position.offset(self.extents)) for _ in node.tables]
+        return position.through(node, self.extents, elements)[0]
 
     def _anywhere_in(self, node: Node) -> Position:
         """Nodes of one shape share their axes, so that equal positions count once."""

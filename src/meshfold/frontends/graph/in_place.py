@@ -31,30 +31,33 @@ def write_entry(graph: Graph, entry: Entry, machine: Machine, write: Write) -> W
     # The nodes that may lie in an input in turn. Only the last is sure to be there in the end.
     versions = {version: target for target, value in updates.items() for version in _versions(target, value)}
     finals = {stored(value) for target, value in updates.items() if versions.get(stored(value)) is target}
-    updates = {
-        target: _copied(value) if versions.get(stored(value), target) is not target else value
-        for target, value in updates.items()
-    }
+    for target, value in updates.items():
+        if versions.get(stored(value), target) is not target:  # It lies in another input, which changes too.
+            updates[target] = _copied(value)
 
     def needs_own_place(result: Node) -> bool:
         is_passing = stored(result) in versions and stored(result) not in finals
-        return is_passing or (isinstance(stored(result), Scatter) and bool(result.factors))
+        is_padded_scatter = isinstance(stored(result), Scatter) and bool(result.factors)
+        return is_passing or is_padded_scatter
 
     results = [_copied(result) if needs_own_place(result) else result for result in entry.outputs]
     dense = {stored(node): node.sizes for node in (*reversed(results), *entry.inputs) if node.factors}
-    groups = fuse(graph, [*results, *updates.values()], machine)
-    writer = _Writer(write, dense, versions, kept={stored(node) for node in (*results, *updates.values())})
-    writer.add(groups)
+    needed = [*results, *updates.values()]
+    writer = _Writer(write, dense, versions, kept=set(map(stored, needed)))
+    writer.add(fuse(graph, needed, machine))
     for target, value in updates.items():
         if writer.home(value) is not target:
             writer.homes[writer.copy(stored(value), dense.get(target))] = target
-    homes = list(map(writer.home, results))
-    for number, result in enumerate(results):
-        if graph.moves_by_runs and homes[number].is_owned and result.size:  # It lies as pages, which only kernels read.
-            homes[number] = writer.copy(stored(result))
+
+    returned = []
+    for result in results:
+        home = writer.home(result)
+        if graph.moves_by_runs and home.is_owned and result.size:  # It lies as pages, which only kernels read.
+            home = writer.copy(stored(result))
+        returned.append((home, result.sizes))
     for body in writer.bodies:
         body.tensors = {writer.homes.get(node, node): name for node, name in body.tensors.items()}
-    return Written(writer.bodies, [(home, result.sizes) for home, result in zip(homes, results, strict=True)], dense)
+    return Written(writer.bodies, returned, dense)
 
 
 def _versions(target: Node, value: Node) -> Iterator[Node]:
@@ -76,6 +79,7 @@ class _Writer:
         self.write, self.dense, self.versions, self.kept = write, dense, versions, kept
         self.bodies: list[Body] = []
         self.homes: dict[Node, Node] = {}
+        """For the nodes that lie in another's tensor."""
 
     def home(self, node: Node) -> Node:
         return self.homes.get(stored(node), stored(node))

@@ -13,15 +13,20 @@ import numpy as np
 
 from meshfold.dtypes import Array, boolean
 from meshfold.frontends.graph.folding import value_of
-from meshfold.frontends.graph.nodes import Constant, Index, Map, Node, Reindex, Reshape, Shape, dimension, gathered
+from meshfold.frontends.graph.nodes import Constant, Index, Map, Node, Reindex, Reshape, Shape, gathered
+from meshfold.frontends.graph.shapes import by_dimension, extents_of
 from meshfold.frontends.indices import on_indices
 from meshfold.ir.expr import Expr, expr
-from meshfold.ir.lengths import as_size, capacity, varies
+from meshfold.ir.lengths import as_size, varies
 from meshfold.ir.ranges import simplify
 from meshfold.ir.storage import flat_offset, index_at
 
 _DEEPEST = 48
+"""Nodes are read by recursion. One that lies deeper becomes a table."""
 _MOST_OPERATIONS = 24
+"""So does one whose expression is longer. It is half of what `Limits` allows a whole index."""
+_MOST_SIZES = 24
+"""A tensor of more elements is data, and no shape."""
 
 
 class Element(NamedTuple):
@@ -33,7 +38,7 @@ class Reader:
     """For the lanes of one shape. What has no expression becomes one of the `tables`."""
 
     def __init__(self, shape: Shape) -> None:
-        self.extents = {str(dimension(d)): max(capacity(size), 1) for d, size in enumerate(shape)}
+        self.extents = extents_of(shape)
         self.tables: dict[Element, Expr] = {}
         self._known: dict[Element, Expr] = {}
 
@@ -54,7 +59,7 @@ class Reader:
         return [value.substitute(renamed) for value in values], used
 
     def _expression(self, node: Node, position: tuple[Expr, ...], depth: int) -> Expr | None:
-        at = {str(dimension(d)): each for d, each in enumerate(position)}
+        at = by_dimension(position)
         match node:
             case Index():
                 return simplify(node.value.substitute(at), self.extents)
@@ -66,9 +71,7 @@ class Reader:
             case Reindex() if not node.tables and (valid := simplify(node.valid.substitute(at), self.extents)).is_const:
                 inner = [each.substitute(at) for each in node.index]
                 return self.read(node.operands[0], inner, depth) if valid.const else expr(int(node.fill))
-            case Map() if not any(x.dtype.is_float for x in node.operands) and (
-                node.dtype.bits >= 32 or node.dtype is boolean
-            ):
+            case Map() if _is_on_indices(node):
                 operands = [self.read(operand, position, depth) for operand in node.operands]
                 return on_indices(node.function, operands, node.dtype, self.extents)
         if node.is_constant and not node.is_absent and all(each.is_const for each in position):
@@ -76,13 +79,20 @@ class Reader:
         return None
 
 
+def _is_on_indices(node: Map) -> bool:
+    """Whether it takes integers, and gives ones that are too wide to wrap as no expression would."""
+    is_wide = node.dtype.bits >= 32 or node.dtype is boolean
+    return is_wide and not any(operand.dtype.is_float for operand in node.operands)
+
+
 def sizes_in(node: Node) -> Array | None:
     """The elements of a small node, as ints and Lengths, if they follow from lengths alone."""
-    if node.reads_inputs or node.dtype.is_float or varies(node.shape) or node.size > _MOST_OPERATIONS:
+    if node.reads_inputs or node.dtype.is_float or varies(node.shape) or node.size > _MOST_SIZES:
         return None
     reader, sizes = Reader(()), np.empty(node.shape, object)
     for position in np.ndindex(node.shape):
-        if (found := reader.read(node, list(map(expr, position)))).variables:
+        found = reader.read(node, list(map(expr, position)))
+        if found.variables:
             return None
         sizes[position] = as_size(found)
     return sizes

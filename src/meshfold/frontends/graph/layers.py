@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from meshfold.dtypes import DType, boolean, f32
 from meshfold.errors import Error
@@ -17,29 +18,36 @@ from meshfold.ir.lengths import capacity, varies
 from meshfold.ir.lines import line_of
 
 _BLOCK_OF_SUMS = 16
+"""Each element of a long running sum takes so many additions. The blocks' totals are as many times fewer."""
 _AS_GOOD_AS_MASKED = -1e9
+"""What many models put in place of -inf. Beside a score of any usual size, its weight rounds to zero."""
 
 
 def matmul(g: Graph, a: Node, b: Node, dtype: DType | None = None) -> Node:
     """As `numpy.matmul`. The product with a softmax becomes one node, which never holds the weights."""
-    left, right = g.reshape(a, (1, -1)) if a.rank == 1 else a, g.reshape(b, (-1, 1)) if b.rank == 1 else b
+    left = g.reshape(a, (1, -1)) if a.rank == 1 else a
+    right = g.reshape(b, (-1, 1)) if b.rank == 1 else b
     if min(a.rank, b.rank) < 1 or left.shape[-1] != right.shape[-2]:
         raise Error(f"tensors of shapes {a.shape} and {b.shape} cannot be multiplied")
-    batch, (rows, depth), columns = broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
-    shape = (*batch, *(rows,) * (a.rank > 1), *(columns,) * (b.rank > 1))
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    shape = (*batch, *a.shape[-2:-1], *([columns] if b.rank > 1 else []))
     if depth == 0:
         return g.broadcast(g.constant(0, dtype or a.dtype), shape)
+
     scores, safe = _scores_of(g, left) if g.fuses else (None, False)
     if scores and scores.shape[-2:] == (rows, depth) and scores.size == math.prod(batch) * rows * depth:
         values = g.reshape(g.broadcast(right, (*batch, depth, columns)), (*scores.shape[:-2], depth, columns))
         scores, causal = _without_causal_mask(g, scores)
         mixed = Attention((*scores.shape[:-1], columns), dtype or a.dtype, (scores, values), causal, safe=safe)
         return g.reshape(g.add(mixed), shape)
+
+    # PyTorch repeats a weight for each matrix of a strided input. Those can be the rows of one product.
     repeated = right if g.is_as_released else g.origins.broadcasts.get(right, right)
-    if repeated.shape[-2:] == (depth, columns) and left.shape[:-2] == batch:  # As PyTorch has a strided input's weight.
+    if repeated.shape[-2:] == (depth, columns) and left.shape[:-2] == batch:
         right = repeated
     if math.prod(right.shape[:-2]) == 1:
-        return g.reshape(product(g, g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns)), dtype), shape)
+        left, right = g.reshape(left, (-1, depth)), g.reshape(right, (depth, columns))
     return g.reshape(product(g, left, right, dtype), shape)
 
 
@@ -57,7 +65,8 @@ def _without_causal_mask(g: Graph, scores: Node) -> tuple[Node, bool]:
     match scores:
         case Map(function="select", operands=(mask, kept, dropped)) if not g.is_as_released:
             row, column = lanes_of(scores.shape)[-2:]
-            if (number_of(dropped) or 0) <= _AS_GOOD_AS_MASKED and _edges(g, mask) == (column <= row, [], True):
+            lower_triangle = _Edges(column <= row, tables=[], are_all=True)
+            if (number_of(dropped) or 0) <= _AS_GOOD_AS_MASKED and _edges(g, mask) == lower_triangle:
                 return kept, True
     return scores, False
 
@@ -74,7 +83,8 @@ def _scores_of(g: Graph, weights: Node) -> tuple[Node | None, bool]:
 
 
 def softmax(g: Graph, x: Node, axis: int, log: bool = False) -> Node:
-    shifted = g.map("sub", wide := g.cast(x, f32), g.reduce("max", wide, [axis], keep=True))
+    wide = g.cast(x, f32)
+    shifted = g.map("sub", wide, g.reduce("max", wide, [axis], keep=True))
     weights = g.map("exp", shifted)
     if log:
         return g.cast(g.map("sub", shifted, _log_of_sum(g, weights, axis)), x.dtype)
@@ -89,7 +99,10 @@ def _log_of_sum(g: Graph, weights: Node, axis: int) -> Node:
     ones = g.map("floor", weights)
     whole, parts = (g.reduce("add", each, [axis], keep=True) for each in (ones, g.map("sub", weights, ones)))
     total = g.map("add", whole, parts)
-    return g.map("add", g.map("log", total), g.map("div", g.map("sub", parts, g.map("sub", total, whole)), total))
+    # What that sum rounded away is put back by the logarithm's slope.
+    logarithm = g.map("log", total)
+    lost = g.map("sub", parts, g.map("sub", total, whole))
+    return g.map("add", logarithm, g.map("div", lost, total))
 
 
 def attention(
@@ -98,42 +111,47 @@ def attention(
     """PyTorch's scaled dot product attention. `q` may have a multiple of the others' heads."""
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if g.is_as_released:
-        if q.rank > 2 and 1 < k.shape[-3] < q.shape[-3]:
-            index = lanes_of(q.shape)
-            index[-3] //= q.shape[-3] // k.shape[-3]
-            k, v = (g.reindex(x, (*x.shape[:-3], q.shape[-3], *x.shape[-2:]), index) for x in (k, v))
-        return _attention(g, q, k, v, mask, causal, scale)
+        return _attention(g, q, _repeated_for(g, k, q), _repeated_for(g, v, q), mask, causal, scale)
     mask = mask and _as_truths(mask)
-    if min(q.rank, k.rank) > 2 and _unrepeated(g, k).shape[-3] == _unrepeated(g, v).shape[-3]:
-        k, v = _unrepeated(g, k), _unrepeated(g, v)
-    if min(q.rank, k.rank) < 3 or k.shape[-3] == q.shape[-3] or q.shape[-3] % k.shape[-3]:
+    if min(q.rank, k.rank) < 3:
         return _attention(g, q, k, v, mask, causal, scale)
+    keys, values = _unrepeated(g, k), _unrepeated(g, v)
+    if keys.shape[-3] == values.shape[-3]:
+        k, v = keys, values
+    shares_keys = k.shape[-3] != q.shape[-3] and q.shape[-3] % k.shape[-3] == 0
+    return (_grouped_attention if shares_keys else _attention)(g, q, k, v, mask, causal, scale)
 
-    # The heads that share their keys become a dimension, which is the rows where each has only one query.
+
+def _grouped_attention(g: Graph, q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: float) -> Node:
+    """The heads that share their keys become a dimension, which is the rows where each has only one query."""
     groups, are_rows = k.shape[-3], q.shape[-2] == 1 and not causal
 
     def grouped(x: Node) -> Node:
         if x.rank < 3:
             return x
         heads = (1, 1) if x.shape[-3] == 1 else (groups, x.shape[-3] // groups)
-        return g.reshape(x, (*x.shape[:-3], *heads, *x.shape[-1 if are_rows else -2 :]))
+        within_head = x.shape[-1:] if are_rows else x.shape[-2:]
+        return g.reshape(x, (*x.shape[:-3], *heads, *within_head))
 
     keys, values = (k, v) if are_rows else map(grouped, (k, v))
     result = _attention(g, grouped(q), keys, values, mask and grouped(mask), causal, scale)
-    return g.reshape(result, (*result.shape[: -3 if are_rows else -4], *q.shape[-3:-1], v.shape[-1]))
+    batch = result.shape[:-3] if are_rows else result.shape[:-4]
+    return g.reshape(result, (*batch, *q.shape[-3:-1], v.shape[-1]))
 
 
 def _attention(g: Graph, q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: float) -> Node:
     scores = g.map("mul", product(g, q, g.transpose(k, [*range(k.rank - 2), -1, -2])), scale)
-    keep, tables = TRUE, list[Node]()
+    edges = _Edges(TRUE, tables=[], are_all=False)
     if mask and mask.dtype is boolean:
         scores = g.broadcast(scores, broadcast_shape(scores.shape, mask.shape))
-        keep, tables, is_whole = (TRUE, [], False) if g.is_as_released else _edges(g, g.broadcast(mask, scores.shape))
-        scores = scores if is_whole else g.map("select", mask, scores, -math.inf)
+        if not g.is_as_released:
+            edges = _edges(g, g.broadcast(mask, scores.shape))
+        if not edges.are_all:
+            scores = g.map("select", mask, scores, -math.inf)
     elif mask:
         scores = g.map("add", scores, mask)
-    operands = scores, g.broadcast(v, (*scores.shape[:-2], *v.shape[-2:])), *tables
-    return g.add(Attention((*scores.shape[:-1], v.shape[-1]), q.dtype, operands, causal, safe=True, keep=keep))
+    operands = scores, g.broadcast(v, (*scores.shape[:-2], *v.shape[-2:])), *edges.tables
+    return g.add(Attention((*scores.shape[:-1], v.shape[-1]), q.dtype, operands, causal, safe=True, keep=edges.keep))
 
 
 def _as_truths(mask: Node) -> Node:
@@ -142,6 +160,15 @@ def _as_truths(mask: Node) -> Node:
         case Map(function="select", operands=(truths, kept, dropped)):
             return truths if (number_of(kept), number_of(dropped)) == (0, -math.inf) else mask
     return mask
+
+
+def _repeated_for(g: Graph, x: Node, q: Node) -> Node:
+    """Keys or values, with a head for each of the queries'."""
+    if q.rank < 3 or not 1 < x.shape[-3] < q.shape[-3]:
+        return x
+    index = lanes_of(q.shape)
+    index[-3] //= q.shape[-3] // x.shape[-3]
+    return g.reindex(x, with_size(x.shape, x.rank - 3, q.shape[-3]), index)
 
 
 def _unrepeated(g: Graph, x: Node) -> Node:
@@ -154,10 +181,19 @@ def _unrepeated(g: Graph, x: Node) -> Node:
     return x
 
 
-def _edges(g: Graph, mask: Node) -> tuple[Expr, list[Node], bool]:
-    """The terms of a mask that are straight edges across each matrix, their tables, and whether that is all of it."""
+class _Edges(NamedTuple):
+    """The terms of a mask that are straight edges across each matrix."""
+
+    keep: Expr
+    tables: list[Node]
+    are_all: bool
+    """Whether the mask has no other terms."""
+
+
+def _edges(g: Graph, mask: Node) -> _Edges:
     reader, (row, column) = Reader(mask.shape), map(str, lanes_of(mask.shape)[-2:])
     tests = reader.read(mask, lanes_of(mask.shape)).conjuncts()
+    # The tables that are the same all over a matrix, such as where its sequence starts.
     uniform = {
         str(variable)
         for (_, position), variable in reader.tables.items()
@@ -165,13 +201,14 @@ def _edges(g: Graph, mask: Node) -> tuple[Expr, list[Node], bool]:
     }
 
     def is_edge(test: Expr) -> bool:
-        if not test.call or test.call.op != "neg" or not (line := line_of(test.call.args[0], (row, column))):
+        if not test.call or test.call.op != "neg":
             return False
-        return abs(line.across) == 1 and test.variables <= {row, column, *uniform}
+        line = line_of(test.call.args[0], (row, column))
+        return line is not None and abs(line.across) == 1 and test.variables <= {row, column, *uniform}
 
     edges = list(filter(is_edge, tests))
     (keep,), elements = reader.used_by([all_of(edges)])
-    return keep, g.tables_for(elements, mask.shape), len(edges) == len(tests)
+    return _Edges(keep, g.tables_for(elements, mask.shape), len(edges) == len(tests))
 
 
 def mean(g: Graph, x: Node, axes: Sequence[int], keep: bool = True) -> Node:
@@ -215,8 +252,14 @@ def leaky_relu(g: Graph, x: Node, slope: Node | float) -> Node:
 
 def modulo(g: Graph, a: Node, b: Node) -> Node:
     """With the sign of `b`, as Python's."""
-    f, rest = g.map, g.map("remainder", a, b)
-    return f("select", f("and", f("ne", rest, 0), f("ne", f("lt", rest, 0), f("lt", b, 0))), f("add", rest, b), rest)
+    rest = g.map("remainder", a, b)
+    return g.map("select", _has_other_sign(g, rest, b), g.map("add", rest, b), rest)
+
+
+def _has_other_sign(g: Graph, rest: Node, divisor: Node) -> Node:
+    """Where a division that rounds towards zero, and leaves this, has rounded upwards."""
+    f = g.map
+    return f("and", f("ne", rest, 0), f("ne", f("lt", rest, 0), f("lt", divisor, 0)))
 
 
 def in_f32(name: str, g: Graph, x: Node) -> Node:
@@ -229,21 +272,20 @@ def running_sum(g: Graph, x: Node, axis: int, exclusive: bool = False, reverse: 
     axis = axis_of(x, axis)
     if capacity(x.shape[axis]) > g.limits.running_sum:
         return _running_sum_by_blocks(g, x, axis, exclusive, reverse)
-    *index, other = lanes_of(shape := (*x.shape, x.shape[axis]))
-    margin = (other - index[axis]) * (-1 if reverse else 1)
-    terms = g.reindex(x, shape, [*index[:axis], other, *index[axis + 1 :]], margin < (not exclusive))
+    shape = (*x.shape, x.shape[axis])
+    *index, term = lanes_of(shape)
+    ahead = index[axis] - term if reverse else term - index[axis]
+    terms = g.reindex(x, shape, [*index[:axis], term, *index[axis + 1 :]], ahead < 0 if exclusive else ahead <= 0)
     return g.reduce("add", terms, [-1])
 
 
 def _running_sum_by_blocks(g: Graph, x: Node, axis: int, exclusive: bool, reverse: bool) -> Node:
     """Each block's own running sum, plus the running sum of the blocks' totals. So the work is linear."""
-    length, none = x.shape[axis], (0,) * x.rank
+    length = x.shape[axis]
     blocks = (length + _BLOCK_OF_SUMS - 1) // _BLOCK_OF_SUMS
-    wide = g.pad(
-        g.cast(x, f32) if x.dtype.is_float else x, none, with_size(none, axis, blocks * _BLOCK_OF_SUMS - length)
-    )
+    wide = g.pad_along(g.cast(x, f32) if x.dtype.is_float else x, axis, 0, blocks * _BLOCK_OF_SUMS - length)
     cut = g.reshape(wide, (*x.shape[:axis], blocks, _BLOCK_OF_SUMS, *x.shape[axis + 1 :]))
-    carried = running_sum(g, g.reduce("add", cut, [axis + 1], keep=True), axis, True, reverse)
+    carried = running_sum(g, g.reduce("add", cut, [axis + 1], keep=True), axis, exclusive=True, reverse=reverse)
     sums = g.map("add", running_sum(g, cut, axis + 1, exclusive, reverse), carried)
     return g.cast(g.stride(g.reshape(sums, wide.shape), axis, 0, length), x.dtype)
 
@@ -251,7 +293,11 @@ def _running_sum_by_blocks(g: Graph, x: Node, axis: int, exclusive: bool, revers
 def rounded_quotient(g: Graph, a: Node, b: Node, rounding: str) -> Node:
     """Towards zero with `trunc`, and downwards with `floor`, as Python's `//`."""
     if not a.dtype.is_float:
-        return g.map("quotient", a if rounding == "trunc" else g.map("sub", a, modulo(g, a, b)), b)
+        truncated = g.map("quotient", a, b)
+        if rounding == "trunc":
+            return truncated
+        is_too_high = _has_other_sign(g, g.map("remainder", a, b), b)
+        return g.map("select", is_too_high, g.map("sub", truncated, 1), truncated)
     left, right = g.cast(a, f32), g.cast(b, f32)
     plain = g.map(rounding, g.cast(g.cast(g.map("div", left, right), a.dtype), f32))
     if rounding == "floor":  # A quotient that is just short of a whole number may round up to it.

@@ -27,7 +27,7 @@ class Limits(NamedTuple):
     loads: int = 16
     """The search for its plan grows faster than this count, and a Tensix core has only 32 queues."""
     operations: int = 48
-    """The divisions and the like in one of its indices. A convolution's has up to half as many."""
+    """The divisions and the like in one of its indices, or the tests in a mask. A convolution's has up to half."""
     running_sum: int = 32
     """Up to this length, a running sum is one masked reduction. Its work is quadratic, but it is a single launch."""
 
@@ -72,6 +72,7 @@ class Node:
     """Whether it would be a constant, but that a narrow weight is widened only where it is used."""
 
     def __post_init__(self) -> None:
+        # Each follows from the operands' own, so that no question walks the graph.
         is_source = isinstance(self, Input | Widen | Pattern) or self.varies
         reads_inputs = isinstance(self, Input) or any(x.reads_inputs for x in self.operands)
         widens = isinstance(self, Widen | Pattern) or any(x.is_widened_weight for x in self.operands)
@@ -197,10 +198,10 @@ class Reindex(Node):
     @cached_property
     def order(self) -> tuple[int, ...] | None:
         """If this is a transpose, the operand's dimension for each of its own."""
-        own = [dimension(d) for d in range(self.rank)]
-        has_all = math.prod(self.sizes) == math.prod(self.operands[0].sizes)
-        is_transpose = self.valid == TRUE and has_all and set(self.index) == set(own)
-        return tuple(map(self.index.index, own)) if is_transpose and len(self.index) == self.rank else None
+        lanes = [dimension(d) for d in range(self.rank)]
+        has_all = self.valid == TRUE and math.prod(self.sizes) == math.prod(self.operands[0].sizes)
+        is_permuted = len(self.index) == self.rank and set(self.index) == set(lanes)
+        return tuple(map(self.index.index, lanes)) if has_all and is_permuted else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -276,13 +277,8 @@ def in_order(outputs: Sequence[Node], is_leaf: Callable[[Node], bool]) -> list[N
 
 def is_folded(node: Node) -> bool:
     """Whether a node is computed ahead of time. A constant's broadcast is not: it would only grow."""
-    source = node
-    while isinstance(source, Reshape):
-        source = source.operands[0]
-    grows = (
-        node.is_constant
-        and isinstance(source, Reindex)
-        and source.size > source.operands[0].size
-        and source.valid == TRUE
-    )
-    return node.is_constant and not grows
+    if not node.is_constant:
+        return False
+    while isinstance(node, Reshape):
+        node = node.operands[0]
+    return not (isinstance(node, Reindex) and node.valid == TRUE and node.size > node.operands[0].size)

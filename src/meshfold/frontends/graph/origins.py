@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from meshfold.dtypes import DType
 from meshfold.frontends.graph.nodes import Node, Shape
 from meshfold.frontends.sliding import Sliding
 
@@ -20,6 +21,8 @@ class Convolution(NamedTuple):
     bias: Node | None
     sliding: Sliding
     groups: int
+    dtype: DType
+    """Of the result."""
 
 
 class Swap(NamedTuple):

@@ -40,6 +40,7 @@ def padded(graph: Graph) -> Graph:
 
 
 def _apart(shape: Shape) -> Factors:
+    """With each dimension as its own one factor."""
     return tuple((size,) for size in shape)
 
 
@@ -48,14 +49,17 @@ def _factors(node: Node) -> Factors:
 
 
 def _widest(choices: Sequence[Factors]) -> Factors:
+    """For each dimension, the choice that has the most factors."""
     return tuple(max(each, key=len) for each in zip(*choices, strict=True))
 
 
 def _physical(position: Expr, factors: Shape) -> Expr:
+    """Where an element lies along a dimension, once each factor is padded to its capacity."""
     return flat_offset(index_at(position, factors), list(map(capacity, factors))) if factors[1:] else position
 
 
 def _logical(position: Expr, factors: Shape) -> Expr:
+    """The inverse."""
     return flat_offset(index_at(position, list(map(capacity, factors))), factors) if factors[1:] else position
 
 
@@ -81,7 +85,8 @@ class _Padding:
             is_same = node.is_constant or (not node.varies and operands == list(node.operands))
             self.nodes[node] = node if is_same else self._padded(node, operands)
             for marked in (self.graph.results, self.graph.barriers):
-                marked.update([self.nodes[node]] if node in marked else [])
+                if node in marked:
+                    marked.add(self.nodes[node])
         self.graph.typical = {self.nodes[node]: x for node, x in self.source.typical.items() if node in self.nodes}
         self.graph.entries = list(map(self._entry, entries))
         return self.graph
@@ -136,7 +141,8 @@ class _Padding:
 
     def _reindexed(self, node: Reindex, operands: list[Node]) -> Node:
         """A dimension that only passes through keeps its factors."""
-        (source, *tables), factors, index = operands, list(_apart(node.shape)), []
+        source, *tables = operands
+        factors, index = list(_apart(node.shape)), []
         for at, theirs in zip(node.index, _factors(source), strict=True):
             users = [each for each in node.expressions if at.variables & each.variables]
             passed = [d for d, size in enumerate(node.shape) if users == [dimension(d)] and size == math.prod(theirs)]
@@ -148,20 +154,17 @@ class _Padding:
         sides = zip(index, source.shape, strict=True) if node.valid == TRUE and not tables else ()
         ends = [at < size for at, size in sides if at.is_affine and bounds(at, extents)[1] >= size]
         tables = [self._conformed(table, tuple(factors)) for table in tables]
-        return self._made(
-            node, tuple(factors), [source, *tables], index=tuple(index), valid=all_of([node.valid, *ends])
-        )
+        valid = all_of([node.valid, *ends])
+        return self._made(node, tuple(factors), [source, *tables], index=tuple(index), valid=valid)
 
     def _conformed(self, node: Node, wanted: Factors) -> Node:
+        """The same elements, lying as these factors say."""
         had = _factors(node)
         differing = {str(dimension(d)) for d in range(node.rank) if had[d] != wanted[d]}
         if not differing:
             return node
-        if (
-            isinstance(node, Reindex)
-            and not node.tables
-            and all(differing.isdisjoint(x.variables) for x in node.expressions)
-        ):
+        repeats_there = all(differing.isdisjoint(each.variables) for each in node.expressions)
+        if isinstance(node, Reindex) and not node.tables and repeats_there:
             return self._made(node, wanted, node.operands)
         sides = zip(lanes_of(node.shape), had, wanted, strict=True)
         index = tuple(at if theirs == ours else _physical(_logical(at, ours), theirs) for at, theirs, ours in sides)
@@ -175,11 +178,14 @@ def _regrouped(node: Node, shape: Shape) -> Factors | None:
         taken: list[Any] = []
         while size != 1 and rest:
             run = rest.pop()
-            if not varies([size]) and (outer := quotient(run, size)) is not None:
+            left_of_run = None if varies([size]) else quotient(run, size)
+            left_of_size = quotient(size, run)
+            if left_of_run is not None:  # A fixed size is split off the run.
                 taken, size = [size, *taken], 1
-                rest += [outer] * (outer != 1)
-            elif (outer := quotient(size, run)) is not None:
-                taken, size = [run, *taken], outer
+                if left_of_run != 1:
+                    rest.append(left_of_run)
+            elif left_of_size is not None:  # The whole run is one of the dimension's factors.
+                taken, size = [run, *taken], left_of_size
             else:
                 return None
         found.insert(0, runs(taken))

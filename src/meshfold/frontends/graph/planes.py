@@ -22,7 +22,8 @@ def plane_for(access: Access, body: Body) -> tuple[str, ...]:
 
     def lanes_per_request(axis: str) -> tuple[float, int]:
         walk = run_walk(access.index[0], access.valid, axis, body.extents)
-        return max(1, min(walk.period, _WIDEST_BLOCK) / max(1, abs(walk.step))) * (walk.step != 0), body.extents[axis]
+        lanes = max(1, min(walk.period, _WIDEST_BLOCK) / abs(walk.step)) if walk.step else 0
+        return lanes, body.extents[axis]
 
     def fitness_for_rows(axis: str) -> tuple[bool, int]:
         return multiplies or axis in body.grid, body.extents[axis]
@@ -43,10 +44,6 @@ def align_planes(body: Body) -> None:
     _follow_result(body)
 
 
-def _sites(body: Body) -> list[Site]:
-    return [op for op in tile.walk(body.block) if isinstance(op, Site)]
-
-
 def _lay(op: Site, rows: str, columns: str) -> None:
     access = op.access.data
     if (plane := layout_of(access.axes, rows, columns)[-2:]) != access.layout[-2:]:
@@ -55,7 +52,7 @@ def _lay(op: Site, rows: str, columns: str) -> None:
 
 def _keep_batch_out(body: Body) -> None:
     """With sequences or heads down its tiles, a block would hold 32 of them, each with products of its own."""
-    for op in _sites(body):
+    for op in body.accesses:
         *_, rows, columns = op.access.data.layout
         if rows in body.batch:
             _lay(op, min(op.access.data.axes.difference([columns], body.batch), default=UNIT), columns)
@@ -64,7 +61,7 @@ def _keep_batch_out(body: Body) -> None:
 def _share_rows(body: Body) -> None:
     """Accesses that have the same axes and the same columns take the same rows: those that fill a tile best."""
     alike: defaultdict[object, list[Site]] = defaultdict(list)
-    for op in _sites(body):
+    for op in body.accesses:
         alike[op.access.data.axes, op.access.data.layout[-1]].append(op)
     for sites in alike.values():
         votes = Counter(op.access.data.layout[-2] for op in sites)
@@ -88,7 +85,7 @@ def _follow_widest(body: Body) -> None:
 
 def _transpose_by_tiles(body: Body) -> None:
     """An operand whose columns are the result's rows takes the result's columns as its rows, however far apart."""
-    *operands, result = _sites(body)
+    *operands, result = body.accesses
     rows, columns = result.access.data.layout[-2:]
     for op in operands:
         if op.access.data.layout[-1] == rows != UNIT and columns in op.access.data.axes:
@@ -101,7 +98,7 @@ def _follow_result(body: Body) -> None:
     A block has a whole tile's lanes along any axis that spans the tiles of some access. In another access's layout,
     each of those lanes may be a tile of its own.
     """
-    sites = _sites(body)
+    sites = body.accesses
     spanning = {axis for op in sites for axis in op.access.data.layout[-2:]}
 
     def least_tiles(layout: tuple[str, ...]) -> int:

@@ -15,6 +15,8 @@ from meshfold.ir.ranges import simplify
 def scatter_points(g: Graph, x: Node, indices: Sequence[Node | None], values: Node, combine: str = "") -> Node:
     """As NumPy's `x[indices] = values`. None takes a dimension whole."""
     given = {d: ids for d, ids in enumerate(indices) if ids is not None}
+    if not given or len(indices) > x.rank:
+        raise Error(f"it has {len(indices)} indices for a tensor of shape {x.shape}")
     points = broadcast_shape(*(ids.shape for ids in given.values()))
     whole = [d for d in range(x.rank) if d not in given]
     # The points take the place of the dimensions that they index if those are adjacent, and otherwise come first.
@@ -29,6 +31,8 @@ def scatter_points(g: Graph, x: Node, indices: Sequence[Node | None], values: No
 
 def scatter_elements(g: Graph, x: Node, ids: Node, values: Node, axis: int, combine: str = "") -> Node:
     """As `numpy.put_along_axis`. `values` may be larger than `ids`."""
+    if ids.rank != x.rank or not x.rank:
+        raise Error(f"indices of shape {ids.shape} cannot pick elements of a tensor of shape {x.shape}")
     lanes, axis = lanes_of(ids.shape), axis_of(x, axis)
     taken = g.reindex(values, ids.shape, lanes) if values.rank else g.broadcast(values, ids.shape)
     return _scatter(g, x, taken, {axis: (ids, lanes)}, {d: at for d, at in enumerate(lanes) if d != axis}, combine)

@@ -17,7 +17,9 @@ _ARGUMENTS: dict[str, tuple[str, Polynomial]] = {
 }
 """For each curve c: the function that is `x * (1 + c(p)) / 2`, and p."""
 _HALVED: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
+"""`x * (1 + c) / 2`, in x and c."""
 _DEEPEST = 6
+"""The most sums and products that are looked through, between the result and the curve or the curve and x."""
 _LEAST_DIGITS = 2**-13
 """The constants are often typed to four or five digits."""
 
@@ -30,8 +32,9 @@ def gelu_of(factors: Sequence[Node]) -> tuple[str, Node] | None:
         tolerance = max(_LEAST_DIGITS, 2.0 ** (1 - curve.dtype.significand))
         for x in (each for each in near if each.dtype is curve.dtype and each is not curve):
             whole = _times(*(_polynomial(factor, (x, curve), _DEEPEST) for factor in factors))
-            inner = _polynomial(curve.operands[0], (x,), _DEEPEST) if _is_close(whole, _HALVED, tolerance) else None
-            if _is_close(inner, argument, tolerance):
+            if not _is_close(whole, _HALVED, tolerance):
+                continue
+            if _is_close(_polynomial(curve.operands[0], (x,), _DEEPEST), argument, tolerance):
                 return function, x
     return None
 

@@ -26,8 +26,8 @@ from meshfold.ir.lengths import varies
 
 def length_for(g: Graph, layer: Convolution) -> int:
     """How many pixels make a stretch, so that each piece starts aligned. It is 0 if another way suits the layer."""
-    x, w, _, sliding, groups = layer
-    if not g.moves_by_runs or groups != 1 or not w.is_constant or x.is_constant or varies(x.shape):
+    x, w, sliding = layer.x, layer.w, layer.sliding
+    if not g.moves_by_runs or layer.groups != 1 or not w.is_constant or x.is_constant or varies(x.shape):
         return 0
     is_planar = isinstance(g.channels_last(x), Reindex) or x.shape[1] == 1
     if x.shape[1] > FEW_CHANNELS or not is_planar:
@@ -43,7 +43,7 @@ def length_for(g: Graph, layer: Convolution) -> int:
 
 
 def convolved(g: Graph, layer: Convolution, stretch: int) -> Node:
-    x, w, bias, sliding, _ = layer
+    x, w, bias, sliding, _, dtype = layer
     batch, filters = x.shape[0], w.shape[0]
     lines, pieces, skipped = _cut_lines(g, x, sliding, stretch)
     shifted = _shifted_filters(g, w, sliding, stretch, pieces.length, skipped)
@@ -60,7 +60,7 @@ def convolved(g: Graph, layer: Convolution, stretch: int) -> Node:
         windows = _pieces_by_runs(g, lines, down.over_batch(batch), pieces)
         parts = 1, 1, windows.shape[0], stretch * filters
 
-    y = product(g, windows, shifted)
+    y = product(g, windows, shifted, dtype)
     if bias:
         y = g.map("add", y, g.map("copy", g.tile(bias, (stretch * filters,))))
     return g.channels_first(g.swapped(y, parts, channels_last_shape(batch, sliding.result, together)), together)

@@ -51,6 +51,7 @@ class _Site(NamedTuple):
         return replace(access, index=_index(access.index[0], self.position, width, tuple(self.body.extents.items())))
 
     def is_irregular(self, width: int) -> bool:
+        """Whether it divides an axis, and would still be no window of such rows."""
         seen = self.seen(width)
         lacks_a_side = len(seen.axes) > 1 and UNIT in seen.layout[-2:]
         return not self.op.access.data.index[0].is_affine and (seen.is_gather or seen.moves_by_rows or lacks_a_side)
@@ -64,8 +65,8 @@ def _sites(bodies: Sequence[Body]) -> dict[Node, list[_Site]]:
     sites: defaultdict[Node, list[_Site]] = defaultdict(list)
     for body in bodies:
         nodes = {name: node for node, name in body.tensors.items()}
-        for op in body.block.walk():
-            if isinstance(op, tile.LoadOp | tile.StoreOp) and op.access.data.tensor not in body.dense:
+        for op in body.accesses:
+            if op.access.data.tensor not in body.dense:
                 sites[nodes[op.access.data.tensor]].append(_Site(body, op))
     return sites
 
@@ -93,10 +94,10 @@ def with_copies(bodies: Sequence[Body]) -> list[Body]:
             if site.takes_batch_as_rows(seen) and node in body.tensors:
                 head = math.gcd(body.extents.get(seen.layout[-1], 1), width)
                 space = node.size // width, width // head, head
-                own = Input(space, node.dtype, (), "copy")
-                body.tensors = {own if each is node else each: name for each, name in body.tensors.items()}
+                private = Input(space, node.dtype, (), "copy")
+                body.tensors = {private if each is node else each: name for each, name in body.tensors.items()}
                 is_result = isinstance(site.op, tile.StoreOp)
-                copy = write_copy(own, node, space) if is_result else write_copy(node, own, space)
+                copy = write_copy(private, node, space) if is_result else write_copy(node, private, space)
                 copy.labels = body.labels[:1]
                 (after if is_result else before)[body].append(copy)
     return [each for body in bodies for each in (*before[body], body, *after[body])]
@@ -113,8 +114,9 @@ def choose_shapes(
         shapes[node] = node.size // width, width
         for site in sites:
             site.op.access = AccessAttr(site.seen(width))
-    for body in bodies if moves_by_runs else ():
-        align_planes(body)
+    if moves_by_runs:
+        for body in bodies:
+            align_planes(body)
     return shapes
 
 
@@ -135,15 +137,16 @@ def _without_irregular(node: Node, sites: list[_Site]) -> list[_Site]:
 
 @lru_cache(maxsize=1024)  # A model's like layers ask the same.
 def _index(offset: Expr, position: Position, width: int, axes: tuple[tuple[str, int], ...]) -> tuple[Expr, Expr]:
+    """The row and the column of an offset, in rows of this width, with as little dividing as can be."""
     extents = dict(axes)
     rows = math.prod(position.shape) // width
     if any(math.prod(position.shape[d:]) == width for d in range(len(position.shape) + 1)):
         row, column = position.within((rows, width), extents)
-        if offset.is_affine <= (row.is_affine and column.is_affine):
+        if (row.is_affine and column.is_affine) or not offset.is_affine:
             return rejoined(row), rejoined(column)
     row, column = offset.divided(width)
     low, high = bounds_where(column, position.facts(), extents)
-    if low // width == high // width:
+    if low // width == high // width:  # The columns never pass the end of a row.
         return row + low // width, column - low // width * width
     return simplify(offset // width, extents), simplify(offset % width, extents)
 
@@ -157,27 +160,24 @@ def _layout_cost(site: _Site, width: int, is_tiled: bool, moves_by_runs: bool) -
     could_fill = math.prod(min(size, TILE_EDGE) for size in whole[:2])
     fills = min(rows, TILE_EDGE) * min(columns, TILE_EDGE)
     is_turned = len(seen.axes) == 1 and (seen.layout[-2] == "m") != ("m" in seen.axes)
-    return (
-        _GATHERED * seen.is_gather + _BY_ROWS * seen.moves_by_rows + math.log2(could_fill / fills) + _TURNED * is_turned
-    )
+    padding = math.log2(could_fill / fills)
+    return _GATHERED * seen.is_gather + _BY_ROWS * seen.moves_by_rows + padding + _TURNED * is_turned
 
 
 def finished(body: Body, shapes: dict[Node, Shape], known: dict[object, Kernel]) -> Kernel:
     """Equal layers get the very same kernel, which is kept in `known`."""
-    used = tile.tables_in(body.block) | {
-        op.access.data.tensor for op in body.block.walk() if isinstance(op, tile.LoadOp | tile.StoreOp)
-    }
-    parameters = tuple(
-        Parameter.of(
-            name, Tensor(body.dense.get(name, (1, node.size) if name in body.flat else shapes[node]), node.dtype)
-        )
-        for node, name in body.tensors.items()
-        if name in used
-    )
+    used = tile.tables_in(body.block) | {op.access.data.tensor for op in body.accesses}
+
+    def parameter(node: Node, name: str) -> Parameter:
+        shape = (1, node.size) if name in body.flat else shapes[node]
+        return Parameter.of(name, Tensor(body.dense.get(name, shape), node.dtype))
+
+    parameters = tuple(parameter(node, name) for node, name in body.tensors.items() if name in used)
     axes = tuple(Axis.of(name, size, int(name in body.single)) for name, size in (body.extents | body.lengths).items())
     padded = ("y",) if body.lengths and not body.is_in_place and "y" not in body.dense else ()
     kernel = Kernel(body.title, Signature(parameters, axes, tuple(body.grid), padded=padded), body.block)
-    if (first := known.setdefault(structure_of(kernel), kernel)) is not kernel:
+    first = known.setdefault(structure_of(kernel), kernel)
+    if first is not kernel:
         return first
     kernel.location = location(body.labels[0], 1)
     infer_combines(kernel)
