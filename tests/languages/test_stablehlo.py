@@ -120,3 +120,26 @@ def test_a_window_s_sum_of_integers_is_exact():
 
     x = np.arange(24, dtype=np.int32).reshape(4, 6) ** 2 + 2**25
     np.testing.assert_array_equal(mf.compile(jax.jit(sums), x, target="cpu", tune=False)(x), sums(x))
+
+
+@pytest.mark.parametrize("groups", [1, 2, 16])
+@pytest.mark.parametrize(("narrow", "wide"), [(np.int8, np.int32), (np.float16, np.float32)])
+def test_a_convolution_sums_in_the_type_of_its_result(narrow, wide, groups):
+    def convolved(x, w):
+        return lax.conv_general_dilated(x, w, (1,), "VALID", feature_group_count=groups, preferred_element_type=wide)
+
+    x, w = np.full((1, 16, 7), 127, narrow), np.full((16, 16 // groups, 5), 127, narrow)
+    result = mf.compile(jax.jit(convolved), x, w, target="cpu", tune=False)(x, w)
+    np.testing.assert_array_equal(result, np.full((1, 16, 3), w[0].size * 127**2, wide), strict=True)
+
+
+def test_a_loop_may_take_the_most_steps():
+    assert_agrees(lambda x: lax.fori_loop(0, 1024, lambda _, y: y, x) + 1, X, target="cpu", tune=False)
+
+
+def test_weights_that_are_cut_to_integers_make_no_softmax():
+    def shares(x):
+        weights = jnp.exp(x - x.max(1, keepdims=True))
+        return weights / weights.astype(jnp.int32).sum(1, keepdims=True).astype(x.dtype)
+
+    assert_agrees(shares, X, target="cpu", tune=False)

@@ -103,7 +103,7 @@ class _Importer:
     def _while(self, call: Call, *operands: Value) -> list[Value]:
         test, body = (region.blocks[0] for region in call.op.regions)
         state = list(operands)
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MOST_STEPS + 1):  # The test comes once more than the body.
             (condition,) = self.run(test, state)
             if not condition.node.is_constant:
                 raise Unsupported("its count of steps depends on data")
@@ -122,13 +122,13 @@ class _Importer:
         """Unless it is known which is taken, all the branches run. The last is for any index that no other has."""
         *others, last = (region.blocks[0] for region in call.op.regions)
         if index.node.is_constant:
-            return self.run(dict(enumerate(others)).get(self.g.known(index.node, "index").item(), last), [])
+            taken = self.g.known(index.node, "index").item()
+            return self.run(others[taken] if 0 <= taken < len(others) else last, [])
         results = self.run(last, [])
         for number, branch in enumerate(others):
             is_taken = Value.of(self.g.map("eq", index.node, number))
-            results = [
-                mapped(self.g, "select", is_taken, *pair) for pair in zip(self.run(branch, []), results, strict=True)
-            ]
+            pairs = zip(self.run(branch, []), results, strict=True)
+            results = [mapped(self.g, "select", is_taken, *pair) for pair in pairs]
         return results
 
 
@@ -160,7 +160,7 @@ def _reduce(call: Call, *operands: Value) -> Value | list[Node]:
     kept = tuple(d for d in range(len(x.order)) if d not in axes)
     wide = g.cast(x.node, f32) if x.dtype is boolean or (x.dtype.is_float and combine in ("add", "mul")) else x.node
     node = g.cast(g.reduce(combine, wide, [x.order[d] for d in axes]) if axes else wide, x.dtype)
-    order = inverse(inverse([x.order[d] for d in kept]))
+    order = inverse(inverse([x.order[d] for d in kept]))  # The node's dimensions that are left, numbered afresh.
     return _starting_from(g, start, combine, Value(node, order, Reduction(combine, x, axes, kept)))
 
 
@@ -180,31 +180,33 @@ def _arg_extreme(call: Call, x: Value, places: Value, *starts: Value) -> list[No
 
 
 def _reduce_window(call: Call, x: Value, start: Value, *others: Value) -> Value:
-    g, rank, window = call.g, len(x.order), call.integers("window_dimensions")
-    if others or (combine := _combine_of(call)) not in ("add", "max") or max(call.integers("base_dilations", rank)) > 1:
+    g, rank = call.g, len(x.order)
+    combine = "" if others else _combine_of(call)
+    if combine not in ("add", "max") or max(call.integers("base_dilations", rank), default=1) > 1:
         raise Unsupported("it is no running sum, and no pooling by a sum or a maximum")
     if start.number != identity(combine, x.dtype):
         raise Unsupported("its padding would count")
-    sliding = Sliding(
-        x.shape,
-        window,
-        call.integers("window_strides", rank),
-        *call.padding(rank),
-        call.integers("window_dilations", rank),
-    )
-    moving = [d for d, sides in enumerate(zip(*sliding[1:5], strict=True)) if sides != (1, 1, 0, 0)]
+    window, strides = call.integers("window_dimensions"), call.integers("window_strides", rank)
+    before, after = call.padding(rank)
+    whole = Sliding(x.shape, window, strides, before, after, call.integers("window_dilations", rank))
+    moving = [d for d in range(rank) if (window[d], strides[d], before[d], after[d]) != (1, 1, 0, 0)]
     if not moving:
         return x
-    size, taps, stride, *ends, dilation = (sides[moving[0]] for sides in sliding)
-    if combine == "add" and len(moving) == 1 and (taps, stride, dilation, sorted(ends)) == (size, 1, 1, [0, size - 1]):
-        return Value(layers.running_sum(g, x.node, x.order[moving[0]], reverse=not ends[0]), x.order)
-    if min(*sliding.before, *sliding.after) < 0:
+    sliding = Sliding(*(tuple(sides[d] for d in moving) for sides in whole))
+    if combine == "add" and _is_running(sliding):
+        return Value(layers.running_sum(g, x.node, x.order[moving[0]], reverse=not sliding.before[0]), x.order)
+    if min(*before, *after) < 0:
         raise Unsupported("its padding is negative")
     lying = [*(d for d in range(rank) if d not in moving), *moving]
-    pooled = pooling.pool(
-        g, x.arranged(g, lying), combine, Sliding(*(tuple(sides[d] for d in moving) for sides in sliding))
-    )
-    return Value(pooled, inverse(lying))
+    return Value(pooling.pool(g, x.arranged(g, lying), combine, sliding), inverse(lying))
+
+
+def _is_running(sliding: Sliding) -> bool:
+    """As JAX writes a running sum: a window as long as the one dimension, which slides in from one end."""
+    if len(sliding.image) != 1:
+        return False
+    size, taps, stride, before, after, dilation = (side for (side,) in sliding)
+    return (taps, stride, dilation) == (size, 1, 1) and {before, after} == {0, size - 1}
 
 
 def _scatter(call: Call, x: Value, ids: Value, updates: Value, *others: Value) -> Node:
@@ -213,16 +215,10 @@ def _scatter(call: Call, x: Value, ids: Value, updates: Value, *others: Value) -
     count, table = len(numbers.inserted_window_dims), ids.plain(g)
     points = table.shape[: numbers.index_vector_dim]
     is_by_points = numbers.inserted_window_dims == numbers.scattered_dims_to_operand_dims == list(range(count))
-    is_whole = updates.shape == (*points, *x.shape[count:]) and min(
-        numbers.update_window_dims, default=len(points)
-    ) == len(points)
-    if (
-        others
-        or not is_by_points
-        or not is_whole
-        or numbers.input_batching_dims
-        or (combine := _combine_of(call)) == "mul"
-    ):
+    has_points_first = min(numbers.update_window_dims, default=len(points)) == len(points)
+    is_whole = has_points_first and updates.shape == (*points, *x.shape[count:])
+    combine = "" if others else _combine_of(call)
+    if others or combine == "mul" or numbers.input_batching_dims or not (is_by_points and is_whole):
         raise Unsupported("it does not set, or add to, whole slices at positions in the first dimensions")
     columns = [g.reshape(each, points) for each in g.split(g.reshape(table, (-1, count)), 1, [1] * count)]
     is_inside = g.constant(1, boolean)
@@ -230,6 +226,5 @@ def _scatter(call: Call, x: Value, ids: Value, updates: Value, *others: Value) -
         is_inside = g.map("and", is_inside, g.map("and", g.map("le", 0, column), g.map("lt", column, size)))
     # What is dropped goes to a spare slice after the last.
     places = [g.map("select", is_inside, column, 0 if d else x.shape[0]) for d, column in enumerate(columns)]
-    rank = len(x.order)
-    spared = g.pad(x.plain(g), (0,) * rank, (1, *(0,) * (rank - 1)))
+    spared = g.pad_along(x.plain(g), 0, 0, 1)
     return g.slice(scatter_points(g, spared, places, updates.plain(g), combine), 0, slice(x.shape[0]))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from meshfold.dtypes import Array, Tensor, boolean, f32
+from meshfold.dtypes import Array, DType, Tensor, boolean, f32
 from meshfold.frontends.graph import convolutions, extremes, layers
 from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
 from meshfold.frontends.graph.importers.stablehlo_values import Value, broadcast_in_dim, inverse, mapped, uncast
@@ -175,6 +175,7 @@ def pad(call: Call, x: Value, fill: Value) -> Node:
 
 
 def _spaced(g: Graph, x: Node, shape: Sequence[int], before: Sequence[int], steps: Sequence[int], fill: float) -> Node:
+    """With `fill` before its elements, between them, and after them up to `shape`."""
     index, tests = [], []
     for at, size, first, step in zip(lanes_of(shape), x.shape, before, steps, strict=True):
         index.append((at - first) // step)
@@ -200,14 +201,15 @@ def dynamic_slice(call: Call, x: Value, *starts: Value) -> Node:
     g, shape = call.g, call.result.shape
     rooms = [whole - size for whole, size in zip(x.shape, shape, strict=True)]
     places, tables = _starts(g, [start.node for start in starts], rooms, shape)
-    return g.reindex(x.plain(g), shape, list(map(Expr.__add__, lanes_of(shape), places)), tables=tables)
+    index = [at + start for at, start in zip(lanes_of(shape), places, strict=True)]
+    return g.reindex(x.plain(g), shape, index, tables=tables)
 
 
 def dynamic_update_slice(call: Call, x: Value, update: Value, *starts: Value) -> Node:
     g, shape = call.g, x.shape
     rooms = [whole - size for whole, size in zip(shape, update.shape, strict=True)]
     places, tables = _starts(g, [start.node for start in starts], rooms, shape)
-    index = list(map(Expr.__sub__, lanes_of(shape), places))
+    index = [at - start for at, start in zip(lanes_of(shape), places, strict=True)]
     inside = all_of(test for at, size in zip(index, update.shape, strict=True) for test in (at >= 0, at < size))
     is_new = g.reindex(g.constant(1, boolean), shape, [], inside, 0, tables)
     return g.map("select", is_new, g.reindex(update.plain(g), shape, index, inside, 0.0, tables), x.plain(g))
@@ -232,6 +234,13 @@ def gather(call: Call, x: Value, ids: Value) -> Node:
     for d, place in zip(moved, places, strict=True):
         index[d] += place
     return g.reindex(x.plain(g), shape, index, tables=tables)
+
+
+def _multipliable(g: Graph, a: Node, b: Node, dtype: DType) -> tuple[Node, Node]:
+    """A product's operands share a type, which may be narrower than its result's, but not of another kind."""
+    if a.dtype is b.dtype and a.dtype.is_float == dtype.is_float:
+        return a, b
+    return g.cast(a, dtype), g.cast(b, dtype)
 
 
 class _Side(NamedTuple):
@@ -259,6 +268,7 @@ def dot_general(call: Call, lhs: Value, rhs: Value) -> Value:
         _Side(lhs, numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions),
         _Side(rhs, numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions),
     )
+    # An attention wants its softmax on the left, and any other product its weight on the right.
     is_swapped = uncast(rhs.node) in g.origins.softmaxes or (lhs.node.is_constant and not rhs.node.is_constant)
     left, right = sides[::-1] if is_swapped else sides
 
@@ -268,8 +278,7 @@ def dot_general(call: Call, lhs: Value, rhs: Value) -> Value:
     b = right.value.arranged(g, [*right.batch, *right.summed, *right.free])
     b = g.reshape(b, (*batch, *(1 for _ in rows[1:]), depth, math.prod(columns)))
     dtype = call.result.dtype
-    if a.dtype is not b.dtype or a.dtype.is_float != dtype.is_float:
-        a, b = g.cast(a, dtype), g.cast(b, dtype)
+    a, b = _multipliable(g, a, b, dtype)
     node = g.reshape(layers.matmul(g, a, b, dtype), (*batch, *rows, *columns))
 
     of_left = [len(batch) + place for place in inverse(left.free)]
@@ -279,35 +288,29 @@ def dot_general(call: Call, lhs: Value, rhs: Value) -> Value:
 
 def convolution(call: Call, x: Value, w: Value) -> Value:
     g, numbers = call.g, stablehlo.ConvDimensionNumbers(call.attribute("dimension_numbers"))
-    rank = len(numbers.input_spatial_dimensions)
+    rank, dtype = len(numbers.input_spatial_dimensions), call.result.dtype
     if call.integer("batch_group_count") != 1 or any(call.attribute("window_reversal") or ()):
         raise Unsupported("it groups its batch, or reverses its window")
-    image = x.arranged(
-        g, [numbers.input_batch_dimension, numbers.input_feature_dimension, *numbers.input_spatial_dimensions]
-    )
-    if numbers.input_feature_dimension == rank + 1:
+    of_image = numbers.input_batch_dimension, numbers.input_feature_dimension
+    of_filters = numbers.kernel_output_feature_dimension, numbers.kernel_input_feature_dimension
+    of_result = numbers.output_batch_dimension, numbers.output_feature_dimension
+
+    image = x.arranged(g, [*of_image, *numbers.input_spatial_dimensions])
+    if numbers.input_feature_dimension == rank + 1:  # This moves nothing, but notes that its channels lie last.
         image = g.channels_first(g.channels_last(image))
-    filters = w.arranged(
-        g,
-        [
-            numbers.kernel_output_feature_dimension,
-            numbers.kernel_input_feature_dimension,
-            *numbers.kernel_spatial_dimensions,
-        ],
-    )
+    filters = w.arranged(g, [*of_filters, *numbers.kernel_spatial_dimensions])
+    image, filters = _multipliable(g, image, filters, dtype)
+
     (before, after), gaps = call.padding(rank), call.integers("lhs_dilation", rank)
     if max(gaps) > 1 or min(*before, *after) < 0:
-        sides = [
-            (size - 1) * gap + 1 + sum(ends)
-            for size, gap, *ends in zip(image.shape[2:], gaps, before, after, strict=True)
-        ]
-        image = _spaced(g, image, (*image.shape[:2], *sides), (0, 0, *before), (1, 1, *gaps), 0.0)
+        sides = zip(image.shape[2:], gaps, before, after, strict=True)
+        spaced = [first + (size - 1) * gap + 1 + last for size, gap, first, last in sides]
+        image = _spaced(g, image, (*image.shape[:2], *spaced), (0, 0, *before), (1, 1, *gaps), 0.0)
         before = after = (0,) * rank
     strides, dilation = call.integers("window_strides", rank), call.integers("rhs_dilation", rank)
     sliding = Sliding(image.shape[2:], filters.shape[2:], strides, before, after, dilation)
-    node = convolutions.convolution(g, image, filters, None, sliding, call.integer("feature_group_count"))
-    lying = numbers.output_batch_dimension, numbers.output_feature_dimension, *numbers.output_spatial_dimensions
-    return Value(g.cast(node, call.result.dtype), inverse(lying))
+    node = convolutions.convolution(g, image, filters, None, sliding, call.integer("feature_group_count"), dtype)
+    return Value(node, inverse((*of_result, *numbers.output_spatial_dimensions)))
 
 
 def top_k(call: Call, x: Value) -> list[Node]:
@@ -321,20 +324,23 @@ def custom_call(call: Call, *operands: Value) -> list[Value]:
     return list(operands)
 
 
-FUNCTIONS = {
-    **{
-        name: name
-        for name in ("add", "abs", "and", "or", "xor", "floor", "ceil", "log", "sqrt", "rsqrt", "tan", "tanh")
-    },
-    **{"multiply": "mul", "negate": "neg", "power": "pow", "remainder": "remainder", "select": "select"},
-    **{"exponential": "exp", "exponential_minus_one": "expm1", "log_plus_one": "log1p", "logistic": "sigmoid"},
-    **{
-        "sine": "sin",
-        "cosine": "cos",
-        "round_nearest_even": "rint",
-        "round_nearest_afz": "round",
-        "is_finite": "finite",
-    },
+_SAME_NAMES = (
+    "add", "abs", "and", "or", "xor", "floor", "ceil", "log", "sqrt", "rsqrt", "tan", "tanh", "remainder", "select",
+)  # fmt: skip
+_FUNCTIONS = {
+    **{name: name for name in _SAME_NAMES},
+    "multiply": "mul",
+    "negate": "neg",
+    "power": "pow",
+    "exponential": "exp",
+    "exponential_minus_one": "expm1",
+    "log_plus_one": "log1p",
+    "logistic": "sigmoid",
+    "sine": "sin",
+    "cosine": "cos",
+    "round_nearest_even": "rint",
+    "round_nearest_afz": "round",
+    "is_finite": "finite",
 }
 _OF_ONE: dict[str, Callable[[Graph, Node], Node]] = {
     "stablehlo.not": _not,
@@ -343,7 +349,7 @@ _OF_ONE: dict[str, Callable[[Graph, Node], Node]] = {
     "chlo.erfc": lambda g, x: g.cast(g.map("sub", 1, g.map("erf", g.cast(x, f32))), x.dtype),
 }
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{f"stablehlo.{name}": partial(elementwise, function) for name, function in FUNCTIONS.items()},
+    **{f"stablehlo.{name}": partial(elementwise, function) for name, function in _FUNCTIONS.items()},
     **{f"chlo.{name}": partial(elementwise, name) for name in ("erf", "sinh", "cosh", "tan")},
     **{name: partial(_of_one, compute) for name, compute in _OF_ONE.items()},
     **{

@@ -69,7 +69,8 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 
 
 def uncast(node: Node) -> Node:
-    while isinstance(node, Map) and node.function == "copy" and node.operands[0].dtype.is_float:
+    """Without any conversions from one float to another."""
+    while isinstance(node, Map) and node.function == "copy" and node.dtype.is_float and node.operands[0].dtype.is_float:
         node = node.operands[0]
     return node
 
