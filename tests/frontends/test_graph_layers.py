@@ -116,3 +116,16 @@ def test_aligned_corners_meet_at_a_scale_that_gives_no_whole_size(tmp_path):
     onnx.save(helper.make_model(helper.make_graph([node], "g", [given], [result], [scales])), tmp_path / "m.onnx")
     resized = mf.compile(tmp_path / "m.onnx", target="cpu", tune=False)(np.arange(7, dtype=np.float32)[None, None])
     np.testing.assert_allclose(resized.ravel(), np.linspace(0, 6, 10), rtol=2**-21)
+
+
+def test_a_floor_division_does_not_overflow_at_the_ends_of_its_type():
+    check(lambda a, b: a // b, torch.tensor([127, -128, 5]).char(), torch.tensor([[3], [-3]]).char(), **CPU)
+
+
+def test_any_of_bytes_is_one_or_zero():
+    check(lambda x: (x.any(1), x.any(), x.any(())), torch.tensor([[0, 5], [0, 0]], dtype=torch.uint8), **CPU)
+
+
+def test_the_mean_of_a_window_of_integers_is_exact():
+    x = torch.arange(16).reshape(1, 1, 4, 4) + 2**26
+    assert torch.equal(compiled(lambda x: torch.nn.functional.avg_pool2d(x, 2), x, **CPU)(x), x[..., ::2, ::2] + 2)

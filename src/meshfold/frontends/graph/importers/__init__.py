@@ -1,1 +1,1 @@
-"""From ONNX and from PyTorch to the graph."""
+"""From ONNX, PyTorch, Hugging Face and StableHLO to the graph."""

@@ -1,7 +1,7 @@
 """Exports a module with `torch.export`, and imports the whole of such a program into a graph."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from meshfold.dtypes import BlockFloat, Tensor
 from meshfold.errors import Error
 from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
 from meshfold.frontends.graph.importers.aten_graph import translate
-from meshfold.frontends.graph.importers.aten_symbols import Symbols
-from meshfold.frontends.graph.importers.aten_tracing import is_update, on_cpu, trace
+from meshfold.frontends.graph.importers.aten_symbols import Symbols, usual_length
+from meshfold.frontends.graph.importers.aten_tracing import first_line, is_update, on_cpu, trace
 from meshfold.frontends.graph.nodes import Node
 from meshfold.frontends.launching import describe, is_tensor
 from meshfold.ir.lengths import Length, dims_of, sizes_at
@@ -29,7 +29,7 @@ def export(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, A
         tensor = describe(value)
         if isinstance(tensor.dtype, BlockFloat):
             raise Error(f"an input is {tensor.dtype}, which PyTorch lacks. Pass bf16.")
-        usual = sizes_at(tensor.sizes, {key: max(2, most - 1) for key, most in dims_of(tensor.sizes).items()})
+        usual = sizes_at(tensor.sizes, {key: usual_length(most) for key, most in dims_of(tensor.sizes).items()})
         blank = torch.empty(usual, dtype=getattr(torch, tensor.dtype.numpy_name), device=device)
         if varying := [d for d, size in enumerate(tensor.sizes) if isinstance(size, Length)]:
             shapes[blank] = dict.fromkeys(varying, torch.export.Dim.AUTO)
@@ -42,7 +42,7 @@ def export(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, A
     except Error:
         raise
     except Exception as error:  # It runs the user's code, which may raise anything.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         if "Cache'>" in reason:
             raise Error(f"{name} returns a cache, which is no tensor. Pass use_cache=False.") from error
         if len(shapes):
@@ -78,21 +78,22 @@ def import_program(
     returned = [spec.target for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
     changed = {node.args[0] for node in traced.graph.nodes if is_update(node)}
     tensors = [(*each, value) for each, value in zip(placeholders, given, strict=True) if is_tensor(value)]
-    makers, targets = dict[Any, Callable[[], Node]](), dict[str, Any]()
+    makers: dict[Any, Callable[[], Node]] = {}
+    targets: dict[str, Node] = {}
     for node, (spec, placeholder, value) in zip(traced.graph.nodes, tensors, strict=False):
-        targets[spec.target or placeholder.name] = node
-        if spec.kind is InputKind.USER_INPUT:
-            made = as_input(placeholder.name, Tensor(symbols.shape(node.meta["val"]), type_of(node.meta["val"].dtype)))
-        elif node in changed or spec.target in returned:
-            made = as_owned(spec.target, value, True)
+        is_input, is_changed = spec.kind is InputKind.USER_INPUT, node in changed or spec.target in returned
+        if is_input:
+            example = node.meta["val"]
+            make = partial(as_input, placeholder.name, Tensor(symbols.shape(example), type_of(example.dtype)))
         else:
-            makers[node] = partial(as_owned, spec.target, value, False)
-            continue
-        makers[node] = partial(lambda same: same, made)
+            make = partial(as_owned, spec.target, value, is_changed)
+        makers[node] = cache(make)
+        if is_input or is_changed:  # These are made even if nothing reads them. A weight is made only if it is used.
+            targets[spec.target or placeholder.name] = makers[node]()
     if not set(returned) <= targets.keys():
         raise Unsupported("it has effects other than on tensors")
     results = translate(traced, graph, makers, symbols)
-    graph.updates |= {makers[targets[name]](): value for name, value in zip(returned, results, strict=False)}
+    graph.updates |= {targets[name]: value for name, value in zip(returned, results, strict=False)}
     for condition in symbols.conditions:
         graph.require(condition)
     return results[len(returned) :]

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -46,68 +46,81 @@ def partition(
     """
     parts: list[Any] = []
     left: dict[str, None] = {}
-    known: dict[Any, Any] = {}
-    run, taken = Run(make_graph()), list[Any]()
-
-    def operand(value: Any) -> Any:
-        if is_size(value):
-            return symbols.size(value.meta["val"])
-        if value not in known:
-            example = value.meta.get("val")
-            owned = constants.get(value, state.get(value))
-            if value in constants or (value in state and owned.is_meta):
-                known[value] = weight_node(run.graph, value.meta.get("name", value.name), owned)
-            elif torch.is_tensor(example) and example.device.type == "cpu" and _is_backed(example):
-                name, shape, dtype = value.name, symbols.shape(example), type_of(example.dtype)
-                if value in state:
-                    known[value] = run.graph.owned(name, shape, dtype, partial(as_array, state[value].detach()))
-                else:
-                    known[value] = run.graph.input(name, shape, dtype)
-                run.inputs[name] = value
-            else:
-                raise Unsupported("an operand is not a CPU tensor of a fixed shape")
-        return known[value]
-
-    def close(later: set[Any]) -> None:
-        """PyTorch makes the views that are used later, so that they share memory as its own do."""
-        views = []
-        for value in reversed(taken):
-            if later.isdisjoint(value.users):
-                continue
-            if is_view(value):
-                views.append(value)
-                later.add(value)
-            else:
-                run.outputs.append(value)
-                run.graph.outputs.append(known[value])
-        parts.extend([*([run] if run.outputs or run.graph.updates else []), *reversed(views)])
-        taken.clear()
-        known.clear()
-
-    nodes = [node for node in traced.graph.nodes if node.op in ("call_function", "output") and not is_size(node)]
-    picked = set[Any]()
-    for number, node in enumerate(nodes):
-        if node in picked:
+    nodes = [node for node in traced.graph.nodes if node.op == "call_function" and not is_size(node)]
+    end = traced.graph.output_node()
+    later = {*nodes, end}
+    builder = _RunBuilder(Run(make_graph()), constants, state, symbols)
+    for node in nodes:
+        if node not in later:  # It picks a result, and was taken with the operator that gives it.
             continue
         try:
-            if node.op == "output":
-                raise Unsupported("")
-            if is_update(node) and not node.users:
-                target, value = map(operand, node.args[:2])
-                run.graph.updates[target] = run.graph.broadcast(run.graph.cast(value, target.dtype), target.shape)
-                run.changed.append(node.args[0])
-                continue
-            known |= _translated(run.graph, node, operand, symbols)
-            picks = [user for user in node.users if user.target is operator.getitem]
-            picked.update(picks)
-            taken += [node, *picks]
+            later.difference_update(builder.take(node))
         except Unsupported as reason:
-            close(set(nodes[number:]) - picked)
-            parts.append(node)
-            run = Run(make_graph())
-            if node.op != "output" and node.target is not operator.getitem and not is_update(node):
-                left[f"{name_of(node.target)}{f' ({reason})' if str(reason) else ''}"] = None
-    return parts, list(left)
+            parts += [*builder.close(later), node]
+            later.remove(node)
+            builder = _RunBuilder(Run(make_graph()), constants, state, symbols)
+            if node.target is not operator.getitem and not is_update(node):
+                left[reason.of(name_of(node.target))] = None
+    return [*parts, *builder.close(later), end], list(left)
+
+
+class _RunBuilder:
+    def __init__(self, run: Run, constants: Mapping[Any, Any], state: Mapping[Any, Any], symbols: Symbols) -> None:
+        self.run, self.constants, self.state, self.symbols = run, constants, state, symbols
+        self.known: dict[Any, Node] = {}
+        self.taken: list[Any] = []
+
+    def take(self, node: Any) -> list[Any]:
+        """Adds a traced node to the run, or raises Unsupported. Gives it, with the nodes that pick its results."""
+        graph = self.run.graph
+        if is_update(node) and not node.users:
+            _update(graph, *map(self._operand, node.args[:2]))
+            self.run.changed.append(node.args[0])
+            return [node]
+        self.known |= _translated(graph, node, self._operand, self.symbols)
+        taken = [node, *(user for user in node.users if user.target is operator.getitem)]
+        self.taken += taken
+        return taken
+
+    def close(self, later: Set[Any]) -> list[Any]:
+        """The run, if it does anything. PyTorch makes the views that are used later, so that they share memory."""
+        run, views = self.run, dict[Any, None]()
+        for value in reversed(self.taken):
+            if not any(user in later or user in views for user in value.users):
+                continue
+            if is_view(value):
+                views[value] = None
+            else:
+                run.outputs.append(value)
+                run.graph.outputs.append(self.known[value])
+        return [*([run] if run.outputs or run.graph.updates else []), *reversed(views)]
+
+    def _operand(self, value: Any) -> Any:
+        if is_size(value):
+            return self.symbols.size(value.meta["val"])
+        if value not in self.known:
+            self.known[value] = self._from_outside(value)
+        return self.known[value]
+
+    def _from_outside(self, value: Any) -> Node:
+        """A weight, state or an input."""
+        graph, example = self.run.graph, value.meta.get("val")
+        owned = self.constants.get(value, self.state.get(value))
+        if value in self.constants or (value in self.state and owned.is_meta):
+            return weight_node(graph, value.meta.get("name", value.name), owned)
+        if not torch.is_tensor(example) or example.device.type != "cpu" or not _is_backed(example):
+            raise Unsupported("an operand is not a CPU tensor of a fixed shape")
+        shape, dtype = self.symbols.shape(example), type_of(example.dtype)
+        self.run.inputs[value.name] = value
+        if value in self.state:
+            return graph.owned(value.name, shape, dtype, partial(as_array, owned.detach()))
+        return graph.input(value.name, shape, dtype)
+
+
+def _update(graph: Graph, target: Node, value: Node) -> Node:
+    """As `target.copy_(value)`. Gives what the target then holds."""
+    graph.updates[target] = graph.broadcast(graph.cast(value, target.dtype), target.shape)
+    return graph.updates[target]
 
 
 def translate(traced: Any, graph: Graph, placeholders: Mapping[Any, Callable[[], Node]], symbols: Symbols) -> list[Any]:
@@ -120,33 +133,29 @@ def translate(traced: Any, graph: Graph, placeholders: Mapping[Any, Callable[[],
     def operand(value: Any) -> Any:
         if is_size(value):
             return symbols.size(value.meta["val"])
-        if value not in known:
-            is_literal = value.op == "get_attr"
-            known[value] = (
-                graph.constant(as_array(getattr(traced, value.target))) if is_literal else placeholders[value]()
-            )
+        if value not in known and value.op == "get_attr":
+            known[value] = graph.constant(as_array(getattr(traced, value.target)))
+        elif value not in known:
+            known[value] = placeholders[value]()
         return known[value]
 
     for node in traced.graph.nodes:
         if is_update(node):
-            target = operand(node.args[0])
-            graph.updates[target] = graph.broadcast(graph.cast(operand(node.args[1]), target.dtype), target.shape)
-            known[node] = known[node.args[0]] = graph.updates[target]  # Only the results follow.
+            # Only the results follow, and those see the new value.
+            known[node] = known[node.args[0]] = _update(graph, *map(operand, node.args[:2]))
         elif node.op == "call_function" and node.target is not operator.getitem and not is_size(node):
             try:
                 known |= _translated(graph, node, operand, symbols)
             except Unsupported as reason:
-                raise Unsupported(f"it uses {name_of(node.target)}{f' ({reason})' if str(reason) else ''}") from None
+                raise Unsupported(f"it uses {reason.of(name_of(node.target))}") from None
     return list(fx.node.map_arg(traced.graph.output_node().args[0], operand))
 
 
 def weight_node(graph: Graph, name: str, tensor: Any) -> Node:
     dtype = type_of(tensor.dtype)
-    return (
-        graph.absent(name, tensor.shape, dtype)
-        if tensor.is_meta
-        else graph.named(name, graph.constant(as_array(tensor)))
-    )
+    if tensor.is_meta:
+        return graph.absent(name, tensor.shape, dtype)
+    return graph.named(name, graph.constant(as_array(tensor)))
 
 
 def is_size(node: Any) -> bool:
@@ -162,7 +171,8 @@ def _is_backed(example: Any) -> bool:
 
 def _translated(graph: Graph, node: Any, operand: Callable[[Any], Node], symbols: Symbols) -> dict[Any, Node]:
     """The graph's node for a traced one, or for each result that is picked from it."""
-    if (handler := OPERATORS.get(name_of(node.target))) is None:
+    handler = OPERATORS.get(name_of(node.target))
+    if handler is None:
         raise Unsupported("")
     example = node.meta["val"]
     first = example[0] if isinstance(example, tuple | list) else example
@@ -181,12 +191,7 @@ def _translated(graph: Graph, node: Any, operand: Callable[[Any], Node], symbols
         raise
     except Error as error:
         raise Unsupported(str(error)) from None
-    if isinstance(results, Node):
-        found = {node: results}
-    elif any(user.args[1] >= len(results) for user in node.users if user.users):
-        raise Unsupported("its later results are used")
-    else:
-        found = {user: results[user.args[1]] for user in node.users if user.users}
+    found = {node: results} if isinstance(results, Node) else _picked(node, results)
     for value, result in found.items():
         if (result.shape, result.dtype) != (symbols.shape(value.meta["val"]), type_of(value.meta["val"].dtype)):
             if varies(result.shape):
@@ -194,3 +199,11 @@ def _translated(graph: Graph, node: Any, operand: Callable[[Any], Node], symbols
             raise Unsupported(f"as {node.target}, for these shapes and types")
     graph.results.update(found.values())
     return found
+
+
+def _picked(node: Any, results: Sequence[Node]) -> dict[Any, Node]:
+    """For each `getitem` of an operator's results that is used. A handler may give only the first few."""
+    numbers = {user: user.args[1] for user in node.users if user.users}
+    if any(number >= len(results) for number in numbers.values()):
+        raise Unsupported("its later results are used")
+    return {user: results[number] for user, number in numbers.items()}

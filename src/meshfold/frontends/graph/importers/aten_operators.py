@@ -14,13 +14,14 @@ from meshfold.frontends.graph import (
     extremes,
     gathers,
     layers,
+    nibbles,
     pooling,
     quantised,
     scatters,
 )
 from meshfold.frontends.graph.graph import Graph, Operand, Unsupported, type_of
 from meshfold.frontends.graph.nodes import Node, Shape
-from meshfold.frontends.graph.shapes import lanes_of, with_size
+from meshfold.frontends.graph.shapes import with_size
 from meshfold.frontends.sliding import Sliding
 from meshfold.ir.lengths import Length
 
@@ -32,14 +33,18 @@ class Call(NamedTuple):
     shape: Shape
     dtype: DType
 
+    def cast(self, operand: Operand, dtype: DType | None = None) -> Node:
+        """As a node, of the result's type unless another is given."""
+        g, dtype = self.graph, dtype or self.dtype
+        return g.cast(operand, dtype) if isinstance(operand, Node) else g.constant(operand, dtype)
+
     def typed(self, *operands: Operand, dtype: DType | None = None) -> list[Node]:
-        kind, g = dtype or self.dtype, self.graph
-        return [g.cast(each, kind) if isinstance(each, Node) else g.constant(each, kind) for each in operands]
+        return [self.cast(each, dtype) for each in operands]
 
     def map(self, function: str, *operands: Operand) -> Node:
         """A number keeps its precision beside a narrow float, as in PyTorch."""
-        kind = f32 if self.dtype.is_float else self.dtype
-        given = [self.typed(each, dtype=self.dtype if isinstance(each, Node) else kind)[0] for each in operands]
+        of_numbers = f32 if self.dtype.is_float else self.dtype
+        given = [self.cast(each, self.dtype if isinstance(each, Node) else of_numbers) for each in operands]
         if self.dtype is boolean:
             function = {"add": "or", "mul": "and"}.get(function, function)
         return self.graph.map(function, *given, dtype=self.dtype)
@@ -56,16 +61,17 @@ def _sum(function: str, call: Call, a: Operand, b: Operand, alpha: float = 1) ->
     return call.map(function, a, b if alpha == 1 else call.map("mul", b, alpha))
 
 
-def _compare(function: str, order: int, call: Call, *operands: Operand) -> Node:
-    a, b = (
-        torch.empty((1,) * x.rank, dtype=getattr(torch, x.dtype.numpy_name), device="meta")
-        if isinstance(x, Node)
-        else 1
-        if isinstance(x, Length)
-        else x
-        for x in operands
-    )
-    return call.graph.map(function, *call.typed(*operands[::order], dtype=type_of(torch.result_type(a, b))))
+def _compare(function: str, call: Call, a: Operand, b: Operand) -> Node:
+    """In the type to which PyTorch promotes the two."""
+    common = type_of(torch.result_type(_promoted_like(a), _promoted_like(b)))
+    return call.graph.map(function, *call.typed(a, b, dtype=common))
+
+
+def _promoted_like(operand: Operand) -> Any:
+    """Promotion looks only at an operand's type, and at whether it has dimensions."""
+    if isinstance(operand, Node):
+        return torch.empty((1,) * operand.rank, dtype=getattr(torch, operand.dtype.numpy_name), device="meta")
+    return 1 if isinstance(operand, Length) else operand
 
 
 def _divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
@@ -94,9 +100,8 @@ def _arange(call: Call, start: float, end: float, step: float = 1, **_: Any) -> 
 
 
 def _slice(call: Call, x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
-    return call.graph.stride(
-        x, dim % x.rank, *call.graph.steps_of(slice(start, end, step), x.shape[dim], call.shape[dim])
-    )
+    steps = call.graph.steps_of(slice(start, end, step), x.shape[dim], call.shape[dim])
+    return call.graph.stride(x, dim % x.rank, *steps)
 
 
 def _select(call: Call, x: Node, dim: int, index: int) -> Node:
@@ -108,7 +113,7 @@ def _put_slice(
     call: Call, x: Node, values: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Node:
     first, *_ = call.graph.steps_of(slice(start, end, step), x.shape[dim], values.shape[dim])
-    return scatters.scatter_slice(call.graph, x, call.typed(values)[0], dim % x.rank, first, step)
+    return scatters.scatter_slice(call.graph, x, call.cast(values), dim % x.rank, first, step)
 
 
 def _put_one(call: Call, x: Node, values: Node, dim: int, index: int) -> Node:
@@ -119,7 +124,7 @@ def _put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, accu
     g, (mask, *others) = call.graph, indices
     if mask and mask.dtype is boolean and not others and values.size == 1:
         new = call.map("add", x, g.reshape(values, ())) if accumulate else g.reshape(values, ())
-        return g.map("select", g.reshape(mask, (*mask.shape, *(1,) * (x.rank - mask.rank))), *call.typed(new), x)
+        return g.map("select", g.reshape(mask, (*mask.shape, *(1,) * (x.rank - mask.rank))), call.cast(new), x)
     if any(ids and ids.dtype.bits == 8 for ids in indices):
         raise Unsupported("its indices are masks")
     return scatters.scatter_points(g, x, indices, values, "add" if accumulate else "")
@@ -129,15 +134,12 @@ def _put_rows(combine: str, call: Call, x: Node, dim: int, ids: Node, values: No
     if not x.rank:
         raise Unsupported("it has no dimensions")
     rows = call.map("mul", values, alpha) if alpha != 1 else values
-    return scatters.scatter_points(
-        call.graph, x, [*[None] * (dim % x.rank), call.graph.reshape(ids, (-1,))], rows, combine
-    )
+    indices = [*[None] * (dim % x.rank), call.graph.reshape(ids, (-1,))]
+    return scatters.scatter_points(call.graph, x, indices, rows, combine)
 
 
 def _put_elements(combine: str, call: Call, x: Node, dim: int, ids: Node, values: Operand) -> Node:
-    if not x.rank or ids.rank != x.rank:
-        raise Unsupported("it has no dimensions")
-    return scatters.scatter_elements(call.graph, x, ids, call.typed(values)[0], dim, combine)
+    return scatters.scatter_elements(call.graph, x, ids, call.cast(values), dim, combine)
 
 
 def _top_k(call: Call, x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
@@ -148,7 +150,7 @@ def _top_k(call: Call, x: Node, k: int, dim: int = -1, largest: bool = True, sor
 
 def _product_of_bytes(call: Call, x: Node, codes: Node, scales: Node) -> Node:
     g = call.graph
-    return layers.matmul(g, x, quantised.dequantised(g, g.transpose(codes, (1, 0)), *call.typed(scales)))
+    return layers.matmul(g, x, quantised.dequantised(g, g.transpose(codes, (1, 0)), call.cast(scales)))
 
 
 def _product_of_nibbles(call: Call, x: Node, packed: Node, group: int, scales_and_zeros: Node) -> Node:
@@ -161,12 +163,9 @@ def _product_of_nibbles(call: Call, x: Node, packed: Node, group: int, scales_an
         weights = torch.from_numpy(g.known(packed, "weight").copy())
         unpacked = torch.ops.aten._weight_int4pack_mm_for_cpu(torch.eye(depth), weights, group, plain)
         codes = g.named(g.name_of(packed), g.constant(unpacked.numpy(), i8))
-    row, column = lanes_of((depth, columns))
-    scales, zeros = (g.reshape(each, (-1, columns)) for each in g.split(scales_and_zeros, -1, [1, 1]))
-    scales, zeros = (g.reindex(each, codes.shape, [row // group, column]) for each in (scales, zeros))
-    return layers.matmul(
-        g, x, g.map("add", g.map("mul", quantised.widened(g, codes, x.dtype, range(-8, 8)), scales), zeros)
-    )
+    scales, zeros = (quantised.by_group(g, each, codes.shape, group) for each in g.split(scales_and_zeros, -1, [1, 1]))
+    scaled = g.map("mul", quantised.widened(g, codes, x.dtype, nibbles.CODES), scales)
+    return layers.matmul(g, x, g.map("add", scaled, zeros))
 
 
 def _flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
@@ -176,8 +175,10 @@ def _flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
 
 
 def _pad(call: Call, x: Node, pad: Sequence[int], value: float = 0) -> Node:
+    """`pad` has a pair of amounts for each of the last dimensions, starting from the very last."""
     amounts = [*pad, *[0] * (2 * x.rank - len(pad))]
-    return call.graph.pad(x, amounts[-2::-2], amounts[::-2], value)
+    before, after = amounts[0::2], amounts[1::2]
+    return call.graph.pad(x, before[::-1], after[::-1], value)
 
 
 def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
@@ -220,9 +221,8 @@ def _average_pool(
     rank: int, call: Call, x: Node, window: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,),
     ceil_mode: bool = False, count_include_pad: bool = True,
 ) -> Node:  # fmt: skip
-    return pooling.pool(
-        call.graph, x, "mean", _sliding(x, rank, window, stride, padding, (1,)), ceil_mode, count_include_pad
-    )
+    sliding = _sliding(x, rank, window, stride, padding, (1,))
+    return pooling.pool(call.graph, x, "mean", sliding, ceil_mode, count_include_pad)
 
 
 def _batch_norm(
@@ -231,32 +231,40 @@ def _batch_norm(
     return [convolutions.batch_norm(call.graph, x, weight, bias, mean, variance, eps)]
 
 
-def _batch_norm_in_mode(call: Call, *operands: Any) -> list[Node]:
-    *tensors, training, momentum, eps = operands
+def _batch_norm_in_mode(
+    call: Call, x: Node, weight: Node, bias: Node, mean: Node, variance: Node, training: bool, momentum: float,
+    eps: float,
+) -> list[Node]:  # fmt: skip
     if training:
         raise Unsupported("it is training")
-    return _batch_norm(call, *tensors, momentum, eps)  # type: ignore[call-arg]
+    return _batch_norm(call, x, weight, bias, mean, variance, momentum, eps)
 
 
 def _layer_norm(call: Call, x: Node, shape: Shape, weight: Node | None, bias: Node | None, eps: float) -> list[Node]:
     y = layers.normalise(call.graph, x, x.rank - len(shape), eps)[0]
-    return call.typed(layers.affine(call.graph, y, weight, bias))
+    return [call.cast(layers.affine(call.graph, y, weight, bias))]
 
 
 def _group_norm(call: Call, x: Node, weight: Node | None, bias: Node | None, *settings: Any) -> list[Node]:
     g, (batch, channels, pixels, groups, eps) = call.graph, settings
     y = g.reshape(layers.normalise(g, g.reshape(x, (batch, groups, -1)), 2, eps)[0], (batch, channels, pixels))
     y = layers.affine(g, y, *(each and g.reshape(each, (-1, 1)) for each in (weight, bias)))
-    return [_reshape(call, *call.typed(y))]
+    return [_reshape(call, call.cast(y))]
 
 
 def _reduce(
     combine: str, call: Call, x: Node, dim: int | Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
 ) -> Node:
     axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
-    (typed,) = call.typed(x)
-    g = call.graph
+    g, typed = call.graph, call.cast(x)
     return _reshape(call, layers.mean(g, typed, axes) if combine == "mean" else g.reduce(combine, typed, axes))
+
+
+def _any(call: Call, x: Node, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Node:
+    """For bytes, PyTorch gives bytes of 0 and 1. With no dimensions named, unlike its sum, it reduces none."""
+    truths = call.graph.cast(x, boolean)
+    is_reduced = isinstance(dim, int) or dim is None or len(dim) > 0
+    return _reduce("max", call, truths, dim) if is_reduced else call.cast(truths)
 
 
 def _variance(
@@ -266,7 +274,7 @@ def _variance(
     offsets = g.map("sub", wide, layers.mean(g, wide, axes))
     squares = g.reduce("add", g.map("mul", offsets, offsets), axes)
     count = g.map("sub", g.constant(x.size // (squares.size or 1), f32), 1 if correction is None else correction)
-    return _reshape(call, *call.typed(g.map("div", squares, g.map("max", count, 0))))
+    return _reshape(call, call.cast(g.map("div", squares, g.map("max", count, 0))))
 
 
 def _position(combine: str, call: Call, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
@@ -285,7 +293,15 @@ def _extreme(
 
 
 def _in_f32(name: str) -> Handler:
-    return lambda call, x: layers.in_f32(name, call.graph, *call.typed(x)) if call.dtype.is_float else x
+    return lambda call, x: layers.in_f32(name, call.graph, call.cast(x)) if call.dtype.is_float else x
+
+
+def _gelu(call: Call, x: Node, approximate: str = "none") -> Node:
+    return call.cast(layers.gelu(call.graph, call.graph.cast(x, f32), approximate))
+
+
+def _whole(function: str, call: Call, x: Node) -> Node:
+    return call.map(function, x) if x.dtype.is_float else x
 
 
 def _attention(
@@ -298,7 +314,7 @@ def _attention(
 
 
 def _softmax(log: bool, call: Call, x: Node, dim: int, half_to_float: bool) -> Node:
-    return layers.softmax(call.graph, call.typed(x)[0], dim, log) if x.rank else _filled(call, not log)
+    return layers.softmax(call.graph, call.cast(x), dim, log) if x.rank else _filled(call, not log)
 
 
 _FUNCTIONS = (
@@ -308,12 +324,13 @@ OPERATORS: dict[str, Handler] = {
     **{name: _mapped(name) for name in _FUNCTIONS},
     **{f"{kind}_{name}": _mapped(name) for kind in ("logical", "bitwise") for name in ("and", "or", "xor")},
     **{name: partial(_sum, name) for name in ("add", "sub")},
-    **{name: partial(_compare, name, 1) for name in ("lt", "le", "eq", "ne")},
-    **{name: partial(_compare, function, -1) for name, function in (("gt", "lt"), ("ge", "le"))},
-    **{name: lambda call, x, name=name: call.map(name, x) if x.dtype.is_float else x for name in ("floor", "ceil")},
+    **{name: partial(_compare, name) for name in ("lt", "le", "eq", "ne")},
+    "gt": lambda call, a, b: _compare("lt", call, b, a),
+    "ge": lambda call, a, b: _compare("le", call, b, a),
+    **{name: partial(_whole, name) for name in ("floor", "ceil")},
     **dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "lift_fresh_copy"), _reshape),
     **dict.fromkeys(("_to_copy", "clone"), _converted),
-    "copy": lambda call, _, x, non_blocking=False: call.graph.broadcast(*call.typed(x), call.shape),
+    "copy": lambda call, _, x, non_blocking=False: call.graph.broadcast(call.cast(x), call.shape),
     "reciprocal": _mapped("recip"),
     "maximum": _mapped("max"),
     "minimum": _mapped("min"),
@@ -325,13 +342,11 @@ OPERATORS: dict[str, Handler] = {
     "logical_not": lambda call, x: call.map("xor", x, True),
     "bitwise_not": lambda call, x: call.map("xor", x, True if x.dtype is boolean else -1),
     "isnan": lambda call, x: call.graph.map("ne", x, x),
-    "isinf": lambda call, x: _compare("eq", 1, call, call.graph.map("abs", x), math.inf),
+    "isinf": lambda call, x: _compare("eq", call, call.graph.map("abs", x), math.inf),
     "relu": lambda call, x: call.map("max", x, 0),
     "leaky_relu": lambda call, x, slope=0.01: layers.leaky_relu(call.graph, x, slope),
-    "gelu": lambda call, x, approximate="none": call.typed(
-        layers.gelu(call.graph, call.graph.cast(x, f32), approximate)
-    )[0],
-    "clamp": lambda call, x, min=None, max=None: layers.clip(call.graph, call.typed(x)[0], min, max),
+    "gelu": _gelu,
+    "clamp": lambda call, x, min=None, max=None: layers.clip(call.graph, call.cast(x), min, max),
     "hardtanh": lambda call, x, low=-1, high=1: layers.clip(call.graph, x, low, high),
     "where": lambda call, condition, a, b: call.graph.map("select", condition, *call.typed(a, b)),
     "full": lambda call, _, value, **settings: _filled(call, value),
@@ -353,7 +368,7 @@ OPERATORS: dict[str, Handler] = {
     "gather": lambda call, x, dim, ids, sparse_grad=False: gathers.gather_elements(
         call.graph, x, ids, dim, wraps=False
     ),
-    "cumsum": lambda call, x, dim, dtype=None: layers.running_sum(call.graph, call.typed(x)[0], dim),
+    "cumsum": lambda call, x, dim, dtype=None: layers.running_sum(call.graph, call.cast(x), dim),
     **dict.fromkeys(("mm", "bmm"), lambda call, a, b: experts.matmul(call.graph, a, b)),
     "_weight_int8pack_mm": _product_of_bytes,
     "_weight_int4pack_mm_for_cpu": _product_of_nibbles,
@@ -376,8 +391,12 @@ OPERATORS: dict[str, Handler] = {
     "native_group_norm": _group_norm,
     "_softmax": partial(_softmax, False),
     "_log_softmax": partial(_softmax, True),
-    **{name: partial(_reduce, combine) for name, combine in (("sum", "add"), ("amax", "max"), ("amin", "min"))},
-    **{name: partial(_reduce, combine) for name, combine in (("mean", "mean"), ("any", "max"), ("prod", "mul"))},
+    "sum": partial(_reduce, "add"),
+    "prod": partial(_reduce, "mul"),
+    "mean": partial(_reduce, "mean"),
+    "amax": partial(_reduce, "max"),
+    "amin": partial(_reduce, "min"),
+    "any": _any,
     **{name: partial(_extreme, name) for name in ("max", "min")},
     **{f"arg{name}": partial(_position, name) for name in ("max", "min")},
     "var": _variance,

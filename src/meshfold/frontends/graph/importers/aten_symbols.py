@@ -16,7 +16,7 @@ from meshfold.ir.expr import FALSE, TRUE, Expr, all_of, dim, expr, maximum, mini
 from meshfold.ir.lengths import Dim, Length, Lengths, Size, Undecided, as_size
 
 _OPERATIONS: dict[str, Callable[..., Expr]] = {
-    "Add": lambda *terms: sum(terms, FALSE),
+    "Add": lambda *terms: sum(terms, expr(0)),
     "Mul": lambda *factors: product(factors),
     **dict.fromkeys(("Pow", "PowByNatural"), lambda base, power: product([base] * power.const)),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: expr(as_size(a) // as_size(b))),
@@ -38,6 +38,11 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
 """By the names of SymPy's classes."""
 
 
+def usual_length(most: int) -> int:
+    """One to trace at. PyTorch takes 0 and 1 for special. The maximum may be too, as some tensor's whole dimension."""
+    return max(2, most - 1)
+
+
 class Symbols:
     """A trace takes the branches that the `hints` take, and notes on what conditions those are right."""
 
@@ -47,8 +52,7 @@ class Symbols:
         self._values: dict[str, Any] = {}
         self._names: dict[Any, str] = {}
         for number, (name, most) in enumerate(dims.items()):
-            # PyTorch takes 0 and 1 for special. The maximum may be too, if it is some tensor's whole dimension.
-            hint, source = (hints or {}).get(name, max(2, most - 1)), ConstantSource(f"length{number}")
+            hint, source = (hints or {}).get(name, usual_length(most)), ConstantSource(f"length{number}")
             symbol = self.environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
             self._values[name] = self.environment.create_symintnode(symbol, hint=hint, source=source)
             self._names[symbol] = name

@@ -18,12 +18,17 @@ from meshfold.frontends.graph.importers.aten_operators import OPERATORS
 
 aten = torch.ops.aten
 
-_RULED = ("arange", "sum")
+_ONE_OVERLOAD = ("arange", "sum")
 """Their other overloads decompose to the one that meshfold has."""
 
 
 class Untraceable(Exception):
     """PyTorch could not trace a graph, and says why."""
+
+
+def first_line(error: Exception) -> str:
+    """PyTorch and transformers follow what went wrong with pages of advice."""
+    return str(error).strip().partition("\n")[0].rstrip(". ")
 
 
 def as_traced(module: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -60,7 +65,7 @@ def trace(module: Any, arguments: Sequence[Any]) -> Any:
             with torch.no_grad(), no_choice_of_library():
                 return tracer(*inputs)
         except (RuntimeError, AssertionError, NotImplementedError) as error:
-            raise Untraceable(str(error).strip().partition("\n")[0]) from error
+            raise Untraceable(first_line(error)) from error
 
     # Mutation is removed afterwards. That cannot be done under vmap, and it fixes the sizes of composite operators.
     traced = once(of_tensors)
@@ -137,8 +142,10 @@ def _return_changed_inputs(graph: Any) -> None:
     inputs, end = {node.args[1]: node.args[0] for node in graph.nodes if is_update(node)}, graph.output_node()
 
     def shared(value: Any) -> Any:
-        if value not in inputs and is_view(value) and (base := shared(value.args[0])) is not value.args[0]:
-            inputs[value] = graph.node_copy(value, lambda each: base if each is value.args[0] else each)
+        if value not in inputs and is_view(value):
+            base = shared(value.args[0])
+            if base is not value.args[0]:
+                inputs[value] = graph.node_copy(value, lambda each: base if each is value.args[0] else each)
         return inputs.get(value, value)
 
     with graph.inserting_before(end):
@@ -149,7 +156,8 @@ def _return_changed_inputs(graph: Any) -> None:
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     more = [aten._adaptive_avg_pool2d, aten.elu]
     rules = {**core_aten_decompositions(), **get_decompositions(more)}
-    return {op: rule for op, rule in rules.items() if name_of(op) not in OPERATORS or name_of(op) in _RULED} | {
+    needed = {op: rule for op, rule in rules.items() if name_of(op) not in OPERATORS or name_of(op) in _ONE_OVERLOAD}
+    return needed | {
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
@@ -167,22 +175,27 @@ def _multi_head_attention(
         scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask) != 0, -math.inf)
     weights = scores.softmax(-1)
     result = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
-    return result, (weights.mean(1) if average else weights) if need_weights else None
+    if not need_weights:
+        return result, None
+    return result, weights.mean(1) if average else weights
 
 
-def _encoder_layer(x: Any, *settings: Any) -> Any:
+def _encoder_layer(
+    x: Any, width: int, heads: int, in_weight: Any, in_bias: Any, out_weight: Any, out_bias: Any, is_gelu: bool,
+    norm_first: bool, eps: float, first_gain: Any, first_bias: Any, second_gain: Any, second_bias: Any,
+    up_weight: Any, up_bias: Any, down_weight: Any, down_bias: Any, mask: Any = None, mask_type: int | None = None,
+) -> Any:  # fmt: skip
     """`nn.TransformerEncoderLayer` in inference."""
-    attention, (is_gelu, norm_first, eps), weights, masking = settings[:6], settings[6:9], settings[9:17], settings[17:]
-    mask, mask_type = (*masking, None, None)[:2]
 
     def attend(y: Any) -> Any:
-        return _multi_head_attention(y, y, y, *attention, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+        weights = in_weight, in_bias, out_weight, out_bias
+        return _multi_head_attention(y, y, y, width, heads, *weights, mask, need_weights=False, mask_type=mask_type)[0]
 
     def feed(y: Any) -> Any:
         activation = functional.gelu if is_gelu else functional.relu
-        return functional.linear(activation(functional.linear(y, *weights[4:6])), *weights[6:])
+        return functional.linear(activation(functional.linear(y, up_weight, up_bias)), down_weight, down_bias)
 
-    for layer, (gain, bias) in ((attend, weights[:2]), (feed, weights[2:4])):
+    for layer, gain, bias in ((attend, first_gain, first_bias), (feed, second_gain, second_bias)):
         if norm_first:
             x = x + layer(functional.layer_norm(x, x.shape[-1:], gain, bias, eps))
         else:

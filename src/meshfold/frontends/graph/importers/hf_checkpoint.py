@@ -10,6 +10,7 @@ import transformers
 
 from meshfold.dtypes import Array
 from meshfold.errors import Error
+from meshfold.frontends.graph.importers.aten_tracing import first_line
 from meshfold.frontends.launching import as_array
 from meshfold.support.forking import cached_property
 
@@ -68,13 +69,14 @@ class Checkpoint:
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.location, dtype="auto", trust_remote_code=False, output_loading_info=True
             )
-        for name in sorted(report["missing_keys"]):
-            raise Error(f"the weights of {self.name} lack {name}. Download or save the model again.")
+        if missing := report["missing_keys"]:
+            raise Error(f"the weights of {self.name} lack {min(missing)}. Download or save the model again.")
         return model
 
     def __call__(self, name: str) -> Array:
         """A parameter, a buffer, or one of the `tables`."""
-        if (table := self.tables.get(name)) is None:
+        table = self.tables.get(name)
+        if table is None:
             module, _, attribute = name.rpartition(".")
             return as_array(getattr(self._model.get_submodule(module), attribute))
         rotary, positions = self._model.get_submodule(table.module), torch.arange(table.positions)[None]
@@ -97,14 +99,14 @@ class Checkpoint:
     def last_tokens(self) -> list[int]:
         """Those that end a text."""
         ends = self._model.generation_config.eos_token_id
-        return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+        return [ends] if isinstance(ends, int) else list(ends or ())
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # The hub, its files and each model's code have errors of their own.
-            reason = str(error).strip().partition("\n")[0].rstrip(". ")
+            reason = first_line(error)
             if "trust_remote_code" in str(error):
                 raise Error(
                     f"{self.name} needs code of its own, which meshfold never runs. Use a model that transformers has."

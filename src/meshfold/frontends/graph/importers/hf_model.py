@@ -25,13 +25,15 @@ from meshfold.frontends.graph import sampling
 from meshfold.frontends.graph.graph import Graph, Unsupported
 from meshfold.frontends.graph.importers.aten_export import export, import_program, inputs_of
 from meshfold.frontends.graph.importers.aten_graph import weight_node
-from meshfold.frontends.graph.importers.aten_tracing import Untraceable
+from meshfold.frontends.graph.importers.aten_tracing import Untraceable, first_line
 from meshfold.frontends.graph.importers.hf_checkpoint import Checkpoint, Table
 from meshfold.frontends.graph.nodes import Node
 from meshfold.ir.lengths import Dim
 from meshfold.support.forking import cached_property
 
 _ATTENTIONS = {"full_attention", "sliding_attention", "chunked_attention"}
+_LEAST_MAXIMUM = 3
+"""A length is traced at 2 or more, and below its maximum."""
 _REMEDY = "torch.compile(model, backend='meshfold') can run its own generate."
 
 
@@ -54,9 +56,10 @@ class Exported:
             for layer, shapes in step.cache_shapes().items()
             for kind, shape in zip(("keys", "values"), shapes, strict=True)
         }
-        rows = Dim("rows", max(sizes.batch, 3)) if sizes.batch > 1 else 1
-        positions = Tensor((rows, Dim("tokens", max(sizes.prompt, 3))), i64), Tensor((rows,), i64), Tensor((rows,), i64)
-        self.program = export(step, checkpoint.name, (*positions, *self.caches.values()), {}, "meta", _REMEDY)
+        rows = Dim("rows", max(sizes.batch, _LEAST_MAXIMUM)) if sizes.batch > 1 else 1
+        ids = Tensor((rows, Dim("tokens", max(sizes.prompt, _LEAST_MAXIMUM))), i64)
+        starts, slots = Tensor((rows,), i64), Tensor((rows,), i64)
+        self.program = export(step, checkpoint.name, (ids, starts, slots, *self.caches.values()), {}, "meta", _REMEDY)
         members = *step.named_parameters(remove_duplicate=False), *step.named_buffers(remove_duplicate=False)
         self.owned = {name for name, _ in members}
         """What the checkpoint has values for."""
@@ -73,11 +76,10 @@ class Exported:
         logits = self._add_step(graph, ids, starts, graph.arange(batch), state)
         graph.end_entry("decode")
         graph.label = "sample"
-        settings = (
-            graph.input(name, (batch, 1), dtype)
-            for name, dtype in (("temperature", f32), ("top_k", f32), ("seed", i32))
-        )
-        graph.outputs.append(sampling.drawn(graph, graph.input("logits", logits.shape, logits.dtype), *settings))
+        logits = graph.input("logits", logits.shape, logits.dtype)
+        temperature, top_k = graph.input("temperature", (batch, 1), f32), graph.input("top_k", (batch, 1), f32)
+        seed = graph.input("seed", (batch, 1), i32)
+        graph.outputs.append(sampling.drawn(graph, logits, temperature, top_k, seed))
         graph.end_entry("sample")
 
     def _add_step(self, graph: Graph, ids: Node, starts: Node, slots: Node, state: Sequence[Node]) -> Node:
@@ -104,6 +106,8 @@ class Exported:
 
 @dataclass(frozen=True, eq=False)
 class _Zeros:
+    """Reads a cache. It is made when it is first needed, and is the same array ever after."""
+
     tensor: Tensor
 
     def __call__(self) -> Array:
@@ -132,28 +136,26 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
         most = getattr(config, "max_position_embeddings", None)
         if most and sizes.context > most and not rotary:
             raise Error(f"context is {sizes.context:,}, and {self.title} has only {most:,} positions. Lower it.")
-        self.layers: dict[int, Any] = {}
+        self.cached_layers: list[int] = []
+        """Their numbers, once `cache_shapes` has found them."""
 
     def cache_shapes(self) -> dict[int, list[Any]]:
         """For each layer that has a cache, by a trial on the meta device."""
-        ids, starts = (
-            torch.zeros((1, 2), dtype=torch.long, device="meta"),
-            torch.zeros(1, dtype=torch.long, device="meta"),
-        )
+        ids = torch.zeros((1, 2), dtype=torch.long, device="meta")
+        starts = torch.zeros(1, dtype=torch.long, device="meta")
         try:
             layers = self._run(ids, starts, starts, {})[1]
         except (RuntimeError, AttributeError, TypeError, ValueError, NotImplementedError) as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(". ")
+            reason = first_line(error)
             raise Error(f"{self.title} cannot be traced without its weights: {reason}. {_REMEDY}") from error
         if not layers:
             raise self._lacks_a_plain_cache()
-        self.layers = dict.fromkeys(layers)
+        self.cached_layers = list(layers)
         return {number: [layer.keys.shape, layer.values.shape] for number, layer in layers.items()}
 
     def forward(self, ids: Any, starts: Any, slots: Any, *caches: Any) -> tuple[Any, ...]:
-        logits, layers = self._run(
-            ids, starts, slots, dict(zip(self.layers, zip(caches[::2], caches[1::2], strict=True), strict=True))
-        )
+        keys_and_values = zip(caches[::2], caches[1::2], strict=True)
+        logits, layers = self._run(ids, starts, slots, dict(zip(self.cached_layers, keys_and_values, strict=True)))
         return logits, *(cache for layer in layers.values() for cache in (layer.keys, layer.values))
 
     def _run(self, ids: Any, starts: Any, slots: Any, caches: dict[int, tuple[Any, Any]]) -> tuple[Any, dict[int, Any]]:
@@ -215,9 +217,8 @@ def _masks_for(positions: Any, context: int) -> Iterator[None]:
         return mask.expand(positions.shape[0], 1, positions.shape[1], context)
 
     def addends(dtype: Any, **settings: Any) -> Any:
-        return torch.where(
-            truths(**settings), torch.zeros((), dtype=dtype, device=positions.device), torch.finfo(dtype).min
-        )
+        is_kept = truths(**settings)
+        return torch.where(is_kept, torch.zeros((), dtype=dtype, device=positions.device), torch.finfo(dtype).min)
 
     ALL_MASK_ATTENTION_FUNCTIONS.update(sdpa=truths, eager=addends)
     try:
@@ -231,7 +232,8 @@ class _Tabulated(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, name: str, rotary: Any, checkpoint: Checkpoint, context: int) -> None:
         super().__init__()
-        self.name, self.original, self.checkpoint, self.context = name, (rotary,), checkpoint, context
+        self.name, self.checkpoint, self.context = name, checkpoint, context
+        self.original = (rotary,)  # In a tuple it is no submodule, so its buffers are not exported.
         self.tables: dict[str, list[str]] = {}
         scaling = str(getattr(rotary, "rope_type", ""))
         most = getattr(rotary, "original_max_seq_len", context)
@@ -243,10 +245,12 @@ class _Tabulated(torch.nn.Module):  # type: ignore[misc]
             )
 
     def forward(self, x: Any, position_ids: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        if (key := repr((args, kwargs))) not in self.tables:
+        key = repr((args, kwargs))
+        if key not in self.tables:
             self.tables[key] = []
             for number, table in enumerate(self._blank_tables(x, args, kwargs)):
-                self.tables[key].append(own := f"table{len(self._buffers)}")
+                own = f"table{len(self._buffers)}"
+                self.tables[key].append(own)
                 self.register_buffer(own, table[0])
                 self.checkpoint.tables[f"{self.name}.{own}"] = Table(self.name, args, kwargs, number, self.context)
         return tuple(torch.nn.functional.embedding(position_ids, self.get_buffer(own)) for own in self.tables[key])
@@ -254,9 +258,8 @@ class _Tabulated(torch.nn.Module):  # type: ignore[misc]
     def _blank_tables(self, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         (rotary,) = self.original
         # Without its decorators, which look at the positions' values.
-        tables = inspect.unwrap(type(rotary).forward)(
-            rotary, x, torch.arange(self.context, device="meta")[None], *args, **kwargs
-        )
+        forward = inspect.unwrap(type(rotary).forward)
+        tables = forward(rotary, x, torch.arange(self.context, device="meta")[None], *args, **kwargs)
         if not isinstance(tables, tuple) or any(table.shape[:-1] != (1, self.context) for table in tables):
             raise Error(f"the rotary embeddings of {self.checkpoint.name} are no plain tables. {_REMEDY}")
         return tables
