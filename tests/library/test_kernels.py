@@ -45,3 +45,20 @@ def test_an_id_past_the_table_is_refused():
 def test_an_argument_of_the_wrong_kind(arguments, message):
     with pytest.raises(mf.Error, match=message):
         mf.compile("attention", **dict.fromkeys("qkv", mf.Tensor((1, 1, 8, 8), "bf16")) | arguments, **SMALL)
+
+
+BYTES, QUARTERS = np.ones((2, 3), np.int8), np.full((3, 2), 0.25, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arguments", "expected"),
+    [
+        ("matmul", {"a": BYTES, "b": QUARTERS}, 0.75),
+        ("matmul", {"a": BYTES, "b": BYTES.T.copy(), "bias": QUARTERS[0]}, 3.25),
+        ("matmul", {"a": BYTES, "b": BYTES.T * 0, "activation": "sigmoid"}, 0.5),
+        ("conv2d", {"x": BYTES[None, None], "w": QUARTERS.reshape(1, 1, 2, 3)}, 1.5),
+    ],
+)
+def test_a_product_of_integers_with_floats_is_not_cut(kernel, arguments, expected):
+    result = mf.compile(kernel, **arguments, target="cpu", tune=False)(**arguments)
+    np.testing.assert_allclose(result, expected, rtol=2**-22)

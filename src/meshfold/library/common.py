@@ -14,6 +14,17 @@ def result_type(first: TensorRef, out_dtype: object = None) -> DType:
     return {fp8: bf16, i8: i32, u8: i32}.get(first.dtype, first.dtype)
 
 
+def product_type(left: TensorRef, right: TensorRef, bias: TensorRef | None, out_dtype: object = None) -> DType:
+    """It follows the first of these that has floats, as integers would cut the result."""
+    floats = (each for each in (left, right, bias) if each is not None and each.dtype.is_float)
+    return result_type(next(floats, left), out_dtype)
+
+
+def sum_type(left: TensorRef, right: TensorRef) -> str:
+    """In which their products are added up."""
+    return "f32" if left.dtype.is_float or right.dtype.is_float else "i32"
+
+
 def require_floats(*tensors: TensorRef) -> None:
     for tensor in tensors:
         mf.require(tensor.dtype.is_float, f"{tensor.name} is {tensor}, and this kernel takes floats. Pass bf16 or f32.")

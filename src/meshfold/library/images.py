@@ -5,7 +5,7 @@ import math
 from meshfold.frontends import dsl as mf
 from meshfold.frontends.dsl.values import TensorRef
 from meshfold.frontends.sliding import Sliding
-from meshfold.library.common import require_floats, result_type
+from meshfold.library.common import product_type, require_floats, result_type, sum_type
 
 Pair = int | tuple[int, int] | list[int]
 
@@ -41,15 +41,12 @@ def conv2d(
     sliding = _sliding(x, list(w.shape[2:]), stride, padding, dilation)
     (B, C, *_), (F, depth, *_), taps = x.shape, w.shape, math.prod(sliding.window)
     agree = groups > 0 and depth * groups == C and F % groups == 0
-    mf.require(
-        agree,
-        f"x is {x} and w is {w}. w needs {C} / {groups} channels, and filters for {groups} equal groups.",
-    )
+    mf.require(agree, f"x is {x} and w is {w}. w needs {C} / {groups} channels, and filters for {groups} equal groups.")
     mf.require(bias is None or bias.shape == (F,), f"bias is {bias}, but there are {F} filters. Pass {F} values.")
     planes, filters = x.reshape(B, groups, depth, -1), w.reshape(groups, F // groups, -1)
-    y = mf.empty((B, groups, F // groups, math.prod(sliding.result)), result_type(x, out_dtype), "y")
+    y = mf.empty((B, groups, F // groups, math.prod(sliding.result)), product_type(x, w, bias, out_dtype), "y")
     for b, g, m, p in mf.grid(batch=B, group=groups, m=F // groups, pixel=y.shape[-1]):
-        total = mf.zeros((b, g, m, p), "f32" if x.dtype.is_float or w.dtype.is_float else "i32")
+        total = mf.zeros((b, g, m, p), sum_type(x, w))
         for k in mf.loop(k=depth * taps):
             pixel, inside = sliding.pixel(p, k % taps)
             total += filters[g, m, k] @ planes.load((b, g, k // taps, pixel), where=inside)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from itertools import zip_longest
 
+from meshfold.dtypes import f32
 from meshfold.frontends import dsl as mf
 from meshfold.frontends.dsl.values import Index, TensorRef, Tile, is_always
-from meshfold.library.common import as_vector, result_type
+from meshfold.library.common import as_vector, product_type, sum_type
 
 ACTIVATIONS: dict[str, Callable[[Tile], Tile]] = {
     "none": lambda x: x,
@@ -16,6 +17,7 @@ ACTIVATIONS: dict[str, Callable[[Tile], Tile]] = {
     "sigmoid": mf.sigmoid,
     "tanh": mf.tanh,
 }
+_KEEP_INTEGERS = ("none", "relu")
 
 
 @mf.kernel
@@ -37,10 +39,13 @@ def matmul(
     bias = as_vector(bias, N, "the product")
     batch = _batch_axes(a, b)
 
-    c = mf.empty((*batch.values(), M, N), result_type(a, out_dtype), "c")
+    dtype = product_type(a, b, bias, out_dtype)
+    if not dtype.is_float and not out_dtype and activation not in _KEEP_INTEGERS:
+        dtype = f32
+    c = mf.empty((*batch.values(), M, N), dtype, "c")
     for *outer, m, n in mf.grid(**batch, m=M, n=N):
         at_a, at_b = _within_batch(a, outer), _within_batch(b, outer)
-        total = mf.zeros((*outer, m, n), "f32" if a.dtype.is_float or b.dtype.is_float else "i32")
+        total = mf.zeros((*outer, m, n), sum_type(a, b))
         for k in mf.loop(k=K):
             left = a[*at_a, k, m].T if transpose_a else a[*at_a, m, k]
             right = b[*at_b, n, k].T if transpose_b else b[*at_b, k, n]
