@@ -68,7 +68,10 @@ class Reader:
             case Reshape():
                 inner = _reshaped(position, node.shape, node.operands[0].shape)
                 return None if inner is None else self.read(node.operands[0], inner, depth)
-            case Reindex() if not node.tables and (valid := simplify(node.valid.substitute(at), self.extents)).is_const:
+            case Reindex() if not node.tables:
+                valid = simplify(node.valid.substitute(at), self.extents)
+                if not valid.is_const:
+                    return None
                 inner = [each.substitute(at) for each in node.index]
                 return self.read(node.operands[0], inner, depth) if valid.const else expr(int(node.fill))
             case Map() if _is_on_indices(node):

@@ -315,8 +315,9 @@ class _Writer:
 
     def _narrow(self, value: SSAValue, node: Node) -> SSAValue:
         """An operand of a product, in the type that the model gives it. The matrix unit widens a block float itself."""
-        if isinstance(node, Widen) and isinstance(op := value.owner, tile.MapOp):
-            return op.arguments[0] if isinstance(dtype_of(op.arguments[0]), BlockFloat) else value
+        if isinstance(node, Widen) and isinstance(value.owner, tile.MapOp):
+            narrow = value.owner.arguments[0]
+            return narrow if isinstance(dtype_of(narrow), BlockFloat) else value
         return value if dtype_of(value) is node.dtype else self._emit(tile.MapOp("copy", [value], node.dtype))
 
     def _adds_to_scores(self, node: Attention) -> bool:

@@ -1,26 +1,21 @@
-"""The layers of neural networks, made of the graph's nodes."""
+"""The layers of neural networks, made of the graph's nodes: products, softmax, norms, activations and sums."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from meshfold.dtypes import DType, boolean, f32
+from meshfold.dtypes import DType, f32
 from meshfold.errors import Error
 from meshfold.frontends.graph import quantised
 from meshfold.frontends.graph.folding import number_of
 from meshfold.frontends.graph.graph import Graph
-from meshfold.frontends.graph.indexing import Reader
-from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reindex, Reshape, dimension
-from meshfold.frontends.graph.shapes import axis_of, broadcast_shape, lanes_of, with_size
-from meshfold.ir.expr import TRUE, Expr, all_of
+from meshfold.frontends.graph.masks import without_causal_mask
+from meshfold.frontends.graph.nodes import Attention, Map, Node, Product, Reshape
+from meshfold.frontends.graph.shapes import axis_of, broadcast_shape, lanes_of
 from meshfold.ir.functions import FUNCTIONS
 from meshfold.ir.lengths import capacity, varies
-from meshfold.ir.lines import line_of
 
 _BLOCK_OF_SUMS = 16
 """Each element of a long running sum takes so many additions. The blocks' totals are as many times fewer."""
-_AS_GOOD_AS_MASKED = -1e9
-"""What many models put in place of -inf. Beside a score of any usual size, its weight rounds to zero."""
 
 
 def matmul(g: Graph, a: Node, b: Node, dtype: DType | None = None) -> Node:
@@ -38,7 +33,7 @@ def matmul(g: Graph, a: Node, b: Node, dtype: DType | None = None) -> Node:
     scores, safe = _scores_of(g, left) if g.fuses else (None, False)
     if scores and scores.shape[-2:] == (rows, depth) and scores.size == math.prod(batch) * rows * depth:
         values = g.reshape(g.broadcast(right, (*batch, depth, columns)), (*scores.shape[:-2], depth, columns))
-        scores, causal = _without_causal_mask(g, scores)
+        scores, causal = without_causal_mask(g, scores)
         mixed = Attention((*scores.shape[:-1], columns), dtype or a.dtype, (scores, values), causal, safe=safe)
         return g.reshape(g.add(mixed), shape)
 
@@ -58,17 +53,6 @@ def product(g: Graph, a: Node, b: Node, dtype: DType | None = None) -> Node:
     operands = g.broadcast(a, (*batch, *a.shape[-2:])), g.broadcast(b, (*batch, *b.shape[-2:]))
     result = g.add(Product((*batch, a.shape[-2], b.shape[-1]), dtype or a.dtype, operands))
     return g.map("mul", result, scale) if scale else result
-
-
-def _without_causal_mask(g: Graph, scores: Node) -> tuple[Node, bool]:
-    """And whether they had one. Each row keeps a score, beside which those that are masked weigh nothing."""
-    match scores:
-        case Map(function="select", operands=(mask, kept, dropped)) if not g.is_as_released:
-            row, column = lanes_of(scores.shape)[-2:]
-            lower_triangle = _Edges(column <= row, tables=[], are_all=True)
-            if (number_of(dropped) or 0) <= _AS_GOOD_AS_MASKED and _edges(g, mask) == lower_triangle:
-                return kept, True
-    return scores, False
 
 
 def _scores_of(g: Graph, weights: Node) -> tuple[Node | None, bool]:
@@ -103,112 +87,6 @@ def _log_of_sum(g: Graph, weights: Node, axis: int) -> Node:
     logarithm = g.map("log", total)
     lost = g.map("sub", parts, g.map("sub", total, whole))
     return g.map("add", logarithm, g.map("div", lost, total))
-
-
-def attention(
-    g: Graph, q: Node, k: Node, v: Node, mask: Node | None = None, causal: bool = False, scale: float | None = None
-) -> Node:
-    """PyTorch's scaled dot product attention. `q` may have a multiple of the others' heads."""
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    if g.is_as_released:
-        return _attention(g, q, _repeated_for(g, k, q), _repeated_for(g, v, q), mask, causal, scale)
-    mask = mask and _as_truths(mask)
-    if min(q.rank, k.rank) < 3:
-        return _attention(g, q, k, v, mask, causal, scale)
-    keys, values = _unrepeated(g, k), _unrepeated(g, v)
-    if keys.shape[-3] == values.shape[-3]:
-        k, v = keys, values
-    shares_keys = k.shape[-3] != q.shape[-3] and q.shape[-3] % k.shape[-3] == 0
-    return (_grouped_attention if shares_keys else _attention)(g, q, k, v, mask, causal, scale)
-
-
-def _grouped_attention(g: Graph, q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: float) -> Node:
-    """The heads that share their keys become a dimension, which is the rows where each has only one query."""
-    groups, are_rows = k.shape[-3], q.shape[-2] == 1 and not causal
-
-    def grouped(x: Node) -> Node:
-        if x.rank < 3:
-            return x
-        heads = (1, 1) if x.shape[-3] == 1 else (groups, x.shape[-3] // groups)
-        within_head = x.shape[-1:] if are_rows else x.shape[-2:]
-        return g.reshape(x, (*x.shape[:-3], *heads, *within_head))
-
-    keys, values = (k, v) if are_rows else map(grouped, (k, v))
-    result = _attention(g, grouped(q), keys, values, mask and grouped(mask), causal, scale)
-    batch = result.shape[:-3] if are_rows else result.shape[:-4]
-    return g.reshape(result, (*batch, *q.shape[-3:-1], v.shape[-1]))
-
-
-def _attention(g: Graph, q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: float) -> Node:
-    scores = g.map("mul", product(g, q, g.transpose(k, [*range(k.rank - 2), -1, -2])), scale)
-    edges = _Edges(TRUE, tables=[], are_all=False)
-    if mask and mask.dtype is boolean:
-        scores = g.broadcast(scores, broadcast_shape(scores.shape, mask.shape))
-        if not g.is_as_released:
-            edges = _edges(g, g.broadcast(mask, scores.shape))
-        if not edges.are_all:
-            scores = g.map("select", mask, scores, -math.inf)
-    elif mask:
-        scores = g.map("add", scores, mask)
-    operands = scores, g.broadcast(v, (*scores.shape[:-2], *v.shape[-2:])), *edges.tables
-    return g.add(Attention((*scores.shape[:-1], v.shape[-1]), q.dtype, operands, causal, safe=True, keep=edges.keep))
-
-
-def _as_truths(mask: Node) -> Node:
-    """PyTorch turns a mask of truths into one of zeros and infinities, to be added."""
-    match mask:
-        case Map(function="select", operands=(truths, kept, dropped)):
-            return truths if (number_of(kept), number_of(dropped)) == (0, -math.inf) else mask
-    return mask
-
-
-def _repeated_for(g: Graph, x: Node, q: Node) -> Node:
-    """Keys or values, with a head for each of the queries'."""
-    if q.rank < 3 or not 1 < x.shape[-3] < q.shape[-3]:
-        return x
-    index = lanes_of(q.shape)
-    index[-3] //= q.shape[-3] // x.shape[-3]
-    return g.reindex(x, with_size(x.shape, x.rank - 3, q.shape[-3]), index)
-
-
-def _unrepeated(g: Graph, x: Node) -> Node:
-    """Without the repeats of each head, if it was made by repeating them."""
-    match x:
-        case Reshape(operands=(Reindex() as spread,)) if spread.rank == x.rank + 1 and not spread.tables:
-            is_repeat = all(str(dimension(x.rank - 2)) not in each.variables for each in spread.expressions)
-            if is_repeat and (spread.shape[:-4], spread.shape[-2:]) == (x.shape[:-3], x.shape[-2:]):
-                return g.reshape(g.slice(spread, -3, slice(1)), (*spread.shape[:-3], *x.shape[-2:]))
-    return x
-
-
-class _Edges(NamedTuple):
-    """The terms of a mask that are straight edges across each matrix."""
-
-    keep: Expr
-    tables: list[Node]
-    are_all: bool
-    """Whether the mask has no other terms."""
-
-
-def _edges(g: Graph, mask: Node) -> _Edges:
-    reader, (row, column) = Reader(mask.shape), map(str, lanes_of(mask.shape)[-2:])
-    tests = reader.read(mask, lanes_of(mask.shape)).conjuncts()
-    # The tables that are the same all over a matrix, such as where its sequence starts.
-    uniform = {
-        str(variable)
-        for (_, position), variable in reader.tables.items()
-        if all(at.variables.isdisjoint((row, column)) for at in position)
-    }
-
-    def is_edge(test: Expr) -> bool:
-        if not test.call or test.call.op != "neg":
-            return False
-        line = line_of(test.call.args[0], (row, column))
-        return line is not None and abs(line.across) == 1 and test.variables <= {row, column, *uniform}
-
-    edges = list(filter(is_edge, tests))
-    (keep,), elements = reader.used_by([all_of(edges)])
-    return _Edges(keep, g.tables_for(elements, mask.shape), len(edges) == len(tests))
 
 
 def mean(g: Graph, x: Node, axes: Sequence[int], keep: bool = True) -> Node:

@@ -46,7 +46,8 @@ def align_planes(body: Body) -> None:
 
 def _lay(op: Site, rows: str, columns: str) -> None:
     access = op.access.data
-    if (plane := layout_of(access.axes, rows, columns)[-2:]) != access.layout[-2:]:
+    plane = layout_of(access.axes, rows, columns)[-2:]
+    if plane != access.layout[-2:]:
         op.access = AccessAttr(replace(access, plane=plane))
 
 

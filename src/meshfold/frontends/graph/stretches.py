@@ -144,9 +144,8 @@ def _pieces_by_strips(g: Graph, lines: Node, down: Sliding, pieces: _Pieces) -> 
     in_sets = stored_copy(g, g.reshape(g.transpose(sets, (0, 2, 1, 3)), (-1, span)))
 
     down = down.over_batch(lines.shape[0] // per_image // SET)
-    position, k = lanes_of(
-        shape := (math.prod(down.result) * pieces.number * SET, math.prod(down.window) * pieces.length)
-    )
+    shape = math.prod(down.result) * pieces.number * SET, math.prod(down.window) * pieces.length
+    position, k = lanes_of(shape)
     stretch = position // SET
     line, inside = down.pixel(stretch // pieces.number, k // pieces.length)
     column = stretch % pieces.number * pieces.step + k % pieces.length

@@ -19,6 +19,7 @@ from meshfold.frontends.graph import (
     quantised,
     scatters,
 )
+from meshfold.frontends.graph.attention import attention
 from meshfold.frontends.graph.graph import Graph, Operand, Unsupported, type_of
 from meshfold.frontends.graph.nodes import Node, Shape
 from meshfold.frontends.graph.shapes import with_size
@@ -310,7 +311,7 @@ def _attention(
 ) -> list[Node]:  # fmt: skip
     if dropout_p:
         raise Unsupported("it has dropout")
-    return [layers.attention(call.graph, q, k, v, attn_mask, is_causal, scale)]
+    return [attention(call.graph, q, k, v, attn_mask, is_causal, scale)]
 
 
 def _softmax(log: bool, call: Call, x: Node, dim: int, half_to_float: bool) -> Node:
