@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-slow tenstorrent-stack test-tenstorrent c-tools test-c test-gpu languages test-languages test-mlir test-pages test-cluster lint bench
+.PHONY: demo test test-slow tenstorrent-stack test-tenstorrent c-tools test-c test-gpu languages test-languages test-mlir test-pages test-cluster test-lowest lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -69,6 +69,15 @@ test-pages: $(READY)
 
 test-cluster: $(READY)
 	$(BIN)/pytest -q tests/cluster
+
+# The oldest release of each dependency that pyproject.toml allows. EXTRAS=hf or EXTRAS=torch takes several GB.
+EXTRAS ?= onnx,triton,dask
+test-lowest: $(READY)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/lowest
+	$(BIN)/uv pip install --quiet --native-tls --python build/lowest --resolution lowest-direct --editable '.[$(EXTRAS)]'
+	$(BIN)/uv pip install --quiet --native-tls --python build/lowest hypothesis pytest pytest-xdist
+	build/lowest/bin/pytest -q -n 2 -m "not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .

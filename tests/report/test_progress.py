@@ -23,7 +23,7 @@ def test_tasks_nest_and_say_what_remains(monkeypatch):
         advance(0.25)
         advance(0.25)
         with progress.on_terminal("tracing"):
-            pass
+            progress._bars().refresh()
     shown = re.sub(r"\x1b\[[\d;?]*\w", "", terminal.getvalue())
     assert re.search(r"planning \[2\] kernels .* 50% .* left\s+tracing", shown)
 

@@ -135,6 +135,12 @@ def _extreme(code: Code, relation: str, a: Value, b: Value) -> Value:
     return code.bitcast(code.or_(chosen, code.sext(code.fcmp_unordered("uno", b, b), bits)), a.type)
 
 
+def _extreme_number(code: Code, relation: str, a: Value, b: Value) -> Value:
+    """Passes over NaN. LLVM 20 compiles its own `llvm.maximumnum` wrongly for x86."""
+    takes_a = code.or_(code.fcmp_ordered(relation, a, b), code.fcmp_unordered("uno", b, b))
+    return code.select(takes_a, a, b)
+
+
 def _quotient(code: Code, a: Value, b: Value) -> Value:
     return code.intrinsic("rint", code.fdiv(code.fsub(a, code.frem(a, b)), b))
 
@@ -175,8 +181,8 @@ _ON_FLOATS: dict[str, Callable[..., Value]] = {
     "remainder": Code.frem,
     "max": lambda code, a, b: _extreme(code, ">", a, b),
     "min": lambda code, a, b: _extreme(code, "<", a, b),
-    "fmax": _intrinsic("maximumnum"),
-    "fmin": _intrinsic("minimumnum"),
+    "fmax": lambda code, a, b: _extreme_number(code, ">", a, b),
+    "fmin": lambda code, a, b: _extreme_number(code, "<", a, b),
 }
 _ON_INTEGERS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("floor", "ceil"), lambda code, x: x),
