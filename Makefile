@@ -3,7 +3,6 @@ BIN := .venv/bin
 READY := .venv/.installed
 SIZE := -t wormhole -i a=4096x4096:bf16 -i b=4096x4096:bf16
 C_TOOLS := gcc libc6-dev gcc-riscv64-linux-gnu libc6-dev-riscv64-cross qemu-user
-BENCHMARKS := versus_experts planning ten_times search_quality favourites mesh_limit kernel_speed conformance production_kernels production_speed models language_models onnx_nodes systems chip_design cpu cpu_models cpu_decode spyre_gains metalium_cycles
 TORCH := torch==2.13.0
 MLIR_OPT ?= build/mlir/bin/mlir-opt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -85,14 +84,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Run it on a computer that does nothing else. It leaves out what needs a GPU or IBM's files.
+# Writes the manual's figures. Run it on a computer that does nothing else. ONLY=WORD picks commands.
 bench: $(READY) tenstorrent-stack
-	$(BIN)/pip install --quiet --editable '.[bench,conformance,tilelang,jax]'
+	$(BIN)/pip install --quiet --editable '.[bench,conformance,tilelang,jax]' $(TORCH)
 	$(BIN)/pip install --quiet --no-deps vllm==0.36.0 sglang==1.0.1 flag_gems==5.0.2
 	$(BIN)/pip install --quiet llama-cpp-python
-	$(BIN)/python benchmarks/accuracy.py docs/accuracy.svg
-	$(BIN)/python benchmarks/versus_ttnn.py --disturb
-	$(BIN)/python benchmarks/versus_ttnn.py --expert
-	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done
-	$(BIN)/python examples/dataflows.py
-	$(BIN)/meshfold explore examples/llama_study/sweep.toml -o build/llama_study
+	$(BIN)/python benchmarks/manual.py $(ONLY)

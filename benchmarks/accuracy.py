@@ -10,6 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from tables import detail, heading, row
+
 from meshfold.calibration.command import usable
 from meshfold.calibration.fitting import score, split, spread_of
 from meshfold.calibration.tables import Measurement, read_measurements
@@ -53,12 +55,19 @@ def points_of(chip: str) -> list[Point]:
 
 
 def print_errors(points: list[Point]) -> None:
-    classes = defaultdict(list)
+    classes = defaultdict(lambda: {chip: [] for chip in COLOURS})
     for each in (each for each in points if each.is_left_out):
-        classes[each.table, each.label, each.chip].append(each.simulated / each.measured - 1)
-    print("| Table | Rows | Chip | Count | Median | 90th percentile |\n|---|---|---|---|---|---|")
-    for (table, label, chip), errors in sorted(classes.items()):
-        print("| {} | {} | {} | {} | {:.1%} | {:.1%} |".format(table, label, chip, len(errors), *spread_of(errors)))
+        classes[each.table, each.label][each.chip].append(each.simulated / each.measured - 1)
+    heading(
+        "Table",
+        "Rows",
+        *(title for chip in COLOURS for title in (f"{chip.title()}: count", "Median", "90th percentile")),
+    )
+    for (table, label), by_chip in sorted(classes.items()):
+        cells = []
+        for errors in by_chip.values():
+            cells += [len(errors), *(f"{error:.1%}" for error in spread_of(errors))] if errors else ["", "", ""]
+        row(table, label, *cells)
 
 
 def print_favourites(points: list[Point]) -> None:
@@ -71,9 +80,12 @@ def print_favourites(points: list[Point]) -> None:
             favourite = min(own, key=lambda each: each.simulated)
             losses[work] = favourite.measured / min(each.measured for each in own) - 1
     misses = {work: loss for work, loss in losses.items() if loss > 0.05}
-    print(f"\nThe simulator's favourite is within 5% of the fastest in {len(losses) - len(misses)} of {len(losses)}.")
+    print(
+        "\nWhere one product was measured with several settings, the simulator's favourite is within 5% of the fastest "
+        f"on silicon in {len(losses) - len(misses)} cases of {len(losses)}."
+    )
     for work, loss in misses.items():
-        print(f"  {loss:.0%} slower:", *filter(None, work))
+        detail(f"  {loss:.0%} slower:", *filter(None, work))
 
 
 def plot(panels: dict[str, list[Point]], path: Path) -> None:

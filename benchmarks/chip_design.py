@@ -1,18 +1,25 @@
 """Designing chips.
 
-    python benchmarks/chip_design.py [silicon] [search]
+    python benchmarks/chip_design.py [silicon] [search] [llama]
 
 silicon: estimated area and power beside three real chips'. search: 150 points against a whole space of 2,000 machines.
+llama: the sweep in examples/llama_study.
 """
 
 import csv
+import math
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
+from tables import heading, row
+
+import meshfold as mf
 from meshfold.explore.sweep import explore
 from meshfold.machine.load import load_machine
 from meshfold.machine.silicon import silicon_of
+from meshfold.report.words import amount
 
 CHIPS = [
     # The die: Yufeng98/AI-datacenter, chips/tenstorrent/layer-table.md, 2f1185f (secondary). The board's power, with
@@ -41,7 +48,7 @@ inputs = { a = "1024x1024:bf16", b = "1024x1024:bf16" }
 
 
 def silicon() -> None:
-    print("| Chip | Area, mm² | Published | Error | Peak power, W | Published | Error |\n" + "|---" * 7 + "|")
+    print("| Chip | Area, mm² | Published | Error | Peak power, W | Published TDP | Error |\n" + "|---" * 7 + "|")
     for title, preset, whole_die, mm2, running, watts in CHIPS:
         die = silicon_of(load_machine(preset, whole_die))
         sold = silicon_of(load_machine(preset, whole_die | {"chip.array.shape": running}))
@@ -60,15 +67,42 @@ def ranking(folder: Path, goal: str) -> list[dict[str, str]]:
 def search() -> None:
     with tempfile.TemporaryDirectory() as folder:
         every = ranking(Path(folder), "")
-        best, near = float(every[0]["seconds"]), sum(float(row["over_best"]) <= 1.02 for row in every)
-        print(
-            f"{len(every):,} machines run within the limit, and {near} are within 2% of the best, {best * 1e6:.1f} us."
-        )
-        for seed in range(5):
-            found = ranking(Path(folder), f"[goal]\npoints = 150\nseed = {seed}\n")
-            print(f"seed {seed}: {float(found[0]['seconds']) / best - 1:+.1%}, from {len(found)} machines", flush=True)
+        best = float(every[0]["seconds"])
+        near = sum(float(each["over_best"]) <= 1.02 for each in every)
+        found = [ranking(Path(folder), f"[goal]\npoints = 150\nseed = {seed}\n")[0] for seed in range(5)]
+    misses = ", ".join(f"{float(each['seconds']) / best - 1:.1%}" for each in found)
+    print(f"{len(every):,} are within the limit, and {near} of those are within 2% of the best.")
+    print(f"With 150 points, the answers of five seeds are slower than the best by {misses}.")
+
+
+def llama() -> None:
+    path = Path(__file__).parents[1] / "examples/llama_study/sweep.toml"
+    with tempfile.TemporaryDirectory() as folder:
+        explore(path, Path(folder), processes=1)
+        results = list(csv.DictReader(Path(folder, "results.csv").read_text().splitlines()))
+    machines = {}
+    for each in (each for each in results if each["seconds"]):
+        cores = math.prod(map(int, each["chip.array.shape"].split("x")))
+        changes = {key: each[key] for key in ("core.memory.size", "chip.memory.bytes_per_cycle")}
+        machines.setdefault((cores, *changes.values(), each["estimated_area_mm2"]), []).append(float(each["seconds"]))
+
+    work = tomllib.loads(path.read_text())["workloads"]["decode"]
+    steering = {key: work[key] for key in ("storage", "accumulate", "exp")}
+    own = mf.compile(f"hf:{path.parent / 'llama-8b'}", target="wormhole", **work["inputs"], **steering)
+    base = own._planned.machine
+
+    def show(cores: object, scratchpad: str, bank_rate: float, area: float, times: list[float]) -> None:
+        bandwidth = bank_rate * base.banks(base.home) * base.header.clock_ghz
+        row(cores, scratchpad, f"{bandwidth:,.0f}", f"{area:.0f}", *(f"{seconds * 1e3:.1f}" for seconds in times))
+
+    heading("Cores", "Scratchpad", "DRAM, GB/s", "mm²", "Decode, ms", "Prefill, ms")
+    sizes = amount(base.memory(base.leaf).size), base.memory(base.home).bytes_per_cycle, silicon_of(base).area_mm2
+    show(f"`wormhole` itself: {base.instances(base.leaf)}", *sizes, [own._seconds("decode"), own._seconds("prefill")])
+    for (cores, scratchpad, bank_rate, area), times in sorted(machines.items(), key=lambda pair: pair[1]):
+        show(cores, scratchpad, float(bank_rate), float(area), times)
 
 
 if __name__ == "__main__":
-    for part in [part for part in (silicon, search) if part.__name__ in sys.argv] or (silicon, search):
+    parts = silicon, search, llama
+    for part in [part for part in parts if part.__name__ in sys.argv] or parts:
         part()

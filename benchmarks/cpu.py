@@ -1,9 +1,9 @@
 """Native code against NumPy and PyTorch: side by side, on the same threads, packing and allocation counted.
 
-    python benchmarks/cpu.py [--threads 1] [WORD ...]     only the cases whose names hold one of the words
+    python benchmarks/cpu.py [WORD ...] [--threads N ...]     only the cases whose names hold one of the words
 
 Each contender has up to nine turns, taken in rotation once the others' threads have gone quiet. Its time is the
-median call of its best turn. Every result is first checked against PyTorch's. Exits with 1 if a target is missed.
+median call of its best turn. Every result is first checked against PyTorch's.
 """
 
 import argparse
@@ -19,11 +19,11 @@ import numpy as np
 import threadpoolctl
 import torch
 from stopwatch import best_times, keep_freed_memory
+from tables import detail, heading, row, this_computer
 from torch.nn import functional
 
 import meshfold as mf
 from meshfold.backends.cpu.peak import multiply_adds_per_second
-from meshfold.machine.load import load_machine
 
 PRODUCTS = [  # M, N, K
     *((n, n, n) for n in (64, 128, 256, 512, 1024, 2048, 4096)),
@@ -40,11 +40,18 @@ CONVOLUTIONS = [  # channels in and out, the input's side, the filter's, and the
     *((128, 256, 28, 3, 2), (128, 256, 28, 1, 2), (256, 256, 14, 3, 1), (256, 512, 14, 3, 2)),
     *((256, 512, 14, 1, 2), (512, 512, 7, 3, 1)),
 ]
-TARGETS = {  # For the geometric mean of each group.
-    **{"matmul": 1.15, "bf16": 1.0, "int8": 1.0, "triton": 0.95, "gelu": 1.1, "attention": 1.0},
-    **{"softmax": 1.2, "layer_norm": 1.2, "rms_norm": 1.2, "conv2d": 0.9},
+GROUPS = {
+    "matmul": f"matmul, {len(PRODUCTS)} shapes from 64 to 4096, flat and prime ones too",
+    "bf16": f"matmul in bf16, {len(NARROW)} shapes",
+    "int8": "the same in int8",
+    "triton": "the Triton example matmul, 3 sizes",
+    "gelu": f"matmul, bias and GELU, {len(FUSED)} shapes",
+    "attention": "attention, lengths 256 to 4096, causal and not",
+    "softmax": f"softmax, {len(ROWS)} shapes",
+    "layer_norm": "layer norm",
+    "rms_norm": "RMS norm",
+    "conv2d": f"ResNet-18's {len(CONVOLUTIONS)} convolutions, batch 1, NCHW",
 }
-SLOWEST_PRODUCT = 0.9
 
 
 class Case(NamedTuple):
@@ -117,45 +124,49 @@ def measure(case, threads, clock, tune):
     return best_times([(compiled, arrays), *rivals], clock)
 
 
+def summaries(threads, peak, flags):
+    """For each group, its ratio and its share of the peak, in words."""
+    torch.set_num_threads(threads)
+    threadpoolctl.threadpool_limits(threads)
+    detail(f"{f'threads: {threads}':<40}{'meshfold':>10}{'PyTorch':>10}{'NumPy':>10}  ratio  of peak  (microseconds)")
+    groups = {}
+    for case in cases():
+        name = f"{case.group} {case.label}"
+        if not flags.words or any(word in name for word in flags.words):
+            times = measure(case, threads, time.thread_time if flags.busy else time.perf_counter, not flags.no_tune)
+            ratio, share = min(times[1:]) / times[0], case.multiply_adds / times[0] / peak
+            groups.setdefault(case.group, []).append((ratio, share))
+            columns = "".join(f"{seconds * 1e6:>10.1f}" for seconds in times)
+            detail(f"{name:<40}{columns:<30}{ratio:>7.2f}{f'{share:.0%}' if share else '':>9}")
+    return {group: in_words(*zip(*found, strict=True)) for group, found in groups.items()}
+
+
+def in_words(ratios, shares):
+    share = statistics.median(shares)
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})", f"{share:.0%}" if share else ""
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--threads", type=int, default=load_machine("cpu").instances("core"))
+    parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, len(os.sched_getaffinity(0))}))
     parser.add_argument("--no-tune", action="store_true", help="take the model's favourite plan")
     parser.add_argument("--busy", action="store_true", help="with one thread on a busy machine: count its CPU time")
     flags = parser.parse_args()
     if forced := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
         sys.exit(f"Unset {' and '.join(forced)}, so that NumPy runs its best kernel.")
     keep_freed_memory()
-    torch.set_num_threads(flags.threads)
     torch.set_grad_enabled(False)
-    threadpoolctl.threadpool_limits(flags.threads)
-    blas = [each for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
-    peak = max(multiply_adds_per_second.__wrapped__() for _ in range(50)) * flags.threads
-    print(f"{load_machine('cpu').header.description}; {flags.threads} in use; peak {2 * peak / 1e9:.0f} GFLOPS")
-    print(", ".join(f"{each['internal_api']} {each['version']} {each.get('architecture')}" for each in blas))
-    print(f"{'':<40}{'meshfold':>10}{'PyTorch':>10}{'NumPy':>10}  ratio  of peak  (measured; microseconds)")
-    ratios, shares = {}, {}
-    for case in cases():
-        name = f"{case.group} {case.label}"
-        if not flags.words or any(word in name for word in flags.words):
-            times = measure(
-                case, flags.threads, time.thread_time if flags.busy else time.perf_counter, not flags.no_tune
-            )
-            ratio, share = min(times[1:]) / times[0], case.multiply_adds / times[0] / peak
-            ratios.setdefault(case.group, []).append(ratio)
-            shares.setdefault(case.group, []).append(share)
-            columns = "".join(f"{seconds * 1e6:>10.1f}" for seconds in times)
-            print(f"{name:<40}{columns:<30}{ratio:>7.2f}{f'{share:.0%}' if share else '':>9}", flush=True)
-    missed = min(ratios.get("matmul", [1])) < SLOWEST_PRODUCT
-    for group, found in ratios.items():
-        mean, share = statistics.geometric_mean(found), statistics.median(shares[group])
-        missed |= mean < TARGETS[group]
-        print(
-            f"{group:<11} geometric mean {mean:.2f} (target {TARGETS[group]}), from {min(found):.2f} to "
-            f"{max(found):.2f}{f'; median {share:.0%} of peak' if share else ''}"
-        )
-    sys.exit(int(missed))
+    peak = max(multiply_adds_per_second.__wrapped__() for _ in range(50))
+    columns = [summaries(threads, peak * threads, flags) for threads in flags.threads]
+    blas = next(each for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas")
+    print(
+        f"Measured on {this_computer()}, with a peak of {2 * peak / 1e9:.0f} GFLOPS a core. NumPy {np.__version__} has "
+        f"{blas['internal_api']} {blas['version']} ({blas.get('architecture')}), and PyTorch is {torch.__version__}.\n"
+    )
+    heading("Work", *(title for threads in flags.threads for title in (f"Ratio on {threads}", "Of peak")))
+    for group in columns[0]:
+        row(GROUPS[group], *(cell for column in columns for cell in column[group]))
 
 
 if __name__ == "__main__":

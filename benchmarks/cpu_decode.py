@@ -21,6 +21,7 @@ import torch
 import transformers
 from stopwatch import best_times, keep_freed_memory, wait_for_quiet
 from subjects import set_up
+from tables import heading, this_computer
 from threadpoolctl import threadpool_limits
 
 import meshfold as mf
@@ -106,8 +107,19 @@ def main() -> None:
     keep_freed_memory()
     reference = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ids = list(range(1000, 1000 + PROMPT))
-    print("| Threads | Bits | Decode | llama.cpp | Ratio | Of memory's rate | Prefill | llama.cpp | PyTorch | Ratio |")
-    print("|---" * 10 + "|")
+    print(f"Measured on {this_computer()}, beside llama-cpp-python {llama_cpp.__version__}.\n")
+    heading(
+        "Threads",
+        "Bits",
+        "Decode",
+        "llama.cpp",
+        "Ratio",
+        "Of the memory's rate",
+        "Prefill",
+        "llama.cpp",
+        "PyTorch",
+        "Ratio",
+    )
     with tempfile.TemporaryDirectory() as folder:
         for kind in (kind for bits in flags.bits for kind in THEIRS[bits]):
             write_gguf(reference, kind, Path(folder, kind))

@@ -21,10 +21,18 @@ import subjects
 import torch
 from stopwatch import best_times, keep_freed_memory
 from subjects import Subject
+from tables import detail, heading, row, this_computer
 
 import meshfold as mf
 
-MODELS = ("minilm", "bert", "vit", "resnet18", "resnet50", "distilgpt2")
+MODELS = {
+    "minilm": "all-MiniLM-L6-v2",
+    "bert": "BERT-base",
+    "vit": "ViT-base",
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "distilgpt2": "distilgpt2",
+}
 
 
 def in_onnx_runtime(subject: Subject, path: str, threads: int) -> Callable:
@@ -70,18 +78,18 @@ def measure(subject: Subject, path: str, threads: int, flags: argparse.Namespace
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, len(os.sched_getaffinity(0))}))
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--winograd", action="store_true")
     flags = parser.parse_args()
     subjects.set_up()
     keep_freed_memory()
-    print(f"| Measured | Threads | ms | {' | '.join(flags.rivals)} | Over the fastest | Error |")
-    print("|---" * (5 + len(flags.rivals)) + "|")
+    titles = [title for threads in flags.threads for title in (f"ms on {threads}", "Ratio")]
+    heading(f"Measured on {this_computer()}", *titles, "Error")
     ratios: dict[int, list[float]] = {threads: [] for threads in flags.threads}
     for name in flags.models:
-        subject = getattr(subjects, name)()
+        subject, cells = getattr(subjects, name)(), []
         with tempfile.TemporaryDirectory() as folder:
             if not (path := subject.onnx):
                 path = str(Path(folder, "model.onnx"))
@@ -89,10 +97,14 @@ def main() -> None:
             for threads in flags.threads:
                 times, error = measure(subject, path, threads, flags)
                 ratios[threads].append(ratio := min(times[1:]) / times[0])
-                columns = " | ".join(f"{seconds * 1e3:.1f}" for seconds in times)
-                print(f"| {name} | {threads} | {columns} | {ratio:.2f} | {error:.0e} |", flush=True)
-    for threads, found in ratios.items():
-        print(f"On {threads}: geometric mean {statistics.geometric_mean(found):.2f}, least {min(found):.2f}")
+                cells += [f"{times[0] * 1e3:.1f}", f"{ratio:.2f}"]
+                rivals = (
+                    f"{rival} {seconds * 1e3:.1f}" for rival, seconds in zip(flags.rivals, times[1:], strict=True)
+                )
+                detail(f"{name} on {threads}, ms:", *rivals)
+        row(MODELS[name], *cells, f"{error:.0e}")
+    means = [cell for found in ratios.values() for cell in ("", f"**{statistics.geometric_mean(found):.2f}**")]
+    row("geometric mean", *means, "")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
+from tables import detail
+
 import meshfold as mf
 
 TARGETS = ("wormhole", "blackhole", "wormhole", "blackhole-120", "softhier")
@@ -52,10 +54,10 @@ def main() -> None:
     with ProcessPoolExecutor() as pool:
         losses = list(pool.map(loss, cases()))
     for each, case in sorted(zip(losses, cases(), strict=True), key=lambda pair: -pair[0])[:5]:
-        print(f"{each:.1%}", *case)
-    high = statistics.quantiles(losses, n=10)[-1]
+        detail(f"{each:.1%}", *case)
     print(
-        f"The favourite is slower by {statistics.median(losses):.1%} in the median, {high:.1%} at the 90th percentile."
+        f"The favourite is {statistics.median(losses):.1%} slower in the median, over 15% slower in "
+        f"{sum(each > 0.15 for each in losses)}, and {max(losses):.0%} slower at worst."
     )
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 import triton  # noqa: F401  (mf.on takes over its launches only once it is imported)
+from tables import detail, heading, row
 
 import meshfold as mf
 from meshfold.driver.model import Model
@@ -18,6 +19,7 @@ from meshfold.search.result import PlannedLaunch
 
 TOLERANCE = 2**-13
 """Of the largest expected value: a few chained sums of some hundred f32 terms, each addition off by 2**-24."""
+MOST_NAMED = 8
 
 
 class Case(NamedTuple):
@@ -128,12 +130,16 @@ def selected(cases: Iterable[Case], names: Sequence[str]) -> list[Case]:
 
 
 def print_table(cases: Iterable[Case], rows_of: Callable[[Case], Iterable[Row]]) -> Counter:
-    """Prints each row as it comes, then the totals, which it returns."""
-    counts = Counter()
-    print("| Case | Pass | Kernels | Result | Metalium |\n|---|---|---|---|---|")
+    """Tells each result as it comes. Then it prints the totals, which it returns."""
+    names = {"Values": {}, "Emitted as Metalium": {}}
     for case in cases:
         for direction, kernels, outcome, emitted in rows_of(case):
-            print(f"| {case.name} | {direction} | {', '.join(kernels)} | {outcome} | {emitted} |", flush=True)
-            counts.update(each.partition(":")[0] for each in (outcome, emitted) if each)
-    print("\n" + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
-    return counts
+            detail(f"{case.name}, {direction} ({', '.join(kernels)}): {outcome}; {emitted}")
+            for by_result, result in zip(names.values(), (outcome, emitted), strict=True):
+                if result:
+                    by_result.setdefault(result.partition(":")[0], []).append(f"`{case.name}`")
+    heading("Check", "Result", "Cases", "Which")
+    for check, by_result in names.items():
+        for result, own in by_result.items():
+            row(check, result, len(own), ", ".join(own) if len(own) <= MOST_NAMED else "")
+    return Counter({result: len(own) for result, own in names["Values"].items()})

@@ -22,7 +22,7 @@ def bf16(*shape: int) -> mf.Tensor:
 
 
 def triton_beside_library() -> None:
-    print("| Triton kernel | Cycles over the library's |\n|---|---|")
+    print("| Triton kernel in `examples/` | Cycles over the library's |\n|---|---|")
     square, heads = bf16(4096, 4096), bf16(1, 32, 4096, 128)
     work = [("matmul", "4096 cubed", (square, square), {})]
     work += [
@@ -111,8 +111,9 @@ def chunk_scan(length: int = 4096, heads: int = 32, dim: int = 64, state: int = 
     ]
     cycles, nbytes = (sum(getattr(each.timing, key) for each in separate) for key in ("cycles", "dram_bytes"))
     print(
-        f"\nChunk scan, fused: {cycles / fused.cycles:.1f} times as fast as {len(separate)} separate kernels, "
-        f"with {fused.dram_bytes / 1e6:.0f} MB of DRAM traffic for {nbytes / 1e6:.0f}."
+        f"\nThe library's `chunk_scan` (length {length}, {heads} heads of {dim}, state {state}, chunks of {chunk}) is "
+        f"{cycles / fused.cycles:.1f} times as fast as the same work\nin {len(separate)} separate kernels, each with "
+        f"its own best plan. It moves {fused.dram_bytes / 1e6:.0f} MB through DRAM, and they move {nbytes / 1e6:.0f}."
     )
 
 

@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as hf
+from tables import detail, heading, row, this_computer
 
 import meshfold as mf
 
@@ -46,26 +47,30 @@ def _peak_megabytes() -> float:
 
 
 def tokens() -> None:
+    heading("Model", "Run by", "Has PyTorch's greedy tokens", "Last plans at token", "MB more after that")
     for name in (SMOL, GPT2):
-        model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model, title = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), name.partition("/")[2]
         ids, eager = hf.AutoTokenizer.from_pretrained(name)(PROMPT).input_ids, model.forward
         expected = _greedy(model, ids, 32)
-        print(f"{name}: generate agrees: {mf.compile(f'hf:{name}', target='cpu', tune=False)(ids) == expected}")
+        ours = mf.compile(f"hf:{name}", target="cpu", tune=False)(ids)
+        row(title, "`generate` on `cpu`", _agreeing(ours, expected), "", "")
         for cache in ("dynamic", "static"):
             torch.compiler.reset()
             planned, steps = [], []
             model.forward = torch.compile(eager, backend="meshfold", options={"tune": False, "planned": planned})
             hook = model.register_forward_hook(lambda *_: steps.append((len(planned), _peak_megabytes())))  # noqa: B023
-            agrees = _greedy(model, ids, 32, cache_implementation=cache) == expected
+            ours = _greedy(model, ids, 32, cache_implementation=cache)
             hook.remove()
             last = [count for count, _ in steps].index(len(planned))
-            growth = steps[-1][1] - steps[last][1]
-            print(
-                f"  {cache} cache agrees: {agrees}; {len(planned)} plans by token {last + 1}, then {growth:.0f} MB more"
-            )
+            growth = f"{steps[-1][1] - steps[last][1]:.0f}"
+            row(title, f"`torch.compile`, {cache} cache", _agreeing(ours, expected), last + 1, growth)
         if name == SMOL:
             simulated = mf.compile(f"hf:{name}", target="wormhole", prompt=32, context=32, tune=False)
-            print(f"  4 tokens on simulated wormhole agree: {simulated(ids, tokens=4) == expected[:4]}", flush=True)
+            row(title, "`generate` on simulated `wormhole`", _agreeing(simulated(ids, tokens=4), expected[:4]), "", "")
+
+
+def _agreeing(ours: list[int], expected: list[int]) -> str:
+    return f"{sum(map(int.__eq__, ours, expected))} of {len(expected)}"
 
 
 def _whole_process(arguments: list[str], caches: str) -> tuple[float, float]:
@@ -80,7 +85,8 @@ def _whole_process(arguments: list[str], caches: str) -> tuple[float, float]:
 
 def first() -> None:
     ours = ["-m", "meshfold", "generate", f"hf:{SMOL}", "-t", "cpu", "--prompt", PROMPT, "--tokens", "1"]
-    runs = {"eager": ["-c", FIRST_TOKEN], "Inductor, cold": ["-c", FIRST_TOKEN, "compile"]}
+    runs = {"PyTorch eager": ["-c", FIRST_TOKEN], "`torch.compile` with Inductor, cold": ["-c", FIRST_TOKEN, "compile"]}
+    heading(f"Measured on {this_computer()}", "Seconds", "Peak MB")
     with tempfile.TemporaryDirectory() as caches:
         for title, arguments in (runs | {"meshfold, cold": ours, "meshfold, from its cache": ours}).items():
             print("| {} | {:.1f} | {:,.0f} |".format(title, *_whole_process(arguments, caches)), flush=True)
@@ -93,7 +99,7 @@ def lengths() -> None:
         "attention": (2000, lambda n: [(1, 16, n, 128)] * 3, {"causal": True}),
         "decode": (4000, lambda n: [(8, 32, 1, 128), (8, 8, n, 128), (8, 8, n, 128)], {}),
     }
-    print("| Time over a plan for that length | A tenth | A half | All |\n|---|---|---|---|")
+    print("| Kernel, and its longest | A tenth of that | A half | All |\n|---|---|---|---|")
     for kernel, (most, shapes, scalars) in problems.items():
         sizes = mf.Dim("tokens", max=most), most // 10, most // 2, most
         tensors = ([mf.Tensor(shape, "bf16") for shape in shapes(size)] for size in sizes)
@@ -104,13 +110,14 @@ def lengths() -> None:
 
 def rows() -> None:
     x, module = mf.Tensor((32, 128256), "bf16"), torch.nn.Module()
+    heading("Kernel", "µs", "Over its traffic at DRAM's peak rate")
     for name, passes in (("amax", 1), ("argmax", 1), ("softmax", 2)):
         module.forward = lambda x, name=name: getattr(x, name)(1)
-        sources = {f"PyTorch's {name}": module} | ({"the library's softmax": name} if passes > 1 else {})
+        sources = {f"PyTorch's `{name}`": module} | ({"the library's `softmax`": name} if passes > 1 else {})
         for title, source in sources.items():
             compiled = mf.compile(source, x, target="wormhole")
             least = passes * x.size * 2 / compiled._planned.machine.peak_bandwidth
-            print(f"| {title} | {compiled.timing.seconds * 1e6:.0f} us | {compiled.timing.cycles / least:.1f} |")
+            print(f"| {title} | {compiled.timing.seconds * 1e6:.0f} | {compiled.timing.cycles / least:.1f} |")
 
 
 def perplexity() -> None:
@@ -119,7 +126,7 @@ def perplexity() -> None:
     choices = {"f32": None, "bf16": "bf16", "bfp8": "bfp8"}
     choices |= {f"{name} weights": {"weights": name} for name in ("bfp8", "fp8", "int8", "bfp4", "int4")}
     auto = mf.compile(f"hf:{SMOL}", target="wormhole", context=128, storage="auto", max_error=0.05, tune=False)
-    print(str(auto).rpartition("\n\n")[2])
+    detail(str(auto).rpartition("\n\n")[2])
     choices["auto"] = {choice.tensors: choice.type for choice in auto._planned.choices if choice.type}
     for title, storage in choices.items():
         steps = mf.compile(f"hf:{SMOL}", target="cpu", storage=storage, tune=False)._steps

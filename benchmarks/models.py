@@ -11,18 +11,17 @@ import tempfile
 import time
 
 import torch
-from subjects import Subject, compiled, distilgpt2, error, llama_layer, minilm, resnet18, set_up
+from subjects import Subject, compiled, distilgpt2, error, llama_layer, minilm, set_up
+from tables import detail, heading, row
 
 import meshfold as mf
 
-MODELS = {each.__name__: each for each in (minilm, resnet18, distilgpt2, llama_layer)}
+MODELS = {each.__name__: each for each in (minilm, distilgpt2, llama_layer)}
 
 
 def on_wormhole(subjects: dict[str, Subject]) -> None:
-    print(
-        "| Simulated | Launches | us | Speed over unfused | DRAM MB | Unfused | Arena over peak | Error |\n"
-        + "|---" * 8
-        + "|"
+    heading(
+        "Model", "Launches", "µs", "Speed over unfused", "DRAM MB", "Unfused MB", "Arena over the peak alive", "Error"
     )
     for name, subject in subjects.items():
         (ours, models), (theirs, baselines) = (compiled(subject, target="wormhole", baseline=b) for b in (None, "ttnn"))
@@ -33,16 +32,23 @@ def on_wormhole(subjects: dict[str, Subject]) -> None:
         )
         arena = max(model._planned.memory.arena.nbytes / model._planned.memory.arena.peak for model in models)
         launches = " from ".join(str(sum(len(x._launches) for x in side)) for side in (models, baselines))
-        print(
-            f"| {name} | {launches} | {seconds[0] * 1e6:,.0f} | {seconds[1] / seconds[0]:.2f} | {nbytes[0] / 1e6:.1f} "
-            f"| {nbytes[1] / 1e6:.1f} | {arena:.2f} | {off:.1e} |",
-            flush=True,
+        megabytes = (f"{each / 1e6:.0f}" for each in nbytes)
+        row(
+            name,
+            launches,
+            f"{seconds[0] * 1e6:,.0f}",
+            f"{seconds[1] / seconds[0]:.2f}",
+            *megabytes,
+            f"{arena:.2f}",
+            f"{off:.0e}",
         )
-        print(*(models + baselines) * ("--layers" in sys.argv), sep="\n", end="")
+        if "--layers" in sys.argv:
+            detail(*models, *baselines)
 
 
 def planning() -> None:
-    print("| Llama layers on wormhole | CPU seconds |\n|---|---|")
+    print()
+    heading("Planning Llama layers for `wormhole`", "CPU seconds (measured)")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MESHFOLD_CACHE"] = folder
         for label, layers, cached in (("1", 1, False), ("12", 12, True), ("12, from the cache", 12, True)):

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
+from tables import detail
 
 import meshfold as mf
 from meshfold.frontends.graph.importers.onnx_operators import EXPANDED, OPERATORS
@@ -70,7 +71,7 @@ def from_runtime(case, inputs: list) -> list:
         session = onnxruntime.InferenceSession(case.model.SerializeToString())
         return session.run(None, {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=True)})
     except Exception as error:  # Its errors have no common base.
-        print(f"{case.name}: ONNX Runtime cannot run it: {str(error)[:80]}")
+        detail(f"{case.name}: ONNX Runtime cannot run it: {str(error)[:80]}")
         return []
 
 
@@ -84,8 +85,10 @@ def main() -> None:
                 counts[result.partition(":")[0]] += 1
                 operators.add(case.model.graph.node[0].op_type)
                 if result != "passed":
-                    print(f"{case.name}: {result}", flush=True)
-    print(f"ONNX {onnx.__version__}, {len(operators)} operators, on {target}: {dict(counts)}")
+                    detail(f"{case.name}: {result}")
+    outcomes = ", ".join(f"{count} {result}" for result, count in counts.most_common())
+    print(f"ONNX {onnx.__version__} has {counts.total()} such tests, of {len(operators)} operators.")
+    print(f"On `{target}`: {outcomes}.")
     sys.exit(bool(counts["WRONG"]))
 
 

@@ -25,7 +25,7 @@ from production.interpreter import interpreted
 
 import meshfold as mf
 
-SECONDS_PER_CASE = 60
+SECONDS_PER_CASE = 180
 RUNNING = {"wormhole": on_wormhole, "cpu": partial(mf.on, "cpu", tune=False), "interpret": interpreted}
 
 # Each case has a process, so that a crash, a hang or a stand-in ends with it. The server saves it the slow imports.

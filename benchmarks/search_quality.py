@@ -71,12 +71,13 @@ def main() -> None:
             for trial in search(problem, Pins(problem, {}), Boundary())
         ]
         median, tail = statistics.median(errors), statistics.quantiles(errors, n=10)[-1]
-        print(f"| {target} | {len(errors)} | {median:.1%} | {tail:.1%} |", flush=True)
+        print(f"| `{target}` | {len(errors)} | {median:.1%} | {tail:.1%} |", flush=True)
 
     problem = problem_of("matmul", {"a": (128, 128), "b": (128, 128)}, "wormhole", {"chip.array.shape": [2, 2]})
     times = [try_plan(problem, plan).trace.cycles for plan in whole_space(problem)]
     found = search(problem, Pins(problem, {}), Boundary())[0].trace.cycles
-    print(f"\n128 cubed on 2x2 cores: the winner takes {found / min(times):.3f} of the best of {len(times)} plans.")
+    ratio = found / min(times)
+    print(f"\nFor 128 cubed on 2x2 cores, the winner takes {ratio:.2f} times the best of {len(times):,} plans.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Each is switched off by pins, in two ways: in the best plan with all else kept, 
 choose other blocks to make up for it.
 """
 
+from tables import heading, row
+
 import meshfold as mf
 
 
@@ -29,7 +31,14 @@ def switches(moves):
 
 
 def main():
-    print(f"{'':<24} {'cycles':>9} {'bound':>6}", *(f"{name:>20}" for name in switches(())))
+    heading(
+        "Kernel",
+        "Cycles",
+        "Share of the bound",
+        "Double buffering (`depth=1`)",
+        "Second corelet (`datapaths=1`)",
+        "Hoisting (`hold=`)",
+    )
     for title, (kernel, tensors) in CASES.items():
         best = mf.compile(kernel, target="spyre", **tensors)
         moves, cycles, cells = best.plan.levels["core"].moves, best.timing.cycles, []
@@ -40,12 +49,8 @@ def main():
                 kernel, target="spyre", plan=best.plan, pin=pins | (freed if name == "hoisting" else {}), **tensors
             )
             searched = mf.compile(kernel, target="spyre", pin=pins, **tensors)
-            cells.append(f"{kept.timing.cycles / cycles:.2f}x / {searched.timing.cycles / cycles:.2f}x")
-        print(
-            f"{title:<24} {cycles:>9,} {best.timing.bound_cycles / cycles:>6.0%}",
-            *(f"{cell:>20}" for cell in cells),
-            flush=True,
-        )
+            cells.append(f"{kept.timing.cycles / cycles:.2f}x, {searched.timing.cycles / cycles:.2f}x")
+        row(title, f"{cycles:,}", f"{best.timing.bound_cycles / cycles:.0%}", *cells)
 
 
 if __name__ == "__main__":

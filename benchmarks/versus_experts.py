@@ -1,6 +1,6 @@
 """Whole models beside Tenstorrent's hand-tuned ones. Our times are simulated, and theirs were measured on cards.
 
-    python benchmarks/versus_experts.py [WORK ...] [--launch] [--layers]
+    python benchmarks/versus_experts.py [one-chip] [meshes] [WORK ...] [--launch] [--layers]
 
 Each work is planned in a process of its own with the cache off, and that is measured beside ZigZag's search.
 *Moved* is the range of our lead when the fitted constants move by 20%, while the plans stay as they are.
@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from planning import ROOT, measure
+from tables import detail, heading, row
 from versus_ttnn import disturbances
 
 import meshfold as mf
@@ -105,13 +106,14 @@ def product(k: int, n: int, dtype: str, microseconds: float) -> Work:
     """As in the hand-tuned model, the activations are in L1."""
     tensors = mf.Tensor((32, k), "bf16"), mf.Tensor((k, n), dtype)
     settings = {"fidelity": "LoFi" if dtype == "bfp4" else "HiFi2", "layout": {"a": "l1", "b": "free", "c": "l1"}}
-    figure = Figure(f"32x{k}x{n} in {dtype}, us", microseconds)
+    figure = Figure(f"32x{k}x{n} in {dtype}, µs", microseconds)
     return Work("wormhole", partial(mf.compile, "matmul", *tensors, **FAST, **settings), [figure])
 
 
 def tokens(size: str, rate: float, first_ms: float = 0) -> list[Figure]:
-    first = [Figure(f"Llama {size}, first token, ms", first_ms, unit=1e-3, entry="prefill")] if first_ms else []
-    return [Figure(f"Llama {size}, tokens a second for each user", rate, 1, entry="decode"), *first]
+    name = f"Llama {'3.2' if size == '1B' else '3.1'} {size}"
+    first = [Figure(f"{name}, first token, ms", first_ms, unit=1e-3, entry="prefill")] if first_ms else []
+    return [Figure(f"{name}, tokens a second for each user", rate, 1, entry="decode"), *first]
 
 
 def images(batch: int) -> mf.Tensor:
@@ -125,20 +127,28 @@ WORKS = {
     "llama-8b-n300": Work("wormhole-n300", partial(llama, "8B"), tokens("8B", 43.3)),
     "llama-70b-t3k": Work("wormhole-t3k", partial(llama, "70B"), tokens("70B", 15.9, 159)),
     "llama-70b-galaxy": Work("wormhole-galaxy", partial(llama, "70B"), tokens("70B", 72.5, 53)),
-    "resnet": Work("wormhole", partial(encoder, "resnet", images(16)), [Figure("ResNet-50, a second", 4700, 16)]),
-    "vit": Work("wormhole", partial(encoder, "vit", images(8)), [Figure("ViT-base, a second", 1370, 8)]),
+    "resnet": Work(
+        "wormhole", partial(encoder, "resnet", images(16)), [Figure("ResNet-50, batch 16, a second", 4700, 16)]
+    ),
+    "vit": Work("wormhole", partial(encoder, "vit", images(8)), [Figure("ViT-base, batch 8, a second", 1370, 8)]),
     "bert": Work(
-        "wormhole", partial(encoder, "bert", mf.Tensor((8, 384), "i64")), [Figure("BERT-large, a second", 270, 8)]
+        "wormhole",
+        partial(encoder, "bert", mf.Tensor((8, 384), "i64")),
+        [Figure("BERT-large, 8 by 384, a second", 270, 8)],
     ),
     "attention": Work(
-        "blackhole-120", partial(attention, accumulate="bf16", exp="fast"), [Figure("causal attention, us", 1347)]
+        "blackhole-120",
+        partial(attention, accumulate="bf16", exp="fast"),
+        [Figure("causal attention of length 4,096, µs", 1347)],
     ),
-    "attention-default": Work("blackhole-120", attention, [Figure("the same with default flags, us", 1347)]),
+    "attention-default": Work("blackhole-120", attention, [Figure("the same with default flags, µs", 1347)]),
     "qkv": product(4096, 6144, "bfp8", 109),
     "output": product(4096, 4096, "bfp8", 83),
     "gate-or-up": product(4096, 14336, "bfp4", 184),
     "down": product(14336, 4096, "bfp8", 248),
 }
+MESHES = [name for name, work in WORKS.items() if work.chip.startswith("wormhole-")]
+GROUPS = {"meshes": MESHES, "one-chip": [name for name in WORKS if name not in MESHES]}
 
 
 def disturbed_seconds(planned: PlannedModule, chip: str) -> Iterator[float]:
@@ -185,23 +195,29 @@ def launches_on_a_mock_card(planned: PlannedModule, chip: str) -> bool:
 def report(work: Work, yardstick: float) -> None:
     compiled = work.compile(target=work.chip)
     usage, whole = resource.getrusage(resource.RUSAGE_SELF), compiled._planned
-    planning = f"{(usage.ru_utime + usage.ru_stime) / yardstick:.1f} | {usage.ru_maxrss / 1e3:,.0f}"
-    launched = (
-        {True: "yes", False: "FAILED"}[launches_on_a_mock_card(whole, work.chip)] if "--launch" in sys.argv else ""
-    )
+    planning = f"{(usage.ru_utime + usage.ru_stime) / yardstick:.1f}", f"{usage.ru_maxrss / 1e3:,.0f}"
     for figure in work.figures:
         planned = whole.entry(figure.entry) if figure.entry else whole
-        exchanging = planned.timing.collective_cycles
-        seconds, moved = planned.timing.seconds, disturbed_seconds(planned, work.chip)
-        leads, known = sorted(map(figure.lead, moved)), filter(None, accuracy_of(planned.launches, exchanging).values())
-        print(
-            f"| {figure.title} | {work.chip} | {figure.on_a_card:,} | {figure.of(seconds):,.1f} "
-            f"| {figure.lead(seconds):.2f} | {max((median for median, _ in known), default=float('nan')):.0%} "
-            f"| {leads[0]:.2f} to {leads[-1]:.2f} | {least_seconds(planned) / seconds:.0%} | {planning} | {launched} |",
-            flush=True,
+        seconds, lead = planned.timing.seconds, figure.lead(planned.timing.seconds)
+        leads = sorted(map(figure.lead, disturbed_seconds(planned, work.chip)))
+        errors = accuracy_of(planned.launches, planned.timing.collective_cycles).values()
+        error = max(median for median, _ in filter(None, errors))
+        row(
+            figure.title,
+            f"`{work.chip}`",
+            f"{figure.on_a_card:,}",
+            f"{figure.of(seconds):,.{1 if figure.of(seconds) < 200 else 0}f}",
+            f"**{lead:.2f}**" if min(lead - error, leads[0]) > 1 else f"{lead:.2f}",
+            f"{error:.0%}",
+            f"{leads[0]:.2f} to {leads[-1]:.2f}",
+            f"{least_seconds(planned) / seconds:.0%}",
+            *planning,
         )
+        planning = "", ""
     if "--layers" in sys.argv:
-        print(compiled)
+        detail(compiled)
+    if "--launch" in sys.argv and not launches_on_a_mock_card(whole, work.chip):
+        sys.exit("It does not launch on a mock card.")
 
 
 def main() -> None:
@@ -210,10 +226,10 @@ def main() -> None:
         report(WORKS[name], float(yardstick))
         return
     seconds, _ = measure([str(ROOT / "benchmarks" / "yardstick.py")], repeats=1)
-    columns = "Work, Chip, Card, Ours, Lead, Error, Moved, Share of the bound, Planning over ZigZag, MB, Launches"
-    print(f"| {columns.replace(', ', ' | ')} |\n" + "|---" * 11 + "|", flush=True)
+    heading("Work", "Machine", "Card", "Ours", "Lead", "Error", "Moved", "Share", "Planning, over ZigZag", "MB")
     flags = [each for each in sys.argv if each.startswith("--")]
-    for name in [name for name in WORKS if name in sys.argv] or WORKS:
+    words = [each for each in sys.argv[1:] if each not in flags]
+    for name in [name for word in words for name in GROUPS.get(word, [word])] or WORKS:
         subprocess.run([sys.executable, __file__, *flags, "--one", name, str(seconds)], check=True)
 
 

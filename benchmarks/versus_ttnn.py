@@ -1,17 +1,19 @@
 """Our plans beside TTNN's, on the same simulator, timed to the last byte written. All figures are simulated.
 
-    python benchmarks/versus_ttnn.py [CHIP ...] [CLASS ...] [--plans] [--disturb] [--expert]
+    python benchmarks/versus_ttnn.py [CHIP ...] [CLASS ...] [--plans]
 
-Each class ends with its geometric mean. --disturb adds the range of that mean when the fitted constants are
-moved 20% either way, all together or each group alone, while both sides' plans stay as they are.
---expert takes the best of the experts' programs in place of TTNN's default.
+A class's figures are geometric means. *Moved* is the range of that over TTNN when the fitted constants are moved 20%
+either way, all together or each group alone, while both sides' plans stay as they are.
 """
 
 import statistics
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+from tables import detail, heading, row
 
 import meshfold as mf
 from meshfold.calibration.constants import constants_of
@@ -35,7 +37,7 @@ class Case(NamedTuple):
     kernel: str
     arguments: dict
     ours: dict = {}  # noqa: RUF012
-    theirs: dict = {"baseline": "expert" if "--expert" in sys.argv else "ttnn"}  # noqa: RUF012
+    theirs: dict = {"baseline": "ttnn"}  # noqa: RUF012
 
 
 def bf16(*shape: int) -> mf.Tensor:
@@ -63,8 +65,8 @@ def cases(chip: str, name: str) -> Iterator[Case]:
 def tuned_cases(chip: str) -> Iterator[Case]:
     """Tenstorrent's own blocks and placements. We must use the same memories."""
     for each in of_own_chip(read_measurements([Path(__file__).parent / "silicon/gemm.csv"], chip), chip):
-        row, (m, k, n) = each.row, map(each.row.count, "mkn")
-        is_wanted = (row["config_origin"], row["dtype"], row["fidelity"]) == ("benchmark_script", "bf16", "HiFi2")
+        cells, (m, k, n) = each.row, map(each.row.count, "mkn")
+        is_wanted = (cells["config_origin"], cells["dtype"], cells["fidelity"]) == ("benchmark_script", "bf16", "HiFi2")
         if is_wanted and m * k * n >= 2048**3:
             _, plan = each.replay.runs[0].planned
             layout = {name: "l1" for name, placement in plan.tensors.items() if placement.memory == "l1"}
@@ -80,32 +82,41 @@ def disturbances(chip: str) -> Iterator[dict[str, float]]:
 
 
 def compare(chip: str, name: str) -> None:
-    pairs, gains, math_gains = [], [], []
+    pairs, gains, math_gains, shares, over_experts = [], [], [], [], []
     for label, kernel, arguments, *steering in cases(chip, name):
-        ours, theirs = (mf.compile(kernel, target=chip, **arguments, **SETTINGS, **side) for side in steering)
+        compile_with = partial(mf.compile, kernel, target=chip, **arguments, **SETTINGS)
+        ours, theirs = (compile_with(**side) for side in steering)
         pairs.append([side._launches[0] for side in (ours, theirs)])
         gains.append(theirs.timing.cycles / ours.timing.cycles)
         math_gains.append(pairs[-1][1].trace.math_cycles / pairs[-1][0].trace.math_cycles)
-        share = ours.timing.bound_cycles / ours.timing.cycles
-        print(
-            f"| {chip} | {label} | {gains[-1]:.2f} | {math_gains[-1]:.2f} | {share:.0%} | {ours.timing.bottleneck} |",
-            flush=True,
+        shares.append(ours.timing.bound_cycles / ours.timing.cycles)
+        detail(
+            f"{chip}, {label}: {gains[-1]:.2f} times TTNN's, {shares[-1]:.0%} of the bound, {ours.timing.bottleneck}"
         )
+        if name in MATMULS:
+            over_experts.append(compile_with(baseline="expert").timing.cycles / ours.timing.cycles)
+            detail(f"  {over_experts[-1]:.2f} times the experts'")
         if "--plans" in sys.argv:
-            print(ours, f"\n  model       {ours.timing.model_cycles:,} cycles")
-    means = " | ".join(f"{statistics.geometric_mean(ratios):.2f}" for ratios in (gains, math_gains))
-    print(f"| {chip} | **{name}**, least {min(gains):.2f} | {means} | | |", flush=True)
-    if "--disturb" in sys.argv:
-        moved = []
-        for constants in disturbances(chip):
-            machine = machine_with(chip, constants)
-            times = ([run_timing(launch.program, machine).cycles for launch in pair] for pair in pairs)
-            moved.append(statistics.geometric_mean(theirs / ours for ours, theirs in times))
-        print(f"| {chip} | **{name}**, constants moved | {min(moved):.2f} to {max(moved):.2f} | | | |", flush=True)
+            detail(ours, f"\n  model       {ours.timing.model_cycles:,} cycles")
+    moved = []
+    for constants in disturbances(chip):
+        machine = machine_with(chip, constants)
+        times = ([run_timing(launch.program, machine).cycles for launch in pair] for pair in pairs)
+        moved.append(statistics.geometric_mean(theirs / ours for ours, theirs in times))
+    row(
+        f"{name} matmuls" if kernel == "matmul" else name,
+        f"`{chip}`",
+        f"**{statistics.geometric_mean(gains):.2f}**",
+        f"{min(gains):.2f}",
+        f"{min(moved):.2f} to {max(moved):.2f}",
+        f"{statistics.geometric_mean(math_gains):.2f}" if kernel == "matmul" else "",
+        f"{min(shares):.0%} to {max(shares):.0%}",
+        f"{statistics.geometric_mean(over_experts):.2f}" if over_experts else "",
+    )
 
 
 def main() -> None:
-    print("| Chip | Case | Over TTNN | By math cycles | Share of the bound | Bottleneck |\n|---|---|---|---|---|---|")
+    heading("Class", "Chip", "Over TTNN", "Worst case", "Moved", "By math", "Share", "Over experts")
     for chip in [chip for chip in ("wormhole", "blackhole") if chip in sys.argv] or ("wormhole", "blackhole"):
         for name in [name for name in CLASSES if name in sys.argv] or CLASSES:
             compare(chip, name)

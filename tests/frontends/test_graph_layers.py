@@ -129,3 +129,8 @@ def test_any_of_bytes_is_one_or_zero():
 def test_the_mean_of_a_window_of_integers_is_exact():
     x = torch.arange(16).reshape(1, 1, 4, 4) + 2**26
     assert torch.equal(compiled(lambda x: torch.nn.functional.avg_pool2d(x, 2), x, **CPU)(x), x[..., ::2, ::2] + 2)
+
+
+def test_attention_whose_keys_are_a_stack_of_weights():
+    q, keys = torch.randn(4, 17, 4), torch.randn(4, 17, 4)
+    check(lambda q: (q @ keys.mT / 2).softmax(-1) @ q, q, **CPU)

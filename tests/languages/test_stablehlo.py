@@ -143,3 +143,11 @@ def test_weights_that_are_cut_to_integers_make_no_softmax():
         return weights / weights.astype(jnp.int32).sum(1, keepdims=True).astype(x.dtype)
 
     assert_agrees(shares, X, target="cpu", tune=False)
+
+
+def test_the_steps_of_nested_loops_count_together():
+    def nested(x):
+        return jax.lax.fori_loop(0, 1000, lambda _, y: jax.lax.fori_loop(0, 1000, lambda _, z: z + 1, y), x)
+
+    with pytest.raises(mf.Error, match="over 1,024 steps"):
+        mf.compile(jax.jit(nested), np.zeros(4, np.float32), target="cpu", tune=False)

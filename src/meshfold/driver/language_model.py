@@ -38,6 +38,7 @@ from meshfold.support.forking import cached_property
 
 USUAL_PROMPT, USUAL_CONTEXT = 128, 512
 _ARGUMENTS = ("batch", "prompt", "context", "dtype", "text")
+_MOST = {"batch": 1 << 16, "prompt": 1 << 20, "context": 1 << 24}
 _TEXT = "When the rain stopped, they walked down to the harbour and counted 14 boats, one more than the day before."
 """What storage types are judged on, unless the user gives a text."""
 _MOST_JUDGED = 64
@@ -58,9 +59,10 @@ class HuggingFaceModel(ModelSource):
             raise Error(f"{self.name} takes its sizes by name: batch, prompt and context.")
         for name in kwargs.keys() - set(_ARGUMENTS):
             raise unknown(f"argument of {self.name}", name, _ARGUMENTS)
-        for name in kwargs.keys() & {"batch", "prompt", "context"}:
-            if not isinstance(kwargs[name], Integral) or kwargs[name] < 1:
-                raise Error(f"{name} is {kwargs[name]}. Give a whole number, 1 or more.")
+        for name, most in _MOST.items():
+            size = kwargs.get(name, 1)
+            if not isinstance(size, Integral) or not 1 <= int(size) <= most:
+                raise Error(f"{name} is {size}. Give a whole number, 1 or more, and at most {most:,}.")
         context = kwargs.get("context", max(kwargs.get("prompt", 0), min(USUAL_CONTEXT, self.most_positions)))
         prompt = kwargs.get("prompt", min(USUAL_PROMPT, context))
         if prompt > context:

@@ -25,6 +25,8 @@ from meshfold.ir.text import text_of
 from meshfold.ir.tile import Kernel, Parameter, SignatureAttr
 from meshfold.ir.verify import verify_kernel
 
+MAX_PARTS = 256
+
 
 class Indivisible(Error):
     def __init__(self, count: int, reason: str, remedy: str = "Use 1.") -> None:
@@ -37,6 +39,10 @@ class Indivisible(Error):
 
 def in_parts(module: Module, count: int) -> Module:
     """Raises Error if some launch mixes the parts, or the Module keeps anything from one call to the next."""
+    if count > MAX_PARTS:
+        raise Error(
+            f"parts is {count:,}, and the limit is {MAX_PARTS}, as each part has launches of its own. Use fewer."
+        )
     once, repeated, passed = by_need_of_inputs(module)
     smaller = [name for name in module.having(Role.TEMPORARY) if name in passed]
     if obstacle := _obstacle(module, once, passed, smaller, count):

@@ -154,7 +154,7 @@ class CacheModel:
             return self.elements[name]
         if across := self.vectors.panels.get(name):
             down = [axis for axis in offset.variables if axis != across]
-            is_whole = np.all([self.sizes[axis] == self.problem.extents[axis] for axis in down], axis=0)
+            is_whole = math.prod(self.sizes[axis] == self.problem.extents[axis] for axis in down)
             return self._elements(tuple(down)) * np.where(is_whole, self.sizes[across], PANEL_VECTORS * self.lanes)
         length: Count = 1
         for axis in sorted(offset.variables, key=lambda axis: abs(offset.coefficient(axis)) or math.inf):

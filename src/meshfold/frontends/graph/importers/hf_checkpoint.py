@@ -14,6 +14,9 @@ from meshfold.frontends.graph.importers.aten_tracing import first_line
 from meshfold.frontends.launching import as_array
 from meshfold.support.forking import cached_property
 
+_MOST_IN_CONFIG = {"num_hidden_layers": 1024, "num_local_experts": 4096, "num_experts": 4096}
+"""Tracing takes a time that grows with each."""
+
 
 class Table(NamedTuple):
     """One result of a module that gives rotary embeddings, for every position."""
@@ -45,6 +48,10 @@ class Checkpoint:
             config = transformers.AutoConfig.from_pretrained(self.location, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise Error(f"{self.name} is quantised for another runtime. Use its original weights, with --storage.")
+        for key, most in _MOST_IN_CONFIG.items():
+            count = getattr(config.get_text_config(), key, None)
+            if isinstance(count, int) and not 0 <= count <= most:
+                raise Error(f"the configuration of {self.name} has {key} = {count:,}. The limit is 0 to {most:,}.")
         return config
 
     @property

@@ -22,7 +22,7 @@ from meshfold.ir.functions import identity
 
 _COMBINES = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min", "or": "max", "and": "min"}
 _MOST_STEPS = 1024
-"""Of a loop, which is unrolled."""
+"""Of a loop, which is unrolled, with those of the loops within it."""
 
 
 def parse(text: str, place: str) -> Any:
@@ -72,6 +72,8 @@ class _Importer:
             "stablehlo.reduce_window": _reduce_window,
             "stablehlo.scatter": _scatter,
         }
+        self.steps: int | None = None
+        """So far, of the outermost loop that is being unrolled and those within it."""
 
     def run(self, block: Any, arguments: Sequence[Value]) -> list[Value]:
         self.values |= zip(block.arguments, arguments, strict=True)
@@ -102,15 +104,22 @@ class _Importer:
 
     def _while(self, call: Call, *operands: Value) -> list[Value]:
         test, body = (region.blocks[0] for region in call.op.regions)
-        state = list(operands)
-        for _ in range(_MOST_STEPS + 1):  # The test comes once more than the body.
-            (condition,) = self.run(test, state)
-            if not condition.node.is_constant:
-                raise Unsupported("its count of steps depends on data")
-            if not self.g.known(condition.node, "test").item():
-                return state
+        state, is_outermost = list(operands), self.steps is None
+        self.steps = self.steps or 0
+        while self._goes_on(test, state):
+            self.steps += 1
+            if self.steps > _MOST_STEPS:
+                raise Unsupported(f"it takes over {_MOST_STEPS:,} steps")
             state = list(map(self._settled, self.run(body, state)))
-        raise Unsupported(f"it takes over {_MOST_STEPS:,} steps")
+        if is_outermost:
+            self.steps = None
+        return state
+
+    def _goes_on(self, test: Any, state: Sequence[Value]) -> bool:
+        (condition,) = self.run(test, state)
+        if not condition.node.is_constant:
+            raise Unsupported("its count of steps depends on data")
+        return bool(self.g.known(condition.node, "test").item())
 
     def _settled(self, value: Value) -> Value:
         """A counter would otherwise be the sum of all its steps."""
