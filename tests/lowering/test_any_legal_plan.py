@@ -74,3 +74,15 @@ def test_a_ragged_depth_where_tiles_are_not_square(depth):
     tensors = mf.Tensor((9, depth), "f32"), mf.Tensor((depth, 70), "f32")
     compiled = mf.compile("matmul", *tensors, target="spyre", pin={"blocks.k": 64, "fold": "m:3"}, tune=False)
     np.testing.assert_array_equal(compiled(a, b), a @ b)
+
+
+def test_a_backward_read_moves_as_many_bytes_as_a_forward_one():
+    @mf.kernel
+    def flipped(x):
+        y = mf.empty(x.shape, x.dtype)
+        for m, n in mf.grid(m=8, n=64):
+            y[m, n] = x[m, 63 - n]
+        return y
+
+    compiled = mf.compile(flipped, mf.Tensor((8, 64), "f32"), target="softhier", pin={"blocks.n": 64}, tune=False)
+    assert compiled.timing.dram_bytes == 2 * 8 * 64 * 4

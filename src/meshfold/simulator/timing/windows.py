@@ -41,6 +41,8 @@ def windows(access: Access, home: PlacedTensor, span: Span, ranges: Extents, is_
         width, picked = sizes[across] * pace, sizes[across] * sizes[down]
     looped = [axis for axis, _, size in span if axis not in (down, across) and size != expr(1)]
     at = {axis: origin + (var(f"{axis}.lane") if axis in looped else 0) for axis, origin, _ in span}
+    if across in at and access.index[-1].coefficient(across) < 0:  # It runs backwards, so its last lane lies first.
+        at[across] += sizes[across] - 1
     indices = [index.substitute(at) for index in (expr(0), expr(0), *access.index)]
     if not is_known:
         indices = list(map(scattered, indices, shape))
