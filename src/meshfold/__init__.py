@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from meshfold.frontends.dsl import *  # noqa: F403
     from meshfold.ir.lengths import Dim
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Compiled", "Dim", "Error", "Tensor", "compile", "load", "on"]
 
 # Imported on first use, so that `meshfold --help` loads nothing heavy.
