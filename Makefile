@@ -71,11 +71,12 @@ test-cluster: $(READY)
 
 # The oldest release of each dependency that pyproject.toml allows. EXTRAS=hf or EXTRAS=torch takes several GB.
 EXTRAS ?= onnx,triton,dask
+test-lowest: export UV_SYSTEM_CERTS = true
 test-lowest: $(READY)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/lowest
-	$(BIN)/uv pip install --quiet --native-tls --python build/lowest --resolution lowest-direct --editable '.[$(EXTRAS)]'
-	$(BIN)/uv pip install --quiet --native-tls --python build/lowest hypothesis pytest pytest-xdist
+	$(BIN)/uv pip install --quiet --python build/lowest --resolution lowest-direct --editable '.[$(EXTRAS)]'
+	$(BIN)/uv pip install --quiet --python build/lowest hypothesis pytest pytest-xdist
 	build/lowest/bin/pytest -q -n 2 -m "not slow"
 
 lint: $(READY)
