@@ -34,6 +34,8 @@ def test_an_expansion_has_its_functions_meaning(name):
         exact = row.evaluate(*(x.astype(np.float64) for x in operands)).astype(np.float32)
         # At most ten roundings count. An exponential also magnifies that of its argument, by up to 30 here.
         allowed = 2.0**-24 * (10 + 30 * (name == "exp2")) * np.abs(exact)
+        if name == "erfc":  # Its tail passes through the subnormal numbers, whose roundings are not relative.
+            allowed += 2.0**-149
         if name == "fma":
             allowed += 2.0**-24 * np.abs(operands[0] * operands[1])
         if name.startswith("gelu"):  # Far below zero, it is a small difference of numbers the size of its argument.

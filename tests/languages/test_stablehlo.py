@@ -1,5 +1,6 @@
 """JAX's functions and StableHLO's text, against JAX itself."""
 
+import math
 import pickle
 
 import jax
@@ -112,6 +113,19 @@ def test_a_gelu_that_is_spelt_out_is_one_function(cubic, is_gelu):
 
     (launch,) = assert_agrees(spelt, X, **TWO_BY_TWO)._launches
     assert ("gelu_tanh" in str(launch.written)) == is_gelu
+
+
+def test_the_exact_gelu_is_one_function():
+    (launch,) = assert_agrees(lambda x: jax.nn.gelu(x, approximate=False), X, **TWO_BY_TWO)._launches
+    assert "gelu" in str(launch.written) and "erfc" not in str(launch.written)
+
+
+@pytest.mark.parametrize("where", [{"target": "cpu", "tune": False}, TWO_BY_TWO], ids=["cpu", "wormhole"])
+def test_erfc_keeps_the_digits_of_its_tail(where):
+    x = np.linspace(-3, 9, 64, dtype=np.float32)
+    compiled = mf.compile(jax.jit(jax.scipy.special.erfc), x, **where)
+    # Two exponentials of 2^-21 each, and some ten roundings.
+    np.testing.assert_allclose(compiled(x), [math.erfc(each) for each in x], rtol=2 * 2.0**-21 + 10 * 2.0**-24)
 
 
 def test_a_window_s_sum_of_integers_is_exact():

@@ -96,6 +96,18 @@ def _expanded_erf(f: Apply, x: Any) -> Any:
     return f("select", f("lt", size, 0.6), series, _with_sign_of(f, far, x))
 
 
+def _expanded_erfc(f: Apply, x: Any) -> Any:
+    """Its tail is exp(-x²) times a gentle function of t = 2 / (2 + x). A polynomial has that within 6e-8."""
+    size = f("min", f("abs", x), 11)  # Past this the tail is 0 in f32.
+    t = f("recip", f("add", f("mul", size, 0.5), 1))
+    # The exponential would magnify the rounding of x², so x is cut into a head whose square is exact, and a rest.
+    head = f("mul", f("floor", f("mul", size, 64)), 1 / 64)
+    of_head = f("exp", f("neg", f("mul", head, head)))
+    of_rest = f("exp", f("mul", f("sub", head, size), f("add", head, size)))
+    tail = f("mul", of_head, f("mul", of_rest, f("mul", t, _polynomial(f, t, *_ERFC_TAIL))))
+    return f("select", f("lt", x, 0), f("sub", 2, tail), tail)
+
+
 def _expanded_log1p(f: Apply, x: Any) -> Any:
     """Kahan's correction for the rounding of 1 + x."""
     u = f("add", x, 1)
@@ -146,6 +158,10 @@ def _comparison(meaning: str) -> Function:
 
 
 _LOG_2 = math.log(2)
+_ERFC_TAIL = (
+    0.282080835, 0.282481631, 0.242274846, 0.206155178, -0.0351902354,
+    0.290923961, -0.498723408, 0.290242763, -0.0602456163,
+)  # fmt: skip
 
 FUNCTIONS: dict[str, Function] = {
     "copy": _simple("x"),  # It converts to its result's type.
@@ -195,6 +211,7 @@ FUNCTIONS: dict[str, Function] = {
         "np.sinh(x)", 1, lambda f, x: f("mul", f("sub", f("expm1", x), f("expm1", f("neg", x))), 0.5), ulps=4
     ),
     "erf": Function("erf(x)", 1, _expanded_erf, ulps=4, is_public=True),
+    "erfc": Function("np.vectorize(math.erfc, otypes=[np.result_type(x)])(x)", 1, _expanded_erfc, ulps=8),
     "sigmoid": Function(
         "1 / (1 + np.exp(-x))", 1, lambda f, x: f("recip", f("add", f("exp", f("neg", x)), 1)), ulps=4, is_public=True
     ),

@@ -319,7 +319,8 @@ def _softmax(log: bool, call: Call, x: Node, dim: int, half_to_float: bool) -> N
 
 
 _FUNCTIONS = (
-    "mul", "neg", "abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "erf", "tanh", "sigmoid", "sin", "cos", "pow",
+    "mul", "neg", "abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "erf", "erfc", "tanh", "sigmoid",
+    "sin", "cos", "pow",
 )  # fmt: skip
 OPERATORS: dict[str, Handler] = {
     **{name: _mapped(name) for name in _FUNCTIONS},

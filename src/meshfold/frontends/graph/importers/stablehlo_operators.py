@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from meshfold.dtypes import Array, DType, Tensor, boolean, f32
+from meshfold.dtypes import Array, DType, Tensor, boolean
 from meshfold.frontends.graph import convolutions, extremes, layers
 from meshfold.frontends.graph.graph import Graph, Unsupported, type_of
 from meshfold.frontends.graph.importers.stablehlo_values import Value, broadcast_in_dim, inverse, mapped, uncast
@@ -346,11 +346,10 @@ _OF_ONE: dict[str, Callable[[Graph, Node], Node]] = {
     "stablehlo.not": _not,
     "stablehlo.sign": _sign,
     "chlo.square": lambda g, x: g.map("mul", x, x),
-    "chlo.erfc": lambda g, x: g.cast(g.map("sub", 1, g.map("erf", g.cast(x, f32))), x.dtype),
 }
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{f"stablehlo.{name}": partial(elementwise, function) for name, function in _FUNCTIONS.items()},
-    **{f"chlo.{name}": partial(elementwise, name) for name in ("erf", "sinh", "cosh", "tan")},
+    **{f"chlo.{name}": partial(elementwise, name) for name in ("erf", "erfc", "sinh", "cosh", "tan")},
     **{name: partial(_of_one, compute) for name, compute in _OF_ONE.items()},
     **{
         f"stablehlo.{each.__name__}": each
