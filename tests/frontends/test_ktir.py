@@ -248,6 +248,22 @@ def test_a_loop_counts_in_the_type_of_its_bounds(tmp_path):
     assert interpreted(text, tmp_path, x=np.arange(8, dtype=np.float32))["y"].tolist() == [2, 3, 4, 5, 6, 7, 0, 0]
 
 
+@pytest.mark.parametrize(("division", "expected"), [("divui", 2), ("remui", 1), ("ceildivui", 3)])
+def test_an_unsigned_division_needs_an_operand_that_is_not_negative(division, expected, saved):
+    text = (
+        Text("y n:i32")
+        .view("y", (1,), "i32")
+        .add(f"""
+        %three = arith.constant 3 : i32
+        %divided = arith.{division} %n, %three : i32
+        %t = tensor.splat %divided : tensor<1xi32>""")
+        .store("t", "y", "0", (1,))
+    )
+    assert mf.compile(saved(text), n=7, **SPYRE)() == expected
+    with pytest.raises(mf.Error, match="plainly are not negative"):
+        kernels_of(saved(text), n=-7)
+
+
 def test_an_i1_is_0_or_1_and_has_no_signed_order(saved):
     text = (
         Text("y flag:i1 least:i8")

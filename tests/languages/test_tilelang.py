@@ -122,18 +122,19 @@ def test_a_part_of_a_buffer_is_copied_and_ties_round_to_even():
 
 
 @TARGETS
-def test_division_by_a_number_near_the_end_of_its_type(where):
-    prime = 2**31 - 1
+@pytest.mark.parametrize(("dtype", "divisor"), [("int32", 2**31 - 1), ("int32", -7), ("int64", 2**63 - 25)])
+def test_division_near_the_ends_of_a_type(where, dtype, divisor):
+    ends = np.iinfo(dtype)
 
     @T.prim_func
-    def divided(x: T.Tensor((4,), "int32"), quotients: T.Tensor((4,), "int32"), remainders: T.Tensor((4,), "int32")):
+    def divided(x: T.Tensor((4,), dtype), quotients: T.Tensor((4,), dtype), remainders: T.Tensor((4,), dtype)):
         with T.Kernel(1):
             for i in T.Parallel(4):
-                quotients[i] = x[i] // prime
-                remainders[i] = x[i] % prime
+                quotients[i] = x[i] // T.cast(divisor, dtype)
+                remainders[i] = x[i] % T.cast(divisor, dtype)
 
-    x = np.int32([5, -5, 2**30, -(2**31)])
-    np.testing.assert_array_equal(results(divided, x, where=where), np.divmod(x, prime))
+    x = np.array([5, -5, ends.max - 100, ends.min], dtype)
+    np.testing.assert_array_equal(results(divided, x, where=where), np.divmod(x, divisor))
 
 
 def test_arithmetic_on_unsigned_bytes_gives_an_index():

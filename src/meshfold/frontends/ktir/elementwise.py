@@ -6,6 +6,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from meshfold.dtypes import DType, boolean, i64
+from meshfold.errors import Error
 from meshfold.frontends import arith
 from meshfold.frontends.indices import on_indices, overflows
 from meshfold.frontends.ktir.lifter import Handler, Lifter
@@ -75,9 +76,7 @@ def mapped(
     def recipe(index: Index, ask: Asking) -> Element:
         elements = [(ask.element(x, index[: len(x.shape)]), x.dtype) for x in operands]
         if unsigned and not all(_is_natural(*element, ask) for element in elements):
-            raise op.error(
-                f"{op.name} is supported only for values that plainly are not negative. Use its signed form."
-            )
+            raise _may_be_negative(op)
         return apply(ask, function, elements, dtype)
 
     return lifter.tensor(operands[-1].shape, dtype, recipe)
@@ -101,6 +100,10 @@ def _is_natural(element: Element, dtype: DType, ask: Asking) -> bool:
     if isinstance(element, Expr) and not is_bounded(element, ask.drafting.draft.extents):
         refuse_missing(ask.site.op, element)
     return dtype is boolean or (isinstance(element, Expr) and bounds(element, ask.drafting.draft.extents)[0] >= 0)
+
+
+def _may_be_negative(op: Op) -> Error:
+    return op.error(f"{op.name} is supported only for values that plainly are not negative. Use its signed form.")
 
 
 def checked(op: Op, result: Tensor, kind: Type | None = None) -> Tensor:
@@ -149,14 +152,18 @@ def _of_indices(lifter: Lifter, op: Op, dtype: DType, function: Callable[..., Ex
 
 
 def _rounding_division(lifter: Lifter, op: Op) -> list[Tensor]:
-    def divide(dividend: Expr, divisor: Expr) -> Expr:
+    operands, dtype = lifter.operands(op, 2), dtype_of(op.types[0], op)
+
+    def recipe(index: Index, ask: Asking) -> Expr:
+        dividend, divisor = map(ask.index, operands, op.operands)
         refuse_missing(op, divisor)
         if not divisor.is_const or divisor.const <= 0:
             raise op.error(f"{op.name}'s divisor must be a positive constant, not {divisor}.")
+        if op.name == "arith.ceildivui" and not _is_natural(dividend, dtype, ask):
+            raise _may_be_negative(op)
         return dividend // divisor if op.name == "arith.floordivsi" else ceil_div(dividend, divisor)
 
-    lifter.operands(op, 2)
-    return [_of_indices(lifter, op, dtype_of(op.types[0], op), divide)]
+    return [lifter.tensor((), dtype, recipe)]
 
 
 def _fma(lifter: Lifter, op: Op) -> list[Tensor]:

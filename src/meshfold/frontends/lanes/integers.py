@@ -93,10 +93,9 @@ def floor_divided(lifter: Lifter, a: Known, b: Known) -> tuple[Known, Known]:
     """As Python's `divmod`."""
     f, shape = lifter.apply, max(a.shape, b.shape, key=len)
     if isinstance(a, Symbolic) and isinstance(b, Symbolic):
-        quotient, rest = (lifter.simple(each, shape) for each in (a.expr // b.expr, a.expr % b.expr))
-        return Symbolic(quotient, shape, a.dtype), Symbolic(rest, shape, a.dtype)
-    # The sum and the difference below may not fit the operands' own type.
-    dividend, divisor = (f("copy", each, dtype=i64) for each in (a, b))
-    remainder = f("remainder", f("add", f("remainder", dividend, divisor), divisor), divisor)
-    whole = f("quotient", f("sub", dividend, remainder), divisor)
-    return f("copy", whole, dtype=a.dtype), f("copy", remainder, dtype=a.dtype)
+        quotient, remainder = (lifter.simple(each, shape) for each in (a.expr // b.expr, a.expr % b.expr))
+        return Symbolic(quotient, shape, a.dtype), Symbolic(remainder, shape, a.dtype)
+    # `quotient` rounds toward zero, and so upwards wherever it leaves a rest whose sign is not the divisor's.
+    whole, rest = f("quotient", a, b), f("remainder", a, b)
+    is_too_high = f("and", f("ne", rest, 0), f("ne", f("lt", rest, 0), f("lt", b, 0)))
+    return f("select", is_too_high, f("sub", whole, 1), whole), f("select", is_too_high, f("add", rest, b), rest)
