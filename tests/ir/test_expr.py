@@ -4,7 +4,8 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshfold.ir.expr import expr, maximum, minimum, parse, select, var
+from meshfold.ir.expr import expr, maximum, minimum, select, var
+from meshfold.ir.expr_syntax import parse
 from meshfold.ir.ranges import bounds, greatest, simplify
 
 EXTENTS = {"a": 7, "b.core": 5}

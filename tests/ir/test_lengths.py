@@ -7,7 +7,8 @@ import random
 import pytest
 
 import meshfold as mf
-from meshfold.ir.expr import expr, parse
+from meshfold.ir.expr import expr
+from meshfold.ir.expr_syntax import parse
 from meshfold.ir.lengths import Undecided, capacity, quotient, sizes_at
 
 ROWS, TOKENS = mf.Dim("rows", max=5), mf.Dim("tokens", max=9)

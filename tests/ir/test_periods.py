@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from meshfold.ir.expr import parse
+from meshfold.ir.expr_syntax import parse
 from meshfold.ir.periods import periods, stays_within
 
 EXTENTS = {"k": 43, "n": 30}

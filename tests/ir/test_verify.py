@@ -4,7 +4,7 @@ from support.cases import case
 from meshfold.errors import Error
 from meshfold.ir import tile
 from meshfold.ir.attributes import ExprAttr
-from meshfold.ir.expr import parse
+from meshfold.ir.expr_syntax import parse
 from meshfold.ir.verify import verify_kernel
 
 

@@ -1,6 +1,7 @@
 """`meshfold dataflow-scheduler`: KTIR in and Dataflow IR out, with the flags of IBM's driver of that name."""
 
 import difflib
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from meshfold.cli.steering import settings_of
 from meshfold.driver.compile import compile_source
 from meshfold.driver.inputs import described, pairs, parse_input
 from meshfold.driver.planner import Planner
-from meshfold.driver.sources import KtirSource, open_function
+from meshfold.driver.sources import open_ktir
 from meshfold.errors import Error, unknown
 from meshfold.frontends.ktir import is_ktir
 from meshfold.ir.text import to_text
@@ -65,11 +66,10 @@ def schedule(flags: Flags) -> None:
     for name in traced:
         if name not in _PASSES:
             raise unknown("pass", name, _PASSES, "--debug-only")
-    source, text = open_function(flags.source), read_text(file)
+    source, text = open_ktir(os.fspath(flags.source), may_shift=True), read_text(file)
     if not flags.device and "ktdf_arch.device" not in text:
         raise Error(f"{file} names no device. Add --device=FILE, or --device=spyre.")
-    assert isinstance(source, KtirSource)
-    source.function.may_shift = True
+    assert source
     planner = Planner(flags.device or file, settings_of(flags.steering))
     given = {name: parse_input(name, value) for name, value in pairs("-i", flags.inputs).items()}
     compiled = compile_source(source, source.bind((), described(given)), planner)

@@ -1,6 +1,7 @@
 """Models: what their sources share, an ONNX file as one, and a compiled model, which runs from its Module."""
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from meshfold.errors import Error, missing_extra
 from meshfold.frontends.graph.graph import Graph
 from meshfold.frontends.graph.module import to_module
 from meshfold.frontends.graph.nodes import UNLIMITED
+from meshfold.frontends.graph.purpose import Purpose
 from meshfold.frontends.launching import as_array, as_torch, check_written, is_tensor, is_torch
 from meshfold.ir.lengths import Lengths
 from meshfold.ir.module import Module, Role
@@ -63,6 +65,8 @@ class Model(Compiled):
         if given.keys() != module.parameters.keys():
             names = ", ".join(given) or "nothing"
             raise Error(f"{module.name} takes {', '.join(module.parameters)}, and was given {names}.")
+        if unread := [name for name, value in named.items() if name not in given and is_tensor(value)]:
+            warnings.warn(f"{module.name} takes {', '.join(given)}, and ignores {', '.join(unread)}.", stacklevel=3)
         results = self._results_for(given, execute)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -98,16 +102,19 @@ def new_graph(name: str, planner: Planner) -> Graph:
     """
     fuses = not planner.settings.baseline
     if planner.replays_release:
-        return Graph(name, fuses, UNLIMITED)
+        return Graph(name, Purpose(fuses, UNLIMITED))
     machine = planner.machine
-    graph = Graph(name, fuses, run_alignment=machine.memory(machine.leaf).alignment * walks_transfers(machine))
-    graph.batch_parts = given_parts(planner) * (planner.mesh.count if planner.mesh else 1)
-    graph.is_for_vectors = machine.is_native
-    graph.uses_winograd = planner.settings.winograd
-    if graph.uses_winograd and not machine.is_native:
+    if planner.settings.winograd and not machine.is_native:
         raise Error(f"winograd needs products in f32, as a processor has, and {machine.name} is none. Leave it out.")
-    graph.integer_bits = planner.precision.integer_bits
-    return graph
+    purpose = Purpose(
+        fuses,
+        run_alignment=machine.memory(machine.leaf).alignment * walks_transfers(machine),
+        is_for_vectors=machine.is_native,
+        uses_winograd=planner.settings.winograd,
+        batch_parts=given_parts(planner) * (planner.mesh.count if planner.mesh else 1),
+        integer_bits=planner.precision.integer_bits,
+    )
+    return Graph(name, purpose)
 
 
 def module_of(graph: Graph, planner: Planner, owns_state: bool = True) -> Module:

@@ -19,7 +19,7 @@ from meshfold.driver.planner import Planner
 from meshfold.driver.settings import Settings
 from meshfold.dtypes import Array, Tensor
 from meshfold.errors import Error
-from meshfold.ir import expr
+from meshfold.ir import expr, expr_syntax
 from meshfold.ir.lengths import Size, as_size
 from meshfold.ir.module import Entry, Launch, Module, Role, Variable, View
 from meshfold.ir.text import from_text, to_text
@@ -187,7 +187,11 @@ def _module(model: _Model, contents: Mapping[str, Array], path: Path) -> Module:
     kernels = [op for text in model.kernels for op in from_text(text, str(path)) if isinstance(op, Kernel)]
     launches = [
         Launch(
-            kernels[each.kernel], each.bound, labels=tuple(each.labels), when=expr.parse(each.when), entry=each.entry
+            kernels[each.kernel],
+            each.bound,
+            labels=tuple(each.labels),
+            when=expr_syntax.parse(each.when),
+            entry=each.entry,
         )
         for each in model.launches
     ]
@@ -199,13 +203,13 @@ def _module(model: _Model, contents: Mapping[str, Array], path: Path) -> Module:
         _views(model.returned),
         examples=examples,
         assumed=tuple(model.assumed),
-        conditions=tuple(map(expr.parse, model.conditions)),
+        conditions=tuple(map(expr_syntax.parse, model.conditions)),
         entries={name: Entry(tuple(taken), _views(given)) for name, (taken, given) in model.entries.items()},
     )
 
 
 def _sizes(texts: Sizes) -> tuple[Size, ...]:
-    return tuple(as_size(expr.parse(text)) for text in texts)
+    return tuple(as_size(expr_syntax.parse(text)) for text in texts)
 
 
 def _views(views: Views) -> list[View]:

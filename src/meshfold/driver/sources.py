@@ -246,9 +246,9 @@ def open_function(source: str | os.PathLike[str] | Callable[..., Any]) -> Source
     """A library kernel's name, a KTIR file, `file.py:function`, or the function itself."""
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source)
+        if ktir := open_ktir(text):
+            return ktir
         origin = text if text in KERNELS else os.path.abspath(text)
-        if ktir := _read_ktir(text):
-            return KtirSource(ktir, origin)
         function = find_function(text)
     elif is_function(source):
         function, origin = source, None
@@ -274,10 +274,11 @@ def _placeholder(name: str, value: Any) -> Any:
     return as_torch(copy) if is_torch(value) else copy
 
 
-def _read_ktir(source: str) -> "KtirFunction | None":
+def open_ktir(source: str, may_shift: bool = False) -> KtirSource | None:
+    """`FILE` or `FILE:FUNCTION`, if the file is named as KTIR's are."""
     file, _, name = (source, "", "") if is_ktir(source) else source.rpartition(":")
     if not is_ktir(file):
         return None
     from meshfold.frontends.ktir.function import read_ktir
 
-    return read_ktir(Path(file), name)
+    return KtirSource(read_ktir(Path(file), name, may_shift), os.path.abspath(source))

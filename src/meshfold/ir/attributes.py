@@ -18,7 +18,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from meshfold.dtypes import DTYPES, DType
-from meshfold.ir import expr
+from meshfold.ir import expr, expr_syntax
 from meshfold.ir.access import Access
 from meshfold.ir.expr import Expr
 
@@ -80,7 +80,7 @@ def _read(node: ast.expr, kind: Any) -> Any:
     text = ast.unparse(node)
     match node:
         case _ if kind is Expr:
-            return expr.parse(text)
+            return expr_syntax.parse(text)
         case ast.Name() if kind in (str, DType):
             return text if kind is str else DTYPES[text]
         case ast.Call(func=ast.Name(id=name)) if isinstance(kind, UnionType):

@@ -12,7 +12,6 @@ its maximum until `with_dims` puts a number in its place.
 
 from __future__ import annotations
 
-import ast
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -516,48 +515,3 @@ def sides(difference: Expr) -> tuple[str, str]:
     left = Expr(tuple(term for term in difference.terms if term[1] > 0), max(difference.const, 0))
     first, second = (_atom_text(side.call) if side.call else str(side) for side in (left, left - difference))
     return first, second
-
-
-_OPERATORS: dict[type[ast.AST], Callable[..., Expr]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.LShift: lambda a, b: _call("<<", a, b),
-    ast.Lt: operator.lt,
-    ast.Eq: Expr.equals,
-    ast.And: operator.and_,
-    ast.Or: operator.or_,
-}
-
-
-def parse(text: str) -> Expr:
-    """Reads the text form. Raises ValueError for anything else."""
-    try:
-        return _from_ast(ast.parse(text, mode="eval").body)
-    except (SyntaxError, KeyError, TypeError):
-        raise ValueError(f"'{text}' is not an index expression") from None
-
-
-def _from_ast(node: ast.expr) -> Expr:
-    match node:
-        case ast.Constant(value=int(value)):
-            return expr(value)
-        case ast.Name() | ast.Attribute():
-            return var(ast.unparse(node))
-        case ast.Subscript(value=ast.Name(id=table), slice=offset):
-            return lookup(table, _from_ast(offset))
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_from_ast(operand)
-        case ast.BinOp(left, op, right):
-            return _OPERATORS[type(op)](_from_ast(left), _from_ast(right))
-        case ast.Compare(left, [comparison], [right]):
-            return _OPERATORS[type(comparison)](_from_ast(left), _from_ast(right))
-        case ast.BoolOp(connective, operands):
-            return reduce(_OPERATORS[type(connective)], map(_from_ast, operands))
-        case ast.Call(func=ast.Name(id="dim"), args=[ast.Constant(value=str(name)), ast.Constant(value=int(most))]):
-            return dim(name, most)
-        case ast.Call(func=ast.Name(id="min" | "max" | "select" as name), args=args):
-            return apply(name, *map(_from_ast, args))
-    raise SyntaxError

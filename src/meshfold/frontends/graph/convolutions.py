@@ -42,7 +42,7 @@ def convolution(
     layer = Convolution(x, w, bias, sliding, groups, dtype or x.dtype)
     if stretch := stretches.length_for(g, layer):
         result = stretches.convolved(g, layer, stretch)
-    elif g.has_channels_last and not (g.is_for_vectors and _suits_planes(layer)):
+    elif g.has_channels_last and not (g.purpose.is_for_vectors and _suits_planes(layer)):
         result = _by_pixels(g, layer)
     else:
         result = _by_planes(g, layer)
@@ -77,12 +77,12 @@ def _by_pixels(g: Graph, layer: Convolution) -> Node:
     """Each way takes a row of channels for each pixel of the batch, and gives a row of filters for each."""
     x, w, bias, sliding, groups, dtype = layer
     (batch, channels, *_), (filters, depth, *_) = x.shape, w.shape
-    if g.is_for_vectors and channels <= FEW_CHANNELS and min(sliding.before + sliding.after) >= 0:
+    if g.purpose.is_for_vectors and channels <= FEW_CHANNELS and min(sliding.before + sliding.after) >= 0:
         x, sliding = _with_padding_written(g, x, sliding)
     together = images_together(g, x, sliding)
     pixels, over_batch = as_pixels(g, x, sliding, together), sliding.over_batch(batch, together)
 
-    if g.uses_winograd and winograd.suits(x, w, sliding, groups):
+    if g.purpose.uses_winograd and winograd.suits(x, w, sliding, groups):
         y = g.cast(winograd.convolved(g, pixels, w, sliding), dtype)
     elif groups == 1:
         y = _dense(g, pixels, w, over_batch, together, dtype)
@@ -131,7 +131,7 @@ def _windows(g: Graph, pixels: Node, sliding: Sliding, together: int) -> Node:
     position, k = lanes_of(shape)
 
     # The taps of a line are neighbours, and can be read as one run, unless something else divides them.
-    if g.is_for_vectors:
+    if g.purpose.is_for_vectors:
         are_taps_apart = any(sliding.before + sliding.after)
     else:
         are_taps_apart = together > 1 or channels % TILE_EDGE == 0
@@ -141,17 +141,17 @@ def _windows(g: Graph, pixels: Node, sliding: Sliding, together: int) -> Node:
     else:
         element, inside = sliding.with_channels(channels).pixel(position, k)
         # A processor has come here only if there is no padding.
-        windows = g.reindex(g.reshape(pixels, (-1,)), shape, [element], TRUE if g.is_for_vectors else inside)
+        windows = g.reindex(g.reshape(pixels, (-1,)), shape, [element], TRUE if g.purpose.is_for_vectors else inside)
 
     are_strips = together > 1 and channels % SET == 0
-    return windows if g.is_for_vectors or are_strips else stored_copy(g, windows)
+    return windows if g.purpose.is_for_vectors or are_strips else stored_copy(g, windows)
 
 
 def _depthwise(g: Graph, pixels: Node, w: Node, sliding: Sliding, dtype: DType) -> Node:
     """Each channel's taps, weighted by its own filter. A product would fill one column of each tile."""
     taps = taps_of(g, pixels, sliding, 0.0, repeats=w.shape[0] // pixels.shape[1])
     weights, summed = g.reshape(w, taps.shape[1:]), -1
-    if g.is_for_vectors:  # Lanes lie along the last axis, so that had better be the channels.
+    if g.purpose.is_for_vectors:  # Lanes lie along the last axis, so that had better be the channels.
         taps, summed = g.transpose(taps, (0, 2, 1)), 1
         weights = g.map("copy", g.transpose(weights, (1, 0)))
     terms = g.map("mul", taps, weights, dtype=f32 if dtype.is_float else dtype)

@@ -103,7 +103,7 @@ class _Fusion:
         """The groups that compute each node."""
         self.times: dict[Node, float] = {}
         """How many elements of each node are computed, in all."""
-        self.growth = Growth[Group](graph.limits)
+        self.growth = Growth[Group](graph.purpose.limits)
 
     def groups(self) -> list[Group]:
         self._force_stores()
@@ -138,7 +138,7 @@ class _Fusion:
             self.forced.update(map(_viewed, node.tables))  # They are looked up in memory.
             if isinstance(node, Scatter):
                 self.forced.update([node, stored(node.operands[0])])
-            if not self.graph.fuses and node in self.graph.results and not node.is_widened_weight:
+            if not self.graph.purpose.fuses and node in self.graph.results and not node.is_widened_weight:
                 self.forced.add(_viewed(node))
 
     def _may_end_a_chain(self, node: Node) -> bool:
@@ -179,7 +179,11 @@ class _Fusion:
             node = min(waiting, key=self.place.__getitem__)
             waiting.remove(node)
             loads.update(operand for operand in loaded_operands(node) if operand not in taken)
-            if not isinstance(node, Map | Reshape) or node in self.homes or len(loads) > self.graph.limits.loads:
+            if (
+                not isinstance(node, Map | Reshape)
+                or node in self.homes
+                or len(loads) > self.graph.purpose.limits.loads
+            ):
                 break
             taken.append(node)
             if not waiting and isinstance(node, Map):
@@ -197,7 +201,7 @@ class _Fusion:
                 return
             views = [*views, node]
             offset = stored_at(views, start, extents).offset(extents)
-            if offset.operations > self.graph.limits.operations:
+            if offset.operations > self.graph.purpose.limits.operations:
                 return
             if isinstance(node, Reindex) and self._can_store_as(node, offset, extents):
                 group.root, group.views = node, views

@@ -23,7 +23,6 @@ from meshfold.frontends.graph.nodes import (
     Constant,
     Index,
     Input,
-    Limits,
     Map,
     Node,
     Reduce,
@@ -35,6 +34,7 @@ from meshfold.frontends.graph.nodes import (
     in_order,
 )
 from meshfold.frontends.graph.origins import Origins, Swap
+from meshfold.frontends.graph.purpose import Purpose
 from meshfold.frontends.graph.shapes import (
     axis_of,
     broadcast_shape,
@@ -79,18 +79,8 @@ class Entry(NamedTuple):
 
 
 class Graph:
-    def __init__(self, name: str, fuses: bool = True, limits: Limits | None = None, run_alignment: int = 0) -> None:
-        # What it is built for.
-        self.name, self.fuses, self.limits = name, fuses, limits or Limits()
-        self.run_alignment = run_alignment
-        """In bytes, if the machine's movers fetch what is not whole tiles in runs, which should then be long."""
-        self.is_for_vectors = False
-        """Whether it is for a processor, whose vectors lie best along an image's channels."""
-        self.uses_winograd = False
-        self.batch_parts = 1
-        """Into how many a batch may be cut: one for each chip, and those that the user asks for."""
-        self.integer_bits: Callable[[str], int] = lambda name: 0
-        """To how many bits a product's weight is quantised, by its name. With 0 it is not."""
+    def __init__(self, name: str, purpose: Purpose | None = None) -> None:
+        self.name, self.purpose = name, purpose or Purpose()
 
         # What it takes, gives and owns.
         self.inputs: list[Node] = []
@@ -132,18 +122,18 @@ class Graph:
     @property
     def is_as_released(self) -> bool:
         """Whether it must give the very launches of release 0.1, whose plans are being replayed."""
-        return self.limits == UNLIMITED
+        return self.purpose.limits == UNLIMITED
 
     @property
     def moves_by_runs(self) -> bool:
-        return bool(self.run_alignment)
+        return bool(self.purpose.run_alignment)
 
     @property
     def has_channels_last(self) -> bool:
-        return self.moves_by_runs or self.is_for_vectors
+        return self.moves_by_runs or self.purpose.is_for_vectors
 
     def aligned_lanes(self, dtype: DType) -> int:
-        return max(1, self.run_alignment * 8 // dtype.bits)
+        return max(1, self.purpose.run_alignment * 8 // dtype.bits)
 
     def end_entry(self, name: str) -> None:
         self.entries.append(Entry(name, self.inputs, self.outputs, self.updates))
@@ -346,7 +336,7 @@ class Graph:
         if isinstance(x, Reindex) and x.valid == TRUE and not x.tables:
             at = by_dimension(index)
             joined = [each.substitute(at) for each in x.index]
-            if sum(each.operations for each in joined) <= self.limits.operations:
+            if sum(each.operations for each in joined) <= self.purpose.limits.operations:
                 index, x = joined, x.operands[0]
         extents = extents_of(shape)
         index = [each if each.is_affine else simplify(each, extents) for each in index]
@@ -439,7 +429,7 @@ class Graph:
             if not any(map(self.images_together, turned)):
                 turned_axis = (0, -1, *range(1, parts[0].rank))[axis]
                 return self.channels_first(self.concatenate(turned, turned_axis), together)
-        most = self.limits.loads
+        most = self.purpose.limits.loads
         if len(parts) > most:
             # Each part is padded to the whole, so many are joined a few at a time.
             runs = [parts[start : start + most] for start in range(0, len(parts), most)]

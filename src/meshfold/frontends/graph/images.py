@@ -28,7 +28,7 @@ def images_together(g: Graph, x: Node, sliding: Sliding) -> int:
     is_copied = isinstance(stored(g.channels_last(x)), Reindex) or x.shape[1] == 1
     if not is_copied or not g.moves_by_runs or varies(x.shape) or x.is_constant:
         return 1
-    fills_sets = x.shape[0] % (SET * g.batch_parts) == 0
+    fills_sets = x.shape[0] % (SET * g.purpose.batch_parts) == 0
     return SET if fills_sets and sliding.overlaps else 1
 
 
@@ -71,6 +71,6 @@ def taps_of(g: Graph, pixels: Node, sliding: Sliding, fill: float, repeats: int 
 
 def stored_copy(g: Graph, x: Node) -> Node:
     """A tensor of its own, so that others who read `x` have no say in its layout."""
-    if x.is_constant or not g.fuses:
+    if x.is_constant or not g.purpose.fuses:
         return x
     return g.barrier(g.add(Map(x.shape, x.dtype, (x,), "copy")))

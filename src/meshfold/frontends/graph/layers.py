@@ -30,7 +30,7 @@ def matmul(g: Graph, a: Node, b: Node, dtype: DType | None = None) -> Node:
     if depth == 0:
         return g.broadcast(g.constant(0, dtype or a.dtype), shape)
 
-    scores, safe = _scores_of(g, left) if g.fuses else (None, False)
+    scores, safe = _scores_of(g, left) if g.purpose.fuses else (None, False)
     if scores and scores.shape[-2:] == (rows, depth) and scores.size == math.prod(batch) * rows * depth:
         values = g.reshape(g.broadcast(right, (*batch, depth, columns)), (*scores.shape[:-2], depth, columns))
         scores, causal = without_causal_mask(g, scores)
@@ -148,7 +148,7 @@ def running_sum(g: Graph, x: Node, axis: int, exclusive: bool = False, reverse: 
     if not x.rank:
         return g.reshape(running_sum(g, g.reshape(x, (1,)), 0, exclusive), ())
     axis = axis_of(x, axis)
-    if capacity(x.shape[axis]) > g.limits.running_sum:
+    if capacity(x.shape[axis]) > g.purpose.limits.running_sum:
         return _running_sum_by_blocks(g, x, axis, exclusive, reverse)
     shape = (*x.shape, x.shape[axis])
     *index, term = lanes_of(shape)

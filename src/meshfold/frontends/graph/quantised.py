@@ -82,12 +82,12 @@ def as_stored(g: Graph, x: Node, weight: Node) -> tuple[Node, Node]:
     if not is_matrix:
         return x, weight
     name = g.name_of(weight)
-    bits = g.integer_bits(name)
+    bits = g.purpose.integer_bits(name)
     if not bits:
         return x, weight
     g.quantised.append(name)
     codes, scales = codes_and_scales(g, weight, bits)
-    if g.is_for_vectors and bits == 4 and x.dtype is weight.dtype is f32 and weight.shape[0] % GROUP == 0:
+    if g.purpose.is_for_vectors and bits == 4 and x.dtype is weight.dtype is f32 and weight.shape[0] % GROUP == 0:
         x, fractions = nibbles.from_words(g, x, codes)
         return x, g.map("mul", fractions, scales)
     most = _largest_code(bits)

@@ -40,7 +40,7 @@ _HANDLERS = {
 Arguments = Mapping[str, Any]
 
 
-def read_ktir(path: Path, name: str = "") -> "KtirFunction":
+def read_ktir(path: Path, name: str = "", may_shift: bool = False) -> "KtirFunction":
     """The function of that name, or the file's only one."""
     functions = {each.name: each for each in read_functions(read_text(path), str(path), _HANDLERS)}
     if name and name not in functions:
@@ -48,21 +48,23 @@ def read_ktir(path: Path, name: str = "") -> "KtirFunction":
     first, *others = functions.values()
     if others and not name:
         raise Error(f"{others[0].place}: this file has several functions. Name one, as in {path}:{first.name}.")
-    return KtirFunction(functions[name] if name else first)
+    return KtirFunction(functions[name] if name else first, may_shift)
 
 
 class KtirFunction:
-    """Any argument may be left out. A scalar is missed only when its value is needed."""
+    """Any argument may be left out. A scalar is missed only when its value is needed.
 
-    def __init__(self, function: Function) -> None:
+    With `may_shift`, an integer argument may go without a value if all that it does is move addresses.
+    """
+
+    def __init__(self, function: Function, may_shift: bool = False) -> None:
         self.function, self.parameters = function, Parameters(function)
         self.op = Op("func.func", function.place, [])
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         optional = [inspect.Parameter(name, kind, default=None) for name in self.parameters.names]
         self.__signature__ = inspect.Signature(optional)
         self.__name__ = function.name
-        self.may_shift = False
-        """Whether an integer argument may go without a value, if all that it does is move addresses."""
+        self._may_shift = may_shift
         self._traces: dict[str, Trace] = {}
         self._kernels: dict[str, list[Kernel]] = {}
 
@@ -177,7 +179,7 @@ class KtirFunction:
         if not trace.stores:
             raise self.op.error(f"{function.name} stores nothing, so there is nothing to plan.")
         for known in trace.memories.values():
-            if not self.may_shift and known.shift is not None and known.shift.variables:
+            if not self._may_shift and known.shift is not None and known.shift.variables:
                 raise missing(self.op, min(known.shift.variables).removeprefix(ARGUMENT))
         return trace
 
