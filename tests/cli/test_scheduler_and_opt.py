@@ -94,6 +94,8 @@ def test_passes_in_two_runs_give_the_program_of_one(tmp_path):
     program = meshfold("opt", tmp_path / "program.mlir").stdout
     assert "flow.engine" in program and "flow.engine" not in first
     assert program.rstrip() in second
+    with pytest.warns(UserWarning, match="--pin moves.x.depth: the plan in <stdin> differs"):
+        meshfold("opt", "-", "-t", DEVICE, "-p", STAGES[5], "--pin", "moves.x.depth=7", given=first)
     with pytest.raises(mf.Error, match=f"After {STAGES[4]} come: {STAGES[5]}"):
         meshfold("opt", "-", "-t", DEVICE, "-p", STAGES[-1], given=first)
     with pytest.raises(mf.Error, match=r"<stdin>:1:13: this string has a bad escape, or does not end"):

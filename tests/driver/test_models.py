@@ -132,6 +132,19 @@ def test_fusion_at_rank_four(tmp_path, nodes, expected):
     assert agrees_with_the_reference(tmp_path, text) == expected
 
 
+def test_a_tensor_that_the_model_does_not_take_is_named(tmp_path):
+    path, _ = written(tmp_path, "g (float[4] x) => (float[] y) { y = Neg(x) }")
+    x = np.arange(4, dtype=np.float32)
+    with pytest.warns(UserWarning, match="takes x, and ignores mask"):
+        np.testing.assert_array_equal(mf.compile(path, x, **CPU)(x=x, mask=x), -x)
+
+
+def test_a_weight_too_wide_for_the_device_is_an_obstacle_of_the_plan(tmp_path):
+    text = f"g (int64[2] x) => (int64[] y) <int64[2] w = {{1, {2**40}}}> {{ y = Add(x, w) }}"
+    found = as_json("plan", written(tmp_path, text)[0], "-t", "wormhole", "--no-tune")
+    assert not found["emittable"] and "more than 32 bits" in found["obstacles"][0]
+
+
 def test_a_function_that_the_model_defines(tmp_path):
     text = """g (float[3,4] x) => (float[] y) { y = own.Leaky <slope = 0.5> (x) }
     <domain: "own", opset_import: ["" : 23]> Leaky <slope> (x) => (y) { y = LeakyRelu <alpha: float = @slope> (x) }"""

@@ -172,7 +172,9 @@ def test_pins_that_cannot_be_met(pin, message):
 
 def test_a_back_end_without_collectives_gets_interleaved_tensors(tmp_path):
     compiled = mf.compile("matmul", A, B, pin={"mesh.splits.0": "k>n"}, **on_chips("2x1"))
-    assert "level=chip" in "".join(path.read_text() for path in compiled.emit("mlir", tmp_path))
+    with pytest.warns(UserWarning, match="--to mlir has no collectives. Its files have another plan"):
+        files = compiled.emit("mlir", tmp_path)
+    assert "level=chip" in "".join(path.read_text() for path in files)
     compiled.report(tmp_path / "page.html")
     assert "<td>reduce-scatter</td>" in (tmp_path / "page.html").read_text()
 

@@ -34,6 +34,8 @@ class Backend:
     """File names and their contents, for a request that `check` passes."""
     obstacles_of_plan: Callable[[Problem, Program], Iterable[Error]] = _no_obstacles
     """Those that another plan of the same kernel might not meet."""
+    obstacles_of_code: Callable[[Problem, Program], Iterable[Error]] = _no_obstacles
+    """Those that mostly follow from the kernel. The search does not steer by them, but no runner-up may have one."""
     distinction: Callable[[Problem, Plan], Hashable] = _every_decision
     """Equal for plans that would come out alike."""
 

@@ -6,6 +6,7 @@ import inspect
 import json
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from inspect import Parameter
@@ -263,6 +264,7 @@ def _carry_out(command: str, flags: dict[str, Any]) -> None:
 
 def main() -> None:
     gc.set_threshold(100_000)  # Importing and planning make many small objects, and almost no cycles.
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # A line of our source tells a user nothing.
     try:
         try:
             app(prog_name="meshfold")

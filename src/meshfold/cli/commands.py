@@ -34,8 +34,6 @@ from meshfold.search.result import PlannedLaunch
 _MOST_FILES_NAMED = 24
 _LARGEST_TABLE = 1 << 20
 
-_ANOTHER_PLAN = "Its files have another plan than this, with the tensors interleaved over the chips and no pins."
-
 
 @dataclass(frozen=True)
 class Flags:
@@ -90,11 +88,9 @@ def run(flags: Flags) -> int:
 
 
 def emit(flags: Flags) -> int:
-    backend = backend_named(flags.to, "--to")
+    backend_named(flags.to, "--to")  # A misspelt name is refused before the search.
     with _json_alone(flags):
         job = _compile(flags)
-        if job.compiled._planned.on_mesh and not backend.has_collectives:
-            print(f"warning: --to {flags.to} has no collectives. {_ANOTHER_PLAN}", file=sys.stderr)
         # What stands in the way of the machine's usual back end is left out, as this may be another.
         result = _present(job, flags, job.compiled._describe)
         with on_terminal(f"writing {flags.output}"):

@@ -5,6 +5,7 @@ So it can be edited, and given to the passes that follow.
 """
 
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ from meshfold.ir.verify import verify_kernel
 from meshfold.lowering.pipeline import STAGES, run_stage
 from meshfold.plan import file
 from meshfold.plan.legality import check_plan
+from meshfold.plan.pins import Pins, for_launch
+from meshfold.search.result import PlannedLaunch
 from meshfold.support.files import read_text, write_atomically
 from meshfold.support.mlir_syntax import Reader
 
@@ -99,10 +102,7 @@ def _run(passes: list[str], ops: list[Operation], flags: Flags) -> list[Operatio
         raise Error(f"--passes: each pass needs the one before it. After {done} come: {', '.join(expected) or 'none'}.")
     if not flags.target:
         raise Error(f"{passes[0]} needs a machine. Add -t TARGET.")
-    settings = settings_of(flags.steering)
-    if recorded := _recorded(last, _PLAN):
-        settings = replace(settings, plan=file.from_json(recorded, flags.source), pin=None)
-    planned = Planner(flags.target, settings).plan_launch(Launch.by_name(kernel))
+    planned = _planned(kernel, _recorded(last, _PLAN), flags.target, flags)
     plan, nest = planned.plan, check_plan(planned.problem, planned.plan)
     # A kernel has been verified. What the lowering made of it has rules that no verifier holds.
     with nullcontext() if last is kernel else _written_by_hand(flags.name):
@@ -110,6 +110,21 @@ def _run(passes: list[str], ops: list[Operation], flags: Flags) -> list[Operatio
             last = run_stage(name, last, nest)
     last.attributes |= {_AFTER: StringAttr(passes[-1]), _PLAN: StringAttr(" ".join(file.to_json([plan]).split()))}
     return [kernel, last]
+
+
+def _planned(kernel: Kernel, recorded: str, target: str, flags: Flags) -> PlannedLaunch:
+    """Once a pass has run, its plan holds. Pins may be given again, and change nothing."""
+    settings, launch = settings_of(flags.steering), Launch.by_name(kernel)
+    if not recorded:
+        return Planner(target, settings).plan_launch(launch)
+    replaying = replace(settings, plan=file.from_json(recorded, flags.source), pin=None)
+    planned = Planner(target, replaying).plan_launch(launch)
+    for key, value in for_launch(settings.pin or {}, 0).items():
+        if Pins(planned.problem, {key: value}).impose(planned.plan) != planned.plan:
+            warnings.warn(
+                f"--pin {key}: the plan in {flags.name} differs, and holds. Pin at the first pass.", stacklevel=1
+            )
+    return planned
 
 
 def _recorded(op: Operation, key: str) -> str:

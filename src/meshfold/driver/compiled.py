@@ -1,6 +1,7 @@
 """A Compiled: what can be done with a source once it is planned."""
 
 import html
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -83,6 +84,8 @@ class Compiled(ABC):
 
     def emit(self, to: str, folder: PathLike, top: int | None = None) -> list[Path]:
         """Writes each launch's best `top` plans (by default 1; 3 in Triton) in a back end's language."""
+        if warning := emitting.substitution(backend_named(to), self._planned):
+            warnings.warn(warning, stacklevel=2)
         files = emitting.emit(backend_named(to), self._planned, self._standalone, top)
         return write_files(Path(folder), {**files, **self._files_beside(to)})
 

@@ -30,6 +30,16 @@ def warnings(planned: PlannedModule) -> list[str]:
     ]
 
 
+def substitution(backend: Backend, planned: PlannedModule) -> str:
+    """A warning, if the back end's files would not have this plan."""
+    if not planned.on_mesh or backend.has_collectives:
+        return ""
+    return (
+        f"--to {backend.name} has no collectives. "
+        "Its files have another plan than this, with the tensors interleaved over the chips and no pins."
+    )
+
+
 def obstacles(backend: Backend, planned: PlannedModule, standalone: Callable[[], Module]) -> list[str]:
     """What the back end would refuse in the launches and the host, each with its source line."""
     if planned.on_mesh and not backend.has_collectives:
@@ -91,7 +101,9 @@ def _item(backend: Backend, launch: PlannedLaunch, top: int) -> Item:
         except Infeasible:  # It was found for a like kernel.
             continue
         distinction = backend.distinction(problem, plan)
-        if distinction not in seen and backend.can_emit(problem, program):
+        if distinction in seen or not backend.can_emit(problem, program):
+            continue
+        if not any(backend.obstacles_of_code(problem, program)):
             seen.add(distinction)
             versions.append(Version(plan, program, cycles, describe_plan(problem, plan, program)))
     return Item(problem, versions)

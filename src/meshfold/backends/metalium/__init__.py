@@ -8,7 +8,7 @@ from meshfold.backends.metalium.compute import ComputeWriter
 from meshfold.backends.metalium.functions import INSTRUCTIONS
 from meshfold.backends.metalium.host import Emitted, KernelFile, op_source
 from meshfold.backends.metalium.movement import MoverWriter
-from meshfold.backends.metalium.obstacles import check, check_program
+from meshfold.backends.metalium.obstacles import check, check_code, check_program
 from meshfold.backends.metalium.processors import place_engines
 from meshfold.backends.metalium.resources import Resources
 from meshfold.backends.metalium.weights import tensor_files
@@ -83,6 +83,7 @@ BACKEND = Backend(
     obstacles=check,
     emit=emit,
     obstacles_of_plan=check_program,
+    obstacles_of_code=check_code,
     writes_weights=True,
     legalizes=True,
     takes_entries=True,

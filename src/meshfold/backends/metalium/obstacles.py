@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from meshfold.backends.metalium import functions, scalars
 from meshfold.backends.metalium.layouts import offsets_in_arena
 from meshfold.backends.metalium.processors import has_a_processor_each
 from meshfold.backends.metalium.resources import EDGE, FIDELITIES, Resources, is_dealt_in_order, slot_tiles
 from meshfold.backends.metalium.steps import ON_MATRIX, POOLS
 from meshfold.backends.request import Request
-from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, Tensor
+from meshfold.dtypes import EXPONENT_GROUP, BlockFloat, Tensor, i64
 from meshfold.errors import Error
 from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
@@ -41,9 +43,15 @@ def check(request: Request) -> Iterator[Error]:
     for problem, versions in request.distinct_items:
         yield from _kernel(problem)
         yield from check_program(problem, versions[0].program)
-        yield from _computing(problem, versions[0].program)
-        yield from _size(versions[0].program)
+        yield from check_code(problem, versions[0].program)
     yield from _host(request)
+    yield from _weights(request)
+
+
+def check_code(problem: Problem, program: Program) -> Iterator[Error]:
+    """The obstacles in a program's compute kernel."""
+    yield from _computing(problem, program)
+    yield from _size(program)
 
 
 def check_program(problem: Problem, program: Program) -> Iterator[Error]:
@@ -234,3 +242,13 @@ def _host(request: Request) -> Iterator[Error]:
                 yield _strange_pages(versions[0].program, launch.bound[own])
     if not any(isinstance(value, Tensor) for value in module.arguments.values()):
         yield Error(f"{module.name} takes no tensor, so op.py could not know the device. Pass it its output.")
+
+
+def _weights(request: Request) -> Iterator[Error]:
+    for name, variable in request.module.variables.items():
+        if variable.value and variable.tensor.dtype is i64:
+            values = np.asarray(variable.value())
+            if (values != values.astype(np.int32)).any():
+                yield Error(
+                    f"{name} holds integers of more than 32 bits, which no ttnn tensor does. Make them smaller."
+                )

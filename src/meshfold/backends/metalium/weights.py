@@ -6,8 +6,7 @@ from safetensors.numpy import save
 from meshfold.backends.metalium.layouts import allocated_shape
 from meshfold.backends.metalium.resources import EDGE, on_device
 from meshfold.backends.request import Request
-from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, fp8, i64
-from meshfold.errors import Error
+from meshfold.dtypes import EXPONENT_GROUP, Array, BlockFloat, fp8
 from meshfold.ir.module import Role, Variable
 from meshfold.ir.sharding import positions, shard_of
 from meshfold.ir.storage import ROWS, Storage
@@ -20,10 +19,7 @@ def tensor_files(request: Request) -> dict[str, bytes]:
     for name, variable in request.module.variables.items():
         if not variable.value or starts_as_zeros(variable):
             continue
-        values = np.asarray(variable.value())
-        if variable.tensor.dtype is i64 and (values != values.astype(np.int32)).any():
-            raise Error(f"{name} holds integers of more than 32 bits, which no ttnn tensor does. Make them smaller.")
-        weights[name] = _pages_on_chips(request, name, values)
+        weights[name] = _pages_on_chips(request, name, np.asarray(variable.value()))
     examples = {
         name: np.ascontiguousarray(values)
         for name, values in request.module.interface.examples.items()

@@ -166,7 +166,10 @@ class Tile:
         """Sums over this tile's last axis, in f32 (or i32)."""
         if not isinstance(other, Tile) or not self.axes or self.axes[-1] not in other.axes:
             found = other.axes if isinstance(other, Tile) else ()
-            raise refuse(f"`@` sums over the last of the axes {self.axes}, but the right side has {found}.")
+            raise refuse(
+                f"`@` sums over the last of the axes {self.axes}, but the right side has {found}. "
+                "Index both with one axis from mf.loop or mf.axis. A number, as from range(), is no axis."
+            )
         return contract(self, other, self.axes[-1:])
 
     def to(self, dtype: object) -> Tile:
