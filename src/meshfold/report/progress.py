@@ -24,7 +24,8 @@ def silent(task: str) -> Iterator[Callable[[float], None]]:
 @contextmanager
 def on_terminal(task: str) -> Iterator[Callable[[float], None]]:
     """Until it is first advanced, a task shows only the time that it has taken. Then it shows what remains too."""
-    if not sys.stderr.isatty():
+    # While a bar shows, a proxy of Rich's stands for the stream. In its older releases that is never a terminal.
+    if not getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty():
         yield lambda fraction: None
         return
     bars = _bars()
