@@ -105,6 +105,7 @@ def test_a_request_that_cannot_be_met(flags, complaint, llama, call):
         (None, "a folder with a config.json"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "needs code of its own"),
         ({"model_type": "unheard-of"}, "cannot read the configuration"),
+        ({"model_type": "llama", "vocab_size": "many"}, "vocab_size.*many"),
         ({"model_type": "vit"}, "no causal language model"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 
 import jax
 import numpy as np
@@ -98,7 +99,7 @@ def test_exported_text(tmp_path, call):
 
     path.write_text(text[:-40])
     status, _, err = call("plan", path, "-t", "cpu")
-    assert status == 2 and "layer.mlir: this is not sound StableHLO" in err
+    assert status == 2 and re.search(r"layer\.mlir:\d+:\d+: this is not sound StableHLO", err)
 
 
 def test_what_is_not_supported_is_refused_by_line():

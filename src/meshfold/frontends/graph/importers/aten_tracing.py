@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -27,8 +28,8 @@ class Untraceable(Exception):
 
 
 def first_line(error: Exception) -> str:
-    """PyTorch and transformers follow what went wrong with pages of advice."""
-    return str(error).strip().partition("\n")[0].rstrip(". ")
+    """PyTorch and transformers follow what went wrong with pages of advice. A line that ends in a colon goes on."""
+    return re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0].rstrip(". ")
 
 
 def as_traced(module: Any, arguments: Sequence[Any]) -> list[Any]:

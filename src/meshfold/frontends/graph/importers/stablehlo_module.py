@@ -30,8 +30,9 @@ def parse(text: str, place: str) -> Any:
         with make_ir_context():
             return ir.Module.parse(text)
     except ir.MLIRError as error:
-        lines = [line.strip() for line in str(error).splitlines()]
-        raise Error(f"{place}: this is not sound StableHLO: {' '.join(lines[1:2] or lines).rstrip('.')}.") from None
+        first = error.error_diagnostics[0]
+        line_and_column = "".join(re.findall(r":\d+:\d+", str(first.location))[:1])
+        raise Error(f"{place}{line_and_column}: this is not sound StableHLO: {first.message.rstrip('.')}.") from None
 
 
 def _functions(module: Any) -> dict[str, Any]:
