@@ -59,6 +59,14 @@ def test_4096_cubed_moves_little_more_than_it_must():
     assert 3 * 4096**2 * 2 <= timing.dram_bytes <= 1.7 * 3 * 4096**2 * 2
 
 
+def test_the_bound_counts_an_exponential_once_if_a_plan_can_share_it():
+    x = mf.Tensor((2048, 512), "bf16")
+    costly = {"core.vector.cycles.exp": 1000, "core.vector.f32_cycles.exp": 1000}
+    timing = mf.compile("softmax", x, target="wormhole", set=costly, tune=False).timing
+    cores, lanes = 64, 32
+    assert timing.cycles >= timing.bound_cycles == x.size * 1000 // (cores * lanes)
+
+
 def test_pins_are_kept_and_the_rest_is_searched():
     level = mf.compile("matmul", A, A, target="wormhole", pin={"core.blocks.k": 32, "fold": "n:2 m:4"}).plan.levels[
         "core"

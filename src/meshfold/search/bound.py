@@ -1,12 +1,12 @@
 """A time that no plan can beat: the largest of each unit's needed work at its peak rate, and compulsory traffic."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from meshfold.dtypes import Array
 from meshfold.ir import tile
@@ -40,7 +40,8 @@ class Bound(NamedTuple):
 def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
     machine = problem.machine
     matrix_cycles = products = 0.0
-    for dot in tile.find(problem.kernel, tile.DotOp):
+    needed = _needed(problem.kernel)
+    for dot in (op for op in needed if isinstance(op, tile.DotOp)):
         # One with a matrix that is made of positions alone only moves or sums lanes, as a scan's triangle of ones does.
         if not all(_comes_from_data(problem.kernel, side) for side in (dot.lhs, dot.rhs)):
             continue
@@ -61,8 +62,34 @@ def lower_bound(problem: Problem, placements: Mapping[str, Placement]) -> Bound:
         dram_cycles=nbytes / machine.peak_bandwidth,
         dram_bytes=nbytes,
         products=products,
-        vector_cycles=_vector_cycles(problem) / units,
+        vector_cycles=_vector_cycles(problem, needed) / units,
     )
+
+
+def _needed(kernel: tile.Kernel) -> list[tile.ValueOp]:
+    """Its operations, less those that may repeat another loop's, as a softmax's second exponential does.
+
+    Where a plan takes such loops in one step, it computes the two once. So operations are compared without the
+    statistics that are broadcast into them, as those differ only while a loop is under way.
+    """
+    numbers: dict[Hashable, int] = {}
+    number_of: dict[SSAValue, int] = {}
+    first_block: dict[int, Block | None] = {}
+    needed = []
+    for op in tile.find(kernel, tile.ValueOp):
+        axes = tile.axes_of(op.result)
+        compared = [each for each in op.operands if not isinstance(op, tile.MapOp) or tile.axes_of(each) == axes]
+        recipe = op.name, *op.properties.values(), *(number_of.get(each, each) for each in compared)
+        number = number_of[op.result] = numbers.setdefault(recipe, len(numbers))
+        if first_block.setdefault(number, op.parent) is op.parent:
+            needed.append(op)
+    return needed
+
+
+def _varies_with_its_loops(op: tile.ValueOp) -> bool:
+    """One that does not, such as the rescaling of a running sum, vanishes from a loop of one step."""
+    axes = tile.axes_of(op.result)
+    return bool(axes) and all(loop.axis.data in axes for loop in tile.loops_around(op))
 
 
 def _needed_lanes(problem: Problem, op: tile.ValueOp) -> float:
@@ -76,15 +103,15 @@ def _comes_from_data(kernel: tile.Kernel, value: SSAValue) -> bool:
     return not all(isinstance(source.owner, of_positions) for source in tile.sources_within(kernel, value))
 
 
-def _vector_cycles(problem: Problem) -> float:
+def _vector_cycles(problem: Problem, needed: Iterable[tile.ValueOp]) -> float:
     """For one core, in each function's quickest form."""
     machine = problem.machine
     if machine.is_native:  # A processor's own functions are measured, and have no table.
         return 0.0
     forms = ("", "narrow", "fast") if problem.options.exp == "fast" else ("", "narrow")
     cycles = 0.0
-    for op in tile.find(problem.kernel, tile.MapOp):
-        if op.function.data in _TRANSCENDENTAL and tile.axes_of(op.result):
+    for op in needed:
+        if isinstance(op, tile.MapOp) and op.function.data in _TRANSCENDENTAL and _varies_with_its_loops(op):
             each = min(problem.units.vector_cycles(op.function.data, form) for form in forms)
             cycles += _needed_lanes(problem, op) / math.prod(machine.tile) * each
     return cycles
