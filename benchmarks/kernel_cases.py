@@ -99,7 +99,7 @@ def emission(launches: Sequence[PlannedLaunch]) -> str:
 
 
 def outcomes(case: Case, running: Callable = on_wormhole, emits: bool = True) -> Iterator[Row]:
-    """For each direction: the kernels that ran, how it went, and whether they emit."""
+    """For each direction: the kernels that ran, how it went, and if it was right, whether they emit."""
     ours, exact = prepared(case, torch.float32), prepared(case, torch.float64)
     expected = as_tuple(case.reference(*exact))
     seeds = [torch.randn(each.shape) for each in expected]
@@ -121,7 +121,7 @@ def outcomes(case: Case, running: Callable = on_wormhole, emits: bool = True) ->
             except mf.Error as error:
                 outcome = f"refused: {str(error).rpartition('site-packages/')[2]}"
         kernels = list(dict.fromkeys(launch.plan.kernel for launch in launches))
-        yield Row(direction.__name__, kernels, outcome, emission(launches) if emits else "")
+        yield Row(direction.__name__, kernels, outcome, emission(launches) if emits and outcome == "right" else "")
 
 
 def selected(cases: Iterable[Case], names: Sequence[str]) -> list[Case]:
