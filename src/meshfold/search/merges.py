@@ -82,9 +82,12 @@ class _Merger:
         self.places = list(range(len(module.launches)))
         """Where each launch now stands."""
         self.uses: defaultdict[str, list[int]] = defaultdict(list)
+        self.writers: defaultdict[str, list[int]] = defaultdict(list)
         for number, launch in enumerate(module.launches):
             for name in dict.fromkeys(launch.bound.values()):
                 self.uses[name].append(number)
+            for name in launch.written:
+                self.writers[name].append(number)
         self._known: dict[object, _Merged | None] = {}
 
     def remaining(self) -> Iterator[int]:
@@ -110,10 +113,10 @@ class _Merger:
     def _can_move(self, number: int, to: int) -> bool:
         if any(self.places[writer] >= to for writer in self.module.awaited_by(self.launches[number]) if writer >= 0):
             return False
-        writes = self.launches[number].written
         for name in self.launches[number].bound.values():
-            between = (other for other in self.uses[name] if to < self.places[other] < number)
-            if any(name in writes or name in self.launches[other].written for other in between):
+            # A reader may pass other readers, of which a table that all layers share has very many.
+            rivals = self.uses[name] if number in self.writers[name] else self.writers[name]
+            if any(to < self.places[other] < number for other in rivals):
                 return False
         return True
 
