@@ -19,4 +19,5 @@ def detail(*parts: object) -> None:
 
 
 def this_computer() -> str:
-    return load_machine("cpu").header.description
+    """Its threads, its processor and the width of its vectors."""
+    return load_machine("cpu").header.description.partition(": ")[2]
