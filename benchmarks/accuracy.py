@@ -22,6 +22,19 @@ MESHES = {"wormhole": "wormhole-t3k", "blackhole": "blackhole-quietbox"}
 PANELS = {"gemm": "Matmul", "matmul": "Matmul", "transfers": "Transfers"}
 WORK = ("board", "grid", "m", "k", "n", "dtype", "a_dtype", "b_dtype", "fidelity", "time_measured_by")
 """Rows of one table that agree in these columns did the same work."""
+TITLES = {
+    "gemm": "multicast matmuls, by math cycles",
+    "1d_mcast_in0": "1D decode products",
+    "2d_mcast": "2D with f32 accumulation",
+    "dram_sharded": "DRAM-sharded decode products",
+    "minimal_matmul": "`minimal_matmul`",
+    "small_m_matmul": "`small_m_matmul`",
+    "tt-lang_summa": "tt-lang's SUMMA",
+    "ttnn_auto_v2": "the automatic selector",
+    "ttnn_default": "TTNN's default",
+    "attention": "attention, with its chunks not given",
+}
+"""For the programs whose names in the tables say little."""
 
 
 class Point(NamedTuple):
@@ -36,7 +49,8 @@ class Point(NamedTuple):
 
 def label_of(each: Measurement) -> str:
     says_too_little = each.row.table.stem == "matmul" and not (each.row["config"] or "ttnn" in each.label)
-    return each.label + ", settings not given" * says_too_little + ", timed on the host" * each.is_timed_on_host
+    title = TITLES.get(each.label, each.label)
+    return title + ", settings not given" * says_too_little + ", timed on the host" * each.is_timed_on_host
 
 
 def points_of(chip: str) -> list[Point]:
@@ -59,15 +73,14 @@ def print_errors(points: list[Point]) -> None:
     for each in (each for each in points if each.is_left_out):
         classes[each.table, each.label][each.chip].append(each.simulated / each.measured - 1)
     heading(
-        "Table",
         "Rows",
         *(title for chip in COLOURS for title in (f"{chip.title()}: count", "Median", "90th percentile")),
     )
-    for (table, label), by_chip in sorted(classes.items()):
+    for (_, label), by_chip in sorted(classes.items()):
         cells = []
         for errors in by_chip.values():
             cells += [len(errors), *(f"{error:.1%}" for error in spread_of(errors))] if errors else ["", "", ""]
-        row(table, label, *cells)
+        row(label, *cells)
 
 
 def print_favourites(points: list[Point]) -> None:

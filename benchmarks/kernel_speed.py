@@ -52,12 +52,13 @@ def liger(name: str, *others: object):
 
 
 def rows() -> None:
-    print("\n| 8192 rows of 4096 | Of peak DRAM rate | Busiest resource |\n|---|---|---|")
+    print("\n| 8192 rows of 4096 | Share of the bound | Busiest resource |\n|---|---|---|")
     x, y, w, b = (as_torch(np.zeros(shape, bf16().dtype.numpy)) for shape in [(8192, 4096)] * 2 + [(4096,)] * 2)
     for label, source, *tensors in (
         ("library softmax", "softmax", x),
         ("library layer_norm", "layer_norm", x, w, b),
         ("library swiglu", "swiglu", x, y),
+        ("Triton add", add, x, y),
         ("Triton add, as flat vectors", add, x.ravel(), y.ravel()),
         ("Liger softmax", liger("Softmax"), x),
         ("Liger RMS norm", liger("RMSNorm", 1e-6), x, w),
