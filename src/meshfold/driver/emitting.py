@@ -9,7 +9,7 @@ from meshfold.errors import Error, Infeasible
 from meshfold.ir.module import Module
 from meshfold.lowering.pipeline import lower
 from meshfold.report.words import amount, describe_plan
-from meshfold.search.module import PlannedModule
+from meshfold.search.module import OnMesh, PlannedModule
 from meshfold.search.result import PlannedLaunch
 from meshfold.support.archives import npz_bytes
 
@@ -32,7 +32,7 @@ def warnings(planned: PlannedModule) -> list[str]:
 
 def substitution(backend: Backend, planned: PlannedModule) -> str:
     """A warning, if the back end's files would not have this plan."""
-    if not planned.on_mesh or backend.has_collectives:
+    if not _unsupported_mesh(backend, planned):
         return ""
     return (
         f"--to {backend.name} has no collectives. "
@@ -42,8 +42,8 @@ def substitution(backend: Backend, planned: PlannedModule) -> str:
 
 def obstacles(backend: Backend, planned: PlannedModule, standalone: Callable[[], Module]) -> list[str]:
     """What the back end would refuse in the launches and the host, each with its source line."""
-    if planned.on_mesh and not backend.has_collectives:
-        return _prepare(backend, planned.on_mesh.interleaved(), None, top=1)[1]
+    if on_mesh := _unsupported_mesh(backend, planned):
+        return _prepare(backend, on_mesh.interleaved(), None, top=1)[1]
     return _prepare(backend, planned, None if has_unchecked_host(planned) else standalone, top=1)[1]
 
 
@@ -58,8 +58,8 @@ def emit(
     if top is not None and top < 1:
         raise Error(f"top is {top}, which would emit nothing. Use 1 or more.")
     planned.module.require_values("emitted")
-    if planned.on_mesh and not backend.has_collectives:
-        return emit(backend, planned.on_mesh.interleaved(), None, top)
+    if on_mesh := _unsupported_mesh(backend, planned):
+        return emit(backend, on_mesh.interleaved(), None, top)
     if planned.module.entries and not backend.takes_entries:
         entries = {name: planned.entry(name) for name in planned.module.entries}
         files = {name: emit(backend, each, None, top) for name, each in entries.items()}
@@ -68,6 +68,11 @@ def emit(
     if found:
         raise Error("\n".join(found))
     return {**backend.emit(request), **({} if backend.writes_weights else _weights(request.module))}
+
+
+def _unsupported_mesh(backend: Backend, planned: PlannedModule) -> OnMesh | None:
+    """The plan's mesh, if the back end cannot emit its collectives."""
+    return None if backend.has_collectives else planned.on_mesh
 
 
 def _prepare(

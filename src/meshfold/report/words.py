@@ -158,7 +158,11 @@ def describe_move(nest: Nest, level: str, access: NamedAccess) -> str:
         action = f"{_FETCHERS[move.fetcher]} reads it and {', then each '.join(steps)}"
     if lies_in_place(nest, access, nest.plan.tensors[access.access.tensor]):
         return f"each {level} computes on its own shard, in place"
-    timing = "; read ahead" if move.ahead else "; written during the next wave" if move.behind else ""
+    timing = ""
+    if move.ahead:
+        timing = "; read ahead"
+    elif move.behind:
+        timing = "; written during the next wave"
     return f"{action} ({move.mover}, {network}); depth {move.depth}{held}{timing}"
 
 

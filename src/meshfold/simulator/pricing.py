@@ -251,8 +251,10 @@ class Pricing:
 
     def _unpack_for(self, step: Step) -> int:
         """For one tile of each operand. The matrix unit has two sources, which are filled at once."""
+        if not step.buffers:
+            return 0
         for_copy, for_matrix = self.datapath.unpack_cycles
-        least = 0 if not step.buffers else for_matrix if step.unit == MATRIX else for_copy
+        least = for_matrix if step.unit == MATRIX else for_copy
         return max(sum(self._unpack(self.buffers[name]) for name in step.buffers), _ticks(least))
 
     def _elementwise(self, step: Step, target: Buffer, sizes: Mapping[str, Expr], tiles: Expr) -> _Stages:

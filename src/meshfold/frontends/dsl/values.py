@@ -301,7 +301,9 @@ def _within(position: Expr, size: Size) -> Expr:
     trace = current()
     low, high = bounds(position, trace.extents)
     ends_within = high < size if isinstance(size, int) else is_inside(position, TRUE, size, tuple(trace.axes.values()))
-    return (TRUE if low >= 0 else position >= 0) & (TRUE if ends_within else position < size)
+    after_start = TRUE if low >= 0 else position >= 0
+    before_end = TRUE if ends_within else position < size
+    return after_start & before_end
 
 
 @dataclass(frozen=True, eq=False)

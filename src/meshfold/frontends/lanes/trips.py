@@ -64,5 +64,8 @@ def _steps_to_ends(lifter: Lifter, initial: Sequence[Known], step: NumberedStep)
 
 
 def _calls(value: Expr) -> list[Call]:
-    calls = [atom for atom, _ in value.terms if isinstance(atom, Call)]
-    return calls + [inner for call in calls for arg in call.args for inner in _calls(arg)]
+    found = list(value.calls)
+    for call in value.calls:
+        for arg in call.args:
+            found += _calls(arg)
+    return found

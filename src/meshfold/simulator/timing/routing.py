@@ -31,7 +31,10 @@ def _walk(s: State, length: int, level: int, fabric: int, index: int, x: int, y:
             rates[length] = network.rate
             length += 1
             at += step
-            at = 0 if at == size else size - 1 if at < 0 else at
+            if at == size:
+                at = 0
+            elif at < 0:
+                at = size - 1
             x, y = (x, at) if along_y else (at, y)
     return length
 
