@@ -1,4 +1,4 @@
-"""Why a launch is slow: the source lines that fix a block, force a gather, waste a tile or take most of the time."""
+"""Why a launch is slow: the lines that fix a block, force short transfers, waste tiles or take most of the time."""
 
 import math
 from collections import Counter
@@ -8,7 +8,8 @@ from meshfold.ir import flow, tile
 from meshfold.ir.access import UNIT
 from meshfold.ir.attributes import place_of
 from meshfold.ir.layout import Layouts
-from meshfold.ir.walks import RunWalk
+from meshfold.ir.storage import TILES
+from meshfold.ir.walks import RunWalk, TileWalk
 from meshfold.plan.problem import NamedAccess, Problem
 from meshfold.plan.tiling import Tiling, ceil_div, round_up
 from meshfold.search.result import PlannedLaunch
@@ -20,7 +21,7 @@ _NOTICEABLE = 0.1
 """Of a launch's time."""
 _MOST_LINES = 3
 _WASTEFUL = 0.5
-"""The share of a product's tiles that its own lanes fill."""
+"""The share of its tiles that a block or a tensor fills."""
 
 
 def causes_of_slowness(launch: PlannedLaunch, matters: bool) -> Iterator[str]:
@@ -35,6 +36,8 @@ def causes_of_slowness(launch: PlannedLaunch, matters: bool) -> Iterator[str]:
     yield from _dear_lines(launch, tiling, is_slow)
     if is_slow:
         yield from _wasted_tiles(problem, tiling)
+        yield from _padded_traffic(launch)
+        yield from _short_runs(launch)
         yield from _fixed_blocks(launch)
 
 
@@ -88,6 +91,42 @@ def _wasted_tiles(problem: Problem, tiling: Tiling) -> Iterator[str]:
             yield (
                 f"{place_of(dot)} multiplies blocks of {' as '.join(shapes)}, "
                 f"so the matrix unit does {1 / filled:.3g} times the work that is needed"
+            )
+
+
+def _padded_traffic(launch: PlannedLaunch) -> Iterator[str]:
+    problem, transfers = launch.problem, launch.problem.transfers
+    if not transfers.are_walked or launch.timing.bottleneck not in ("dram", "noc"):
+        return
+    height, width = problem.machine.tile
+    padded = {}
+    for tensor, storage in transfers.storage.items():
+        count, rows, columns = storage.matrices
+        padded[tensor] = count * round_up(rows, height) * round_up(columns, width)
+    for named in problem.accesses.values():
+        tensor = named.access.tensor
+        _, rows, columns = matrices = transfers.storage[tensor].matrices
+        filled = math.prod(matrices) / padded[tensor]
+        matters = padded[tensor] >= sum(padded.values()) * _NOTICEABLE
+        if matters and filled <= _WASTEFUL and isinstance(transfers.walk(named.access, named.is_store), TileWalk):
+            yield (
+                f"{place_of(named.sites[0])} moves {tensor}, whose {rows}x{columns} lie in tiles of {height}x{width}, "
+                f"so {1 / filled:.3g} times its bytes travel. Give it a shape that fills them"
+            )
+
+
+def _short_runs(launch: PlannedLaunch) -> Iterator[str]:
+    problem, transfers = launch.problem, launch.problem.transfers
+    if not transfers.are_walked:
+        return
+    issuing = max(spent["issue"] for spent in launch.trace.spent.values()) / launch.trace.cycles
+    for named in problem.accesses.values() if issuing >= _NOTICEABLE else ():
+        tensor, walk = named.access.tensor, transfers.walk(named.access, named.is_store)
+        is_by_rows = isinstance(walk, RunWalk) and not walk.strip and transfers.storage[tensor].format == TILES
+        if is_by_rows and not _slow_transfer(named, problem):
+            yield (
+                f"{place_of(named.sites[0])} moves {tensor} row by row, as its blocks are not whole tiles of it, "
+                f"and a mover spends {issuing:.0%} of the time asking for transfers"
             )
 
 
