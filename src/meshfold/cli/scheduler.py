@@ -12,7 +12,7 @@ from meshfold.cli.steering import settings_of
 from meshfold.driver.compile import compile_source
 from meshfold.driver.inputs import described, pairs, parse_input
 from meshfold.driver.planner import Planner
-from meshfold.driver.sources import open_ktir
+from meshfold.driver.sources import file_and_function, open_ktir
 from meshfold.errors import Error, unknown
 from meshfold.frontends.ktir import is_ktir
 from meshfold.ir.text import to_text
@@ -57,9 +57,7 @@ class Flags:
 def schedule(flags: Flags) -> None:
     if not flags.emit:
         raise Error("no pipeline was named. Add -kEmitDFIR.")
-    file = flags.source
-    if not is_ktir(file.name):
-        file = file.parent / file.name.rpartition(":")[0]
+    file = Path(file_and_function(os.fspath(flags.source))[0])
     if not is_ktir(file.name):
         raise Error(f"{flags.source}: a KTIR file's name ends in .mlir or .ktir.")
     traced = [name.strip() for names in flags.debug_only or () for name in names.split(",")]

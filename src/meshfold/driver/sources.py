@@ -274,9 +274,15 @@ def _placeholder(name: str, value: Any) -> Any:
     return as_torch(copy) if is_torch(value) else copy
 
 
+def file_and_function(source: str) -> tuple[str, str]:
+    """Of KTIR's `FILE` or `FILE:FUNCTION`."""
+    file, _, name = (source, "", "") if is_ktir(source) else source.rpartition(":")
+    return file, name
+
+
 def open_ktir(source: str, may_shift: bool = False) -> KtirSource | None:
     """`FILE` or `FILE:FUNCTION`, if the file is named as KTIR's are."""
-    file, _, name = (source, "", "") if is_ktir(source) else source.rpartition(":")
+    file, name = file_and_function(source)
     if not is_ktir(file):
         return None
     from meshfold.frontends.ktir.function import read_ktir
