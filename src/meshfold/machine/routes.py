@@ -21,18 +21,30 @@ def direction_of(network: Network) -> int:
 
 
 @cache
+def _stretches(size: int, wraps: bool, direction: int) -> Array:
+    """For each start and end, the links used, as two ranges. The second is empty unless the route wraps round.
+
+    A line's links are numbered by the router that they leave: those that lead upward, then those that lead downward.
+    """
+    ranges = np.zeros((size, size, 2, 2), np.int64)
+    for start, end in np.ndindex(size, size):
+        step, hops = step_and_hops(start, end, size, wraps, direction)
+        lowest = start if step > 0 else (start - hops + 1) % size
+        ranges[start, end] = (lowest, min(lowest + hops, size)), (0, max(lowest + hops - size, 0))
+        ranges[start, end] += size * (step < 0)
+    return ranges
+
+
+@cache
 def _crossings(size: int, wraps: bool, direction: int) -> Array:
-    """For each start and end, the links used: those that leave each router upward, then downward."""
-    used = np.zeros((size, size, 2, size), np.float32)
-    for start in range(size):
-        for end in range(size):
-            step, hops = step_and_hops(start, end, size, wraps, direction)
-            used[start, end, int(step < 0), (start + step * np.arange(hops)) % size] = 1
-    return used.reshape(size, size, -1)
+    """For each start and end, whether each link of the line is used."""
+    links, ranges = np.arange(2 * size), _stretches(size, wraps, direction)
+    is_used = ((ranges[..., :1] <= links) & (links < ranges[..., 1:])).any(axis=2)
+    return np.asarray(is_used, np.float32)
 
 
-def _crossings_on(network: Network, size: int) -> Array:
-    return _crossings(size, network.topology == "torus", direction_of(network))
+def _wiring(network: Network) -> tuple[bool, int]:
+    return network.topology == "torus", direction_of(network)
 
 
 def link_loads(network: Network, sources: Array, sinks: Array) -> Array:
@@ -43,7 +55,7 @@ def link_loads(network: Network, sources: Array, sinks: Array) -> Array:
     sources, sinks = (weights.astype(np.float32) / weights.sum() for weights in (sources, sinks))
     if network.order == "yx":
         sources, sinks = sources.T, sinks.T
-    first, second = (_crossings_on(network, size) for size in sources.shape)
+    first, second = (_crossings(size, *_wiring(network)) for size in sources.shape)
     # The first leg runs in the source's line, the second in the sink's.
     first_leg = sources.T @ (sinks.sum(axis=1) @ first)
     second_leg = sinks @ np.tensordot(sources.sum(axis=0), second, 1)
@@ -62,14 +74,28 @@ def links_of_sets(network: Network, routers: tuple[int, int], starts: Array, end
     # A route runs along its start's line to its end's line, and then along that.
     start_place, start_line = starts[..., order].transpose(2, 0, 1)
     end_line, end_place = ends[..., order].transpose(2, 0, 1)
-    first, second = (_crossings_on(network, routers[side]) for side in order)
+    first, second = (routers[side] for side in order)
     legs = (
-        np.eye(len(second), dtype=np.float32)[start_line].swapaxes(1, 2) @ first[start_place, end_line],
-        np.eye(len(first), dtype=np.float32)[end_line].swapaxes(1, 2) @ second[start_line, end_place],
+        _links_along(start_line, second, _stretches(first, *_wiring(network))[start_place, end_line], 2 * first),
+        _links_along(end_line, first, _stretches(second, *_wiring(network))[start_line, end_place], 2 * second),
     )
-    return np.concatenate([leg.reshape(len(starts), -1) for leg in legs], axis=1)
+    return np.concatenate(legs, axis=1)
+
+
+def _links_along(line: Array, lines: int, ranges: Array, links_a_line: int) -> Array:
+    """For each set, how many of its routes take each link of each line. A route has a `line`, and `ranges` in it."""
+    sets = len(line)
+    first_link = (np.arange(sets)[:, None] * lines + line) * links_a_line
+    ends = first_link[..., None, None] + ranges
+    # The count rises where a range starts, and falls where it stops.
+    changes = np.zeros(sets * lines * links_a_line + 1, np.float32)
+    np.add.at(changes, ends[..., 0].ravel(), np.float32(1))
+    np.add.at(changes, ends[..., 1].ravel(), np.float32(-1))
+    return np.cumsum(changes[:-1]).reshape(sets, -1)
 
 
 def hops_between(network: Network, routers: tuple[int, int], starts: Array, ends: Array) -> Array:
-    crossings = (_crossings_on(network, size).sum(axis=2) for size in routers)
-    return np.asarray(sum(hops[starts[..., side], ends[..., side]] for side, hops in enumerate(crossings)))
+    legs = (
+        _stretches(size, *_wiring(network))[starts[..., side], ends[..., side]] for side, size in enumerate(routers)
+    )
+    return np.asarray(sum(np.diff(ranges).sum(axis=(-2, -1)) for ranges in legs), np.float32)
