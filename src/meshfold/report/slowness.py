@@ -99,10 +99,7 @@ def _padded_traffic(launch: PlannedLaunch) -> Iterator[str]:
     if not transfers.are_walked or launch.timing.bottleneck not in ("dram", "noc"):
         return
     height, width = problem.machine.tile
-    padded = {}
-    for tensor, storage in transfers.storage.items():
-        count, rows, columns = storage.matrices
-        padded[tensor] = count * round_up(rows, height) * round_up(columns, width)
+    padded = {tensor: math.prod(problem.padded_shape(tensor)) for tensor in problem.tensors}
     for named in problem.accesses.values():
         tensor = named.access.tensor
         _, rows, columns = matrices = transfers.storage[tensor].matrices
